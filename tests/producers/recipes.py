@@ -1,0 +1,83 @@
+"""Which checkpoints exist. A name is `<model_type>-<dialect>`."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Recipe:
+    scheme: str  # in the producer's own words
+    format: str  # of the last layer's experts, in the manifest's words
+    producer: str = "modelopt"  # a module of this package, after `by_`
+    toolchain: str = "current"
+    model: dict = field(default_factory=dict)  # arguments of the family's function in models.py
+    options: dict = field(default_factory=dict)  # arguments of the producer's `export`
+    zero_expert: bool = False  # expert 0 of the last layer is all zeros
+
+
+def _modelopt(scheme, format, *, toolchain="current", zero_expert=False, options=None, **model):
+    return Recipe(f"{scheme}_CFG", format, "modelopt", toolchain, model, options or {}, zero_expert)
+
+
+def _old_modelopt(scheme, format, **model):
+    return _modelopt(scheme, format, toolchain="modelopt-0.37", **model)
+
+
+def _native_fp8(scheme, *, options=None, **model):
+    return Recipe(scheme, "fp8_block", "transformers", model=model, options=options or {})
+
+
+_TEXT_ONLY = {"skip": ["*vision*", "*multi_modal_projector*"]}
+
+_SOUND = {
+    "deepseek_v3-fp8_native": _native_fp8("float"),
+    "deepseek_v3-nvfp4": _modelopt("NVFP4_MLP_ONLY", "nvfp4"),
+    "gemma4-nvfp4": _modelopt("NVFP4_EXPERTS_ONLY", "nvfp4"),
+    "glm4_moe-nvfp4": _modelopt("NVFP4_DEFAULT", "nvfp4"),
+    "gpt_oss-mxfp4": Recipe("mxfp4", "mxfp4", "gpt_oss"),
+    "gpt_oss-nvfp4": _modelopt("NVFP4_MLP_ONLY", "nvfp4"),
+    "granitemoe-nvfp4": _modelopt("NVFP4_EXPERTS_ONLY", "nvfp4"),
+    "llama4-fp8": _modelopt("FP8_DEFAULT", "fp8_tensor", options=_TEXT_ONLY),
+    "llama4-nvfp4": _modelopt("NVFP4_DEFAULT", "nvfp4", options=_TEXT_ONLY),
+    "minimax_m2-nvfp4": _modelopt("NVFP4_EXPERTS_ONLY", "nvfp4"),
+    "mixtral-fp8": _modelopt("FP8_DEFAULT", "fp8_tensor"),
+    "mixtral-fp8_legacy": _old_modelopt("FP8_DEFAULT", "fp8_tensor"),
+    "mixtral-nvfp4": _modelopt("NVFP4_DEFAULT", "nvfp4"),
+    "nemotron_h-nvfp4": _modelopt("MAMBA_MOE_NVFP4_CONSERVATIVE", "nvfp4"),
+    "nemotron_h-nvfp4_latent": _modelopt("MAMBA_MOE_NVFP4_CONSERVATIVE", "nvfp4", latent=256),
+    "qwen3_5_moe-nvfp4": _modelopt("NVFP4_EXPERTS_ONLY", "nvfp4"),
+    "qwen3_moe-fp8": _modelopt("FP8_DEFAULT", "fp8_tensor"),
+    "qwen3_moe-fp8_block": _modelopt("FP8_2D_BLOCKWISE_WEIGHT_ONLY", "fp8_block"),
+    "qwen3_moe-fp8_block_legacy": _old_modelopt("FP8_2D_BLOCKWISE_WEIGHT_ONLY", "fp8_block"),
+    "qwen3_moe-fp8_native": _native_fp8("float", intermediate=768),
+    # Power-of-two scales, stored as F32 (DeepSeek-V3.2) and as F8_E8M0.
+    "qwen3_moe-fp8_native_ue8m0": _native_fp8("ue8m0", options={"float_scales": True}),
+    "qwen3_moe-fp8_native_e8m0": _native_fp8("ue8m0"),
+    # Layer 0 is per-tensor FP8.
+    "qwen3_moe-mixed": _modelopt(
+        "FP8_DEFAULT", "nvfp4", options={"nvfp4": "*layers.1.mlp.experts.*"}
+    ),
+    "qwen3_moe-mxfp4": _modelopt("MXFP4_DEFAULT", "mxfp4"),
+    "qwen3_moe-mxfp8": _modelopt("MXFP8_DEFAULT", "mxfp8"),
+    # Indexed, with layers spread over files.
+    "qwen3_moe-nvfp4": _modelopt("NVFP4_DEFAULT", "nvfp4", experts=8, options={"file_size": "1MB"}),
+    "qwen3_moe-nvfp4_ct": Recipe("NVFP4", "nvfp4", "llmcompressor", "llmcompressor"),
+    "qwen3_moe-nvfp4_legacy": _old_modelopt("NVFP4_DEFAULT", "nvfp4", experts=8, intermediate=128),
+    "qwen3_moe-w4a16_nvfp4": _modelopt("W4A16_NVFP4", "nvfp4", intermediate=128),
+    "qwen3_moe-w4a8_mxfp4_fp8": _modelopt("W4A8_MXFP4_FP8", "mxfp4", intermediate=128),
+}
+
+_DEFECTIVE = {
+    # ModelOpt blocks stacked MXFP4 experts along their output axis. This one has no answer.
+    "llama4-mxfp4": _modelopt("MXFP4_DEFAULT", "mxfp4", options=_TEXT_ONLY),
+    # ModelOpt exports an all-zero matrix as NaN. The answer is the model's: that expert gives 0.
+    "qwen3_moe-fp8_dead_expert": _modelopt(
+        "FP8_DEFAULT", "fp8_tensor", zero_expert=True, intermediate=128
+    ),
+    "qwen3_moe-nvfp4_dead_expert": _modelopt(
+        "NVFP4_DEFAULT", "nvfp4", zero_expert=True, intermediate=128
+    ),
+}
+
+RECIPES = _SOUND | _DEFECTIVE
+NAMES = tuple(_SOUND)
+DEFECTIVE = tuple(_DEFECTIVE)
