@@ -1,0 +1,108 @@
+"""The vocabulary that readers, targets and checks share."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import numpy as np
+
+Shape = tuple[int, ...]
+
+# What a matrix is made of, besides its scalars.
+Part = Literal["codes", "scales", "bias"]
+
+ActivationName = Literal["swiglu", "swiglu_clamped", "geglu", "geglu_tanh", "relu2"]
+EVERY_ACTIVATION: tuple[ActivationName, ...] = get_args(ActivationName)
+RoutingMethod = Literal[
+    "softmax_topk", "topk_softmax", "grouped_sigmoid", "sigmoid_topk", "top1_sigmoid", "unknown"
+]
+
+
+@dataclass(frozen=True)
+class Activation:
+    """`swiglu_clamped` is (clamp(up) + beta) * g * sigmoid(alpha * g), g = min(gate, limit)."""
+
+    name: ActivationName
+    alpha: float | None = None
+    beta: float | None = None
+    limit: float | None = None
+
+    @property
+    def gated(self) -> bool:
+        return self.name != "relu2"
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How router logits become expert ids and weights. docs/format.md has the formulas."""
+
+    method: RoutingMethod
+    top_k: int | None = None
+    renormalize: bool = False
+    groups: int = 1
+    top_groups: int = 1
+    scale: float = 1.0
+    weight_on_input: bool = False
+    bias: str | None = None  # the tensor that is added to the scores to choose experts
+    expert_scale: str | None = None  # the tensor that multiplies each expert's weight
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """One of an expert's two matrix products."""
+
+    name: str
+    roles: tuple[str, ...]
+    cut_axis: int  # where the intermediate size lies in [..., out, in]
+
+    def size(self, hidden: int, intermediate: int) -> tuple[int, int]:
+        """Rows and columns of each of its matrices."""
+        return (intermediate, hidden) if self.cut_axis == -2 else (hidden, intermediate)
+
+
+GATE_UP = Gemm("gemm1", ("gate", "up"), -2)
+UP = Gemm("gemm1", ("up",), -2)
+DOWN = Gemm("gemm2", ("down",), -1)
+
+
+def gemms(gated: bool) -> tuple[Gemm, Gemm]:
+    return (GATE_UP if gated else UP, DOWN)
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """The matrices of one GEMM for a run of experts, in checkpoint order.
+
+    Each part is [experts, roles, rows, columns]: gate and up lie on an axis of their own, so
+    they are cut and padded separately until a layout joins them. A bias has one column.
+    """
+
+    parts: dict[Part, np.ndarray]
+    global_scale: np.ndarray  # float32 [experts, roles]; ones in a format that has none
+
+
+@dataclass(frozen=True)
+class InputScales:
+    """The multipliers that dequantize the inputs of a layer's two GEMMs."""
+
+    a1: float = 1.0
+    a2: float = 1.0
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """One layer of routed experts, as it is sharded: an entry of the manifest's `layers`."""
+
+    format: str
+    experts: int
+    hidden: int
+    padded_hidden: int
+    intermediate: int
+    rank_intermediate: int
+    biased: bool
+    activation: Activation
+    routing: Routing
+    layout_version: int
+
+    @property
+    def gemms(self) -> tuple[Gemm, Gemm]:
+        return gemms(self.activation.gated)

@@ -1,0 +1,59 @@
+"""What a quantization format declares."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from moeconv.experts import Part
+from moeconv.partition import ceil_div
+
+
+@dataclass(frozen=True)
+class Element:
+    """How one part of a matrix, its codes or its block scales, is held."""
+
+    dtypes: tuple[str, ...]  # as checkpoints type it
+    block: tuple[int, int]  # the weights that one element covers
+    values: np.ndarray | None  # the meaning of each byte; None where it is held as float32
+    pad: float
+    valid: Callable[[np.ndarray], bool] | None = None  # None where every element is
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(np.float32 if self.values is None else np.uint8)
+
+    def shape(self, rows: int, columns: int) -> tuple[int, int]:
+        return ceil_div(rows, self.block[0]), ceil_div(columns, self.block[1])
+
+
+def no_e4m3_nan(codes: np.ndarray) -> bool:
+    # The NaNs 0xFF and 0x7F are the largest unsigned and signed bytes; a maximum makes no copy.
+    return bool(codes.max() < 0xFF and codes.view(np.int8).max() < 0x7F)
+
+
+def no_e8m0_nan(scales: np.ndarray) -> bool:
+    return bool(scales.max() < 0xFF)
+
+
+# One value a row, whatever the row's length.
+BIAS = Element(("BF16", "F32", "F16"), (1, 2**62), None, 0, lambda bias: np.isfinite(bias).all())
+
+
+@dataclass(frozen=True)
+class Format:
+    """A weight is its code's value, times its block's scale, times the matrix's global scale."""
+
+    name: str
+    codes: Element
+    scales: Element | None
+    has_global_scale: bool
+    declared_as: tuple[str, ...]  # the `quant_algo` and `quant_method` values that can mean it
+
+    def elements(self, biased: bool) -> dict[Part, Element]:
+        parts: dict[Part, Element | None] = {
+            "codes": self.codes,
+            "scales": self.scales,
+            "bias": BIAS if biased else None,
+        }
+        return {part: element for part, element in parts.items() if element}

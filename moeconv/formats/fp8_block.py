@@ -1,0 +1,19 @@
+"""E4M3 codes, with a scale for every 128 x 128 block."""
+
+import numpy as np
+
+from moeconv.dtypes import E4M3, FLOATS
+from moeconv.formats.format import Element, Format, no_e4m3_nan
+
+
+def _finite_and_unsigned(scales: np.ndarray) -> bool:
+    return bool(((scales >= 0) & (scales < np.inf)).all())
+
+
+FP8_BLOCK = Format(
+    name="fp8_block",
+    codes=Element(("F8_E4M3",), (1, 1), E4M3, pad=0, valid=no_e4m3_nan),
+    scales=Element((*FLOATS, "F8_E8M0", "U8"), (128, 128), None, 1.0, _finite_and_unsigned),
+    has_global_scale=False,
+    declared_as=("fp8", "fp8_pb_wo", "fp8_block_scales", "float-quantized"),
+)

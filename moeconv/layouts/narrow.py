@@ -1,0 +1,30 @@
+"""Float32 values, stored in a narrower type that holds them exactly."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from moeconv.dtypes import from_float32, to_float32
+from moeconv.errors import Refusal
+from moeconv.experts import Shape
+
+
+@dataclass(frozen=True)
+class Narrow:
+    dtype: str
+
+    def shape(self, shape: Shape) -> Shape:
+        return shape
+
+    def apply(self, batch: np.ndarray, shape: Shape) -> np.ndarray:
+        narrowed = from_float32(batch, self.dtype)
+        inexact = to_float32(narrowed, self.dtype) != batch
+        if inexact.any():
+            raise Refusal(
+                f"This kernel takes {self.dtype} where the checkpoint has {batch[inexact][0]}, "
+                f"which {self.dtype} cannot hold. Choose another --backend."
+            )
+        return narrowed
+
+    def undo(self, batch: np.ndarray, shape: Shape) -> np.ndarray:
+        return to_float32(batch, self.dtype)

@@ -1,0 +1,37 @@
+"""Sets of ranks or experts, written as in "0,2-5"."""
+
+import re
+from collections.abc import Iterable
+from itertools import groupby
+
+from moeconv.errors import Refusal
+
+
+def to_spans(numbers: Iterable[int]) -> str:
+    runs = groupby(enumerate(sorted(set(numbers))), key=lambda pair: pair[1] - pair[0])
+    members = [[number for _, number in run] for _, run in runs]
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in members)
+
+
+def select(chosen: str | Iterable[int], count: int, what: str) -> list[int]:
+    """The chosen numbers, sorted. Each must be below `count`."""
+    if isinstance(chosen, str):
+        spans = [_parse(span, what) for span in dict.fromkeys(chosen.split(","))]
+    else:
+        spans = [range(number, number + 1) for number in chosen]
+    if not spans:
+        raise Refusal(f"No {what}s were named. Write them as in 0,1 or 0-3.")
+    taken = bytearray(count)
+    for span in spans:
+        if span.start < 0 or span.stop > count:
+            wrong = span.start if span.start < 0 else span.stop - 1
+            raise Refusal(f"There is no {what} {wrong}: the {what}s are 0 to {count - 1}.")
+        taken[span.start : span.stop] = b"\1" * len(span)
+    return [number for number in range(count) if taken[number]]
+
+
+def _parse(span: str, what: str) -> range:
+    match = re.fullmatch(r"\s*([0-9]{1,9})(?:-([0-9]{1,9}))?\s*", span)
+    if not match or int(match[2] or match[1]) < int(match[1]):
+        raise Refusal(f"{span[:40]!r} names no {what}. Write them as in 0,1 or 0-3.")
+    return range(int(match[1]), int(match[2] or match[1]) + 1)

@@ -1,0 +1,15 @@
+"""ModelOpt's all-zero matrix: NaN bytes beside a global scale of 0.
+
+The reader makes this repair, for every target, before it looks for NaNs. This is its record.
+"""
+
+from moeconv.steps.step import Loss, Step
+
+ZERO_MATRIX = Step(
+    name="zero_matrix",
+    lossy=False,
+    reason="a global scale of 0 marks an all-zero matrix, so its bytes are replaced by zeros",
+    touches=lambda matrices: matrices.global_scale == 0,
+    change=lambda matrices, expert, role, format: Loss(),
+    alters=lambda format: [*format.elements(biased=False)],
+)

@@ -1,0 +1,87 @@
+"""Float32 arithmetic on quantized matrices, in torch, on any device."""
+
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from moeconv.errors import Refusal, Unavailable
+from moeconv.experts import Activation
+from moeconv.formats import FORMATS, Format
+
+
+def open_device(device: str | torch.device) -> torch.device:
+    try:
+        opened = torch.device(device)
+    except RuntimeError:
+        raise Refusal(f"--device {device} is not a device. Give cpu, cuda or cuda:N.") from None
+    try:
+        torch.zeros(1, device=opened).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).splitlines()[0]
+        raise Unavailable(f"--device {device} is not available ({reason}). Use cpu.") from None
+    return opened
+
+
+def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    return torch.from_numpy(np.ascontiguousarray(array)).to(device)
+
+
+@functools.cache
+def _tables(format: str, device: torch.device) -> list[torch.Tensor | None]:
+    elements = FORMATS[format].elements(biased=False).values()
+    return [None if e.values is None else upload(e.values, device) for e in elements]
+
+
+def _decode(raw: np.ndarray, table: torch.Tensor | None, device: torch.device) -> torch.Tensor:
+    if table is None:
+        return upload(raw, device)
+    # A byte's one or two values, looked up as one integer: several times faster than as a row.
+    words = table.view(torch.int64 if table.ndim == 2 else torch.int32).flatten()
+    values = words.index_select(0, upload(raw, device).flatten().int())
+    return values.view(torch.float32).view(len(raw), -1)
+
+
+def weight_rows(
+    format: Format, codes: np.ndarray, scales: np.ndarray | None, device: torch.device
+) -> Iterator[torch.Tensor]:
+    """One matrix's codes times their block scales, a band of rows at a time."""
+    tables = _tables(format.name, device)
+    budget = 2**18 if device.type == "cpu" else 2**26  # bytes of codes: a CPU wants them cached
+    band = 128 * max(1, budget // (128 * codes.shape[1]))
+    for start in range(0, len(codes), band):
+        values = _decode(codes[start : start + band], tables[0], device)
+        if format.scales and scales is not None:
+            height, width = format.scales.block
+            blocks = _decode(scales[start // height : (start + band) // height], tables[1], device)
+            values.view(len(blocks), height, -1, width).mul_(blocks[:, None, :, None])
+        yield values
+
+
+def multiply(
+    x: torch.Tensor, format: Format, codes: np.ndarray, scales: np.ndarray | None
+) -> torch.Tensor:
+    """x @ W.T, with no global scale."""
+    return torch.cat([x @ rows.T for rows in weight_rows(format, codes, scales, x.device)], dim=1)
+
+
+def activate(activation: Activation, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    """Where there is no gate, both arguments are the up projection."""
+    if activation.name == "relu2":
+        return F.relu(up) ** 2
+    if activation.name == "swiglu":
+        return F.silu(gate) * up
+    if activation.name in ("geglu", "geglu_tanh"):
+        return F.gelu(gate, approximate="tanh" if activation.name == "geglu_tanh" else "none") * up
+    assert activation.alpha is not None and activation.beta is not None and activation.limit
+    gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+    return (up + activation.beta) * gate * torch.sigmoid(activation.alpha * gate)
+
+
+def worst_token_error(got: torch.Tensor, want: torch.Tensor) -> float:
+    """The largest relative L2 error of any row. A NaN counts as infinite."""
+    distance, size = (got.double() - want.double()).norm(dim=-1), want.double().norm(dim=-1)
+    errors = torch.where(distance == 0, 0.0, distance / size)
+    return float(errors.nan_to_num(nan=torch.inf, posinf=torch.inf).max())
