@@ -1,0 +1,52 @@
+"""What a family of models declares: the things that its tensors do not say."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from moeconv.checkpoint.config import Config
+from moeconv.experts import Activation, Routing
+
+_PLAIN = {
+    "swiglu": ("swiglu", "silu", "swish"),
+    "geglu": ("geglu", "gelu"),
+    "geglu_tanh": ("geglu_tanh", "gelu_tanh", "gelu_pytorch_tanh", "gelu_new", "gelu_fast"),
+    "relu2": ("relu2", "relu_squared", "squared_relu"),
+}
+_BY_NAME = {word: Activation(name) for name, words in _PLAIN.items() for word in words}  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Stacking:
+    """How a tensor that holds all experts, with gate and up fused, is ordered."""
+
+    interleaved: bool = False  # gate in even rows and up in odd ones; else gate, then up
+    transposed: bool = False  # [experts, in, out]
+
+
+def named_activation(word: str, config: Config) -> Activation | None:
+    """The activation that a config or `--activation` means by this word."""
+    if word in ("swiglu_clamped", "swigluoai"):
+        alpha, limit = config.number("swiglu_alpha"), config.number("swiglu_limit")
+        return Activation("swiglu_clamped", alpha or 1.702, 1.0, limit or 7.0)
+    return _BY_NAME.get(word)
+
+
+def stated_activation(config: Config, default: str = "") -> Activation | None:
+    word = config.word("mlp_hidden_act", "hidden_activation", "hidden_act") or default
+    activation = named_activation(word, config)
+    if activation == _BY_NAME["swiglu"] and (limit := config.number("swiglu_limit")):
+        return Activation("swiglu_clamped", config.number("swiglu_alpha") or 1.0, 0.0, limit)
+    return activation
+
+
+def top_k(config: Config) -> int | None:
+    return config.integer("num_experts_per_tok", "top_k_experts", "experts_per_token")
+
+
+@dataclass(frozen=True)
+class Family:
+    model_types: tuple[str, ...]
+    # Given the config and the name of the block that holds `.experts` and the router.
+    routing: Callable[[Config, str], Routing]
+    activation: Callable[[Config], Activation | None] = lambda c: stated_activation(c, "silu")
+    stacking: Stacking | None = Stacking()

@@ -1,0 +1,12 @@
+"""Mixtral and Granite."""
+
+from moeconv.checkpoint.config import Config
+from moeconv.checkpoint.families.family import Family, top_k
+from moeconv.experts import Routing
+
+
+def _routing(config: Config, block: str) -> Routing:
+    return Routing("topk_softmax", top_k(config))
+
+
+MIXTRAL = Family(("mixtral", "granitemoe", "granitemoeshared", "granitemoehybrid"), _routing)

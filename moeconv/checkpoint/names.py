@@ -1,0 +1,83 @@
+"""How producers name the tensors of routed experts."""
+
+import re
+from typing import Literal, NamedTuple
+
+from moeconv.checkpoint.families.family import Stacking
+from moeconv.experts import Part
+
+Kind = Part | Literal["global_scale", "input_scale"]
+
+_ROLES = {
+    "gate_proj": ("gate",),
+    "up_proj": ("up",),
+    "down_proj": ("down",),
+    "gate_up_proj": ("gate", "up"),
+    "w1": ("gate",),
+    "w3": ("up",),
+    "w2": ("down",),
+}
+_KINDS: dict[str, Kind] = {
+    "": "codes",
+    "weight": "codes",
+    "weight_packed": "codes",
+    "blocks": "codes",
+    "weight_scale": "scales",  # or the global scale, in a format with no blocks
+    "weight_scale_inv": "scales",  # a multiplier too, despite its name
+    "scale_inv": "scales",
+    "scales": "scales",
+    "bias": "bias",
+    "weight_scale_2": "global_scale",
+    "weight_global_scale": "global_scale",
+    "input_scale": "input_scale",
+    "input_global_scale": "input_scale",
+}
+_RECIPROCALS = ("weight_global_scale", "input_global_scale")  # compressed-tensors
+_NEVER_TRANSPOSED = ("blocks", "scales", "bias")
+
+_NAME = re.compile(rf"(?:(0|[1-9][0-9]{{0,8}})\.)?({'|'.join(_ROLES)})(?:[._](\w+))?")
+
+
+class Spelling(NamedTuple):
+    """What a name says of a tensor, apart from its layer and its expert."""
+
+    projection: str
+    suffix: str
+    stacked: bool  # one tensor holds every expert
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        return _ROLES[self.projection]
+
+    @property
+    def kind(self) -> Kind:
+        return _KINDS[self.suffix]
+
+    @property
+    def reciprocal(self) -> bool:
+        return self.suffix in _RECIPROCALS
+
+    def order(self, stacking: Stacking) -> tuple[int, int, int]:
+        """The order in which one expert's [roles, rows, columns] are stored."""
+        outputs = (1, 0) if stacking.interleaved else (0, 1)
+        transposed = self.stacked and stacking.transposed and self.suffix not in _NEVER_TRANSPOSED
+        return (2, *outputs) if transposed else (*outputs, 2)
+
+
+def split_prefix(name: str) -> tuple[str, str] | None:
+    """A routed expert's tensor as its layer's prefix, which ends in `.experts`, and the rest."""
+    block, found, rest = name.partition(".experts.")
+    return (f"{block}.experts", rest) if found else None
+
+
+def parse(rest: str) -> tuple[Spelling, int] | None:
+    """The spelling and the expert (0 if stacked) of what follows the prefix, if it is known."""
+    match = _NAME.fullmatch(rest)
+    if not match or (match[3] or "") not in _KINDS:
+        return None
+    return Spelling(match[2], match[3] or "", match[1] is None), int(match[1] or 0)
+
+
+def layer_number(prefix: str) -> int | None:
+    match = re.search(r"(?:^|\.)(?:layers|h|blocks)\.([0-9]{1,9})\.", prefix)
+    return int(match[1]) if match else None

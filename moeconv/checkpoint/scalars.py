@@ -1,0 +1,103 @@
+"""A layer's per-matrix scalars, read for all its experts before any are dealt to a rank."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from moeconv.checkpoint.header import Entry
+from moeconv.checkpoint.layer import SourceLayer
+from moeconv.checkpoint.names import Kind
+from moeconv.checkpoint.store import Store
+from moeconv.checkpoint.weights import read_small
+from moeconv.dtypes import carrier, to_float32
+from moeconv.errors import Refusal, some
+from moeconv.experts import Gemm, InputScales
+
+_TINY = np.finfo(np.float32).tiny
+
+
+@dataclass(frozen=True)
+class Scalars:
+    """Each array is [experts, roles], by GEMM."""
+
+    global_scale: dict[Gemm, np.ndarray]
+    # ModelOpt exports an all-zero matrix as NaN bytes beside a global scale of 0.
+    all_zero: dict[Gemm, np.ndarray]
+    input_scale: dict[Gemm, np.ndarray]  # NaN where there is none
+
+
+def read_scalars(store: Store, layer: SourceLayer) -> Scalars:
+    data = dict(read_small(store, layer.entries("global_scale", "input_scale")))
+    scalars = Scalars({}, {}, {})
+    for gemm in layer.gemms:
+        scale = _gather(layer, gemm, "global_scale", data, absent=1)
+        for expert, role in np.argwhere(~((scale >= 0) & (scale < np.inf)))[:1]:
+            raise Refusal(
+                f"{_name(layer, gemm, 'global_scale', expert, role)} gives a global scale of "
+                f"{scale[expert, role]}; NaN, infinite and negative ones are damage. Export the "
+                "checkpoint again."
+            )
+        # Any scale suits a zero matrix. Its neighbour's leaves nothing to merge.
+        neighbour = scale.max(axis=1, keepdims=True)
+        scalars.all_zero[gemm] = scale == 0
+        scalars.global_scale[gemm] = np.where(
+            scale > 0, scale, np.where(neighbour > 0, neighbour, 1)
+        )
+        scalars.input_scale[gemm] = _gather(layer, gemm, "input_scale", data, absent=np.nan)
+    return scalars
+
+
+def layer_input_scales(
+    layer: SourceLayer, scalars: Scalars
+) -> tuple[InputScales | None, list[str]]:
+    """The largest usable input scale of each GEMM, and a warning that names the unusable ones."""
+    largest, unusable = [], []
+    for gemm, values in scalars.input_scale.items():
+        usable = (values >= _TINY) & (values <= 1 / _TINY)
+        if not usable.any():
+            return None, []
+        largest.append(float(values[usable].max()))
+        unusable += [_name(layer, gemm, "input_scale", *at) for at in np.argwhere(~usable)]
+    names = some(list(dict.fromkeys(unusable)), 12)
+    warning = f"Missing, zero, denormal or not finite, so left out of the layer's maximum: {names}."
+    return InputScales(*largest), [warning] if unusable else []
+
+
+def _gather(
+    layer: SourceLayer, gemm: Gemm, kind: Kind, data: dict[Entry, bytes], absent: float
+) -> np.ndarray:
+    gathered = np.full((layer.experts, len(gemm.roles)), absent, np.float32)
+    for series in layer.find(gemm, kind):
+        columns = gathered[:, series.roles_in(gemm)]
+        for expert, entry in series.entries.items():
+            values = to_float32(np.frombuffer(data[entry], carrier(entry.dtype)), entry.dtype)
+            if series.spelling.stacked:
+                columns[...] = values.reshape(min(len(values), layer.experts), -1)
+            else:
+                columns[expert] = values
+        if series.spelling.reciprocal:
+            with np.errstate(all="ignore"):
+                np.reciprocal(columns.copy(), out=columns)
+    return gathered
+
+
+def locate_scalar(layer: SourceLayer, gemm: Gemm, expert: int, role: int) -> tuple[Entry, int]:
+    """The tensor that holds a matrix's global scale, and that number's offset in the file."""
+    (series,) = (
+        s for s in layer.find(gemm, "global_scale") if gemm.roles[role] in s.spelling.roles
+    )
+    entry = series.entries[0 if series.spelling.stacked else expert]
+    size = carrier(entry.dtype).itemsize
+    count = entry.nbytes // size
+    offsets = (entry.offset + size * np.arange(count)).reshape(min(count, layer.experts), -1)
+    by_role = np.broadcast_to(offsets, (layer.experts, len(series.spelling.roles)))
+    return entry, int(by_role[expert, role - series.roles_in(gemm).start])
+
+
+def _name(layer: SourceLayer, gemm: Gemm, kind: Kind, expert: int, role: int) -> str:
+    for series in layer.find(gemm, kind):
+        if gemm.roles[role] in series.spelling.roles:
+            if series.spelling.stacked:
+                return series.entries[0].name
+            return f"{layer.prefix}.{expert}.{series.spelling.projection}.{series.spelling.suffix}"
+    return f"the {kind} of {layer.prefix}.{expert}'s {gemm.roles[role]} projection"

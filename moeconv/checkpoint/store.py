@@ -1,0 +1,101 @@
+"""Where a checkpoint's files are read from."""
+
+import os
+import re
+import stat
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+import xxhash
+
+from moeconv.errors import Refusal
+
+
+class Store(Protocol):
+    """A folder or a Hub repository. It is only read, from any thread, and can be pickled."""
+
+    label: str  # for messages
+    id: str | None  # on the Hub, if known
+    commit: str | None
+
+    def names(self) -> list[str]:
+        """The files of the top folder, sorted."""
+
+    def size(self, name: str) -> int | None:
+        """In bytes; None if there is no such file."""
+
+    def read_into(self, name: str, offset: int, buffer: np.ndarray) -> None:
+        """Fill a contiguous array from this offset."""
+
+    def fetch(self, names: Iterable[str]) -> None:
+        """Prepare to read most of these files."""
+
+    def stamp(self, names: Iterable[str]) -> str:
+        """Text that changes whenever one of these files does."""
+
+
+def read(store: Store, name: str, offset: int, size: int) -> bytes:
+    buffer = np.empty(size, np.uint8)
+    store.read_into(name, offset, buffer)
+    return buffer.tobytes()
+
+
+def is_inner_path(name: str) -> bool:
+    """Whether a name from an index or a manifest stays inside its folder."""
+    parts = name.split("/")
+    plain = all(
+        part not in ("", ".", "..") and len(part.encode(errors="replace")) < 256 for part in parts
+    )
+    return plain and len(parts) <= 8 and name.isprintable() and "\\" not in name
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.resolve()
+        self.label = str(path)
+        cached = re.search(r"/models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})$", str(self.path))
+        self.id = f"{cached[1]}/{cached[2]}" if cached else None
+        self.commit = cached[3] if cached else None
+
+    def names(self) -> list[str]:
+        return sorted(entry.name for entry in os.scandir(self.path) if not entry.is_dir())
+
+    def size(self, name: str) -> int | None:
+        try:
+            status = os.stat(self.path / name)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return status.st_size if stat.S_ISREG(status.st_mode) else None
+
+    def read_into(self, name: str, offset: int, buffer: np.ndarray) -> None:
+        read_file_into(f"{self.path}/{name}", offset, buffer)
+
+    def fetch(self, names: Iterable[str]) -> None:
+        pass
+
+    def stamp(self, names: Iterable[str]) -> str:
+        statuses = [(name, os.stat(self.path / name)) for name in names]
+        facts = [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in statuses]
+        return xxhash.xxh3_128_hexdigest(ascii(facts).encode())
+
+    def leads_elsewhere(self, name: str) -> bool:
+        """Whether a file is a link to an unrelated one, as a key would be if planted here."""
+        real = (self.path / name).resolve()
+        cached = "blobs" in real.parts[-3:-1]
+        return not (real.is_relative_to(self.path) or cached or real.name == name)
+
+
+def read_file_into(path: str | Path, offset: int, buffer: np.ndarray) -> None:
+    assert buffer.flags.c_contiguous
+    rest = buffer.reshape(-1).view(np.uint8)
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        while rest.size:
+            count = os.preadv(descriptor, [rest.data], offset)
+            if not count:
+                raise Refusal(f"{path} ended while it was being read. Get the file again.")
+            rest, offset = rest[count:], offset + count
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,149 @@
+"""Which files of a folder are the model's weights, and the tensors in them."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import groupby
+
+from moeconv import limits
+from moeconv.checkpoint.header import Entry, parse_header, read_header
+from moeconv.checkpoint.store import Store, is_inner_path, read
+from moeconv.errors import Refusal, some
+from moeconv.jsonfile import parse_object, refuse_oversized
+
+INDEX = "model.safetensors.index.json"
+
+_NUMBERED = re.compile(r"model(?:\.safetensors)?-([0-9]{1,6})-of-([0-9]{1,6})\.safetensors")
+_NOT_THE_MODEL = ("mtp", "consolidated", "adapter", ".")
+_UNFINISHED = (".incomplete", ".part", ".partial", ".aria2", ".crdownload", ".download", ".tmp")
+_UNREADABLE = {".gguf": "GGUF", **dict.fromkeys((".bin", ".pt", ".pth", ".ckpt", ".pkl"), "pickle")}
+_OTHER_WEIGHTS = (".safetensors", ".index.json", ".onnx", ".h5", ".msgpack", *_UNREADABLE)
+
+
+@dataclass(frozen=True)
+class Weights:
+    tensors: dict[str, Entry]
+    headers: dict[str, bytes]  # by file
+    index: str | None
+    strays: list[str]  # safetensors files that are no part of the model
+
+
+def holds_weights(name: str) -> bool:
+    return name.lower().endswith((*_OTHER_WEIGHTS, *_UNFINISHED))
+
+
+def read_json_bytes(store: Store, name: str) -> bytes:
+    size = store.size(name)
+    if size is None:
+        raise Refusal(f"{name} in {store.label} is not a readable file. Finish the download.")
+    refuse_oversized(size, name)
+    return read(store, name, 0, size)
+
+
+def find_name(store: Store, wanted: str) -> str | None:
+    """The file of this name, in any letter case."""
+    names = store.names()
+    return wanted if wanted in names else next((n for n in names if n.lower() == wanted), None)
+
+
+def read_weights(store: Store) -> Weights:
+    index = find_name(store, INDEX)
+    homes = parse_index(read_json_bytes(store, index), index) if index else None
+    files = sorted(set(homes.values())) if homes else _files_without_index(store)
+    if len(files) > limits.WEIGHT_FILES:
+        raise Refusal(
+            f"There are {len(files):,} weight files; the limit is {limits.WEIGHT_FILES:,}."
+        )
+    names = set(store.names())
+    tensors: dict[str, Entry] = {}
+    headers: dict[str, bytes] = {}
+    for file in files:
+        for marker in (file + ending for ending in _UNFINISHED):
+            # aria2 gives a file its full size at once, so only its marker tells.
+            if marker in names and (file not in names or marker.endswith(".aria2")):
+                raise Refusal(f"{file} is an unfinished download ({marker}). Finish it.")
+        headers[file] = read_header(store, file)
+        for entry in parse_header(headers[file], file, store.size(file)):
+            if (first := tensors.setdefault(entry.name, entry)) is not entry:
+                raise Refusal(
+                    f"{entry.name} is in both {first.file} and {file}. Move the file that is not "
+                    "part of this model out of the folder."
+                )
+        if len(tensors) > limits.TENSORS:
+            raise Refusal(f"With {file}, the tensors pass the limit of {limits.TENSORS:,}.")
+        if sum(map(len, headers.values())) > limits.HEADER_BYTES:
+            raise Refusal(
+                f"With {file}, the headers pass the limit of {limits.HEADER_BYTES:,} bytes."
+            )
+    if homes:
+        _check_index(homes, tensors)
+    strays = [n for n in sorted(names) if n.endswith(".safetensors") and n not in headers]
+    return Weights(tensors, headers, index, [name for name in strays if name[0] != "."])
+
+
+def parse_index(data: bytes, name: str) -> dict[str, str]:
+    """Each tensor's file."""
+    homes = parse_object(data, name).get("weight_map")
+    if not homes or type(homes) is not dict or not all(type(f) is str for f in homes.values()):
+        raise Refusal(f"{name} has no weight_map of tensors to files. Get the file again.")
+    if len(homes) > limits.TENSORS:
+        raise Refusal(f"{name} lists {len(homes):,} tensors; the limit is {limits.TENSORS:,}.")
+    for file in set(homes.values()):
+        if not is_inner_path(file):
+            raise Refusal(f"{name} names {file[:200]!r}, which is outside its folder.")
+    return homes
+
+
+def _check_index(homes: dict[str, str], tensors: dict[str, Entry]) -> None:
+    found = {name: entry.file for name, entry in tensors.items()}
+    if found != homes:
+        name = min(n for n in homes.keys() | found.keys() if homes.get(n) != found.get(n))
+        raise Refusal(
+            f"{INDEX} disagrees with its files: it puts {name[:200]} in "
+            f"{homes.get(name, 'no file')}, but it is in {found.get(name, 'none of them')}. "
+            "Get the index and the weights from one revision."
+        )
+
+
+def _files_without_index(store: Store) -> list[str]:
+    names = store.names()
+    if single := find_name(store, "model.safetensors"):
+        return [single]
+    if numbered := [match for name in names if (match := _NUMBERED.fullmatch(name))]:
+        totals = sorted({int(match[2]) for match in numbered})
+        if len(totals) > 1:
+            raise Refusal(
+                f"{store.label} has no {INDEX}, and holds sets of {some(totals)} files. "
+                "Add the index, or move out all sets but one."
+            )
+        absent = sorted(set(range(1, totals[0] + 1)) - {int(match[1]) for match in numbered})
+        if absent:
+            first, (start, stop) = numbered[0][0], numbered[0].span(1)
+            name = f"{first[:start]}{absent[0]:0{stop - start}}{first[stop:]}"
+            raise Refusal(f"{name} is missing from {store.label}: its download is unfinished.")
+        return [match[0] for match in numbered]
+    files = [n for n in names if n.endswith(".safetensors") and not n.startswith(_NOT_THE_MODEL)]
+    if files:
+        return files
+    for name in names:
+        if name.endswith(_UNFINISHED):
+            raise Refusal(f"{name} is an unfinished download. Finish it.")
+        if kind := _UNREADABLE.get("." + name.rpartition(".")[2].lower()):
+            raise Refusal(
+                f"{name} is a {kind} file. moeconv reads only safetensors: get that form of the "
+                "checkpoint."
+            )
+    raise Refusal(
+        f"{store.label} holds no .safetensors file. Give a checkpoint's folder or Hub id."
+    )
+
+
+def read_small(store: Store, entries: Iterable[Entry]) -> Iterator[tuple[Entry, bytes]]:
+    """The bytes of many small tensors, with one read for those that lie close together."""
+    ordered = sorted(set(entries), key=lambda entry: (entry.file, entry.offset))
+    for _, neighbours in groupby(ordered, key=lambda entry: (entry.file, entry.offset >> 16)):
+        group = list(neighbours)
+        start = group[0].offset
+        data = read(store, group[0].file, start, max(e.offset + e.nbytes for e in group) - start)
+        for entry in group:
+            yield entry, data[entry.offset - start : entry.offset - start + entry.nbytes]
