@@ -1,0 +1,1 @@
+"""Verification. One file a method: checksums, bytes, reference and kernel."""

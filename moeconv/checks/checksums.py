@@ -1,0 +1,31 @@
+"""The files are as they were written, and hold the tensors that the kernel takes."""
+
+from functools import partial
+
+from moeconv.checks.report import Failure
+from moeconv.errors import CheckFailed
+from moeconv.shards.manifest import rank_folder, rank_of
+from moeconv.shards.output import Output
+from moeconv.workers import Unit, run_on_threads
+
+
+def check_checksums(output: Output, workers: int | None = None) -> list[Failure]:
+    files = output.manifest.files
+    units = [Unit(partial(output.damage, name), record.bytes) for name, record in files.items()]
+    found = zip(files, run_on_threads("Checksums", units, workers), strict=True)
+    return [Failure("checksums", damage, rank=rank_of(name)) for name, damage in found if damage]
+
+
+def check_inventory(output: Output) -> list[Failure]:
+    """From headers alone. The other methods need this to pass."""
+    failures = []
+    for rank in output.manifest.present_ranks:
+        try:
+            extra = set(output.entries(rank_folder(rank)))
+            for prefix in output.manifest.layers:
+                extra -= {entry.name for entry in output.layer_entries(rank, prefix).values()}
+            if extra:
+                raise CheckFailed(f"{min(extra)} is no tensor of this target.")
+        except CheckFailed as error:
+            failures.append(Failure("checksums", str(error), rank=rank))
+    return failures

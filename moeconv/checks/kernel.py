@@ -1,0 +1,173 @@
+"""The real kernel, summed over ranks, gives the source's output."""
+
+import pkgutil
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch import Tensor
+
+from moeconv.calls.call import Call
+from moeconv.calls.libraries import gpu_lack, no_long_builds
+from moeconv.checks.answer import SourceExpert
+from moeconv.checks.kernel_tokens import Trial, answers, make_trial
+from moeconv.checks.report import Failure, Measurement, Report
+from moeconv.checks.subject import Group
+from moeconv.errors import MoeconvError, Unavailable
+from moeconv.progress import Advance, log, stage
+from moeconv.shards.load import RankLayer, load_layer
+from moeconv.shards.manifest import Manifest
+from moeconv.shards.output import Output
+from moeconv.values import open_device
+
+# A derived tolerance is this many times the worst error that simulated rounding gives.
+DERIVED_MARGIN = 1.5
+# A token whose output is below this share of the layer's largest, as a dead expert's is, is judged
+# against that share instead of against itself.
+_NEGLIGIBLE = 1e-3
+
+
+def obstacle(manifest: Manifest, device: str | None, may_compile: bool) -> str | None:
+    """What the kernel needs and does not have here; None if it can run."""
+    needs = f"The {manifest.backend} kernel for these shards needs"
+    gpu = _gpu(device)
+    if lack := gpu_lack(manifest.arch, gpu):
+        return f"{needs} {lack}. Run this on such a GPU, or leave out --kernel."
+    for call in _calls(manifest):
+        if lack := call.library.lack():
+            return f"{needs} {lack}"
+        if not may_compile and (module := call.library.long_build(gpu)):
+            return f"{needs} {call.library.name}'s {module}, which is not installed ready-built."
+    return None
+
+
+def check_kernel(output: Output, groups: list[Group], device: str | None, report: Report) -> None:
+    """A sample is run unasked: it builds nothing, and a library's failure only warns."""
+    gpu, calls, asked = _gpu(device), _calls(output.manifest), report.scope == "all"
+    for module in {call.library.long_build(gpu) for call in calls} - {None}:
+        log.warning(
+            f"FlashInfer's {module} is not installed ready-built. Unless an earlier run compiled "
+            "it, that starts now, and can take over an hour and 8 GB of memory a core. Install "
+            "flashinfer-jit-cache to avoid it."
+        )
+    try:
+        with nullcontext() if asked else no_long_builds():
+            _check_layers(output, groups, gpu, report)
+    except Unavailable as error:
+        if asked:
+            raise
+        log.warning("%s The sample was checked by the reference alone.", error)
+        report.methods.remove("kernel")
+        report.measurements[:] = [m for m in report.measurements if m.method != "kernel"]
+        return
+    report.gpu = torch.cuda.get_device_name(gpu)
+    report.libraries = {"torch": str(torch.__version__)}
+    report.libraries |= {call.library.module: call.library.version() for call in calls}
+
+
+def _gpu(device: str | None) -> torch.device:
+    """`--device` chooses among GPUs. With `--device cpu` it concerns the reference alone."""
+    if device and device.startswith("cuda") and torch.cuda.is_available():
+        return open_device(device)
+    return torch.device("cuda")
+
+
+def _calls(manifest: Manifest) -> list[Call]:
+    names = {manifest.target(prefix).call for prefix in manifest.layers}
+    return [pkgutil.resolve_name(name) for name in sorted(names)]
+
+
+@torch.no_grad()
+def _check_layers(output: Output, groups: list[Group], gpu: torch.device, report: Report) -> None:
+    layers = defaultdict(list)
+    for group in groups:
+        layers[group.prefix].append(group)
+    with stage("Kernel", sum(group.nbytes for group in groups)) as advance:
+        for prefix, layer_groups in layers.items():
+            with _library_errors(prefix):
+                _check_layer(output, layer_groups, gpu, advance, report)
+
+
+def _check_layer(
+    output: Output, groups: list[Group], gpu: torch.device, advance: Advance, report: Report
+) -> None:
+    prefix, cut = groups[0].prefix, groups[0].cut
+    main: Call = pkgutil.resolve_name(cut.tensors.target.call)
+    calls = main.ways(cut.spec.activation.name)
+    trial = make_trial(groups, main, gpu)
+    want, simulated = answers(trial, main.precision, advance)
+    shares: list[dict[int, Tensor]] = [{} for _ in calls]  # by call, then by rank
+    for group in groups:
+        for rank in group.ranks:
+            layer = load_layer(output, rank, prefix, gpu, group.experts)
+            for call, by_rank in zip(calls, shares, strict=True):
+                by_rank[rank] = by_rank.get(rank, 0) + _run(call, layer, trial)
+            del layer  # before the next is loaded: the GPU need hold only one
+
+    for call, by_rank in zip(calls, shares, strict=True):
+        note, tolerance = f"{call.kernel}, {call.precision.name} input", call.precision.tolerance
+        if tolerance is None:
+            tolerance = DERIVED_MARGIN * float(token_errors(simulated, want).max())
+            note += ", derived tolerance"
+        errors = token_errors(sum(by_rank.values(), torch.zeros_like(want)), want)
+        worst = float(errors.max())
+        report.measurements.append(Measurement(prefix, "kernel", worst, tolerance, note))
+        if not worst <= tolerance:
+            rank, expert = _blame(trial, by_rank, errors, tolerance)
+            message = (
+                f"the worst token's relative error is {worst:.3g}; the limit is {tolerance:.3g} "
+                f"({note})."
+            )
+            report.failures.append(Failure("kernel", message, prefix, rank, expert))
+
+
+def token_errors(got: Tensor, want: Tensor) -> Tensor:
+    """Each token's relative L2 error. A NaN counts as infinite."""
+    distance, size = (got.double() - want).norm(dim=1), want.double().norm(dim=1)
+    errors = torch.where(distance == 0, 0, distance / size.clamp_min(_NEGLIGIBLE * size.max()))
+    return errors.nan_to_num(nan=torch.inf, posinf=torch.inf)
+
+
+def _run(call: Call, layer: RankLayer, trial: Trial) -> Tensor:
+    outputs = [
+        call.from_logits(layer, trial.hidden[batch.rows], *batch.router)
+        if batch.router
+        else call(layer, trial.hidden[batch.rows], *batch.routes)
+        for batch in trial.batches
+    ]
+    return torch.cat(outputs)
+
+
+def _blame(
+    trial: Trial, shares: dict[int, Tensor], errors: Tensor, tolerance: float
+) -> tuple[int, int | None]:
+    """The rank whose share of a failed token is furthest off, and the token's expert there."""
+    alone = trial.batches[-1].rows
+    first = alone.start if errors[alone].max() > tolerance else 0
+    token = first + int(errors[first:].argmax())
+    residuals = {rank: share[token].clone() for rank, share in shares.items()}
+    experts: dict[int, int] = {}
+    for group in trial.groups:
+        for expert in (e for e in group.experts if trial.weights[token, e]):
+            source = SourceExpert(group.cut, expert, group.ranks, trial.hidden.device)
+            rows, x, weights = trial.sent_to(expert)
+            for rank in group.ranks:
+                residuals[rank] -= (source.output(x, [rank]) * weights)[rows == token][0]
+                experts.setdefault(rank, expert)
+    rank = max(residuals, key=lambda rank: float(residuals[rank].norm().nan_to_num(torch.inf)))
+    return rank, experts.get(rank)
+
+
+@contextmanager
+def _library_errors(prefix: str) -> Iterator[None]:
+    """A kernel that does not run has shown nothing about the shards, for or against."""
+    try:
+        yield
+    except MoeconvError:
+        raise
+    except Exception as error:
+        reason = " ".join(str(error).split())[:600]
+        raise Unavailable(
+            f"The kernel did not run for {prefix}: {type(error).__name__}: {reason}"
+        ) from error

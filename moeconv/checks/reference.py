@@ -1,0 +1,102 @@
+"""Read as the kernel reads them, and summed over ranks, the shards give the source's output."""
+
+from collections import defaultdict
+from functools import partial
+
+import torch
+
+from moeconv.checks.answer import SourceExpert
+from moeconv.checks.report import Failure, Measurement, Report
+from moeconv.checks.subject import Group
+from moeconv.kernels.reference import run_expert
+from moeconv.progress import Advance
+from moeconv.shards.changes import Ledger, lossy_steps
+from moeconv.shards.output import Output
+from moeconv.values import worst_token_error
+from moeconv.workers import Unit, run_on_threads
+
+TOLERANCE = 1e-5
+_RECORD_PRECISION = 1e-4  # a step and this check round their sums differently
+
+# Each token's spread before the activation. The last ones pass gpt-oss's clamp of 7.
+_SPREADS = (0.25, 0.5, 1.0, 1.0, 2.0, 3.0, 5.0, 8.0)
+
+
+def check_reference(
+    output: Output, groups: list[Group], device: torch.device, workers: int | None, report: Report
+) -> None:
+    ledgers = {group.prefix: Ledger(group.prefix, group.cut.source.format) for group in groups}
+    units = [
+        Unit(partial(_check_group, output, g, device, ledgers[g.prefix]), g.nbytes) for g in groups
+    ]
+    # On a CPU, torch's own threads already fill the cores.
+    results = run_on_threads("Reference", units, 1 if device.type == "cpu" else workers)
+    worst: dict[str, float] = defaultdict(float)
+    for group, (error, failures) in zip(groups, results, strict=True):
+        worst[group.prefix] = max(worst[group.prefix], error)
+        report.failures += failures
+    for prefix, error in worst.items():
+        report.measurements.append(Measurement(prefix, "reference", error, TOLERANCE))
+        if report.scope == "all":
+            _hold_to_record(output, prefix, ledgers[prefix], report)
+
+
+@torch.no_grad()
+def _check_group(
+    output: Output, group: Group, device: torch.device, ledger: Ledger, advance: Advance
+) -> tuple[float, list[Failure]]:
+    stored = {rank: output.layer(rank, group.prefix) for rank in group.ranks}
+    worst, failures = 0.0, []
+    for expert in group.experts:
+        source = SourceExpert(group.cut, expert, group.ranks, device, ledger)
+        x, projected = _tokens(source, group, expert, device)
+        shares = {
+            r: run_expert(layer.tensors, layer.read_expert(expert), x)
+            for r, layer in stored.items()
+        }
+        error = worst_token_error(
+            sum(shares.values(), torch.zeros_like(x)), source.finish(projected, group.ranks)
+        )
+        worst = max(worst, error)
+        if error > TOLERANCE:
+            distance = {r: (y - source.finish(projected, [r])).norm() for r, y in shares.items()}
+            rank = max(distance, key=lambda r: float(distance[r].nan_to_num(torch.inf)))
+            message = (
+                f"the worst token's relative error is {error:.3g}; the limit is {TOLERANCE:g}."
+            )
+            failures.append(Failure("reference", message, group.prefix, rank, expert))
+        advance(group.nbytes // len(group.experts))
+    return worst, failures
+
+
+def _tokens(
+    source: SourceExpert, group: Group, seed: int, device: torch.device
+) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    """Random tokens, scaled to this expert so that its activation is used over its whole range."""
+    spec = group.cut.spec
+    x = torch.randn(len(_SPREADS), spec.hidden, generator=torch.Generator().manual_seed(seed))
+    projected = source.project(x := x.to(device))
+    live = projected[0][projected[0] != 0].double()
+    # Not without limit: a dead expert's weights would call for tokens that overflow.
+    gain = min(1 / float(live.square().mean().sqrt()), 1e4) if len(live) else 1.0
+    gains = gain * torch.tensor(_SPREADS, device=device)[:, None]
+    return x * gains, [y * gains for y in projected]
+
+
+def _hold_to_record(output: Output, prefix: str, ledger: Ledger, report: Report) -> None:
+    """The weights differ from the source's by no more than the manifest admits."""
+    recorded = {s.step: s.relative_error for s in output.manifest.lossy if s.layer == prefix}
+    for step in lossy_steps(change for rank in report.ranks for change in ledger.changes(rank)):
+        allowed = recorded.get(step.step, 0.0)
+        report.measurements.append(
+            Measurement(prefix, "lossy", step.relative_error, allowed, step.step)
+        )
+        if (
+            step.step not in recorded
+            or step.relative_error > allowed * (1 + _RECORD_PRECISION) + 1e-7
+        ):
+            message = (
+                f"{step.step} moves the weights by {step.relative_error:.4g}; the manifest records "
+                f"{recorded.get(step.step, 'no such step')}."
+            )
+            report.failures.append(Failure("reference", message, prefix))

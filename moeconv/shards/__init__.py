@@ -1,0 +1,1 @@
+"""Outputs: the manifest, and how their files are written and read."""

@@ -1,0 +1,206 @@
+"""moeconv.json. docs/format.md describes every key."""
+
+import dataclasses
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from moeconv import limits
+from moeconv.checkpoint.model import MANIFEST
+from moeconv.checkpoint.store import is_inner_path
+from moeconv.errors import Refusal
+from moeconv.experts import InputScales, LayerSpec
+from moeconv.jsonfile import decode, dump, parse_object
+from moeconv.kernels import Target, find_target
+from moeconv.kernels.tensors import RankTensors
+from moeconv.partition import Degree
+from moeconv.shards.changes import Change, LossyStep
+
+FORMAT_VERSION = 1
+
+COMMON = "common"
+ORIGIN = "origin"
+ORIGIN_HEADERS = f"{ORIGIN}/headers.safetensors"
+ORIGIN_FILES = f"{ORIGIN}/files"
+
+_UPGRADE = "Upgrade moeconv."
+_FILE = re.compile(
+    rf"(?:(?:rank-(?P<rank>0|[1-9][0-9]{{0,3}})|{COMMON}|{ORIGIN})/[\w-]+\.safetensors"
+    rf"|(?:{ORIGIN_FILES}/)?[^/.][^/]*)"
+)
+
+
+def rank_folder(rank: int) -> str:
+    return f"rank-{rank}"
+
+
+def rank_of(file: str) -> int | None:
+    """The rank that a file belongs to; None if it is for every rank."""
+    match = _FILE.fullmatch(file)
+    return int(match["rank"]) if match and match["rank"] else None
+
+
+def is_output_file(name: str) -> bool:
+    """Whether moeconv could have written a file of this name."""
+    reserved = name in (MANIFEST, COMMON, ORIGIN) or re.fullmatch(r"rank-[0-9]+", name)
+    return is_inner_path(name) and bool(_FILE.fullmatch(name)) and not reserved
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    bytes: int
+    xxh3_128: str
+
+
+@dataclass(frozen=True)
+class Source:
+    id: str | None
+    commit: str | None
+    fingerprint: str
+    model_type: str | None
+
+
+@dataclass(frozen=True)
+class Verification:
+    method: str
+    scope: str  # "sample" or "all"
+    ranks: str
+    gpu: str | None = None
+    libraries: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format_version: int
+    backend: str
+    arch: str
+    engine: str
+    tp: int
+    dp: int
+    moe_tp: int
+    moe_ep: int
+    source: Source
+    layers: dict[str, LayerSpec]
+    activation_override: str | None = None
+    input_scales: dict[str, InputScales] = field(default_factory=dict)
+    passed_through: dict[str, str] = field(default_factory=dict)
+    widened: dict[str, int] = field(default_factory=dict)  # tensors of common/: their `runs`
+    lossy: list[LossyStep] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
+    unservable: str | None = None  # why the engine cannot load these shards
+    verification: list[Verification] = field(default_factory=list)
+    files: dict[str, FileRecord] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def degree(self) -> Degree:
+        return Degree(self.tp, self.dp, self.moe_ep)
+
+    @property
+    def present_ranks(self) -> list[int]:
+        return sorted({rank for file in self.files if (rank := rank_of(file)) is not None})
+
+    @property
+    def absent_ranks(self) -> list[int]:
+        return sorted(set(range(self.degree.ranks)) - set(self.present_ranks))
+
+    def target(self, prefix: str) -> Target:
+        format = self.layers[prefix].format
+        target = find_target(self.backend, self.arch, self.engine, format)
+        if target is None:
+            raise Refusal(
+                f"{MANIFEST} has {format[:40]} for {self.backend[:40]} on {self.arch[:40]} and "
+                f"{self.engine[:40]}, a target that this release does not know. {_UPGRADE}"
+            )
+        return target
+
+    def rank_tensors(self, prefix: str) -> RankTensors:
+        scales = self.input_scales.get(prefix, InputScales())
+        return RankTensors(self.target(prefix), self.layers[prefix], scales)
+
+    def placement(self) -> dict[str, dict[str, Any]]:
+        """Each rank's experts and source columns, layer by layer, as [start, stop)."""
+        degree = self.degree
+        return {
+            str(rank): {
+                "ep_rank": degree.ep_rank(rank),
+                "tp_rank": degree.tp_rank(rank),
+                "layers": {
+                    prefix: {
+                        "experts": [(held := degree.experts(rank, spec)).start, held.stop],
+                        "columns": [(real := degree.columns(rank, spec)).start, real.stop],
+                    }
+                    for prefix, spec in self.layers.items()
+                },
+            }
+            for rank in range(degree.ranks)
+        }
+
+    def to_json(self) -> dict[str, Any]:
+        return {**dataclasses.asdict(self), "ranks": self.placement()}
+
+    def to_bytes(self) -> bytes:
+        return dump(self.to_json())
+
+
+def parse_manifest(data: bytes) -> Manifest:
+    """A manifest that is safe to act on, or a refusal."""
+    document = parse_object(data, MANIFEST)
+    version = document.get("format_version")
+    if type(version) is int and version > FORMAT_VERSION:
+        raise Refusal(
+            f"{MANIFEST} has format_version {version}, from a newer moeconv; this one reads up to "
+            f"{FORMAT_VERSION}. {_UPGRADE}"
+        )
+    manifest = decode(Manifest, document, MANIFEST)
+    _require(manifest.format_version >= 1, "format_version")
+    _require(manifest.moe_tp == manifest.degree.moe_tp, "moe_tp")
+    _require(0 < len(manifest.layers) <= limits.LAYERS, "layers")
+    _require(len(manifest.layers) * manifest.degree.ranks <= limits.RANK_LAYERS, "layers")
+    for prefix in manifest.layers:
+        _check_layer(manifest, prefix)
+    _require(document.get("ranks") == manifest.placement(), "ranks")
+    for name, record in manifest.files.items():
+        if not is_output_file(name):
+            raise Refusal(f"{MANIFEST} lists {name[:200]!r}, which is outside an output's layout.")
+        sound = record.bytes >= 0 and re.fullmatch(r"[0-9a-f]{32}", record.xxh3_128)
+        _require(sound and (rank_of(name) or 0) < manifest.degree.ranks, f"files.{name}")
+    _require(manifest.present_ranks, "files")
+    _require(all(runs > 0 for runs in manifest.widened.values()), "widened")
+    for change in manifest.changes:
+        smallest = min(change.squared_error, change.squared_norm)
+        _require(smallest >= 0 and change.layer in manifest.layers, "changes")
+    return manifest
+
+
+def _check_layer(manifest: Manifest, prefix: str) -> None:
+    spec, target = manifest.layers[prefix], manifest.target(prefix)
+    where = f"layers.{prefix[:200]}"
+    if spec.layout_version > target.layout_version:
+        raise Refusal(f"{MANIFEST}: {where} has layout_version {spec.layout_version}. {_UPGRADE}")
+    activation = spec.activation
+    clamp = (activation.alpha, activation.beta, activation.limit)
+    alignment = target.alignment.intermediate(activation.gated)
+    width = spec.rank_intermediate * manifest.moe_tp
+    scales = manifest.input_scales.get(prefix)
+    _require(
+        spec.layout_version >= 1
+        and manifest.moe_ep <= spec.experts <= limits.EXPERTS
+        and 0 < spec.hidden <= spec.padded_hidden
+        and 0 < spec.intermediate <= width
+        and spec.padded_hidden * width <= limits.PADDED_MATRIX_VALUES
+        and spec.padded_hidden % target.alignment.hidden == 0
+        and spec.rank_intermediate % alignment == 0
+        and (target.bias or not spec.biased)
+        and activation.name in target.activations
+        and all((value is None) == (activation.name != "swiglu_clamped") for value in clamp)
+        and (activation.limit is None or activation.limit > 0)
+        and (scales is not None) == target.needs_input_scales
+        and (scales is None or all(1e-38 < scale < 1e38 for scale in (scales.a1, scales.a2))),
+        where,
+    )
+
+
+def _require(condition: object, key: str) -> None:
+    if not condition:
+        raise Refusal(f"{MANIFEST} is damaged: {key} is not valid. Get the output again.")

@@ -1,0 +1,144 @@
+"""Reading an output."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from moeconv import limits
+from moeconv.checkpoint.header import Entry, read_entries
+from moeconv.checkpoint.model import MANIFEST, Location
+from moeconv.checkpoint.store import Folder, read
+from moeconv.checkpoint.weights import read_json_bytes
+from moeconv.dtypes import carrier
+from moeconv.errors import CheckFailed, Refusal
+from moeconv.experts import Matrices
+from moeconv.progress import Advance, ignore
+from moeconv.shards.manifest import ORIGIN, ORIGIN_HEADERS, Manifest, parse_manifest, rank_folder
+from moeconv.shards.workspace import WORK
+from moeconv.shards.writer import checksum
+from moeconv.spans import to_spans
+
+
+class Output:
+    """A folder of shards. What its manifest does not list is never opened."""
+
+    def __init__(self, path: Path, manifest: Manifest) -> None:
+        self.path, self.manifest = path, manifest
+        self.store = Folder(path)
+        self._entries: dict[str, dict[str, Entry]] = {}
+
+    @classmethod
+    def open(cls, location: Location) -> "Output":
+        path = Path(location).expanduser()
+        if not (path / MANIFEST).is_file():
+            if (path / WORK).exists():
+                raise Refusal(f"{path} is unfinished: it has no {MANIFEST}. Run its command again.")
+            raise Refusal(
+                f"{path} has no {MANIFEST}, so it is not an output. Make one with `moeconv shard`, "
+                "or fetch one with `moeconv pull`."
+            )
+        return cls(path, parse_manifest(read_json_bytes(Folder(path), MANIFEST)))
+
+    def damage(self, file: str, advance: Advance = ignore, *, hashed: bool = True) -> str | None:
+        """How a file differs from its record, if it does."""
+        record, size = self.manifest.files[file], self.store.size(file)
+        if size is None:
+            return f"{file} is missing."
+        if size != record.bytes:
+            return f"{file} has {size:,} bytes; {record.bytes:,} were written."
+        if hashed and checksum(self.path / file, advance) != record:
+            return f"{file} does not match its checksum."
+        return None
+
+    def require_rank(self, rank: int) -> None:
+        if rank not in (present := self.manifest.present_ranks):
+            exists = rank in range(self.manifest.degree.ranks)
+            remedy = (
+                f" Add it with `moeconv pull --ranks {rank}` or `moeconv shard --ranks {rank}`."
+            )
+            raise Refusal(
+                f"Rank {rank} is absent from {self.path}, which holds ranks {to_spans(present)} of "
+                f"{self.manifest.degree.ranks}.{remedy if exists else ''}"
+            )
+
+    def entries(self, folder: str) -> dict[str, Entry]:
+        """The tensors of common/, origin/ or a rank's folder."""
+        if folder not in self._entries:
+            files = [name for name in self.manifest.files if name.rpartition("/")[0] == folder]
+            try:
+                found = [entry for file in files for entry in read_entries(self.store, file)]
+            except Refusal as error:
+                raise CheckFailed(str(error)) from None
+            self._entries[folder] = {entry.name: entry for entry in found}
+            if len(self._entries[folder]) < len(found):
+                raise CheckFailed(f"{folder}/ holds a tensor twice.")
+        return self._entries[folder]
+
+    def source_headers(self) -> dict[str, bytes]:
+        """The header of each of the source's weight files."""
+        kept = [entry for entry in self.entries(ORIGIN).values() if entry.file == ORIGIN_HEADERS]
+        if (
+            sum(entry.nbytes for entry in kept) > limits.HEADER_BYTES
+            or len(kept) > limits.WEIGHT_FILES
+        ):
+            raise Refusal(f"{ORIGIN_HEADERS} passes the limits on a checkpoint's headers.")
+        return {
+            entry.name: read(self.store, entry.file, entry.offset, entry.nbytes) for entry in kept
+        }
+
+    def experts(self, rank: int, prefix: str) -> range:
+        return self.manifest.degree.experts(rank, self.manifest.layers[prefix])
+
+    def layer_entries(self, rank: int, prefix: str) -> dict[str, Entry]:
+        """A rank's tensors of one layer, by short name, if they are what the kernel takes."""
+        held = self.entries(rank_folder(rank))
+        inventory = self.manifest.rank_tensors(prefix).inventory(len(self.experts(rank, prefix)))
+        entries = {}
+        for name, (dtype, shape) in inventory.items():
+            entry = held.get(f"{prefix}.{name}")
+            if entry is None or (entry.dtype, entry.shape) != (dtype, shape):
+                found = f"{entry.dtype} {list(entry.shape)}" if entry else "missing"
+                raise CheckFailed(
+                    f"{prefix}.{name} of rank {rank} is {found}; it should be {dtype} "
+                    f"{list(shape)}."
+                )
+            entries[name] = entry
+        return entries
+
+    def layer(self, rank: int, prefix: str) -> "StoredLayer":
+        return StoredLayer(self, rank, prefix)
+
+
+class StoredLayer:
+    """One layer of one rank, read a few experts at a time. Experts go by their global ids."""
+
+    def __init__(self, output: Output, rank: int, prefix: str) -> None:
+        self.tensors = output.manifest.rank_tensors(prefix)
+        self.experts = output.experts(rank, prefix)
+        self.entries = output.layer_entries(rank, prefix)
+        self._store = output.store
+
+    def read(self, experts: range, names: Iterable[str] | None = None) -> dict[str, np.ndarray]:
+        """Stored tensors, or those named, cut to these experts."""
+        assert self.experts.start <= experts.start and experts.stop <= self.experts.stop
+        arrays = {}
+        for name in self.entries if names is None else names:
+            entry = self.entries[name]
+            shape = (len(experts), *entry.shape[1:]) if entry.shape else ()
+            skipped = (experts.start - self.experts.start) * entry.nbytes // len(self.experts)
+            arrays[name] = np.empty(shape, carrier(entry.dtype))
+            self._store.read_into(
+                entry.file, entry.offset + (skipped if shape else 0), arrays[name]
+            )
+        return arrays
+
+    def read_expert(self, expert: int) -> dict[str, np.ndarray]:
+        arrays = self.read(range(expert, expert + 1))
+        return {name: array[0] if array.ndim else array for name, array in arrays.items()}
+
+    def undo(self, experts: range) -> tuple[Matrices, Matrices]:
+        """Both GEMMs' matrices in checkpoint order, still cut and padded for this rank."""
+        arrays = self.read(experts)
+        first, second = self.tensors.spec.gemms
+        return self.tensors.restore(first, arrays), self.tensors.restore(second, arrays)

@@ -1,0 +1,225 @@
+"""An output folder while it is being written: locked, resumable, and never left half replaced.
+
+Everything temporary lies in one hidden folder, which goes when the run succeeds:
+
+    lock        held by the one run that may write
+    run.json    what the unfinished run is, and the files that it may have written
+    *.receipt   one for each finished file
+    next/       the new files, while an output that they replace is still whole
+    old.json    that output's manifest, while its files are being deleted
+"""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from moeconv.checkpoint.config import CONFIG
+from moeconv.checkpoint.model import MANIFEST
+from moeconv.checkpoint.store import Folder, Store, is_inner_path
+from moeconv.errors import Refusal, Unavailable, some
+from moeconv.jsonfile import decode, dump, parse_object
+from moeconv.progress import size_text
+from moeconv.shards.manifest import Manifest, parse_manifest
+from moeconv.shards.site import Site, inside, replace_file, sync_folder
+from moeconv.shards.writer import checksum
+
+WORK = ".moeconv-work"
+
+
+@dataclass(frozen=True)
+class _Run:
+    identity: str
+    files: list[str]
+
+
+def refuse_inside_source(folder: Path, store: Store) -> None:
+    if isinstance(store, Folder) and folder.resolve().is_relative_to(store.path):
+        raise Refusal(f"{folder} is inside the source, which is only ever read. Give another -o.")
+
+
+def free_bytes(folder: Path) -> int:
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    return shutil.disk_usage(existing).free
+
+
+def require_space(folder: Path, nbytes: int) -> None:
+    if (free := free_bytes(folder)) < nbytes:
+        raise Unavailable(
+            f"Writing to {folder} needs {size_text(nbytes)}, and its disk has {size_text(free)} "
+            "free. Free some space, or write elsewhere."
+        )
+
+
+@contextmanager
+def claim(folder: Path) -> Iterator["Workspace"]:
+    """Lock a folder. If the run leaves nothing in a folder that it made, the folder goes too."""
+    if os.path.lexists(folder) and not folder.is_dir():
+        raise Refusal(f"{folder} is a file. Give -o a new or empty folder.")
+    made = not folder.exists()
+    workspace = Workspace(folder.resolve())
+    if workspace.work.is_symlink():
+        raise Refusal(f"{workspace.work} is a link, which moeconv did not make. Remove it.")
+    if not made and not workspace.work.exists() and not (folder / MANIFEST).exists():
+        workspace.refuse_strangers()
+    workspace.work.mkdir(parents=True, exist_ok=True)
+    path = workspace.work / "lock"
+    lock = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+    try:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            held = os.path.samestat(os.fstat(lock), path.stat())  # its last holder may have left
+        except (BlockingIOError, FileNotFoundError):
+            held = False
+        if not held:
+            raise Refusal(
+                f"Another moeconv is writing to {folder}. Wait for it, or give another -o."
+            )
+        try:
+            yield workspace
+        finally:
+            if not (workspace.work / "run.json").exists():
+                shutil.rmtree(workspace.work, ignore_errors=True)
+    finally:
+        os.close(lock)
+        if not (workspace.work / "run.json").exists():
+            with suppress(OSError):  # NFS keeps the folder until the lock is closed
+                workspace.work.rmdir()
+            with suppress(OSError):
+                if made:
+                    folder.rmdir()
+
+
+class Workspace:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.work = folder, folder / WORK
+        self.resumed = False
+        self._files: list[str] = []
+
+    def begin(self, identity: str, files: Iterable[str], *, staged: bool, restart: bool) -> Site:
+        """Start writing `files`, or resume the unfinished run of the same `identity`.
+
+        `staged` keeps them apart until `install`. `restart` discards another unfinished run.
+        """
+        for leftover in self.work.glob("*.part"):
+            leftover.unlink()
+        if not staged and not (self.folder / MANIFEST).exists():
+            self.install()  # in case the last run was killed while it replaced an output
+        earlier = self._unfinished()
+        if restarted := earlier is not None and earlier.identity != identity:
+            if not restart:
+                raise Refusal(
+                    f"{self.folder} holds an unfinished run, whose source or options were "
+                    "different. Repeat that run, give another -o, or add --overwrite to discard it."
+                )
+            self.abandon()
+            earlier = None
+        self.resumed = earlier is not None
+        ours = {*(earlier.files if earlier else ()), *self._listed()}
+        if not ours and not restarted:
+            self.refuse_strangers()
+        self._files = sorted({*files, *(earlier.files if earlier else ())})
+        for name in self._files:
+            if name not in ours and os.path.lexists(inside(self.folder, name)):
+                raise Refusal(
+                    f"{self.folder / name} is in the way, and moeconv did not write it. Move it."
+                )
+        run = dump({"identity": identity, "files": self._files})
+        site = Site(self._staging if staged else self.folder, self.work)
+        replace_file(self.work / "run.json", run, site.temporary())
+        return site
+
+    def refuse_strangers(self) -> None:
+        strangers = sorted(set(os.listdir(self.folder)) - {WORK, "lost+found"})
+        if strangers:
+            raise Refusal(
+                f"{self.folder} already holds {some(strangers)}, and is no output of moeconv. "
+                "Give -o a new or empty folder; not even --overwrite deletes other files."
+            )
+
+    def install(self, last: str | None = None) -> None:
+        """Replace the earlier output, if any, by the staged files; `last` is moved last."""
+        old, staging = self.work / "old.json", self._staging
+        if (self.folder / MANIFEST).exists():
+            (self.folder / MANIFEST).replace(old)
+            sync_folder(self.folder)
+        if old.exists():
+            for name, record in parse_manifest(old.read_bytes()).files.items():
+                path = inside(self.folder, name)
+                # A small file that has been edited is no longer what moeconv wrote.
+                if path.is_file() and ("/" in name or checksum(path) == record):
+                    self._remove(name)
+            old.unlink()
+        names = [str(path.relative_to(staging)) for path in staging.rglob("*") if path.is_file()]
+        for name in sorted(names, key=lambda name: name == last):
+            inside(self.folder, name).parent.mkdir(parents=True, exist_ok=True)
+            (staging / name).replace(self.folder / name)
+
+    def finish(self, manifest: Manifest | None = None) -> None:
+        """Put the names of the files on disk, and only then write the manifest."""
+        if manifest:  # an unfinished run that was resumed may have had other ranks
+            for name in set(self._files) - set(manifest.files):
+                self._remove(name)
+        for folder in {self.folder, *((self.folder / name).parent for name in self._files)}:
+            if folder.exists():
+                sync_folder(folder)
+        if manifest:
+            self.write_manifest(manifest)
+        (self.work / "run.json").unlink(missing_ok=True)
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        replace_file(
+            self.folder / MANIFEST, manifest.to_bytes(), Site(self.folder, self.work).temporary()
+        )
+
+    def abandon(self) -> None:
+        """Delete what the unfinished run wrote."""
+        if run := self._unfinished():
+            for name in set(run.files) - self._listed():
+                self._remove(name)
+        shutil.rmtree(self.work / "next", ignore_errors=True)
+        for path in (*self.work.glob("*.receipt"), self.work / "run.json"):
+            path.unlink(missing_ok=True)
+
+    @property
+    def _staging(self) -> Path:
+        return inside(self.work, "next/file").parent
+
+    def _unfinished(self) -> _Run | None:
+        path = self.work / "run.json"
+        if not path.exists():
+            return None
+        run = decode(_Run, parse_object(path.read_bytes(), str(path)), str(path))
+        if not all(map(is_inner_path, run.files)):
+            raise Refusal(f"{path} names files outside its folder. Delete {self.work}.")
+        return run
+
+    def _listed(self) -> set[str]:
+        path = self.folder / MANIFEST
+        return set(parse_manifest(path.read_bytes()).files) if path.exists() else set()
+
+    def _remove(self, name: str) -> None:
+        inside(self.folder, name).unlink(missing_ok=True)
+        with suppress(OSError):  # a folder goes with its last file
+            for parent in Path(name).parents[:-1]:
+                (self.folder / parent).rmdir()
+
+
+@contextmanager
+def new_checkpoint(folder: Path, files: Iterable[str]) -> Iterator[Path]:
+    """A place to write a checkpoint, from which it moves to `folder` only if all goes well."""
+    if (folder / MANIFEST).exists():
+        raise Refusal(f"{folder} holds shards. Give -o a new or empty folder.")
+    with claim(folder) as workspace:
+        workspace.abandon()
+        site = workspace.begin("checkpoint", files, staged=True, restart=True)
+        try:
+            yield site.root
+            workspace.install(last=CONFIG)  # without which no engine loads it
+        except BaseException:
+            workspace.abandon()
+            raise
+        workspace.finish()
