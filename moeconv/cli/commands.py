@@ -1,0 +1,262 @@
+"""The commands and their flags. Each imports its work when it runs, so that --help is instant."""
+
+from importlib import import_module
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import moeconv
+from moeconv.cli.running import run, run_app
+
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+Source = Annotated[str, Argument(metavar="[SRC]", help="A checkpoint's folder or Hub id.")]
+Shards = Annotated[str, Argument(metavar="OUT", help="A folder that `shard` or `pull` wrote.")]
+Repo = Annotated[str, Argument(metavar="REPO", help="A repository on the Hub, as owner/name.")]
+Out = Annotated[str | None, Option("--output", "-o", help="The folder to write.")]
+NeededOut = Annotated[str, Option("--output", "-o", help="The folder to write.")]
+Tp = Annotated[int | None, Option(help="Tensor-parallel size, as given to the engine.")]
+Dp = Annotated[int | None, Option(help="Data-parallel size. Ranks = tp x dp.")]
+Ep = Annotated[
+    int | None, Option(help="Groups of ranks that get whole experts; divides the ranks.")
+]
+_BACKENDS = "trtllm, cutlass, deepgemm or cutile."
+Backend = Annotated[str, Option(help=_BACKENDS)]
+Arch = Annotated[
+    str | None, Option(help="sm100 or sm90. By default sm100, or the target's only one.")
+]
+Engine = Annotated[str, Option(help="vllm or sglang.")]
+Revision = Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")]
+Ranks = Annotated[str | None, Option(help="Only these ranks, as in 0,1 or 0-3.")]
+Workers = Annotated[int | None, Option(help="Threads. By default, the cores at hand.")]
+Strict = Annotated[bool, Option("--strict", help="Fail on any warning.")]
+Align = Annotated[
+    int, Option(help="Raise the alignment of a rank's intermediate size.", show_default=False)
+]
+AlignHidden = Annotated[
+    int, Option(help="Raise the alignment of the hidden size.", show_default=False)
+]
+ActivationName = Annotated[
+    str | None, Option(help="swiglu, swiglu_clamped, geglu, geglu_tanh or relu2.")
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
+
+
+def _examples(*lines: str) -> str:
+    return "\b\nExamples:\n" + "\n".join(f"  moeconv {line}" for line in lines)
+
+
+def _call(name: str, arguments: dict[str, Any]) -> None:
+    """Run the library function of this name, whose arguments are named as the command's."""
+    as_json = arguments.pop("as_json")
+    show = getattr(import_module("moeconv.cli.show"), f"show_{name}")
+    run(lambda: getattr(moeconv, name)(**arguments), show, as_json)
+
+
+@app.callback(
+    invoke_without_command=True,
+    epilog=_examples("demo", "plan ./model", "shard ./model --tp 4 --backend trtllm"),
+)
+def _root(
+    context: typer.Context,
+    version: Annotated[bool, Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Cut quantized Mixture-of-Experts checkpoints into checked, kernel-ready shards.
+
+    Exit status: 0 done, 1 a check failed, 2 usage or input refused, 3 the environment.
+    """
+    if version:
+        print(f"moeconv {moeconv.__version__}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+        raise typer.Exit(2)
+
+
+@app.command(
+    epilog=_examples(
+        "shard ./model --tp 4 --backend trtllm",
+        "shard owner/model --dp 4 --ep 4 --backend cutlass -o shards",
+        "shard ./model --tp 16 --ranks 8-15 -o /local/shards",
+    )
+)
+def shard(
+    source: Source = ".",
+    out: Out = None,
+    tp: Tp = None,
+    dp: Dp = None,
+    ep: Ep = None,
+    backend: Backend = "trtllm",
+    arch: Arch = None,
+    engine: Engine = "vllm",
+    revision: Revision = None,
+    ranks: Ranks = None,
+    workers: Workers = None,
+    verify: Annotated[bool, Option(help="End with a check of a sample.")] = True,
+    allow_lossy: Annotated[
+        bool, Option("--allow-lossy", help="Allow steps that change values.")
+    ] = False,
+    strict: Strict = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier output.")] = False,
+    align: Align = 1,
+    align_hidden: AlignHidden = 1,
+    activation: ActivationName = None,
+    push: Annotated[str | None, Option(metavar="REPO", help="Then upload to the Hub.")] = None,
+    ray: Annotated[str | None, Option(metavar="ADDRESS", help="Convert on a Ray cluster.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Convert a checkpoint to shards, then check a sample."""
+    _call("shard", locals())
+
+
+@app.command(
+    epilog=_examples(
+        "verify shards",
+        "verify shards --source ./model --device cuda",
+        "verify shards --source ./model --kernel",
+    )
+)
+def verify(
+    out: Shards,
+    source: Annotated[
+        str | None, Option(metavar="SRC", help="Without it, only checksums are checked.")
+    ] = None,
+    revision: Revision = None,
+    kernel: Annotated[bool, Option("--kernel", help="Also run the real kernel, on a GPU.")] = False,
+    device: Annotated[str | None, Option(help="Where to compute: cpu, cuda or cuda:N.")] = None,
+    methods: Annotated[
+        list[str] | None,
+        Option("--method", help="Only these of checksums, bytes, reference and kernel."),
+    ] = None,
+    workers: Workers = None,
+    record: Annotated[bool, Option("--record", help="Note a pass in the manifest.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Check every layer, rank and expert."""
+    _call("verify", locals())
+
+
+@app.command(epilog=_examples("plan owner/model", "plan ./model --tp 8 --ep 2 --backend cutlass"))
+def plan(
+    source: Source = ".",
+    out: Annotated[
+        str | None, Option("--output", "-o", help="The folder that `shard` would write.")
+    ] = None,
+    tp: Tp = None,
+    dp: Dp = None,
+    ep: Ep = None,
+    backend: Annotated[
+        str | None, Option(help=f"{_BACKENDS} With a degree, trtllm by default.")
+    ] = None,
+    arch: Arch = None,
+    engine: Engine = "vllm",
+    revision: Revision = None,
+    align: Align = 1,
+    align_hidden: AlignHidden = 1,
+    activation: ActivationName = None,
+    as_json: Json = False,
+) -> None:
+    """Show what `shard` would do and cost, from headers alone.
+
+    With no degree, compare the degrees and backends.
+    """
+    _call("plan", locals())
+
+
+@app.command(epilog=_examples("inspect owner/model", "inspect shards --json"))
+def inspect(
+    path: Annotated[str, Argument(metavar="[PATH]", help="A folder or a Hub id.")] = ".",
+    revision: Revision = None,
+    as_json: Json = False,
+) -> None:
+    """Show what a checkpoint or an output holds."""
+    _call("inspect", locals())
+
+
+@app.command(epilog=_examples("pad ./model --tp 8 --backend trtllm -o padded"))
+def pad(
+    source: Source = ".",
+    out: Out = None,
+    tp: Tp = None,
+    dp: Dp = None,
+    ep: Ep = None,
+    backend: Backend = "trtllm",
+    arch: Arch = None,
+    engine: Engine = "vllm",
+    revision: Revision = None,
+    workers: Workers = None,
+    strict: Strict = False,
+    align: Align = 1,
+    activation: ActivationName = None,
+    as_json: Json = False,
+) -> None:
+    """Write an ordinary checkpoint that an unmodified engine splits rightly."""
+    _call("pad", locals())
+
+
+@app.command(epilog=_examples("merge shards -o model"))
+def merge(
+    out: Shards, destination: NeededOut, workers: Workers = None, as_json: Json = False
+) -> None:
+    """Rebuild the source checkpoint from its shards."""
+    _call("merge", locals())
+
+
+@app.command(
+    epilog=_examples(
+        "push shards owner/model-shards", "push shards owner/model-shards --revision tp8"
+    )
+)
+def push(
+    out: Shards,
+    repo: Repo,
+    revision: Annotated[
+        str | None, Option(help="The branch for this variant; made if need be.")
+    ] = None,
+    public: Annotated[bool, Option("--public", help="Make a new repository public.")] = False,
+    base_model: Annotated[
+        str | None, Option(help="The source's Hub id, if the manifest has none.")
+    ] = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace other shards on that branch.")
+    ] = False,
+    workers: Workers = None,
+    as_json: Json = False,
+) -> None:
+    """Upload shards to the Hugging Face Hub, privately by default."""
+    _call("push", locals())
+
+
+@app.command(epilog=_examples("pull owner/model-shards -o shards --ranks 0,1"))
+def pull(
+    repo: Repo,
+    out: NeededOut,
+    ranks: Ranks = None,
+    revision: Revision = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier output.")] = False,
+    workers: Workers = None,
+    as_json: Json = False,
+) -> None:
+    """Download shards, or only some ranks, and check them."""
+    _call("pull", locals())
+
+
+@app.command(epilog=_examples("demo", "demo -o moeconv-demo"))
+def demo(
+    out: Annotated[
+        str | None, Option("--output", "-o", help="Keep the files in this folder.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Shard and verify a small synthetic checkpoint."""
+    _call("demo", locals())
+
+
+def main() -> None:
+    run_app(app)

@@ -1,0 +1,77 @@
+"""What every command shares: progress, one JSON document, and the exit status."""
+
+import json
+import logging
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import typer
+
+from moeconv.cli.terminal import Notices, say, show_progress
+from moeconv.errors import MoeconvError
+from moeconv.progress import log, shown_on
+
+T = TypeVar("T")
+
+_INTERRUPTED = 130
+
+
+def run(work: Callable[[], T], show: Callable[[T], None], as_json: bool) -> None:
+    handler = Notices()
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        with shown_on(show_progress):
+            result: Any = work()
+    except MoeconvError as error:
+        report = getattr(error, "report", None)
+        if report and not as_json:
+            from moeconv.cli.show import show_report
+
+            show_report(report)
+        raise typer.Exit(
+            fail(str(error), error.exit_code, as_json, report and report.to_json())
+        ) from None
+    except KeyboardInterrupt:
+        raise typer.Exit(
+            fail("Interrupted. Run the same command to go on.", _INTERRUPTED, as_json)
+        ) from None
+    finally:
+        log.removeHandler(handler)
+    if as_json:
+        print(json.dumps({"ok": True, **result.to_json()}, indent=2))
+    else:
+        show(result)
+
+
+def fail(message: str, status: int, as_json: bool, details: dict[str, Any] | None = None) -> int:
+    first, *rest = message.split("\n") if details else [message]
+    say(f"error: {first}", "bold red", error=True)
+    for line in rest:
+        say(f"  {line}", error=True)
+    if as_json:
+        print(
+            json.dumps(
+                {**(details or {}), "ok": False, "error": message, "exit_code": status}, indent=2
+            )
+        )
+    return status
+
+
+def run_app(app: typer.Typer) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        status = app(prog_name="moeconv", standalone_mode=False)
+    except typer.Abort:
+        status = _INTERRUPTED
+    except Exception as error:
+        # Typer's usage errors, whose class depends on whether it bundles Click.
+        if not hasattr(error, "format_message"):
+            raise
+        context = getattr(error, "ctx", None)
+        hint = f"{context.command_path if context else 'moeconv'} --help"
+        status = fail(f"{error.format_message()} See `{hint}`.", 2, "--json" in sys.argv)
+    sys.exit(status or 0)

@@ -1,0 +1,294 @@
+"""Each command's result, for people."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from moeconv.cli.terminal import say, table
+from moeconv.errors import some
+from moeconv.progress import size_text
+from moeconv.spans import to_spans
+
+if TYPE_CHECKING:
+    from moeconv.checks.report import Report
+    from moeconv.convert.demo import Demo
+    from moeconv.convert.inspect import CheckpointSummary, OutputSummary
+    from moeconv.convert.merge import Merged
+    from moeconv.convert.pad import Padded
+    from moeconv.convert.preview import Options, Preview
+    from moeconv.convert.shard import Sharded
+    from moeconv.hub.pull import Pulled
+    from moeconv.hub.push import Pushed
+    from moeconv.shards.manifest import Manifest
+
+_BAR = 24
+
+
+def show_shard(result: Sharded) -> None:
+    manifest = result.manifest
+    _heading(manifest)
+    _ranks(manifest, manifest.present_ranks)
+    _passed_through(manifest.passed_through)
+    _lossy(manifest)
+    if result.report:
+        show_report(result.report)
+    elif not manifest.verification:
+        say("Not verified. `moeconv verify --source` checks everything.", "yellow")
+    if result.bytes_written:
+        say(f"Wrote {size_text(result.bytes_written)} to {result.path}.", "bold green")
+    else:
+        say(f"{result.path} is already finished.", "bold green")
+    if result.pushed:
+        say(f"Pushed to {result.pushed.url}.", "bold green")
+    _serve(result.serve_command, manifest.unservable)
+
+
+def show_report(report: Report) -> None:
+    if report.measurements:
+        rows = [
+            (m.layer, m.method, f"{m.error:.2g}", f"{m.tolerance:.2g}", m.note)
+            for m in report.measurements
+        ]
+        table(("Layer", "Method", "Worst error", "Limit", ""), rows)
+    if report.absent_ranks:
+        say(f"Ranks {to_spans(report.absent_ranks)} are absent, and were not checked.", "yellow")
+    scope = "everything" if report.scope == "all" else "a sample"
+    outcome = "Passed" if report.ok else "Failed"
+    say(
+        f"{outcome}: {', '.join(report.methods)}, on {scope} of ranks {to_spans(report.ranks)}.",
+        "bold",
+    )
+    if "kernel" in report.methods:
+        libraries = ", ".join(f"{name} {version}" for name, version in report.libraries.items())
+        say(f"The real kernel ran on {report.gpu} ({libraries}).")
+    elif report.methods == ["checksums"]:
+        say("No values were checked: add --source for that.")
+    else:
+        say("The real kernel did not run.")
+
+
+show_verify = show_report
+
+
+def show_plan(result: Preview | Options) -> None:
+    from moeconv.convert.preview import Options
+
+    if isinstance(result, Options):
+        _options(result)
+        return
+    manifest = result.manifest
+    _heading(manifest)
+    _ranks(manifest, list(range(manifest.degree.ranks)), result.rank_bytes)
+    _passed_through(manifest.passed_through)
+    say(
+        f"Disk: {size_text(result.disk_bytes)}, of which every rank needs "
+        f"{size_text(result.common_bytes)}. The source has {size_text(result.source_bytes)}."
+    )
+    for step in result.lossy_steps:
+        say(
+            f"Lossy, if the values call for it (--allow-lossy): {step.step}, when {step.reason}.",
+            "yellow",
+        )
+    if not result.lossy_steps:
+        say("No step is lossy.")
+    _serve(result.serve_command, manifest.unservable)
+
+
+def _options(result: Options) -> None:
+    def notes(option: Any) -> str:
+        facts = {
+            f"{option.empty_ranks} empty": option.empty_ranks,
+            "may be lossy": option.may_be_lossy,
+            "the engine cannot load it": not option.servable,
+            "recommended": option == result.recommended,
+        }
+        return ", ".join(note for note, holds in facts.items() if holds)
+
+    table(
+        ("Backend", "Arch", "TP", "EP", "Padding", "Experts a rank", "Unmodified engine", ""),
+        (
+            (
+                o.backend,
+                o.arch,
+                o.tp,
+                o.ep,
+                f"{o.padding:.0%}",
+                size_text(o.rank_bytes),
+                "cuts a scale block" * o.engine_cuts_block,
+                notes(o),
+            )
+            for o in result.options
+        ),
+    )
+    say(f"Recommended: {result.recommended.flags}", "bold green")
+    say("It is the fewest ranks, with the least padding, that leave a third of each GPU free.")
+
+
+def show_inspect(result: CheckpointSummary | OutputSummary) -> None:
+    from moeconv.convert.inspect import OutputSummary
+
+    if isinstance(result, OutputSummary):
+        manifest = result.manifest
+        _heading(manifest)
+        _ranks(manifest, manifest.present_ranks)
+        _passed_through(manifest.passed_through)
+        _lossy(manifest)
+        say(
+            f"{len(manifest.files)} files, "
+            f"{size_text(sum(f.bytes for f in manifest.files.values()))}."
+        )
+        if manifest.source.id:
+            say(f"Source: {manifest.source.id} at {manifest.source.commit}.")
+        checks = [
+            f"{v.method} ({v.scope}, ranks {v.ranks}{f', {v.gpu}' * bool(v.gpu)})"
+            for v in manifest.verification
+        ]
+        say(f"Verified: {', '.join(checks) or 'not yet'}.")
+        for warning in manifest.warnings:
+            say(f"warning: {warning}", "yellow")
+        return
+    family = "" if result.known_family else " (not a known family)"
+    say(f"A checkpoint of type {result.model_type}{family}", "bold")
+    if result.id:
+        say(f"{result.id} at {result.commit}")
+    say(f"{result.tensors:,} tensors in {result.files} files, {size_text(result.bytes)}.")
+    for layer, prefixes in _alike(result.layers):
+        activation = layer.activation.name if layer.activation else "an unknown activation"
+        extras = "".join([", biases"] * layer.biased + [", input scales"] * layer.input_scales)
+        say(
+            f"{_layers(prefixes)}: {layer.experts} {layer.format} experts of {layer.intermediate} "
+            "x "
+            f"{layer.hidden}, {activation}, {layer.routing.method} routing{extras}."
+        )
+    say(f"Quantized routed experts: {size_text(result.expert_bytes) if result.layers else 'none'}.")
+    _passed_through(result.passed_through)
+
+
+def show_pad(result: Padded) -> None:
+    sizes = f"from {result.intermediate} to {result.padded_intermediate}"
+    if result.intermediate == result.padded_intermediate:
+        say(
+            f"The intermediate size, {result.intermediate}, needs no padding: the source serves "
+            "as well."
+        )
+    else:
+        say(f"Padded the intermediate size {sizes}.")
+    say(f"Wrote {size_text(result.bytes_written)} to {result.path}.", "bold green")
+    _serve(result.serve_command, result.unservable)
+
+
+def show_merge(result: Merged) -> None:
+    if result.differing:
+        table(("Differs from the source", "Step"), result.differing.items())
+    outcome = (
+        f"{len(result.differing):,} differ from the source's"
+        if result.differing
+        else "all are the source's, byte for byte"
+    )
+    say(f"Wrote {result.tensors:,} tensors to {result.path}; {outcome}.", "bold green")
+
+
+def show_push(result: Pushed) -> None:
+    say(f"Pushed to {result.url}, at commit {result.commit}.", "bold green")
+    _serve(result.serve_command, result.manifest.unservable)
+
+
+def show_pull(result: Pulled) -> None:
+    manifest = result.manifest
+    _heading(manifest)
+    say(f"{result.path} holds commit {result.commit}; its checksums match.", "bold green")
+    _serve(result.serve_command, manifest.unservable)
+
+
+def show_demo(result: Demo) -> None:
+    say(
+        "A synthetic checkpoint with Gemma 4's intermediate size, which TP 4 does not split into "
+        "whole tiles."
+    )
+    _heading(result.manifest)
+    _ranks(result.manifest, result.manifest.present_ranks)
+    show_report(result.report)
+    say(f"The files are in {result.path}." if result.path else "Add -o to keep the files.")
+
+
+def _heading(manifest: Manifest) -> None:
+    say(
+        f"Shards for {manifest.backend} on {manifest.arch}, for {manifest.engine}: "
+        f"{manifest.degree.flags}",
+        "bold",
+    )
+    if manifest.files and (absent := manifest.absent_ranks):
+        say(f"Holds ranks {to_spans(manifest.present_ranks)}; ranks {to_spans(absent)} are absent.")
+
+
+def _alike(layers: Mapping[str, Any]) -> list[tuple[Any, list[str]]]:
+    """Layers, grouped by format and sizes."""
+    groups: dict[tuple[object, ...], tuple[Any, list[str]]] = {}
+    for prefix, layer in layers.items():
+        key = layer.format, layer.experts, layer.hidden, layer.intermediate
+        groups.setdefault(key, (layer, []))[1].append(prefix)
+    return list(groups.values())
+
+
+def _layers(prefixes: list[str]) -> str:
+    return prefixes[0] if len(prefixes) == 1 else f"{len(prefixes)} layers"
+
+
+def _ranks(manifest: Manifest, ranks: list[int], nbytes: list[int] | None = None) -> None:
+    """Each rank's experts, and its columns as a bar of real ones against padding."""
+    real, padding = ("█", "░") if "utf" in sys.stdout.encoding.lower() else ("#", ".")
+    degree = manifest.degree
+    for spec, prefixes in _alike(manifest.layers):
+        hidden = f"{spec.hidden}" + f" (padded to {spec.padded_hidden})" * (
+            spec.padded_hidden > spec.hidden
+        )
+        say(
+            f"{_layers(prefixes)}: {spec.experts} {spec.format} experts, intermediate "
+            f"{spec.intermediate}, hidden {hidden}."
+        )
+        rows = []
+        for rank in ranks:
+            columns = degree.columns(rank, spec)
+            filled = round(_BAR * len(columns) / spec.rank_intermediate)
+            bar = (real * filled).ljust(
+                _BAR, padding
+            ) + f" {len(columns)} + {spec.rank_intermediate - len(columns)}"
+            size = size_text(nbytes[rank]) if nbytes else ""
+            rows.append(
+                (rank, to_spans(degree.experts(rank, spec)), to_spans(columns) or "none", bar, size)
+            )
+        table(
+            (
+                "Rank",
+                "Experts",
+                "Columns",
+                f"{real} real + {padding} padding",
+                "All layers" * bool(nbytes),
+            ),
+            rows,
+        )
+
+
+def _passed_through(modules: Mapping[str, str]) -> None:
+    for reason in Counter(modules.values()):
+        names = [name for name, why in modules.items() if why == reason]
+        say(f"Not converted ({reason}): {some(names, 2)}.")
+
+
+def _lossy(manifest: Manifest) -> None:
+    if manifest.lossy:
+        rows = [
+            (step.layer, step.step, f"{100 * step.relative_error:.3g}%") for step in manifest.lossy
+        ]
+        table(("Layer", "Lossy step", "Weight error"), rows)
+
+
+def _serve(command: str | None, obstacle: str | None) -> None:
+    if command:
+        say("Serve with:")
+        say(f"  {command}")
+    else:
+        say(f"The engine cannot load this: {obstacle}", "yellow")

@@ -1,0 +1,1 @@
+"""The verbs: plan, shard, pad, merge, inspect and demo."""

@@ -1,0 +1,90 @@
+"""What a plan's scalars say: input scales, and the steps that will change values."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from moeconv.checkpoint.describe import fingerprint
+from moeconv.checkpoint.scalars import layer_input_scales, read_scalars
+from moeconv.convert.plan import Plan
+from moeconv.convert.targets import alternatives
+from moeconv.cutting import LayerCut
+from moeconv.errors import Refusal, some
+from moeconv.kernels import Target
+from moeconv.shards.changes import Change
+from moeconv.shards.manifest import Manifest
+from moeconv.spans import select, to_spans
+from moeconv.steps.step import Step
+from moeconv.steps.zero_matrix import ZERO_MATRIX
+
+
+@dataclass(frozen=True)
+class Survey:
+    manifest: Manifest  # the draft, now with its input scales and its source's fingerprint
+    cuts: dict[str, LayerCut]
+    forbidden: dict[str, str]  # the lossy steps that were not allowed, each with its refusal
+
+
+def survey(plan: Plan, allow_lossy: bool) -> Survey:
+    """Read every scalar, and refuse now whatever can be refused before a weight is read."""
+    model, draft = plan.model, plan.manifest
+    scalars = {prefix: read_scalars(model.store, layer) for prefix, layer in model.layers.items()}
+    input_scales, warnings = {}, list(draft.warnings)
+    for prefix, layer in model.layers.items():
+        if draft.target(prefix).needs_input_scales:
+            found, more = layer_input_scales(layer, scalars[prefix])
+            if found is None:
+                others = alternatives(model, plan.request, lambda t, _: not t.needs_input_scales)
+                raise Refusal(
+                    f"Every input_scale of a GEMM of {prefix} is zero, denormal or not finite, and "
+                    f"this kernel needs one. Calibrate the model again. {others}"
+                )
+            input_scales[prefix] = found
+            warnings += more
+    source = dataclasses.replace(draft.source, fingerprint=fingerprint(model, scalars))
+    manifest = dataclasses.replace(
+        draft, source=source, input_scales=input_scales, warnings=warnings
+    )
+    cuts = {
+        prefix: LayerCut(
+            model.store, layer, scalars[prefix], manifest.rank_tensors(prefix), manifest.degree
+        )
+        for prefix, layer in model.layers.items()
+    }
+    forbidden = (
+        {} if allow_lossy else {s.name: _refusal(plan, s) for s in _steps(manifest) if s.lossy}
+    )
+    for prefix, cut in cuts.items():
+        for step, experts in cut.foreseen_steps():
+            if step.name in forbidden:
+                raise Refusal(f"{prefix}, expert {some(experts)}: {forbidden[step.name]}")
+    return Survey(manifest, cuts, forbidden)
+
+
+def repair_warnings(manifest: Manifest, changes: list[Change]) -> list[str]:
+    """One warning for each layer and step that changed values without --allow-lossy."""
+    reasons = {step.name: step.reason for step in (ZERO_MATRIX, *_steps(manifest))}
+    touched: dict[tuple[str, str], set[int]] = {}
+    for change in changes:
+        if not change.lossy:
+            for spans in change.experts.values():
+                experts = select(spans, manifest.layers[change.layer].experts, "expert")
+                touched.setdefault((change.layer, change.step), set()).update(experts)
+    return [
+        f"{layer}, expert {to_spans(experts)}: {reasons.get(step, step)}."
+        for (layer, step), experts in touched.items()
+    ]
+
+
+def _steps(manifest: Manifest) -> set[Step]:
+    return {s for p, spec in manifest.layers.items() for s in manifest.target(p).steps_for(spec)}
+
+
+def _refusal(plan: Plan, step: Step) -> str:
+    def avoids_it(target: Target, prefix: str) -> bool:
+        return all(s.name != step.name for s in target.steps_for(plan.manifest.layers[prefix]))
+
+    exact = alternatives(plan.model, plan.request, avoids_it, "Targets that would be exact")
+    return (
+        f"{step.reason}. That changes values: add --allow-lossy to have it measured and recorded. "
+        f"{exact}"
+    )

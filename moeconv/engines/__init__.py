@@ -1,0 +1,1 @@
+"""vLLM and SGLang: what they need of an output, and the plugins that load it."""
