@@ -46,11 +46,15 @@ class SourceExpert:
         x = F.pad(x.float(), (0, spec.padded_hidden - spec.hidden))
         return [self._multiply(spec.gemms[0], role, x) for role in range(len(spec.gemms[0].roles))]
 
-    def finish(self, projected: Sequence[torch.Tensor], ranks: Sequence[int]) -> torch.Tensor:
-        """The rest of the expert, over the intermediate columns that these ranks hold."""
-        spec, degree = self._cut.spec, self._cut.degree
+    def activations(self, projected: Sequence[torch.Tensor]) -> torch.Tensor:
+        """The second GEMM's input."""
+        spec = self._cut.spec
         biased = [y + self._bias(spec.gemms[0], role) for role, y in enumerate(projected)]
-        h = activate(spec.activation, biased[0], biased[-1])
+        return activate(spec.activation, biased[0], biased[-1])
+
+    def down(self, h: torch.Tensor, ranks: Sequence[int]) -> torch.Tensor:
+        """The second GEMM, over the intermediate columns that these ranks hold."""
+        spec, degree = self._cut.spec, self._cut.degree
         if len(ranks) < degree.moe_tp:
             held = torch.zeros(h.shape[1], device=self._device)
             for rank in ranks:
@@ -60,6 +64,9 @@ class SourceExpert:
         if any(degree.tp_rank(rank) == 0 for rank in ranks):
             y = y + self._bias(DOWN, 0)
         return y[:, : spec.hidden]
+
+    def finish(self, projected: Sequence[torch.Tensor], ranks: Sequence[int]) -> torch.Tensor:
+        return self.down(self.activations(projected), ranks)
 
     def output(self, x: torch.Tensor, ranks: Sequence[int]) -> torch.Tensor:
         return self.finish(self.project(x), ranks)
