@@ -97,6 +97,7 @@ def _check_layer(
     calls = main.ways(cut.spec.activation.name)
     trial = make_trial(groups, main, gpu)
     want, simulated = answers(trial, main.precision, advance)
+    rounding = float(token_errors(simulated, want).max())
     shares: list[dict[int, Tensor]] = [{} for _ in calls]  # by call, then by rank
     for group in groups:
         for rank in group.ranks:
@@ -108,7 +109,7 @@ def _check_layer(
     for call, by_rank in zip(calls, shares, strict=True):
         note, tolerance = f"{call.kernel}, {call.precision.name} input", call.precision.tolerance
         if tolerance is None:
-            tolerance = DERIVED_MARGIN * float(token_errors(simulated, want).max())
+            tolerance = DERIVED_MARGIN * rounding
             note += ", derived tolerance"
         errors = token_errors(sum(by_rank.values(), torch.zeros_like(want)), want)
         worst = float(errors.max())
@@ -119,6 +120,8 @@ def _check_layer(
                 f"the worst token's relative error is {worst:.3g}; the limit is {tolerance:.3g} "
                 f"({note})."
             )
+            if call is main and rounding > tolerance:
+                message += f" Rounding by the source's input scales alone gives {rounding:.3g}."
             report.failures.append(Failure("kernel", message, prefix, rank, expert))
 
 

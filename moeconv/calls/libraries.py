@@ -1,0 +1,74 @@
+"""Whether this machine can run a kernel, and whether it would first have to build one."""
+
+import importlib
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from unittest import mock
+
+import torch
+
+# Blackwell Ultra runs the sm100 family's kernels. The workstation cards (12.x) do not.
+_ARCHS = {(9, 0): "sm90", (10, 0): "sm100", (10, 3): "sm100"}
+_EXAMPLES = {"sm90": "H100, H200", "sm100": "B200, B300"}
+
+
+@dataclass(frozen=True)
+class Library:
+    name: str
+    module: str
+    install: str
+    # FlashInfer's compiled module for this kernel, where building it takes minutes or hours.
+    # "{sm}" stands for the GPU's compute capability.
+    built_module: str | None = None
+    usable: Callable[[], bool] = lambda: True
+
+    def version(self) -> str:
+        return str(importlib.import_module(self.module).__version__)
+
+    def lack(self) -> str | None:
+        """What stops this library from running here, if anything."""
+        try:
+            importlib.import_module(self.module)
+            if self.usable():
+                return None
+            cause = "a part of it is missing"
+        except Exception as error:  # a binary built for another torch fails in many ways
+            cause = f"{type(error).__name__}: {error}"
+        return f"{self.name}, which does not load ({cause}); install it with: {self.install}"
+
+    def long_build(self, device: torch.device) -> str | None:
+        """The module that the first call may have to compile, if it is not installed ready-built.
+
+        One in FlashInfer's JIT cache does not count: ninja rebuilds that when it finds it stale.
+        """
+        if self.built_module is None:
+            return None
+        from flashinfer.jit import env
+
+        major, minor = torch.cuda.get_device_capability(device)
+        name = self.built_module.format(sm=f"{major}{minor}")
+        return None if env.get_aot_artifacts(name) else name
+
+
+def flashinfer(built_module: str) -> Library:
+    return Library("FlashInfer", "flashinfer", "pip install 'moeconv[kernels]'", built_module)
+
+
+def gpu_lack(arch: str, device: torch.device) -> str | None:
+    """What stops `device` from running a kernel for `arch`, if anything."""
+    wanted = f"an {arch} GPU ({_EXAMPLES[arch]})"
+    if not torch.cuda.is_available():
+        return f"{wanted}, and torch {torch.__version__} finds no GPU"
+    major, minor = capability = torch.cuda.get_device_capability(device)
+    if _ARCHS.get(capability) != arch:
+        return f"{wanted}, and the {torch.cuda.get_device_name(device)} is sm{major}{minor}"
+    return None
+
+
+@contextmanager
+def no_long_builds() -> Iterator[None]:
+    """Make FlashInfer raise where it would compile a module or download a kernel."""
+    with mock.patch.dict(os.environ, FLASHINFER_DISABLE_JIT="1", FLASHINFER_NO_DOWNLOAD="1"):
+        yield
