@@ -5,9 +5,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 # Bytes moved at a time: few enough to stay in cache between copy, hash and write.
 CHUNK = 2 * 2**20
+
+_WORTH_TUNING = 2**16  # bytes
+_MOST_GATHERED = CHUNK // 4  # items: bounds the memory that cached indexes take
 
 
 def compiled(function: Callable[..., None]) -> Callable[..., None]:
@@ -34,6 +38,7 @@ def chunks(view: np.ndarray) -> Iterator[np.ndarray]:
     if view.nbytes <= CHUNK:
         yield view
     elif step := CHUNK // (view.nbytes // len(view)):
+        step -= step % 64 if step > 64 else 0  # whole cache lines, once transposed
         for start in range(0, len(view), step):
             yield view[start : start + step]
     else:
@@ -42,14 +47,86 @@ def chunks(view: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def copy(target: np.ndarray, source: np.ndarray) -> None:
-    """`target[...] = source` for arrays of one shape and dtype."""
+    """`target[...] = source` for arrays of one shape and dtype.
+
+    NumPy's own copy pays for every innermost run, and takes a transposition byte by byte.
+    """
     target, source = target.squeeze(), source.squeeze()
-    if target.ndim and target.strides[-1] == source.strides[-1] == source.itemsize:
-        # NumPy pays for every innermost run, so move a short one as a single item.
-        run = target.shape[-1] * target.itemsize
-        if 0 < run <= 512:
-            target, source = target.view(f"V{run}"), source.view(f"V{run}")
-    np.copyto(target, source)
+    if source.nbytes < _WORTH_TUNING or source.ndim < 2:
+        np.copyto(target, source)
+    elif target.strides[-1] == source.strides[-1] == source.itemsize:
+        run = np.dtype(f"V{source.shape[-1] * source.itemsize}")  # moved as one item
+        _copy_items(target.view(run)[..., 0], source.view(run)[..., 0])
+    elif source.flags.c_contiguous and target.strides[0] == source.itemsize == 1:
+        copy(
+            np.moveaxis(target, 0, -1),
+            _transposed(source, len(source)).reshape(*source.shape[1:], -1),
+        )
+    elif target.flags.c_contiguous and source.strides[0] == source.itemsize == 1:
+        rows = contiguous(np.moveaxis(source, 0, -1))
+        target[...] = _transposed(rows, rows.size // len(source)).reshape(target.shape)
+    else:
+        _copy_items(target, source)
+
+
+def _copy_items(target: np.ndarray, source: np.ndarray) -> None:
+    size = source.itemsize
+    gatherable = target.flags.c_contiguous and not any(stride % size for stride in source.strides)
+    if not gatherable or source.shape[-1] > 32 or source.size > _MOST_GATHERED:
+        np.copyto(target, source)
+        return
+    # Innermost axes this short make a gather by index several times faster.
+    index, span = _item_index(source.shape, tuple(stride // size for stride in source.strides))
+    lowest = source[tuple(slice(None, None, -1 if stride < 0 else 1) for stride in source.strides)]
+    np.take(as_strided(lowest, (span,), (size,)), index, out=target, mode="clip")
+
+
+@functools.lru_cache(16)
+def _item_index(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[np.ndarray, int]:
+    """Each item's distance from the lowest one in memory, and the items that this spans."""
+    steps = (
+        axis * stride for axis, stride in zip(np.indices(shape, sparse=True), strides, strict=True)
+    )
+    index = functools.reduce(np.add, steps)
+    index -= index.min()
+    return index, int(index.max()) + 1
+
+
+def _transposed(data: np.ndarray, rows: int) -> np.ndarray:
+    """Contiguous bytes, taken as a matrix of this many rows, transposed."""
+    matrix = data.reshape(rows, -1)
+    if rows % 8 or matrix.shape[1] % 8:
+        return matrix.T.copy()
+    result = np.empty(matrix.shape[::-1], data.dtype)
+    _transpose_8x8(matrix.view(np.uint64), result.view(np.uint64))
+    return result
+
+
+@compiled
+def _transpose_8x8(source: np.ndarray, target: np.ndarray) -> None:
+    """Eight rows of eight bytes at a time, by swapping halves, quarters and eighths."""
+    words = source.shape[1]
+    band = np.empty((8, words), np.uint64)
+    for down in range(target.shape[1]):
+        for row in range(8):
+            for across in range(words):
+                band[row, across] = source[8 * down + row, across]
+        for gap, pattern in (
+            (4, 0x00000000FFFFFFFF),
+            (2, 0x0000FFFF0000FFFF),
+            (1, 0x00FF00FF00FF00FF),
+        ):
+            shift, mask = np.uint64(8 * gap), np.uint64(pattern)
+            for row in range(8):
+                if not row & gap:
+                    upper, lower = band[row], band[row + gap]
+                    for across in range(words):
+                        swapped = ((upper[across] >> shift) ^ lower[across]) & mask
+                        upper[across] ^= swapped << shift
+                        lower[across] ^= swapped
+        for across in range(words):
+            for row in range(8):
+                target[8 * across + row, down] = band[row, across]
 
 
 def contiguous(view: np.ndarray, scratch: np.ndarray | None = None) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -23,7 +24,7 @@ class RankTensors:
     spec: LayerSpec
     input_scales: InputScales = InputScales()  # noqa: RUF009 (it is frozen)
 
-    @property
+    @cached_property
     def elements(self) -> dict[Part, Element]:
         return self.target.format.elements(self.spec.biased)
 

@@ -16,7 +16,7 @@ class _SwapRoles:
 
     def apply(self, batch: np.ndarray, shape: Shape) -> np.ndarray:
         batch, axes = split_axes(batch, shape)
-        return np.flip(batch, tuple(axes[0]))
+        return batch[:, ::-1] if axes[0] else batch  # two roles are one axis, and one is none
 
     undo = apply
 

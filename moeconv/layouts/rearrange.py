@@ -8,6 +8,7 @@ import math
 import re
 from itertools import accumulate, pairwise
 from operator import mul
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,38 +20,46 @@ class Rearrange:
     """For example, `Rearrange("(tile a b) k -> (tile b a) k", a=8, b=4)`."""
 
     def __init__(self, pattern: str, **sizes: int) -> None:
-        self._before, self._after = (
-            [group.strip("()").split() for group in re.findall(r"\(.*?\)|\w+", side)]
-            for side in pattern.split("->")
-        )
-        self._given = sizes
+        self._pattern, self._sizes = pattern, tuple(sizes.items())
 
     def shape(self, shape: Shape) -> Shape:
-        sizes = self._sizes(shape)
-        return tuple(math.prod(sizes[name] for name in group) for group in self._after)
+        return _solve(self._pattern, self._sizes, shape).result
 
     def apply(self, batch: np.ndarray, shape: Shape) -> np.ndarray:
-        return _reorder(batch, self._sizes(shape), self._before, self._after)
+        return _reorder(batch, *_solve(self._pattern, self._sizes, shape).forward)
 
     def undo(self, batch: np.ndarray, shape: Shape) -> np.ndarray:
-        return _reorder(batch, self._sizes(shape), self._after, self._before)
-
-    def _sizes(self, shape: Shape) -> dict[str, int]:
-        sizes = dict(self._given)
-        for group, length in zip(self._before, shape, strict=True):
-            (free,) = (name for name in group if name not in self._given)
-            sizes[free], rest = divmod(length, math.prod(self._given.get(n, 1) for n in group))
-            assert not rest, f"{shape} is not aligned for {group} with {self._given}"
-        return sizes
+        return _reorder(batch, *_solve(self._pattern, self._sizes, shape).backward)
 
 
-def _reorder(
-    batch: np.ndarray, sizes: dict[str, int], before: list[list[str]], after: list[list[str]]
-) -> np.ndarray:
-    names = [name for group in before for name in group]
-    batch, axes = split_axes(batch, tuple(sizes[name] for name in names))
-    order = [axis for group in after for name in group for axis in axes[names.index(name)]]
-    return batch.transpose(0, *order)
+class _Solution(NamedTuple):
+    result: Shape
+    forward: tuple[Shape, list[int]]  # the named axes' sizes, and their new order
+    backward: tuple[Shape, list[int]]
+
+
+@functools.lru_cache(4096)
+def _solve(pattern: str, given: tuple[tuple[str, int], ...], shape: Shape) -> _Solution:
+    before, after = (
+        [group.strip("()").split() for group in re.findall(r"\(.*?\)|\w+", side)]
+        for side in pattern.split("->")
+    )
+    sizes = dict(given)
+    for group, length in zip(before, shape, strict=True):
+        (free,) = (name for name in group if name not in sizes)
+        sizes[free], rest = divmod(length, math.prod(sizes.get(name, 1) for name in group))
+        assert not rest, f"{shape} is not aligned for {pattern} with {given}"
+    old, new = ([name for group in side for name in group] for side in (before, after))
+    return _Solution(
+        tuple(math.prod(sizes[name] for name in group) for group in after),
+        (tuple(sizes[name] for name in old), [old.index(name) for name in new]),
+        (tuple(sizes[name] for name in new), [new.index(name) for name in old]),
+    )
+
+
+def _reorder(batch: np.ndarray, sizes: Shape, order: list[int]) -> np.ndarray:
+    batch, axes = split_axes(batch, sizes)
+    return batch.transpose([0, *(axis for named in order for axis in axes[named])])
 
 
 def split_axes(batch: np.ndarray, shape: Shape) -> tuple[np.ndarray, tuple[range, ...]]:
