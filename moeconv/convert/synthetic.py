@@ -44,6 +44,7 @@ class Synthetic:
     layers: int = 2
     model_type: str = "qwen3_moe"
     seed: int = 0
+    up_gain: float = 1.0  # per-expert up matrices against gate ones: unties their global scales
 
     def write(self, folder: Path, *, sparse: bool = False) -> Path:
         """One file a layer. `sparse` leaves the data as holes, for work on headers alone."""
@@ -97,7 +98,8 @@ class Synthetic:
                 continue
             for expert in range(self.experts):
                 for role in gemm.roles:
-                    for suffix, *rest in self._matrix(rows, columns, gain=1 + expert % 5 / 4):
+                    gain = (1 + expert % 5 / 4) * (self.up_gain if role == "up" else 1)
+                    for suffix, *rest in self._matrix(rows, columns, gain):
                         yield f"{block}.experts.{expert}.{role}_proj.{suffix}", *rest  # type: ignore[misc]
 
     def _stack(self, stem: str, rows: int, columns: int) -> Iterator[_Tensor]:

@@ -1,0 +1,305 @@
+"""Speed and memory beside `cp -r`, as whole processes. Prints Markdown tables."""
+
+import argparse
+import dataclasses
+import math
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from multiprocessing import Process
+from pathlib import Path
+
+from moeconv.convert.synthetic import Synthetic
+from moeconv.formats import FORMATS
+from moeconv.kernels import TARGETS
+from scripts.benchmarks.measure import (
+    MOECONV,
+    Command,
+    Measured,
+    compare,
+    evict,
+    folder_bytes,
+    warm,
+)
+
+WIDE = Synthetic("nvfp4", experts=16, hidden=7168, intermediate=2048)
+NARROW = Synthetic("nvfp4", experts=128, hidden=2816, intermediate=704)
+SHAPES = {"wide": WIDE, "narrow": NARROW}
+DEEPSEEK_R1 = Synthetic("nvfp4", 256, 7168, 2048, layers=58, model_type="deepseek_v3")
+GPT_OSS = Synthetic("mxfp4", 16, 2880, 2880, model_type="gpt_oss")
+LLAMA4 = Synthetic("nvfp4", 2, 5120, 8192, model_type="llama4")
+ENGINE_PYTHON = ".venv-engines/bin/python"
+
+
+@dataclass(frozen=True)
+class Bench:
+    folder: Path
+    gigabytes: float
+    runs: int
+    only: str
+
+    @property
+    def out(self) -> Path:
+        return self.folder / "out"
+
+    def sized(self, model: Synthetic) -> Synthetic:
+        """With an even number of layers, enough to reach the size."""
+        elements = FORMATS[model.format].elements(biased=False).values()
+        per_weight = sum(e.dtype.itemsize / math.prod(e.block) for e in elements)
+        matrices = 2 if model.model_type == "nemotron_h" else 3
+        layer = matrices * model.experts * model.hidden * model.intermediate * per_weight
+        return dataclasses.replace(model, layers=2 * math.ceil(self.gigabytes * 1e9 / layer / 2))
+
+    @contextmanager
+    def source(self, model: Synthetic, sparse: bool = False) -> Iterator[Path]:
+        # Written by another process: a child's peak memory starts from its parent's.
+        path = self.folder / "source"
+        writer = Process(target=model.write, args=(path,), kwargs={"sparse": sparse})
+        writer.start()
+        writer.join()
+        try:
+            yield path
+        finally:
+            shutil.rmtree(path)
+
+    def shard(self, source: Path, *flags: object, workers: int = 2) -> Command:
+        fixed = ("--no-verify", "--workers", workers, "-o", self.out)
+        return (*MOECONV, "shard", source, *fixed, *(flags or ("--tp", 4)))
+
+    def beside_copy(
+        self, source: Path, commands: dict[str, Command], cold: bool = False
+    ) -> dict[str, Measured]:
+        copy = ("cp", "-r", "--reflink=never", source, self.out)
+        prepare = evict if cold else warm
+        return compare({"cp": copy, **commands}, self.out, self.runs, lambda: prepare(self.folder))
+
+
+def row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def heading(*cells: str) -> None:
+    print()
+    row(*cells)
+    row(*["---"] * len(cells))
+
+
+def seconds(run: Measured) -> str:
+    return f"{run.seconds:.2f} s"
+
+
+def gigabytes(nbytes: int) -> str:
+    return f"{nbytes / 1e9:.1f} GB"
+
+
+def peak(run: Measured) -> str:
+    return f"{run.peak_bytes / 1e6:.0f} MB"
+
+
+def main_job(bench: Bench) -> None:
+    """NVFP4 to trtllm at TP 4."""
+    heading("Experts", "Source", "Written", "`cp`", "`shard`", "Ratio", "Peak memory")
+    for name, model in SHAPES.items():
+        with bench.source(bench.sized(model)) as source:
+            copy, ours = bench.beside_copy(source, {"shard": bench.shard(source)}).values()
+        sizes = gigabytes(copy.written_bytes), gigabytes(ours.written_bytes)
+        row(
+            name,
+            *sizes,
+            seconds(copy),
+            seconds(ours),
+            f"{ours.seconds / copy.seconds:.2f}x",
+            peak(ours),
+        )
+
+
+def targets(bench: Bench) -> None:
+    """Every other target and dialect, at TP 4."""
+    heading(
+        "Source", "Target", "Written", "`cp`", "`shard`", "Ratio per byte written", "Peak memory"
+    )
+    models = {format: dataclasses.replace(WIDE, format=format, experts=8) for format in FORMATS}
+    models |= {
+        "gpt-oss mxfp4": GPT_OSS,
+        "Llama 4 nvfp4": LLAMA4,
+        "Llama 4 fp8_tensor": dataclasses.replace(LLAMA4, format="fp8_tensor"),
+        "Nemotron-H nvfp4": Synthetic("nvfp4", 32, 2688, 1856, model_type="nemotron_h"),
+        "nvfp4, untied": dataclasses.replace(models["nvfp4"], up_gain=1.5),
+        "fp8_tensor, untied": dataclasses.replace(models["fp8_tensor"], up_gain=1.5),
+    }
+    for name, model in models.items():
+        chosen = [target for target in TARGETS if target.format.name == model.format]
+        if name not in FORMATS:  # a dialect needs one target; untied scales, the one that merges
+            chosen = [
+                t for t in chosen if t.backend == ("trtllm" if model.up_gain == 1 else "cutlass")
+            ]
+        if bench.only not in name:
+            continue
+        with bench.source(bench.sized(model)) as source:
+            commands = {
+                t.name: bench.shard(
+                    source,
+                    "--tp=4",
+                    "--allow-lossy",
+                    f"--backend={t.backend}",
+                    f"--arch={t.archs[0]}",
+                    f"--engine={t.engines[0]}",
+                )
+                for t in chosen
+            }
+            results = bench.beside_copy(source, commands)
+        copy = results.pop("cp")
+        for target, ours in results.items():
+            ratio = ours.seconds / ours.written_bytes / (copy.seconds / copy.written_bytes)
+            row(
+                name,
+                target,
+                gigabytes(ours.written_bytes),
+                seconds(copy),
+                seconds(ours),
+                f"{ratio:.2f}x",
+                peak(ours),
+            )
+
+
+def cold(bench: Bench) -> None:
+    """The main job with nothing in the page cache. Give it --gigabytes 30."""
+    heading("Source", "`cp`", "`shard`", "Ratio", "Peak memory", "Read from disk")
+    with bench.source(bench.sized(WIDE)) as source:
+        copy, ours = bench.beside_copy(source, {"shard": bench.shard(source)}, cold=True).values()
+    read = f"{ours.disk_read_bytes / copy.written_bytes:.3f}x the source"
+    row(
+        gigabytes(copy.written_bytes),
+        seconds(copy),
+        seconds(ours),
+        f"{ours.seconds / copy.seconds:.2f}x",
+        peak(ours),
+        read,
+    )
+
+
+def checks(bench: Bench) -> None:
+    """`verify`, method by method, and what the sample adds to `shard`."""
+    heading("Experts", "Command", "Time", "Against `cp`", "Rate", "Peak memory")
+    for name, model in SHAPES.items():
+        with bench.source(bench.sized(model)) as source:
+            shards = bench.folder / "shards"
+            shard = (*MOECONV, "shard", source, "--tp=4", "--workers=2", "-o")
+            subprocess.run([*shard, shards, "--no-verify"], check=True, capture_output=True)
+            verify = (*MOECONV, "verify", shards, "--source", source, "--workers=2")
+            commands: dict[str, Command] = {
+                "shard --no-verify": bench.shard(source),
+                "shard": (*shard, bench.out),
+                **{
+                    f"verify --method {m}": (*verify, "--method", m) for m in ("checksums", "bytes")
+                },
+            }
+            results = bench.beside_copy(source, commands)
+            slow = {"verify --method reference": (*verify, "--method=reference")}
+            results |= compare(slow, bench.out, 1, lambda: warm(bench.folder))
+            shutil.rmtree(shards)
+        copy = results["cp"]
+        for command, run in results.items():
+            rate = f"{copy.written_bytes / run.seconds / 1e9:.2f} GB/s"
+            row(
+                name,
+                f"`{command}`",
+                seconds(run),
+                f"{run.seconds / copy.seconds:.2f}x",
+                rate,
+                peak(run),
+            )
+
+
+def plan(bench: Bench) -> None:
+    """`plan` on DeepSeek-R1's 178,176 expert tensors, in sparse files."""
+    heading("Command", "Time", "Peak memory")
+    with bench.source(DEEPSEEK_R1, sparse=True) as source:
+        commands = {
+            "plan": (*MOECONV, "plan", source),
+            "plan --tp 8": (*MOECONV, "plan", source, "--tp=8"),
+        }
+        for command, run in compare(commands, bench.out, bench.runs, lambda: None).items():
+            row(f"`{command}`", seconds(run), peak(run))
+
+
+def workers(bench: Bench) -> None:
+    """1 to 16 workers beside as many `cp` processes. Give it --folder /dev/shm."""
+    heading(
+        "Experts", "Source", "Workers", "Parallel `cp`", "`shard`", "Ratio", "Rate", "Peak memory"
+    )
+    copy = (
+        'mkdir "$2" && find "$1" -type f -print0 | xargs -0 -n1 -P"$3" cp --reflink=never -t "$2"'
+    )
+    for name, model in SHAPES.items():
+        with bench.source(bench.sized(model)) as source:
+            for count in (1, 2, 4, 8, 16):
+                commands = {
+                    "cp": ("sh", "-c", copy, "sh", source, bench.out, count),
+                    "shard": bench.shard(source, workers=count),
+                }
+                cp, ours = compare(commands, bench.out, bench.runs, lambda: None).values()
+                rate = f"{cp.written_bytes / ours.seconds / 1e9:.1f} GB/s"
+                row(
+                    name,
+                    gigabytes(cp.written_bytes),
+                    count,
+                    seconds(cp),
+                    seconds(ours),
+                    f"{ours.seconds / cp.seconds:.2f}x",
+                    rate,
+                    peak(ours),
+                )
+
+
+def vllm(bench: Bench) -> None:
+    """The main job beside vLLM's own load, shuffle and save. Run scripts/test-engines first."""
+    heading("Experts", "Source", "`shard`", "vLLM", "Of which after imports", "vLLM's peak memory")
+    stock, source = (ENGINE_PYTHON, "-m", "tests.engines.stock_conversion"), bench.folder / "source"
+    for name, model in SHAPES.items():
+        sizes = model.experts, model.hidden, model.intermediate, bench.sized(model).layers
+        subprocess.run([*stock, "write", source, *map(str, sizes)], check=True, capture_output=True)
+        commands = {"shard": bench.shard(source), "vllm": (*stock, "convert", source, bench.out, 4)}
+        ours, theirs = compare(commands, bench.out, bench.runs, lambda: warm(source)).values()
+        after_imports = f"{float(theirs.last_line):.2f} s"
+        row(
+            name,
+            gigabytes(folder_bytes(source)),
+            seconds(ours),
+            seconds(theirs),
+            after_imports,
+            peak(theirs),
+        )
+        shutil.rmtree(source)
+
+
+SUITES = {"main": main_job, **{s.__name__: s for s in (targets, cold, checks, plan, workers, vllm)}}
+
+
+def main() -> None:
+    epilog = "suites:\n" + "\n".join(f"  {name:9}{suite.__doc__}" for name, suite in SUITES.items())
+    parser = argparse.ArgumentParser(
+        "scripts/benchmark",
+        description=__doc__,
+        epilog=epilog,
+        formatter_class=argparse.RawTextHelpFormatter,
+    )
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help="by default, main and plan")
+    parser.add_argument("--gigabytes", type=float, default=3, help="the least size of a source (3)")
+    parser.add_argument("--runs", type=int, default=7, help="of each command, for the median (7)")
+    parser.add_argument("--folder", type=Path, help="where to write (the temporary folder)")
+    parser.add_argument("--only", default="", help="of `targets`, the sources whose name has this")
+    options = parser.parse_args()
+    if unknown := set(options.suites) - set(SUITES):
+        sys.exit(f"There is no suite {min(unknown)}. Choose from {', '.join(SUITES)}.")
+    with tempfile.TemporaryDirectory(prefix="moeconv-benchmark-", dir=options.folder) as folder:
+        for name in options.suites or ("main", "plan"):
+            SUITES[name](Bench(Path(folder), options.gigabytes, options.runs, options.only))
+
+
+if __name__ == "__main__":
+    main()

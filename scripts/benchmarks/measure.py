@@ -1,0 +1,81 @@
+"""Timing whole processes, in turns, each ending with a sync."""
+
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+Command = Sequence[object]
+
+MOECONV = (sys.executable, "-m", "moeconv")
+
+
+@dataclass(frozen=True)
+class Measured:
+    seconds: float
+    peak_bytes: int  # resident, mapped pages included
+    disk_read_bytes: int
+    written_bytes: int
+    last_line: str
+
+
+def folder_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def evict(folder: Path) -> None:
+    """Drop a folder's files from the page cache."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def warm(folder: Path) -> None:
+    buffer = bytearray(2**20)
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with open(path, "rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
+def measure(command: Command, out: Path) -> Measured:
+    """Run a command that may write `out`, which is removed afterwards."""
+    os.sync()
+    with tempfile.TemporaryFile("w+") as log:
+        start = time.perf_counter()
+        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
+        _, status, usage = os.wait4(process.pid, 0)
+        os.sync()
+        seconds = time.perf_counter() - start
+        process.returncode = os.waitstatus_to_exitcode(status)
+        log.seek(0)
+        lines = log.read().splitlines() or [""]
+    if process.returncode:
+        sys.exit("\n".join([f"Failed: {process.args!r}", *lines[-20:]]))
+    written = folder_bytes(out)
+    shutil.rmtree(out, ignore_errors=True)
+    return Measured(seconds, usage.ru_maxrss * 1024, usage.ru_inblock * 512, written, lines[-1])
+
+
+def compare(
+    commands: Mapping[str, Command], out: Path, runs: int, before: Callable[[], None]
+) -> dict[str, Measured]:
+    """Each command's run of median time, with the largest memory and disk reads of any run."""
+    results: dict[str, list[Measured]] = {name: [] for name in commands}
+    for _ in range(runs):
+        for name, command in commands.items():
+            before()
+            results[name].append(measure(command, out))
+    summary = {}
+    for name, each in results.items():
+        seconds = statistics.median_low(run.seconds for run in each)
+        median = next(run for run in each if run.seconds == seconds)
+        peak, read = max(r.peak_bytes for r in each), max(r.disk_read_bytes for r in each)
+        summary[name] = Measured(seconds, peak, read, median.written_bytes, median.last_line)
+    return summary
