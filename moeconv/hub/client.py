@@ -1,0 +1,155 @@
+"""Calling huggingface_hub: what is retried, and what the user is told when it fails."""
+
+import json
+import re
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from huggingface_hub import HfApi, errors, get_token
+from huggingface_hub.utils import parse_ratelimit_headers, validate_repo_id
+
+from moeconv.errors import MoeconvError, Refusal, Unavailable
+from moeconv.progress import warn
+
+T = TypeVar("T")
+
+TRANSFERS = 8  # at once, by default: they wait for the network, not for a core
+LOG_IN = "Run `hf auth login`, or set HF_TOKEN."
+
+_WAITS = (1, 2, 4, 8)  # seconds
+_LONGEST_WAIT = 300  # the Hub's rate limits are counted over five minutes
+_PASSING = (408, 429, 500, 502, 503, 504)
+
+
+class NoRepository(Refusal):
+    pass
+
+
+class NoRevision(Refusal):
+    pass
+
+
+class CardRejected(Refusal):
+    pass
+
+
+class BranchMoved(Unavailable):
+    """A commit was turned down, because its parent is no longer the head."""
+
+
+def connect(repo: str) -> HfApi:
+    """The client, once the name and the token are fit to send."""
+    try:
+        validate_repo_id(repo)
+        named = "/" in repo
+    except errors.HFValidationError:
+        named = False
+    if not named:
+        raise NoRepository(f"{repo[:200]!r} is no repository's name. Write it as owner/name.")
+    if not re.fullmatch(r"[!-~]*", call(repo, get_token) or ""):
+        raise Refusal(f"The Hub token holds characters that no token has. {LOG_IN}")
+    return HfApi()
+
+
+def call(repo: str, request: Callable[[], T]) -> T:
+    """Make a request that is safe to repeat. The client retries only some of its own."""
+    waits = iter(_WAITS)
+    while True:
+        try:
+            return request()
+        except Exception as error:
+            if not _is_the_hubs(error):
+                raise
+            causes = list(_causes(error))
+            reply = next((c for c in causes if isinstance(c, errors.HfHubHTTPError)), None)
+            # Not chained: the client's errors can hold the request, and so the token.
+            if lasting := _refusal(repo, reply) if reply else _lasting_failure(repo, causes):
+                raise lasting from None
+            trouble = (
+                f"The Hub answered {reply.response.status_code} for {repo}{_reason(reply)}"
+                if reply
+                else f"The Hub could not be reached for {repo} ({_said(causes[-1])})"
+            )
+            if (wait := next(waits, None)) is None:
+                raise Unavailable(
+                    f"{trouble}, {len(_WAITS) + 1} times. Run the same command again later."
+                ) from None
+            wait = min(max(wait, _wait_asked(reply) if reply else 0), _LONGEST_WAIT)
+            warn([f"{trouble}. Trying again in {wait} s."])
+            time.sleep(wait)
+
+
+def _is_the_hubs(error: Exception) -> bool:
+    """Errors of the local disk, and moeconv's own, pass through."""
+    if isinstance(error, OSError):
+        return error.errno is None or isinstance(error, ConnectionError | TimeoutError)
+    # The client's HTTP library is httpx or httpx2, depending on its version.
+    library = type(error).__module__.startswith(("httpx", "huggingface_hub", "hf_xet"))
+    return library or isinstance(error, RuntimeError | ValueError)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__
+
+
+def _refusal(repo: str, reply: errors.HfHubHTTPError) -> MoeconvError | None:
+    status = reply.response.status_code
+    if isinstance(reply, errors.GatedRepoError):
+        return Refusal(f"{repo} is gated ({status}). Accept its terms on the Hub. {LOG_IN}")
+    if isinstance(reply, errors.RevisionNotFoundError):
+        return NoRevision(f"{repo} has no such branch, tag or commit (404). Check --revision.")
+    if isinstance(reply, errors.EntryNotFoundError):
+        return Refusal(f"A file is missing from {repo} ({status}){_reason(reply)}.")
+    # To a stranger, the Hub answers 401 whether a repository is private or absent.
+    if isinstance(reply, errors.RepositoryNotFoundError) or status == 404:
+        return NoRepository(
+            f"The Hub shows no repository {repo} ({status}). Check the name. If it is private, a "
+            f"token that can read it is needed. {LOG_IN}"
+        )
+    if status == 401:
+        return Refusal(f"The Hub does not accept the token (401). {LOG_IN}")
+    if status == 403:
+        return Refusal(
+            f"The Hub denies access to {repo} (403){_reason(reply)}. Check the name, the token's "
+            "rights and the account's storage."
+        )
+    if status in (409, 412):
+        return BranchMoved(f"{repo} keeps changing ({status}). Run the same command again later.")
+    if status == 400 and reply.response.request.url.path.endswith("/validate-yaml"):
+        return CardRejected(f"The Hub rejects the model card's metadata{_reason(reply)}.")
+    if status in _PASSING:
+        return None
+    kind = Refusal if status < 500 else Unavailable
+    return kind(f"The Hub turned down a request for {repo} ({status}){_reason(reply)}.")
+
+
+def _lasting_failure(repo: str, causes: list[BaseException]) -> MoeconvError | None:
+    if any(isinstance(cause, errors.OfflineModeIsEnabled) for cause in causes):
+        return Unavailable(f"{repo} is on the Hub, and HF_HUB_OFFLINE is set. Unset it.")
+    # A gateway's error page, read as JSON, is as passing as its status.
+    if isinstance(causes[-1], ValueError) and not isinstance(causes[-1], json.JSONDecodeError):
+        return Unavailable(f"The Hub's client failed on {repo}: {_said(causes[-1])}.")
+    return None
+
+
+def _wait_asked(reply: errors.HfHubHTTPError) -> int:
+    headers = reply.response.headers
+    if re.fullmatch(r"[0-9]{1,9}", after := headers.get("Retry-After", "")):
+        return int(after)
+    limit = parse_ratelimit_headers(headers)
+    return limit.reset_in_seconds if limit and not limit.remaining else 0
+
+
+def _reason(reply: errors.HfHubHTTPError) -> str:
+    return f": {_said(reply.server_message)}" if reply.server_message else ""
+
+
+def _said(message: object) -> str:
+    """A server's or a library's words on one short line, without the token or a URL's signature."""
+    text = str(message) or type(message).__name__
+    if token := get_token():
+        text = text.replace(token, "***")
+    return " ".join(re.sub(r"(https?://[^\s?]*)\?\S*", r"\1", text).split())[:300].rstrip(".")

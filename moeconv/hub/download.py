@@ -1,0 +1,86 @@
+"""Downloading whole files. One that fails its check is never kept."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.utils import tqdm
+
+from moeconv.errors import Unavailable
+from moeconv.hub.client import TRANSFERS, call
+from moeconv.hub.snapshot import Snapshot
+from moeconv.progress import Advance, size_text
+from moeconv.shards.workspace import free_bytes
+from moeconv.workers import Unit, run_on_threads
+
+Check = Callable[[str, Path, Advance], bool]  # whether the file of this name is sound
+
+
+def cached(repo: str, name: str, revision: str | None) -> Path | None:
+    found = try_to_load_from_cache(repo, name, revision=revision)
+    return Path(found) if isinstance(found, str) else None
+
+
+def download_to_cache(snapshot: Snapshot, names: Iterable[str], sound: Check) -> dict[str, Path]:
+    """Files that the cache already has are checked too: whoever fetched them may not have."""
+    sizes = {name: snapshot.files[name].size for name in sorted(names)}
+    needed = sum(n for name, n in sizes.items() if not cached(snapshot.repo, name, snapshot.commit))
+    if (free := free_bytes(Path(constants.HF_HUB_CACHE))) < needed:
+        raise Unavailable(
+            f"Downloading {snapshot.repo} needs {size_text(needed)}, and the disk of "
+            f"{constants.HF_HUB_CACHE} has {size_text(free)} free. Free some space, or set "
+            "HF_HUB_CACHE to a folder on a larger disk."
+        )
+    units = [Unit(partial(download, snapshot, name, None, sound), n) for name, n in sizes.items()]
+    return dict(zip(sizes, run_on_threads("Fetching", units, TRANSFERS), strict=True))
+
+
+def download(
+    snapshot: Snapshot, name: str, folder: Path | None, sound: Check, advance: Advance
+) -> Path:
+    """One file, into the Hub cache or else into `folder`."""
+    left = snapshot.files[name].size
+
+    def show(nbytes: int) -> None:
+        """A retry, or a check after a download, goes over bytes that are already counted."""
+        nonlocal left
+        counted = max(0, min(nbytes, left))
+        left -= counted
+        advance(counted)
+
+    request: Callable[..., Any] = partial(
+        hf_hub_download,
+        snapshot.repo,
+        name,
+        revision=snapshot.commit,
+        local_dir=folder,
+        tqdm_class=_bar(show),
+    )
+    for last_try in (False, True):
+        path = Path(call(snapshot.repo, partial(request, force_download=last_try)))
+        with suppress(FileNotFoundError):  # another process found it corrupted first
+            if sound(name, path, show):
+                break
+        path.resolve().unlink(missing_ok=True)  # in the cache, a link to the blob
+        path.unlink(missing_ok=True)
+        snapshot.report_corrupted(name, last_try)
+    return path
+
+
+def _bar(advance: Advance) -> type:
+    """The client reports progress only to a tqdm of its own making."""
+
+    class Bar(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            # Xet has a second bar, for the compressed bytes on the wire.
+            self._counts = not str(options.get("name")).endswith(".transfer")
+            super().__init__(*args, **{**options, "disable": True})
+
+        def update(self, n: float | None = 1) -> None:
+            if self._counts:
+                advance(int(n or 0))
+
+    return Bar

@@ -1,0 +1,100 @@
+"""An output that lies in a repository."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from pathlib import Path
+
+from huggingface_hub import constants, hf_hub_download
+
+from moeconv.checkpoint.model import MANIFEST
+from moeconv.errors import CheckFailed, Refusal, Unavailable, system_errors
+from moeconv.hub.client import call, connect
+from moeconv.hub.download import cached, download_to_cache
+from moeconv.hub.snapshot import Snapshot
+from moeconv.jsonfile import refuse_oversized
+from moeconv.progress import Advance
+from moeconv.shards.manifest import ORIGIN, Manifest, parse_manifest, rank_of
+from moeconv.shards.output import Output
+from moeconv.shards.writer import checksum
+from moeconv.spans import select, to_spans
+
+UNFINISHED = ".moeconv-upload.json"  # lies on a branch until its first manifest does
+
+
+def read_json(snapshot: Snapshot, name: str) -> bytes:
+    refuse_oversized(snapshot.files[name].size, name)
+    return snapshot.read(name)
+
+
+def read_manifest(snapshot: Snapshot) -> Manifest:
+    if MANIFEST in snapshot.files:
+        return parse_manifest(read_json(snapshot, MANIFEST))
+    if UNFINISHED in snapshot.files:
+        raise Refusal(
+            f"The upload to {snapshot.repo} is unfinished: it has no {MANIFEST} yet. Wait for it, "
+            "or run its `moeconv push` again."
+        )
+    raise Refusal(
+        f"{snapshot.repo} has no {MANIFEST}, so it holds no shards. Give --revision if they are "
+        "on another branch. If it is a checkpoint, convert it with `moeconv shard`."
+    )
+
+
+def choose_ranks(repo: str, manifest: Manifest, ranks: str | Iterable[int]) -> list[int]:
+    chosen, present = select(ranks, manifest.degree.ranks, "rank"), manifest.present_ranks
+    if absent := set(chosen) - set(present):
+        raise Refusal(
+            f"{repo} holds ranks {to_spans(present)} of {manifest.degree.ranks}, and not "
+            f"{to_spans(absent)}. Push those from where they were made."
+        )
+    return chosen
+
+
+def require_files(snapshot: Snapshot, manifest: Manifest, names: Iterable[str]) -> None:
+    """Find, before anything is downloaded, the damage that the listing shows."""
+    for name in names:
+        file, size = snapshot.files.get(name), manifest.files[name].bytes
+        if file is None or file.size != size:
+            found = f"has {file.size:,} bytes, not {size:,}" if file else "is missing"
+            raise CheckFailed(f"{snapshot.repo} is damaged: {name} {found}. Push the shards again.")
+
+
+def matches(manifest: Manifest, name: str, path: Path, advance: Advance) -> bool:
+    return checksum(path, advance) == manifest.files[name]
+
+
+@system_errors()
+def cache_ranks(repo: str, ranks: Sequence[int], revision: str | None) -> Path:
+    if constants.HF_HUB_OFFLINE:
+        return _cached_ranks(repo, ranks, revision)
+    snapshot = Snapshot.open(repo, revision)
+    manifest = read_manifest(snapshot)
+    names = _served_files(repo, manifest, ranks)
+    require_files(snapshot, manifest, names)
+
+    def sound(name: str, path: Path, advance: Advance) -> bool:
+        if name == MANIFEST:
+            return not snapshot.differs(name, path, advance)
+        return matches(manifest, name, path, advance)
+
+    folder = download_to_cache(snapshot, [*names, MANIFEST], sound)[MANIFEST].parent
+    # Asked for a branch, the client notes its commit in the cache, for a later run offline.
+    call(repo, partial(hf_hub_download, repo, MANIFEST, revision=revision))
+    return folder
+
+
+def _cached_ranks(repo: str, ranks: Sequence[int], revision: str | None) -> Path:
+    connect(repo)
+    remedy = "and HF_HUB_OFFLINE is set. Unset it, or serve the folder that `moeconv pull` writes."
+    if not (path := cached(repo, MANIFEST, revision)):
+        raise Unavailable(f"The Hub cache has no {MANIFEST} of {repo}, {remedy}")
+    output = Output.open(path.parent)
+    for name in _served_files(repo, output.manifest, ranks):
+        if damage := output.damage(name):
+            raise Unavailable(f"In the Hub cache, {damage.removesuffix('.')}, {remedy}")
+    return output.path
+
+
+def _served_files(repo: str, manifest: Manifest, ranks: Sequence[int]) -> list[str]:
+    wanted = {None, *(choose_ranks(repo, manifest, ranks) if ranks else ())}
+    return [n for n in manifest.files if rank_of(n) in wanted and not n.startswith(f"{ORIGIN}/")]
