@@ -35,6 +35,7 @@ class Projection:
 @dataclass(frozen=True)
 class Layer:
     format: str
+    model_type: str
     gate: Projection | None
     up: Projection
     down: Projection
@@ -94,7 +95,7 @@ def read_layer(folder, prefix, format):
         a1 = torch.maximum((gate or up).input_scale.max(), up.input_scale.max())
         a2 = down.input_scale.max()
     clamp = (1.702, 1.0, config["swiglu_limit"]) if gpt_oss else None
-    return Layer(format, gate, up, down, clamp, a1, a2)
+    return Layer(format, config["model_type"], gate, up, down, clamp, a1, a2)
 
 
 def _per_expert(tensors, spellings, format):

@@ -126,10 +126,8 @@ def _accumulator_scales(layer):
 def _scalars(layer):
     gate, up, down = _accumulator_scales(layer)
     up = up if layer.gate else torch.ones_like(up)
-    # vLLM divides for FP8 and multiplies by the reciprocal for NVFP4: the last bit can differ.
-    output1 = up / layer.a2 if layer.format == "fp8_tensor" else up * (1 / layer.a2)
     return {
-        "output1_scale_scalar": output1,
+        "output1_scale_scalar": up * (1 / layer.a2),
         "output1_scale_gate_scalar": gate,
         "output2_scale_scalar": down,
         "a1_gscale": 1 / layer.a1,
