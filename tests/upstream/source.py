@@ -94,7 +94,7 @@ def read_layer(folder, prefix, format):
     if up.input_scale is not None:
         a1 = torch.maximum((gate or up).input_scale.max(), up.input_scale.max())
         a2 = down.input_scale.max()
-    clamp = (1.702, 1.0, config["swiglu_limit"]) if gpt_oss else None
+    clamp = (1.702, 1.0, 7.0) if gpt_oss else None
     return Layer(format, config["model_type"], gate, up, down, clamp, a1, a2)
 
 
