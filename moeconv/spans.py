@@ -15,19 +15,24 @@ def to_spans(numbers: Iterable[int]) -> str:
 
 def select(chosen: str | Iterable[int], count: int, what: str) -> list[int]:
     """The chosen numbers, sorted. Each must be below `count`."""
+    numbers: list[int] = []
+    for span in sorted(parse_spans(chosen, count, what), key=lambda span: span.start):
+        numbers += range(max(span.start, numbers[-1] + 1 if numbers else 0), span.stop)
+    return numbers
+
+
+def parse_spans(chosen: str | Iterable[int], count: int, what: str) -> list[range]:
     if isinstance(chosen, str):
         spans = [_parse(span, what) for span in dict.fromkeys(chosen.split(","))]
     else:
         spans = [range(number, number + 1) for number in chosen]
     if not spans:
         raise Refusal(f"No {what}s were named. Write them as in 0,1 or 0-3.")
-    taken = bytearray(count)
     for span in spans:
         if span.start < 0 or span.stop > count:
             wrong = span.start if span.start < 0 else span.stop - 1
             raise Refusal(f"There is no {what} {wrong}: the {what}s are 0 to {count - 1}.")
-        taken[span.start : span.stop] = b"\1" * len(span)
-    return [number for number in range(count) if taken[number]]
+    return spans
 
 
 def _parse(span: str, what: str) -> range:

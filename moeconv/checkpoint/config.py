@@ -1,11 +1,11 @@
 """A checkpoint's configs. They are a cross-check: the tensors decide."""
 
 import copy
-import math
 from dataclasses import dataclass
 from typing import Any
 
-from moeconv.checkpoint.store import Store
+from moeconv import limits
+from moeconv.checkpoint.store import Store, leads_elsewhere
 from moeconv.checkpoint.weights import find_name, read_json_bytes
 from moeconv.errors import Refusal
 from moeconv.jsonfile import parse_object
@@ -13,15 +13,31 @@ from moeconv.jsonfile import parse_object
 CONFIG = "config.json"
 QUANT_CONFIG = "hf_quant_config.json"
 
-EXPERTS_KEYS = ("n_routed_experts", "num_experts", "num_local_experts")
-HIDDEN_KEYS = ("moe_latent_size", "hidden_size")
-INTERMEDIATE_KEYS = ("moe_intermediate_size", "expert_intermediate_size", "intermediate_size")
+# Each in order of precedence.
+EXPERTS_KEYS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
+HIDDEN_KEYS = ("moe_latent_size", "routed_expert_hidden_size", "hidden_size")
+INTERMEDIATE_KEYS = (
+    "moe_intermediate_size",
+    "expert_intermediate_size",
+    "expert_ffn_hidden_size",
+    "intermediate_size",
+)
+_NESTING_KEYS = ("thinker_config", "text_config", "llm_config", "language_config")
 
 Json = dict[str, Any]
 
 
 def _lowered(value: Any) -> Json:
     return {key.lower(): item for key, item in value.items()} if isinstance(value, dict) else {}
+
+
+def _read(store: Store, name: str) -> Json:
+    data = read_json_bytes(store, name)
+    if leads_elsewhere(store, name):
+        raise Refusal(f"{name} is a link to an unrelated file elsewhere. If it is right, copy it.")
+    return parse_object(
+        data, name, most_bytes=limits.CONFIG_BYTES, most_values=limits.CONFIG_VALUES
+    )
 
 
 @dataclass(frozen=True)
@@ -33,13 +49,16 @@ class Config:
         names = {wanted: find_name(store, wanted) for wanted in (CONFIG, QUANT_CONFIG)}
         if not names[CONFIG]:
             raise Refusal(f"{store.label} has no {CONFIG}. Put the model's beside its weights.")
-        return cls({k: parse_object(read_json_bytes(store, n), n) for k, n in names.items() if n})
+        return cls({wanted: _read(store, name) for wanted, name in names.items() if name})
 
     @property
     def text(self) -> Json:
         """The language model's settings, which a multimodal model nests."""
-        nested = self.files[CONFIG].get("text_config")
-        return nested if isinstance(nested, dict) else self.files[CONFIG]
+        scope = self.files[CONFIG]
+        for key in _NESTING_KEYS:
+            if scope.get(key) and isinstance(scope[key], dict):
+                scope = scope[key]
+        return scope
 
     @property
     def model_types(self) -> list[str]:
@@ -58,10 +77,13 @@ class Config:
         return None if value is None else int(value)
 
     def number(self, *keys: str) -> float | None:
-        value = self.text.get(self.key(*keys) or "")
+        key = self.key(*keys)
+        value = self.text[key] if key else None
+        if isinstance(value, list) and value and value.count(value[0]) == len(value):
+            value = value[0]  # Hunyuan repeats it for each layer
         if value is not None and not (type(value) in (int, float) and 0 <= value < 2**31):
             raise self._bad(keys, "a number, from 0 to 2**31")
-        return None if value is None or math.isnan(value) else float(value)
+        return None if value is None else float(value)
 
     def flag(self, key: str, default: bool) -> bool:
         value = self.text.get(key)
@@ -81,7 +103,7 @@ class Config:
             (CONFIG, _lowered(self.files[CONFIG]).get("quantization_config")),
             (CONFIG, _lowered(self.text).get("quantization_config")),
         ]
-        return [(file, _lowered(section)) for file, section in sections if _lowered(section)]
+        return [(file, lowered) for file, section in sections if (lowered := _lowered(section))]
 
     def with_intermediate(self, size: int) -> "Config":
         """A copy that gives the experts this intermediate size."""
@@ -89,7 +111,7 @@ class Config:
         if key is None:
             raise Refusal(f"{CONFIG} does not give the experts' size. Add {INTERMEDIATE_KEYS[0]}.")
         changed = Config(copy.deepcopy(self.files))
-        for name in {key, *(alias for alias in INTERMEDIATE_KEYS[:2] if self.key(alias))}:
+        for name in {key, *(alias for alias in INTERMEDIATE_KEYS[:-1] if self.key(alias))}:
             changed.text[name] = size
         return changed
 

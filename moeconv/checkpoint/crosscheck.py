@@ -1,6 +1,7 @@
 """Refusing a config that contradicts the tensors: an engine would believe the config."""
 
-from collections.abc import Iterator
+import reprlib
+from collections.abc import Iterable, Iterator
 
 from moeconv.checkpoint.config import (
     CONFIG,
@@ -11,35 +12,57 @@ from moeconv.checkpoint.config import (
     Json,
 )
 from moeconv.checkpoint.layer import SourceLayer
+from moeconv.checkpoint.names import layer_number
 from moeconv.errors import Refusal
 from moeconv.formats import FORMATS
 
+# From the most specific to the least: the first that is set speaks for the experts.
+_FORMAT_KEYS = ("moe_quant_algo", "store_dtype", "expert_dtype", "quant_algo", "format")
 _KNOWN_NAMES = {name for format in FORMATS.values() for name in format.declared_as}
 _INTEGER_SCHEMES = ("int4", "int8", "awq", "gptq", "bitsandbytes", "pack-quantized")
 _REMEDY = "Get the configs and the weights from one revision."
 
 
-def cross_check(config: Config, layer: SourceLayer) -> None:
-    sizes = {
-        EXPERTS_KEYS: layer.experts,
-        HIDDEN_KEYS: layer.hidden,
-        INTERMEDIATE_KEYS: layer.intermediate,
-    }
-    for keys, found in sizes.items():
-        if (stated := config.integer(*keys)) not in (None, found):
-            raise Refusal(
-                f"{CONFIG} contradicts the tensors: {config.key(*keys)} is {stated}, but "
-                f"{layer.prefix} has {found}. {_REMEDY}"
-            )
+def cross_check(config: Config, layers: Iterable[SourceLayer]) -> None:
+    size_keys = (EXPERTS_KEYS, HIDDEN_KEYS, INTERMEDIATE_KEYS)
+    sizes = [(config.key(*keys), config.integer(*keys)) for keys in size_keys]
+    sections = _sections_in_force(config)
+    for layer in layers:
+        geometry = (layer.experts, layer.hidden, layer.intermediate)
+        for (size_key, stated), found in zip(sizes, geometry, strict=True):
+            if stated not in (None, found):
+                raise Refusal(
+                    f"{CONFIG} contradicts the tensors: {size_key} is {stated}, but "
+                    f"{layer.prefix} has {found}. {_REMEDY}"
+                )
+        for file, section in sections:
+            for key, value in _contradictions(section, layer):
+                raise Refusal(
+                    f"{file} contradicts the tensors: {key} is {reprlib.repr(value)}, but "
+                    f"{layer.prefix} is {layer.format.name}. {_REMEDY}"
+                )
+
+
+def require_every_layer(config: Config, names: Iterable[str]) -> None:
+    """With no index, nothing else tells that a file is absent."""
+    count = config.integer("num_hidden_layers") or 0
+    held = set(map(layer_number, names)) - {None}
+    absent = next((number for number in range(count) if number not in held), None)
+    if held and absent is not None:
+        raise Refusal(
+            f"{CONFIG} contradicts the tensors: num_hidden_layers is {count}, but no file has a "
+            f"tensor of layer {absent}. If one is missing, finish the download. {_REMEDY}"
+        )
+
+
+def _sections_in_force(config: Config) -> list[tuple[str, Json]]:
     sections = config.quantization()
     # ModelOpt leaves the section of the model that it started from in place, beside its own.
-    own = [(file, section) for file, section in sections if section.get("quant_algo")]
-    for file, section in own or sections:
-        for key, value in _contradictions(section, layer):
-            raise Refusal(
-                f"{file} contradicts the tensors: {key} is {str(value)[:60]}, but {layer.prefix} "
-                f"is {layer.format.name}. {_REMEDY}"
-            )
+    if own := [(file, section) for file, section in sections if section.get("quant_algo")]:
+        return own
+    # DeepSeek-V4's section describes its other weights, and this key lies outside it.
+    outside = {"expert_dtype": config.word("expert_dtype")}
+    return [(file, outside | section) for file, section in sections]
 
 
 def _contradictions(section: Json, layer: SourceLayer) -> Iterator[tuple[str, object]]:
@@ -47,9 +70,8 @@ def _contradictions(section: Json, layer: SourceLayer) -> Iterator[tuple[str, ob
         matrices = (f"{layer.prefix}.0.{name}" for name in ("up_proj", "w3"))
         found = [by_module[name] for name in (layer.prefix, *matrices) if name in by_module]
         section = found[0] if found and isinstance(found[0], dict) else {}
-    keys = ("moe_quant_algo", "expert_dtype", "quant_algo", "format", "quant_method")
-    key = next((key for key in keys if section.get(key)), "")
-    name = str(section.get(key, "")).strip().lower()
+    key = next((key for key in _FORMAT_KEYS if section.get(key)), "quant_method")
+    name = section[key][:100].strip().lower() if isinstance(section.get(key), str) else ""
     if name not in layer.format.declared_as:
         if name in _KNOWN_NAMES or name.startswith(_INTEGER_SCHEMES):
             yield key, section[key]

@@ -5,7 +5,7 @@ import json
 import xxhash
 
 from moeconv.checkpoint.config import CONFIG
-from moeconv.checkpoint.families.family import named_activation
+from moeconv.checkpoint.families.family import ACTIVATION_KEYS, named_activation, unread_settings
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.model import Model
 from moeconv.checkpoint.scalars import Scalars
@@ -18,18 +18,21 @@ _SAMPLED_TENSORS = 64
 
 
 def activation_of(model: Model, layer: SourceLayer, override: str | None) -> Activation:
-    if override is None:
-        activation = model.family.activation(model.config)
-    else:
-        activation = named_activation(override.strip().lower(), model.config)
+    config, stated = model.config, model.family.activation(model.config)
+    named = None if override is None else named_activation(override.strip().lower(), config)
+    # Naming the activation that the model has anyway must not reset its constants.
+    agree = stated and named and stated.name == named.name
+    activation = stated if override is None or agree else named
     if activation is None:
-        word = model.config.word("mlp_hidden_act", "hidden_activation", "hidden_act")
-        stated = (
-            f"--activation {override[:60]}"
-            if override is not None
-            else f"{CONFIG}'s activation, {str(word)[:60]},"
-        )
-        raise Refusal(f"{stated} is not one that moeconv knows. Give {_CHOICES}.")
+        if override is not None:
+            cause = f"--activation {override[:60]} is not one that moeconv knows"
+        elif unread := unread_settings(config):
+            cause = f"{CONFIG} sets {unread[0][:60]}, which moeconv cannot apply"
+        elif word := config.word(*ACTIVATION_KEYS):
+            cause = f"{CONFIG}'s activation, {word[:60]}, is not one that moeconv knows"
+        else:
+            cause = f"{CONFIG} names no activation, and its model_type is unknown"
+        raise Refusal(f"{cause}. Give {_CHOICES}.")
     if activation.gated != layer.gated:
         raise Refusal(
             f"{layer.prefix} has {'a' if layer.gated else 'no'} gate projection, which contradicts "
@@ -39,7 +42,22 @@ def activation_of(model: Model, layer: SourceLayer, override: str | None) -> Act
 
 
 def routing_of(model: Model, layer: SourceLayer) -> Routing:
-    return model.family.routing(model.config, layer.prefix.removesuffix(".experts"))
+    routing = model.family.routing(model.config, layer.prefix.removesuffix(".experts"))
+    if not can_route(routing, layer.experts):
+        raise Refusal(
+            f"{CONFIG} contradicts the tensors: it takes the top {routing.top_k} from "
+            f"{routing.top_groups} of {routing.groups} equal groups, but {layer.prefix} has "
+            f"{layer.experts} experts. Get the config and the weights from one revision."
+        )
+    return routing
+
+
+def can_route(routing: Routing, experts: int) -> bool:
+    return (
+        0 < routing.top_groups <= routing.groups
+        and experts % routing.groups == 0
+        and (routing.top_k is None or 0 < routing.top_k <= experts)
+    )
 
 
 def fingerprint(model: Model, scalars: dict[str, Scalars]) -> str:

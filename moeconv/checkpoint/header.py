@@ -4,9 +4,11 @@ The safetensors library gives no byte offsets, cannot stream a file out, and ord
 random. It stays the judge of what is valid: the tests and the fuzzer compare with it.
 """
 
+import functools
 import json
 import math
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from moeconv import limits
@@ -19,7 +21,7 @@ from moeconv.jsonfile import parse_object, refuse_lfs_pointer, refuse_oversized
 Inventory = Mapping[str, tuple[str, Shape]]  # each tensor's dtype and shape
 
 _AGAIN = "Get the file again."
-_OTHER_FORMATS = {b"GGUF": "GGUF", b"PK\x03\x04": "pickle"}
+_OTHER_FORMATS = {b"GGUF": "GGUF", b"PK\x03\x04": "pickle", b"\x80": "pickle"}
 
 
 class Entry(NamedTuple):
@@ -43,12 +45,13 @@ def read_header(store: Store, file: str) -> bytes:
     length = int.from_bytes(start[:8], "little")
     if size >= 8 and length <= min(size - 8, limits.JSON_BYTES):
         return read(store, file, 0, 8 + length)
-    if kind := _OTHER_FORMATS.get(
-        start[:4], "pickle" if start[:1] == b"\x80" and start[8:9] != b"{" else ""
-    ):
-        raise Refusal(f"{file} is a {kind} file, whatever its name. moeconv reads safetensors.")
-    if start[8:9] == b"{":
+    if start[8:9] == b"{" and length <= size - 8:
         refuse_oversized(length, file)
+    for magic, kind in _OTHER_FORMATS.items():
+        if start.startswith(magic) and start[8:9] != b"{":
+            raise Refusal(
+                f"{file} is a {kind} file, whatever its name. Get the checkpoint as safetensors."
+            )
     raise Refusal(f"{file} is truncated, or is not a safetensors file: it has no header. {_AGAIN}")
 
 
@@ -56,14 +59,14 @@ def parse_header(header: bytes, file: str, size: int | None) -> list[Entry]:
     """The tensors of a file of `size` bytes, in the order in which they lie."""
     if not header[8:].strip(b"\0"):
         raise Refusal(f"{file} starts with zeros, as an unfinished download does. {_AGAIN}")
-    table = parse_object(header[8:], f"The header of {file}", "utf-8", repeats=False)
+    table = parse_object(header[8:], f"The header of {file}", strict=True)
     metadata = table.pop("__metadata__", None)
     if metadata is not None and not (
-        type(metadata) is dict and all(map(_is_text, (*metadata, *metadata.values())))
+        type(metadata) is dict and all(type(value) is str for value in metadata.values())
     ):
         raise Refusal(f"{file} has metadata that is not text. {_AGAIN}")
     entries = [_entry(name, fields, file, len(header)) for name, fields in table.items()]
-    entries.sort(key=lambda entry: (entry.offset, entry.nbytes))
+    entries.sort(key=attrgetter("offset", "nbytes"))
     end = len(header)
     for entry in entries:
         if entry.offset != end:
@@ -79,31 +82,37 @@ def read_entries(store: Store, file: str) -> list[Entry]:
     return parse_header(read_header(store, file), file, store.size(file))
 
 
-def _is_text(value: Any) -> bool:
-    """JSON's escapes can spell half a surrogate pair, which is not text."""
-    return type(value) is str and (
-        value.isascii() or value.encode(errors="ignore").decode() == value
-    )
-
-
 def _entry(name: str, fields: Any, file: str, start: int) -> Entry:
-    if len(name) > limits.NAME_LENGTH or not _is_text(name):
+    if len(name) > limits.NAME_LENGTH:
         raise Refusal(
-            f"{file}: the name {name[:60]!r} is not text, or passes the limit of "
-            f"{limits.NAME_LENGTH} characters."
+            f"{file}: the name {name[:60]!r} passes the limit of {limits.NAME_LENGTH:,} characters."
         )
     try:
-        dtype, shape, (begin, end) = fields["dtype"], fields["shape"], fields["data_offsets"]
-        bits, well_formed = BITS[dtype], len(fields) == 3 and type(shape) is list
+        shape, (begin, end) = fields["shape"], fields["data_offsets"]
+        if not (len(fields) == 3 and type(shape) is list and type(begin) is type(end) is int):
+            raise TypeError
+        if len(shape) > limits.AXES:
+            raise Refusal(f"has {len(shape):,} axes; the limit is {limits.AXES}.")
+        dtype, shape, size = _measure(fields["dtype"], *shape)
     except (TypeError, KeyError, ValueError):
-        well_formed = False
-    if well_formed and len(shape) > limits.AXES:
-        raise Refusal(f"{file}: {name} has {len(shape)} axes; the limit is {limits.AXES}.")
-    if not well_formed or not all(type(n) is int and 0 <= n < 2**48 for n in (*shape, begin, end)):
-        raise Refusal(f"{file}: {name} has no valid dtype, shape and offsets. {_AGAIN}")
-    if math.prod(shape) * bits != 8 * (end - begin) or math.prod(filter(None, shape)) >= 2**56:
-        raise Refusal(f"{file}: {name} is {dtype} {shape}, but has {end - begin:,} bytes. {_AGAIN}")
-    return Entry(name, dtype, tuple(shape), file, start + begin, end - begin)
+        raise Refusal(f"{file}: {name} has no valid dtype, shape and offsets. {_AGAIN}") from None
+    except Refusal as error:
+        raise Refusal(f"{file}: {name} {error}") from None
+    if end - begin != size:
+        raise Refusal(f"{file}: {name} has offsets that do not fit {dtype} {list(shape)}. {_AGAIN}")
+    return Entry(name, dtype, shape, file, start + begin, size)
+
+
+# Thousands of tensors share each answer, in time and in memory. `typed` tells 1 from 1.0 and true.
+@functools.lru_cache(typed=True)
+def _measure(dtype: str, *shape: int) -> tuple[str, Shape, int]:
+    if not all(type(length) is int and length >= 0 for length in shape):
+        raise TypeError
+    if math.prod(filter(None, shape)) > limits.TENSOR_VALUES:
+        raise Refusal(f"has more values than the limit of {limits.TENSOR_VALUES:,}.")
+    if math.prod(shape) * BITS[dtype] % 8:
+        raise ValueError
+    return dtype, shape, nbytes(dtype, shape)
 
 
 def build_header(tensors: Inventory) -> bytes:

@@ -3,19 +3,22 @@
 import os
 import re
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from moeconv import limits
 from moeconv.checkpoint.config import CONFIG, Config
-from moeconv.checkpoint.crosscheck import cross_check
-from moeconv.checkpoint.families import Family, find_family
+from moeconv.checkpoint.crosscheck import cross_check, require_every_layer
+from moeconv.checkpoint.families import UNKNOWN, Family, find_family
 from moeconv.checkpoint.header import Entry
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.names import Kind, layer_number, split_prefix
 from moeconv.checkpoint.recognise import is_unquantized, recognise
-from moeconv.checkpoint.store import Folder, Store, is_inner_path
-from moeconv.checkpoint.weights import Weights, holds_weights, read_weights
+from moeconv.checkpoint.store import Folder, Store, is_inner_path, leads_elsewhere
+from moeconv.checkpoint.weights import UNREADABLE, Weights, holds_weights, read_weights
+from moeconv.dtypes import FLOATS
 from moeconv.errors import Refusal, some
+from moeconv.jsonfile import paused_collector
 
 MANIFEST = "moeconv.json"
 
@@ -36,11 +39,8 @@ class Model:
     @property
     def common(self) -> list[Entry]:
         """Every tensor that is not converted."""
-        return [
-            entry
-            for name, entry in self.weights.tensors.items()
-            if (split_prefix(name) or ("",))[0] not in self.layers
-        ]
+        converted = {entry.name for entry in self.entries()}
+        return [entry for name, entry in self.weights.tensors.items() if name not in converted]
 
     @property
     def small_expert_tensors(self) -> list[Entry]:
@@ -63,7 +63,7 @@ class Model:
                 "Mixture-of-Experts checkpoint."
             )
         prefix = next(p for p, reason in self.passed_through.items() if reason == "unquantized")
-        entry = next(e for name, e in self.weights.tensors.items() if name.startswith(prefix))
+        entry = next(e for n, e in self.weights.tensors.items() if n.startswith(f"{prefix}."))
         raise Refusal(
             f"{self.store.label} is not quantized: {entry.name} in {entry.file} is {entry.dtype}. "
             "moeconv does not quantize. Export the model to NVFP4, MXFP4, MXFP8 or FP8 first, "
@@ -84,14 +84,15 @@ def open_store(location: Location, revision: str | None = None) -> Store:
         return HubStore(str(location), revision)
     path = Path(location).expanduser()
     if not path.is_dir():
-        kind = {".gguf": "a GGUF file", ".bin": "a pickle file"}.get(path.suffix, "a file")
-        found = f"is {kind}" if path.exists() else "does not exist"
+        kind = f"{UNREADABLE.get(path.suffix.lower(), '')} file".lstrip()
+        found = f"is a {kind}" if path.exists() else "does not exist"
         raise Refusal(f"{path} {found}. Give a folder of safetensors files, or a Hub id.")
     if revision:
         raise Refusal(f"--revision is for a Hub id, but {path} is a folder. Leave it out.")
     return Folder(path)
 
 
+@paused_collector()
 def read_model(store: Store) -> Model:
     if MANIFEST in store.names():
         raise Refusal(
@@ -102,16 +103,19 @@ def read_model(store: Store) -> Model:
     config = Config.read(store)
     family = find_family(config)
     layers, passed_through = _sort_experts(weights, config, family)
-    for layer in layers.values():
-        cross_check(config, layer)
-    small_files, left_out = _small_files(store)
+    cross_check(config, layers.values())
+    if layers and family is not UNKNOWN:  # other models may count their layers in other ways
+        others = (name for name in weights.tensors if ".experts." not in name)
+        require_every_layer(config, chain(layers, passed_through, others))
+    small_files, left_out = _small_files(store, weights)
     if weights.strays:
         left_out.append(f"Left out, as no part of the model's weights: {some(weights.strays)}.")
     return Model(store, config, weights, family, layers, passed_through, small_files, left_out)
 
 
-# Modules beside the routed experts, and routed experts under names that only BF16 models use.
-_OTHER_EXPERTS = re.compile(r"(.*\.(?:(shared_experts?|shared_mlp)|(?:in|out)put_linear))\..*")
+_SHARED = re.compile(r"(.*?\.(?:shared_experts?|shared_mlp))\.")
+# Granite's routed experts, before a quantizer gives each its own tensors.
+_UNQUANTIZED_STACKS = (".input_linear.weight", ".output_linear.weight")
 
 
 def _sort_experts(
@@ -122,53 +126,77 @@ def _sort_experts(
     for name, entry in weights.tensors.items():
         if parts := split_prefix(name):
             groups.setdefault(parts[0], {})[parts[1]] = entry
-        elif match := _OTHER_EXPERTS.fullmatch(name):
-            passed_through[match[1]] = "shared" if match[2] else "unquantized"
-    if len(groups) > limits.LAYERS:
-        raise Refusal(f"There are {len(groups):,} expert layers; the limit is {limits.LAYERS:,}.")
-    layers = {}
+        elif match := _SHARED.match(name):
+            passed_through[match[1]] = "shared"
+        elif name.endswith(_UNQUANTIZED_STACKS) and len(entry.shape) == 3 and entry.dtype in FLOATS:
+            passed_through[name.removesuffix(".weight")] = "unquantized"
+    for what, count in (("", len(groups)), ("shared or other ", len(passed_through))):
+        if count > limits.LAYERS:
+            raise Refusal(
+                f"There are {count:,} {what}expert layers; the limit is {limits.LAYERS:,}."
+            )
+    layers, drafts = {}, _numbered_drafts(config)
     for prefix in sorted(groups, key=_by_number):
-        if _is_draft(prefix, config):
+        if _is_draft(prefix, drafts):
             passed_through[prefix] = "draft"
         elif is_unquantized(groups[prefix]):
             passed_through[prefix] = "unquantized"
         else:
             layers[prefix] = recognise(prefix, groups[prefix], family.stacking)
-    return layers, {
-        prefix: passed_through[prefix] for prefix in sorted(passed_through, key=_by_number)
-    }
+    if (count := sum(layer.experts for layer in layers.values())) > limits.ALL_EXPERTS:
+        raise Refusal(f"There are {count:,} experts in all; the limit is {limits.ALL_EXPERTS:,}.")
+    return layers, {p: passed_through[p] for p in sorted(passed_through, key=_by_number)}
 
 
 def _by_number(prefix: str) -> tuple[int, str]:
     return layer_number(prefix) or 0, prefix
 
 
-def _is_draft(prefix: str, config: Config) -> bool:
-    """Multi-token-prediction layers lie under `mtp`, or are numbered on from the last layer."""
+def _numbered_drafts(config: Config) -> range | None:
+    """The numbers after the last layer's that multi-token-prediction layers may have."""
+    count = config.integer("num_hidden_layers")
+    if count is None:
+        return None
+    # People set the count to 0 to turn drafting off, and keep the layer.
+    stated = [
+        max(value, 1) if type(value) is int else 1
+        for key, value in config.text.items()
+        if "nextn" in key or "mtp" in key
+    ]
+    return range(count, count + max(stated, default=0))
+
+
+def _is_draft(prefix: str, drafts: range | None) -> bool:
     if any(word.startswith("mtp") for word in prefix.split(".")):
         return True
-    number, count = layer_number(prefix), config.integer("num_hidden_layers")
-    if number is None or count is None or number < count:
+    number = layer_number(prefix)
+    if number is None or drafts is None or number < drafts.start:
         return False
-    if not any("nextn" in key or "mtp" in key for key in config.text):
+    if number not in drafts:
         raise Refusal(
-            f"{CONFIG} contradicts the tensors: num_hidden_layers is {count}, but there is a "
-            f"{prefix}. If that is a draft layer, add num_nextn_predict_layers."
+            f"{CONFIG} contradicts the tensors: num_hidden_layers is {drafts.start}, but there is "
+            f"a {prefix}. If that is a draft layer, count it in num_nextn_predict_layers."
         )
     return True
 
 
-def _small_files(store: Store) -> tuple[list[str], list[str]]:
+def _small_files(store: Store, weights: Weights) -> tuple[list[str], list[str]]:
+    names = [
+        n for n in store.names() if not (n[0] == "." or holds_weights(n) or n in weights.headers)
+    ]
+    if len(names) > limits.SMALL_FILES:
+        raise Refusal(
+            f"{store.label} has {len(names):,} files beside its weights; the limit is "
+            f"{limits.SMALL_FILES:,}. Move out those that are no part of the model."
+        )
     kept, warnings = [], []
-    for name in store.names():
-        if name.startswith(".") or holds_weights(name):
-            continue
+    for name in names:
         size = store.size(name)
         if size is None or not is_inner_path(name):
             warnings.append(f"Left out {name!a}: it is not a regular file with a plain name.")
         elif size > limits.SMALL_FILE_BYTES:
             warnings.append(f"Left out {name}: it has more than {limits.SMALL_FILE_BYTES:,} bytes.")
-        elif isinstance(store, Folder) and store.leads_elsewhere(name):
+        elif leads_elsewhere(store, name):
             warnings.append(f"Left out {name}: it is a link to an unrelated file elsewhere.")
         else:
             kept.append(name)

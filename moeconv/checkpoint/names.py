@@ -1,5 +1,6 @@
 """How producers name the tensors of routed experts."""
 
+import functools
 import re
 from typing import Literal, NamedTuple
 
@@ -25,17 +26,20 @@ _KINDS: dict[str, Kind] = {
     "weight_scale": "scales",  # or the global scale, in a format with no blocks
     "weight_scale_inv": "scales",  # a multiplier too, despite its name
     "scale_inv": "scales",
+    "scale": "scales",
     "scales": "scales",
     "bias": "bias",
     "weight_scale_2": "global_scale",
     "weight_global_scale": "global_scale",
     "input_scale": "input_scale",
+    "activation_scale": "input_scale",
     "input_global_scale": "input_scale",
 }
 _RECIPROCALS = ("weight_global_scale", "input_global_scale")  # compressed-tensors
 _NEVER_TRANSPOSED = ("blocks", "scales", "bias")
 
 _NAME = re.compile(rf"(?:(0|[1-9][0-9]{{0,8}})\.)?({'|'.join(_ROLES)})(?:[._](\w+))?")
+_LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.([0-9]{1,9})\.")
 
 
 class Spelling(NamedTuple):
@@ -70,6 +74,7 @@ def split_prefix(name: str) -> tuple[str, str] | None:
     return (f"{block}.experts", rest) if found else None
 
 
+@functools.lru_cache(maxsize=2**14)  # every layer has the same names
 def parse(rest: str) -> tuple[Spelling, int] | None:
     """The spelling and the expert (0 if stacked) of what follows the prefix, if it is known."""
     match = _NAME.fullmatch(rest)
@@ -79,5 +84,5 @@ def parse(rest: str) -> tuple[Spelling, int] | None:
 
 
 def layer_number(prefix: str) -> int | None:
-    match = re.search(r"(?:^|\.)(?:layers|h|blocks)\.([0-9]{1,9})\.", prefix)
+    match = _LAYER.search(prefix)
     return int(match[1]) if match else None

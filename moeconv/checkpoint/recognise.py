@@ -72,10 +72,10 @@ def _group(prefix: str, tensors: dict[str, Entry], stacking: Stacking | None) ->
     stacked = {spelling.stacked for spelling in groups}
     if len(stacked) > 1:
         raise Refusal(f"{prefix} has both stacked and per-expert tensors. {_AGAIN}")
-    if True in stacked and stacking is None:
+    if stacking is None and any(s.stacked or len(s.roles) > 1 for s in groups):
         raise Refusal(
-            f"{prefix} stacks its experts, and the model_type is unknown, so nothing says how gate "
-            "and up are ordered. Export it with a tensor for each expert, or add its family."
+            f"{prefix} stacks its matrices, and the model_type is unknown, so nothing says how "
+            "they are ordered. Export it with a tensor for each matrix, or add its family."
         )
     return [Series(s, s.kind, s.order(stacking or Stacking()), e) for s, e in groups.items()]
 
@@ -87,7 +87,8 @@ def _first(series: Series) -> Entry:
 def _only(prefix: str, series: list[Series], role: str, kind: Kind) -> Series:
     found = [s for s in series if s.kind == kind and role in s.spelling.roles]
     if not found:
-        raise Refusal(f"{prefix} is missing the {kind} of its {role} projections. {_AGAIN}")
+        what = {"codes": "weights", "scales": "weight_scale"}.get(kind, kind.replace("_", " "))
+        raise Refusal(f"{prefix} is missing the {what} of its {role} projections. {_AGAIN}")
     if len(found) > 1:
         names = " and ".join(_first(s).name for s in found[:2])
         raise Refusal(f"{names} both hold the {kind} of {role} projections. {_AGAIN}")
@@ -114,23 +115,30 @@ def _matrix_shape(series: Series, entry: Entry | None = None) -> Shape:
 def _format(prefix: str, series: list[Series], up: Series, rows: int, columns: int) -> Format:
     scales = _only(prefix, series, "up", "scales")
     codes_entry, scales_entry = _first(up), _first(scales)
-    is_matrix = len(scales_entry.shape) >= 2 + scales.spelling.stacked
+    experts = codes_entry.shape[0]
+    # A stack's scalars may be [experts, 1, 1], and no block can cover both gate and up.
+    stored = scales_entry.shape[scales.spelling.stacked :]
+    is_matrix = len(stored) >= 2 and math.prod(stored) >= len(scales.spelling.roles)
+    grid = _matrix_shape(scales) if is_matrix else None
     for format in FORMATS.values():
         if codes_entry.dtype not in format.codes.dtypes:
             continue
-        if not format.scales:
-            fits = scales_entry.dtype in FLOATS and _holds_scalars(
-                scales, scales_entry, codes_entry.shape[0]
-            )
+        if format.scales:
+            fits = scales_entry.dtype in format.scales.dtypes
+            fits = fits and grid == format.scales.shape(rows, columns)
         else:
-            fits = scales_entry.dtype in format.scales.dtypes and is_matrix
-            fits = fits and _matrix_shape(scales) == format.scales.shape(rows, columns)
+            fits = scales_entry.dtype in FLOATS and _holds_scalars(scales, scales_entry, experts)
         if fits:
             return format
+    verdict = "That is no known format"
+    if grid == (rows, 1) or stored == (rows * len(scales.spelling.roles),):
+        verdict = "No kernel here takes a scale for each row"
+    elif codes_entry.dtype in ("U8", "I8") and scales_entry.dtype in FLOATS:
+        verdict = "That is how INT4 and INT8 models are stored"
     raise Refusal(
-        f"{codes_entry.name} is {codes_entry.dtype} {list(codes_entry.shape)}, with scales "
-        f"{scales_entry.dtype} {list(scales_entry.shape)}, for a matrix of {rows} x {columns}. "
-        f"That is no known format: {_SUPPORTED}."
+        f"{codes_entry.name} in {codes_entry.file} is {codes_entry.dtype} "
+        f"{list(codes_entry.shape)}, with scales {scales_entry.dtype} {list(scales_entry.shape)}, "
+        f"for a matrix of {rows} x {columns}. {verdict}: {_SUPPORTED}."
     )
 
 
@@ -159,7 +167,8 @@ def _check_complete(layer: SourceLayer) -> None:
         needed.append("global_scale")
     for gemm in layer.gemms:
         for role in gemm.roles:
-            for kind in needed:
+            calibrated = any(role in s.spelling.roles for s in layer.find(gemm, "input_scale"))
+            for kind in (*needed, "input_scale") if calibrated else needed:
                 _only(layer.prefix, list(layer.series), role, kind)
     for series in layer.series:
         if series.kind not in (*needed, "input_scale"):
@@ -176,9 +185,9 @@ def _check_complete(layer: SourceLayer) -> None:
         for entry in {(e.dtype, e.shape): e for e in series.entries.values()}.values():
             if not _fits(layer, series, entry):
                 raise Refusal(
-                    f"{entry.name} is {entry.dtype} {list(entry.shape)}, which does not fit "
-                    f"{layer.format.name} experts of {layer.intermediate} x {layer.hidden}. "
-                    f"{_AGAIN}"
+                    f"{entry.name} in {entry.file} is {entry.dtype} {list(entry.shape)}, which "
+                    f"does not fit {layer.format.name} experts of {layer.intermediate} x "
+                    f"{layer.hidden}. {_AGAIN}"
                 )
 
 

@@ -1,5 +1,6 @@
 """Where a checkpoint's files are read from."""
 
+import errno
 import os
 import re
 import stat
@@ -60,13 +61,15 @@ class Folder:
         self.commit = cached[3] if cached else None
 
     def names(self) -> list[str]:
-        return sorted(entry.name for entry in os.scandir(self.path) if not entry.is_dir())
+        return sorted(n for n in os.listdir(self.path) if not os.path.isdir(f"{self.path}/{n}"))
 
     def size(self, name: str) -> int | None:
         try:
             status = os.stat(self.path / name)
-        except (FileNotFoundError, NotADirectoryError):
-            return None
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG):
+                return None
+            raise
         return status.st_size if stat.S_ISREG(status.st_mode) else None
 
     def read_into(self, name: str, offset: int, buffer: np.ndarray) -> None:
@@ -80,11 +83,18 @@ class Folder:
         facts = [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in statuses]
         return xxhash.xxh3_128_hexdigest(ascii(facts).encode())
 
-    def leads_elsewhere(self, name: str) -> bool:
-        """Whether a file is a link to an unrelated one, as a key would be if planted here."""
-        real = (self.path / name).resolve()
-        cached = "blobs" in real.parts[-3:-1]
-        return not (real.is_relative_to(self.path) or cached or real.name == name)
+
+def leads_elsewhere(store: Store, name: str) -> bool:
+    """Whether a file is a link to an unrelated one, such as a key that a stranger would like.
+
+    The Hub cache's blobs are related, and so is another checkpoint's file of the same name.
+    """
+    if not isinstance(store, Folder):
+        return False
+    real = Path(os.path.realpath(store.path / name))
+    if real.is_relative_to(store.path) or "blobs" in real.parts[-3:-1]:
+        return False
+    return not (real.name == name and any(real.parent.glob("*.safetensors")))
 
 
 def read_file_into(path: str | Path, offset: int, buffer: np.ndarray) -> None:

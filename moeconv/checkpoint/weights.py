@@ -3,21 +3,21 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby
 
 from moeconv import limits
 from moeconv.checkpoint.header import Entry, parse_header, read_header
 from moeconv.checkpoint.store import Store, is_inner_path, read
 from moeconv.errors import Refusal, some
-from moeconv.jsonfile import parse_object, refuse_oversized
+from moeconv.jsonfile import count_bytes, count_values, parse_object, refuse_oversized
 
 INDEX = "model.safetensors.index.json"
 
 _NUMBERED = re.compile(r"model(?:\.safetensors)?-([0-9]{1,6})-of-([0-9]{1,6})\.safetensors")
-_NOT_THE_MODEL = ("mtp", "consolidated", "adapter", ".")
+_NOT_THE_MODEL = ("mtp", "consolidated", "adapter")
 _UNFINISHED = (".incomplete", ".part", ".partial", ".aria2", ".crdownload", ".download", ".tmp")
-_UNREADABLE = {".gguf": "GGUF", **dict.fromkeys((".bin", ".pt", ".pth", ".ckpt", ".pkl"), "pickle")}
-_OTHER_WEIGHTS = (".safetensors", ".index.json", ".onnx", ".h5", ".msgpack", *_UNREADABLE)
+UNREADABLE = {".gguf": "GGUF", **dict.fromkeys((".bin", ".pt", ".pth", ".ckpt", ".pkl"), "pickle")}
+_OTHER_WEIGHTS = (".index.json", ".onnx", ".h5", ".msgpack", ".npz", *UNREADABLE)
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,8 @@ class Weights:
 
 
 def holds_weights(name: str) -> bool:
-    return name.lower().endswith((*_OTHER_WEIGHTS, *_UNFINISHED))
+    """Including backups, such as model.safetensors.bak."""
+    return ".safetensors" in name.lower() or name.lower().endswith(_OTHER_WEIGHTS + _UNFINISHED)
 
 
 def read_json_bytes(store: Store, name: str) -> bytes:
@@ -50,20 +51,10 @@ def read_weights(store: Store) -> Weights:
     index = find_name(store, INDEX)
     homes = parse_index(read_json_bytes(store, index), index) if index else None
     files = sorted(set(homes.values())) if homes else _files_without_index(store)
-    if len(files) > limits.WEIGHT_FILES:
-        raise Refusal(
-            f"There are {len(files):,} weight files; the limit is {limits.WEIGHT_FILES:,}."
-        )
-    names = set(store.names())
+    headers = _read_headers(store, files)
     tensors: dict[str, Entry] = {}
-    headers: dict[str, bytes] = {}
-    for file in files:
-        for marker in (file + ending for ending in _UNFINISHED):
-            # aria2 gives a file its full size at once, so only its marker tells.
-            if marker in names and (file not in names or marker.endswith(".aria2")):
-                raise Refusal(f"{file} is an unfinished download ({marker}). Finish it.")
-        headers[file] = read_header(store, file)
-        for entry in parse_header(headers[file], file, store.size(file)):
+    for file, header in headers.items():
+        for entry in parse_header(header, file, store.size(file)):
             if (first := tensors.setdefault(entry.name, entry)) is not entry:
                 raise Refusal(
                     f"{entry.name} is in both {first.file} and {file}. Move the file that is not "
@@ -71,14 +62,35 @@ def read_weights(store: Store) -> Weights:
                 )
         if len(tensors) > limits.TENSORS:
             raise Refusal(f"With {file}, the tensors pass the limit of {limits.TENSORS:,}.")
-        if sum(map(len, headers.values())) > limits.HEADER_BYTES:
-            raise Refusal(
-                f"With {file}, the headers pass the limit of {limits.HEADER_BYTES:,} bytes."
-            )
     if homes:
         _check_index(homes, tensors)
-    strays = [n for n in sorted(names) if n.endswith(".safetensors") and n not in headers]
+    strays = [n for n in store.names() if n.endswith(".safetensors") and n not in headers]
     return Weights(tensors, headers, index, [name for name in strays if name[0] != "."])
+
+
+def _read_headers(store: Store, files: list[str]) -> dict[str, bytes]:
+    """All are measured before any is parsed, so that a refusal is quick."""
+    names = set(store.names())
+    headers, size, values = {}, 0, 0
+    _refuse_too_many(len(files), store.label)
+    for file in files:
+        for marker in (file + ending for ending in _UNFINISHED):
+            # aria2 gives a file its full size at once, so only its marker tells.
+            if marker in names and (file not in names or marker.endswith(".aria2")):
+                raise Refusal(f"{file} is an unfinished download ({marker}). Finish it.")
+        header = headers[file] = read_header(store, file)
+        size, values = size + count_bytes(header[8:]), values + count_values(header)
+        if size > limits.HEADER_BYTES or values > limits.HEADER_VALUES:
+            raise Refusal(
+                f"With {file}, the headers pass the limit of {limits.HEADER_BYTES:,} bytes or "
+                f"{limits.HEADER_VALUES:,} JSON values."
+            )
+    return headers
+
+
+def _refuse_too_many(files: int, where: str) -> None:
+    if files > limits.WEIGHT_FILES:
+        raise Refusal(f"{where} has {files:,} weight files; the limit is {limits.WEIGHT_FILES:,}.")
 
 
 def parse_index(data: bytes, name: str) -> dict[str, str]:
@@ -88,16 +100,21 @@ def parse_index(data: bytes, name: str) -> dict[str, str]:
         raise Refusal(f"{name} has no weight_map of tensors to files. Get the file again.")
     if len(homes) > limits.TENSORS:
         raise Refusal(f"{name} lists {len(homes):,} tensors; the limit is {limits.TENSORS:,}.")
-    for file in set(homes.values()):
-        if not is_inner_path(file):
-            raise Refusal(f"{name} names {file[:200]!r}, which is outside its folder.")
-    return homes
+    plain = {file: file.removeprefix("./") for file in set(homes.values())}
+    _refuse_too_many(len(plain), name)
+    for file in sorted(plain):
+        if not is_inner_path(plain[file]):
+            raise Refusal(
+                f"{name} names {file[:200]!r}, which is outside its folder, or is no plain file "
+                "name. Get the checkpoint from a source that you trust."
+            )
+    return {tensor: plain[file] for tensor, file in homes.items()}
 
 
 def _check_index(homes: dict[str, str], tensors: dict[str, Entry]) -> None:
     found = {name: entry.file for name, entry in tensors.items()}
     if found != homes:
-        name = min(n for n in homes.keys() | found.keys() if homes.get(n) != found.get(n))
+        name = next(n for n in chain(homes, found) if homes.get(n) != found.get(n))
         raise Refusal(
             f"{INDEX} disagrees with its files: it puts {name[:200]} in "
             f"{homes.get(name, 'no file')}, but it is in {found.get(name, 'none of them')}. "
@@ -122,13 +139,13 @@ def _files_without_index(store: Store) -> list[str]:
             name = f"{first[:start]}{absent[0]:0{stop - start}}{first[stop:]}"
             raise Refusal(f"{name} is missing from {store.label}: its download is unfinished.")
         return [match[0] for match in numbered]
-    files = [n for n in names if n.endswith(".safetensors") and not n.startswith(_NOT_THE_MODEL)]
+    files = [n for n in names if n.endswith(".safetensors") and not n.startswith(".")]
     if files:
-        return files
+        return [name for name in files if not name.startswith(_NOT_THE_MODEL)] or files
     for name in names:
         if name.endswith(_UNFINISHED):
             raise Refusal(f"{name} is an unfinished download. Finish it.")
-        if kind := _UNREADABLE.get("." + name.rpartition(".")[2].lower()):
+        if kind := UNREADABLE.get("." + name.rpartition(".")[2].lower()):
             raise Refusal(
                 f"{name} is a {kind} file. moeconv reads only safetensors: get that form of the "
                 "checkpoint."

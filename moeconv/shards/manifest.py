@@ -6,15 +6,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from moeconv import limits
+from moeconv.checkpoint.describe import can_route
 from moeconv.checkpoint.model import MANIFEST
 from moeconv.checkpoint.store import is_inner_path
 from moeconv.errors import Refusal
 from moeconv.experts import InputScales, LayerSpec
-from moeconv.jsonfile import decode, dump, parse_object
+from moeconv.jsonfile import decode, dump, parse_object, paused_collector
 from moeconv.kernels import Target, find_target
 from moeconv.kernels.tensors import RankTensors
 from moeconv.partition import Degree
 from moeconv.shards.changes import Change, LossyStep
+from moeconv.spans import parse_spans
 
 FORMAT_VERSION = 1
 
@@ -143,6 +145,7 @@ class Manifest:
         return dump(self.to_json())
 
 
+@paused_collector()
 def parse_manifest(data: bytes) -> Manifest:
     """A manifest that is safe to act on, or a refusal."""
     document = parse_object(data, MANIFEST)
@@ -152,11 +155,20 @@ def parse_manifest(data: bytes) -> Manifest:
             f"{MANIFEST} has format_version {version}, from a newer moeconv; this one reads up to "
             f"{FORMAT_VERSION}. {_UPGRADE}"
         )
+    for key, value in document.items():
+        if isinstance(value, list | dict) and len(value) > limits.MANIFEST_RECORDS:
+            raise Refusal(
+                f"{MANIFEST}: {key[:60]} passes the limit of {limits.MANIFEST_RECORDS:,}."
+            )
     manifest = decode(Manifest, document, MANIFEST)
+    _require(min(manifest.tp, manifest.dp, manifest.moe_ep) > 0, "the degree")
+    ranks = manifest.tp * manifest.dp
+    _require(ranks <= limits.RANKS and ranks % manifest.moe_ep == 0, "the degree")
     _require(manifest.format_version >= 1, "format_version")
     _require(manifest.moe_tp == manifest.degree.moe_tp, "moe_tp")
     _require(0 < len(manifest.layers) <= limits.LAYERS, "layers")
-    _require(len(manifest.layers) * manifest.degree.ranks <= limits.RANK_LAYERS, "layers")
+    _require(len(manifest.layers) * ranks <= limits.RANK_LAYERS, "layers")
+    _require(sum(spec.experts for spec in manifest.layers.values()) <= limits.ALL_EXPERTS, "layers")
     for prefix in manifest.layers:
         _check_layer(manifest, prefix)
     _require(document.get("ranks") == manifest.placement(), "ranks")
@@ -164,13 +176,26 @@ def parse_manifest(data: bytes) -> Manifest:
         if not is_output_file(name):
             raise Refusal(f"{MANIFEST} lists {name[:200]!r}, which is outside an output's layout.")
         sound = record.bytes >= 0 and re.fullmatch(r"[0-9a-f]{32}", record.xxh3_128)
-        _require(sound and (rank_of(name) or 0) < manifest.degree.ranks, f"files.{name}")
+        _require(sound and (rank_of(name) or 0) < ranks, f"files.{name}")
     _require(manifest.present_ranks, "files")
     _require(all(runs > 0 for runs in manifest.widened.values()), "widened")
+    once = {(change.layer, change.rank, change.step) for change in manifest.changes}
+    _require(len(once) == len(manifest.changes), "changes")
     for change in manifest.changes:
-        smallest = min(change.squared_error, change.squared_norm)
-        _require(smallest >= 0 and change.layer in manifest.layers, "changes")
+        _check_change(change, manifest.layers.get(change.layer), ranks)
     return manifest
+
+
+def _check_change(change: Change, spec: LayerSpec | None, ranks: int) -> None:
+    smallest = min(change.squared_error, change.squared_norm)
+    _require(spec and smallest >= 0 and 0 <= change.rank < ranks, "changes")
+    assert spec
+    for role, spans in change.experts.items():
+        try:
+            known = role in ("gate", "up", "down") and parse_spans(spans, spec.experts, "expert")
+        except Refusal:
+            known = False
+        _require(known, "changes")
 
 
 def _check_layer(manifest: Manifest, prefix: str) -> None:
@@ -185,6 +210,8 @@ def _check_layer(manifest: Manifest, prefix: str) -> None:
     scales = manifest.input_scales.get(prefix)
     _require(
         spec.layout_version >= 1
+        and len(prefix) <= limits.NAME_LENGTH
+        and can_route(spec.routing, spec.experts)
         and manifest.moe_ep <= spec.experts <= limits.EXPERTS
         and 0 < spec.hidden <= spec.padded_hidden
         and 0 < spec.intermediate <= width
@@ -194,7 +221,8 @@ def _check_layer(manifest: Manifest, prefix: str) -> None:
         and (target.bias or not spec.biased)
         and activation.name in target.activations
         and all((value is None) == (activation.name != "swiglu_clamped") for value in clamp)
-        and (activation.limit is None or activation.limit > 0)
+        and all(value is None or 0 <= value < 2**31 for value in clamp)
+        and activation.limit != 0
         and (scales is not None) == target.needs_input_scales
         and (scales is None or all(1e-38 < scale < 1e38 for scale in (scales.a1, scales.a2))),
         where,

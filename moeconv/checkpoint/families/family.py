@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from moeconv.checkpoint.config import Config
 from moeconv.experts import Activation, Routing
 
+ACTIVATION_KEYS = ("mlp_hidden_act", "hidden_activation", "hidden_act")
+
 _PLAIN = {
     "swiglu": ("swiglu", "silu", "swish"),
     "geglu": ("geglu", "gelu"),
@@ -32,15 +34,34 @@ def named_activation(word: str, config: Config) -> Activation | None:
 
 
 def stated_activation(config: Config, default: str = "") -> Activation | None:
-    word = config.word("mlp_hidden_act", "hidden_activation", "hidden_act") or default
-    activation = named_activation(word, config)
-    if activation == _BY_NAME["swiglu"] and (limit := config.number("swiglu_limit")):
-        return Activation("swiglu_clamped", config.number("swiglu_alpha") or 1.0, 0.0, limit)
+    """None if the config names no activation that moeconv can compute."""
+    if unread_settings(config):
+        return None
+    activation = named_activation(config.word(*ACTIVATION_KEYS) or default, config)
+    alpha, limit = config.number("swiglu_alpha"), config.number("swiglu_limit")
+    if activation == _BY_NAME["swiglu"] and limit:  # DeepSeek-V4 clamps, but adds nothing to up
+        return Activation("swiglu_clamped", alpha or 1.0, 0.0, limit)
     return activation
 
 
+def unread_settings(config: Config) -> list[str]:
+    """Keys that change the SwiGLU in ways that are not read, such as a limit for each layer."""
+    unread = (k for k in config.text if "swiglu" in k and k not in ("swiglu_alpha", "swiglu_limit"))
+    settings = {key: config.text[key] for key in unread}
+    return [
+        key
+        for key, value in settings.items()
+        if (any(value) if type(value) is list else type(value) is not bool and value)
+    ]
+
+
 def top_k(config: Config) -> int | None:
-    return config.integer("num_experts_per_tok", "top_k_experts", "experts_per_token")
+    keys = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "experts_per_token")
+    return config.integer(*keys) or None
+
+
+def unknown_routing(config: Config, block: str) -> Routing:
+    return Routing("unknown", top_k(config))
 
 
 @dataclass(frozen=True)

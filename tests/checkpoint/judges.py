@@ -1,0 +1,120 @@
+"""What must hold of each parser for any bytes. scripts/fuzz searches; the tests replay its finds.
+
+A judge returns whether moeconv accepted the input. Any exception from it is a bug.
+"""
+
+import json
+import os
+import re
+
+import numpy as np
+import safetensors
+
+from moeconv import limits
+from moeconv.checkpoint.header import read_entries
+from moeconv.checkpoint.store import Folder
+from moeconv.checkpoint.weights import INDEX, read_weights
+from moeconv.convert.survey import repair_warnings
+from moeconv.errors import Refusal
+from moeconv.shards.manifest import parse_manifest
+
+
+class Overlay(Folder):
+    """A folder with some files held in memory, which objects to any name that leaves it."""
+
+    def __init__(self, path, files):
+        super().__init__(path)
+        self.files = files
+
+    def names(self):
+        return sorted({*super().names(), *self.files})
+
+    def size(self, name):
+        assert os.path.normpath(self.path / name).startswith(f"{self.path}/"), name
+        return len(self.files[name]) if name in self.files else super().size(name)
+
+    def read_into(self, name, offset, buffer):
+        assert self.size(name) is not None
+        if name not in self.files:
+            return super().read_into(name, offset, buffer)
+        buffer[:] = np.frombuffer(self.files[name], np.uint8, buffer.size, offset)
+
+
+def framed(header, size=None):
+    """A file with this header. By default it has as much data as the offsets ask for."""
+    if size is None:
+        ends = re.findall(rb",\s*([0-9]{1,4})\s*\]\s*[]}]", header)
+        size = max(map(int, ends), default=0)
+    return len(header).to_bytes(8, "little") + header + bytes(n % 251 for n in range(size))
+
+
+def judge_header(folder, file):
+    """Both readers see the same tensors, or moeconv refuses for a reason that the docs state."""
+    try:
+        theirs = {
+            name: (tensor["dtype"], tuple(tensor["shape"]), bytes(tensor["data"]))
+            for name, tensor in safetensors.deserialize(file)
+        }
+    except safetensors.SafetensorError:
+        theirs = None
+    try:
+        entries = read_entries(Overlay(folder, {"x": file}), "x")
+    except Refusal as error:
+        assert theirs is None or _has_stated_flaw(file), f"refused a valid file: {error}"
+        return False
+    ours = {e.name: (e.dtype, e.shape, file[e.offset : e.offset + e.nbytes]) for e in entries}
+    assert ours == theirs, "accepted what the library refuses, or reads differently"
+    return True
+
+
+class _Pairs(list):
+    """A JSON object with its repeated keys."""
+
+
+def _has_stated_flaw(file):
+    """Of a file that the library accepts. Decided here, and not from moeconv's message."""
+    header = file[8 : 8 + int.from_bytes(file[:8], "little")]
+    table = json.loads(header, object_pairs_hook=_Pairs)
+    for pairs in (table, *(value for _, value in table if isinstance(value, _Pairs))):
+        if len(dict(pairs)) < len(pairs):
+            return True
+    for name, pairs in table:
+        if name == "__metadata__":
+            continue
+        if not isinstance(pairs, _Pairs) or len(pairs) != 3:
+            return True
+        dtype, shape = dict(pairs)["dtype"], dict(pairs)["shape"]
+        vast = np.prod([n or 1 for n in shape], dtype=object) > limits.TENSOR_VALUES
+        long = len(name) > limits.NAME_LENGTH or len(shape) > limits.AXES
+        if vast or long or not isinstance(dtype, str):
+            return True
+    return False
+
+
+def judge_index(folder, index):
+    """An accepted index says where each tensor is, and nothing outside the folder is looked at."""
+    try:
+        weights = read_weights(Overlay(folder, {INDEX: index}))
+    except Refusal:
+        return False
+    stated = json.loads(index)["weight_map"]
+    homes = {name: os.path.normpath(file) for name, file in stated.items()}
+    assert homes == {name: entry.file for name, entry in weights.tensors.items()}
+    return True
+
+
+def judge_manifest(folder, data):
+    """An accepted manifest stays inside its folder, can be acted on, and can be written again."""
+    try:
+        manifest = parse_manifest(data)
+    except Refusal:
+        return False
+    for name in manifest.files:
+        assert os.path.normpath(folder / name) == f"{folder}/{name}", name
+    for prefix, spec in manifest.layers.items():
+        experts = manifest.degree.experts(manifest.present_ranks[-1], spec)
+        inventory = manifest.rank_tensors(prefix).inventory(len(experts))
+        assert all(size > 0 for _, shape in inventory.values() for size in shape)
+    repair_warnings(manifest, manifest.changes)
+    assert parse_manifest(manifest.to_bytes()) == manifest
+    return True
