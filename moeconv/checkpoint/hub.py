@@ -13,7 +13,7 @@ import xxhash
 
 from moeconv.checkpoint.store import read_file_into
 from moeconv.checkpoint.weights import INDEX
-from moeconv.errors import CheckFailed, Refusal, Unavailable
+from moeconv.errors import Refusal, Unavailable
 from moeconv.hub.client import LOG_IN, NoRepository
 from moeconv.hub.download import download_to_cache
 from moeconv.hub.snapshot import Snapshot
@@ -101,7 +101,7 @@ class HubStore:
             for number, digest in [*self._digests.get(name, {}).items()]:
                 file.seek(number * _BLOCK)
                 if xxhash.xxh3_64_intdigest(file.read(_BLOCK)) != digest:
-                    raise CheckFailed(
+                    raise Unavailable(
                         f"Part of {name} from {self.label} was corrupted on its way: it differs "
                         "from the whole file, which matches its checksum. Run the same command "
                         "again."
@@ -122,7 +122,7 @@ class HubStore:
                     blocks[n] = self._blocks[name, n] = block
                     digest = xxhash.xxh3_64_intdigest(block)
                     if self._digests.setdefault(name, {}).setdefault(n, digest) != digest:
-                        raise CheckFailed(f"{name} from {self.label} reads differently each time.")
+                        raise Unavailable(f"{name} from {self.label} reads differently each time.")
                 while len(self._blocks) > _KEPT_BLOCKS:
                     del self._blocks[next(iter(self._blocks))]
         skipped = numbers.start * _BLOCK

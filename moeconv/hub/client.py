@@ -104,13 +104,13 @@ def _refusal(repo: str, reply: errors.HfHubHTTPError) -> MoeconvError | None:
     if isinstance(reply, errors.EntryNotFoundError):
         return Refusal(f"A file is missing from {repo} ({status}){_reason(reply)}.")
     # To a stranger, the Hub answers 401 whether a repository is private or absent.
-    if isinstance(reply, errors.RepositoryNotFoundError) or status == 404:
+    if status == 404 or (status == 401 and "authorization" not in reply.response.request.headers):
         return NoRepository(
             f"The Hub shows no repository {repo} ({status}). Check the name. If it is private, a "
             f"token that can read it is needed. {LOG_IN}"
         )
     if status == 401:
-        return Refusal(f"The Hub does not accept the token (401). {LOG_IN}")
+        return Refusal(f"The Hub does not accept the token for {repo} (401). {LOG_IN}")
     if status == 403:
         return Refusal(
             f"The Hub denies access to {repo} (403){_reason(reply)}. Check the name, the token's "
