@@ -88,7 +88,7 @@ def pad(
     old, size = next(iter(model.layers.values())).intermediate, padded_size(manifest)
     config = resized(model, size)
     scalars = {prefix: read_scalars(store, layer) for prefix, layer in model.layers.items()}
-    warnings = [*model.left_out, *warnings_of(model, request, manifest), *_zero_matrices(scalars)]
+    warnings = [*model.left_out, *warnings_of(model, request, manifest), *_scale_warnings(scalars)]
     warn(warnings, strict)
 
     copies = {copy.entry.name: copy for copy in widen(model, model.weights.tensors.values(), size)}
@@ -139,15 +139,21 @@ def _headers(model: Model, copies: dict[str, Copy]) -> dict[str, bytes]:
     return {file: build_header(tensors) for file, tensors in files.items()}
 
 
-def _zero_matrices(scalars: dict[str, Scalars]) -> list[str]:
-    dead = {
-        p: np.flatnonzero(np.hstack([*s.all_zero.values()]).any(axis=1)) for p, s in scalars.items()
-    }
-    return [
-        f"{p}, expert {to_spans(e.tolist())}: {ZERO_MATRIX.reason}."
-        for p, e in dead.items()
-        if len(e)
-    ]
+def _scale_warnings(scalars: dict[str, Scalars]) -> list[str]:
+    untied = (
+        "gate and up have different global scales, which padding cannot mend and an engine may "
+        "merge wrongly; `moeconv shard` keeps both"
+    )
+    warnings = []
+    for prefix, layer in scalars.items():
+        found = {
+            ZERO_MATRIX.reason: layer.all_zero.values(),
+            untied: [scale != scale[:, :1] for scale in layer.global_scale.values()],
+        }
+        for reason, masks in found.items():
+            if experts := np.flatnonzero(np.hstack([*masks]).any(axis=1)).tolist():
+                warnings.append(f"{prefix}, expert {to_spans(experts)}: {reason}.")
+    return warnings
 
 
 def _pad_layer(

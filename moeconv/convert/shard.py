@@ -100,6 +100,10 @@ def shard(
     plan = make_plan(read_model(store), request, degree)
     run = _Run(plan, source_stamp(plan.model), survey(plan, allow_lossy), folder, workers, strict)
     warn([*plan.model.left_out, *run.surveyed.manifest.warnings], strict)
+    if push:
+        from moeconv.hub.push import preflight
+
+        preflight(push, run.surveyed.manifest)  # before hours of conversion
 
     earlier = None if overwrite else run.earlier()
     if (
@@ -117,7 +121,7 @@ def shard(
     if push:
         from moeconv.hub.push import push as upload
 
-        result = dataclasses.replace(result, pushed=upload(folder, push))
+        result = dataclasses.replace(result, pushed=upload(folder, push, workers=workers))
     return result
 
 

@@ -23,11 +23,13 @@ from moeconv.checkpoint.store import Folder, Store, is_inner_path
 from moeconv.errors import Refusal, Unavailable, some
 from moeconv.jsonfile import decode, dump, parse_object
 from moeconv.progress import size_text
-from moeconv.shards.manifest import Manifest, parse_manifest
+from moeconv.shards.manifest import FileRecord, Manifest, parse_manifest
 from moeconv.shards.site import Site, inside, replace_file, sync_folder
 from moeconv.shards.writer import checksum
 
 WORK = ".moeconv-work"
+
+_KNOWN_BY_SIZE = 2**24  # bytes
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,13 @@ def require_space(folder: Path, nbytes: int) -> None:
             f"Writing to {folder} needs {size_text(nbytes)}, and its disk has {size_text(free)} "
             "free. Free some space, or write elsewhere."
         )
+
+
+def _is_ours(path: Path, record: FileRecord) -> bool:
+    """A manifest may be a stranger's, and list any file. A large one is known by its size."""
+    if path.stat().st_size != record.bytes:
+        return False
+    return record.bytes > _KNOWN_BY_SIZE or checksum(path) == record
 
 
 @contextmanager
@@ -104,8 +113,6 @@ class Workspace:
 
         `staged` keeps them apart until `install`. `restart` discards another unfinished run.
         """
-        for leftover in self.work.glob("*.part"):
-            leftover.unlink()
         if not staged and not (self.folder / MANIFEST).exists():
             self.install()  # in case the last run was killed while it replaced an output
         earlier = self._unfinished()
@@ -117,13 +124,15 @@ class Workspace:
                 )
             self.abandon()
             earlier = None
+        for leftover in self.work.glob("*.part"):
+            leftover.unlink()
         self.resumed = earlier is not None
         ours = {*(earlier.files if earlier else ()), *self._listed()}
         if not ours and not restarted:
             self.refuse_strangers()
         self._files = sorted({*files, *(earlier.files if earlier else ())})
-        for name in self._files:
-            if name not in ours and os.path.lexists(inside(self.folder, name)):
+        for name in (*self._files, *ours):
+            if os.path.lexists(inside(self.folder, name)) and name not in ours:
                 raise Refusal(
                     f"{self.folder / name} is in the way, and moeconv did not write it. Move it."
                 )
@@ -149,8 +158,7 @@ class Workspace:
         if old.exists():
             for name, record in parse_manifest(old.read_bytes()).files.items():
                 path = inside(self.folder, name)
-                # A small file that has been edited is no longer what moeconv wrote.
-                if path.is_file() and ("/" in name or checksum(path) == record):
+                if path.is_file() and _is_ours(path, record):
                     self._remove(name)
             old.unlink()
         names = [str(path.relative_to(staging)) for path in staging.rglob("*") if path.is_file()]
@@ -163,7 +171,7 @@ class Workspace:
         if manifest:  # an unfinished run that was resumed may have had other ranks
             for name in set(self._files) - set(manifest.files):
                 self._remove(name)
-        for folder in {self.folder, *((self.folder / name).parent for name in self._files)}:
+        for folder in {self.folder / up for name in self._files for up in Path(name).parents}:
             if folder.exists():
                 sync_folder(folder)
         if manifest:
