@@ -14,5 +14,6 @@ TARGET = Target(
     codes=storage.up_first("F8_E4M3"),
     bias=storage.CUTLASS_BIAS,
     needs_input_scales=True,
+    one_gemm1_scalar=True,
     steps=(MERGE_SCALES,),
 )

@@ -16,5 +16,6 @@ TARGET = Target(
     scales=storage.up_first_swizzled("F8_E4M3"),
     bias=storage.CUTLASS_BIAS,
     needs_input_scales=True,
+    one_gemm1_scalar=True,
     steps=(MERGE_SCALES,),
 )

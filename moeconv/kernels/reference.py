@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from moeconv.experts import Activation, Gemm, Part
+from moeconv.experts import Gemm, Part
 from moeconv.kernels.target import stored_name
 from moeconv.kernels.tensors import RankTensors
 from moeconv.values import activate, multiply, upload
@@ -37,20 +37,23 @@ def run_expert(
     # The kernel's intermediate values are quantized, so they are a2_gscale times the real ones.
     gate_scalar, a2_gscale = scalar("output1_scale_gate_scalar"), scalar("a2_gscale")
     up_scalar = scalar("output1_scale_scalar") / a2_gscale
-    activation = spec.activation
-    if activation.limit is not None:
-        beta, limit = scalar("gemm1_beta"), scalar("gemm1_clamp_limit")
-        if raw:
-            beta, limit = beta * up_scalar, limit * gate_scalar
-        activation = Activation(activation.name, scalar("gemm1_alpha"), beta, limit or np.nan)
+    if layer.target.one_gemm1_scalar:
+        up_scalar = gate_scalar if spec.activation.gated else 1.0
 
     first, second = spec.gemms
     x = F.pad(x.float(), (0, spec.padded_hidden - spec.hidden)) * scalar("a1_gscale")
-    if activation.gated:
-        h = activate(activation, *product(first, x, [gate_scalar, up_scalar]))
-    else:
+    if not spec.activation.gated:
         (up,) = product(first, x, [gate_scalar])
-        h = activate(activation, up, up) * up_scalar
+        h = activate(spec.activation, up, up) * up_scalar
+    elif "gemm1_clamp_limit" not in stored:
+        h = activate(spec.activation, *product(first, x, [gate_scalar, up_scalar]))
+    else:
+        gate, up = product(first, x, [gate_scalar, up_scalar])
+        gate_unit, up_unit = (gate_scalar, up_scalar) if raw else (1.0, 1.0)
+        limit = scalar("gemm1_clamp_limit")
+        gate = gate.clamp(max=limit * gate_unit)
+        up = up.clamp(-limit * up_unit, limit * up_unit) + scalar("gemm1_beta") * up_unit
+        h = up * gate * torch.sigmoid(scalar("gemm1_alpha") * gate)
     (y,) = product(second, h * a2_gscale, [scalar("output2_scale_scalar")])
     return y[:, : spec.hidden]
 

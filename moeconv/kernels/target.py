@@ -58,6 +58,7 @@ class Target:
     needs_input_scales: bool = False
     # Whether biases, beta and the clamp act on the accumulators before the scalars do.
     raw_epilogue: bool = False
+    one_gemm1_scalar: bool = False  # the kernel applies the gate's scalar to up as well
     steps: tuple[Step, ...] = ()
     layout_version: int = 1
 
