@@ -21,15 +21,16 @@ LAYERS = [
     "cutting",
     "shards",
     "calls engines",
-    "checks",
     "hub",
+    "sources",
+    "checks",
     "convert",
     "cli",
     "__init__ __main__",
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names.split()}
 # The plugins fetch from the Hub, and a model card prints their serve command.
-EXCEPTIONS = {("engines", "hub"), ("checkpoint", "hub"), ("hub", "convert")}
+EXCEPTIONS = {("engines", "hub")}
 
 
 def modules():

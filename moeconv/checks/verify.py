@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from moeconv.checkpoint.model import Location, Model, is_hub_id, open_store, read_model
+from moeconv.checkpoint.model import Location, Model, is_hub_id, read_model
 from moeconv.checks.bytes import copied_units, expert_units
 from moeconv.checks.checksums import check_checksums, check_inventory
 from moeconv.checks.report import Failure, Report
@@ -12,6 +12,7 @@ from moeconv.cutting import LayerCut
 from moeconv.errors import Refusal, Unavailable, system_errors
 from moeconv.shards.output import Output
 from moeconv.shards.workspace import claim
+from moeconv.sources import open_store
 from moeconv.workers import run_on_threads
 
 METHODS = ("checksums", "bytes", "reference", "kernel")

@@ -7,12 +7,13 @@ from typing import Any
 from moeconv.checkpoint.describe import activation_of, routing_of
 from moeconv.checkpoint.families import UNKNOWN
 from moeconv.checkpoint.layer import SourceLayer
-from moeconv.checkpoint.model import MANIFEST, Location, Model, open_store, read_model
+from moeconv.checkpoint.model import MANIFEST, Location, Model, read_model
 from moeconv.checkpoint.weights import read_json_bytes
 from moeconv.errors import Refusal, system_errors
 from moeconv.experts import Activation, Routing
 from moeconv.progress import warn
 from moeconv.shards.manifest import Manifest, parse_manifest
+from moeconv.sources import open_store
 
 
 @dataclass(frozen=True)

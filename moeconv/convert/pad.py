@@ -13,7 +13,7 @@ from moeconv.checkpoint.copies import Copy
 from moeconv.checkpoint.header import build_header
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.matrices import MatrixReader, padded_parts
-from moeconv.checkpoint.model import Location, Model, open_store, read_model
+from moeconv.checkpoint.model import Location, Model, read_model
 from moeconv.checkpoint.scalars import Scalars, read_scalars
 from moeconv.checkpoint.store import Folder, read
 from moeconv.checkpoint.weights import INDEX
@@ -33,6 +33,7 @@ from moeconv.jsonfile import dump
 from moeconv.partition import Degree
 from moeconv.progress import Advance, warn
 from moeconv.shards.workspace import new_checkpoint, refuse_inside_source, require_space
+from moeconv.sources import open_store
 from moeconv.spans import to_spans
 from moeconv.steps.zero_matrix import ZERO_MATRIX
 from moeconv.workers import Unit, run_on_threads, worker_count

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from moeconv.checkpoint.model import Location, Model, open_store, read_model
+from moeconv.checkpoint.model import Location, Model, read_model
 from moeconv.convert.files import rank_files, shared_files
 from moeconv.convert.plan import default_output, draft_manifest, empty_ranks, make_plan, padding_of
 from moeconv.convert.targets import Request, choose_arch, workable
@@ -17,6 +17,7 @@ from moeconv.partition import Degree
 from moeconv.progress import warn
 from moeconv.shards.manifest import Manifest
 from moeconv.shards.writer import file_size
+from moeconv.sources import open_store
 
 _RANKS = (1, 2, 4, 8, 16)
 # Two thirds of an H100 and of a B200: the rest is for the KV cache and activations.

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
-from moeconv.checkpoint.model import MANIFEST, Location, open_store, read_model
+from moeconv.checkpoint.model import MANIFEST, Location, read_model
 from moeconv.checks.report import Report
 from moeconv.checks.subject import every_expert
 from moeconv.checks.verify import check_sample, files_needed
@@ -17,18 +17,20 @@ from moeconv.cluster import run_on_ray
 from moeconv.convert.earlier import remember_source, require_same, source_stamp
 from moeconv.convert.files import RANKS_AT_ONCE, RankFiles, rank_files, shared_files, write_layer
 from moeconv.convert.plan import Plan, default_output, make_plan
-from moeconv.convert.survey import Survey, repair_warnings, survey
+from moeconv.convert.survey import Survey, survey
 from moeconv.convert.targets import Request
 from moeconv.engines.serving import serve_command
 from moeconv.errors import Refusal, Unavailable, system_errors
 from moeconv.partition import Degree
 from moeconv.progress import warn
-from moeconv.shards.changes import lossy_steps
 from moeconv.shards.manifest import Manifest
 from moeconv.shards.output import Output
+from moeconv.shards.parts import with_files
+from moeconv.shards.repairs import repair_warnings
 from moeconv.shards.site import Site
 from moeconv.shards.workspace import Workspace, claim, refuse_inside_source, require_space
 from moeconv.shards.writer import file_size
+from moeconv.sources import open_store
 from moeconv.spans import select
 from moeconv.workers import Unit, run_on_threads, worker_count
 
@@ -225,8 +227,6 @@ class _Run:
         return units
 
     def _complete(self, site: Site, earlier: Manifest | None, names: list[str]) -> Manifest:
-        """The manifest, in an order that does not depend on which run wrote which file."""
-        draft = self.surveyed.manifest
         files, changes = (dict(earlier.files), list(earlier.changes)) if earlier else ({}, [])
         for name in names:
             if not (receipt := site.receipt(name)):
@@ -236,12 +236,4 @@ class _Run:
                 )
             files[name] = receipt.record
             changes += receipt.changes
-        order = {prefix: position for position, prefix in enumerate(draft.layers)}
-        changes.sort(key=lambda change: (order[change.layer], change.rank, change.step))
-        return dataclasses.replace(
-            earlier or draft,
-            files=dict(sorted(files.items())),
-            changes=changes,
-            lossy=lossy_steps(changes),
-            warnings=draft.warnings + repair_warnings(draft, changes),
-        )
+        return with_files(earlier or self.surveyed.manifest, files, changes)

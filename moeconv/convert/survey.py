@@ -10,11 +10,9 @@ from moeconv.convert.targets import alternatives
 from moeconv.cutting import LayerCut
 from moeconv.errors import Refusal, some
 from moeconv.kernels import Target
-from moeconv.shards.changes import Change
 from moeconv.shards.manifest import Manifest
-from moeconv.spans import select, to_spans
+from moeconv.shards.repairs import possible_steps
 from moeconv.steps.step import Step
-from moeconv.steps.zero_matrix import ZERO_MATRIX
 
 
 @dataclass(frozen=True)
@@ -51,32 +49,15 @@ def survey(plan: Plan, allow_lossy: bool) -> Survey:
         for prefix, layer in model.layers.items()
     }
     forbidden = (
-        {} if allow_lossy else {s.name: _refusal(plan, s) for s in _steps(manifest) if s.lossy}
+        {}
+        if allow_lossy
+        else {s.name: _refusal(plan, s) for s in possible_steps(manifest) if s.lossy}
     )
     for prefix, cut in cuts.items():
         for step, experts in cut.foreseen_steps():
             if step.name in forbidden:
                 raise Refusal(f"{prefix}, expert {some(experts)}: {forbidden[step.name]}")
     return Survey(manifest, cuts, forbidden)
-
-
-def repair_warnings(manifest: Manifest, changes: list[Change]) -> list[str]:
-    """One warning for each layer and step that changed values without --allow-lossy."""
-    reasons = {step.name: step.reason for step in (ZERO_MATRIX, *_steps(manifest))}
-    touched: dict[tuple[str, str], set[int]] = {}
-    for change in changes:
-        if not change.lossy:
-            for spans in change.experts.values():
-                experts = select(spans, manifest.layers[change.layer].experts, "expert")
-                touched.setdefault((change.layer, change.step), set()).update(experts)
-    return [
-        f"{layer}, expert {to_spans(experts)}: {reasons.get(step, step)}."
-        for (layer, step), experts in touched.items()
-    ]
-
-
-def _steps(manifest: Manifest) -> set[Step]:
-    return {s for p, spec in manifest.layers.items() for s in manifest.target(p).steps_for(spec)}
 
 
 def _refusal(plan: Plan, step: Step) -> str:

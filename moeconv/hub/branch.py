@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from moeconv.checkpoint.model import MANIFEST
 from moeconv.errors import Refusal, some
 from moeconv.hub.card import CARD
-from moeconv.hub.parts import belong_together, identity
 from moeconv.hub.shards import UNFINISHED, read_json, read_manifest
 from moeconv.hub.snapshot import Snapshot
 from moeconv.jsonfile import decode, dump, parse_object
 from moeconv.shards.manifest import Manifest, is_output_file, rank_of
+from moeconv.shards.parts import belong_together, identity
 
 
 @dataclass(frozen=True)

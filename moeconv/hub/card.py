@@ -131,7 +131,7 @@ def _serving(manifest: Manifest, repo: str, revision: str | None) -> str:
 
 def _verification(manifest: Manifest) -> str:
     lines = [
-        f"{_code(record.method)}: {'every expert' if record.scope == 'all' else 'a sample'} of "
+        f"{_code(record.method)}: {'all' if record.scope == 'all' else 'a sample'} of "
         f"ranks {_code(record.ranks)}" + (f", on {_code(record.gpu)}" if record.gpu else "")
         for record in manifest.verification
     ]

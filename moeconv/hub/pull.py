@@ -10,17 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from moeconv.checkpoint.model import MANIFEST, Location
-from moeconv.checks.checksums import check_checksums
 from moeconv.engines.serving import serve_command
 from moeconv.errors import CheckFailed, Refusal, system_errors
 from moeconv.hub.client import TRANSFERS
 from moeconv.hub.download import download
-from moeconv.hub.parts import belong_together, identity, joined, with_ranks
 from moeconv.hub.shards import choose_ranks, matches, read_manifest, require_files
 from moeconv.hub.snapshot import Snapshot
 from moeconv.progress import Advance
 from moeconv.shards.manifest import Manifest
 from moeconv.shards.output import Output
+from moeconv.shards.parts import belong_together, identity, joined, with_ranks
 from moeconv.shards.site import Site, inside
 from moeconv.shards.workspace import claim, require_space
 from moeconv.workers import Unit, run_on_threads, worker_count
@@ -106,10 +105,9 @@ def _require_same(output: Output, manifest: Manifest, repo: str, workers: int) -
             f"{output.path} holds other shards than {repo}. Give another -o, or add --overwrite to "
             "replace them."
         )
-    for failure in check_checksums(output, workers):
-        raise CheckFailed(
-            f"{output.path} is damaged: {failure.message} Add --overwrite to mend it."
-        )
+    units = [Unit(partial(output.damage, n), f.bytes) for n, f in output.manifest.files.items()]
+    for damage in filter(None, run_on_threads("Checksums", units, workers)):
+        raise CheckFailed(f"{output.path} is damaged: {damage} Add --overwrite to mend it.")
 
 
 def _offer_earlier_files(folder: Path, site: Site, manifest: Manifest) -> None:

@@ -23,12 +23,12 @@ from moeconv.hub.client import (
     call,
     connect,
 )
-from moeconv.hub.parts import conversion
 from moeconv.hub.snapshot import file_digests
 from moeconv.hub.upload import Upload
 from moeconv.progress import Advance, warn
 from moeconv.shards.manifest import Manifest
 from moeconv.shards.output import Output
+from moeconv.shards.parts import conversion
 from moeconv.workers import Unit, run_on_threads, worker_count
 
 MAIN = "main"

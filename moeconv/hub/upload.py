@@ -16,12 +16,12 @@ from moeconv.errors import CheckFailed
 from moeconv.hub.branch import Branch, Unfinished
 from moeconv.hub.card import CARD, Card
 from moeconv.hub.client import BranchMoved, CardRejected, call
-from moeconv.hub.parts import joined
 from moeconv.hub.shards import UNFINISHED
 from moeconv.hub.snapshot import hub_digests
 from moeconv.progress import Advance, stage, warn
 from moeconv.shards.manifest import Manifest
 from moeconv.shards.output import Output
+from moeconv.shards.parts import joined
 
 _COMMIT_FILES = 100  # the Hub's advice, as a commit request has 60 s
 _COMMIT_BYTES = 50 * 10**9

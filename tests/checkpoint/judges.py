@@ -14,9 +14,9 @@ from moeconv import limits
 from moeconv.checkpoint.header import read_entries
 from moeconv.checkpoint.store import Folder
 from moeconv.checkpoint.weights import INDEX, read_weights
-from moeconv.convert.survey import repair_warnings
 from moeconv.errors import Refusal
 from moeconv.shards.manifest import parse_manifest
+from moeconv.shards.repairs import repair_warnings
 
 
 class Overlay(Folder):

@@ -13,12 +13,13 @@ from flashinfer.jit import env
 
 import moeconv
 from moeconv.calls import cutlass, libraries
-from moeconv.checkpoint.model import open_store, read_model
+from moeconv.checkpoint.model import read_model
 from moeconv.checks import kernel
 from moeconv.checks.kernel_tokens import answers, make_trial
 from moeconv.checks.subject import cuts_for, every_expert
 from moeconv.progress import ignore
 from moeconv.shards.output import Output
+from moeconv.sources import open_store
 from tests.calls import standins
 from tests.gpu import faults
 from tests.gpu.cases import Case

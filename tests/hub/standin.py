@@ -35,7 +35,7 @@ _ROUTES = {
     "commit": rf"POST /api/models/{_REPO}/commit/(.+)",
     "batch": rf"POST /{_REPO}\.git/info/lfs/objects/batch",
     "put": rf"PUT /storage/{_REPO}/(\w+)",
-    "get": rf"GET /storage/{_REPO}/(\w+)/(.+)",
+    "get": rf"(?:GET|HEAD) /storage/{_REPO}/(\w+)/(.+)",
     "resolve": rf"(?:GET|HEAD) /{_REPO}/resolve/([^/]+)/(.+)",
 }
 

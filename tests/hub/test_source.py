@@ -13,10 +13,10 @@ from safetensors.numpy import save_file
 
 import moeconv
 from moeconv import CheckFailed, Refusal, Unavailable
-from moeconv.checkpoint.hub import HubStore
 from moeconv.checkpoint.store import read
 from moeconv.checkpoint.weights import read_weights
 from moeconv.convert.synthetic import Synthetic
+from moeconv.hub.store import HubStore
 from tests.hub.faults import MODEL, contents, corrupt, downloaded, flipped
 
 FIRST, SECOND = (f"model-0000{n}-of-00002.safetensors" for n in (1, 2))
@@ -91,7 +91,7 @@ def test_a_commit_made_meanwhile_is_not_mixed_in(hub, source):
 
 
 def test_reads_are_right_from_threads_and_after_pickling(hub, source, monkeypatch):
-    monkeypatch.setattr("moeconv.checkpoint.hub._KEPT_BLOCKS", 3)
+    monkeypatch.setattr("moeconv.hub.store._KEPT_BLOCKS", 3)
     hub.add(MODEL, source)
     store, data = pickle.loads(pickle.dumps(HubStore(MODEL))), (source / FIRST).read_bytes()
     spans = np.sort(np.random.default_rng(0).integers(0, len(data), (24, 2))).tolist()
