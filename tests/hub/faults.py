@@ -31,6 +31,7 @@ def fail(hub, route, status, times, skip=0, **headers):
             return Reply(status, b"<html>Try later</html>", headers)
 
     hub.before = before
+    return turns  # those still to come
 
 
 def corrupt(hub, file, times, ranges=False, position=-1):

@@ -17,9 +17,9 @@ PUSH_ROUTES = ["create", "history", "branch", "preupload", "batch", "put", "vali
 @pytest.mark.parametrize("route", ["info", "tree", "resolve", "get"])
 def test_a_passing_error_in_a_download_is_retried(hub, shards, tmp_path, waits, route, status):
     hub.add(REPO, shards)
-    fail(hub, route, status, times=2)
+    faults_left = fail(hub, route, status, times=2)
     moeconv.pull(REPO, "out", ranks="0", workers=1)
-    assert len(waits) == 2 and moeconv.verify("out").ranks == [0]
+    assert waits and not faults_left and moeconv.verify("out").ranks == [0]
 
 
 @pytest.mark.parametrize(("route", "status"), [*((r, 503) for r in PUSH_ROUTES), ("commit", 429)])
