@@ -1,10 +1,10 @@
-"""Running independent units of work: on threads here, or as Ray tasks."""
+"""Independent units of work, and running them on threads."""
 
 import math
 import os
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -14,7 +14,7 @@ from moeconv.progress import Advance, stage
 
 T = TypeVar("T")
 
-_MOST_BY_DEFAULT = 16  # more threads add memory, and no disk is faster than these
+_MOST_BY_DEFAULT = 16  # more workers add memory, and no disk is faster than these
 
 
 @dataclass(frozen=True)
@@ -68,11 +68,17 @@ def run_on_threads(description: str, units: Sequence[Unit[T]], workers: int | No
             show(nbytes)
 
         pool = ThreadPoolExecutor(worker_count(workers), thread_name_prefix="moeconv")
+        futures: list[Future[T]] = []
+        patience = None
         try:
-            futures = [pool.submit(unit.run, advance) for unit in units]
+            futures += (pool.submit(unit.run, advance) for unit in units)
             for future in as_completed(futures):
                 future.result()
             return [future.result() for future in futures]
+        except KeyboardInterrupt:
+            patience = 1  # second: a unit in the middle of an upload or a sync cannot be stopped
+            raise
         finally:
             stop.set()
-            pool.shutdown(cancel_futures=True)
+            pool.shutdown(wait=False, cancel_futures=True)
+            wait([future for future in futures if not future.cancelled()], patience)

@@ -15,7 +15,7 @@ LAYERS = [
     "errors limits",
     "dtypes experts arrays progress spans jsonfile",
     "partition workers",
-    "formats layouts cluster",
+    "formats layouts cluster processes",
     "steps values",
     "kernels checkpoint",
     "cutting",

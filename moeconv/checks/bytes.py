@@ -8,6 +8,7 @@ from moeconv.arrays import contiguous
 from moeconv.checkpoint.config import CONFIG, INTERMEDIATE_KEYS, Config
 from moeconv.checkpoint.copies import Copy, stream
 from moeconv.checkpoint.model import Model
+from moeconv.checkpoint.store import Store
 from moeconv.checkpoint.widening import widen
 from moeconv.checks.report import Failure
 from moeconv.checks.subject import Group
@@ -88,13 +89,16 @@ def copied_units(output: Output, model: Model) -> list[Unit[list[Failure]]]:
     kept = [Copy(entry, entry.shape) for entry in model.small_expert_tensors]
     batches = {COMMON: widen(model, model.common, size), ORIGIN: kept}
     return [
-        Unit(partial(_check_copies, output, model, folder, copies), sum(c.nbytes for c in copies))
+        Unit(
+            partial(_check_copies, output, model.store, folder, copies),
+            sum(c.nbytes for c in copies),
+        )
         for folder, copies in batches.items()
     ]
 
 
 def _check_copies(
-    output: Output, model: Model, folder: str, copies: list[Copy], advance: Advance
+    output: Output, store: Store, folder: str, copies: list[Copy], advance: Advance
 ) -> list[Failure]:
     try:
         held = output.entries(folder)
@@ -111,7 +115,7 @@ def _check_copies(
             wrong.add(copy.entry.name)
     comparable = [copy for copy in copies if copy.entry.name not in wrong]
     offsets = {name: entry.offset for name, entry in held.items()}
-    for copy, piece in stream(model.store, comparable):
+    for copy, piece in stream(store, comparable):
         name, found = copy.entry.name, np.empty_like(piece)
         output.store.read_into(held[name].file, offsets[name], found)
         offsets[name] += len(piece)

@@ -10,10 +10,10 @@ from moeconv.checks.report import Failure, Report
 from moeconv.checks.subject import Group, cuts_for, every_expert, sample
 from moeconv.cutting import LayerCut
 from moeconv.errors import Refusal, Unavailable, system_errors
+from moeconv.processes import run_in_parallel
 from moeconv.shards.output import Output
 from moeconv.shards.workspace import claim
 from moeconv.sources import open_store
-from moeconv.workers import run_on_threads
 
 METHODS = ("checksums", "bytes", "reference", "kernel")
 
@@ -97,7 +97,7 @@ def compare_bytes(
 ) -> list[Failure]:
     """These experts; and, given the model, every tensor that was only copied."""
     units = (copied_units(output, model) if model else []) + expert_units(output, groups)
-    return [failure for found in run_on_threads("Bytes", units, workers) for failure in found]
+    return [failure for found in run_in_parallel("Bytes", units, workers) for failure in found]
 
 
 def files_needed(model: Model, groups: list[Group]) -> set[str]:

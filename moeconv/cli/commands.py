@@ -34,7 +34,9 @@ Arch = Annotated[
 Engine = Annotated[str, Option(help="vllm or sglang.")]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")]
 Ranks = Annotated[str | None, Option(help="Only these ranks, as in 0,1 or 0-3.")]
-Workers = Annotated[int | None, Option(help="Threads. By default, the cores at hand.")]
+Workers = Annotated[
+    int | None, Option(help="How many work at once. By default, the cores at hand.")
+]
 Strict = Annotated[bool, Option("--strict", help="Fail on any warning.")]
 Align = Annotated[
     int, Option(help="Raise the alignment of a rank's intermediate size.", show_default=False)

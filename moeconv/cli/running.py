@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -34,9 +35,9 @@ def run(work: Callable[[], T], show: Callable[[T], None], as_json: bool) -> None
             fail(str(error), error.exit_code, as_json, report and report.to_json())
         ) from None
     except KeyboardInterrupt:
-        raise typer.Exit(
-            fail("Interrupted. Run the same command to go on.", _INTERRUPTED, as_json)
-        ) from None
+        fail("Interrupted. Run the same command to go on.", _INTERRUPTED, as_json)
+        sys.stdout.flush()
+        os._exit(_INTERRUPTED)  # without waiting for threads: every run can be killed safely
     finally:
         log.removeHandler(handler)
     if as_json:

@@ -22,6 +22,7 @@ from moeconv.convert.targets import Request
 from moeconv.engines.serving import serve_command
 from moeconv.errors import Refusal, Unavailable, system_errors
 from moeconv.partition import Degree
+from moeconv.processes import run_in_parallel
 from moeconv.progress import warn
 from moeconv.shards.manifest import Manifest
 from moeconv.shards.output import Output
@@ -32,7 +33,7 @@ from moeconv.shards.workspace import Workspace, claim, refuse_inside_source, req
 from moeconv.shards.writer import file_size
 from moeconv.sources import open_store
 from moeconv.spans import select
-from moeconv.workers import Unit, run_on_threads, worker_count
+from moeconv.workers import Unit, worker_count
 
 if TYPE_CHECKING:
     from moeconv.hub.push import Pushed
@@ -184,7 +185,7 @@ class _Run:
             if ray:
                 run_on_ray("Converting", units, ray)
             else:
-                run_on_threads("Converting", units, self.workers)
+                run_in_parallel("Converting", units, self.workers)
             if source_stamp(model) != self.stamp:
                 raise Refusal(f"{model.store.label} changed while it was being read. Run again.")
             manifest = self._complete(site, earlier, names)

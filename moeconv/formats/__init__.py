@@ -1,5 +1,7 @@
 """What the bytes of a quantized matrix mean. One file a format."""
 
+import copyreg
+
 from moeconv.formats.format import Element, Format
 from moeconv.formats.fp8_block import FP8_BLOCK
 from moeconv.formats.fp8_tensor import FP8_TENSOR
@@ -10,3 +12,11 @@ from moeconv.formats.nvfp4 import NVFP4
 FORMATS = {format.name: format for format in (NVFP4, MXFP4, MXFP8, FP8_BLOCK, FP8_TENSOR)}
 
 __all__ = ["FORMATS", "FP8_BLOCK", "FP8_TENSOR", "MXFP4", "MXFP8", "NVFP4", "Element", "Format"]
+
+
+def _named(name: str) -> Format:
+    return FORMATS[name]
+
+
+# Workers in other processes look a format up, since its functions cannot be pickled.
+copyreg.pickle(Format, lambda format: (_named, (format.name,)))

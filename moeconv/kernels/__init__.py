@@ -1,5 +1,7 @@
 """The targets. One file holds all that a kernel demands of a format."""
 
+import copyreg
+
 from moeconv.kernels import (
     cutile_nvfp4,
     cutlass_fp8_block,
@@ -50,3 +52,11 @@ def find_target(backend: str, arch: str, engine: str, format: str) -> Target | N
         if runs_there and (target.backend, target.format.name) == (backend, format):
             return target
     return None
+
+
+def _named(name: str) -> Target:
+    return next(target for target in TARGETS if target.name == name)
+
+
+# Workers in other processes look a target up, since its functions cannot be pickled.
+copyreg.pickle(Target, lambda target: (_named, (target.name,)))
