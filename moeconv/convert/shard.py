@@ -29,7 +29,7 @@ from moeconv.shards.output import Output
 from moeconv.shards.parts import with_files
 from moeconv.shards.repairs import repair_warnings
 from moeconv.shards.site import Site
-from moeconv.shards.workspace import Workspace, claim, refuse_inside_source, require_space
+from moeconv.shards.workspace import WORK, Workspace, claim, refuse_inside_source, require_space
 from moeconv.shards.writer import file_size
 from moeconv.sources import open_store
 from moeconv.spans import select
@@ -109,11 +109,7 @@ def shard(
         preflight(push, run.surveyed.manifest)  # before hours of conversion
 
     earlier = None if overwrite else run.earlier()
-    if (
-        earlier
-        and set(chosen) <= set(earlier.present_ranks)
-        and (earlier.verification or not verify)
-    ):
+    if earlier and _nothing_to_do(folder, earlier, chosen, verify):
         warn(repair_warnings(earlier, earlier.changes), strict)
         result = Sharded(folder, earlier, 0, [*plan.model.left_out, *earlier.warnings])
     else:
@@ -126,6 +122,11 @@ def shard(
 
         result = dataclasses.replace(result, pushed=upload(folder, push, workers=workers))
     return result
+
+
+def _nothing_to_do(folder: Path, earlier: Manifest, ranks: list[int], verify: bool) -> bool:
+    checked = bool(earlier.verification) or not verify
+    return checked and set(ranks) <= set(earlier.present_ranks) and not (folder / WORK).exists()
 
 
 def _manifest_in(folder: Path) -> Manifest | None:

@@ -6,7 +6,7 @@ Everything temporary lies in one hidden folder, which goes when the run succeeds
     run.json    what the unfinished run is, and the files that it may have written
     *.receipt   one for each finished file
     next/       the new files, while an output that they replace is still whole
-    old.json    that output's manifest, while its files are being deleted
+    old.json    that output's manifest, while the two are being swapped
 """
 
 import fcntl
@@ -113,8 +113,8 @@ class Workspace:
 
         `staged` keeps them apart until `install`. `restart` discards another unfinished run.
         """
-        if not staged and not (self.folder / MANIFEST).exists():
-            self.install()  # in case the last run was killed while it replaced an output
+        if (self.work / "old.json").exists() and not (self.folder / MANIFEST).exists():
+            self.install()  # the last run was killed while it replaced an output
         earlier = self._unfinished()
         if restarted := earlier is not None and earlier.identity != identity:
             if not restart:
@@ -155,16 +155,17 @@ class Workspace:
         if (self.folder / MANIFEST).exists():
             (self.folder / MANIFEST).replace(old)
             sync_folder(self.folder)
-        if old.exists():
+        if old.exists() and old.stat().st_size:
             for name, record in parse_manifest(old.read_bytes()).files.items():
                 path = inside(self.folder, name)
                 if path.is_file() and _is_ours(path, record):
                     self._remove(name)
-            old.unlink()
+            os.truncate(old, 0)  # the old files are gone, and the new ones are moving in
         names = [str(path.relative_to(staging)) for path in staging.rglob("*") if path.is_file()]
         for name in sorted(names, key=lambda name: name == last):
             inside(self.folder, name).parent.mkdir(parents=True, exist_ok=True)
             (staging / name).replace(self.folder / name)
+        old.unlink(missing_ok=True)
 
     def finish(self, manifest: Manifest | None = None) -> None:
         """Put the names of the files on disk, and only then write the manifest."""

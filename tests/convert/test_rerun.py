@@ -75,6 +75,13 @@ def test_a_killed_overwrite_never_leaves_a_manifest_beside_other_files(source, o
     assert digests(out) == unbroken
 
 
+def test_a_run_killed_after_its_manifest_is_tidied_up_by_the_next(source, out, unbroken):
+    signalled(signal.SIGKILL, 17, source, out, "--tp=2")
+    assert {"moeconv.json", workspace.WORK} <= set(os.listdir(out))
+    assert moeconv.shard(source, out, tp=2, verify=False).bytes_written == 0
+    assert digests(out) == unbroken
+
+
 def test_ctrl_c_stops_the_run_and_keeps_its_work(source, out, unbroken):
     result = signalled(signal.SIGINT, 3, source, out, "--tp=2")
     assert (result.returncode, "Traceback" in result.stderr) == (130, False)
