@@ -1,6 +1,7 @@
 """A checkpoint's configs. They are a cross-check: the tensors decide."""
 
 import copy
+import reprlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +30,10 @@ Json = dict[str, Any]
 
 def _lowered(value: Any) -> Json:
     return {key.lower(): item for key, item in value.items()} if isinstance(value, dict) else {}
+
+
+def _word(value: Any) -> str:
+    return (value if isinstance(value, str) else reprlib.repr(value))[:100].strip().lower()
 
 
 def _read(store: Store, name: str) -> Json:
@@ -64,7 +69,7 @@ class Config:
     def model_types(self) -> list[str]:
         """The whole model's type, then its language model's."""
         types = (scope.get("model_type") for scope in (self.files[CONFIG], self.text))
-        return list(dict.fromkeys(t.strip().lower() for t in types if isinstance(t, str)))
+        return list(dict.fromkeys(_word(t) for t in types if isinstance(t, str)))
 
     def key(self, *keys: str) -> str | None:
         """The first of these keys that is set."""
@@ -79,8 +84,8 @@ class Config:
     def number(self, *keys: str) -> float | None:
         key = self.key(*keys)
         value = self.text[key] if key else None
-        if isinstance(value, list) and value and value.count(value[0]) == len(value):
-            value = value[0]  # Hunyuan repeats it for each layer
+        if isinstance(value, list) and 0 < len(value) <= limits.LAYERS:  # Hunyuan's are by layer
+            value = value[0] if value.count(value[0]) == len(value) else value
         if value is not None and not (type(value) in (int, float) and 0 <= value < 2**31):
             raise self._bad(keys, "a number, from 0 to 2**31")
         return None if value is None else float(value)
@@ -93,7 +98,7 @@ class Config:
 
     def word(self, *keys: str) -> str | None:
         key = self.key(*keys)
-        return str(self.text[key]).strip().lower() if key else None
+        return _word(self.text[key]) if key else None
 
     def quantization(self) -> list[tuple[str, Json]]:
         """Each section that describes the quantization, with the file that it is in."""
@@ -117,4 +122,6 @@ class Config:
 
     def _bad(self, keys: tuple[str, ...], wanted: str) -> Refusal:
         key = self.key(*keys) or ""
-        return Refusal(f"{CONFIG}: {key} is {str(self.text[key])[:60]!r}; it must be {wanted}.")
+        return Refusal(
+            f"{CONFIG}: {key} is {reprlib.repr(self.text[key])[:60]}; it must be {wanted}."
+        )

@@ -14,11 +14,11 @@ from moeconv.errors import Refusal
 from moeconv.experts import EVERY_ACTIVATION, Activation, Routing
 
 _CHOICES = f"--activation with one of {', '.join(EVERY_ACTIVATION)}"
-_SAMPLED_TENSORS = 64
+_SAMPLED_COMMON, _SAMPLED_CODES = 64, 16  # on the Hub, each is a request
 
 
 def activation_of(model: Model, layer: SourceLayer, override: str | None) -> Activation:
-    config, stated = model.config, model.family.activation(model.config)
+    config, stated = model.config, model.activation
     named = None if override is None else named_activation(override.strip().lower(), config)
     # Naming the activation that the model has anyway must not reset its constants.
     agree = stated and named and stated.name == named.name
@@ -64,7 +64,7 @@ def fingerprint(model: Model, scalars: dict[str, Scalars]) -> str:
     """Tells models apart cheaply, however their tensors are spread over files.
 
     It covers the configs, every tensor's name, dtype and shape, the experts' scalars, and the
-    first bytes of some other tensors. It is no checksum of the weights.
+    first bytes of some codes and other tensors. It is no checksum of the weights.
     """
     tensors = model.weights.tensors
     digest = xxhash.xxh3_128(json.dumps(model.config.files, sort_keys=True).encode())
@@ -74,7 +74,10 @@ def fingerprint(model: Model, scalars: dict[str, Scalars]) -> str:
     for layer in scalars.values():
         for values in (*layer.global_scale.values(), *layer.input_scale.values()):
             digest.update(values.tobytes())
-    common = sorted(model.common)
-    for entry in common[:: len(common) // _SAMPLED_TENSORS + 1]:
-        digest.update(read(model.store, entry.file, entry.offset, min(entry.nbytes, 4096)))
+    for entries, count in (
+        (model.common, _SAMPLED_COMMON),
+        (model.entries("codes"), _SAMPLED_CODES),
+    ):
+        for entry in sorted(entries)[:: len(entries) // count + 1]:
+            digest.update(read(model.store, entry.file, entry.offset, min(entry.nbytes, 4096)))
     return digest.hexdigest()

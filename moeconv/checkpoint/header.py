@@ -45,7 +45,7 @@ def read_header(store: Store, file: str) -> bytes:
     length = int.from_bytes(start[:8], "little")
     if size >= 8 and length <= min(size - 8, limits.JSON_BYTES):
         return read(store, file, 0, 8 + length)
-    if start[8:9] == b"{" and length <= size - 8:
+    if start[8:].lstrip()[:1] in (b"{", b"") and length <= size - 8:
         refuse_oversized(length, file)
     for magic, kind in _OTHER_FORMATS.items():
         if start.startswith(magic) and start[8:9] != b"{":

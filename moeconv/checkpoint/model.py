@@ -3,8 +3,8 @@
 import os
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
-from pathlib import Path
 
 from moeconv import limits
 from moeconv.checkpoint.config import CONFIG, Config
@@ -14,10 +14,11 @@ from moeconv.checkpoint.header import Entry
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.names import Kind, layer_number, split_prefix
 from moeconv.checkpoint.recognise import is_unquantized, recognise
-from moeconv.checkpoint.store import Folder, Store, is_inner_path, leads_elsewhere
-from moeconv.checkpoint.weights import UNREADABLE, Weights, holds_weights, read_weights
+from moeconv.checkpoint.store import Store, is_inner_path, leads_elsewhere
+from moeconv.checkpoint.weights import Weights, holds_weights, read_weights
 from moeconv.dtypes import FLOATS
 from moeconv.errors import Refusal, some
+from moeconv.experts import Activation
 from moeconv.jsonfile import paused_collector
 
 MANIFEST = "moeconv.json"
@@ -35,6 +36,11 @@ class Model:
     passed_through: dict[str, str]  # the other experts, by prefix: why they are not converted
     small_files: list[str]  # configs, tokenizer, licence
     left_out: list[str]  # warnings about files that are neither weights nor small files
+
+    @cached_property
+    def activation(self) -> Activation | None:
+        """As the family and the config give it. Asked for every layer, and a config can be long."""
+        return self.family.activation(self.config)
 
     @property
     def common(self) -> list[Entry]:
@@ -76,22 +82,6 @@ def is_hub_id(location: Location) -> bool:
     return isinstance(location, str) and bool(looks_like_one) and not os.path.lexists(location)
 
 
-def open_store(location: Location, revision: str | None = None) -> Store:
-    """A folder if there is one of that name, or else a repository on the Hub."""
-    if is_hub_id(location):
-        from moeconv.checkpoint.hub import HubStore
-
-        return HubStore(str(location), revision)
-    path = Path(location).expanduser()
-    if not path.is_dir():
-        kind = f"{UNREADABLE.get(path.suffix.lower(), '')} file".lstrip()
-        found = f"is a {kind}" if path.exists() else "does not exist"
-        raise Refusal(f"{path} {found}. Give a folder of safetensors files, or a Hub id.")
-    if revision:
-        raise Refusal(f"--revision is for a Hub id, but {path} is a folder. Leave it out.")
-    return Folder(path)
-
-
 @paused_collector()
 def read_model(store: Store) -> Model:
     if MANIFEST in store.names():
@@ -113,7 +103,7 @@ def read_model(store: Store) -> Model:
     return Model(store, config, weights, family, layers, passed_through, small_files, left_out)
 
 
-_SHARED = re.compile(r"(.*?\.(?:shared_experts?|shared_mlp))\.")
+_SHARED = re.compile(r"\.shared_(?:experts?|mlp)\.")
 # Granite's routed experts, before a quantizer gives each its own tensors.
 _UNQUANTIZED_STACKS = (".input_linear.weight", ".output_linear.weight")
 
@@ -126,8 +116,8 @@ def _sort_experts(
     for name, entry in weights.tensors.items():
         if parts := split_prefix(name):
             groups.setdefault(parts[0], {})[parts[1]] = entry
-        elif match := _SHARED.match(name):
-            passed_through[match[1]] = "shared"
+        elif match := _SHARED.search(name):
+            passed_through[name[: match.end() - 1]] = "shared"
         elif name.endswith(_UNQUANTIZED_STACKS) and len(entry.shape) == 3 and entry.dtype in FLOATS:
             passed_through[name.removesuffix(".weight")] = "unquantized"
     for what, count in (("", len(groups)), ("shared or other ", len(passed_through))):

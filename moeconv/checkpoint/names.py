@@ -39,7 +39,7 @@ _RECIPROCALS = ("weight_global_scale", "input_global_scale")  # compressed-tenso
 _NEVER_TRANSPOSED = ("blocks", "scales", "bias")
 
 _NAME = re.compile(rf"(?:(0|[1-9][0-9]{{0,8}})\.)?({'|'.join(_ROLES)})(?:[._](\w+))?")
-_LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.([0-9]{1,9})\.")
+_LAYER = re.compile(r"\.(?:layers|h|blocks)\.([0-9]{1,9})\.")
 
 
 class Spelling(NamedTuple):
@@ -84,5 +84,5 @@ def parse(rest: str) -> tuple[Spelling, int] | None:
 
 
 def layer_number(prefix: str) -> int | None:
-    match = _LAYER.search(prefix)
+    match = _LAYER.search(f".{prefix}")
     return int(match[1]) if match else None

@@ -68,7 +68,9 @@ def _group(prefix: str, tensors: dict[str, Entry], stacking: Stacking | None) ->
                 f"{entry.name} in {entry.file} is an unknown expert tensor, and leaving it out "
                 "could change the model. Remove it if it is unused, or export without it."
             )
-        groups.setdefault(parsed[0], {})[parsed[1]] = entry
+        spelling, expert = parsed
+        if (first := groups.setdefault(spelling, {}).setdefault(expert, entry)) is not entry:
+            raise Refusal(f"{first.name} and {entry.name} name the same tensor. {_AGAIN}")
     stacked = {spelling.stacked for spelling in groups}
     if len(stacked) > 1:
         raise Refusal(f"{prefix} has both stacked and per-expert tensors. {_AGAIN}")

@@ -1,0 +1,113 @@
+"""Each limit holds at its edge, and docs/checkpoints.md states it."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+import moeconv
+from moeconv import limits
+from moeconv.checkpoint.families import FAMILIES
+from moeconv.convert.synthetic import Synthetic
+from moeconv.errors import Refusal
+from moeconv.jsonfile import parse_object
+from tests.checkpoint.folders import FIRST, INDEX, SECOND
+
+PAGE = (Path(__file__).parents[2] / "docs" / "checkpoints.md").read_text()
+
+
+def test_the_docs_state_every_limit():
+    rows = re.findall(r"^\| `([A-Z_]+)` \| (2\^)?([0-9,]+)( MiB)? \|", PAGE, re.MULTILINE)
+    stated = {}
+    for name, power, digits, mebibytes in rows:
+        number = int(digits.replace(",", ""))
+        stated[name] = 2**number if power else number * 2**20 if mebibytes else number
+    assert stated == {name: value for name, value in vars(limits).items() if name.isupper()}
+
+
+def test_the_docs_name_every_model_type():
+    assert not [name for f in FAMILIES for name in f.model_types if f"`{name}`" not in PAGE]
+
+
+@pytest.mark.parametrize(
+    ("name", "used"),
+    [
+        ("TENSORS", 50),
+        ("WEIGHT_FILES", 2),
+        ("SMALL_FILES", 1),
+        ("LAYERS", 2),
+        ("EXPERTS", 2),
+        ("ALL_EXPERTS", 4),
+        ("WIDTH", 96),
+        ("MATRIX_VALUES", 96 * 64),
+        ("RANK_LAYERS", 2),
+        ("HEADER_BYTES", 2 * (4096 - 8)),
+        ("CONFIG_VALUES", 9),
+    ],
+)
+@pytest.mark.parametrize("indexed", [True, False])
+def test_a_limit_admits_its_own_value_and_no_more(source, monkeypatch, name, used, indexed):
+    if not indexed:
+        (source / INDEX).unlink()
+    monkeypatch.setattr(limits, name, used)
+    assert moeconv.plan(source.path, tp=1)
+    monkeypatch.setattr(limits, name, used - 1)
+    assert "limit" in source.refusal(tp=1)
+
+
+def test_json_values_are_counted_over_all_headers(source, monkeypatch):
+    monkeypatch.setattr(limits, "HEADER_VALUES", 300)  # each has about 200
+    assert f"With {SECOND}, the headers pass the limit" in source.refusal()
+
+
+@pytest.mark.parametrize("name", [FIRST, INDEX, "config.json"])
+def test_a_vast_file_is_refused_unread(source, name):
+    with open(source / name, "r+b") as file:
+        if name == FIRST:
+            file.write((2**35).to_bytes(8, "little"))
+        file.truncate(2**36)  # a hole
+    with pytest.raises(Refusal, match=f"{name} has .* bytes of JSON; the limit"):
+        moeconv.inspect(source.path)
+
+
+def test_a_vast_matrix_is_refused_from_its_header(tmp_path):
+    Synthetic("nvfp4", 1, 2**15, 2**15, 1).write(tmp_path, sparse=True)
+    with pytest.raises(Refusal, match="weights in a matrix; the limit"):
+        moeconv.inspect(tmp_path)
+
+
+def test_one_tensor_cannot_claim_a_billion_experts(source):
+    source.rename("experts.1.down_proj.input_scale", "experts.999999999.down_proj.input_scale")
+    assert "1,000,000,000 experts; the limit" in source.refusal()
+
+
+def test_a_large_file_beside_the_weights_is_left_out(source, monkeypatch):
+    monkeypatch.setattr(limits, "SMALL_FILE_BYTES", 1000)
+    (source / "demo.mp4").write_bytes(bytes(1001))
+    sharded = source.shard()
+    assert "demo.mp4" not in sharded.manifest.files and "demo.mp4" in sharded.warnings[0]
+
+
+def nested(depth):
+    return b'{"a":' * depth + b"1" + b"}" * depth
+
+
+def test_nesting():
+    assert parse_object(nested(limits.JSON_DEPTH), "x")
+    for depth in (limits.JSON_DEPTH + 1, 100_000):
+        with pytest.raises(Refusal, match="nested deeper"):
+            parse_object(nested(depth), "x")
+
+
+def test_values_are_counted_before_they_are_parsed():
+    with pytest.raises(Refusal, match="more JSON values"):
+        parse_object(b"," * (limits.JSON_VALUES + 1), "x")
+
+
+@pytest.mark.parametrize("escaped", [True, False])
+def test_json_that_is_not_ascii_counts_fourfold(escaped):
+    data = json.dumps({"a": "😀"}, ensure_ascii=escaped).encode()
+    assert parse_object(data, "x", most_bytes=4 * len(data)) == {"a": "😀"}
+    with pytest.raises(Refusal, match="non-ASCII"):
+        parse_object(data, "x", most_bytes=4 * len(data) - 1)
