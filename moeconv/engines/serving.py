@@ -1,33 +1,129 @@
 """What an engine needs of an output's configs, and the command that serves it."""
 
+import contextlib
 import shlex
 from collections.abc import Sequence
 
 from moeconv.checkpoint.config import Config
+from moeconv.engines import naming
+from moeconv.engines.engine import Engine, Route
+from moeconv.engines.sglang_facts import SGLANG
+from moeconv.engines.vllm_facts import VLLM
+from moeconv.errors import Refusal
+from moeconv.experts import LayerSpec
+from moeconv.partition import round_up
 from moeconv.shards.manifest import Manifest
+
+ENGINES = {engine.name: engine for engine in (VLLM, SGLANG)}
 
 
 def engine_config(manifest: Manifest, config: Config, common: Sequence[str]) -> Config:
-    """The configs with the quantization named as the engine knows it.
+    """The configs with the quantization named as the engine knows it, if it knows it at all.
 
     `config` already has the padded intermediate size. `common` names the unconverted tensors.
     """
+    with contextlib.suppress(Refusal):
+        return naming.renamed(manifest, config, common)
     return config
 
 
 def obstacle(manifest: Manifest, config: Config, common: Sequence[str]) -> str | None:
     """Why the engine cannot load these shards, if it cannot."""
-    return None
+    engine = ENGINES[manifest.engine]
+    try:
+        naming.renamed(manifest, config, common)
+    except Refusal as error:
+        return f"{engine.title} has no name for this format: {error}"
+    return _undeclared(config) or layout_obstacle(engine, manifest)
 
 
 def padded_obstacle(manifest: Manifest, config: Config, common: Sequence[str]) -> str | None:
     """Why the unmodified engine cannot load the padded checkpoint, if it cannot."""
+    reason = obstacle(manifest, config, common)
+    if reason is None and naming.is_foreign(config):
+        return (
+            f"{ENGINES[manifest.engine].title} cannot read experts in ModelOpt's "
+            f"{naming.declared_algorithm(config)}. It can load what `moeconv shard` makes of them."
+        )
+    return reason
+
+
+def layout_obstacle(engine: Engine, manifest: Manifest) -> str | None:
+    """Why this engine cannot run these layers at this degree, whatever the configs say."""
+    if manifest.moe_tp > 1 and manifest.moe_ep > 1 and not engine.mixes_tp_and_ep:
+        others = " or ".join(name for name, other in ENGINES.items() if other.mixes_tp_and_ep)
+        return (
+            f"{engine.title} either splits every expert or deals out whole ones, never both. Give "
+            f"--ep {manifest.degree.ranks}, or no --ep, or --engine {others}."
+        )
+    for spec in dict.fromkeys(manifest.layers.values()):
+        route = engine.routes.get((manifest.backend, spec.format))
+        reason = _mismatch(route, spec, manifest) if route else _alternatives(engine, spec)
+        if reason:
+            experts = f"these {spec.format} experts on {manifest.backend}"
+            return f"{engine.title} cannot run {experts}: {reason}"
+    if len({route.backend for route in routes(engine, manifest).values()}) > 1:
+        return f"{engine.title} has no one {engine.backend_flag} for all of this model's formats."
     return None
 
 
+def routes(engine: Engine, manifest: Manifest) -> dict[str, Route]:
+    """By layer, for a manifest with no obstacle."""
+    return {p: engine.routes[manifest.backend, spec.format] for p, spec in manifest.layers.items()}
+
+
 def serve_command(manifest: Manifest, location: str, revision: str | None = None) -> str:
-    return shlex.join(["vllm", "serve", location, "--load-format", "moeconv"])
+    engine = ENGINES[manifest.engine]
+    return command(engine, manifest, location, revision, engine.shard_arguments)
 
 
 def padded_serve_command(manifest: Manifest, location: str) -> str:
-    return shlex.join(["vllm", "serve", location])
+    return command(ENGINES[manifest.engine], manifest, location, None, ())
+
+
+def command(
+    engine: Engine, manifest: Manifest, location: str, revision: str | None, more: Sequence[str]
+) -> str:
+    if reason := layout_obstacle(engine, manifest):
+        raise Refusal(reason)
+    used = list(routes(engine, manifest).values())
+    words = [
+        *dict.fromkeys(word for route in used for word in route.environment.get(manifest.arch, ())),
+        *engine.serve,
+        f"./{location}" if location.startswith("-") else location,
+        *([f"--revision={revision}"] if revision else []),
+        *more,
+        *engine.degree_arguments(manifest.degree),
+        *(engine.backend_flag, used[0].backend),
+        *dict.fromkeys(word for route in used for word in route.arguments.get(manifest.arch, ())),
+    ]
+    return shlex.join(words)
+
+
+def _undeclared(config: Config) -> str | None:
+    if config.quantization():
+        return None
+    return "no config describes the quantization. Add the exporter's hf_quant_config.json."
+
+
+def _alternatives(engine: Engine, spec: LayerSpec) -> str:
+    backends = [backend for backend, format in engine.routes if format == spec.format]
+    return f"it does not use that kernel for them. Give --backend {' or '.join(backends)}."
+
+
+def _mismatch(route: Route, spec: LayerSpec, manifest: Manifest) -> str | None:
+    if objection := route.objection(spec):
+        return f"{objection}. Give another --engine."
+    if spec.biased and "gemm1_bias" not in route.places:
+        return "it would leave out their biases."
+    if (hidden := round_up(spec.hidden, route.hidden_alignment)) != spec.padded_hidden:
+        return (
+            f"it gives the kernel a hidden size of {hidden}, not {spec.padded_hidden}. Give "
+            "another --backend, or leave out --align-hidden."
+        )
+    alignment = route.gated_alignment if spec.activation.gated else route.ungated_alignment
+    if spec.rank_intermediate % alignment:
+        return f"it pads each rank's columns further. Add --align {alignment}."
+    if spec.experts % manifest.moe_ep and not route.uneven_experts:
+        return f"each rank must hold as many as the next. Give an --ep that divides {spec.experts}."
+    return None

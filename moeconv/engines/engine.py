@@ -1,0 +1,43 @@
+"""What moeconv must know about an engine: plain facts, which need no engine installed."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from moeconv.experts import LayerSpec
+from moeconv.partition import Degree
+
+# For each stored tensor, the attribute of the engine's layer that its kernel is given.
+# "a|b" means the first of the two that exists: the engines' names vary with the dialect.
+Places = Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Route:
+    """How an engine runs one format on one backend."""
+
+    backend: str  # its name for the backend
+    places: Places
+    hidden_alignment: int = 1  # what it pads the hidden size to
+    gated_alignment: int = 1  # what it pads a rank's intermediate size to
+    ungated_alignment: int = 1
+    # By architecture: what else the command needs, as arguments and as environment variables.
+    arguments: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    environment: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    requantizes: tuple[str, ...] = ()  # the architectures on which its layout step does
+    uneven_experts: bool = False  # whether ranks may hold different numbers of experts
+    # Why it cannot run this layer, for what the other fields do not say.
+    objection: Callable[[LayerSpec], str | None] = lambda spec: None
+    # Whether it has an already-processed mode, and which scalars that wants, by parameter.
+    processed: Mapping[str, str] | None = None
+
+
+@dataclass(frozen=True)
+class Engine:
+    name: str  # as `--engine` takes it
+    title: str
+    serve: tuple[str, ...]  # the command, up to the model
+    shard_arguments: tuple[str, ...]  # what shards need and an ordinary checkpoint does not
+    backend_flag: str
+    degree_arguments: Callable[[Degree], list[str]]
+    mixes_tp_and_ep: bool
+    routes: Mapping[tuple[str, str], Route]  # by backend and format

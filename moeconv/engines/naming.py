@@ -1,0 +1,77 @@
+"""ModelOpt's names for formats that the engines can run, but know by another name."""
+
+import copy
+from collections.abc import Sequence
+
+from moeconv.checkpoint.config import CONFIG, Config, Json
+from moeconv.errors import Refusal, some
+from moeconv.shards.manifest import Manifest
+
+_BLOCK_FP8 = ("FP8_PB_WO", "FP8_BLOCK_SCALES")
+_MXFP4 = ("MXFP4", "W4A8_MXFP4_FP8")
+_KV_SCALES = (".k_scale", ".v_scale")
+
+
+def declared_algorithm(config: Config) -> str:
+    named = (section.get("quant_algo") for _, section in config.quantization())
+    return next((str(name).upper() for name in named if name), "")
+
+
+def is_foreign(config: Config) -> bool:
+    """Whether the engines would fail on the experts under the name that the config gives."""
+    return declared_algorithm(config) in (*_BLOCK_FP8, *_MXFP4)
+
+
+def renamed(manifest: Manifest, config: Config, common: Sequence[str]) -> Config:
+    """The configs under a name that the engine knows. Refuses if there is none."""
+    algorithm = declared_algorithm(config)
+    linears = [
+        name.removesuffix(".weight_scale") for name in common if name.endswith(".weight_scale")
+    ]
+    formats = {spec.format for spec in manifest.layers.values()}
+    if algorithm in _BLOCK_FP8:
+        if linears and manifest.engine != "vllm":
+            raise Refusal(_only_experts(algorithm, linears) + " Or serve it with --engine vllm.")
+        return _with_section(config, _as_mixed(config, [*manifest.layers, *linears]))
+    if algorithm in _MXFP4:
+        if others := linears + [name for name in common if name.endswith(_KV_SCALES)]:
+            raise Refusal(_only_experts(algorithm, others))
+        return _with_section(config, {"quant_method": "mxfp4"})
+    if algorithm == "MIXED_PRECISION" and "mxfp4" in formats:
+        raise Refusal(
+            "the engines take no MXFP4 experts in a MIXED_PRECISION checkpoint. Export those "
+            "layers as NVFP4 or MXFP8."
+        )
+    return config
+
+
+def _only_experts(algorithm: str, others: Sequence[str]) -> str:
+    return (
+        f"it runs ModelOpt's {algorithm} only in routed experts, and this checkpoint also "
+        f"quantizes {some(others, 1)}. Export it with only the experts quantized."
+    )
+
+
+def _as_mixed(config: Config, modules: Sequence[str]) -> Json:
+    """Both engines take block-FP8 experts from ModelOpt only as layers of a mixed checkpoint."""
+    sections = [section for _, section in config.quantization()]
+    fp8_cache = any(str(s.get("kv_cache_quant_algo")).upper() == "FP8" for s in sections)
+    scheme = next((s["kv_cache_scheme"] for s in sections if s.get("kv_cache_scheme")), None)
+    return {
+        # Under plain "modelopt", SGLang takes a mix with no NVFP4 for another format.
+        "quant_method": "modelopt_mixed",
+        "quant_algo": "MIXED_PRECISION",
+        "kv_cache_scheme": {"dynamic": False, "num_bits": 8, "type": "float"}
+        if fp8_cache
+        else scheme,
+        "ignore": [],
+        "quantized_layers": {module: {"quant_algo": "FP8_PB_WO"} for module in modules},
+    }
+
+
+def _with_section(config: Config, section: Json) -> Config:
+    """Both engines prefer config.json's section to hf_quant_config.json."""
+    changed = Config(copy.deepcopy(config.files))
+    changed.text.pop("quantization_config", None)
+    changed.files[CONFIG]["quantization_config"] = section
+    return changed

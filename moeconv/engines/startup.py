@@ -1,0 +1,160 @@
+"""What both loaders do: find the shards, and refuse an engine that was started for others."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from moeconv.checkpoint.model import MANIFEST, is_hub_id
+from moeconv.checkpoint.names import layer_number
+from moeconv.engines import serving
+from moeconv.engines.discovery import find_manifest
+from moeconv.engines.engine import Engine
+from moeconv.engines.handoff import Handoff
+from moeconv.engines.layers import EngineLayer
+from moeconv.errors import CheckFailed, Refusal, some
+from moeconv.hub import fetch_ranks
+from moeconv.kernels import ARCHS
+from moeconv.shards.load import load_rank
+from moeconv.shards.manifest import COMMON, Manifest
+from moeconv.shards.output import Output
+
+
+def unsupported(feature: str, remedy: str) -> Refusal:
+    return Refusal(
+        f"moeconv's shards cannot be served with {feature}. {remedy}, or serve the output of "
+        "`moeconv pad`, which is an ordinary checkpoint."
+    )
+
+
+@dataclass(frozen=True)
+class Startup:
+    engine: Engine
+    location: str  # a folder or a Hub id, as the engine was given it
+    revision: str | None
+    output: Output
+
+    @classmethod
+    def open(cls, engine: Engine, location: str, revision: str | None) -> "Startup":
+        found = find_manifest(location, revision)
+        if found is None and is_hub_id(location):
+            found = fetch_ranks(location, [], revision) / MANIFEST  # for its account of why not
+        startup = cls(engine, location, revision, Output.open(found.parent if found else location))
+        manifest = startup.manifest
+        recorded = manifest.unservable if manifest.engine == engine.name else None
+        if reason := recorded or serving.layout_obstacle(engine, manifest):
+            raise Refusal(f"{location} cannot be served. {reason}")
+        return startup
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.output.manifest
+
+    def common_folder(self) -> Path:
+        """After `handoffs`. The engines load whatever lies there, and miss nothing that is not."""
+        folder = self.output.path / COMMON
+        listed = [name for name in self.manifest.files if name.startswith(f"{COMMON}/")]
+        problems = [damage for name in listed if (damage := self.output.damage(name, hashed=False))]
+        present = (f"{COMMON}/{path.name}" for path in folder.glob("*.safetensors"))
+        problems += [f"{name} is not in the manifest." for name in present if name not in listed]
+        if problems:
+            raise CheckFailed(f"{self.location}: {problems[0]} Get the output again.")
+        return folder
+
+    def handoffs(self, layers: Sequence[EngineLayer], whole_model: bool) -> list[Handoff]:
+        """One for each converted layer. A pipeline stage does not hold the whole model."""
+        matched = self._match(layers, whole_model)
+        for prefix, layer in matched.items():
+            self._compare(prefix, layer)
+        ranks = list({layer.rank for layer in matched.values()})  # one, or none
+        if fetched := is_hub_id(self.location):
+            fetch_ranks(self.location, ranks, revision=self.output.path.name)
+        if not matched:
+            return []
+        shards = load_rank(self.output.path, ranks[0], check=not fetched)  # fetching checks them
+        remedy = (
+            f"These shards are for {self.manifest.backend} on {self.manifest.arch}. Serve them "
+            f"with `{self._command()}`. If that is how it was started, this release of "
+            f"{self.engine.title} wants another layout: serve the output of `moeconv pad`."
+        )
+        routes = serving.routes(self.engine, self.manifest)
+        return [Handoff(layer, routes[p], shards, p, remedy) for p, layer in matched.items()]
+
+    def _match(self, layers: Sequence[EngineLayer], whole_model: bool) -> dict[str, EngineLayer]:
+        converted = {layer_number(prefix): prefix for prefix in self.manifest.layers}
+        in_common = {
+            layer_number(prefix)
+            for prefix, reason in self.manifest.passed_through.items()
+            if reason == "unquantized"
+        }
+        matched: dict[str, EngineLayer] = {}
+        for layer in layers:
+            prefix = converted.get(layer.number)
+            if prefix and prefix not in matched:
+                matched[prefix] = layer
+            elif prefix or layer.number not in in_common:
+                raise Refusal(
+                    f"{self.engine.title} built {layer.name}, for which {self.location} has no "
+                    "experts. Leave out any override of the model's config."
+                )
+        missing = [prefix for prefix in self.manifest.layers if prefix not in matched]
+        if missing and whole_model:
+            raise Refusal(
+                f"{self.engine.title} built no fused experts for {some(missing, 2)}. Serve with "
+                f"`{self._command()}`, or serve the output of `moeconv pad`."
+            )
+        return matched
+
+    def _compare(self, prefix: str, layer: EngineLayer) -> None:
+        manifest = self.manifest
+        spec, target, degree = manifest.layers[prefix], manifest.target(prefix), manifest.degree
+        serve = f"Serve with `{self._command()}`"
+
+        def reshard(flags: str = degree.flags) -> str:
+            options = f"--backend {manifest.backend} --engine {self.engine.name}"
+            return f"`moeconv shard {flags} {options}`"
+
+        def require(what: str, ours: object, theirs: object, remedy: str) -> None:
+            if ours != theirs:
+                ours, theirs = (some(v) if isinstance(v, list) else v for v in (ours, theirs))
+                raise Refusal(
+                    f"{layer.name}: {what} is {ours} in {self.location}, but {theirs} here. "
+                    f"{remedy}."
+                )
+
+        ranks = f"--tp {layer.moe_tp * layer.moe_ep}" + f" --ep {layer.moe_ep}" * (layer.moe_ep > 1)
+        require(
+            "the experts' degree",
+            f"TP {degree.moe_tp} x EP {degree.ep}",
+            f"TP {layer.moe_tp} x EP {layer.moe_ep}",
+            f"{serve}, or make other shards with {reshard(ranks)}",
+        )
+        backend = self.engine.routes[manifest.backend, spec.format].backend
+        require("the backend", backend, layer.backend, serve)
+        if self.engine.name not in target.engines:
+            require("the engine", manifest.engine, self.engine.name, f"Run {reshard()}")
+        if (arch := f"sm{torch.cuda.get_device_capability()[0]}0") in set(ARCHS) - {*target.archs}:
+            require(
+                "the GPU", manifest.arch, arch, f"Run {reshard(f'{degree.flags} --arch {arch}')}"
+            )
+        require(
+            "the layout version", spec.layout_version, target.layout_version, f"Run {reshard()}"
+        )
+        config = "Restore the output's config.json, and leave out any override of it"
+        require("the number of experts", spec.experts, layer.total_experts, config)
+        require(
+            "a rank's intermediate size", spec.rank_intermediate, layer.rank_intermediate, config
+        )
+        require(
+            f"the placement of rank {layer.rank}'s experts",
+            list(degree.experts(layer.rank, spec)),
+            layer.experts,
+            f"{serve}, and no option that places experts",
+        )
+
+    def _command(self) -> str:
+        engine = self.engine
+        return serving.command(
+            engine, self.manifest, self.location, self.revision, engine.shard_arguments
+        )

@@ -1,0 +1,74 @@
+"""Tests that both engines must pass. Each engine's folder has a subclass that names its harness."""
+
+import shutil
+
+import torch
+
+import moeconv
+from moeconv.engines.serving import padded_serve_command, serve_command
+from tests.engines.harness import kernels
+from tests.engines.harness.models import Recipe
+
+NVFP4 = Recipe("nvfp4")
+
+
+class LoaderTests:
+    engine: str
+    rank: object  # the engine's module of the harness
+    two_stages: str
+    with_draft: str
+
+    def test_a_rank_needs_only_common_and_its_own_folder(self, model, sharded, tmp_path):
+        out, calls = sharded(NVFP4, engine=self.engine, tp=2), []
+        for rank in range(2):
+            others = shutil.ignore_patterns("origin", f"rank-{1 - rank}")
+            folder = shutil.copytree(out.path, tmp_path / str(rank), ignore=others)
+            calls.append(self.rank.kernel_calls(serve_command(out.manifest, str(folder)), rank))
+        assert kernels.error(model(NVFP4), calls) < 1e-5
+
+    def test_the_rest_of_the_model_is_as_a_stock_load_has_it(self, model, sharded):
+        recipe = Recipe("nvfp4", "deepseek_v3", intermediate=256, quantized=())
+        out = sharded(recipe, engine=self.engine, tp=2)
+
+        def rest(command):
+            with self.rank.started(command, rank=1) as loaded:
+                return {n: p.float() for n, p in loaded.named_parameters() if ".experts." not in n}
+
+        ours = rest(out.serve_command)
+        assert len(ours) > 30
+        stock = rest(padded_serve_command(out.manifest, str(model(recipe).folder)))
+        torch.testing.assert_close(ours, stock, rtol=0, atol=0)
+
+    def test_pipeline_stages_share_a_ranks_folder(self, model, sharded):
+        command = f"{sharded(NVFP4, engine=self.engine, tp=2).serve_command} {self.two_stages}"
+        stages = [self.rank.kernel_calls(command, rank) for rank in range(4)]
+        assert [len(calls) for calls in stages] == [1, 1, 1, 1]
+        assert kernels.error(model(NVFP4), [stages[0] + stages[2], stages[1] + stages[3]]) < 1e-5
+
+    def test_a_draft_layer_loads_from_common(self, model, sharded):
+        recipe = Recipe("fp8_block", "deepseek_v3", intermediate=384, draft=True)
+        out = sharded(recipe, engine=self.engine, tp=2)
+        assert len(out.manifest.layers) == 1
+        command = f"{out.serve_command} {self.with_draft}"
+        calls = [
+            self.rank.kernel_calls(command, rank)
+            + self.rank.kernel_calls(command, rank, draft=True)
+            for rank in range(2)
+        ]
+        assert kernels.error(model(recipe), calls) < 1e-5
+
+    def test_from_the_hub_a_rank_downloads_no_other_ranks_files(self, model, sharded, hub):
+        out = sharded(NVFP4, engine=self.engine, tp=2)
+        command = moeconv.push(out.path, f"owner/for-{self.engine}", revision="tp2").serve_command
+        assert "--revision" in command
+
+        first = self.rank.kernel_calls(command, rank=1)
+        weights = (hub.home / "hub").glob("*/snapshots/*/**/*.safetensors")
+        assert {path.parent.name for path in weights} == {"common", "rank-1"}
+        assert kernels.error(model(NVFP4), [first, self.rank.kernel_calls(command, rank=0)]) < 1e-5
+
+    def test_another_model_from_the_hub_loads_as_ever(self, model, sharded, hub):
+        hub.add("owner/ordinary", model(NVFP4).folder)
+        manifest = sharded(NVFP4, engine=self.engine, tp=1).manifest
+        calls = self.rank.kernel_calls(padded_serve_command(manifest, "owner/ordinary"), rank=0)
+        assert kernels.error(model(NVFP4), [calls]) < 1e-5

@@ -1,0 +1,338 @@
+"""Small whole models with random quantized experts, in shapes that the engines accept."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import save_file
+
+E4M3 = torch.float8_e4m3fn
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+
+def decode_fp4(packed):
+    return torch.stack([E2M1[(packed & 15).long()], E2M1[(packed >> 4).long()]], -1).flatten(-2)
+
+
+def spread(scales, rows, columns):
+    """Block scales, repeated until there is one for each element of a [rows, columns] matrix."""
+    scales = scales.repeat_interleave(rows // scales.shape[-2], -2)
+    return scales.repeat_interleave(columns // scales.shape[-1], -1)
+
+
+def random_bytes(*shape, low=0, high=256):
+    return torch.randint(low, high, shape, dtype=torch.uint8)
+
+
+def fp8_codes(rows, columns):
+    """No code is near zero: the engines pass per-tensor FP8 through float16, which moves those."""
+    signs = random_bytes(rows, columns, high=2) << 7
+    return (random_bytes(rows, columns, low=0x48, high=0x7F) | signs).view(E4M3)
+
+
+def input_scale():
+    return 0.01 + 0.01 * torch.rand(())
+
+
+# Each dialect makes one matrix of a given overall size: its tensors by suffix, and its values.
+def nvfp4(rows, columns, size):
+    codes = random_bytes(rows, columns // 2)
+    scales = random_bytes(rows, columns // 16, low=0x60, high=0x7F).view(E4M3)
+    tensors = {
+        "weight": codes,
+        "weight_scale": scales,
+        "weight_scale_2": size / 500,
+        "input_scale": input_scale(),
+    }
+    values = decode_fp4(codes) * spread(scales.float(), rows, columns)
+    return tensors, values * tensors["weight_scale_2"]
+
+
+def nvfp4_compressed(rows, columns, size):
+    tensors, values = nvfp4(rows, columns, size)
+    return {
+        "weight_packed": tensors["weight"],
+        "weight_scale": tensors["weight_scale"],
+        "weight_global_scale": 1 / tensors["weight_scale_2"].reshape(1),
+        "input_global_scale": torch.tensor([64.0]),
+    }, values
+
+
+def fp8_tensor(rows, columns, size):
+    codes, scale = fp8_codes(rows, columns), size / 150
+    tensors = {"weight": codes, "weight_scale": scale, "input_scale": torch.tensor(0.013)}
+    return tensors, codes.float() * scale
+
+
+def fp8_tensor_small_codes(rows, columns, size):
+    tensors, _ = fp8_tensor(rows, columns, size / 20)
+    tensors["weight"].view(torch.uint8)[:, ::2] &= 0x87
+    return tensors, tensors["weight"].float() * tensors["weight_scale"]
+
+
+def fp8_block(rows, columns, size):
+    codes = fp8_codes(rows, columns)
+    scales = size / 150 * (0.5 + torch.rand(rows // 128, columns // 128))
+    values = codes.float() * spread(scales, rows, columns)
+    return {"weight": codes, "weight_scale_inv": scales}, values
+
+
+def fp8_block_ue8m0(rows, columns, size):
+    codes = fp8_codes(rows, columns)
+    codes.view(torch.uint8)[:128, :128] &= 0xEF  # a block that does not use its whole range
+    scales = 2.0 ** -torch.randint(10, 13, (rows // 128, columns // 128))
+    values = codes.float() * spread(scales, rows, columns)
+    return {"weight": codes, "weight_scale_inv": scales}, values
+
+
+def fp8_block_modelopt(rows, columns, size):
+    tensors, values = fp8_block(rows, columns, size)
+    scales = tensors["weight_scale_inv"][:, None, :, None]
+    return {"weight": tensors["weight"], "weight_scale": scales}, values
+
+
+def mxfp4(rows, columns, size):
+    codes = random_bytes(rows, columns // 2)
+    scales = random_bytes(rows, columns // 32, low=120, high=125)
+    values = decode_fp4(codes) * spread(2 ** (scales - 127.0), rows, columns)
+    return {"weight": codes, "weight_scale": scales}, values
+
+
+def mxfp8(rows, columns, size):
+    codes = fp8_codes(rows, columns)
+    scales = random_bytes(rows, columns // 32, low=114, high=118)
+    values = codes.float() * spread(2 ** (scales - 127.0), rows, columns)
+    return {"weight": codes, "weight_scale": scales}, values
+
+
+def modelopt(algorithm, **more):
+    return lambda kept: {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": kept} | more
+
+
+def native_fp8(kept):
+    return {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+        "modules_to_not_convert": kept,
+    }
+
+
+def compressed_tensors(kept):
+    fp4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
+    group = {"targets": ["Linear"], "weights": fp4, "input_activations": fp4 | {"dynamic": "local"}}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "nvfp4-pack-quantized",
+        "config_groups": {"group_0": group},
+        "ignore": kept,
+    }
+
+
+# A dialect's matrix maker, and its quantization_config given the modules kept in BF16.
+DIALECTS = {
+    "nvfp4": (nvfp4, modelopt("NVFP4", group_size=16)),
+    "nvfp4_compressed": (nvfp4_compressed, compressed_tensors),
+    "fp8_tensor": (fp8_tensor, modelopt("FP8")),
+    "fp8_tensor_small_codes": (fp8_tensor_small_codes, modelopt("FP8")),
+    "fp8_block": (fp8_block, native_fp8),
+    "fp8_block_ue8m0": (fp8_block_ue8m0, native_fp8),
+    "fp8_block_modelopt": (fp8_block_modelopt, modelopt("FP8_PB_WO")),
+    "mxfp4": (mxfp4, lambda kept: {"quant_method": "mxfp4", "modules_to_not_convert": kept}),
+    "mxfp4_modelopt": (mxfp4, modelopt("MXFP4", group_size=32)),
+    "mxfp8": (mxfp8, modelopt("MXFP8", group_size=32)),
+}
+
+
+def family_config(family, hidden, intermediate, experts):
+    shared = {
+        "vocab_size": 256,
+        "hidden_size": hidden,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 128,
+        "intermediate_size": 1024,
+        "tie_word_embeddings": False,
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+    }
+    narrow = {"moe_intermediate_size": intermediate, "num_experts_per_tok": 2}
+    settings = {
+        "qwen3_moe": narrow | {"num_experts": experts, "head_dim": 64, "norm_topk_prob": True},
+        "deepseek_v3": narrow
+        | {
+            "num_hidden_layers": 3,
+            "first_k_dense_replace": 1,
+            "n_routed_experts": experts,
+            "n_group": 2,
+            "topk_group": 1,
+            "q_lora_rank": 128,
+            "topk_method": "noaux_tc",
+            "scoring_func": "sigmoid",
+            "moe_layer_freq": 1,
+        },
+        "gemma4_text": {
+            "enable_moe_block": True,
+            "moe_intermediate_size": intermediate,
+            "num_experts": experts,
+            "top_k_experts": 2,
+            "head_dim": 64,
+            "hidden_size_per_layer_input": 0,
+        },
+        "nemotron_h": narrow
+        | {
+            "layers_block_type": ["full_attention", "moe", "moe"],
+            "num_hidden_layers": 3,
+            "n_routed_experts": experts,
+            "moe_shared_expert_intermediate_size": 256,
+            "head_dim": 64,
+        },
+        "gpt_oss": {
+            "intermediate_size": intermediate,
+            "num_local_experts": experts,
+            "num_experts_per_tok": 2,
+            "head_dim": 64,
+        },
+    }
+    return transformers.AutoConfig.for_model(family, **shared | settings[family])
+
+
+def clamped_swiglu(gate, up):
+    gate = gate.clamp(max=7)
+    return (up.clamp(-7, 7) + 1) * gate * torch.sigmoid(1.702 * gate)
+
+
+ACTIVATIONS = {
+    "qwen3_moe": lambda gate, up: torch.nn.functional.silu(gate) * up,
+    "deepseek_v3": lambda gate, up: torch.nn.functional.silu(gate) * up,
+    "gemma4_text": lambda gate, up: torch.nn.functional.gelu(gate, approximate="tanh") * up,
+    "nemotron_h": lambda gate, up: up.relu() ** 2,
+    "gpt_oss": clamped_swiglu,
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    dialect: str
+    family: str = "qwen3_moe"
+    intermediate: int = 704
+    hidden: int = 256
+    experts: int = 8
+    up_to_gate: float = 1.0  # the ratio of their global scales
+    draft: bool = False  # whether DeepSeek's last layer is one for multi-token prediction
+    quantized: tuple[str, ...] = ("shared_experts",)  # which other linears, by part of their name
+
+
+def name(value):
+    """A test's id for a Recipe or for options."""
+    if isinstance(value, Recipe):
+        return f"{value.family}-{value.dialect}"
+    return "-".join(f"{k}={v}" for k, v in value.items()) if isinstance(value, dict) else None
+
+
+@dataclass(frozen=True)
+class Model:
+    folder: Path
+    tokens: torch.Tensor  # [T, H]
+    answers: list[torch.Tensor]  # for each MoE layer, every expert's output: [E, T, H]
+
+
+def write_model(folder, recipe):
+    torch.manual_seed(0)
+    config = family_config(recipe.family, recipe.hidden, recipe.intermediate, recipe.experts)
+    with torch.device("meta"):
+        skeleton = transformers.AutoModelForCausalLM.from_config(config)
+    make_matrix, describe = DIALECTS[recipe.dialect]
+    tokens = torch.randn(8, recipe.hidden).bfloat16().float()
+    tensors, answers, kept = {}, [], []
+    for name, placeholder in skeleton.state_dict().items():
+        module = name.removesuffix(".weight")
+        if name.endswith(".experts.down_proj"):
+            answers.append(add_experts(tensors, name.removesuffix(".down_proj"), recipe, tokens))
+        elif ".experts." in name:
+            continue
+        elif placeholder.ndim == 2 and any(part in name for part in recipe.quantized):
+            parts, _ = make_matrix(*placeholder.shape, torch.tensor(0.06))
+            tensors |= {f"{module}.{suffix}": part for suffix, part in parts.items()}
+        else:
+            tensors[name] = (0.02 * torch.randn(placeholder.shape)).bfloat16()
+            kept += [module] * (placeholder.ndim == 2)
+
+    if recipe.draft:
+        kept += make_last_layer_a_draft(config, tensors, kept)
+    folder.mkdir(parents=True)
+    config.architectures, config.dtype = [type(skeleton).__name__], "bfloat16"
+    written = json.loads(config.to_json_string()) | {"quantization_config": describe(kept)}
+    (folder / "config.json").write_text(json.dumps(written))
+    if recipe.family == "nemotron_h":
+        tensors = {re.sub(r"^model\.", "backbone.", name): t for name, t in tensors.items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return Model(folder, tokens, answers)
+
+
+def make_last_layer_a_draft(config, tensors, kept):
+    """Returns more names of BF16 linears: the new one, and SGLang's for that layer's."""
+    config.num_hidden_layers -= 1
+    config.num_nextn_predict_layers = 1
+    layer, hidden = f"model.layers.{config.num_hidden_layers}", config.hidden_size
+    shapes = dict.fromkeys(("enorm", "hnorm", "shared_head.norm"), (hidden,))
+    shapes["eh_proj"] = hidden, 2 * hidden
+    tensors |= {f"{layer}.{n}.weight": torch.ones(shape).bfloat16() for n, shape in shapes.items()}
+    return [f"{layer}.eh_proj", *(n.replace(layer, "model.decoder") for n in kept if layer in n)]
+
+
+def add_experts(tensors, prefix, recipe, tokens):
+    """Adds one layer's experts to `tensors`, and returns their outputs."""
+    make_matrix, _ = DIALECTS[recipe.dialect]
+    stacked = recipe.family == "gpt_oss"
+    experts, outputs = [], []
+    for _ in range(recipe.experts):
+        size = 0.04 + 0.04 * torch.rand(())
+        gate, gate_values = make_matrix(recipe.intermediate, recipe.hidden, size)
+        up, up_values = make_matrix(recipe.intermediate, recipe.hidden, size * recipe.up_to_gate)
+        down, down_values = make_matrix(recipe.hidden, recipe.intermediate, size / 3)
+        if "input_scale" in gate:
+            up["input_scale"] = gate["input_scale"].clone()
+        if stacked:
+            for matrix in gate, up, down:
+                matrix["bias"] = torch.randn(len(matrix["weight"])).bfloat16()
+        inner = ACTIVATIONS[recipe.family](
+            tokens @ gate_values.T + gate.get("bias", 0), tokens @ up_values.T + up.get("bias", 0)
+        )
+        outputs.append(inner @ down_values.T + down.get("bias", 0))
+        gated = {} if recipe.family == "nemotron_h" else {"gate_proj": gate}
+        experts.append(gated | {"up_proj": up, "down_proj": down})
+    named = name_stacked(experts) if stacked else name_separate(experts)
+    tensors |= {f"{prefix}.{name}": tensor for name, tensor in named.items()}
+    return torch.stack(outputs)
+
+
+def name_separate(experts):
+    return {
+        f"{index}.{projection}.{suffix}": tensor
+        for index, expert in enumerate(experts)
+        for projection, matrix in expert.items()
+        for suffix, tensor in matrix.items()
+    }
+
+
+def name_stacked(experts):
+    """gpt-oss: all experts in one tensor, gate in its even rows and up in its odd ones."""
+    named = {}
+    for suffix, new_suffix in {
+        "weight": "blocks",
+        "weight_scale": "scales",
+        "bias": "bias",
+    }.items():
+        gate, up, down = (
+            torch.stack([expert[projection][suffix] for expert in experts])
+            for projection in ("gate_proj", "up_proj", "down_proj")
+        )
+        for name, tensor in ("gate_up", torch.stack([gate, up], 2).flatten(1, 2)), ("down", down):
+            blocked = tensor.unflatten(-1, (-1, 16)) if suffix == "weight" else tensor
+            named[f"{name}_proj_{new_suffix}"] = blocked
+    return named

@@ -1,0 +1,154 @@
+"""One rank of `sglang serve`, as far as a CPU goes: from the command to the kernel's arguments."""
+
+import contextlib
+import shlex
+import sys
+
+import torch
+
+from tests.engines.harness import device, kernels
+
+
+def install():
+    device.install("sgl_kernel")
+    kernels.install()
+    import torch._dynamo  # must not find a GPU
+
+    torch.cuda.is_available = lambda: True
+    torch.cuda.device_count = lambda: 64
+    torch.cuda.mem_get_info = lambda *_: (device.card.total_memory,) * 2
+    torch.cuda.set_device = lambda _: None
+    torch.version.cuda = "13.0"
+    register_for_cpu()
+
+    import sglang.srt.utils.device
+
+    sglang.srt.utils.device.get_nvgpu_memory_capacity = lambda: device.card.total_memory >> 20
+
+    from sglang.srt.distributed import parallel_state
+    from sglang.srt.plugins import load_plugins
+
+    parallel_state.GroupCoordinator = device.Group
+    install_quantizers()
+    load_plugins()
+
+
+def register_for_cpu():
+    """SGLang wraps its Python calls to FlashInfer in ops that take only CUDA tensors."""
+    register = torch.library.Library.impl
+
+    def impl(library, name, function, dispatch_key="", **options):
+        for_cuda = library.ns == "sglang" and dispatch_key == "CUDA"
+        register(library, name, function, "CPU" if for_cuda else dispatch_key, **options)
+
+    torch.library.Library.impl = impl
+
+
+def install_quantizers():
+    """Those that quantize tokens note their scale, for `kernels.outputs`."""
+    from sglang.kernels.ops.quantization import fp8_kernel
+
+    def by_tensor(values, scale):
+        kernels.quantizer.gain = 1 / float(scale)
+        return device.quantize_fp8(values, scale), scale
+
+    def by_group(values, size, **_):
+        return values.to(torch.float8_e4m3fn), torch.ones(values.shape[1] // size, len(values)).T
+
+    def to_fp4(values, gain, *_, **__):
+        kernels.quantizer.gain = float(gain.flatten()[0])
+        return values[:, ::2].to(torch.uint8), values[:, ::16].to(torch.uint8)
+
+    fp8_kernel.scaled_fp8_quant = by_tensor
+    fp8_kernel.per_token_group_quant_fp8 = by_group
+
+    from sglang.srt.layers.quantization import fp8_utils
+
+    sys.modules["sglang.srt.layers.moe.moe_runner.flashinfer_trtllm"].fp4_quantize = to_fp4
+    fp8_utils.flashinfer_mxfp8_quantize = device.quantize_mxfp8
+
+
+@contextlib.contextmanager
+def started(command, rank, draft=False):
+    """The model that this rank holds once `command` has loaded it, by ModelRunner's steps."""
+    from sglang.srt import runtime_context
+    from sglang.srt.configs import model_execution
+    from sglang.srt.configs.device_config import DeviceConfig
+    from sglang.srt.configs.load_config import LoadConfig
+    from sglang.srt.configs.model_config import ModelConfig
+    from sglang.srt.distributed import parallel_state
+    from sglang.srt.layers.dp_attention import initialize_dp_attention
+    from sglang.srt.layers.moe import initialize_moe_config
+    from sglang.srt.model_loader import get_model
+    from sglang.srt.model_loader.loader import resolve_model_shared_experts
+    from sglang.srt.server_args import prepare_server_args
+
+    program, verb, *words = shlex.split(command)
+    assert (program, verb) == ("sglang", "serve")
+    runtime_context.reset_context()
+    arguments = prepare_server_args([*words, "--skip-tokenizer-init", "--log-level", "warning"])
+    place = runtime_context.SpawnRanks(world_rank=rank, gpu_id=0)
+    runtime_context.publish(arguments, role="scheduler", ranks=place)
+    parallel = runtime_context.get_parallel()
+    with device.playing(rank, parallel.tp_size * parallel.pp_size):
+        try:
+            parallel_state.init_distributed_environment(local_rank=0, backend="fake")
+            parallel_state.initialize_model_parallel()
+            initialize_dp_attention(server_args=arguments)
+            initialize_moe_config()
+            model_config = ModelConfig.from_server_args(arguments, is_draft_model=draft)
+            load_config = LoadConfig(runtime_context.get_model().load_format)
+            backends = model_execution.build_moe_backends(model_execution.ModelRole.TARGET)
+            with runtime_context.get_model().override(moe_backends=backends):
+                shared_experts = resolve_model_shared_experts(model_config, load_config)
+            execution = model_execution.ModelExecutionConfig(
+                moe_backends=backends,
+                shared_experts=shared_experts,
+                quantization=model_config.quantization,
+            )
+            with runtime_context.get_model().override(
+                **model_execution.entry_leaf_values(execution)
+            ):
+                yield get_model(
+                    model_config=model_config,
+                    load_config=load_config,
+                    device_config=DeviceConfig("cpu"),
+                )
+        finally:
+            parallel_state.destroy_model_parallel()
+            parallel_state._WORLD = None
+
+
+def expert_layers(model):
+    from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+
+    return [module for module in model.modules() if isinstance(module, FusedMoE)]
+
+
+def kernel_call(layer, tokens=4):
+    from sglang.srt.layers.moe.topk import BypassedTopKOutput, StandardTopKOutput, TopKConfig
+
+    if layer.runner_backend.is_deep_gemm():
+        held = layer.quant_method.get_deep_gemm_quant_info(layer)
+        first = layer.moe_ep_rank * layer.num_local_experts
+        return kernels.held(
+            first,
+            held.block_shape[1],
+            held.w13_weight,
+            held.w13_scale,
+            held.w2_weight,
+            held.w2_scale,
+        )
+    x = torch.ones(tokens, layer.hidden_size_unpadded).bfloat16()
+    logits = torch.zeros(tokens, layer.num_experts)
+    if layer.runner_backend.is_flashinfer_cutlass():
+        chosen = torch.arange(layer.top_k, dtype=torch.int32).repeat(tokens, 1)
+        routes = StandardTopKOutput(torch.ones(chosen.shape), chosen, logits)
+    else:
+        routes = BypassedTopKOutput(x, logits, TopKConfig(layer.top_k))
+    return kernels.catch(lambda: layer.forward_impl(x, routes))
+
+
+def kernel_calls(command, rank, draft=False):
+    with started(command, rank, draft) as model:
+        return [kernel_call(layer) for layer in expert_layers(model)]

@@ -1,0 +1,152 @@
+"""One rank of `vllm serve`, as far as a CPU goes: from the command to the kernel's arguments."""
+
+import contextlib
+import functools
+import gc
+import os
+import shlex
+import sys
+from unittest import mock
+
+import torch
+
+from tests.engines.harness import device, kernels
+
+
+def install():
+    os.environ["VLLM_LOGGING_LEVEL"] = "WARNING"
+    device.install("vllm._C_stable_libtorch", "vllm.vllm_flash_attn._vllm_fa2_C")
+    kernels.install()
+    sys.modules["flashinfer"].mxfp8_quantize = device.quantize_mxfp8
+    torch.ops._C = CudaOps()
+
+    import vllm.platforms
+    from vllm.platforms.cuda import NonNvmlCudaPlatform
+    from vllm.platforms.interface import DeviceCapability
+
+    class CudaInHostMemory(NonNvmlCudaPlatform):
+        device_type = "cpu"
+        device_count = staticmethod(lambda: 64)
+        get_device_capability = staticmethod(
+            lambda device_id=0: DeviceCapability(device.card.major, 0)
+        )
+        import_kernels = staticmethod(lambda: None)
+        is_integrated_gpu = staticmethod(lambda *_: False)
+        is_pin_memory_available = staticmethod(lambda: False)
+
+    vllm.platforms.current_platform = CudaInHostMemory()
+
+    from vllm.utils import deep_gemm
+
+    deep_gemm.is_deep_gemm_supported = lambda: True  # it would look for nvcc
+
+    from vllm.distributed import parallel_state
+    from vllm.model_executor.models import registry
+
+    parallel_state.GroupCoordinator = device.Group
+    parallel_state._node_count = lambda group: 1
+    registry._run_in_subprocess = lambda inspect: inspect()  # a child would lack these stand-ins
+
+
+class CudaOps:
+    """vLLM's compiled ops. Those that quantize tokens note their scale, for `kernels.outputs`."""
+
+    def __init__(self):
+        self.static_scaled_fp8_quant = mock.Mock(side_effect=self.quantize_fp8)
+        self.scaled_fp4_quant = mock.Mock(out=self.quantize_fp4)
+        self.per_token_group_fp8_quant = mock.Mock()
+
+    def __getattr__(self, name):
+        if "support" in name:
+            return lambda *_: True
+        return mock.Mock(side_effect=NotImplementedError(f"{name} needs a GPU"))
+
+    @staticmethod
+    def quantize_fp8(output, values, scale, group_shape=None):
+        kernels.quantizer.gain = 1 / float(scale)
+        output.copy_(device.quantize_fp8(values, scale))
+
+    @staticmethod
+    def quantize_fp4(values, gain, *_, **__):
+        kernels.quantizer.gain = float(gain.flatten()[0])
+
+
+@functools.cache
+def parser():
+    from vllm.entrypoints.common.cli_args import make_arg_parser
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    return make_arg_parser(FlexibleArgumentParser())
+
+
+@contextlib.contextmanager
+def started(command, rank, draft=False):
+    """The model that this rank holds once `command` has loaded it."""
+    from vllm.config import set_current_vllm_config
+    from vllm.distributed import parallel_state
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.model_executor.model_loader import get_model
+    from vllm.transformers_utils import repo_utils
+    from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
+
+    words = shlex.split(command)
+    program = words.index("vllm")
+    assert words[program + 1] == "serve"
+    settings = dict(word.split("=") for word in words[:program])
+    arguments = parser().parse_args(
+        [*words[program + 2 :], "--skip-tokenizer-init", "--enforce-eager", "--no-use-tqdm-on-load"]
+    )
+    arguments.model = arguments.model_tag
+    with mock.patch.dict(os.environ, settings), mock.patch.object(gc, "collect"):
+        # What vLLM keeps for the life of a process: a setting, and the Hub's address.
+        is_deep_gemm_e8m0_used.cache_clear()
+        repo_utils._hf_api = None
+        config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config()
+        parallel = config.parallel_config
+        parallel.data_parallel_rank, parallel.rank = divmod(rank, parallel.world_size)
+        with device.playing(rank, parallel.world_size_across_dp), set_current_vllm_config(config):
+            try:
+                parallel_state.init_distributed_environment(
+                    parallel.world_size, parallel.rank, local_rank=0, backend="fake"
+                )
+                parallel_state.initialize_model_parallel(
+                    parallel.tensor_parallel_size, parallel.pipeline_parallel_size
+                )
+                model = config.speculative_config.draft_model_config if draft else None
+                yield get_model(vllm_config=config, model_config=model)
+            finally:
+                parallel_state.destroy_model_parallel()
+                parallel_state._WORLD = None
+
+
+def expert_layers(model):
+    from vllm.model_executor.layers.fused_moe import RoutedExperts
+
+    return [module for module in model.modules() if isinstance(module, RoutedExperts)]
+
+
+def kernel_call(layer, tokens=4):
+    from vllm.v1.worker.workspace import init_workspace_manager, reset_workspace_manager
+
+    config = layer.moe_config
+    if config.moe_backend == "deep_gemm":
+        held = layer.quant_method.moe_kernel.fused_experts
+        block = 32 if layer.w13_weight.dtype == torch.uint8 else held.block_shape[1]
+        first = 0 if layer.expert_map is None else layer.expert_map.tolist().index(0)
+        return kernels.held(
+            first, block, layer.w13_weight, held.w1_scale, layer.w2_weight, held.w2_scale
+        )
+    padded = not layer.quant_method.skip_forward_padding
+    x = torch.ones(tokens, config.hidden_dim if padded else config.hidden_dim_unpadded).bfloat16()
+    reset_workspace_manager()
+    init_workspace_manager(x.device)
+    if layer.quant_method.is_monolithic:
+        logits = torch.zeros(tokens, layer.global_num_experts)
+        return kernels.catch(lambda: layer.forward_monolithic(x, logits))
+    chosen = torch.arange(layer.top_k, dtype=torch.int32).repeat(tokens, 1)
+    return kernels.catch(lambda: layer.forward_modular(x, torch.ones(chosen.shape), chosen))
+
+
+def kernel_calls(command, rank, draft=False):
+    with started(command, rank, draft) as model:
+        return [kernel_call(layer) for layer in expert_layers(model)]

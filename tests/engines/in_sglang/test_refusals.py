@@ -1,0 +1,70 @@
+"""A server that was started for other shards stops, and is told what mends it."""
+
+import dataclasses
+
+import pytest
+from sglang.srt.layers.quantization.modelopt_quant import ModelOptNvFp4FusedMoEMethod
+from sglang.srt.model_loader import loader
+
+from moeconv import CheckFailed, Refusal
+from moeconv.engines.serving import serve_command
+from tests.engines.harness.models import Recipe
+from tests.engines.harness.sglang_rank import kernel_calls, started
+
+NVFP4 = Recipe("nvfp4")
+
+
+@pytest.mark.parametrize(
+    ("added", "message"),
+    [
+        ("--tp-size 4", r"TP 2 x EP 1 .* TP 4 x EP 1 .*--tp-size 2 .*moeconv shard --tp 4 "),
+        ("--ep-size 2", "TP 1 x EP 2 here"),
+        ("--moe-runner-backend flashinfer_cutlass", "--moe-runner-backend flashinfer_trtllm"),
+        ("--ep-size 2 --enable-eplb", "Leave out --enable-eplb"),
+        ("--ep-size 2 --ep-num-redundant-experts 2", "Leave out --ep-num-redundant-experts"),
+        ("--init-expert-location placement.json", "Leave out --init-expert-location"),
+        ("--enable-lora --max-lora-rank 8 --lora-target-modules all", "Leave out --enable-lora"),
+    ],
+)
+def test_other_flags(sharded, added, message):
+    with pytest.raises(Refusal, match=message):
+        kernel_calls(f"{sharded(NVFP4, engine='sglang', tp=2).serve_command} {added}", rank=1)
+
+
+def test_fused_shared_experts(sharded):
+    recipe = Recipe("fp8_block_ue8m0", "deepseek_v3", intermediate=256)
+    command = sharded(recipe, engine="sglang", backend="deepgemm", tp=2).serve_command
+    with pytest.raises(Refusal, match="Add --disable-shared-experts-fusion"):
+        kernel_calls(command.replace("--disable-shared", "--enforce-shared"), rank=0)
+
+
+def test_shards_for_vllm_load_only_where_the_bytes_are_the_same(sharded):
+    def load(recipe):
+        out = sharded(recipe, tp=2)
+        manifest = dataclasses.replace(out.manifest, engine="sglang")
+        return kernel_calls(serve_command(manifest, str(out.path)), rank=0)
+
+    assert len(load(NVFP4)) == 2
+    with pytest.raises(Refusal, match=r"engine is vllm .*--engine sglang"):
+        load(Recipe("fp8_block", intermediate=384))
+
+
+def test_an_engine_that_loads_gate_and_up_in_the_other_order(sharded, monkeypatch):
+    monkeypatch.setattr(ModelOptNvFp4FusedMoEMethod, "load_up_proj_weight_first", False)
+    with pytest.raises(CheckFailed, match="lays out gemm1_weights differently"):
+        kernel_calls(sharded(NVFP4, engine="sglang", tp=2).serve_command, rank=0)
+
+
+def test_reloading(sharded):
+    with started(sharded(NVFP4, engine="sglang", tp=2).serve_command, rank=0) as model:
+        device = next(model.parameters()).device
+        with pytest.raises(Refusal, match="cannot be reloaded"):
+            loader.DefaultModelLoader.postprocess_weights(model, device)
+
+
+def test_without_the_plugin(sharded, monkeypatch):
+    monkeypatch.setattr(
+        "sglang.srt.model_loader.get_model_loader", loader.get_model_loader.__wrapped__
+    )
+    with pytest.raises(RuntimeError, match="Cannot find any model weights"):
+        kernel_calls(sharded(NVFP4, engine="sglang", tp=2).serve_command, rank=0)

@@ -1,0 +1,177 @@
+"""A server that was started for other shards stops, and is told what mends it."""
+
+import dataclasses
+import json
+import shutil
+
+import pytest
+from vllm.model_executor.layers.quantization.utils import flashinfer_fp4_moe
+from vllm.model_executor.model_loader.base_loader import get_bound_model_loader
+
+import moeconv.shards.manifest
+from moeconv import CheckFailed, Refusal
+from moeconv.engines.serving import serve_command
+from tests.engines.harness import device
+from tests.engines.harness.models import Recipe
+from tests.engines.harness.vllm_rank import expert_layers, kernel_calls, started
+
+NVFP4 = Recipe("nvfp4")
+
+
+@pytest.fixture
+def copied(sharded, tmp_path):
+    """Shards that a test may damage, and their serve command."""
+    out = sharded(NVFP4, tp=2)
+    folder = shutil.copytree(out.path, tmp_path / "copy")
+    return folder, serve_command(out.manifest, str(folder))
+
+
+@pytest.mark.parametrize(
+    ("added", "message"),
+    [
+        (
+            "--tensor-parallel-size 4",
+            r"TP 2 x EP 1 .* TP 4 x EP 1 .*size 2 .*moeconv shard --tp 4 ",
+        ),
+        ("--enable-expert-parallel", r"TP 1 x EP 2 here.*moeconv shard --tp 2 --ep 2 "),
+        ("--data-parallel-size 2", r"TP 4 x EP 1 here"),
+        (
+            "--moe-backend flashinfer_cutlass",
+            r"but flashinfer_cutlass.*--moe-backend flashinfer_trt",
+        ),
+        ("--enable-expert-parallel --enable-eplb", "Leave out --enable-eplb"),
+        ("--enable-lora", "Leave out --enable-lora"),
+        ("""--hf-overrides '{"moe_intermediate_size": 704}'""", "is 384 .* but 352 .*config.json"),
+        ("""--hf-overrides '{"num_experts": 4}'""", "number of experts is 8 .* but 4"),
+        ("""--hf-overrides '{"num_hidden_layers": 3}'""", "built model.layers.2.mlp.experts"),
+        ("""--hf-overrides '{"num_hidden_layers": 1}'""", "no fused experts for model.layers.1"),
+    ],
+)
+def test_other_flags(sharded, added, message):
+    with pytest.raises(Refusal, match=message):
+        kernel_calls(f"{sharded(NVFP4, tp=2).serve_command} {added}", rank=1)
+
+
+def test_round_robin_placement(sharded):
+    out = sharded(Recipe("nvfp4", "deepseek_v3"), tp=2, ep=2, backend="cutlass")
+    with pytest.raises(Refusal, match=r"placement .* 4, 5, 6, 7 .* 1, 3, 5, 7 here"):
+        kernel_calls(f"{out.serve_command} --expert-placement-strategy round_robin", rank=1)
+
+
+def test_per_token_activation_scales(sharded):
+    command = sharded(NVFP4, tp=2).serve_command
+    with pytest.raises(CheckFailed, match="per-token NVFP4"):
+        kernel_calls(f"{command} --quantization-config.moe.activation nvfp4_per_token", rank=0)
+
+
+def test_another_gpu(sharded):
+    out = sharded(Recipe("fp8_block", intermediate=384), tp=2, backend="deepgemm", arch="sm90")
+    with device.on("sm100"), pytest.raises(Refusal, match=r"GPU is sm90 .*--arch sm100"):
+        kernel_calls(out.serve_command, rank=0)
+
+
+def test_shards_for_sglang_load_only_where_the_bytes_are_the_same(sharded):
+    def load(recipe):
+        out = sharded(recipe, tp=2, engine="sglang")
+        manifest = dataclasses.replace(out.manifest, engine="vllm")
+        return kernel_calls(serve_command(manifest, str(out.path)), rank=0)
+
+    assert len(load(NVFP4)) == 2
+    with pytest.raises(Refusal, match=r"engine is sglang .*--engine vllm"):
+        load(Recipe("fp8_block", intermediate=384))
+
+
+def test_older_layout_version(sharded, monkeypatch):
+    command, find = sharded(NVFP4, tp=2).serve_command, moeconv.shards.manifest.find_target
+    monkeypatch.setattr(
+        moeconv.shards.manifest,
+        "find_target",
+        lambda *key: dataclasses.replace(find(*key), layout_version=2),
+    )
+    with pytest.raises(Refusal, match=r"layout version is 1 .* but 2 .*moeconv shard --tp 2"):
+        kernel_calls(command, rank=0)
+
+
+def test_an_engine_that_orders_gate_and_up_otherwise(sharded, monkeypatch):
+    monkeypatch.setattr(flashinfer_fp4_moe, "reorder_w1w3_to_w3w1", lambda *tensors: tensors)
+    with pytest.raises(CheckFailed, match=r"lays out gemm1_weights differently.*moeconv pad"):
+        kernel_calls(sharded(NVFP4, tp=2).serve_command, rank=1)
+
+
+def test_an_engine_that_tiles_scales_otherwise(sharded, monkeypatch):
+    monkeypatch.setattr(flashinfer_fp4_moe, "swizzle_blockscale", lambda scales: scales)
+    with pytest.raises(CheckFailed, match="lays out gemm1_weights_scale differently"):
+        kernel_calls(sharded(NVFP4, tp=2, backend="cutlass").serve_command, rank=0)
+
+
+def test_an_engine_that_pads_otherwise(sharded, monkeypatch):
+    align = flashinfer_fp4_moe.align_fp4_moe_hidden_dim_for_fi
+    monkeypatch.setattr(
+        flashinfer_fp4_moe,
+        "align_fp4_moe_hidden_dim_for_fi",
+        lambda *tensors, min_alignment: align(*tensors, min_alignment=512),
+    )
+    with pytest.raises(CheckFailed, match=r"\[8, 768, 128\] .* has \[8, 768, 256\]"):
+        kernel_calls(sharded(NVFP4, tp=2).serve_command, rank=0)
+
+
+def test_another_ranks_files(copied):
+    folder, command = copied
+    shutil.copytree(folder / "rank-0", folder / "rank-1", dirs_exist_ok=True)
+    with pytest.raises(CheckFailed, match=r"rank-1/.* does not match its checksum"):
+        kernel_calls(command, rank=1)
+
+
+def test_a_rank_that_was_not_made(sharded):
+    with pytest.raises(Refusal, match=r"Rank 1 is absent.*--ranks 1"):
+        kernel_calls(sharded(NVFP4, tp=2, ranks="0").serve_command, rank=1)
+
+
+def test_common_must_be_as_written(copied):
+    folder, command = copied
+    file = next((folder / "common").iterdir())
+    shutil.copy(file, folder / "common/stray.safetensors")
+    with pytest.raises(CheckFailed, match=r"stray\.safetensors is not in the manifest"):
+        kernel_calls(command, rank=0)
+    file.unlink()
+    with pytest.raises(CheckFailed, match=f"{file.name} is missing"):
+        kernel_calls(command, rank=0)
+
+
+def test_an_output_that_was_declared_unservable(copied):
+    folder, command = copied
+    manifest = json.loads((folder / "moeconv.json").read_text()) | {"unservable": "The reason."}
+    (folder / "moeconv.json").write_text(json.dumps(manifest))
+    with pytest.raises(Refusal, match=r"cannot be served\. The reason"):
+        kernel_calls(command, rank=0)
+
+
+def test_an_ordinary_checkpoint(model, sharded):
+    command = serve_command(sharded(NVFP4, tp=2).manifest, str(model(NVFP4).folder))
+    with pytest.raises(Refusal, match=r"has no moeconv\.json"):
+        kernel_calls(command, rank=0)
+
+
+def test_reloading(sharded):
+    with started(sharded(NVFP4, tp=2).serve_command, rank=0) as model:
+        with pytest.raises(Refusal, match="cannot be reloaded"):
+            get_bound_model_loader(model).reload_model(None, None, model)
+        layer = expert_layers(model)[1]
+        with pytest.raises(Refusal, match="cannot be reloaded"):
+            layer.quant_method.process_weights_after_loading(layer)
+
+
+def test_without_the_load_format(sharded):
+    command = sharded(NVFP4, tp=2).serve_command.replace("--load-format moeconv", "")
+    with pytest.raises(RuntimeError, match="Cannot find any model weights"):
+        kernel_calls(command, rank=0)
+
+
+def test_without_the_plugin(sharded, monkeypatch):
+    from vllm.model_executor import model_loader
+
+    command = sharded(NVFP4, tp=2).serve_command
+    kernel_calls(command, rank=0)
+    monkeypatch.delitem(model_loader._LOAD_FORMAT_TO_MODEL_LOADER, "moeconv")
+    with pytest.raises(ValueError, match="`moeconv` is not supported"):
+        kernel_calls(command, rank=0)

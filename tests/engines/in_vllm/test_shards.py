@@ -1,0 +1,130 @@
+"""What vLLM gives its kernel after the printed command has loaded moeconv's shards."""
+
+import pytest
+
+import moeconv
+from moeconv.engines.serving import padded_serve_command
+from tests.engines.harness import device, kernels
+from tests.engines.harness.models import Recipe, name
+from tests.engines.harness.vllm_rank import kernel_calls
+
+NVFP4 = Recipe("nvfp4")
+FP8_BLOCK = Recipe("fp8_block", intermediate=384)
+FP8_TENSOR = Recipe("fp8_tensor")
+GPT_OSS = Recipe("mxfp4", "gpt_oss", intermediate=320, hidden=320)
+MXFP8 = Recipe("mxfp8", intermediate=320, quantized=())
+MXFP4 = Recipe("mxfp4_modelopt", intermediate=320, quantized=())
+DEGREES = {"tp": {"tp": 2}, "ep": {"tp": 2, "ep": 2}}
+
+
+def every_rank(command, manifest):
+    with device.on(manifest.arch):
+        return [kernel_calls(command, rank) for rank in range(manifest.degree.ranks)]
+
+
+@pytest.mark.parametrize("degree", DEGREES.values(), ids=DEGREES)
+@pytest.mark.parametrize(
+    ("recipe", "backend", "arch"),
+    [
+        (NVFP4, "trtllm", "sm100"),
+        (NVFP4, "cutlass", "sm100"),
+        (FP8_BLOCK, "trtllm", "sm100"),
+        (FP8_BLOCK, "cutlass", "sm90"),
+        (FP8_BLOCK, "deepgemm", "sm90"),
+        (Recipe("fp8_block_ue8m0", intermediate=384), "deepgemm", "sm100"),
+        (FP8_TENSOR, "trtllm", "sm100"),
+        (FP8_TENSOR, "cutlass", "sm100"),
+        (FP8_TENSOR, "cutlass", "sm90"),
+        (GPT_OSS, "trtllm", "sm100"),
+        (GPT_OSS, "cutlass", "sm100"),
+        (MXFP4, "trtllm", "sm100"),
+        (MXFP4, "cutlass", "sm100"),
+        (MXFP4, "deepgemm", "sm100"),
+        (MXFP8, "trtllm", "sm100"),
+        (MXFP8, "deepgemm", "sm100"),
+    ],
+    ids=name,
+)
+def test_each_target_gives_the_sources_output(model, sharded, recipe, backend, arch, degree):
+    out = sharded(recipe, backend=backend, arch=arch, **degree)
+    assert kernels.error(model(recipe), every_rank(out.serve_command, out.manifest)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("recipe", "options"),
+    [
+        (Recipe("nvfp4", "deepseek_v3"), {"tp": 4}),  # its shared expert is padded too
+        (Recipe("nvfp4", "deepseek_v3"), {"tp": 4, "backend": "cutlass"}),
+        (Recipe("fp8_block", "deepseek_v3", intermediate=384), {"tp": 2}),
+        (Recipe("nvfp4", "gemma4_text"), {"tp": 4}),
+        (Recipe("nvfp4", "nemotron_h", quantized=()), {"tp": 2}),  # not gated
+        (Recipe("fp8_tensor", "nemotron_h", quantized=()), {"backend": "cutlass", "align": 128}),
+        (Recipe("nvfp4", hidden=384), {"tp": 2}),  # vLLM pads that to 512 only after loading
+        (Recipe("mxfp8", intermediate=128, hidden=384, quantized=()), {"tp": 1}),
+        (Recipe("nvfp4_compressed"), {"tp": 4}),
+        (Recipe("nvfp4_compressed"), {"tp": 2, "ep": 2, "backend": "cutlass"}),
+        (Recipe("fp8_block_modelopt", intermediate=384, quantized=("self_attn",)), {"tp": 2}),
+        (Recipe("fp8_tensor", up_to_gate=1.5), {"tp": 2}),
+        (Recipe("fp8_tensor_small_codes"), {"tp": 2}),
+        (FP8_TENSOR, {"tp": 8, "ep": 8}),  # one expert to a rank
+        (FP8_BLOCK, {"tp": 4}),  # the last rank is empty
+        (
+            Recipe("fp8_block", intermediate=128, experts=10),
+            {"ep": 4, "backend": "deepgemm", "arch": "sm90"},
+        ),
+        (NVFP4, {"dp": 2, "ep": 2}),
+        (NVFP4, {"tp": 2, "dp": 2}),
+    ],
+    ids=name,
+)
+def test_other_models_and_degrees(model, sharded, recipe, options):
+    out = sharded(recipe, **options)
+    assert kernels.error(model(recipe), every_rank(out.serve_command, out.manifest)) < 1e-5
+
+
+@pytest.mark.parametrize("degree", DEGREES.values(), ids=DEGREES)
+@pytest.mark.parametrize(
+    ("dialect", "backend", "arch"),
+    [
+        ("nvfp4", "trtllm", "sm100"),
+        ("nvfp4", "cutlass", "sm100"),
+        ("fp8_block", "trtllm", "sm100"),
+        ("fp8_block", "cutlass", "sm90"),
+        ("fp8_tensor", "trtllm", "sm100"),
+        ("fp8_tensor", "cutlass", "sm100"),
+        ("mxfp4", "trtllm", "sm100"),
+        ("mxfp4", "cutlass", "sm100"),
+        ("mxfp4", "cutlass", "sm90"),
+        ("mxfp8", "trtllm", "sm100"),
+    ],
+)
+def test_arguments_are_those_of_a_stock_load(model, sharded, dialect, backend, arch, degree):
+    """At 256 columns, vLLM's own conversion is exact and cuts where moeconv does."""
+    recipe = Recipe(dialect, intermediate=256)
+    if dialect == "mxfp4":
+        recipe = Recipe(dialect, "gpt_oss", intermediate=256, hidden=320)
+    out = sharded(recipe, backend=backend, arch=arch, **degree)
+    stock = padded_serve_command(out.manifest, str(model(recipe).folder))
+    ranks = zip(
+        every_rank(out.serve_command, out.manifest), every_rank(stock, out.manifest), strict=True
+    )
+    for ours, theirs in ranks:
+        assert [kernels.differences(*calls) for calls in zip(ours, theirs, strict=True)] == [[], []]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "options"),
+    [
+        (Recipe("nvfp4", "deepseek_v3"), {"tp": 8}),
+        (FP8_BLOCK, {"tp": 2}),
+        (FP8_TENSOR, {"tp": 2}),
+        (GPT_OSS, {"tp": 2}),
+    ],
+    ids=name,
+)
+def test_padded_checkpoint_needs_no_plugin(model, tmp_path, recipe, options):
+    padded = moeconv.pad(model(recipe).folder, tmp_path / "padded", **options)
+    assert padded.padded_intermediate > recipe.intermediate
+    assert "--load-format" not in padded.serve_command
+    calls = [kernel_calls(padded.serve_command, rank) for rank in range(options["tp"])]
+    assert kernels.error(model(recipe), calls) < 1e-5
