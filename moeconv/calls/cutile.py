@@ -83,7 +83,7 @@ def _has_compiler() -> bool:
 _LIBRARY = Library(
     "FlashInfer with cuTile",
     "flashinfer",
-    "pip install 'moeconv[kernels]' 'cuda-tile[tileiras]'",
+    "pip install 'flashinfer-python>=0.7.6,<0.8' 'cuda-tile[tileiras]'",
     usable=_has_compiler,
 )
 NVFP4 = Call("MoELayer with CuTileNvfp4Bf16Config", _LIBRARY, precision.BF16, _nvfp4)

@@ -20,7 +20,7 @@ class Library:
     module: str
     install: str
     # FlashInfer's compiled module for this kernel, where building it takes minutes or hours.
-    # "{sm}" stands for the GPU's compute capability.
+    # "{sm}" stands for the GPU's compute capability. None: each size is compiled on use.
     built_module: str | None = None
     usable: Callable[[], bool] = lambda: True
 
@@ -53,7 +53,9 @@ class Library:
 
 
 def flashinfer(built_module: str) -> Library:
-    return Library("FlashInfer", "flashinfer", "pip install 'moeconv[kernels]'", built_module)
+    return Library(
+        "FlashInfer", "flashinfer", "pip install 'flashinfer-python>=0.7.6,<0.8'", built_module
+    )
 
 
 def gpu_lack(arch: str, device: torch.device) -> str | None:

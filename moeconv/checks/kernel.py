@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from moeconv.calls.call import Call
-from moeconv.calls.libraries import gpu_lack, no_long_builds
+from moeconv.calls.libraries import Library, gpu_lack, no_long_builds
 from moeconv.checks.answer import SourceExpert
 from moeconv.checks.kernel_tokens import Trial, answers, make_trial
 from moeconv.checks.report import Failure, Measurement, Report
@@ -45,12 +45,8 @@ def obstacle(manifest: Manifest, device: str | None, may_compile: bool) -> str |
 def check_kernel(output: Output, groups: list[Group], device: str | None, report: Report) -> None:
     """A sample is run unasked: it builds nothing, and a library's failure only warns."""
     gpu, calls, asked = _gpu(device), _calls(output.manifest), report.scope == "all"
-    for module in {call.library.long_build(gpu) for call in calls} - {None}:
-        log.warning(
-            f"FlashInfer's {module} is not installed ready-built. Unless an earlier run compiled "
-            "it, that starts now, and can take over an hour and 8 GB of memory a core. Install "
-            "flashinfer-jit-cache to avoid it."
-        )
+    for library in {call.library for call in calls} if asked else ():
+        _announce_compiles(library, gpu)
     try:
         with nullcontext() if asked else no_long_builds():
             _check_layers(output, groups, gpu, report)
@@ -64,6 +60,20 @@ def check_kernel(output: Output, groups: list[Group], device: str | None, report
     report.gpu = torch.cuda.get_device_name(gpu)
     report.libraries = {"torch": str(torch.__version__)}
     report.libraries |= {call.library.module: call.library.version() for call in calls}
+
+
+def _announce_compiles(library: Library, gpu: torch.device) -> None:
+    if library.built_module is None:
+        log.warning(
+            f"{library.name} compiles a kernel for each size that it has not met before. That can "
+            "take a few minutes."
+        )
+    elif module := library.long_build(gpu):
+        log.warning(
+            f"FlashInfer's {module} is not installed ready-built. Unless an earlier run compiled "
+            "it, that starts now, and can take over an hour and 8 GB of memory a core. Install "
+            "flashinfer-jit-cache to avoid it."
+        )
 
 
 def _gpu(device: str | None) -> torch.device:
@@ -95,7 +105,7 @@ def _check_layer(
     prefix, cut = groups[0].prefix, groups[0].cut
     main: Call = pkgutil.resolve_name(cut.tensors.target.call)
     calls = main.ways(cut.spec.activation.name)
-    trial = make_trial(groups, main, gpu)
+    trial = make_trial(groups, main, gpu, brief=report.scope == "sample")
     want, simulated = answers(trial, main.precision, advance)
     rounding = float(token_errors(simulated, want).max())
     shares: list[dict[int, Tensor]] = [{} for _ in calls]  # by call, then by rank
@@ -121,7 +131,7 @@ def _check_layer(
                 f"({note})."
             )
             if call is main and rounding > tolerance:
-                message += f" Rounding by the source's input scales alone gives {rounding:.3g}."
+                message += f" Rounding the activations alone gives {rounding:.3g}."
             report.failures.append(Failure("kernel", message, prefix, rank, expert))
 
 

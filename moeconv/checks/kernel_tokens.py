@@ -56,15 +56,17 @@ class Trial:
         return rows, self.hidden[rows], weights
 
 
-def make_trial(groups: list[Group], call: Call, device: torch.device) -> Trial:
-    """Tokens for these groups' experts, which the kernel's input format holds exactly."""
+def make_trial(groups: list[Group], call: Call, device: torch.device, brief: bool = False) -> Trial:
+    """Tokens for these groups' experts, which the kernel's input format holds exactly.
+
+    A `brief` trial has the last batch alone: some libraries compile for seconds for each size.
+    """
     spec, random = groups[0].cut.spec, torch.Generator().manual_seed(0)
     experts = torch.tensor([expert for group in groups for expert in group.experts])
-    top_k = min(spec.routing.top_k or 2, len(experts))
     plans: list[tuple[Routes, Logits | None]] = [
-        (_random_routes(experts, size, top_k, random), None) for size in BATCH_SIZES
+        (_random_routes(spec, experts, size, random), None) for size in BATCH_SIZES if not brief
     ]
-    if call.routes_itself(spec):
+    if call.routes_itself(spec) and not brief:
         router = _clear_logits(spec, random)
         plans.append((route(spec.routing, router), Logits(*(t.to(device) for t in router))))
     alone = experts.repeat_interleave(max(4, -(-_ALONE // len(experts))))[:, None]
@@ -98,9 +100,14 @@ def answers(trial: Trial, precision: Precision, advance: Advance) -> tuple[Tenso
     return exact, rounded
 
 
-def _random_routes(experts: Tensor, tokens: int, top_k: int, random: torch.Generator) -> Routes:
+def _random_routes(
+    spec: LayerSpec, experts: Tensor, tokens: int, random: torch.Generator
+) -> Routes:
+    top_k = min(spec.routing.top_k or 2, len(experts))
     chosen = torch.rand(tokens, len(experts), generator=random).topk(top_k).indices
     weights = 0.25 + 0.75 * torch.rand(tokens, top_k, generator=random)
+    if spec.routing.weight_on_input:  # a power of two leaves the tokens exact
+        weights = weights.log2().round().exp2()
     return Routes(experts[chosen].int(), weights)
 
 

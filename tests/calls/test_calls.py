@@ -6,6 +6,7 @@ import torch
 import moeconv
 from moeconv.calls.cutlass import FP8_TENSOR
 from moeconv.calls.routing import Logits, route
+from moeconv.checks import kernel_tokens
 from moeconv.checks.kernel import token_errors
 from moeconv.experts import Routing
 from moeconv.kernels import TARGETS
@@ -21,10 +22,12 @@ SMALL = [case for case in SM100 if not case.sizes]
 def test_sm100_call(case, tmp_path, monkeypatch):
     source, out = case.shard(tmp_path)
     seen = standins.install(monkeypatch, out, case.export().prefix)
+    monkeypatch.setattr(kernel_tokens, "BATCH_SIZES", (1, 7))
+    monkeypatch.setattr(kernel_tokens, "_ALONE", 8)
     report = moeconv.verify(out, source, methods=["kernel"])
     assert seen and report.measurements
     # Stand-ins for FlashInfer do not round between the GEMMs, which leaves the BF16 output's error.
-    if case.backend != "deepgemm" and not case.checkpoint.startswith("llama4"):
+    if case.backend != "deepgemm":
         assert max(m.error for m in report.measurements) < 0.01
 
 

@@ -12,7 +12,7 @@ from flashinfer import fused_moe
 from flashinfer.jit import env
 
 import moeconv
-from moeconv.calls import cutlass, libraries
+from moeconv.calls import cutlass, libraries, precision
 from moeconv.checkpoint.model import read_model
 from moeconv.checks import kernel
 from moeconv.checks.kernel_tokens import answers, make_trial
@@ -44,13 +44,6 @@ def failures(shards, methods):
     with pytest.raises(moeconv.CheckFailed) as caught:
         moeconv.verify(shards.out, shards.source, methods=methods)
     return {(f.method, f.layer, f.rank, f.expert) for f in caught.value.report.failures}
-
-
-def trial_of(shards, call):
-    output = Output.open(shards.out)
-    cut = cuts_for(output, read_model(open_store(shards.source, None)))[shards.prefix]
-    groups = every_expert({shards.prefix: cut}, output.manifest.present_ranks)
-    return groups, lambda groups: make_trial(groups, call, torch.device("cpu"))
 
 
 def test_the_report(sharded):
@@ -111,14 +104,14 @@ def test_a_cpu_catches_what_fitting_checksums_hide(sharded, fault):
 
 @pytest.mark.parametrize(("a1", "a2"), [(1, 1), (1e-2, 1e-4), (1, 1e-3), (1e2, 1e3)])
 def test_tokens_reach_every_expert_within_the_input_scales(sharded, a1, a2):
-    groups, make = trial_of(sharded(FP8, standin=False), cutlass.FP8_TENSOR)
-    ((cut, ranks, experts),) = [(g.cut, g.ranks, g.experts) for g in groups]
+    shards, call = sharded(FP8, standin=False), cutlass.FP8_TENSOR
+    cut = cuts_for(Output.open(shards.out), read_model(open_store(shards.source)))[shards.prefix]
     scales = cut.tensors.input_scales
     scales = dataclasses.replace(scales, a1=scales.a1 * a1, a2=scales.a2 * a2)
     cut = dataclasses.replace(cut, tensors=dataclasses.replace(cut.tensors, input_scales=scales))
-    trial = make([type(groups[0])(cut, ranks, experts)])
-    assert trial.batches[-1].routes.ids.unique().tolist() == list(experts)
-    exact, rounded = answers(trial, cutlass.FP8_TENSOR.precision, ignore)
+    trial = make_trial(every_expert({shards.prefix: cut}, [0]), call, torch.device("cpu"))
+    assert trial.batches[-1].routes.ids.unique().tolist() == list(range(cut.spec.experts))
+    exact, rounded = answers(trial, call.precision, ignore)
     assert exact.norm(dim=1).min() > 0
     assert 0.02 < kernel.token_errors(rounded, exact).max() < 0.06
 
@@ -145,7 +138,9 @@ def test_the_architecture_must_match(monkeypatch, capability, fits):
 def test_a_missing_library_is_named(sharded, monkeypatch):
     shards = sharded(FP8)
     monkeypatch.setitem(sys.modules, "flashinfer", None)
-    with pytest.raises(moeconv.Unavailable, match=r"needs FlashInfer.*moeconv\[kernels\]"):
+    with pytest.raises(
+        moeconv.Unavailable, match=r"needs FlashInfer.*pip install 'flashinfer-python"
+    ):
         moeconv.verify(shards.out, shards.source, kernel=True)
 
 
@@ -179,3 +174,10 @@ def test_shard_uses_a_ready_built_kernel(sharded, tmp_path, monkeypatch, caplog)
     unchecked = moeconv.shard(shards.source, tmp_path / "unchecked", backend="cutlass")
     assert [v.method for v in unchecked.manifest.verification] == ["bytes", "reference"]
     assert "disabled: 1" in caplog.text and "by the reference alone" in caplog.text
+
+
+def test_a_failure_says_when_rounding_alone_explains_it(sharded, monkeypatch):
+    shards = sharded(Case("sm100", "deepgemm", "qwen3_moe-mxfp8", {"tp": 1}))
+    monkeypatch.setitem(vars(precision.MXFP8), "tolerance", 0.01)
+    with pytest.raises(moeconv.CheckFailed, match=r"Rounding the activations alone gives 0\.0"):
+        moeconv.verify(shards.out, shards.source, methods=["kernel"])

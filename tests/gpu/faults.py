@@ -6,15 +6,22 @@ import numpy as np
 import xxhash
 
 from moeconv.kernels.target import stored_name
-from moeconv.shards.output import Output
+from moeconv.shards.output import Output, StoredLayer
+
+
+class Victim(StoredLayer):
+    """A stored layer that remembers where it is."""
+
+    def __init__(self, output, rank, prefix):
+        super().__init__(output, rank, prefix)
+        self.output, self.rank, self.prefix = output, rank, prefix
 
 
 def plant(fault, out, prefix, ranks=None):
     """`fault(layer, arrays)` changes one rank's stored arrays, by name."""
     output, manifest = Output.open(out), json.loads((out / "moeconv.json").read_text())
     for rank in ranks or output.manifest.present_ranks:
-        layer = output.layer(rank, prefix)
-        layer.output, layer.rank, layer.prefix = output, rank, prefix
+        layer = Victim(output, rank, prefix)
         arrays = layer.read(layer.experts)
         fault(layer, arrays)
         for name, entry in layer.entries.items():
