@@ -8,6 +8,7 @@ CONFIG_VALUES = 400_000
 HEADER_BYTES = 128 * 2**20  # of all the headers together
 HEADER_VALUES = 5_000_000  # the same; a tensor takes about 8
 TENSORS = 600_000  # Kimi-K2 in NVFP4 has 280,000, and Kimi-K3 in MXFP4 500,000
+COMMON_TENSORS = 150_000  # those that are not converted
 WEIGHT_FILES = 10_000
 SMALL_FILES = 1000
 NAME_LENGTH = 1024

@@ -93,6 +93,11 @@ def read_model(store: Store) -> Model:
     config = Config.read(store)
     family = find_family(config)
     layers, passed_through = _sort_experts(weights, config, family)
+    common = len(weights.tensors) - sum(len(layer.entries()) for layer in layers.values())
+    if layers and common > limits.COMMON_TENSORS:
+        raise Refusal(
+            f"{common:,} tensors would go to common/; the limit is {limits.COMMON_TENSORS:,}."
+        )
     cross_check(config, layers.values())
     if layers and family is not UNKNOWN:  # other models may count their layers in other ways
         others = (name for name in weights.tensors if ".experts." not in name)

@@ -34,6 +34,7 @@ def test_the_docs_name_every_model_type():
     ("name", "used"),
     [
         ("TENSORS", 50),
+        ("COMMON_TENSORS", 2),
         ("WEIGHT_FILES", 2),
         ("SMALL_FILES", 1),
         ("LAYERS", 2),

@@ -1,14 +1,25 @@
 """What is read from published models' configs and names: the maths, and what is not converted."""
 
+import copy
+import dataclasses
 import json
 
 import pytest
 
 import moeconv
+from moeconv.checkpoint.model import read_model
+from moeconv.checkpoint.store import Folder
+from moeconv.convert.plan import make_plan
+from moeconv.convert.survey import survey
+from moeconv.convert.targets import Request
+from moeconv.errors import Refusal
 from moeconv.experts import Activation, Routing
+from moeconv.partition import Degree
+from moeconv.shards.manifest import FileRecord, parse_manifest
 from tests.checkpoint.folders import EXPERTS, Source, shards, zeros
 
 BLOCK = EXPERTS.removesuffix(".experts")
+REQUEST = Request("trtllm", None, "vllm", 1, 1, None)
 SWIGLU = Activation("swiglu")
 GROUPED = {"n_group": 2, "topk_group": 1, "routed_scaling_factor": 2.5, "norm_topk_prob": True}
 RENORMALIZED = Routing("softmax_topk", 2, renormalize=True)
@@ -179,3 +190,25 @@ def test_the_fingerprint_follows_the_experts_codes_but_not_the_files(tmp_path):
     sources[2].change({name: zeros(dtype, *shape) for name, (dtype, shape, _) in codes.items()})
     base, repacked, tuned = (source.shard().manifest.source.fingerprint for source in sources)
     assert base == repacked != tuned
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "not_yet_released"])
+def test_any_setting_of_any_type_is_refused_or_gives_a_readable_manifest(source, model_type):
+    source.configure(model_type=model_type, hidden_act="silu", swiglu_limit=7, **GROUPED)
+    config, outcomes = source.json(), set()
+    section = ["quant_algo", "group_size", "quantized_layers", "format", "expert_dtype"]
+    for key in (*config, *section, "text_config", "swiglu_alpha", "num_nextn_predict_layers"):
+        for value in (None, 0, -1, 1e-60, 10**400, True, "x", [], [[1]], {EXPERTS: 1}):
+            changed = copy.deepcopy(config)
+            (changed["quantization_config"] if key in section else changed)[key] = value
+            (source / "config.json").write_text(json.dumps(changed))
+            try:
+                model = read_model(Folder(source.path))
+                draft = survey(make_plan(model, REQUEST, Degree(2)), False).manifest
+            except Refusal:
+                outcomes.add("refused")
+                continue
+            files = {"rank-0/x.safetensors": FileRecord(1, "0" * 32)}
+            parse_manifest(dataclasses.replace(draft, files=files).to_bytes())
+            outcomes.add("planned")
+    assert outcomes == {"refused", "planned"}
