@@ -3,13 +3,15 @@
 import json
 
 import pytest
+import safetensors
+import xxhash
 
 import moeconv
 from moeconv import limits
 from moeconv.errors import Refusal
-from moeconv.shards.manifest import FORMAT_VERSION, parse_manifest
+from moeconv.shards.manifest import FORMAT_VERSION, ORIGIN_HEADERS, parse_manifest
 from moeconv.spans import select, to_spans
-from tests.checkpoint.folders import EXPERTS, Source
+from tests.checkpoint.folders import EXPERTS, Source, serialize, snapshot
 from tests.checkpoint.judges import judge_manifest
 
 RECORD = {"bytes": 1, "xxh3_128": "0" * 32}
@@ -139,6 +141,24 @@ def test_a_value_that_moeconv_never_writes_is_refused(document, keys, value):
     put(document, keys, value)
     with pytest.raises(Refusal, match=r"moeconv\.json"):
         parse(document)
+
+
+@pytest.mark.parametrize("name", ["../kept", "../../kept", "{folder}/kept"])
+def test_merge_writes_nothing_outside_its_folder(tmp_path, name):
+    """The names of the source's files are the keys of a tensor file, not of the manifest."""
+    out = Source.make(tmp_path / "source").shard().path
+    (tmp_path / "kept").write_text("mine")
+    (_, header), *_ = safetensors.deserialize((out / ORIGIN_HEADERS).read_bytes())
+    data = serialize({name.format(folder=tmp_path): ("U8", header["shape"], header["data"])})
+    (out / ORIGIN_HEADERS).write_bytes(data)
+    document = json.loads((out / "moeconv.json").read_bytes())
+    record = {"bytes": len(data), "xxh3_128": xxhash.xxh3_128_hexdigest(data)}
+    put(document, ("files", ORIGIN_HEADERS), record)
+    (out / "moeconv.json").write_text(json.dumps(document))
+    before = snapshot(tmp_path)
+    with pytest.raises(Refusal, match=r"leads out of|cannot be the name"):
+        moeconv.merge(out, tmp_path / "merged")
+    assert snapshot(tmp_path) == before
 
 
 def test_too_many_records_are_refused(document):
