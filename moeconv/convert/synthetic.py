@@ -49,23 +49,30 @@ class Synthetic:
     def write(self, folder: Path, *, sparse: bool = False) -> Path:
         """One file a layer. `sparse` leaves the data as holes, for work on headers alone."""
         folder.mkdir(parents=True, exist_ok=True)
-        random = np.random.default_rng(self.seed)
+        random = None if sparse else np.random.default_rng(self.seed)
         homes: dict[str, str] = {}
         for layer in range(self.layers):
-            name = f"model-{layer + 1:05}-of-{self.layers:05}.safetensors"
-            # As the safetensors library orders them.
-            tensors = sorted(self._tensors(layer), key=lambda t: (-nbytes(t[1], ()), t[1], t[0]))
-            homes |= {tensor[0]: name for tensor in tensors}
-            with open(folder / name, "wb") as file:
-                file.write(build_header({t[0]: (t[1], t[2]) for t in tensors}))
-                size = file.tell() + sum(nbytes(t[1], t[2]) for t in tensors)
-                for _, dtype, shape, typical in () if sparse else tensors:
-                    for _ in range(shape[0] if len(shape) > 2 else 1):  # a stack, expert by expert
-                        file.write(_random(random, dtype, shape[len(shape) > 2 :], typical).data)
-                file.truncate(size)
+            homes |= self.write_layer(folder, layer, random)
         (folder / INDEX).write_bytes(dump({"metadata": {}, "weight_map": homes}))
         (folder / "config.json").write_bytes(dump(self._config()))
         return folder
+
+    def write_layer(
+        self, folder: Path, layer: int, random: np.random.Generator | None
+    ) -> dict[str, str]:
+        """Returns each tensor's file, for the index."""
+        name = f"model-{layer + 1:05}-of-{self.layers:05}.safetensors"
+        # As the safetensors library orders them.
+        tensors = sorted(self._tensors(layer), key=lambda t: (-nbytes(t[1], ()), t[1], t[0]))
+        with open(folder / name, "wb") as file:
+            file.write(build_header({t[0]: (t[1], t[2]) for t in tensors}))
+            size = file.tell() + sum(nbytes(t[1], t[2]) for t in tensors)
+            if random:
+                for _, dtype, shape, typical in tensors:
+                    for _ in range(shape[0] if len(shape) > 2 else 1):  # a stack, expert by expert
+                        file.write(_random(random, dtype, shape[len(shape) > 2 :], typical).data)
+            file.truncate(size)
+        return {tensor[0]: name for tensor in tensors}
 
     def _config(self) -> dict[str, Any]:
         return {

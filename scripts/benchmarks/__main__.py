@@ -10,8 +10,10 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from multiprocessing import Process
+from multiprocessing import Pool
 from pathlib import Path
+
+from numpy.random import default_rng
 
 from moeconv.convert.synthetic import Synthetic
 from moeconv.formats import FORMATS
@@ -56,11 +58,12 @@ class Bench:
 
     @contextmanager
     def source(self, model: Synthetic, sparse: bool = False) -> Iterator[Path]:
-        # Written by another process: a child's peak memory starts from its parent's.
+        # Written by other processes: a child's peak memory starts from its parent's.
         path = self.folder / "source"
-        writer = Process(target=model.write, args=(path,), kwargs={"sparse": sparse})
-        writer.start()
-        writer.join()
+        with Pool() as pool:
+            pool.apply(model.write, (path,), {"sparse": True})
+            layers = [(path, n, default_rng(n)) for n in range(0 if sparse else model.layers)]
+            pool.starmap(model.write_layer, layers, chunksize=1)
         try:
             yield path
         finally:
@@ -228,16 +231,16 @@ def plan(bench: Bench) -> None:
 
 
 def workers(bench: Bench) -> None:
-    """1 to 16 workers beside as many `cp` processes. Give it --folder /dev/shm."""
-    heading(
-        "Experts", "Source", "Workers", "Parallel `cp`", "`shard`", "Ratio", "Rate", "Peak memory"
-    )
+    """16 workers down to 1, beside as many `cp` processes. Give it --folder /dev/shm."""
+    heading("Experts", "Source", "Workers", "Parallel `cp`", "`shard`", "Ratio", "Rate")
     copy = (
         'mkdir "$2" && find "$1" -type f -print0 | xargs -0 -n1 -P"$3" cp --reflink=never -t "$2"'
     )
     for name, model in SHAPES.items():
+        if bench.only not in name:
+            continue
         with bench.source(bench.sized(model)) as source:
-            for count in (1, 2, 4, 8, 16):
+            for count in (16, 8, 4, 2, 1):
                 commands = {
                     "cp": ("sh", "-c", copy, "sh", source, bench.out, count),
                     "shard": bench.shard(source, workers=count),
@@ -252,7 +255,6 @@ def workers(bench: Bench) -> None:
                     seconds(ours),
                     f"{ours.seconds / cp.seconds:.2f}x",
                     rate,
-                    peak(ours),
                 )
 
 
@@ -292,7 +294,9 @@ def main() -> None:
     parser.add_argument("--gigabytes", type=float, default=3, help="the least size of a source (3)")
     parser.add_argument("--runs", type=int, default=7, help="of each command, for the median (7)")
     parser.add_argument("--folder", type=Path, help="where to write (the temporary folder)")
-    parser.add_argument("--only", default="", help="of `targets`, the sources whose name has this")
+    parser.add_argument(
+        "--only", default="", help="the sources whose name has this, in `targets` and `workers`"
+    )
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
         sys.exit(f"There is no suite {min(unknown)}. Choose from {', '.join(SUITES)}.")
