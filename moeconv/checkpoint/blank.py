@@ -11,9 +11,8 @@ from moeconv.checkpoint.copies import Copy, stream
 from moeconv.checkpoint.header import Entry, parse_header
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.matrices import stretches
-from moeconv.checkpoint.store import Store, is_inner_path
+from moeconv.checkpoint.store import Store
 from moeconv.dtypes import carrier, from_float32
-from moeconv.errors import Refusal
 from moeconv.experts import Gemm, Part
 from moeconv.progress import Advance
 
@@ -24,8 +23,6 @@ class BlankCheckpoint:
         self.tensors: dict[str, Entry] = {}
         self.sizes: dict[str, int] = {}
         for file, header in headers.items():
-            if not is_inner_path(file) or file.startswith("."):
-                raise Refusal(f"{file[:200]!r} cannot be the name of a checkpoint's file.")
             entries = parse_header(header, file, None)
             self.tensors |= {entry.name: entry for entry in entries}
             self.sizes[file] = len(header) + sum(entry.nbytes for entry in entries)

@@ -11,9 +11,13 @@ from moeconv.workers import Unit, run_on_threads
 
 def check_checksums(output: Output, workers: int | None = None) -> list[Failure]:
     files = output.manifest.files
-    units = [Unit(partial(output.damage, name), record.bytes) for name, record in files.items()]
-    found = zip(files, run_on_threads("Checksums", units, workers), strict=True)
-    return [Failure("checksums", damage, rank=rank_of(name)) for name, damage in found if damage]
+    found = {name: output.damage(name, hashed=False) for name in files}
+    whole = [name for name, damage in found.items() if not damage]
+    units = [Unit(partial(output.damage, name), files[name].bytes) for name in whole]
+    found |= zip(whole, run_on_threads("Checksums", units, workers), strict=True)
+    return [
+        Failure("checksums", damage, rank=rank_of(name)) for name, damage in found.items() if damage
+    ]
 
 
 def check_inventory(output: Output) -> list[Failure]:

@@ -13,6 +13,7 @@ from moeconv.engines import serving
 from moeconv.errors import system_errors
 from moeconv.experts import LayerSpec
 from moeconv.formats import FORMATS
+from moeconv.jsonfile import paused_collector
 from moeconv.partition import Degree
 from moeconv.progress import warn
 from moeconv.shards.manifest import Manifest
@@ -101,6 +102,7 @@ class Options:
 
 
 @system_errors()
+@paused_collector()
 def plan(
     source: Location = ".",
     out: Location | None = None,

@@ -218,8 +218,11 @@ class Workspace:
 
 
 @contextmanager
-def new_checkpoint(folder: Path, files: Iterable[str]) -> Iterator[Path]:
+def new_checkpoint(folder: Path, files: list[str]) -> Iterator[Path]:
     """A place to write a checkpoint, from which it moves to `folder` only if all goes well."""
+    for name in files:
+        if not is_inner_path(name) or name.startswith(".") or name == MANIFEST:
+            raise Refusal(f"{name[:200]!r} cannot be the name of a checkpoint's file.")
     if (folder / MANIFEST).exists():
         raise Refusal(f"{folder} holds shards. Give -o a new or empty folder.")
     with claim(folder) as workspace:
