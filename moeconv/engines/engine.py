@@ -24,6 +24,7 @@ class Route:
     arguments: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     environment: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     requantizes: tuple[str, ...] = ()  # the architectures on which its layout step does
+    scale_floor: float | None = None  # what its layout step raises float32 block scales to
     uneven_experts: bool = False  # whether ranks may hold different numbers of experts
     # Why it cannot run this layer, for what the other fields do not say.
     objection: Callable[[LayerSpec], str | None] = lambda spec: None
@@ -41,3 +42,5 @@ class Engine:
     degree_arguments: Callable[[Degree], list[str]]
     mixes_tp_and_ep: bool
     routes: Mapping[tuple[str, str], Route]  # by backend and format
+    # The model types whose experts it does not fuse, if ModelOpt exported them.
+    unfused_from_modelopt: tuple[str, ...] = ()

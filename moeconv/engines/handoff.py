@@ -50,7 +50,7 @@ class Handoff:
     def prove_and_overwrite(self, step: Callable[[], None]) -> None:
         """Let the engine lay out one expert of the shard. If the bytes agree, copy in the rest."""
         layer = self.read()
-        witness = Witness.of(layer, requantized=layer.arch in self.route.requantizes)
+        witness = Witness.of(layer, self.route)
         witness.give_to(self.engine)
         step()
         for name, (ours, theirs) in self.pairs(layer).items():

@@ -34,7 +34,7 @@ def obstacle(manifest: Manifest, config: Config, common: Sequence[str]) -> str |
         naming.renamed(manifest, config, common)
     except Refusal as error:
         return f"{engine.title} has no name for this format: {error}"
-    return _undeclared(config) or layout_obstacle(engine, manifest)
+    return _config_obstacle(engine, config) or layout_obstacle(engine, manifest)
 
 
 def padded_obstacle(manifest: Manifest, config: Config, common: Sequence[str]) -> str | None:
@@ -100,15 +100,21 @@ def command(
     return shlex.join(words)
 
 
-def _undeclared(config: Config) -> str | None:
-    if config.quantization():
-        return None
-    return "no config describes the quantization. Add the exporter's hf_quant_config.json."
+def _config_obstacle(engine: Engine, config: Config) -> str | None:
+    if not config.quantization():
+        return "No config describes the quantization. Add the exporter's hf_quant_config.json."
+    unfused = set(config.model_types) & set(engine.unfused_from_modelopt)
+    if unfused and naming.declared_algorithm(config):
+        return (
+            f"{engine.title} runs ModelOpt's {unfused.pop()} without a MoE kernel. Give another "
+            "--engine."
+        )
+    return None
 
 
 def _alternatives(engine: Engine, spec: LayerSpec) -> str:
     backends = [backend for backend, format in engine.routes if format == spec.format]
-    return f"it does not use that kernel for them. Give --backend {' or '.join(backends)}."
+    return f"the loader has no way to that kernel. Give --backend {' or '.join(backends)}."
 
 
 def _mismatch(route: Route, spec: LayerSpec, manifest: Manifest) -> str | None:

@@ -70,4 +70,5 @@ SGLANG = Engine(
     degree_arguments=_degree_arguments,
     mixes_tp_and_ep=True,
     routes=_ROUTES,
+    unfused_from_modelopt=("mixtral",),  # get_model_architecture
 )

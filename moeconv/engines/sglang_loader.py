@@ -20,12 +20,10 @@ def register() -> None:
 def _choose_loader(choose: Callable[..., Any], load_config: Any, model_config: Any = None) -> Any:
     loader = choose(load_config, model_config)
     # Other loaders take their weights from somewhere else than the model's files.
-    could_be_ours = isinstance(loader, DefaultModelLoader) and getattr(
-        model_config, "quantization", None
-    )
-    if could_be_ours and find_manifest(model_config.model_path, model_config.revision):
-        return ShardLoader(load_config)
-    return loader
+    if not (isinstance(loader, DefaultModelLoader) and model_config and model_config.quantization):
+        return loader
+    manifest = find_manifest(model_config.model_path, model_config.revision)
+    return ShardLoader(load_config) if manifest else loader
 
 
 class ShardLoader(DefaultModelLoader):

@@ -16,6 +16,8 @@ _ALPHAS = {
     "output2_scale_scalar": f"{_EXPERTS}.quant_config.g2_alphas",
 }
 
+_FLOOR = 1e-10  # prepare_fp8_moe_layer_for_fi
+
 _ROUTES = {
     ("trtllm", "nvfp4"): Route(
         "flashinfer_trtllm",
@@ -31,7 +33,7 @@ _ROUTES = {
     # The MXFP4 alignments are from mxfp4_round_up_hidden_size_and_intermediate_size.
     ("trtllm", "mxfp4"): Route("flashinfer_trtllm", _BIASED_BLOCKS, hidden_alignment=256),
     ("trtllm", "mxfp8"): Route("flashinfer_trtllm", _BLOCKS, hidden_alignment=256),
-    ("trtllm", "fp8_block"): Route("flashinfer_trtllm", _BLOCKS, processed={}),
+    ("trtllm", "fp8_block"): Route("flashinfer_trtllm", _BLOCKS, scale_floor=_FLOOR, processed={}),
     ("trtllm", "fp8_tensor"): Route(
         "flashinfer_trtllm",
         _CODES
@@ -50,7 +52,9 @@ _ROUTES = {
         # For gpt-oss it would ask for the kernel with BF16 activations, which only sm90 has.
         arguments={"sm100": ("--quantization-config.moe.activation", "mxfp8")},
     ),
-    ("cutlass", "fp8_block"): Route("flashinfer_cutlass", _BLOCKS, processed={}),
+    ("cutlass", "fp8_block"): Route(
+        "flashinfer_cutlass", _BLOCKS, scale_floor=_FLOOR, processed={}
+    ),
     ("cutlass", "fp8_tensor"): Route(
         "flashinfer_cutlass",
         _CODES | _ALPHAS,

@@ -7,9 +7,11 @@ import numpy as np
 import torch
 
 from moeconv.dtypes import E4M3, carrier
+from moeconv.engines.engine import Route
 from moeconv.engines.layers import EngineLayer
 from moeconv.errors import Refusal
 from moeconv.experts import DOWN, Gemm, Matrices, Part
+from moeconv.kernels.target import stored_name
 from moeconv.shards.load import RankLayer
 
 # What the engines' parameters hold, by the part of their name after `w13_` or `w2_`.
@@ -37,7 +39,7 @@ class Witness:
     expected: dict[str, np.ndarray]  # by stored name: the bytes that laying it out must give
 
     @classmethod
-    def of(cls, layer: RankLayer, requantized: bool) -> "Witness":
+    def of(cls, layer: RankLayer, route: Route) -> "Witness":
         layout = layer.layout
         expected = {name: stored_bytes(t) for name, t in layer.tensors.items() if t.ndim}
         stored = {
@@ -46,7 +48,10 @@ class Witness:
             if shape
         }
         matrices = {gemm: layout.restore(gemm, stored) for gemm in layer.spec.gemms}
-        if requantized:
+        if floor := route.scale_floor:
+            for name in (stored_name(gemm, "scales") for gemm in matrices):
+                expected[name] = np.maximum(stored[name], np.float32(floor)).view(np.uint8)
+        if layer.arch in route.requantizes:
             matrices = {gemm: _steadied(each) for gemm, each in matrices.items()}
             for gemm, each in matrices.items():
                 for name, array in layout.lay_out(gemm, each).items():
@@ -54,7 +59,7 @@ class Witness:
         return cls(layer, matrices, expected)
 
     def give_to(self, engine: EngineLayer) -> None:
-        """Fill the engine's parameters as a checkpoint would, every expert's matrices with ours."""
+        """Fill the engine's parameters as a checkpoint would. Every expert gets these matrices."""
         for gemm, prefix in zip(self.layer.spec.gemms, ("w13_", "w2_"), strict=True):
             parts, scalars = self.matrices[gemm].parts, self._scalars(gemm)
             for name, parameter in engine.module.named_parameters(recurse=False):
@@ -81,10 +86,8 @@ class Witness:
             return {}
         down, scales = gemm == DOWN, self.layer.layout.input_scales
         activations = torch.tensor(scales.a2 if down else scales.a1, dtype=torch.float32)
-        product = self.layer.tensors[
-            "output2_scale_scalar" if down else "output1_scale_gate_scalar"
-        ]
-        weights = product[:, None] / activations
+        product = "output2_scale_scalar" if down else "output1_scale_gate_scalar"
+        weights = self.layer.tensors[product][:, None] / activations
         return {
             "weight_scale": weights,
             "weight_scale_2": weights,

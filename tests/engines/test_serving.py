@@ -2,12 +2,13 @@
 
 import json
 import shlex
+from pathlib import Path
 
 import pytest
 
 import moeconv
 from moeconv.engines.serving import ENGINES, serve_command
-from moeconv.kernels import find_target
+from moeconv.kernels import TARGETS, find_target
 from tests.engines.harness.models import Recipe, name
 
 NVFP4 = Recipe("nvfp4", intermediate=192, experts=6)
@@ -67,6 +68,7 @@ def test_a_location_and_a_revision_stay_one_word_each(sharded):
         (Recipe("mxfp4", "gpt_oss", intermediate=128), {"backend": "deepgemm"}, "their biases"),
         (MODELOPT_MXFP4, {"engine": "sglang"}, "gpt-oss's activation"),
         (Recipe("mxfp4_modelopt", quantized=("o_proj",)), {}, "also quantizes model.layers.0"),
+        (Recipe("nvfp4", "mixtral", intermediate=64), {"engine": "sglang"}, "without a MoE kernel"),
         (MODELOPT_BLOCK, {"engine": "sglang"}, "--engine vllm"),
     ],
     ids=name,
@@ -108,3 +110,21 @@ def test_a_padded_checkpoint_keeps_a_name_that_the_engine_does_not_know(model, t
 def test_each_route_is_for_a_target_that_exists(engine):
     for backend, format in engine.routes:
         assert any(find_target(backend, arch, engine.name, format) for arch in ("sm90", "sm100"))
+
+
+def test_the_table_in_the_docs_has_a_dash_wherever_there_is_no_route():
+    page = (Path(__file__).parents[2] / "docs/serving.md").read_text()
+    rows = [line.strip("| ").split(" | ") for line in page.splitlines() if " | sm" in line]
+    documented = {
+        (backend, format, arch): [cell != "-" for cell in cells]
+        for backend, formats, archs, *cells in rows
+        for format in formats.split(", ")
+        for arch in archs.split(", ")
+    }
+    assert documented == {
+        (t.backend, t.format.name, arch): [
+            (t.backend, t.format.name) in engine.routes for engine in ENGINES.values()
+        ]
+        for t in TARGETS
+        for arch in t.archs
+    }

@@ -1,8 +1,13 @@
 """Tests that both engines must pass. Each engine's folder has a subclass that names its harness."""
 
+import json
 import shutil
+from importlib.metadata import requires
 
 import torch
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from safetensors.torch import load_file, save_file
 
 import moeconv
 from moeconv.engines.serving import padded_serve_command, serve_command
@@ -17,6 +22,16 @@ class LoaderTests:
     rank: object  # the engine's module of the harness
     two_stages: str
     with_draft: str
+
+    def test_moeconv_admits_every_version_that_the_engine_pins(self):
+        def needs(package):
+            found = (Requirement(line) for line in requires(package) if "extra ==" not in line)
+            return {canonicalize_name(each.name): each.specifier for each in found}
+
+        ours, theirs = needs("moeconv"), needs(self.engine)
+        pins = {n: s.version for n in ours for s in theirs.get(n, ()) if s.operator == "=="}
+        assert {"torch", "numba"} <= set(pins)
+        assert all(version in ours[name] for name, version in pins.items())
 
     def test_a_rank_needs_only_common_and_its_own_folder(self, model, sharded, tmp_path):
         out, calls = sharded(NVFP4, engine=self.engine, tp=2), []
@@ -56,6 +71,26 @@ class LoaderTests:
             for rank in range(2)
         ]
         assert kernels.error(model(recipe), calls) < 1e-5
+
+    def test_unquantized_experts_load_from_common(self, model, tmp_path):
+        source = shutil.copytree(model(NVFP4).folder, tmp_path / "source")
+        prefix = "model.layers.0.mlp.experts"
+        tensors = load_file(source / "model.safetensors")
+        for name in [name for name in tensors if name.startswith(prefix)]:
+            rows, *columns = tensors.pop(name).shape or (0,)
+            if name.endswith(".weight"):
+                tensors[name] = torch.ones(rows, 2 * columns[0]).bfloat16()
+        save_file(tensors, source / "model.safetensors")
+        config = json.loads((source / "config.json").read_text())
+        config["quantization_config"]["ignore"].append(prefix)
+        (source / "config.json").write_text(json.dumps(config))
+
+        out = moeconv.shard(source, tmp_path / "out", engine=self.engine, tp=2, verify=False)
+        with self.rank.started(out.serve_command, rank=1) as loaded:
+            plain, converted = self.rank.expert_layers(loaded)
+            assert converted.w2_weight.dtype == torch.uint8
+            # Rank 1 holds columns 384 to 704 of each expert, and 64 of padding.
+            assert plain.w2_weight.float().sum() == NVFP4.experts * NVFP4.hidden * 320
 
     def test_from_the_hub_a_rank_downloads_no_other_ranks_files(self, model, sharded, hub):
         out = sharded(NVFP4, engine=self.engine, tp=2)

@@ -59,12 +59,13 @@ def test_other_models_and_degrees(model, sharded, recipe, options):
     assert kernels.error(model(recipe), calls) < 1e-5
 
 
+@pytest.mark.parametrize("degree", [{"tp": 2}, {"tp": 2, "ep": 2}], ids=name)
 @pytest.mark.parametrize(
     ("dialect", "backend"), [("nvfp4", "trtllm"), ("nvfp4", "cutlass"), ("fp8_block", "trtllm")]
 )
-def test_arguments_are_those_of_a_stock_load(model, sharded, dialect, backend):
+def test_arguments_are_those_of_a_stock_load(model, sharded, dialect, backend, degree):
     recipe = Recipe(dialect, intermediate=256)
-    out = sharded(recipe, engine="sglang", backend=backend, tp=2)
+    out = sharded(recipe, engine="sglang", backend=backend, **degree)
     stock = padded_serve_command(out.manifest, str(model(recipe).folder))
     pairs = zip(kernel_calls(out.serve_command, 1), kernel_calls(stock, 1), strict=True)
     assert [kernels.differences(*pair) for pair in pairs] == [[], []]

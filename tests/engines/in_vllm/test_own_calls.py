@@ -94,9 +94,10 @@ def test_every_argument_matches(sharded, recipe, backend, degree):
     assert not differing(*both_calls(sharded(recipe, backend=backend, arch="sm100", **degree)))
 
 
+@pytest.mark.parametrize("degree", [{"tp": 2}, {"tp": 2, "ep": 2}], ids=name)
 @pytest.mark.parametrize("tokens", ["", MXFP8_TOKENS], ids=["bf16", "mxfp8"])
-def test_gpt_oss_differs_only_in_which_comes_first_of_softmax_and_top_k(sharded, tokens):
-    ours, theirs = both_calls(sharded(GPT_OSS, backend="trtllm", arch="sm100", tp=2), tokens)
+def test_gpt_oss_differs_only_in_which_comes_first_of_softmax_and_top_k(sharded, tokens, degree):
+    ours, theirs = both_calls(sharded(GPT_OSS, backend="trtllm", arch="sm100", **degree), tokens)
     assert differing(ours, theirs) == {"routing_method_type"}
     methods = [RoutingMethodType(c.arguments["routing_method_type"]).name for c in (ours, theirs)]
     assert methods == ["Renormalize", "RenormalizeNaive"]

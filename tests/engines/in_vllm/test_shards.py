@@ -67,6 +67,8 @@ def test_each_target_gives_the_sources_output(model, sharded, recipe, backend, a
         (Recipe("fp8_tensor", up_to_gate=1.5), {"tp": 2}),
         (Recipe("fp8_tensor_small_codes"), {"tp": 2}),
         (FP8_TENSOR, {"tp": 8, "ep": 8}),  # one expert to a rank
+        (Recipe("fp8_block_dead", intermediate=384), {"tp": 2}),  # vLLM raises tiny scales
+        (Recipe("fp8_block_dead", intermediate=384), {"tp": 2, "backend": "cutlass"}),
         (FP8_BLOCK, {"tp": 4}),  # the last rank is empty
         (
             Recipe("fp8_block", intermediate=128, experts=10),
