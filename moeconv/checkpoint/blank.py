@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from moeconv.arrays import CHUNK, chunks, contiguous
-from moeconv.checkpoint.copies import Copy, stream
+from moeconv.checkpoint.copies import Copy, stream, without_nans
 from moeconv.checkpoint.header import Entry, parse_header
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.matrices import stretches
@@ -46,7 +46,7 @@ class BlankCheckpoint:
 
     def write_copies(self, store: Store, copies: list[Copy], advance: Advance) -> None:
         done = dict.fromkeys((copy.entry.name for copy in copies), 0)
-        for copy, piece in stream(store, copies):
+        for copy, piece in without_nans(stream(store, copies)):
             entry = self.tensors[copy.entry.name]
             self.write(entry.file, entry.offset + done[entry.name], piece)
             done[entry.name] += len(piece)

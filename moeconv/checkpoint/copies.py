@@ -9,8 +9,10 @@ from moeconv.arrays import CHUNK
 from moeconv.checkpoint.header import Entry
 from moeconv.checkpoint.store import Store
 from moeconv.checkpoint.weights import read_small
-from moeconv.dtypes import nbytes
+from moeconv.dtypes import E4M3, FLOATS, carrier, nbytes, to_float32
+from moeconv.errors import Refusal
 from moeconv.experts import Shape
+from moeconv.formats.format import no_e4m3_nan
 
 _SMALL = 1024
 
@@ -42,6 +44,28 @@ def stream(store: Store, copies: list[Copy]) -> Iterator[tuple[Copy, np.ndarray]
             yield copy, np.frombuffer(small[copy.entry], np.uint8)
         else:
             yield from ((copy, piece) for piece in _pieces(store, copy, buffer))
+
+
+def without_nans(pieces: Iterator[tuple[Copy, np.ndarray]]) -> Iterator[tuple[Copy, np.ndarray]]:
+    """The same pieces, unless FP8 codes or a weight's scale, say a shared expert's, hold a NaN."""
+    name, done = "", 0
+    for copy, piece in pieces:
+        entry = copy.entry
+        name, done = entry.name, done if name == entry.name else 0
+        values = None
+        if entry.dtype == "F8_E4M3" and piece.size and not no_e4m3_nan(piece):
+            values = E4M3[piece]
+        elif "weight_scale" in name and entry.dtype in (*FLOATS, "U8", "F8_E8M0"):
+            values = to_float32(piece.view(carrier(entry.dtype)), entry.dtype)
+        if values is not None and (nans := np.flatnonzero(np.isnan(values))).size:
+            flat = done // carrier(entry.dtype).itemsize + nans[0]
+            position = [int(index) for index in np.unravel_index(flat, copy.shape)]
+            raise Refusal(
+                f"{name} in {entry.file} holds NaN at {position}, which would spoil the output. "
+                "Export the checkpoint again, with a current release of its quantizer."
+            )
+        done += len(piece)
+        yield copy, piece
 
 
 def _pieces(store: Store, copy: Copy, buffer: np.ndarray) -> Iterator[np.ndarray]:

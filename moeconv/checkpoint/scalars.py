@@ -14,6 +14,7 @@ from moeconv.errors import Refusal, some
 from moeconv.experts import Gemm, InputScales
 
 _TINY = np.finfo(np.float32).tiny
+_OUTLIER = 10_000  # E4M3 spans a factor of 30,000 before it loses precision
 
 
 @dataclass(frozen=True)
@@ -51,16 +52,26 @@ def layer_input_scales(
     layer: SourceLayer, scalars: Scalars
 ) -> tuple[InputScales | None, list[str]]:
     """The largest usable input scale of each GEMM, and a warning that names the unusable ones."""
-    largest, unusable = [], []
+    largest, unusable, warnings = [], [], []
     for gemm, values in scalars.input_scale.items():
         usable = (values >= _TINY) & (values <= 1 / _TINY)
         if not usable.any():
             return None, []
         largest.append(float(values[usable].max()))
+        if largest[-1] > _OUTLIER * float(np.median(values[usable])):
+            name = _name(layer, gemm, "input_scale", *np.argwhere(values == largest[-1])[0])
+            warnings.append(
+                f"{name} is over {_OUTLIER:,} times its layer's median, yet sets the input scale "
+                "of "
+                "every expert: the kernel may round the others' inputs to zero."
+            )
         unusable += [_name(layer, gemm, "input_scale", *at) for at in np.argwhere(~usable)]
-    names = some(list(dict.fromkeys(unusable)), 12)
-    warning = f"Missing, zero, denormal or not finite, so left out of the layer's maximum: {names}."
-    return InputScales(*largest), [warning] if unusable else []
+    if names := some(list(dict.fromkeys(unusable)), 12):
+        warnings.append(
+            "Missing, zero, negative, denormal or not finite, so left out of the layer's "
+            f"maximum: {names}."
+        )
+    return InputScales(*largest), warnings
 
 
 def _gather(

@@ -3,12 +3,13 @@
 from functools import partial
 
 import numpy as np
+import xxhash
 
 from moeconv.arrays import contiguous
 from moeconv.checkpoint.config import CONFIG, INTERMEDIATE_KEYS, Config
 from moeconv.checkpoint.copies import Copy, stream
 from moeconv.checkpoint.model import Model
-from moeconv.checkpoint.store import Store
+from moeconv.checkpoint.store import Store, read
 from moeconv.checkpoint.widening import widen
 from moeconv.checks.report import Failure
 from moeconv.checks.subject import Group
@@ -17,7 +18,7 @@ from moeconv.errors import CheckFailed
 from moeconv.kernels.target import stored_name
 from moeconv.kernels.tensors import RankTensors
 from moeconv.progress import Advance
-from moeconv.shards.manifest import COMMON, ORIGIN
+from moeconv.shards.manifest import COMMON, ORIGIN, ORIGIN_FILES
 from moeconv.shards.output import Output, StoredLayer
 from moeconv.workers import Unit
 
@@ -125,3 +126,14 @@ def _check_copies(
     return [
         Failure("bytes", f"{name} in {folder}/ differs from the source.") for name in sorted(wrong)
     ]
+
+
+def other_small_files(output: Output, model: Model) -> list[str]:
+    """The source's configs and other small files of which the output has no true copy."""
+    files, other = output.manifest.files, []
+    for name in (*model.small_files, *filter(None, [model.weights.index])):
+        kept = files.get(f"{ORIGIN_FILES}/{name}") or files.get(name)
+        data = read(model.store, name, 0, model.store.size(name) or 0)
+        if not kept or kept.xxh3_128 != xxhash.xxh3_128_hexdigest(data):
+            other.append(name)
+    return other

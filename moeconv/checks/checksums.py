@@ -2,9 +2,10 @@
 
 from functools import partial
 
+from moeconv.checkpoint.config import CONFIG, QUANT_CONFIG
 from moeconv.checks.report import Failure
 from moeconv.errors import CheckFailed
-from moeconv.shards.manifest import rank_folder, rank_of
+from moeconv.shards.manifest import ORIGIN_HEADERS, rank_folder, rank_of
 from moeconv.shards.output import Output
 from moeconv.workers import Unit, run_on_threads
 
@@ -18,6 +19,19 @@ def check_checksums(output: Output, workers: int | None = None) -> list[Failure]
     return [
         Failure("checksums", damage, rank=rank_of(name)) for name, damage in found.items() if damage
     ]
+
+
+def check_top_folder(output: Output) -> list[Failure]:
+    """An engine reads whatever lies there, listed or not."""
+    files = output.manifest.files
+    unlisted = [name for name in output.store.names() if name not in files]
+    problems = [f"The manifest lists no {n}." for n in (CONFIG, ORIGIN_HEADERS) if n not in files]
+    problems += [
+        f"{name} is no part of this output, but an engine would read it."
+        for name in unlisted
+        if name == QUANT_CONFIG or name.endswith(".safetensors")
+    ]
+    return [Failure("checksums", problem) for problem in problems]
 
 
 def check_inventory(output: Output) -> list[Failure]:

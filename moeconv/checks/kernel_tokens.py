@@ -68,7 +68,8 @@ def make_trial(groups: list[Group], call: Call, device: torch.device, brief: boo
     ]
     if call.routes_itself(spec) and not brief:
         router = _clear_logits(spec, random)
-        plans.append((route(spec.routing, router), Logits(*(t.to(device) for t in router))))
+        on_device = Logits(*(t.to(device) for t in router if t is not None))
+        plans.append((route(spec.routing, router), on_device))
     alone = experts.repeat_interleave(max(4, -(-_ALONE // len(experts))))[:, None]
     plans.append((Routes(alone.int(), torch.ones(alone.shape)), None))
 

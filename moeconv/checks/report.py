@@ -77,7 +77,15 @@ class VerificationFailed(CheckFailed):
         lines = [str(failure) for failure in report.failures[:_SHOWN]]
         if (rest := len(report.failures) - _SHOWN) > 0:
             lines.append(f"... and {rest} more.")
-        super().__init__("\n".join(["Verification failed. Do not deploy these shards.", *lines]))
+        super().__init__(
+            "\n".join(
+                [
+                    "Verification failed. Do not deploy these shards; `--overwrite` makes them "
+                    "again.",
+                    *lines,
+                ]
+            )
+        )
         self.report = report
 
     def __reduce__(self) -> tuple[type, tuple[Report]]:

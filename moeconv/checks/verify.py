@@ -4,13 +4,14 @@ import dataclasses
 from collections.abc import Sequence
 
 from moeconv.checkpoint.model import Location, Model, is_hub_id, read_model
-from moeconv.checks.bytes import copied_units, expert_units
-from moeconv.checks.checksums import check_checksums, check_inventory
+from moeconv.checks.bytes import copied_units, expert_units, other_small_files
+from moeconv.checks.checksums import check_checksums, check_inventory, check_top_folder
 from moeconv.checks.report import Failure, Report
 from moeconv.checks.subject import Group, cuts_for, every_expert, sample
 from moeconv.cutting import LayerCut
-from moeconv.errors import Refusal, Unavailable, system_errors
+from moeconv.errors import Refusal, Unavailable, some, system_errors
 from moeconv.processes import run_in_parallel
+from moeconv.progress import warn
 from moeconv.shards.output import Output
 from moeconv.shards.workspace import claim
 from moeconv.sources import open_store
@@ -58,7 +59,7 @@ def verify(
     report = Report("all", manifest.present_ranks, manifest.absent_ranks)
     if "checksums" in chosen:
         report.methods.append("checksums")
-        report.failures += check_checksums(output, workers)
+        report.failures += check_checksums(output, workers) + check_top_folder(output)
     if misshapen := check_inventory(output):
         report.failures += misshapen
     elif source is not None and chosen != {"checksums"}:
@@ -70,6 +71,10 @@ def verify(
         if "bytes" in chosen:
             report.methods.append("bytes")
             report.failures += compare_bytes(output, groups, model, workers)
+            if other := other_small_files(output, model):
+                warn(
+                    [f"These files of the source are not those that were converted: {some(other)}."]
+                )
         _run(output, groups, chosen, device, workers, report)
     report.raise_if_failed()
     if record:
@@ -88,7 +93,6 @@ def check_sample(
     report.failures += compare_bytes(output, groups, None, workers)
     ready = obstacle(output.manifest, None, may_compile=False) is None
     _run(output, groups, {"reference", *(["kernel"] * ready)}, None, workers, report)
-    report.raise_if_failed()
     return report
 
 

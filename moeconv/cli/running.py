@@ -74,5 +74,7 @@ def run_app(app: typer.Typer) -> None:
             raise
         context = getattr(error, "ctx", None)
         hint = f"{context.command_path if context else 'moeconv'} --help"
-        status = fail(f"{error.format_message()} See `{hint}`.", 2, "--json" in sys.argv)
+        status = fail(
+            f"{error.format_message().rstrip('.')}. See `{hint}`.", 2, "--json" in sys.argv
+        )
     sys.exit(status or 0)

@@ -40,7 +40,7 @@ def show_shard(result: Sharded) -> None:
     if result.bytes_written:
         say(f"Wrote {size_text(result.bytes_written)} to {result.path}.", "bold green")
     else:
-        say(f"{result.path} is already finished.", "bold green")
+        say(f"{result.path} is finished; no file had to be written.", "bold green")
     if result.pushed:
         say(f"Pushed to {result.pushed.url}.", "bold green")
     _serve(result.serve_command, manifest.unservable)

@@ -33,7 +33,9 @@ def demo(out: Location | None = None) -> Demo:
     Both are kept in `out`, if it is given.
     """
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()) if out is None else out)
+        folder = Path(
+            stack.enter_context(tempfile.TemporaryDirectory()) if out is None else out
+        ).expanduser()
         if folder.is_file() or any(folder.glob("*")):
             raise Refusal(f"{folder} already holds something. Give -o a new or empty folder.")
         source = Synthetic("nvfp4", intermediate=704).write(folder / "checkpoint")

@@ -4,17 +4,14 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-import xxhash
-
 from moeconv.checkpoint.model import MANIFEST, Model
-from moeconv.checkpoint.store import read
+from moeconv.checks.bytes import other_small_files
 from moeconv.checks.subject import every_expert
 from moeconv.checks.verify import compare_bytes, files_needed
-from moeconv.convert.files import verbatim_files
 from moeconv.convert.plan import Plan
 from moeconv.convert.survey import Survey
 from moeconv.errors import CheckFailed, Refusal
-from moeconv.shards.manifest import ORIGIN_HEADERS, Manifest
+from moeconv.shards.manifest import Manifest
 from moeconv.shards.output import Output
 
 # The manifest holds nothing local, so the source's stamp is an attribute of its file. Where that
@@ -53,9 +50,7 @@ def require_same(
         raise changed
     if old.layers != new.layers:
         raise Refusal(f"{output.path} holds shards with another --align or --activation. {_REMEDY}")
-    for step in old.lossy:
-        if step.step in surveyed.forbidden:
-            raise Refusal(f"{step.layer}: {surveyed.forbidden[step.step]}")
+    surveyed.refuse_forbidden(old)
     for name in old.files:
         if damage := output.damage(name, hashed=False):
             raise CheckFailed(
@@ -64,8 +59,13 @@ def require_same(
     if _remembered_source(output.path) != stamp:
         groups = every_expert(surveyed.cuts, old.present_ranks)
         plan.model.store.fetch(files_needed(plan.model, groups))
-        if not _same_files(output, plan) or compare_bytes(output, groups, plan.model, workers):
+        if (
+            other_small_files(output, plan.model)
+            or output.source_headers() != plan.model.weights.headers
+            or compare_bytes(output, groups, plan.model, workers)
+        ):
             raise changed
+        remember_source(output.path, stamp)
 
 
 def _options(manifest: Manifest) -> str:
@@ -73,13 +73,3 @@ def _options(manifest: Manifest) -> str:
         f"{manifest.degree.flags} --backend {manifest.backend} --arch {manifest.arch} --engine "
         f"{manifest.engine}"
     )
-
-
-def _same_files(output: Output, plan: Plan) -> bool:
-    """Whether the source's small files and headers are those that the output keeps."""
-    store, files = plan.model.store, output.manifest.files
-    for name, source in verbatim_files(plan).items():
-        digest = xxhash.xxh3_128_hexdigest(read(store, source, 0, store.size(source) or 0))
-        if name not in files or files[name].xxh3_128 != digest:
-            return False
-    return ORIGIN_HEADERS in files and output.source_headers() == plan.model.weights.headers

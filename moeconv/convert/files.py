@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from moeconv.arrays import CHUNK
-from moeconv.checkpoint.copies import Copy, stream
+from moeconv.checkpoint.copies import Copy, stream, without_nans
 from moeconv.checkpoint.header import Inventory
 from moeconv.checkpoint.names import layer_number
 from moeconv.checkpoint.store import Store, read
@@ -52,7 +52,7 @@ def shared_files(plan: Plan) -> dict[str, SharedFile]:
     for name, config in plan.config.files.items():
         data = dump(config)
         files[name] = SharedFile(len(data), partial(_write_bytes, name, data))
-    for name, source in verbatim_files(plan).items():
+    for name, source in _verbatim_files(plan).items():
         files[name] = SharedFile(store.size(source) or 0, partial(_write_file, name, store, source))
     kept = [Copy(entry, entry.shape) for entry in model.small_expert_tensors]
     for stem, copies in ((f"{COMMON}/model", plan.common), (f"{ORIGIN}/scalars", kept)):
@@ -74,7 +74,7 @@ def shared_files(plan: Plan) -> dict[str, SharedFile]:
     return files
 
 
-def verbatim_files(plan: Plan) -> dict[str, str]:
+def _verbatim_files(plan: Plan) -> dict[str, str]:
     """The source's small files, by their names in the output."""
     model, files = plan.model, {}
     for name in (*model.small_files, *filter(None, [model.weights.index])):
@@ -104,7 +104,7 @@ def _write_copies(
     name: str, store: Store, copies: list[Copy], site: Site, advance: Advance
 ) -> None:
     with site.writer(_copy_inventory(copies), advance) as writer:
-        for copy, piece in stream(store, copies):
+        for copy, piece in without_nans(stream(store, copies)):
             writer.append(copy.entry.name, piece)
         site.commit(writer, name)
 

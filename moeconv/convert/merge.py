@@ -55,7 +55,8 @@ def merge(out: Location, destination: Location, *, workers: int | None = None) -
     manifest = output.manifest
     if absent := manifest.absent_ranks:
         raise Refusal(
-            f"Merging needs every rank, and {output.path} lacks {to_spans(absent)}. Pull them."
+            f"Merging needs every rank, and {output.path} lacks {to_spans(absent)}. Add them with "
+            "`pull --ranks` or `shard --ranks`."
         )
     if folder.resolve().is_relative_to(output.path.resolve()):
         raise Refusal(f"{folder} is inside {output.path}, which is only read. Give another -o.")

@@ -20,8 +20,9 @@ from moeconv.checkpoint.weights import INDEX
 from moeconv.checkpoint.widening import widen
 from moeconv.convert.plan import (
     common_alignment,
-    default_output,
     draft_manifest,
+    other_activation,
+    output_folder,
     padded_size,
     resized,
     warnings_of,
@@ -32,7 +33,7 @@ from moeconv.errors import system_errors
 from moeconv.jsonfile import dump
 from moeconv.partition import Degree
 from moeconv.progress import Advance, warn
-from moeconv.shards.workspace import new_checkpoint, refuse_inside_source, require_space
+from moeconv.shards.workspace import new_checkpoint, require_space
 from moeconv.sources import open_store
 from moeconv.spans import to_spans
 from moeconv.steps.zero_matrix import ZERO_MATRIX
@@ -77,12 +78,7 @@ def pad(
     """Write the source again, in its own dialect, with zeros after its intermediate columns."""
     degree, workers = Degree.typed(tp, dp, ep), worker_count(workers)
     store = open_store(source, revision)
-    folder = (
-        default_output(store, f"padded-{backend}-tp{degree.tp}")
-        if out is None
-        else Path(out).expanduser()
-    )
-    refuse_inside_source(folder, store)
+    folder = output_folder(store, out, f"padded-{backend}-tp{degree.tp}")
     model, request = read_model(store), Request(backend, arch, engine, align, activation=activation)
     alignment = max(align, common_alignment(draft_manifest(model, request, degree)))
     manifest = draft_manifest(model, dataclasses.replace(request, align=alignment), degree)
@@ -127,7 +123,9 @@ def pad(
             units.append(Unit(partial(_pad_layer, model, scalars[prefix], padded, blank), nbytes))
         run_on_threads("Padding", units, workers)
         blank.sync()
-    unservable = padded_obstacle(manifest, config, [entry.name for entry in model.common])
+    unservable = other_activation(model, manifest) or padded_obstacle(
+        manifest, config, [entry.name for entry in model.common]
+    )
     command = None if unservable else padded_serve_command(manifest, str(folder))
     return Padded(folder, origin, old, size, written, warnings, command, unservable)
 

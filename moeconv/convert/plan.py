@@ -9,7 +9,7 @@ from moeconv import limits
 from moeconv.checkpoint.config import CONFIG, Config
 from moeconv.checkpoint.copies import Copy
 from moeconv.checkpoint.families import UNKNOWN
-from moeconv.checkpoint.model import Model
+from moeconv.checkpoint.model import Location, Model
 from moeconv.checkpoint.store import Folder, Store
 from moeconv.checkpoint.widening import widen
 from moeconv.convert.targets import Request, choose_arch, layer_spec
@@ -79,10 +79,8 @@ def make_plan(model: Model, request: Request, degree: Degree) -> Plan:
     try:  # an engine allocates its experts by config.json, so that must give the padded size
         size = padded_size(manifest)
         common, config = widen(model, entries, size), resized(model, size)
-        config, unservable = (
-            serving.engine_config(manifest, config, names),
-            serving.obstacle(manifest, config, names),
-        )
+        unservable = serving.obstacle(manifest, config, names)
+        config = serving.engine_config(manifest, config, names)
     except Refusal as error:
         unservable = str(error)
     manifest = dataclasses.replace(
@@ -92,7 +90,7 @@ def make_plan(model: Model, request: Request, degree: Degree) -> Plan:
             for copy in sorted(common, key=lambda c: c.entry.name)
             if copy.resized
         },
-        unservable=unservable,
+        unservable=other_activation(model, manifest) or unservable,
         warnings=warnings_of(model, request, manifest),
     )
     return Plan(model, request, manifest, config, common)
@@ -168,8 +166,24 @@ def _cheaper(model: Model, request: Request, manifest: Manifest) -> str:
     return f"With --ep {best} it would add {costs[best]:.0%}."
 
 
-def default_output(store: Store, suffix: str) -> Path:
-    """`<name>-<suffix>` in the current folder, or beside the source if that is where we are."""
-    folder = store.path if isinstance(store, Folder) else None
-    name = f"{Path(store.id or folder or '').name}-{suffix}"
-    return folder.parent / name if folder and Path.cwd().is_relative_to(folder) else Path(name)
+def other_activation(model: Model, manifest: Manifest) -> str | None:
+    """An engine computes a known family's own activation, whatever `--activation` said."""
+    taken = next(iter(manifest.layers.values())).activation
+    if model.family is UNKNOWN or model.activation in (None, taken):
+        return None
+    return (
+        f"An engine would compute this model's own activation, not {taken.name}. Leave out "
+        "--activation."
+    )
+
+
+def output_folder(store: Store, out: Location | None, suffix: str) -> Path:
+    """By default `<name>-<suffix>`, here or, if this is the source's folder, beside it."""
+    source = store.path if isinstance(store, Folder) else None
+    if out is None:
+        name = f"{Path(store.id or source or '').name}-{suffix}"
+        return source.parent / name if source and Path.cwd().is_relative_to(source) else Path(name)
+    folder = Path(out).expanduser()
+    if source and folder.resolve().is_relative_to(source):
+        raise Refusal(f"{folder} is inside the source, which is only ever read. Give another -o.")
+    return folder

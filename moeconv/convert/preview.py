@@ -7,7 +7,7 @@ from typing import Any
 
 from moeconv.checkpoint.model import Location, Model, read_model
 from moeconv.convert.files import rank_files, shared_files
-from moeconv.convert.plan import default_output, draft_manifest, empty_ranks, make_plan, padding_of
+from moeconv.convert.plan import draft_manifest, empty_ranks, make_plan, output_folder, padding_of
 from moeconv.convert.targets import Request, choose_arch, workable
 from moeconv.engines import serving
 from moeconv.errors import system_errors
@@ -133,9 +133,7 @@ def plan(
     warn(warnings := [*model.left_out, *manifest.warnings])
     return Preview(
         manifest,
-        default_output(model.store, f"{request.backend}-tp{degree.tp}")
-        if out is None
-        else Path(out),
+        output_folder(model.store, out, f"{request.backend}-tp{degree.tp}"),
         rank_bytes,
         sum(file.nbytes for file in shared_files(planned).values()),
         sum(entry.nbytes for entry in model.weights.tensors.values()),

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
+from moeconv import __version__
 from moeconv.checkpoint.model import MANIFEST, Location, read_model
 from moeconv.checks.report import Report
 from moeconv.checks.subject import every_expert
@@ -16,23 +17,23 @@ from moeconv.checks.verify import check_sample, files_needed
 from moeconv.cluster import run_on_ray
 from moeconv.convert.earlier import remember_source, require_same, source_stamp
 from moeconv.convert.files import RANKS_AT_ONCE, RankFiles, rank_files, shared_files, write_layer
-from moeconv.convert.plan import Plan, default_output, make_plan
+from moeconv.convert.plan import Plan, make_plan, output_folder
 from moeconv.convert.survey import Survey, survey
 from moeconv.convert.targets import Request
 from moeconv.engines.serving import serve_command
 from moeconv.errors import Refusal, Unavailable, system_errors
 from moeconv.partition import Degree
 from moeconv.processes import run_in_parallel
-from moeconv.progress import warn
+from moeconv.progress import log, warn
 from moeconv.shards.manifest import Manifest
 from moeconv.shards.output import Output
 from moeconv.shards.parts import with_files
 from moeconv.shards.repairs import repair_warnings
 from moeconv.shards.site import Site
-from moeconv.shards.workspace import WORK, Workspace, claim, refuse_inside_source, require_space
+from moeconv.shards.workspace import WORK, Workspace, claim, require_space
 from moeconv.shards.writer import file_size
 from moeconv.sources import open_store
-from moeconv.spans import select
+from moeconv.spans import select, to_spans
 from moeconv.workers import Unit, worker_count
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ if TYPE_CHECKING:
 class Sharded:
     path: Path
     manifest: Manifest
-    bytes_written: int  # by this run: 0 if the output was already finished
+    bytes_written: int  # by this run: 0 if every file was already there
     warnings: list[str]
     report: Report | None = None  # of the sampled check, if this run made one
     pushed: "Pushed | None" = None
@@ -95,14 +96,13 @@ def shard(
     degree, workers = Degree.typed(tp, dp, ep), worker_count(workers)
     chosen = select(range(degree.ranks) if ranks is None else ranks, degree.ranks, "rank")
     store = open_store(source, revision)
-    folder = (
-        default_output(store, f"{backend}-tp{degree.tp}") if out is None else Path(out).expanduser()
-    )
-    refuse_inside_source(folder, store)
+    folder = output_folder(store, out, f"{backend}-tp{degree.tp}")
     request = Request(backend, arch, engine, align, align_hidden, activation)
     plan = make_plan(read_model(store), request, degree)
     run = _Run(plan, source_stamp(plan.model), survey(plan, allow_lossy), folder, workers, strict)
     warn([*plan.model.left_out, *run.surveyed.manifest.warnings], strict)
+    if plan.manifest.unservable:
+        log.info("The engine cannot load these shards: %s", plan.manifest.unservable)
     if push:
         from moeconv.hub.push import preflight
 
@@ -169,7 +169,9 @@ class _Run:
             *(name for files in layers.values() for rank in added for name in files[rank]),
         ]
         replacing = overwrite and (self.folder / MANIFEST).exists()
-        identity = xxhash.xxh3_128_hexdigest(draft.to_bytes() + self.stamp.encode())
+        identity = xxhash.xxh3_128_hexdigest(
+            draft.to_bytes() + f"{__version__} {self.stamp}".encode()
+        )
         site = workspace.begin(identity, names, staged=replacing, restart=overwrite)
         try:
             units = [
@@ -190,6 +192,7 @@ class _Run:
             if source_stamp(model) != self.stamp:
                 raise Refusal(f"{model.store.label} changed while it was being read. Run again.")
             manifest = self._complete(site, earlier, names)
+            self.surveyed.refuse_forbidden(manifest)  # which the run that was resumed allowed
             warn(repair_warnings(manifest, manifest.changes), self.strict)
         except (Refusal, Unavailable) as error:
             useless = isinstance(error, Refusal) or not any(map(site.receipt, names))
@@ -198,14 +201,20 @@ class _Run:
             raise
         report = None
         if verify:
-            report = check_sample(
-                Output(site.root, manifest),
-                self.surveyed.cuts,
-                manifest.present_ranks,
-                self.workers,
-            )
+            output, cuts = Output(site.root, manifest), self.surveyed.cuts
+            report = check_sample(output, cuts, manifest.present_ranks, self.workers)
+            # Files known to be wrong must not be resumed. If only the kernel objects, the fault
+            # may be its own, and --no-verify can still finish.
+            if any(failure.method != "kernel" for failure in report.failures):
+                workspace.abandon()
+            report.raise_if_failed()
             manifest = dataclasses.replace(manifest, verification=report.records())
         if replacing:
+            old = Output.open(self.folder).manifest
+            if old.degree == manifest.degree and (lost := set(old.present_ranks) - set(ranks)):
+                warn(
+                    [f"--overwrite with --ranks drops the earlier output's ranks {to_spans(lost)}."]
+                )
             workspace.install()
         workspace.finish(manifest)
         remember_source(self.folder, self.stamp)

@@ -21,6 +21,11 @@ class Survey:
     cuts: dict[str, LayerCut]
     forbidden: dict[str, str]  # the lossy steps that were not allowed, each with its refusal
 
+    def refuse_forbidden(self, manifest: Manifest) -> None:
+        for step in manifest.lossy:
+            if step.step in self.forbidden:
+                raise Refusal(f"{step.layer}: {self.forbidden[step.step]}")
+
 
 def survey(plan: Plan, allow_lossy: bool) -> Survey:
     """Read every scalar, and refuse now whatever can be refused before a weight is read."""

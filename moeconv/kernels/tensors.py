@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -24,7 +23,7 @@ class RankTensors:
     spec: LayerSpec
     input_scales: InputScales = InputScales()  # noqa: RUF009 (it is frozen)
 
-    @cached_property
+    @property
     def elements(self) -> dict[Part, Element]:
         return self.target.format.elements(self.spec.biased)
 

@@ -9,8 +9,10 @@ Everything temporary lies in one hidden folder, which goes when the run succeeds
     old.json    that output's manifest, while the two are being swapped
 """
 
+import dataclasses
 import fcntl
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -19,28 +21,25 @@ from pathlib import Path
 
 from moeconv.checkpoint.config import CONFIG
 from moeconv.checkpoint.model import MANIFEST
-from moeconv.checkpoint.store import Folder, Store, is_inner_path
+from moeconv.checkpoint.store import is_inner_path
 from moeconv.errors import Refusal, Unavailable, some
 from moeconv.jsonfile import decode, dump, parse_object
-from moeconv.progress import size_text
+from moeconv.progress import size_text, warn
 from moeconv.shards.manifest import FileRecord, Manifest, parse_manifest
 from moeconv.shards.site import Site, inside, replace_file, sync_folder
 from moeconv.shards.writer import checksum
 
 WORK = ".moeconv-work"
 
-_KNOWN_BY_SIZE = 2**24  # bytes
+_CHECKPOINT = "checkpoint"  # the identity of `pad` and `merge`, which do not resume
+_OWN_NAME = re.compile(r"(rank-\d+/layer|common/model|origin/(scalars|headers))[\d-]*\.safetensors")
 
 
 @dataclass(frozen=True)
 class _Run:
     identity: str
     files: list[str]
-
-
-def refuse_inside_source(folder: Path, store: Store) -> None:
-    if isinstance(store, Folder) and folder.resolve().is_relative_to(store.path):
-        raise Refusal(f"{folder} is inside the source, which is only ever read. Give another -o.")
+    staged: bool  # whether they lie in next/, and not in the output
 
 
 def free_bytes(folder: Path) -> int:
@@ -56,11 +55,12 @@ def require_space(folder: Path, nbytes: int) -> None:
         )
 
 
-def _is_ours(path: Path, record: FileRecord) -> bool:
-    """A manifest may be a stranger's, and list any file. A large one is known by its size."""
-    if path.stat().st_size != record.bytes:
-        return False
-    return record.bytes > _KNOWN_BY_SIZE or checksum(path) == record
+def _is_ours(folder: Path, name: str, record: FileRecord) -> bool:
+    """A manifest may be a stranger's, and list any file; and people edit the small ones."""
+    path = inside(folder, name)
+    if _OWN_NAME.fullmatch(name) or not os.path.lexists(path):
+        return True
+    return path.is_file() and checksum(path) == record
 
 
 @contextmanager
@@ -115,19 +115,20 @@ class Workspace:
         """
         if (self.work / "old.json").exists() and not (self.folder / MANIFEST).exists():
             self.install()  # the last run was killed while it replaced an output
-        earlier = self._unfinished()
+        earlier = self.unfinished()
         if restarted := earlier is not None and earlier.identity != identity:
             if not restart:
                 raise Refusal(
-                    f"{self.folder} holds an unfinished run, whose source or options were "
-                    "different. Repeat that run, give another -o, or add --overwrite to discard it."
+                    f"{self.folder} holds an unfinished run with other options, or whose source "
+                    "has been touched since. Give another -o, or add --overwrite to discard it."
                 )
             self.abandon()
             earlier = None
         for leftover in self.work.glob("*.part"):
             leftover.unlink()
         self.resumed = earlier is not None
-        ours = {*(earlier.files if earlier else ()), *self._listed()}
+        listed = self._listed()
+        ours = {*(earlier.files if earlier and not earlier.staged else ()), *listed}
         if not ours and not restarted:
             self.refuse_strangers()
         self._files = sorted({*files, *(earlier.files if earlier else ())})
@@ -136,10 +137,14 @@ class Workspace:
                 raise Refusal(
                     f"{self.folder / name} is in the way, and moeconv did not write it. Move it."
                 )
-        run = dump({"identity": identity, "files": self._files})
-        site = Site(self._staging if staged else self.folder, self.work)
-        replace_file(self.work / "run.json", run, site.temporary())
-        return site
+        for name in sorted(listed.keys() - set(self._files)) if staged else ():
+            if not _is_ours(self.folder, name, listed[name]):
+                raise Refusal(
+                    f"{self.folder / name} is not as moeconv wrote it, so it cannot be deleted, "
+                    "and it must not stay beside other shards. Move it away."
+                )
+        self._note(_Run(identity, self._files, staged))
+        return Site(self._staging if staged else self.folder, self.work)
 
     def refuse_strangers(self) -> None:
         strangers = sorted(set(os.listdir(self.folder)) - {WORK, "lost+found"})
@@ -157,10 +162,11 @@ class Workspace:
             sync_folder(self.folder)
         if old.exists() and old.stat().st_size:
             for name, record in parse_manifest(old.read_bytes()).files.items():
-                path = inside(self.folder, name)
-                if path.is_file() and _is_ours(path, record):
+                if _is_ours(self.folder, name, record):
                     self._remove(name)
             os.truncate(old, 0)  # the old files are gone, and the new ones are moving in
+        if run := self.unfinished():
+            self._note(dataclasses.replace(run, staged=False))
         names = [str(path.relative_to(staging)) for path in staging.rglob("*") if path.is_file()]
         for name in sorted(names, key=lambda name: name == last):
             inside(self.folder, name).parent.mkdir(parents=True, exist_ok=True)
@@ -170,7 +176,10 @@ class Workspace:
     def finish(self, manifest: Manifest | None = None) -> None:
         """Put the names of the files on disk, and only then write the manifest."""
         if manifest:  # an unfinished run that was resumed may have had other ranks
-            for name in set(self._files) - set(manifest.files):
+            unwanted = set(self._files) - set(manifest.files)
+            if count := sum((self.folder / name).exists() for name in unwanted):
+                warn([f"Deleted {count} files of an unfinished run's other ranks."])
+            for name in unwanted:
                 self._remove(name)
         for folder in {self.folder / up for name in self._files for up in Path(name).parents}:
             if folder.exists():
@@ -186,8 +195,8 @@ class Workspace:
 
     def abandon(self) -> None:
         """Delete what the unfinished run wrote."""
-        if run := self._unfinished():
-            for name in set(run.files) - self._listed():
+        if (run := self.unfinished()) and not run.staged:
+            for name in set(run.files) - set(self._listed()):
                 self._remove(name)
         shutil.rmtree(self.work / "next", ignore_errors=True)
         for path in (*self.work.glob("*.receipt"), self.work / "run.json"):
@@ -197,7 +206,7 @@ class Workspace:
     def _staging(self) -> Path:
         return inside(self.work, "next/file").parent
 
-    def _unfinished(self) -> _Run | None:
+    def unfinished(self) -> _Run | None:
         path = self.work / "run.json"
         if not path.exists():
             return None
@@ -206,9 +215,17 @@ class Workspace:
             raise Refusal(f"{path} names files outside its folder. Delete {self.work}.")
         return run
 
-    def _listed(self) -> set[str]:
+    def _note(self, run: _Run) -> None:
+        temporary = Site(self.folder, self.work).temporary()
+        replace_file(self.work / "run.json", dump(dataclasses.asdict(run)), temporary)
+
+    def _listed(self) -> dict[str, FileRecord]:
         path = self.folder / MANIFEST
-        return set(parse_manifest(path.read_bytes()).files) if path.exists() else set()
+        try:
+            return parse_manifest(path.read_bytes()).files if path.exists() else {}
+        except Refusal as error:
+            remedy = f"Without it nothing says which files are moeconv's: delete {self.folder}"
+            raise Refusal(f"{error} {remedy} yourself, or give another -o.") from None
 
     def _remove(self, name: str) -> None:
         inside(self.folder, name).unlink(missing_ok=True)
@@ -226,8 +243,10 @@ def new_checkpoint(folder: Path, files: list[str]) -> Iterator[Path]:
     if (folder / MANIFEST).exists():
         raise Refusal(f"{folder} holds shards. Give -o a new or empty folder.")
     with claim(folder) as workspace:
+        if (run := workspace.unfinished()) and run.identity != _CHECKPOINT:
+            raise Refusal(f"{folder} holds unfinished shards. Give -o a new or empty folder.")
         workspace.abandon()
-        site = workspace.begin("checkpoint", files, staged=True, restart=True)
+        site = workspace.begin(_CHECKPOINT, files, staged=True, restart=False)
         try:
             yield site.root
             workspace.install(last=CONFIG)  # without which no engine loads it

@@ -144,6 +144,18 @@ def test_checksums_catch_a_damaged_file(out, file, message):
         moeconv.verify(out)
 
 
+def test_weights_in_the_top_folder_fail(out):
+    (out / "model.safetensors").touch()
+    assert "an engine would read it" in failures(out, None)[0].message
+
+
+def test_a_source_with_another_config_is_pointed_out(clean, source, tmp_path, caplog):
+    other = shutil.copytree(source, tmp_path / "other")
+    edit_json(other / "config.json", lambda config: config.update(rms_norm_eps=0.5))
+    moeconv.verify(clean, other, methods=["bytes"])
+    assert "not those that were converted: config.json" in caplog.text
+
+
 def test_a_deleted_rank_is_damage_and_not_a_partial_output(out):
     shutil.rmtree(out / "rank-2")
     assert {failure.rank for failure in failures(out, None)} == {2}
@@ -177,7 +189,7 @@ def test_a_layout_that_is_wrong_in_both_directions_fails_the_sample(monkeypatch,
     with pytest.raises(moeconv.CheckFailed) as raised:
         moeconv.shard(source, tmp_path / "out", tp=2)
     assert {failure.method for failure in raised.value.report.failures} == {"reference"}
-    assert not (tmp_path / "out" / "moeconv.json").exists()
+    assert not (tmp_path / "out").exists()  # or --no-verify could finish it
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import torch
 import moeconv
 from moeconv import processes
 from moeconv.convert.synthetic import Synthetic
+from moeconv.kernels import TARGETS
 from moeconv.workers import Unit
 from tests.outputs import digests, edit_tensors, flip_last_bit
 
@@ -33,6 +34,17 @@ def test_processes_write_and_check_the_same_bytes_as_threads(tmp_path):
     flip_last_bit(tmp_path / "3/rank-1/layer-002.safetensors")
     with pytest.raises(moeconv.CheckFailed, match="layers.2.mlp.experts, rank 1, expert 3"):
         moeconv.verify(tmp_path / "3", source, methods=["bytes"], workers=3)
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
+def test_the_checks_of_every_target_reach_a_child(tmp_path, target):
+    model_type = "gpt_oss" if target.bias and target.format.name != "fp8_block" else "qwen3_moe"
+    source = Synthetic(target.format.name, 2, 256, 128, 1, model_type).write(tmp_path / "source")
+    flags = {"backend": target.backend, "arch": target.archs[0], "engine": target.engines[0]}
+    out = moeconv.shard(
+        source, tmp_path / "out", allow_lossy=True, verify=False, workers=1, **flags
+    ).path
+    assert moeconv.verify(out, source, methods=["bytes"], workers=3).ok
 
 
 def test_a_childs_refusal_arrives_as_it_is_and_the_checkpoints_code_is_not_run(

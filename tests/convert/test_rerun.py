@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import moeconv
+from moeconv.convert.synthetic import Synthetic
 from moeconv.shards import workspace
 from tests.outputs import digests, edit_json, edit_tensors, flip_last_bit, modified_times, run
 
@@ -65,7 +66,7 @@ def test_a_killed_run_leaves_no_manifest_and_resumes_to_the_same_bytes(source, o
     assert finished.items() <= modified_times(out).items()
 
 
-@pytest.mark.parametrize("nth", [9, 16, 17, 22, 40, 48])
+@pytest.mark.parametrize("nth", [9, 16, 17, 22, 38, 40, 48])
 def test_a_killed_overwrite_never_leaves_a_manifest_beside_other_files(source, out, unbroken, nth):
     old = digests(moeconv.shard(source, out, tp=4, verify=False).path)
     assert signalled(signal.SIGKILL, nth, source, out, "--tp=2", "--overwrite").returncode < 0
@@ -245,10 +246,49 @@ def test_overwrite_deletes_only_what_moeconv_wrote(source, out, unbroken):
     mine = ["notes.txt", "rank-3/notes.txt", "rank-3/listed.safetensors"]
     for name in mine:
         (out / name).write_text("mine")
-    claimed = {name: {"bytes": 4, "xxh3_128": "0" * 32} for name in mine[::2]}
-    edit_json(out / "moeconv.json", lambda manifest: manifest["files"].update(claimed))
+    (out / "rank-3/layer-000.safetensors").write_text("damaged, but moeconv's")
     moeconv.shard(source, out, tp=2, verify=False, overwrite=True)
     assert sorted(digests(out)) == sorted([*unbroken, *mine])
+
+
+@pytest.mark.parametrize("name", ["model.gguf", "rank-1/mine.safetensors", "hf_quant_config.json"])
+def test_overwrite_neither_deletes_nor_keeps_a_listed_file_that_is_not_as_written(
+    source, out, name
+):
+    moeconv.shard(source, out, tp=4, verify=False)
+    (out / name).write_text("mine")
+    claimed = {name: {"bytes": 4, "xxh3_128": "0" * 32}}
+    edit_json(out / "moeconv.json", lambda manifest: manifest["files"].update(claimed))
+    before = digests(out)
+    with pytest.raises(moeconv.Refusal, match=f"{name} is not as moeconv wrote it"):
+        moeconv.shard(source, out, tp=2, verify=False, overwrite=True)
+    assert digests(out) == before
+
+
+def test_pad_leaves_an_unfinished_shard_run_alone(source, out):
+    signalled(signal.SIGKILL, 8, source, out, "--tp=2")
+    before = digests(out)
+    with pytest.raises(moeconv.Refusal, match="unfinished shards"):
+        moeconv.pad(source, out)
+    assert digests(out) == before
+
+
+def test_files_put_in_a_folder_after_pad_was_killed_there_are_left_alone(source, out):
+    command = [sys.executable, "-c", SIGNALLED, "9", "2", "pad", source, "-o", out]
+    assert subprocess.run(command, capture_output=True, check=False).returncode == -9
+    (out / "config.json").write_text("mine")
+    with pytest.raises(moeconv.Refusal, match="already holds config.json"):
+        moeconv.pad(source, out)
+    assert (out / "config.json").read_text() == "mine"
+
+
+def test_resuming_needs_allow_lossy_again(tmp_path, out):
+    source = Synthetic("fp8_block", 2, 256, 128, layers=1).write(tmp_path / "blocks")
+    signalled(signal.SIGKILL, 4, source, out, "--backend=deepgemm", "--allow-lossy")
+    assert list(out.glob("rank-0/*"))
+    with pytest.raises(moeconv.Refusal, match="--allow-lossy"):
+        moeconv.shard(source, out, backend="deepgemm", verify=False)
+    assert not (out / "moeconv.json").exists()
 
 
 def test_overwrite_does_not_follow_a_linked_folder(source, out, tmp_path):

@@ -116,6 +116,35 @@ def test_a_nan_in_the_last_layer_leaves_nothing_behind(source, out):
     assert not out.exists()
 
 
+@pytest.mark.parametrize("verb", [moeconv.shard, moeconv.pad])
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float32])
+def test_a_nan_scale_in_a_shared_expert_is_refused(source, out, verb, dtype):
+    name, scales = "model.layers.2.mlp.shared_experts.up_proj.weight_scale", torch.ones(704, 16)
+    scales[9, 3] = torch.nan
+    (source / "model.safetensors.index.json").unlink()
+    edit_tensors(
+        source / "model-00003-of-00003.safetensors", lambda t: t.update({name: scales.to(dtype)})
+    )
+    with pytest.raises(moeconv.Refusal, match=rf"{name} .* NaN at \[9, 3\]"):
+        verb(source, out, tp=4)
+
+
+def test_one_outlying_input_scale_is_named(source, out):
+    name = "model.layers.2.mlp.experts.4.down_proj.input_scale"
+    edit_tensors(source / "model-00003-of-00003.safetensors", lambda t: t[name].fill_(1e6))
+    assert [name in warning for warning in moeconv.shard(source, out, verify=False).warnings] == [
+        True
+    ]
+
+
+@pytest.mark.parametrize("verb", [moeconv.shard, moeconv.pad])
+def test_no_serve_command_is_given_for_an_activation_that_the_engine_would_not_use(
+    source, out, verb
+):
+    result = verb(source, out, activation="geglu").to_json()
+    assert (result["serve_command"], "--activation" in result["unservable"]) == (None, True)
+
+
 def test_alignments_can_be_raised(source, out):
     spec = moeconv.shard(source, out, tp=4, align=128, align_hidden=512).manifest.layers[PREFIX]
     assert (spec.rank_intermediate, spec.padded_hidden) == (256, 512)
@@ -188,7 +217,7 @@ def test_each_source_byte_is_read_once(tmp_path, bytes_read, model_type):
 
 @pytest.mark.parametrize(("degree", "share"), [({"ep": 4}, 1 / 4), ({"tp": 4}, 2 / 3 / 4 + 1 / 3)])
 def test_one_rank_reads_only_its_experts_and_its_rows(tmp_path, bytes_read, degree, share):
-    source = Synthetic(intermediate=768, layers=1).write(tmp_path / "source")
+    source = Synthetic(hidden=2048, intermediate=768, layers=1).write(tmp_path / "source")
     moeconv.shard(source, tmp_path / "out", ranks=[1], workers=1, verify=False, **degree)
     (weights,) = source.glob("*.safetensors")
     assert bytes_read[weights.name] / weights.stat().st_size == pytest.approx(share, abs=0.01)
