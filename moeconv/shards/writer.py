@@ -17,7 +17,7 @@ from moeconv.shards.manifest import FileRecord
 
 LARGEST_FILE = 20 * 10**9
 _MOST_TENSORS = 100_000  # in a file: keeps its header well under the limit
-_WRITEBACK_BYTES = 16 * 2**20
+_WRITEBACK_BYTES = 4 * 2**20
 
 
 def pack(tensors: Inventory, limit: int) -> list[Inventory]:
@@ -115,8 +115,7 @@ class FileWriter:
         self._digest.update(data.data)
         self._hashed += len(data)
         if self._hashed - self._flushed >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
-            # This starts the disk now. Otherwise it would idle until the final sync.
-            start, self._flushed = self._flushed, self._hashed
-            os.posix_fadvise(
-                self._file.fileno(), start, self._hashed - start, os.POSIX_FADV_DONTNEED
-            )
+            # This starts the disk now, instead of at the final sync. It also frees the pages that
+            # are already on it, which cost less to use again than fresh ones.
+            self._flushed = self._hashed
+            os.posix_fadvise(self._file.fileno(), 0, self._hashed, os.POSIX_FADV_DONTNEED)
