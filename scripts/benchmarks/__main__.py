@@ -261,22 +261,22 @@ def workers(bench: Bench) -> None:
 def vllm(bench: Bench) -> None:
     """The main job beside vLLM's own load, shuffle and save. Run scripts/test-engines first."""
     heading("Experts", "Source", "`shard`", "vLLM", "Of which after imports", "vLLM's peak memory")
-    stock, source = (ENGINE_PYTHON, "-m", "tests.engines.stock_conversion"), bench.folder / "source"
+    stock = (ENGINE_PYTHON, "-m", "tests.engines.stock_conversion")
     for name, model in SHAPES.items():
-        sizes = model.experts, model.hidden, model.intermediate, bench.sized(model).layers
-        subprocess.run([*stock, "write", source, *map(str, sizes)], check=True, capture_output=True)
-        commands = {"shard": bench.shard(source), "vllm": (*stock, "convert", source, bench.out, 4)}
-        ours, theirs = compare(commands, bench.out, bench.runs, lambda: warm(source)).values()
-        after_imports = f"{float(theirs.last_line):.2f} s"
-        row(
-            name,
-            gigabytes(folder_bytes(source)),
-            seconds(ours),
-            seconds(theirs),
-            after_imports,
-            peak(theirs),
-        )
-        shutil.rmtree(source)
+        with bench.source(bench.sized(model)) as source:
+            subprocess.run([*stock, "complete", source], check=True)
+            commands = {
+                "shard": bench.shard(source),
+                "vllm": (*stock, "convert", source, bench.out, 4),
+            }
+            ours, theirs = compare(
+                commands, bench.out, bench.runs, lambda: warm(bench.folder)
+            ).values()
+            size, after_imports = (
+                gigabytes(folder_bytes(source)),
+                f"{float(theirs.last_line):.2f} s",
+            )
+        row(name, size, seconds(ours), seconds(theirs), after_imports, peak(theirs))
 
 
 SUITES = {"main": main_job, **{s.__name__: s for s in (targets, cold, checks, plan, workers, vllm)}}
