@@ -20,13 +20,14 @@ WEIGHTS = "model-00003-of-00003.safetensors"
 
 # The command, which sends itself a signal just before its nth rename or deletion.
 SIGNALLED = """
-import itertools, os, sys, time
+import itertools, os, signal, sys, time
 from moeconv.cli import main
 number, nth, steps = int(sys.argv.pop(1)), int(sys.argv.pop(1)), itertools.count(1)
 def hook(event, arguments):
     if event in ("os.rename", "os.remove") and os.path.exists(arguments[0]) and next(steps) == nth:
         os.kill(os.getpid(), number)
         time.sleep(0.2)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 sys.addaudithook(hook)
 main()
 """
