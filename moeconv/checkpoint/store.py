@@ -43,6 +43,10 @@ def read(store: Store, name: str, offset: int, size: int) -> bytes:
     return buffer.tobytes()
 
 
+def read_whole(store: Store, name: str) -> bytes:
+    return read(store, name, 0, store.size(name) or 0)
+
+
 def is_inner_path(name: str) -> bool:
     """Whether a name from an index or a manifest stays inside its folder."""
     parts = name.split("/")

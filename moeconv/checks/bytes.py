@@ -9,7 +9,7 @@ from moeconv.arrays import contiguous
 from moeconv.checkpoint.config import CONFIG, INTERMEDIATE_KEYS, Config
 from moeconv.checkpoint.copies import Copy, stream
 from moeconv.checkpoint.model import Model
-from moeconv.checkpoint.store import Store, read
+from moeconv.checkpoint.store import Store, read_whole
 from moeconv.checkpoint.widening import widen
 from moeconv.checks.report import Failure
 from moeconv.checks.subject import Group
@@ -133,7 +133,7 @@ def other_small_files(output: Output, model: Model) -> list[str]:
     files, other = output.manifest.files, []
     for name in (*model.small_files, *filter(None, [model.weights.index])):
         kept = files.get(f"{ORIGIN_FILES}/{name}") or files.get(name)
-        data = read(model.store, name, 0, model.store.size(name) or 0)
+        data = read_whole(model.store, name)
         if not kept or kept.xxh3_128 != xxhash.xxh3_128_hexdigest(data):
             other.append(name)
     return other

@@ -12,7 +12,7 @@ from moeconv.arrays import CHUNK
 from moeconv.checkpoint.copies import Copy, stream, without_nans
 from moeconv.checkpoint.header import Inventory
 from moeconv.checkpoint.names import layer_number
-from moeconv.checkpoint.store import Store, read
+from moeconv.checkpoint.store import Store, read_whole
 from moeconv.convert.plan import Plan
 from moeconv.cutting import LayerCut
 from moeconv.dtypes import BITS
@@ -97,7 +97,7 @@ def _write_bytes(name: str, data: bytes, site: Site, advance: Advance) -> None:
 
 
 def _write_file(name: str, store: Store, source: str, site: Site, advance: Advance) -> None:
-    site.write_bytes(name, read(store, source, 0, store.size(source) or 0), advance)
+    site.write_bytes(name, read_whole(store, source), advance)
 
 
 def _write_copies(

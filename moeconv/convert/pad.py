@@ -15,7 +15,7 @@ from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.matrices import MatrixReader, padded_parts
 from moeconv.checkpoint.model import Location, Model, read_model
 from moeconv.checkpoint.scalars import Scalars, read_scalars
-from moeconv.checkpoint.store import Folder, read
+from moeconv.checkpoint.store import Folder, read_whole
 from moeconv.checkpoint.weights import INDEX
 from moeconv.checkpoint.widening import widen
 from moeconv.convert.plan import (
@@ -91,11 +91,7 @@ def pad(
     copies = {copy.entry.name: copy for copy in widen(model, model.weights.tensors.values(), size)}
     blank_headers = _headers(model, copies)
     origin = {"id": store.id, "commit": store.commit}
-    small = {
-        n: read(store, n, 0, store.size(n) or 0)
-        for n in model.small_files
-        if n.lower() not in config.files
-    }
+    small = {n: read_whole(store, n) for n in model.small_files if n.lower() not in config.files}
     small |= {name: dump(document) for name, document in config.files.items()}
     small[RECORD] = dump({"source": origin, "intermediate": old, "padded_intermediate": size})
     if model.weights.index or len(blank_headers) > 1:
