@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from moeconv import limits
 from moeconv.errors import Refusal
 from moeconv.experts import LayerSpec
+from moeconv.spans import whole_number
 
 
 def ceil_div(size: int, step: int) -> int:
@@ -26,10 +27,10 @@ class Degree:
     @classmethod
     def typed(cls, tp: int | None, dp: int | None, ep: int | None) -> "Degree":
         """The degree that these flags mean. A bare `--ep` also sets the number of ranks."""
-        ep = 1 if ep is None else ep
+        ep = 1 if ep is None else whole_number(ep, "ep")
         if tp is None:
             tp = ep if dp is None else 1
-        return cls(tp, 1 if dp is None else dp, ep)
+        return cls(whole_number(tp, "tp"), 1 if dp is None else whole_number(dp, "dp"), ep)
 
     def __post_init__(self) -> None:
         for flag, value in (("--ep", self.ep), ("--tp", self.tp), ("--dp", self.dp)):

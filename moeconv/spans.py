@@ -3,8 +3,19 @@
 import re
 from collections.abc import Iterable
 from itertools import groupby
+from numbers import Integral
+from typing import Any
 
 from moeconv.errors import Refusal
+
+
+def whole_number(value: object, name: str) -> int:
+    """A caller's number as a plain int, which JSON can hold. NumPy's integers are welcome."""
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise Refusal(
+            f"{name} is {value!r:.40}, of type {type(value).__name__}; it must be an integer."
+        )
+    return int(value)
 
 
 def to_spans(numbers: Iterable[int]) -> str:
@@ -13,7 +24,7 @@ def to_spans(numbers: Iterable[int]) -> str:
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in members)
 
 
-def select(chosen: str | Iterable[int], count: int, what: str) -> list[int]:
+def select(chosen: str | int | Iterable[int], count: int, what: str) -> list[int]:
     """The chosen numbers, sorted. Each must be below `count`."""
     numbers: list[int] = []
     for span in sorted(parse_spans(chosen, count, what), key=lambda span: span.start):
@@ -21,11 +32,12 @@ def select(chosen: str | Iterable[int], count: int, what: str) -> list[int]:
     return numbers
 
 
-def parse_spans(chosen: str | Iterable[int], count: int, what: str) -> list[range]:
+def parse_spans(chosen: str | int | Iterable[int], count: int, what: str) -> list[range]:
     if isinstance(chosen, str):
         spans = [_parse(span, what) for span in dict.fromkeys(chosen.split(","))]
     else:
-        spans = [range(number, number + 1) for number in chosen]
+        numbers = (whole_number(each, f"The {what}") for each in _each(chosen))
+        spans = [range(number, number + 1) for number in numbers]
     if not spans:
         raise Refusal(f"No {what}s were named. Write them as in 0,1 or 0-3.")
     for span in spans:
@@ -33,6 +45,14 @@ def parse_spans(chosen: str | Iterable[int], count: int, what: str) -> list[rang
             wrong = span.start if span.start < 0 else span.stop - 1
             raise Refusal(f"There is no {what} {wrong}: the {what}s are 0 to {count - 1}.")
     return spans
+
+
+def _each(chosen: Any) -> Iterable[object]:
+    """One number stands for itself."""
+    try:
+        return [chosen] if isinstance(chosen, bytes) else iter(chosen)
+    except TypeError:
+        return [chosen]
 
 
 def _parse(span: str, what: str) -> range:

@@ -11,6 +11,7 @@ from typing import Generic, TypeVar
 
 from moeconv.errors import Refusal
 from moeconv.progress import Advance, stage
+from moeconv.spans import whole_number
 
 T = TypeVar("T")
 
@@ -33,7 +34,7 @@ def worker_count(workers: int | None = None) -> int:
     if workers is None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         return max(1, math.ceil(min(cores or 1, cpu_quota(), _MOST_BY_DEFAULT)))
-    if workers < 1:
+    if (workers := whole_number(workers, "workers")) < 1:
         raise Refusal(f"--workers is {workers}; it must be 1 or more.")
     return workers
 
