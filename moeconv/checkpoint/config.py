@@ -23,6 +23,7 @@ INTERMEDIATE_KEYS = (
     "expert_ffn_hidden_size",
     "intermediate_size",
 )
+_SHARED_KEY = "shared_intermediate_size"
 _NESTING_KEYS = ("thinker_config", "text_config", "llm_config", "language_config")
 
 Json = dict[str, Any]
@@ -71,6 +72,32 @@ class Config:
         types = (scope.get("model_type") for scope in (self.files[CONFIG], self.text))
         return list(dict.fromkeys(_word(t) for t in types if isinstance(t, str)))
 
+    @property
+    def other_towers(self) -> set[str]:
+        """The parts that have settings of their own: `talker`, given a `talker_config`."""
+        scopes = (self.files[CONFIG], self.files[CONFIG].get(_NESTING_KEYS[0]))
+        keys = (key for scope in scopes for key, value in _lowered(scope).items() if value)
+        own = (key for key in keys if key.endswith("_config") and key not in _NESTING_KEYS)
+        return {key.removesuffix("_config") for key in own}
+
+    @property
+    def shared_experts(self) -> int:
+        return self.integer("n_shared_experts", "num_shared_experts") or 1
+
+    @property
+    def repeats_shared_size(self) -> bool:
+        """Whether the shared expert's size is stated twice, so that both must change together.
+
+        transformers sizes MiniMax-M3's by its own key, and the engines by the routed experts'.
+        Granite has that key alone, and its shared MLP is sized by nothing else.
+        """
+        return (
+            self.key(*INTERMEDIATE_KEYS) == "intermediate_size"
+            and self.key("n_shared_experts", "dense_intermediate_size") is not None
+            and self.integer(_SHARED_KEY)
+            == self.shared_experts * (self.integer("intermediate_size") or 0)
+        )
+
     def key(self, *keys: str) -> str | None:
         """The first of these keys that is set."""
         return next((key for key in keys if self.text.get(key) is not None), None)
@@ -118,6 +145,8 @@ class Config:
         changed = Config(copy.deepcopy(self.files))
         for name in {key, *(alias for alias in INTERMEDIATE_KEYS[:-1] if self.key(alias))}:
             changed.text[name] = size
+        if self.repeats_shared_size:
+            changed.text[_SHARED_KEY] = size * self.shared_experts
         return changed
 
     def _bad(self, keys: tuple[str, ...], wanted: str) -> Refusal:
