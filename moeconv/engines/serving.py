@@ -1,6 +1,7 @@
 """What an engine needs of an output's configs, and the command that serves it."""
 
 import contextlib
+import os
 import shlex
 from collections.abc import Sequence
 
@@ -97,7 +98,18 @@ def command(
         *(engine.backend_flag, used[0].backend),
         *dict.fromkeys(word for route in used for word in route.arguments.get(manifest.arch, ())),
     ]
-    return shlex.join(words)
+    return " ".join(map(_quoted, words))
+
+
+def _quoted(word: str) -> str:
+    """For a shell. What a terminal would hide or obey is spelled out by its bytes, in $'...'."""
+    if word.isprintable():
+        return shlex.quote(word)
+    spelled = (
+        c if c.isprintable() and c not in "'\\" else "".join(f"\\{b:03o}" for b in os.fsencode(c))
+        for c in word
+    )
+    return f"$'{''.join(spelled)}'"
 
 
 def _config_obstacle(engine: Engine, config: Config) -> str | None:

@@ -1,7 +1,9 @@
 """What `shard` and `pad` say about serving. The folders beside this one hold the engines to it."""
 
 import json
+import os
 import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -54,6 +56,18 @@ def test_a_location_and_a_revision_stay_one_word_each(sharded):
     manifest = sharded(NVFP4, tp=4).manifest
     words = shlex.split(serve_command(manifest, "-it's $(here); too", "-a branch"))
     assert words[2:4] == ["./-it's $(here); too", "--revision=-a branch"]
+
+
+@pytest.mark.parametrize(
+    "folder",
+    ["模型\u3000v2", "a\xa0b", "it's\n\\n", "\x1b[2J1", "\u202egnp", os.fsdecode(b"\xff7"), "é ~"],
+    ids=ascii,
+)
+def test_a_shell_reads_the_true_folder_from_a_command_that_is_all_printable(sharded, folder):
+    command = serve_command(sharded(NVFP4, tp=4).manifest, folder)
+    assert command.isprintable()
+    script = f'vllm() {{ printf %s "$2"; }}; {command}'
+    assert subprocess.check_output(["bash", "-c", script]) == os.fsencode(folder)
 
 
 @pytest.mark.parametrize(
