@@ -26,7 +26,7 @@ _REMEDY = "Get the configs and the weights from one revision."
 def cross_check(config: Config, layers: Iterable[SourceLayer]) -> None:
     size_keys = (EXPERTS_KEYS, HIDDEN_KEYS, INTERMEDIATE_KEYS)
     sizes = [(config.key(*keys), config.integer(*keys)) for keys in size_keys]
-    sections = _sections_in_force(config)
+    sections = sections_in_force(config)
     for layer in layers:
         geometry = (layer.experts, layer.hidden, layer.intermediate)
         for (size_key, stated), found in zip(sizes, geometry, strict=True):
@@ -55,7 +55,7 @@ def require_every_layer(config: Config, names: Iterable[str]) -> None:
         )
 
 
-def _sections_in_force(config: Config) -> list[tuple[str, Json]]:
+def sections_in_force(config: Config) -> list[tuple[str, Json]]:
     sections = config.quantization()
     # ModelOpt leaves the section of the model that it started from in place, beside its own.
     if own := [(file, section) for file, section in sections if section.get("quant_algo")]:

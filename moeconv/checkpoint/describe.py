@@ -4,16 +4,18 @@ import json
 
 import xxhash
 
-from moeconv.checkpoint.config import CONFIG
+from moeconv.checkpoint.activation_settings import cannot_compute, surely_changes, unfollowed
+from moeconv.checkpoint.config import CONFIG, Config
 from moeconv.checkpoint.families.family import ACTIVATION_KEYS, named_activation, unread_settings
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.model import Model
 from moeconv.checkpoint.scalars import Scalars
+from moeconv.checkpoint.settings import Setting
 from moeconv.checkpoint.store import read
 from moeconv.errors import Refusal
 from moeconv.experts import EVERY_ACTIVATION, Activation, Routing
 
-_CHOICES = f"--activation with one of {', '.join(EVERY_ACTIVATION)}"
+_CHOICES = ", ".join(EVERY_ACTIVATION)
 _SAMPLED_COMMON, _SAMPLED_CODES = 64, 16  # on the Hub, each is a request
 
 
@@ -23,22 +25,38 @@ def activation_of(model: Model, layer: SourceLayer, override: str | None) -> Act
     # Naming the activation that the model has anyway must not reset its constants.
     agree = stated and named and stated.name == named.name
     activation = stated if override is None or agree else named
+    if override is not None and activation is None:
+        raise Refusal(f"--activation {override[:60]} is unknown. Choose from {_CHOICES}.")
     if activation is None:
-        if override is not None:
-            cause = f"--activation {override[:60]} is not one that moeconv knows"
-        elif unread := unread_settings(config):
-            cause = f"{CONFIG} sets {unread[0][:60]}, which moeconv cannot apply"
-        elif word := config.word(*ACTIVATION_KEYS):
-            cause = f"{CONFIG}'s activation, {word[:60]}, is not one that moeconv knows"
-        else:
-            cause = f"{CONFIG} names no activation, and its model_type is unknown"
-        raise Refusal(f"{cause}. Give {_CHOICES}.")
+        raise _no_activation(config)
     if activation.gated != layer.gated:
+        remedy = (
+            "Either a tensor is missing, or moeconv cannot compute this model's activation."
+            if override is None
+            else "Check --activation: only relu2 has no gate."
+        )
         raise Refusal(
             f"{layer.prefix} has {'a' if layer.gated else 'no'} gate projection, which contradicts "
-            f"the activation {activation.name}. If no tensor is missing, give {_CHOICES}."
+            f"the activation {activation.name}. {remedy}"
         )
     return activation
+
+
+def _no_activation(config: Config) -> Refusal:
+    """`--activation` is advised only where one of its choices can be the model's function."""
+    keys = unread_settings(config)
+    if (word := config.word(*ACTIVATION_KEYS)) and not named_activation(word, config):
+        keys.append(config.key(*ACTIVATION_KEYS) or "")
+    beyond = [s for s in unfollowed(config, None) if surely_changes(s) or type(s.value) is str]
+    if beyond or keys:
+        return cannot_compute(beyond or [Setting(key, config.text[key]) for key in keys])
+    cause = f"{CONFIG} names no activation in hidden_act, and its model_type is unknown"
+    if config.number("swiglu_limit"):  # --activation has only gpt-oss's way to clamp
+        return Refusal(
+            f'{cause}. Add hidden_act: "silu" if it applies swiglu_limit as DeepSeek-V4 does, or '
+            '"swigluoai" if as gpt-oss does.'
+        )
+    return Refusal(f"{cause}. If its code computes one of {_CHOICES}, give that as --activation.")
 
 
 def routing_of(model: Model, layer: SourceLayer) -> Routing:

@@ -83,6 +83,12 @@ def parse(rest: str) -> tuple[Spelling, int] | None:
     return Spelling(match[2], match[3] or "", match[1] is None), int(match[1] or 0)
 
 
+def split_layer(name: str) -> tuple[str, int, str] | None:
+    """What comes before a name's layer number, the number, and what follows it."""
+    match = _LAYER.search(f".{name}")
+    return (name[: match.start(1) - 1], int(match[1]), name[match.end(1) - 1 :]) if match else None
+
+
 def layer_number(prefix: str) -> int | None:
     match = _LAYER.search(f".{prefix}")
     return int(match[1]) if match else None

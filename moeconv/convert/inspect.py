@@ -4,8 +4,10 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+from moeconv.checkpoint.activation_settings import surely_changes, unfollowed
 from moeconv.checkpoint.describe import activation_of, routing_of
 from moeconv.checkpoint.families import UNKNOWN
+from moeconv.checkpoint.guards import source_warnings
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.model import MANIFEST, Location, Model, read_model
 from moeconv.checkpoint.weights import read_json_bytes
@@ -67,7 +69,8 @@ def inspect(
     if MANIFEST in store.names():
         return OutputSummary(parse_manifest(read_json_bytes(store, MANIFEST)))
     model = read_model(store)
-    warn(model.left_out)
+    computable = not any(map(surely_changes, unfollowed(model.config, model.activation)))
+    warn(warnings := [*model.left_out, *_doubts(model)])
     return CheckpointSummary(
         store.id,
         store.commit,
@@ -77,15 +80,23 @@ def inspect(
         len(model.weights.tensors),
         sum(entry.nbytes for entry in model.weights.tensors.values()),
         sum(entry.nbytes for entry in model.entries()),
-        {prefix: _summarize(model, layer) for prefix, layer in model.layers.items()},
+        {prefix: _summarize(model, layer, computable) for prefix, layer in model.layers.items()},
         model.passed_through,
-        model.left_out,
+        warnings,
     )
 
 
-def _summarize(model: Model, layer: SourceLayer) -> LayerSummary:
+def _doubts(model: Model) -> list[str]:
+    """What `shard` would warn of, or refuse the source for."""
     try:
-        activation = activation_of(model, layer, None)
+        return source_warnings(model) if model.layers else []
+    except Refusal as refusal:
+        return [str(refusal)]
+
+
+def _summarize(model: Model, layer: SourceLayer, computable: bool) -> LayerSummary:
+    try:
+        activation = activation_of(model, layer, None) if computable else None
     except Refusal:
         activation = None
     sizes = layer.experts, layer.hidden, layer.intermediate

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from moeconv import limits
+from moeconv.checkpoint.activation_settings import unfollowed
 from moeconv.checkpoint.config import CONFIG, Config
 from moeconv.checkpoint.copies import Copy
 from moeconv.checkpoint.families import UNKNOWN
+from moeconv.checkpoint.guards import source_obstacle, source_warnings
 from moeconv.checkpoint.model import Location, Model
 from moeconv.checkpoint.store import Folder, Store
 from moeconv.checkpoint.widening import widen
@@ -90,7 +92,7 @@ def make_plan(model: Model, request: Request, degree: Degree) -> Plan:
             for copy in sorted(common, key=lambda c: c.entry.name)
             if copy.resized
         },
-        unservable=other_activation(model, manifest) or unservable,
+        unservable=source_obstacle(model, request.activation) or unservable,
         warnings=warnings_of(model, request, manifest),
     )
     return Plan(model, request, manifest, config, common)
@@ -134,14 +136,15 @@ def empty_ranks(manifest: Manifest) -> int:
 
 
 def warnings_of(model: Model, request: Request, manifest: Manifest) -> list[str]:
-    warnings = []
+    warnings = source_warnings(model, request.activation)
     if model.family is UNKNOWN and request.activation is None:
         taken = next(iter(manifest.layers.values())).activation
         limit = f" with limit {taken.limit:g}" if taken.limit else ""
+        # No choice follows a setting that this one does not.
+        advice = "" if unfollowed(model.config, taken) else "; if that is wrong, give --activation"
         warnings.append(
             f"The model_type {str(manifest.source.model_type)[:60]!r} is unknown. Its activation "
-            "was "
-            f"taken from {CONFIG} as {taken.name}{limit}; if that is wrong, give --activation."
+            f"was taken from {CONFIG} as {taken.name}{limit}{advice}."
         )
     if not model.config.quantization():
         warnings.append("No config describes the quantization, and an engine needs one that does.")
@@ -167,14 +170,8 @@ def _cheaper(model: Model, request: Request, manifest: Manifest) -> str:
 
 
 def other_activation(model: Model, manifest: Manifest) -> str | None:
-    """An engine computes a known family's own activation, whatever `--activation` said."""
-    taken = next(iter(manifest.layers.values())).activation
-    if model.family is UNKNOWN or model.activation in (None, taken):
-        return None
-    return (
-        f"An engine would compute this model's own activation, not {taken.name}. Leave out "
-        "--activation."
-    )
+    """`source_obstacle`, for a manifest."""
+    return source_obstacle(model, manifest.activation_override)
 
 
 def output_folder(store: Store, out: Location | None, suffix: str) -> Path:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from moeconv.checkpoint.guards import source_obstacle, source_warnings
 from moeconv.checkpoint.model import Location, Model, read_model
 from moeconv.convert.files import rank_files, shared_files
 from moeconv.convert.plan import draft_manifest, empty_ranks, make_plan, output_folder, padding_of
@@ -96,6 +97,7 @@ class Option:
 class Options:
     options: list[Option]
     recommended: Option
+    warnings: list[str] = dataclasses.field(default_factory=list)  # of the source, at any degree
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -154,7 +156,7 @@ def _possible_steps(manifest: Manifest) -> list[PossibleStep]:
 
 
 def _options(model: Model, request: Request, any_backend: bool) -> Options:
-    model.require_experts()
+    warn(warnings := [*model.left_out, *source_warnings(model, request.activation)])
     pairs = [
         (backend, arch)
         for backend, arch in workable(model, request)
@@ -173,13 +175,15 @@ def _options(model: Model, request: Request, any_backend: bool) -> Options:
         for b, a in pairs or [(request.backend, choose_arch(model, request))]
         for degree in degrees
     ]
+    if source_obstacle(model, request.activation):
+        options = [dataclasses.replace(option, servable=False) for option in options]
     rest = sum(entry.nbytes for entry in common)
 
     def cost(option: Option) -> tuple[float, ...]:
         excess = max(0, option.rank_bytes + rest / option.tp - _ROOM_FOR_WEIGHTS[option.arch])
         return excess, not option.servable, option.may_be_lossy, option.tp, option.padding
 
-    return Options(options, min(options, key=cost))
+    return Options(options, min(options, key=cost), warnings)
 
 
 def _option(model: Model, manifest: Manifest, common: list[str]) -> Option:

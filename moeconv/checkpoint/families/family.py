@@ -14,6 +14,7 @@ _PLAIN = {
     "geglu_tanh": ("geglu_tanh", "gelu_tanh", "gelu_pytorch_tanh", "gelu_new", "gelu_fast"),
     "relu2": ("relu2", "relu_squared", "squared_relu"),
 }
+_CLAMPED = ("swiglu_clamped", "swigluoai")
 _BY_NAME = {word: Activation(name) for name, words in _PLAIN.items() for word in words}  # type: ignore[arg-type]
 
 
@@ -25,9 +26,16 @@ class Stacking:
     transposed: bool = False  # [experts, in, out]
 
 
+def activation_name(word: str) -> str | None:
+    """moeconv's name for the function that a config means by this word."""
+    return (
+        "swiglu_clamped" if word in _CLAMPED else _BY_NAME[word].name if word in _BY_NAME else None
+    )
+
+
 def named_activation(word: str, config: Config) -> Activation | None:
     """The activation that a config or `--activation` means by this word."""
-    if word in ("swiglu_clamped", "swigluoai"):
+    if word in _CLAMPED:
         alpha, limit = config.number("swiglu_alpha"), config.number("swiglu_limit")
         return Activation("swiglu_clamped", alpha or 1.702, 1.0, limit or 7.0)
     return _BY_NAME.get(word)
