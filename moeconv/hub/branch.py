@@ -1,15 +1,19 @@
 """What a branch holds, and whether a push may change it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from moeconv.checkpoint.model import MANIFEST
-from moeconv.errors import Refusal, some
+from moeconv.errors import CheckFailed, Refusal, some
 from moeconv.hub.card import CARD
-from moeconv.hub.shards import UNFINISHED, read_json, read_manifest
+from moeconv.hub.shards import UNFINISHED
 from moeconv.hub.snapshot import Snapshot
-from moeconv.jsonfile import decode, dump, parse_object
-from moeconv.shards.manifest import Manifest, is_output_file, rank_of
+from moeconv.jsonfile import decode, dump, parse_object, refuse_oversized
+from moeconv.shards.manifest import Manifest, is_output_file, parse_manifest, rank_of
 from moeconv.shards.parts import belong_together, identity
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,10 @@ class Unfinished:
     def of(cls, manifest: Manifest) -> "Unfinished":
         return cls(identity(manifest), [name for name in manifest.files if rank_of(name) is None])
 
+    @classmethod
+    def parse(cls, data: bytes) -> "Unfinished":
+        return decode(cls, parse_object(data, UNFINISHED), UNFINISHED)
+
     def to_bytes(self) -> bytes:
         return dump(vars(self))
 
@@ -31,31 +39,28 @@ class Unfinished:
 class Branch:
     label: str
     head: Snapshot
-    manifest: Manifest | None  # None also if it cannot be read
+    manifest: Manifest | None
     unfinished: Unfinished | None
+    unreadable: str | None  # why neither could be read, though one is there
 
     @classmethod
     def open(cls, repo: str, name: str) -> "Branch":
         head, label = Snapshot.open(repo, name), f"The branch {name} of {repo}"
-        manifest = unfinished = None
+        manifest = unfinished = unreadable = None
         if MANIFEST in head.files:
-            try:
-                manifest = read_manifest(head)
-            except Refusal:  # damaged, or from a newer moeconv: other shards, in any case
-                manifest = None
+            manifest, unreadable = _read(head, MANIFEST, parse_manifest)
         elif UNFINISHED in head.files:
-            document = parse_object(read_json(head, UNFINISHED), UNFINISHED)
-            unfinished = decode(Unfinished, document, UNFINISHED)
+            unfinished, unreadable = _read(head, UNFINISHED, Unfinished.parse)
         elif strangers := [n for n in head.files if n != CARD and not n.startswith(".")]:
             raise Refusal(
                 f"{label} holds {some(strangers)}, and no shards. Push to another repository or "
                 "--revision; not even --overwrite replaces other files."
             )
-        return cls(label, head, manifest, unfinished)
+        return cls(label, head, manifest, unfinished, unreadable)
 
     @property
     def vacant(self) -> bool:
-        return MANIFEST not in self.head.files and not self.unfinished
+        return not (self.manifest or self.unfinished or self.unreadable)
 
     def is_for(self, manifest: Manifest) -> bool:
         """Whether it holds a part of these shards, finished or not."""
@@ -67,6 +72,8 @@ class Branch:
         held = "an unfinished upload of other shards" if self.unfinished else "other shards"
         if self.manifest:
             held += f" ({self.manifest.degree.flags} --backend {self.manifest.backend})"
+        elif self.unreadable:
+            held += f", whose record cannot be read ({self.unreadable.removesuffix('.')})"
         return Refusal(
             f"{self.label} holds {held}. Give `moeconv push` another --revision, or --overwrite to "
             "replace them."
@@ -77,3 +84,19 @@ class Branch:
         record = self.manifest or self.unfinished
         listed = {MANIFEST, CARD, *filter(is_output_file, record.files if record else ())}
         return {n for n in self.head.files if n in listed or ("/" in n and is_output_file(n))}
+
+
+def _read(head: Snapshot, name: str, parse: Callable[[bytes], T]) -> tuple[T | None, str | None]:
+    """A record, or why it is unreadable: damaged, or from a newer moeconv.
+
+    A download that fails says nothing about the record, and is raised.
+    """
+    try:
+        refuse_oversized(head.files[name].size, name)
+    except Refusal as error:
+        return None, str(error)
+    data = head.read(name)
+    try:
+        return parse(data), None
+    except (CheckFailed, Refusal) as error:
+        return None, str(error)

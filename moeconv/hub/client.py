@@ -3,23 +3,25 @@
 import json
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from huggingface_hub import HfApi, errors, get_token
 from huggingface_hub.utils import parse_ratelimit_headers, validate_repo_id
 
 from moeconv.errors import MoeconvError, Refusal, Unavailable
+from moeconv.hub import timeouts, xet
 from moeconv.progress import warn
 
 T = TypeVar("T")
 
 TRANSFERS = 8  # at once, by default: they wait for the network, not for a core
 LOG_IN = "Run `hf auth login`, or set HF_TOKEN."
+WAITS = (1, 2, 4, 8)  # seconds, between the tries
 
-_WAITS = (1, 2, 4, 8)  # seconds
 _LONGEST_WAIT = 300  # the Hub's rate limits are counted over five minutes
 _PASSING = (408, 429, 500, 502, 503, 504)
+_NO_XET = "HF_HUB_DISABLE_XET=1"
 
 
 class NoRepository(Refusal):
@@ -38,50 +40,55 @@ class BranchMoved(Unavailable):
     """A commit was turned down, because its parent is no longer the head."""
 
 
-def connect(repo: str) -> HfApi:
-    """The client, once the name and the token are fit to send."""
+def is_repository_name(repo: str) -> bool:
     try:
         validate_repo_id(repo)
-        named = "/" in repo
     except errors.HFValidationError:
-        named = False
-    if not named:
+        return False
+    return "/" in repo
+
+
+def connect(repo: str) -> HfApi:
+    """The client, once the name and the token are fit to send."""
+    if not is_repository_name(repo):
         raise NoRepository(f"{repo[:200]!r} is no repository's name. Write it as owner/name.")
     if not re.fullmatch(r"[!-~]*", call(repo, get_token) or ""):
         raise Refusal(f"The Hub token holds characters that no token has. {LOG_IN}")
     return HfApi()
 
 
-def call(repo: str, request: Callable[[], T]) -> T:
+def call(repo: str, request: Callable[[], T], waits: Sequence[int] = WAITS) -> T:
     """Make a request that is safe to repeat. The client retries only some of its own."""
-    waits = iter(_WAITS)
+    tries, start = 0, time.monotonic()
     while True:
+        tries += 1
         try:
-            return request()
+            with timeouts.time_limit():
+                return request()
         except Exception as error:
             if not _is_the_hubs(error):
                 raise
             causes = list(_causes(error))
-            reply = next((c for c in causes if isinstance(c, errors.HfHubHTTPError)), None)
+            replies = (cause for cause in causes if isinstance(cause, errors.HfHubHTTPError))
+            reply = next(replies, None) or xet.denial(error)
             # Not chained: the client's errors can hold the request, and so the token.
             if lasting := _refusal(repo, reply) if reply else _lasting_failure(repo, causes):
                 raise lasting from None
-            trouble = (
-                f"The Hub answered {reply.response.status_code} for {repo}{_reason(reply)}"
-                if reply
-                else f"The Hub could not be reached for {repo} ({_said(causes[-1])})"
-            )
-            if (wait := next(waits, None)) is None:
-                raise Unavailable(
-                    f"{trouble}, {len(_WAITS) + 1} times. Run the same command again later."
-                ) from None
-            wait = min(max(wait, _wait_asked(reply) if reply else 0), _LONGEST_WAIT)
+            trouble = _trouble(repo, reply, causes)
+            # Where the client has sat through its own retries, ours would make half an hour.
+            silent = _timed_out(causes) and time.monotonic() - start > 5 * timeouts.SILENCE
+            if silent or tries > len(waits):
+                times = f", {tries} times" if tries > 1 else ""
+                raise Unavailable(f"{trouble}{times}. Run the same command again later.") from None
+            wait = min(max(waits[tries - 1], _wait_asked(reply) if reply else 0), _LONGEST_WAIT)
             warn([f"{trouble}. Trying again in {wait} s."])
             time.sleep(wait)
 
 
 def _is_the_hubs(error: Exception) -> bool:
     """Errors of the local disk, and moeconv's own, pass through."""
+    if isinstance(error, UnicodeEncodeError):  # a file's name, which the locale cannot spell
+        return False
     if isinstance(error, OSError):
         return error.errno is None or isinstance(error, ConnectionError | TimeoutError)
     # The client's HTTP library is httpx or httpx2, depending on its version.
@@ -95,8 +102,22 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
+def _timed_out(causes: list[BaseException]) -> bool:
+    return any("Timeout" in type(cause).__name__ for cause in causes)
+
+
+def _trouble(repo: str, reply: errors.HfHubHTTPError | None, causes: list[BaseException]) -> str:
+    if reply:
+        return f"The Hub answered {reply.response.status_code} for {repo}{_reason(reply)}"
+    if status := xet.status(causes[0]):
+        return f"The Hub answered {status} for {repo}, in a Xet transfer"
+    return f"The Hub could not be reached for {repo} ({_said(causes[-1])})"
+
+
 def _refusal(repo: str, reply: errors.HfHubHTTPError) -> MoeconvError | None:
     status = reply.response.status_code
+    if status in _PASSING:
+        return None
     if isinstance(reply, errors.GatedRepoError):
         return Refusal(f"{repo} is gated ({status}). Accept its terms on the Hub. {LOG_IN}")
     if isinstance(reply, errors.RevisionNotFoundError):
@@ -120,13 +141,22 @@ def _refusal(repo: str, reply: errors.HfHubHTTPError) -> MoeconvError | None:
         return BranchMoved(f"{repo} keeps changing ({status}). Run the same command again later.")
     if status == 400 and reply.response.request.url.path.endswith("/validate-yaml"):
         return CardRejected(f"The Hub rejects the model card's metadata{_reason(reply)}.")
-    if status in _PASSING:
-        return None
     kind = Refusal if status < 500 else Unavailable
     return kind(f"The Hub turned down a request for {repo} ({status}){_reason(reply)}.")
 
 
-def _lasting_failure(repo: str, causes: list[BaseException]) -> MoeconvError | None:
+def _lasting_failure(repo: str, causes: list[BaseException]) -> Exception | None:
+    if local := xet.local_failure(causes[0]):
+        return local
+    if (status := xet.status(causes[0])) in (401, 403):
+        return Refusal(
+            f"The Hub's Xet storage denies access to {repo} ({status}). Check the token's rights "
+            f"and the account's storage. If a proxy blocks that storage, set {_NO_XET}."
+        )
+    if status and status not in _PASSING:
+        return Unavailable(
+            f"A Xet transfer for {repo} failed: {_said(causes[0])}. Try it with {_NO_XET}."
+        )
     if any(isinstance(cause, errors.OfflineModeIsEnabled) for cause in causes):
         return Unavailable(f"{repo} is on the Hub, and HF_HUB_OFFLINE is set. Unset it.")
     # A gateway's error page, read as JSON, is as passing as its status.

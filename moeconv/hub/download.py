@@ -6,10 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import constants, hf_hub_download
 from huggingface_hub.utils import tqdm
 
 from moeconv.errors import Unavailable
+from moeconv.hub.cache import cached
 from moeconv.hub.client import TRANSFERS, call
 from moeconv.hub.snapshot import Snapshot
 from moeconv.progress import Advance, size_text
@@ -17,11 +18,6 @@ from moeconv.shards.workspace import free_bytes
 from moeconv.workers import Unit, run_on_threads
 
 Check = Callable[[str, Path, Advance], bool]  # whether the file of this name is sound
-
-
-def cached(repo: str, name: str, revision: str | None) -> Path | None:
-    found = try_to_load_from_cache(repo, name, revision=revision)
-    return Path(found) if isinstance(found, str) else None
 
 
 def download_to_cache(snapshot: Snapshot, names: Iterable[str], sound: Check) -> dict[str, Path]:

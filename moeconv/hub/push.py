@@ -68,7 +68,7 @@ def preflight(repo: str, draft: Manifest) -> None:
     branch = _open_branch(api, repo, MAIN, public=False)
     with suppress(NoRepository):  # it exists, so the server lacks this route
         call(repo, lambda: api.auth_check(repo, write=True))
-    if branch.manifest and conversion(branch.manifest) != conversion(draft):
+    if branch.unreadable or (branch.manifest and conversion(branch.manifest) != conversion(draft)):
         raise branch.taken()
 
 

@@ -8,17 +8,20 @@ from huggingface_hub import constants, hf_hub_download
 
 from moeconv.checkpoint.model import MANIFEST
 from moeconv.errors import CheckFailed, Refusal, Unavailable, system_errors
-from moeconv.hub.client import call, connect
-from moeconv.hub.download import cached, download_to_cache
-from moeconv.hub.snapshot import Snapshot
+from moeconv.hub.cache import cached, is_hash
+from moeconv.hub.client import TRANSFERS, call, connect
+from moeconv.hub.download import download_to_cache
+from moeconv.hub.snapshot import Snapshot, file_digests
 from moeconv.jsonfile import refuse_oversized
 from moeconv.progress import Advance
 from moeconv.shards.manifest import ORIGIN, Manifest, parse_manifest, rank_of
 from moeconv.shards.output import Output
 from moeconv.shards.writer import checksum
 from moeconv.spans import select, to_spans
+from moeconv.workers import Unit, run_on_threads
 
 UNFINISHED = ".moeconv-upload.json"  # lies on a branch until its first manifest does
+_OFFLINE = "and HF_HUB_OFFLINE is set. Unset it, or serve the folder that `moeconv pull` writes."
 
 
 def read_json(snapshot: Snapshot, name: str) -> bytes:
@@ -40,7 +43,7 @@ def read_manifest(snapshot: Snapshot) -> Manifest:
     )
 
 
-def choose_ranks(repo: str, manifest: Manifest, ranks: str | Iterable[int]) -> list[int]:
+def choose_ranks(repo: str, manifest: Manifest, ranks: str | int | Iterable[int]) -> list[int]:
     chosen, present = select(ranks, manifest.degree.ranks, "rank"), manifest.present_ranks
     if absent := set(chosen) - set(present):
         raise Refusal(
@@ -64,37 +67,46 @@ def matches(manifest: Manifest, name: str, path: Path, advance: Advance) -> bool
 
 
 @system_errors()
-def cache_ranks(repo: str, ranks: Sequence[int], revision: str | None) -> Path:
+def cache_manifest(repo: str, revision: str | None) -> Path:
+    """The manifest, in its commit's folder of the cache. A cached commit needs no request."""
     if constants.HF_HUB_OFFLINE:
-        return _cached_ranks(repo, ranks, revision)
+        connect(repo)
+        if not (path := cached(repo, MANIFEST, revision)):
+            raise Unavailable(f"The Hub cache has no {MANIFEST} of {repo}, {_OFFLINE}")
+        return path
+    if is_hash(revision) and (path := cached(repo, MANIFEST, revision)):
+        blob = path.resolve().name  # its digest, unless the cache has no links
+        if not is_hash(blob) or blob in file_digests(path):
+            return path
     snapshot = Snapshot.open(repo, revision)
-    manifest = read_manifest(snapshot)
-    names = _served_files(repo, manifest, ranks)
-    require_files(snapshot, manifest, names)
-
-    def sound(name: str, path: Path, advance: Advance) -> bool:
-        if name == MANIFEST:
-            return not snapshot.differs(name, path, advance)
-        return matches(manifest, name, path, advance)
-
-    folder = download_to_cache(snapshot, [*names, MANIFEST], sound)[MANIFEST].parent
+    read_manifest(snapshot)  # for its refusals
+    paths = download_to_cache(snapshot, [MANIFEST], lambda *file: not snapshot.differs(*file))
     # Asked for a branch, the client notes its commit in the cache, for a later run offline.
     call(repo, partial(hf_hub_download, repo, MANIFEST, revision=revision))
-    return folder
+    return paths[MANIFEST]
 
 
-def _cached_ranks(repo: str, ranks: Sequence[int], revision: str | None) -> Path:
-    connect(repo)
-    remedy = "and HF_HUB_OFFLINE is set. Unset it, or serve the folder that `moeconv pull` writes."
-    if not (path := cached(repo, MANIFEST, revision)):
-        raise Unavailable(f"The Hub cache has no {MANIFEST} of {repo}, {remedy}")
-    output = Output.open(path.parent)
-    for name in _served_files(repo, output.manifest, ranks):
-        if damage := output.damage(name):
-            raise Unavailable(f"In the Hub cache, {damage.removesuffix('.')}, {remedy}")
+@system_errors()
+def cache_ranks(repo: str, ranks: Sequence[int], revision: str | None) -> Path:
+    """Only files that the cache lacks, or holds damaged, need the Hub."""
+    output = Output.open(cache_manifest(repo, revision).parent)
+    manifest, names = output.manifest, _served_files(repo, output.manifest, ranks)
+    units = [Unit(partial(output.damage, name), manifest.files[name].bytes) for name in names]
+    found = zip(names, run_on_threads("Checksums", units, TRANSFERS), strict=True)
+    if not (lacking := {name: damage for name, damage in found if damage}):
+        return output.path
+    problem = f"In the Hub cache, {next(iter(lacking.values())).removesuffix('.')}"
+    if constants.HF_HUB_OFFLINE:
+        raise Unavailable(f"{problem}, {_OFFLINE}")
+    try:
+        snapshot = Snapshot.open(repo, output.path.name)
+    except Unavailable as error:
+        raise Unavailable(f"{problem}. {error}") from None
+    require_files(snapshot, manifest, lacking)
+    download_to_cache(snapshot, lacking, partial(matches, manifest))
     return output.path
 
 
 def _served_files(repo: str, manifest: Manifest, ranks: Sequence[int]) -> list[str]:
-    wanted = {None, *(choose_ranks(repo, manifest, ranks) if ranks else ())}
+    wanted = {None, *(choose_ranks(repo, manifest, ranks) if len(ranks) else ())}
     return [n for n in manifest.files if rank_of(n) in wanted and not n.startswith(f"{ORIGIN}/")]

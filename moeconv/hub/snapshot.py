@@ -1,7 +1,6 @@
 """A repository at one commit: its files, their digests on the Hub, and ranges of their bytes."""
 
 import hashlib
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +10,11 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 
 from moeconv.arrays import CHUNK
 from moeconv.errors import CheckFailed, Unavailable
+from moeconv.hub.cache import is_hash
 from moeconv.hub.client import call, connect
+from moeconv.hub.timeouts import SILENCE
 from moeconv.progress import Advance, ignore, warn
 
-_TIMEOUT = 60  # seconds of silence; the client's own default is to wait for ever
 _LARGEST_IN_GIT = 64 * 2**20  # the Hub keeps any file over 10 MB in LFS or Xet
 
 
@@ -26,8 +26,7 @@ class RemoteFile:
     @classmethod
     def of(cls, file: RepoFile) -> "RemoteFile":
         digest = file.lfs.sha256 if file.lfs else file.blob_id
-        usable = re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", digest or "")
-        return cls(file.size, digest if usable else None)
+        return cls(file.size, digest if is_hash(digest) else None)
 
     def differs(self, size: int, digests: set[str]) -> bool:
         return size != self.size or (self.digest is not None and self.digest not in digests)
@@ -61,8 +60,8 @@ class Snapshot:
     def open(cls, repo: str, revision: str | None) -> "Snapshot":
         """The only place where a revision is resolved. Every later request names the commit."""
         api = connect(repo)
-        info = call(repo, lambda: api.model_info(repo, revision=revision, timeout=_TIMEOUT))
-        if not info.sha or not re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", info.sha):
+        info = call(repo, lambda: api.model_info(repo, revision=revision))
+        if not info.sha or not is_hash(info.sha):
             raise Unavailable(f"The Hub names no commit for {repo}. Check HF_ENDPOINT.")
         tree = call(repo, lambda: [*api.list_repo_tree(repo, revision=info.sha, recursive=True)])
         files = {entry.path: RemoteFile.of(entry) for entry in tree if isinstance(entry, RepoFile)}
@@ -83,7 +82,7 @@ class Snapshot:
             return b""
         url = hf_hub_url(self.repo, name, revision=self.commit)
         asked = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-        timeout = max(_TIMEOUT, constants.HF_HUB_DOWNLOAD_TIMEOUT)
+        timeout = max(SILENCE, constants.HF_HUB_DOWNLOAD_TIMEOUT)
 
         def request() -> bytes:
             headers, data = build_hf_headers(headers=asked), bytearray()

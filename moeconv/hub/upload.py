@@ -12,7 +12,7 @@ from functools import partial
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
 from moeconv.checkpoint.model import MANIFEST
-from moeconv.errors import CheckFailed
+from moeconv.errors import CheckFailed, some
 from moeconv.hub.branch import Branch, Unfinished
 from moeconv.hub.card import CARD, Card
 from moeconv.hub.client import BranchMoved, CardRejected, call
@@ -71,6 +71,14 @@ class Upload:
         if begun:
             raise self._lost(UNFINISHED)
         stale = sorted(branch.own_files() - set(self.digests))
+        others = branch.head.files.keys() - {*stale, *self.digests}
+        if branch.unreadable and (left := sorted(n for n in others if not n.startswith("."))):
+            warn(
+                [
+                    f"{branch.label} keeps {some(left)}, which may belong to the shards that are "
+                    "replaced. An engine reads such files: delete them on the Hub if they do."
+                ]
+            )
         note = CommitOperationAdd(UNFINISHED, Unfinished.of(self.output.manifest).to_bytes())
         self._commit(branch, "Begin an upload of shards", [note], stale)
         self._committed.add(UNFINISHED)

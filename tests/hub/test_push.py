@@ -6,11 +6,13 @@ import pytest
 
 import moeconv
 from moeconv import CheckFailed, Refusal, Unavailable
+from moeconv.shards.manifest import parse_manifest
 from tests.hub.faults import (
     MODEL,
     REPO,
     assert_never_misleading,
     contents,
+    corrupt,
     fail,
     flipped,
     run,
@@ -138,6 +140,54 @@ def test_other_shards_are_replaced_only_on_request_and_never_mixed(hub, convert,
     moeconv.push(convert(tp=2), REPO)
     assert held(hub) == {**contents(convert(tp=2)), "NOTES.md": b"a person's"}
     assert_never_misleading(hub.repos[REPO])
+
+
+@pytest.mark.parametrize("name", ["moeconv.json", ".moeconv-upload.json"])
+def test_an_unreadable_record_is_replaced_on_request(hub, source, convert, shards, caplog, name):
+    (shards / "moeconv.json").unlink()
+    (shards / name).write_text("{")
+    (shards / "chat_template.jinja").write_text("Of the old shards, or a person's.")
+    hub.add(REPO, shards)
+    with pytest.raises(Refusal, match=r"cannot be read .*--overwrite"):
+        moeconv.push(convert(tp=2), REPO)
+    with pytest.raises(Refusal, match="cannot be read"):
+        moeconv.shard(source, "out", tp=2, verify=False, push=REPO)
+    moeconv.push(convert(tp=2), REPO, overwrite=True)
+    assert held(hub).keys() - contents(convert(tp=2)).keys() == {"chat_template.jinja"}
+    assert "keeps chat_template.jinja, which may belong" in caplog.text
+
+
+def test_a_manifest_that_fails_its_own_check_is_replaced_on_request(hub, shards, monkeypatch):
+    def parse(data):
+        if data == b"edited":
+            raise CheckFailed("moeconv.json is damaged.")
+        return parse_manifest(data)
+
+    monkeypatch.setattr("moeconv.hub.branch.parse_manifest", parse)
+    hub.add(REPO, shards)
+    hub.repos[REPO].commit("main", {"moeconv.json": b"edited"})
+    with pytest.raises(Refusal, match=r"moeconv\.json is damaged.*--overwrite"):
+        moeconv.push(shards, REPO)
+    moeconv.push(shards, REPO, overwrite=True)
+    assert held(hub) == contents(shards)
+
+
+@pytest.mark.parametrize("route", ["info", "tree", "resolve"])
+@pytest.mark.parametrize(("status", "kind"), [(403, Refusal), (503, Unavailable)])
+def test_a_branch_that_cannot_be_fetched_is_left_alone(hub, convert, waits, route, status, kind):
+    commit = hub.add(REPO, convert(ranks="0,1"))
+    fail(hub, route, status, times=1000)
+    with pytest.raises(kind, match=str(status)):
+        moeconv.push(convert(ranks="2,3"), REPO, overwrite=True)
+    assert hub.repos[REPO].branches["main"] == commit
+
+
+def test_a_manifest_corrupted_on_its_way_is_not_taken_for_a_damaged_one(hub, convert):
+    commit = hub.add(REPO, convert(ranks="0,1"))
+    corrupt(hub, "moeconv.json", times=1000, ranges=True)
+    with pytest.raises(CheckFailed, match="does not match its checksum, twice"):
+        moeconv.push(convert(ranks="2,3"), REPO, overwrite=True)
+    assert hub.repos[REPO].branches["main"] == commit
 
 
 def test_a_checkpoint_is_never_overwritten_but_can_get_a_branch(hub, source, shards):

@@ -1,0 +1,24 @@
+"""What the Hub cache holds. Nothing here makes a request."""
+
+import re
+from pathlib import Path
+
+from huggingface_hub import try_to_load_from_cache
+
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".gguf")
+
+
+def is_hash(name: str | None) -> bool:
+    """Whether it is a commit's full id or a file's digest, and so always means the same bytes."""
+    return bool(re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", name or ""))
+
+
+def cached(repo: str, name: str, revision: str | None) -> Path | None:
+    found = try_to_load_from_cache(repo, name, revision=revision)
+    return Path(found) if isinstance(found, str) else None
+
+
+def holds_checkpoint(repo: str, revision: str | None) -> bool:
+    """Whether weights lie beside this revision's config, as they never do in an output."""
+    config = cached(repo, "config.json", revision)
+    return config is not None and any(p.suffix in _WEIGHTS for p in config.parent.iterdir())
