@@ -1,6 +1,7 @@
 """The errors that moeconv raises on purpose. Each carries the command's exit status."""
 
 import errno
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -27,16 +28,40 @@ class Unavailable(MoeconvError):
     exit_code = 3
 
 
+_REMEDIES = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Free some space"),
+    errno.EMFILE: "Raise the limit with `ulimit -n`, or give fewer --workers",
+    errno.ENFILE: "Raise the system's limit, fs.file-max, or give fewer --workers",
+}
+
+
 @contextmanager
 def system_errors() -> Iterator[None]:
-    """Turn the operating system's errors into `Unavailable`. Also works as a decorator."""
+    """Turn the operating system's errors, and names that it cannot take, into moeconv's own.
+
+    Also works as a decorator.
+    """
     try:
         yield
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        remedy = " Free some space, then run the same command again." if full else ""
+        step = _REMEDIES.get(error.errno or 0)
+        remedy = f" {step}, then run the same command again." if step else ""
         raise Unavailable(f"{where}{error.strerror or error}.{remedy}") from error
+    except UnicodeEncodeError as error:
+        name = ascii(error.object[max(0, error.start - 200) : error.end + 50])
+        if error.encoding == "utf-8":
+            raise Refusal(f"{name} is not valid Unicode. Give it another name.") from error
+        if (encoding := sys.getfilesystemencoding()) == "utf-8":
+            raise
+        raise Unavailable(
+            f"{name} cannot be a file's name in this locale, whose encoding is {encoding}. Set "
+            "PYTHONUTF8=1."
+        ) from error
+    except ValueError as error:
+        if "embedded null" not in str(error):  # Python gives this no class of its own
+            raise
+        raise Refusal("A path holds a NUL character, which no file's name can.") from error
 
 
 def some(items: Sequence[object], limit: int = 4) -> str:

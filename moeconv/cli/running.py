@@ -3,14 +3,16 @@
 import json
 import logging
 import os
+import signal
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import typer
 
+from moeconv.cli.streams import protect_streams, stdout_failure
 from moeconv.cli.terminal import Notices, say, show_progress
-from moeconv.errors import MoeconvError
+from moeconv.errors import MoeconvError, Unavailable, system_errors
 from moeconv.progress import log, shown_on
 
 T = TypeVar("T")
@@ -23,7 +25,7 @@ def run(work: Callable[[], T], show: Callable[[T], None], as_json: bool) -> None
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
-        with shown_on(show_progress):
+        with system_errors(), shown_on(show_progress):
             result: Any = work()
     except MoeconvError as error:
         report = getattr(error, "report", None)
@@ -44,6 +46,12 @@ def run(work: Callable[[], T], show: Callable[[T], None], as_json: bool) -> None
         print(json.dumps({"ok": True, **result.to_json()}, indent=2))
     else:
         show(result)
+    if lost := stdout_failure():
+        problem = f"The command is done, but its result could not be printed: {lost.strerror}."
+        if as_json:
+            raise typer.Exit(fail(problem, Unavailable.exit_code, as_json=False))
+        if not isinstance(lost, BrokenPipeError):  # as under `head`, which has read its fill
+            say(f"warning: {problem}", "yellow", error=True)
 
 
 def fail(message: str, status: int, as_json: bool, details: dict[str, Any] | None = None) -> int:
@@ -60,10 +68,16 @@ def fail(message: str, status: int, as_json: bool, details: dict[str, Any] | Non
     return status
 
 
+def _end_on_signals() -> None:
+    """Linux drops a signal to a container's first process, unless that has a handler for it."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if os.getpid() == 1 and signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda received, _: os._exit(128 + received))
+
+
 def run_app(app: typer.Typer) -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="backslashreplace")
+    _end_on_signals()
+    protect_streams()
     try:
         status = app(prog_name="moeconv", standalone_mode=False)
     except typer.Abort:
