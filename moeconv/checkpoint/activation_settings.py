@@ -53,6 +53,11 @@ def surely_changes(setting: Setting) -> bool:
     return numbers and any(owner.search(key) and what.search(key) for owner, what in pairs)
 
 
+def names_a_function(setting: Setting) -> bool:
+    words = any(isinstance(item, str) for item in as_list(setting.value))
+    return words and bool(_FUNCTION.search(_snake(setting.path)))
+
+
 def cannot_compute(settings: list[Setting]) -> Refusal:
     return Refusal(
         f"{CONFIG} sets {some(settings)}. No activation that moeconv computes follows that, so it "

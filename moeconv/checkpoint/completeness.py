@@ -19,10 +19,11 @@ _TABLES = {
     "embed_tokens": re.compile(r"(?:^|\.)(?:\w*embed\w*|wte)\.weight"),
 }
 _OTHER_MODEL = re.compile("mtp|talker|code2wav|vision|visual|audio")
+_MOST_SIGNS = 6
 _GENERATES = re.compile("CausalLM|Generation|LMHead")
 
 
-def completeness_warnings(model: Model) -> list[str]:
+def completeness_warning(model: Model) -> str | None:
     names = [name for name in model.weights.tensors if ".experts." not in name]
     signs = (
         *_absent_files(model.weights.headers),
@@ -30,7 +31,8 @@ def completeness_warnings(model: Model) -> list[str]:
         *_unpaired_routers(model, names),
         *_absent_tables(model, names),
     )
-    return [f"The checkpoint looks incomplete: {sign}. Get or export it again." for sign in signs]
+    found = "; ".join(signs[:_MOST_SIGNS])
+    return f"The checkpoint looks incomplete: {found}. Get or export it again." if signs else None
 
 
 def _absent_files(files: Iterable[str]) -> Iterator[str]:
@@ -39,8 +41,8 @@ def _absent_files(files: Iterable[str]) -> Iterator[str]:
         sets.setdefault((match[1], match[3]), {})[int(match[2])] = match
     for (stem, ending), held in sets.items():
         first = held[min(held)]
-        start = 0 if 0 in held else 1  # gpt-oss and MiniMax count from 0
-        numbers = range(start, start + int(first[4]))
+        # Counted from 0, a set has no sure end: gpt-oss's is M, and MiniMax-M2.5's is M - 2.
+        numbers = range(max(held)) if 0 in held else range(1, int(first[4]) + 1)
         if (absent := next((n for n in numbers if n not in held), None)) is not None:
             count = len(numbers) - sum(n in numbers for n in held)
             more = f", nor {count - 1} more of that set" if count > 1 else ""

@@ -4,7 +4,12 @@ import json
 
 import xxhash
 
-from moeconv.checkpoint.activation_settings import cannot_compute, surely_changes, unfollowed
+from moeconv.checkpoint.activation_settings import (
+    cannot_compute,
+    names_a_function,
+    surely_changes,
+    unfollowed,
+)
 from moeconv.checkpoint.config import CONFIG, Config
 from moeconv.checkpoint.families.family import ACTIVATION_KEYS, named_activation, unread_settings
 from moeconv.checkpoint.layer import SourceLayer
@@ -47,7 +52,7 @@ def _no_activation(config: Config) -> Refusal:
     keys = unread_settings(config)
     if (word := config.word(*ACTIVATION_KEYS)) and not named_activation(word, config):
         keys.append(config.key(*ACTIVATION_KEYS) or "")
-    beyond = [s for s in unfollowed(config, None) if surely_changes(s) or type(s.value) is str]
+    beyond = [s for s in unfollowed(config, None) if surely_changes(s) or names_a_function(s)]
     if beyond or keys:
         return cannot_compute(beyond or [Setting(key, config.text[key]) for key in keys])
     cause = f"{CONFIG} names no activation in hidden_act, and its model_type is unknown"

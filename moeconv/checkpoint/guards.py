@@ -3,8 +3,13 @@
 `verify` and `merge` ask none of it, so that shards outlive the guards added after them.
 """
 
-from moeconv.checkpoint.activation_settings import cannot_compute, surely_changes, unfollowed
-from moeconv.checkpoint.completeness import completeness_warnings
+from moeconv.checkpoint.activation_settings import (
+    cannot_compute,
+    names_a_function,
+    surely_changes,
+    unfollowed,
+)
+from moeconv.checkpoint.completeness import completeness_warning
 from moeconv.checkpoint.config import CONFIG
 from moeconv.checkpoint.describe import activation_of
 from moeconv.checkpoint.exclusions import unexcluded_experts
@@ -23,7 +28,7 @@ def source_warnings(model: Model, override: str | None = None) -> list[str]:
     warnings = [
         *quantization_warnings(model.config),
         _activation_warning(model, override),
-        *completeness_warnings(model),
+        completeness_warning(model),
         unexcluded_experts(model),
     ]
     return [warning for warning in warnings if warning]
@@ -40,8 +45,8 @@ def other_activation(model: Model, override: str | None) -> str | None:
         return None
     taken = activation_of(model, next(iter(model.layers.values())), override)
     other = f"An engine would compute this model's own activation, not {taken.name}"
-    beyond = unfollowed(model.config, model.activation)
-    if beyond and (model.activation is None or any(map(surely_changes, beyond))):
+    beyond = unfollowed(model.config, model.activation or taken)
+    if any(surely_changes(s) or names_a_function(s) for s in beyond):
         return f"{other}: {CONFIG} sets {some(beyond)}."
     if model.family is not UNKNOWN and model.activation not in (None, taken):
         return f"{other}. Leave out --activation."

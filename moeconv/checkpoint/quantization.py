@@ -11,7 +11,7 @@ from moeconv.errors import Refusal, some
 
 _EMPTY: tuple[object, ...] = (None, "", [], {})
 _MOST_NAMED = 20
-_ROTATION = re.compile("rotation|hadamard")
+_OFF_IF_FALSE = re.compile("rotation|hadamard")
 # What belongs in a quantization section, but is also found beside one.
 _STRAY = re.compile("rotation|hadamard|^(transform|sparsity|compression|quant)_config$")
 # AutoRound's rotations and compressed-tensors' online ones. Other tools may have folded theirs.
@@ -78,7 +78,7 @@ def _unknown(path: str, value: Any, rule: Any, of_experts: bool = True) -> Itera
             inner = f"{path}.{key}".removeprefix(".")
             if key.lower() in rule:
                 yield from _unknown(inner, item, rule[key.lower()], of_experts)
-            elif item not in _EMPTY and (item or not _ROTATION.search(key.lower())):
+            elif item not in _EMPTY and (item or not _OFF_IF_FALSE.search(key.lower())):
                 yield Setting(inner, item)
     elif of_experts and not _is_harmless(value, rule):
         yield Setting(path, value)

@@ -1,0 +1,149 @@
+"""No setting of the activation is dropped in silence, and no advice leads to another model."""
+
+import json
+
+import pytest
+
+import moeconv
+from moeconv.experts import Activation
+from tests.checkpoint.folders import EXPERTS, Source
+
+NEW = {"model_type": "not_yet_released"}
+BEYOND_EVERY_CHOICE = [
+    (NEW | {"hidden_act": "situ", "activation_situ_beta": 4.0}, "activation_situ_beta = 4.0"),
+    ({"hidden_act": "xielu"}, "xielu"),
+    ({"hidden_act": ["silu", "gelu"]}, "hidden_act"),
+    (NEW | {"activation_function": "poly_norm"}, "poly_norm"),
+    (NEW | {"hidden_act": "silu", "expert_swiglu_limit_list": [0, 4]}, "expert_swiglu_limit_list"),
+    ({"activation_clamp_value": 4.0}, "activation_clamp_value"),
+    ({"hidden_act_alpha": 1.702}, "hidden_act_alpha"),
+    ({"moe_config": {"clamp": 7}}, "moe_config.clamp"),
+    ({"model_type": "minimax_m3", "swiglu_limits": [7, 9]}, "swiglu_limits"),
+]
+
+
+@pytest.fixture
+def source(tmp_path):
+    """Of a size that needs no padding, which would be warned of."""
+    return Source.make(tmp_path / "source", intermediate=128)
+
+
+def planned(source, **options):
+    return moeconv.plan(source.path, tp=1, backend="cutlass", **options)
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        *BEYOND_EVERY_CHOICE,
+        ({"hidden_act": "gelu", "swiglu_limit": 7}, "swiglu_limit"),
+        ({"swiglu_alpha": 1.702}, "swiglu_alpha"),
+    ],
+)
+def test_a_function_that_moeconv_lacks_is_refused_with_no_override_advised(source, settings, named):
+    source.configure(**settings)
+    refusal = source.refusal()
+    assert named in refusal and "--activation" not in refusal
+    summary = moeconv.inspect(source.path)
+    assert (summary.layers[EXPERTS].activation, summary.warnings) == (None, [refusal])
+
+
+@pytest.mark.parametrize(("settings", "named"), BEYOND_EVERY_CHOICE)
+@pytest.mark.parametrize("verb", [moeconv.shard, moeconv.pad])
+def test_an_override_names_what_it_drops_and_is_not_served(source, tmp_path, verb, settings, named):
+    source.configure(**settings)
+    options = {"activation": "swiglu", "backend": "cutlass", "workers": 1}
+    with pytest.raises(moeconv.Refusal, match=named):
+        verb(source.path, tmp_path / "strict", strict=True, **options)
+    preview = planned(source, activation="swiglu")
+    assert preview.serve_command is None and named in preview.manifest.unservable
+
+
+@pytest.mark.parametrize(
+    ("settings", "override", "named"),
+    [
+        ({"model_type": "deepseek_v4", "swiglu_limit": 10}, "swiglu", "swiglu_limit = 10"),
+        (NEW | {"hidden_act": "gelu"}, "swiglu", 'hidden_act = "gelu"'),
+        ({}, "geglu", "its own swiglu"),
+    ],
+)
+def test_an_override_names_a_known_activation_that_it_replaces(source, settings, override, named):
+    source.configure(**settings)
+    (warning,) = planned(source, activation=override).warnings
+    assert named in warning
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"gate_up_limit": 7},
+        {"expertClipValue": 7},
+        {"alpha": 1.7},
+        {"use_clamp": True},
+        {"moe_activation": "gelu"},
+        {"mlp_gate_softcap": 30},
+    ],
+)
+@pytest.mark.parametrize("nested", [False, True])
+def test_what_only_looks_like_an_activations_setting_is_warned_of(source, settings, nested):
+    config = {"text_config": source.json()} if nested else source.json()
+    (source / "config.json").write_text(json.dumps(config | settings))
+    (warning,) = planned(source).warnings
+    assert next(iter(settings)) in warning and "--activation" not in warning
+
+
+def test_an_unknown_model_with_such_a_setting_is_not_advised_to_override(source):
+    source.configure(**NEW, hidden_act="silu")
+    assert "--activation" in planned(source).warnings[0]
+    source.configure(gate_up_limit=7)
+    assert ["--activation" in warning for warning in planned(source).warnings] == [False, False]
+
+
+def test_a_family_with_one_activation_names_a_config_that_gives_another(source):
+    source.configure(model_type="minimax_m3", hidden_act="silu", swiglu_beta=1.0)
+    assert "hidden_act" not in " ".join(planned(source).warnings)
+    source.configure(hidden_act="gelu")
+    assert "hidden_act" in " ".join(planned(source).warnings)
+
+
+def test_settings_of_other_parts_and_those_that_are_off_pass_in_silence(source):
+    source.configure(
+        hidden_act="silu",
+        activation_function="swiglu",
+        use_swiglu=True,
+        swiglu_limit=0,
+        swiglu_limits=[0, 0],
+        activation_clamp_value=0.0,
+        activation_dropout=0.1,
+        aux_loss_alpha=0.001,
+        clip_qkv=8,
+        final_logit_softcapping=30.0,
+        layernorm_mlp_beta=1.0,
+        linear_lower_bound=-5.0,
+        mamba_hidden_act="gelu",
+        moe_router_activation_func="sigmoid",
+        num_activated_experts=2,
+        partial_rotary_factor=0.5,
+        rope_scaling={"beta_fast": 32},
+        time_step_limit=[0.0, 1e308],
+        vision_config={"hidden_act": "gelu", "swiglu_limit": 7},
+    )
+    assert planned(source).warnings == []
+
+
+def test_the_advice_for_a_config_that_names_no_activation_works(source):
+    source.configure(**NEW)
+    assert "--activation" in source.refusal()
+    assert planned(source, activation="swiglu").warnings == []
+    source.configure(swiglu_limit=10)
+    assert 'hidden_act: "silu"' in source.refusal()
+    source.configure(hidden_act="silu")
+    assert planned(source).manifest.layers[EXPERTS].activation == Activation(
+        "swiglu_clamped", 1, 0, 10
+    )
+
+
+def test_an_ungated_silu_is_not_advised_to_become_relu2(tmp_path):
+    source = Source.make(tmp_path / "source", model_type="nemotron_h")
+    source.configure(mlp_hidden_act="silu")
+    assert "no gate" in source.refusal() and "--activation" not in source.refusal()

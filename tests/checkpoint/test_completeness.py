@@ -1,0 +1,183 @@
+"""A source whose index agrees with its files may still lack some, or misdescribe a layer."""
+
+import json
+
+import pytest
+
+import moeconv
+from tests.checkpoint.folders import EXPERTS, Source, zeros
+
+TABLE = zeros("BF16", 8, 64)
+ROUTER = "model.layers.1.mlp.gate.weight"
+
+
+@pytest.fixture
+def source(tmp_path):
+    """Of a size that needs no padding, which would be warned of."""
+    return Source.make(tmp_path / "source", intermediate=128)
+
+
+def warnings(source):
+    """The same for `plan` and `pad`."""
+    found = moeconv.plan(source.path, tp=1, backend="cutlass").warnings
+    out = source.path.with_name(f"padded {len(list(source.path.parent.iterdir()))}")
+    assert moeconv.pad(source.path, out, backend="cutlass", workers=1).warnings == found
+    return found
+
+
+def remove(source, start):
+    source.change(dict.fromkeys(name for name in source.tensors() if name.startswith(start)))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "numbers", "absent"),
+    [
+        ("model-{:05}-of-00003", (1, 3), "model-00002-of-00003"),
+        ("model-{:05}-of-00003", (1, 2), "model-00003-of-00003"),
+        ("model-{:05}-of-000004", (2, 3), "model-00001-of-000004.safetensors, nor 1 more"),
+        ("weights/part{}-of-3", (0, 2), "weights/part1-of-3"),
+        ("model-{:05}-of-00003", (0, 1), None),
+        ("model-{:05}-of-00002", (0, 1, 2), None),
+        ("model-{}-of-2", (1, 2), None),
+    ],
+)
+def test_a_gap_in_the_files_numbers_is_named(source, pattern, numbers, absent):
+    tensors = list(source.tensors().items())
+    parts = {n: dict(tensors[at :: len(numbers)]) for at, n in enumerate(numbers)}
+    source.store({f"{pattern.format(n)}.safetensors": part for n, part in parts.items()})
+    found = moeconv.plan(source.path, tp=1, backend="cutlass").warnings
+    assert [absent in warning for warning in found] == ([True] if absent else [])
+
+
+@pytest.mark.parametrize(
+    ("router", "experts"),
+    [
+        (".mlp.gate.weight", ".mlp.experts"),
+        (".block_sparse_moe.router.layer.weight", ".block_sparse_moe.experts"),
+        (".router.proj.weight", ".experts"),
+        (".router.proj.weight", ".moe.experts"),
+    ],
+)
+def test_a_router_with_no_experts_is_named(source, router, experts):
+    source.rename(".mlp.gate.weight", router)
+    source.rename(".mlp.experts", experts)
+    assert warnings(source) == []
+    remove(source, f"model.layers.1{experts}")
+    (warning,) = warnings(source)
+    assert f"no experts beside the router model.layers.1{router}" in warning
+    assert "no experts" in source.refusal(strict=True)
+
+
+def test_experts_that_lost_their_router_are_named(source):
+    remove(source, ROUTER)
+    (warning,) = warnings(source)
+    assert f"no router beside {EXPERTS}" in warning
+
+
+def test_a_dense_layer_and_its_other_gates_are_no_routers(source):
+    remove(source, "model.layers.1.")
+    gates = ("mlp.gate_proj", "self_attn.gate", "attn.compressor.gate", "mlp.shared_expert_gate")
+    source.change({f"model.layers.1.{gate}.weight": zeros("BF16", 96, 64) for gate in gates})
+    assert warnings(source) == []
+
+
+@pytest.mark.parametrize(("model_type", "lost"), [("qwen3_moe", 2), ("not_yet_released", 1)])
+def test_a_lost_layer_is_named_though_a_vision_tower_has_its_number(tmp_path, model_type, lost):
+    source = Source.make(tmp_path / "source", intermediate=128, layers=3)
+    source.configure(model_type=model_type, hidden_act="silu")
+    source.change({f"visual.blocks.{n}.norm.weight": zeros("BF16", 8) for n in range(3)})
+    remove(source, f"model.layers.{lost}.")
+    assert f"no tensor of model.layers.{lost}" in warnings(source)[0]
+
+
+@pytest.mark.parametrize(
+    ("settings", "tables", "absent"),
+    [
+        ({"tie_word_embeddings": False}, ["model.embed_tokens"], "lm_head"),
+        ({"tie_word_embeddings": False}, ["model.embed_tokens", "mtp.0.head"], "lm_head"),
+        ({"tie_word_embeddings": False}, ["lm_head"], "embed_tokens"),
+        ({"tie_word_embeddings": False}, ["backbone.embeddings", "language_model.lm_head"], None),
+        ({"tie_word_embeddings": False}, ["embed", "head"], None),
+        ({"tie_word_embeddings": True}, ["model.embed_tokens"], None),
+        ({}, ["model.embed_tokens"], None),
+        ({"tie_word_embeddings": False, "architectures": ["Qwen3MoeModel"]}, ["embed"], None),
+    ],
+)
+def test_an_untied_model_needs_both_of_its_tables(source, settings, tables, absent):
+    source.configure(**settings)
+    source.change({f"{table}.weight": TABLE for table in tables})
+    assert [f"no {absent}" in w for w in warnings(source)] == ([True] if absent else [])
+
+
+MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+MIXED = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}
+FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+
+
+def compressed(target="Linear", ignore=()):
+    groups = {"group_0": {"targets": [target]}}
+    return {"quant_method": "compressed-tensors", "config_groups": groups, "ignore": [*ignore]}
+
+
+def listing(*layers):
+    algorithm = {"quant_algo": "NVFP4"}
+    return {"quantized_layers": {f"model.layers.{n}.mlp.experts": algorithm for n in layers}}
+
+
+def with_bf16_layer(tmp_path, section):
+    format = "fp8_block" if section["quant_method"] == "fp8" else "nvfp4"
+    source = Source.make(tmp_path / "source", format, hidden=128, intermediate=128)
+    remove(source, EXPERTS)
+    names = (f"{EXPERTS}.{e}.{role}_proj.weight" for e in (0, 1) for role in ("gate", "up", "down"))
+    source.change(dict.fromkeys(names, zeros("BF16", 128, 128)))
+    source.configure(quantization_config=section)
+    return source
+
+
+@pytest.mark.parametrize(
+    "section",
+    [
+        MODELOPT,
+        MODELOPT | {"ignore": ["model.layers.1.mlp.gate", "model.layers.10*"]},
+        MIXED | listing(0, 1),
+        FP8 | {"modules_to_not_convert": ["model.layers.1.*"]},  # it has no globs
+        FP8 | {"ignored_layers": ["lm_head"]},
+        compressed(ignore=[EXPERTS]),  # it goes by the matrices' names
+        compressed(r"re:.*experts\.\d+\..*", ignore=["re:(", "re:(.*)*x"]),
+    ],
+)
+def test_bf16_experts_that_are_called_quantized_are_not_served_until_listed(tmp_path, section):
+    source = with_bf16_layer(tmp_path, section)
+    (warning,) = warnings(source)
+    assert EXPERTS in warning
+    for verb in (moeconv.plan, moeconv.pad):
+        result = verb(source.path, tmp_path / "out", tp=1, backend="cutlass").to_json()
+        assert (result["serve_command"], result["unservable"]) == (None, warning)
+    assert not any(option.servable for option in moeconv.plan(source.path).options)
+
+    entry, key = json.loads(warning[warning.index('"') :].split(" to ")[0]), warning.split()[-2]
+    source.configure(quantization_config=section | {key: [*section.get(key, ()), entry]})
+    assert warnings(source) == []
+
+
+@pytest.mark.parametrize(
+    "section",
+    [
+        MODELOPT | {"ignore": ["model.layers.1.mlp*"]},
+        MODELOPT | {"ignore": ["model.layers.1"]},
+        MIXED | listing(0),
+        FP8 | {"modules_to_not_convert": [f"{EXPERTS}.0.up_proj"]},
+        compressed(ignore=[r"re:model\.layers\.1\..*"]),
+        compressed(r"re:.*layers\.0\..*_proj$"),
+    ],
+)
+def test_bf16_experts_that_the_config_leaves_out_are_served(tmp_path, section):
+    preview = moeconv.plan(with_bf16_layer(tmp_path, section).path, tp=1)
+    assert preview.warnings == [] and preview.serve_command
+
+
+def test_a_bf16_draft_layer_does_not_stop_the_serve_command(tmp_path):
+    source = with_bf16_layer(tmp_path, MODELOPT)
+    source.configure(num_hidden_layers=1, num_nextn_predict_layers=1)
+    preview = moeconv.plan(source.path, tp=1)
+    assert preview.warnings == [] and preview.serve_command
