@@ -14,8 +14,9 @@ from moeconv.shards.load import Rank, RankLayer
 
 # Both sides work a scalar out in float32, in their own order of operations.
 _ROUNDING = 3e-7
-# An engine that keeps one global scale for gate and up gets this one wrong. That is no mismatch.
+# An engine that keeps one global scale for gate and up has this one wrong, by their ratio.
 _MENDED = "output1_scale_scalar"
+_MENDED_ROUNDING = 1e-6  # it has twice the steps of the others
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,8 @@ class Handoff:
     def kind(self) -> tuple[object, ...]:
         """Layers of one kind are laid out alike."""
         spec = self.shards.manifest.layers[self.prefix]
-        return spec.format, spec.hidden, spec.rank_intermediate, spec.experts, spec.activation
+        sizes = spec.hidden, spec.rank_intermediate, spec.experts
+        return spec.format, spec.layout_version, sizes, spec.activation
 
     def read(self) -> RankLayer:
         """Into host memory, and only when the layer's turn has come."""
@@ -66,7 +68,8 @@ class Handoff:
                 continue
             ours = ours.to(theirs.device)
             agree = torch.isclose(theirs, ours, rtol=_ROUNDING, atol=0)
-            if name != _MENDED and not agree.all():
+            explained = agree | _differs_by_up_scale(layer, theirs) if name == _MENDED else agree
+            if not explained.all():
                 raise CheckFailed(
                     f"{self.engine.name}: the engine works out another {name} than the shards "
                     "hold. Leave out any option that changes how activations are quantized, such "
@@ -98,6 +101,14 @@ class Handoff:
                 f"{self.engine.name}: the engine lays out {name} differently from the shards "
                 f"(expert {self.engine.experts[0]}, from byte {differing[0]}). {self.remedy}"
             )
+
+
+def _differs_by_up_scale(layer: RankLayer, theirs: torch.Tensor) -> torch.Tensor:
+    """Where the engine's scalar is the shard's, but with the gate's global scale for up's."""
+    tensors = layer.tensors
+    with_gates = tensors["output1_scale_gate_scalar"] * tensors["a2_gscale"]
+    expected = with_gates if layer.spec.activation.gated else tensors[_MENDED]
+    return torch.isclose(theirs, expected.to(theirs.device), rtol=_MENDED_ROUNDING, atol=0)
 
 
 def _form(tensor: torch.Tensor) -> str:

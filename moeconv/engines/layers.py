@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
+from moeconv.engines.activations import EngineActivation
+
 
 @dataclass(frozen=True)
 class EngineLayer:
@@ -18,6 +20,7 @@ class EngineLayer:
     total_experts: int
     experts: list[int]  # those that it holds, in order
     rank_intermediate: int
+    activation: EngineActivation
     interleaved: bool  # loaded as gpt-oss's checkpoint is: gate and up in alternate rows
 
     @property

@@ -1,7 +1,7 @@
 """The entry points that vLLM and SGLang call in each of their processes, for any model.
 
 Importing an engine's loaders takes seconds, and some of its processes never do. So each plugin
-waits until the engine has imported them itself.
+waits until the engine has itself imported the module that it extends.
 """
 
 import logging
@@ -14,17 +14,25 @@ from typing import Any
 
 
 def register_vllm() -> None:
-    _register_after("vllm.model_executor.model_loader", "moeconv.engines.vllm_loader")
+    _register_after("vllm.model_executor.model_loader", "vllm_loader", "register")
+    _register_after("vllm.transformers_utils.config", "vllm_hooks", "read_headers_from_common")
+    _register_after("vllm.engine.arg_utils", "vllm_hooks", "give_draft_the_revision")
 
 
 def register_sglang() -> None:
-    _register_after("sglang.srt.model_loader", "moeconv.engines.sglang_loader")
+    _register_after("sglang.srt.model_loader", "sglang_loader", "register")
+    _register_after("sglang.srt.configs.model_config", "sglang_hooks", "register_config")
+    _register_after(
+        "sglang.srt.speculative.pp_draft_embedding", "sglang_hooks", "register_draft_embedding"
+    )
 
 
-def _register_after(package: str, loader: str) -> None:
+def _register_after(package: str, module: str, function: str) -> None:
+    loader = f"moeconv.engines.{module}"
+
     def register() -> None:
         try:
-            import_module(loader).register()
+            getattr(import_module(loader), function)()
         except Exception:  # a release that the loader does not fit must still serve other models
             logging.getLogger("moeconv").exception("%s does not fit this %s", loader, package)
 

@@ -6,9 +6,13 @@ from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.quantization.mxfp4 import Mxfp4MoEMethod
 from sglang.srt.runtime_context import get_exec, get_lora, get_parallel
 
+from moeconv.engines.activations import EngineActivation
 from moeconv.engines.handoff import Handoff
 from moeconv.engines.layers import EngineLayer
 from moeconv.engines.startup import Startup, unsupported
+
+# By its name, and whether there is a gate.
+_ACTIVATIONS = {("silu", True): "swiglu", ("gelu", True): "geglu", ("relu2", False): "relu2"}
 
 
 def refuse_unsupported() -> None:
@@ -53,5 +57,17 @@ def _describe(module: Any) -> EngineLayer:
         total_experts=module.num_experts,
         experts=[slots[slot] for slot in range(module.num_local_experts)],
         rank_intermediate=module.intermediate_size_per_partition,
+        activation=_activation(module.moe_runner_config),
         interleaved=isinstance(module.quant_method, Mxfp4MoEMethod),
     )
+
+
+def _activation(config: Any) -> EngineActivation:
+    name = _ACTIVATIONS.get((config.activation, config.is_gated), f"SGLang's {config.activation}")
+    alpha, beta = config.gemm1_alpha, config.gemm1_beta
+    limit = config.gemm1_clamp_limit or config.swiglu_limit or None
+    # With no alpha, gemm1_clamp_limit clamps after the SiLU, which is another function.
+    if name == "swiglu" and (alpha is not None or config.swiglu_limit):
+        beta = float(alpha is not None) if beta is None else beta
+        return EngineActivation.of("swiglu_clamped", alpha=alpha or 1, beta=beta, limit=limit)
+    return EngineActivation.of(name, alpha=alpha, beta=beta, limit=limit)

@@ -1,20 +1,22 @@
 """SGLang's list of load formats is closed, so this loader is chosen on finding a manifest."""
 
+import contextlib
 import copy
-from collections.abc import Callable
+import json
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from sglang.srt.model_loader.loader import DefaultModelLoader
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.model_loader.utils import get_model_architecture
 
 from moeconv.engines.discovery import find_manifest
+from moeconv.engines.sglang_hooks import hook
 
 
 def register() -> None:
-    HookRegistry.register(
-        "sglang.srt.model_loader.loader.get_model_loader", _choose_loader, HookType.AROUND
-    )
-    HookRegistry.apply_hooks()  # SGLang has usually applied the other plugins' hooks already
+    hook("sglang.srt.model_loader.loader.get_model_loader", _choose_loader)
 
 
 def _choose_loader(choose: Callable[..., Any], load_config: Any, model_config: Any = None) -> Any:
@@ -44,4 +46,24 @@ class ShardLoader(DefaultModelLoader):
 
         sglang_layers.refuse_unsupported()
         self.startup = Startup.open(SGLANG, model_config.model_path, model_config.revision)
-        return super().construct_model(model_config=model_config, device_config=device_config)
+        with contextlib.ExitStack() as stack:
+            # Llama 4 builds its vision tower only if it finds that in the checkpoint's index.
+            if hasattr(get_model_architecture(model_config)[0], "_has_vision_weights"):
+                stack.enter_context(
+                    _index_of(self.startup.common_tensors(), model_config.hf_config)
+                )
+            return super().construct_model(model_config=model_config, device_config=device_config)
+
+
+@contextlib.contextmanager
+def _index_of(tensors: Iterable[str], hf_config: Any) -> Iterator[None]:
+    """Has the config name a folder with an index of these tensors, which an output's root lacks."""
+    location = hf_config._name_or_path
+    with tempfile.TemporaryDirectory() as folder:
+        index = {"weight_map": dict.fromkeys(tensors, "")}
+        Path(folder, "model.safetensors.index.json").write_text(json.dumps(index))
+        hf_config._name_or_path = folder
+        try:
+            yield
+        finally:
+            hf_config._name_or_path = location

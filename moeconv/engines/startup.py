@@ -7,12 +7,13 @@ from pathlib import Path
 import torch
 
 from moeconv.checkpoint.model import MANIFEST, is_hub_id
-from moeconv.checkpoint.names import layer_number
 from moeconv.engines import serving
+from moeconv.engines.activations import EngineActivation
 from moeconv.engines.discovery import find_manifest
 from moeconv.engines.engine import Engine
 from moeconv.engines.handoff import Handoff
 from moeconv.engines.layers import EngineLayer
+from moeconv.engines.matching import source_prefixes
 from moeconv.errors import CheckFailed, Refusal, some
 from moeconv.hub import fetch_ranks
 from moeconv.kernels import ARCHS
@@ -51,8 +52,14 @@ class Startup:
     def manifest(self) -> Manifest:
         return self.output.manifest
 
+    def fetch(self, ranks: Sequence[int] = ()) -> Path:
+        """The output's folder, once it has the configs, common/ and these ranks."""
+        if is_hub_id(self.location):
+            fetch_ranks(self.location, ranks, revision=self.output.path.name)
+        return self.output.path
+
     def common_folder(self) -> Path:
-        """After `handoffs`. The engines load whatever lies there, and miss nothing that is not."""
+        """After `fetch`. The engines load whatever lies there, and miss nothing that is not."""
         folder = self.output.path / COMMON
         listed = [name for name in self.manifest.files if name.startswith(f"{COMMON}/")]
         problems = [damage for name in listed if (damage := self.output.damage(name, hashed=False))]
@@ -62,17 +69,21 @@ class Startup:
             raise CheckFailed(f"{self.location}: {problems[0]} Get the output again.")
         return folder
 
+    def common_tensors(self) -> list[str]:
+        self.fetch()
+        self.common_folder()  # for its account of any damage
+        return list(self.output.entries(COMMON))
+
     def handoffs(self, layers: Sequence[EngineLayer], whole_model: bool) -> list[Handoff]:
         """One for each converted layer. A pipeline stage does not hold the whole model."""
         matched = self._match(layers, whole_model)
         for prefix, layer in matched.items():
             self._compare(prefix, layer)
         ranks = list({layer.rank for layer in matched.values()})  # one, or none
-        if fetched := is_hub_id(self.location):
-            fetch_ranks(self.location, ranks, revision=self.output.path.name)
+        folder = self.fetch(ranks)
         if not matched:
             return []
-        shards = load_rank(self.output.path, ranks[0], check=not fetched)  # fetching checks them
+        shards = load_rank(folder, ranks[0], check=not is_hub_id(self.location))  # fetching checks
         remedy = (
             f"These shards are for {self.manifest.backend} on {self.manifest.arch}. Serve them "
             f"with `{self._command()}`. If that is how it was started, this release of "
@@ -82,18 +93,11 @@ class Startup:
         return [Handoff(layer, routes[p], shards, p, remedy) for p, layer in matched.items()]
 
     def _match(self, layers: Sequence[EngineLayer], whole_model: bool) -> dict[str, EngineLayer]:
-        converted = {layer_number(prefix): prefix for prefix in self.manifest.layers}
-        in_common = {
-            layer_number(prefix)
-            for prefix, reason in self.manifest.passed_through.items()
-            if reason == "unquantized"
-        }
         matched: dict[str, EngineLayer] = {}
-        for layer in layers:
-            prefix = converted.get(layer.number)
-            if prefix and prefix not in matched:
+        for layer, prefix in zip(layers, source_prefixes(self.manifest, layers), strict=True):
+            if prefix in self.manifest.layers and prefix not in matched:
                 matched[prefix] = layer
-            elif prefix or layer.number not in in_common:
+            elif prefix not in self.manifest.passed_through:
                 raise Refusal(
                     f"{self.engine.title} built {layer.name}, for which {self.location} has no "
                     "experts. Leave out any override of the model's config."
@@ -138,9 +142,6 @@ class Startup:
             require(
                 "the GPU", manifest.arch, arch, f"Run {reshard(f'{degree.flags} --arch {arch}')}"
             )
-        require(
-            "the layout version", spec.layout_version, target.layout_version, f"Run {reshard()}"
-        )
         config = "Restore the output's config.json, and leave out any override of it"
         require("the number of experts", spec.experts, layer.total_experts, config)
         require(
@@ -152,6 +153,16 @@ class Startup:
             layer.experts,
             f"{serve}, and no option that places experts",
         )
+        # The scalars and the padding are right only for the function that they were made for.
+        if not layer.activation.computes(wanted := EngineActivation.wanted_by(spec.activation)):
+            require(
+                "the activation",
+                wanted,
+                layer.activation,
+                "Leave out any override of the model's config. If there is none, "
+                f"{self.engine.title} computes another function than these shards were made for: "
+                "serve the source checkpoint",
+            )
 
     def _command(self) -> str:
         engine = self.engine

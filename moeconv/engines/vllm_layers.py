@@ -8,6 +8,7 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.utils import replace_parameter, weights_already_processed
 
 from moeconv.checkpoint.names import layer_number
+from moeconv.engines.activations import EngineActivation
 from moeconv.engines.handoff import Handoff
 from moeconv.engines.layers import EngineLayer
 from moeconv.engines.startup import unsupported
@@ -18,6 +19,12 @@ _BACKENDS = {
     "FLASHINFER_TRTLLM": "flashinfer_trtllm",
     "FLASHINFER_CUTLASS": "flashinfer_cutlass",
     "DEEPGEMM": "deep_gemm",
+}
+_ACTIVATIONS = {
+    "silu": "swiglu",
+    "gelu": "geglu",
+    "gelu_tanh": "geglu_tanh",
+    "relu2_no_mul": "relu2",
 }
 
 
@@ -49,7 +56,23 @@ def _describe(module: Any) -> EngineLayer:
         total_experts=module.global_num_experts,
         experts=[slots[slot] for slot in range(module.local_num_experts)],
         rank_intermediate=module.intermediate_size_per_partition,
+        activation=_activation(config),
         interleaved=getattr(module.quant_method, "weight_dtype", None) == "gpt_oss_mxfp4",
+    )
+
+
+def _activation(config: Any) -> EngineActivation:
+    name, limit = config.activation.value, config.swiglu_limit or None
+    alpha, beta = config.swiglu_alpha, config.swiglu_beta
+    if name == "swigluoai":  # gpt-oss's constants are in its quantization method, not its config
+        return EngineActivation.of("swiglu_clamped", alpha=1.702, beta=1, limit=limit or 7)
+    if name == "swigluoai_uninterleave" or (name == "silu" and limit):
+        return EngineActivation.of("swiglu_clamped", alpha=alpha or 1, beta=beta or 0, limit=limit)
+    return EngineActivation.of(
+        _ACTIVATIONS.get(name, f"vLLM's {name}"),
+        alpha=None if alpha == 1 else alpha,
+        beta=beta or None,
+        limit=limit or getattr(config, "activation_clamp_value", None),
     )
 
 

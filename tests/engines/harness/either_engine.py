@@ -1,20 +1,26 @@
 """Tests that both engines must pass. Each engine's folder has a subclass that names its harness."""
 
+import dataclasses
 import json
 import shutil
 from importlib.metadata import requires
 
+import pytest
 import torch
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from safetensors.torch import load_file, save_file
 
 import moeconv
+import moeconv.kernels
+from moeconv.checkpoint import families
 from moeconv.engines.serving import padded_serve_command, serve_command
+from moeconv.experts import Routing
 from tests.engines.harness import kernels
-from tests.engines.harness.models import Recipe
+from tests.engines.harness.models import Recipe, reconfigured
 
 NVFP4 = Recipe("nvfp4")
+WITH_DRAFT = Recipe("fp8_block", "deepseek_v3", intermediate=384, draft=True)
 
 
 class LoaderTests:
@@ -61,8 +67,7 @@ class LoaderTests:
         assert kernels.error(model(NVFP4), [stages[0] + stages[2], stages[1] + stages[3]]) < 1e-5
 
     def test_a_draft_layer_loads_from_common(self, model, sharded):
-        recipe = Recipe("fp8_block", "deepseek_v3", intermediate=384, draft=True)
-        out = sharded(recipe, engine=self.engine, tp=2)
+        out = sharded(WITH_DRAFT, engine=self.engine, tp=2)
         assert len(out.manifest.layers) == 1
         command = f"{out.serve_command} {self.with_draft}"
         calls = [
@@ -70,7 +75,58 @@ class LoaderTests:
             + self.rank.kernel_calls(command, rank, draft=True)
             for rank in range(2)
         ]
-        assert kernels.error(model(recipe), calls) < 1e-5
+        assert kernels.error(model(WITH_DRAFT), calls) < 1e-5
+
+    @pytest.mark.parametrize("branch", [None, "tp2"])
+    def test_a_draft_is_of_the_models_own_commit(self, model, sharded, hub, tmp_path, branch):
+        repo = f"owner/draft-{self.engine}-{branch}"
+        out = sharded(WITH_DRAFT, engine=self.engine, tp=2)
+        command = moeconv.push(out.path, repo, revision=branch).serve_command
+        newer = shutil.copytree(model(WITH_DRAFT).folder, tmp_path / "newer")
+        tensors = load_file(newer / "model.safetensors")
+        tensors["model.layers.2.eh_proj.weight"] *= 7
+        save_file(tensors, newer / "model.safetensors")
+        moeconv.shard(newer, tmp_path / "out", engine=self.engine, tp=2, verify=False)
+        moeconv.push(tmp_path / "out", repo, revision=branch, overwrite=True)
+
+        with self.rank.started(f"{command} {self.with_draft}", rank=0, draft=True) as draft:
+            (weight,) = (p for name, p in draft.named_parameters() if "eh_proj" in name)
+            assert (weight == 1).all()
+
+    def test_a_branch_that_only_hf_quant_config_describes(self, model, hub, tmp_path):
+        original = model(Recipe("nvfp4", quantized=()))
+        section = json.loads((original.folder / "config.json").read_text())["quantization_config"]
+        source = reconfigured(original, tmp_path / "source", quantization_config=None)
+        described = {"quant_algo": "NVFP4", "group_size": 16, "kv_cache_quant_algo": None}
+        described["exclude_modules"] = section["ignore"]
+        (source / "hf_quant_config.json").write_text(
+            json.dumps({"producer": {"name": "modelopt"}, "quantization": described})
+        )
+        out = moeconv.shard(source, tmp_path / "out", engine=self.engine, verify=False)
+        command = moeconv.push(out.path, f"owner/old-{self.engine}", revision="tp1").serve_command
+        assert kernels.error(original, [self.rank.kernel_calls(command, rank=0)]) < 1e-5
+
+    def test_shards_of_an_older_layout_version_still_load(self, model, sharded, monkeypatch):
+        command, targets = (
+            sharded(NVFP4, engine=self.engine, tp=1).serve_command,
+            moeconv.kernels.TARGETS,
+        )
+        newer = (dataclasses.replace(target, layout_version=2) for target in targets)
+        monkeypatch.setattr(moeconv.kernels, "TARGETS", (*newer, *targets))
+        assert (
+            moeconv.kernels.find_target("trtllm", "sm100", self.engine, "nvfp4").layout_version == 2
+        )
+        assert kernels.error(model(NVFP4), [self.rank.kernel_calls(command, rank=0)]) < 1e-5
+
+    def test_the_manifests_routing_is_only_advice(self, model, tmp_path, monkeypatch):
+        other = dataclasses.replace(families.QWEN3, routing=lambda *_: Routing("sigmoid_topk", 5))
+        with monkeypatch.context() as earlier_release:
+            earlier_release.setattr(families, "FAMILIES", (other,))
+            out = moeconv.shard(
+                model(NVFP4).folder, tmp_path / "out", engine=self.engine, verify=False
+            )
+        assert {spec.routing.top_k for spec in out.manifest.layers.values()} == {5}
+        assert kernels.error(model(NVFP4), [self.rank.kernel_calls(out.serve_command, 0)]) < 1e-5
 
     def test_unquantized_experts_load_from_common(self, model, tmp_path):
         source = shutil.copytree(model(NVFP4).folder, tmp_path / "source")

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -61,6 +62,16 @@ def family_config(family, hidden, intermediate, experts):
             "num_local_experts": experts,
             "head_dim": 64,
         },
+        "minimax_m3_vl_text": {
+            "intermediate_size": intermediate,
+            "shared_intermediate_size": intermediate,
+            "dense_intermediate_size": 512,
+            "n_shared_experts": 1,
+            "num_local_experts": experts,
+            "num_experts_per_tok": 2,
+            "scoring_func": "sigmoid",
+            "use_routing_bias": True,
+        },
         "gpt_oss": {
             "intermediate_size": intermediate,
             "num_local_experts": experts,
@@ -68,6 +79,13 @@ def family_config(family, hidden, intermediate, experts):
             "head_dim": 64,
         },
     }
+    if family == "llama4":
+        text = {"intermediate_size": intermediate, "intermediate_size_mlp": 512, "head_dim": 64}
+        vision = {"hidden_size": 64, "intermediate_size": 256, "image_size": 56}
+        vision |= {"num_hidden_layers": 1, "num_attention_heads": 2, "vision_output_dim": 128}
+        vision |= {"projector_input_dim": 128, "projector_output_dim": 128}
+        text = shared | text | {"num_local_experts": experts}
+        return transformers.Llama4Config(text_config=text, vision_config=vision)
     return transformers.AutoConfig.for_model(family, **shared | settings[family])
 
 
@@ -117,7 +135,13 @@ def write_model(folder, recipe):
     torch.manual_seed(0)
     config = family_config(recipe.family, recipe.hidden, recipe.intermediate, recipe.experts)
     with torch.device("meta"):
-        skeleton = transformers.AutoModelForCausalLM.from_config(config)
+        seeing = hasattr(config, "vision_config")
+        kind = (
+            transformers.AutoModelForImageTextToText
+            if seeing
+            else transformers.AutoModelForCausalLM
+        )
+        skeleton = kind.from_config(config)
     make_matrix, describe = DIALECTS[recipe.dialect]
     tokens = torch.randn(8, recipe.hidden).bfloat16().float()
     tensors, answers, kept = {}, [], []
@@ -144,6 +168,14 @@ def write_model(folder, recipe):
         tensors = {re.sub(r"^model\.", "backbone.", name): t for name, t in tensors.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return Model(folder, tokens, answers)
+
+
+def reconfigured(model, folder, **settings):
+    """A copy of the model's folder with other settings. None removes one."""
+    config = json.loads((model.folder / "config.json").read_text()) | settings
+    kept = {key: value for key, value in config.items() if settings.get(key, "") is not None}
+    (shutil.copytree(model.folder, folder) / "config.json").write_text(json.dumps(kept))
+    return folder
 
 
 def make_last_layer_a_draft(config, tensors, kept):

@@ -6,10 +6,11 @@ import pytest
 from sglang.srt.layers.quantization.modelopt_quant import ModelOptNvFp4FusedMoEMethod
 from sglang.srt.model_loader import loader
 
+import moeconv
 from moeconv import CheckFailed, Refusal
 from moeconv.engines.serving import serve_command
-from tests.engines.harness.models import Recipe
-from tests.engines.harness.sglang_rank import kernel_calls, started
+from tests.engines.harness.models import Recipe, reconfigured
+from tests.engines.harness.sglang_rank import expert_layers, kernel_calls, started
 
 NVFP4 = Recipe("nvfp4")
 
@@ -53,6 +54,27 @@ def test_an_engine_that_loads_gate_and_up_in_the_other_order(sharded, monkeypatc
     monkeypatch.setattr(ModelOptNvFp4FusedMoEMethod, "load_up_proj_weight_first", False)
     with pytest.raises(CheckFailed, match="lays out gemm1_weights differently"):
         kernel_calls(sharded(NVFP4, engine="sglang", tp=2).serve_command, rank=0)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "override", "computed"),
+    [
+        (Recipe("nvfp4", "deepseek_v3"), '{"swiglu_limit": 7}', "alpha 1, beta 0, limit 7"),
+        (
+            Recipe("mxfp4", "gpt_oss", intermediate=256),
+            '{"hidden_act_alpha": 2}',
+            "alpha 2, beta 1",
+        ),
+    ],
+    ids=["limit", "alpha"],
+)
+def test_an_engine_that_clamps_otherwise(model, tmp_path, recipe, override, computed):
+    source = reconfigured(model(recipe), tmp_path / "source", swiglu_limit=5.0)
+    command = moeconv.shard(source, tmp_path / "out", engine="sglang", verify=False).serve_command
+    with started(command, rank=0) as loaded:
+        assert len(expert_layers(loaded)) == 2
+    with pytest.raises(Refusal, match=rf"activation is .*limit 5\) in .* but .*{computed}"):
+        kernel_calls(f"{command} --json-model-override-args '{override}'", rank=0)
 
 
 def test_reloading(sharded):

@@ -3,16 +3,19 @@
 import dataclasses
 import json
 import shutil
+from functools import partial
 
 import pytest
 from vllm.model_executor.layers.quantization.utils import flashinfer_fp4_moe
 from vllm.model_executor.model_loader.base_loader import get_bound_model_loader
+from vllm.model_executor.models import qwen3_moe
 
-import moeconv.shards.manifest
+import moeconv
 from moeconv import CheckFailed, Refusal
+from moeconv.engines.activations import EngineActivation
 from moeconv.engines.serving import serve_command
 from tests.engines.harness import device
-from tests.engines.harness.models import Recipe
+from tests.engines.harness.models import Recipe, reconfigured
 from tests.engines.harness.vllm_rank import expert_layers, kernel_calls, started
 
 NVFP4 = Recipe("nvfp4")
@@ -81,15 +84,31 @@ def test_shards_for_sglang_load_only_where_the_bytes_are_the_same(sharded):
         load(Recipe("fp8_block", intermediate=384))
 
 
-def test_older_layout_version(sharded, monkeypatch):
-    command, find = sharded(NVFP4, tp=2).serve_command, moeconv.shards.manifest.find_target
-    monkeypatch.setattr(
-        moeconv.shards.manifest,
-        "find_target",
-        lambda *key: dataclasses.replace(find(*key), layout_version=2),
-    )
-    with pytest.raises(Refusal, match=r"layout version is 1 .* but 2 .*moeconv shard --tp 2"):
+def test_an_engine_that_computes_another_kind_of_activation(sharded, monkeypatch):
+    """As Kimi-K3 builds its experts. vLLM then leaves the gate's scale out of a scalar."""
+    situ = {"activation": "situ", "activation_situ_beta": 4.0, "activation_situ_linear_beta": 25.0}
+    monkeypatch.setattr(qwen3_moe, "FusedMoEFactory", partial(qwen3_moe.FusedMoEFactory, **situ))
+    command = sharded(NVFP4, tp=2).serve_command
+    with pytest.raises(Refusal, match=r"activation is swiglu in .* but vLLM's situ here"):
         kernel_calls(command, rank=0)
+    monkeypatch.setattr(EngineActivation, "computes", lambda *_: True)
+    with pytest.raises(CheckFailed, match="another output1_scale_scalar"):
+        kernel_calls(command, rank=0)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "computed"),
+    [
+        (Recipe("nvfp4", "deepseek_v3"), "swiglu here"),
+        (Recipe("mxfp4", "gpt_oss", intermediate=256), r"swiglu_clamped \(.* limit 7\) here"),
+    ],
+    ids=["not at all", "at its own limit"],
+)
+def test_an_engine_that_clamps_otherwise(model, tmp_path, recipe, computed):
+    source = reconfigured(model(recipe), tmp_path / "source", swiglu_limit=5.0)
+    out = moeconv.shard(source, tmp_path / "out", verify=False)
+    with pytest.raises(Refusal, match=rf"limit 5\) in .* but {computed}"):
+        kernel_calls(out.serve_command, rank=0)
 
 
 def test_an_engine_that_orders_gate_and_up_otherwise(sharded, monkeypatch):
