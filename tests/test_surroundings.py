@@ -14,7 +14,7 @@ import pytest
 import moeconv
 from moeconv import Refusal
 from moeconv.convert.synthetic import Synthetic
-from tests.outputs import COMMAND, digests, flip_last_bit, run
+from tests.outputs import digests, flip_last_bit, run
 
 BROKEN = ["dead pipe", "full", "closed"]
 

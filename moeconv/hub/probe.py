@@ -7,6 +7,7 @@ from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
 from huggingface_hub.errors import HfHubHTTPError
 
 from moeconv.errors import MoeconvError, Unavailable
+from moeconv.hub import timeouts
 from moeconv.hub.cache import cached, holds_checkpoint, is_hash
 from moeconv.hub.client import WAITS, call, connect, is_repository_name
 from moeconv.progress import warn
@@ -51,8 +52,10 @@ def find_hub_manifest(repo: str, revision: str | None) -> Path | None:
 
 def _has_manifest(repo: str, revision: str | None) -> bool:
     """Not `file_exists`, which also says no to a 401."""
+    # A limit that was raised for a slow mirror's weights must not hold up every model's start.
+    timeout = min(constants.HF_HUB_ETAG_TIMEOUT, timeouts.SILENCE)
     try:
-        found = get_hf_file_metadata(hf_hub_url(repo, MANIFEST, revision=revision))
+        found = get_hf_file_metadata(hf_hub_url(repo, MANIFEST, revision=revision), timeout=timeout)
     except HfHubHTTPError as reply:
         if reply.response.status_code == 404:
             return False

@@ -1,8 +1,8 @@
 """A time limit on every request that huggingface_hub makes for moeconv.
 
 Most of its methods take no timeout, and wait for ever. They share one HTTP client, so a hook on
-that limits each request that has no limit. The client may be the program's own, set up for a proxy: it is
-kept, and the hook does nothing while moeconv is not calling. hf_xet has limits of its own.
+that gives a limit to each request without one. The client may be the program's own, set up for a
+proxy: it is kept, and the hook does nothing while moeconv is not calling. hf_xet limits itself.
 """
 
 import threading

@@ -20,6 +20,7 @@ def stall(hub, monkeypatch, waits):
     """Leave a route's next few requests unanswered. Gives those that the client never gave up."""
     monkeypatch.setattr(timeouts, "SILENCE", 1)
     monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 1)
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 1)
     over, waited_out = threading.Event(), []
 
     def stall(route, times=1):
@@ -60,6 +61,14 @@ def test_a_lasting_silence_ends_the_command(hub, source, stall):
     with pytest.raises(Unavailable, match=r"could not be reached.*timed out"):
         moeconv.inspect(MODEL)
     assert len(hub.seen("tree")) <= 6 and not waited_out  # not our tries times the client's
+
+
+def test_silence_is_not_taken_for_an_ordinary_model(hub, shards, stall):
+    hub.add(REPO, shards)
+    waited_out = stall("resolve", times=1000)
+    with pytest.raises(Unavailable, match="timed out"):
+        find_manifest(REPO, None)
+    assert not waited_out
 
 
 def test_every_request_of_every_command_has_a_limit(hub, source, monkeypatch):
