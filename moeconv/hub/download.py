@@ -1,5 +1,6 @@
 """Downloading whole files. One that fails its check is never kept."""
 
+import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
@@ -68,6 +69,7 @@ def download(
 
 def _bar(advance: Advance) -> type:
     """The client reports progress only to a tqdm of its own making."""
+    own_thread = threading.current_thread()
 
     class Bar(tqdm):
         def __init__(self, *args: Any, **options: Any) -> None:
@@ -76,7 +78,11 @@ def _bar(advance: Advance) -> type:
             super().__init__(*args, **{**options, "disable": True})
 
         def update(self, n: float | None = 1) -> None:
-            if self._counts:
-                advance(int(n or 0))
+            try:
+                if self._counts:
+                    advance(int(n or 0))
+            except Exception:  # told to stop; hf_xet's threads would only print a traceback
+                if threading.current_thread() is own_thread:
+                    raise
 
     return Bar

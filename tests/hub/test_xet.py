@@ -35,7 +35,7 @@ def faults(hub, shards, monkeypatch):
         return Reply(200, body, {f"X-Xet-{name}": value for name, value in headers.items()})
 
     def after(request, reply):
-        if request.route == "resolve" and request.path.endswith(".safetensors"):
+        if request.method == "HEAD" and request.path.endswith(".safetensors"):
             refresh = f"{hub.url}/api/models/{REPO}/xet-read-token/main"
             reply.headers |= {"X-Xet-Hash": any_hash, "X-Xet-Refresh-Route": refresh}
 
