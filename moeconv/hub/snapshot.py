@@ -10,9 +10,9 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 
 from moeconv.arrays import CHUNK
 from moeconv.errors import CheckFailed, Unavailable
+from moeconv.hub import timeouts
 from moeconv.hub.cache import is_hash
 from moeconv.hub.client import call, connect
-from moeconv.hub.timeouts import SILENCE
 from moeconv.progress import Advance, ignore, warn
 
 _LARGEST_IN_GIT = 64 * 2**20  # the Hub keeps any file over 10 MB in LFS or Xet
@@ -82,7 +82,7 @@ class Snapshot:
             return b""
         url = hf_hub_url(self.repo, name, revision=self.commit)
         asked = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-        timeout = max(SILENCE, constants.HF_HUB_DOWNLOAD_TIMEOUT)
+        timeout = max(timeouts.SILENCE, constants.HF_HUB_DOWNLOAD_TIMEOUT)
 
         def request() -> bytes:
             headers, data = build_hf_headers(headers=asked), bytearray()
