@@ -14,6 +14,8 @@ from moeconv.checkpoint.settings import as_list, as_object
 from moeconv.errors import some
 
 _LISTS = ("exclude_modules", "ignore", "ignored_layers", "modules_to_not_convert", "exclude")
+# The engines load all of these as gpt-oss's format, and apply its list only to linear layers.
+_NO_LIST = ("mxfp4", "gpt_oss_mxfp4", "w4a8_mxfp4_fp8")
 _CLASSES = ("Linear", "FusedMoE", "RoutedExperts")
 
 
@@ -30,6 +32,13 @@ def unexcluded_experts(model: Model) -> str | None:
     if not sections or not plain:
         return None
     file, section = min(sections, key=lambda found: found[0] != CONFIG)  # as the engines prefer
+    if (
+        scheme := str(section.get("quant_algo") or section.get("quant_method"))
+    ).lower() in _NO_LIST:
+        return (
+            f"{some(plain, 2)} is not quantized, but under {file}'s {scheme} an engine takes every "
+            "layer of experts to be, whatever is listed. Export the model with all of them so."
+        )
     by_matrix = str(section.get("quant_method")).lower().startswith("compressed")
     wrong = [
         prefix

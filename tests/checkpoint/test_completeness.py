@@ -125,7 +125,7 @@ def listing(*layers):
 
 
 def with_bf16_layer(tmp_path, section):
-    format = "fp8_block" if section["quant_method"] == "fp8" else "nvfp4"
+    format = {"fp8": "fp8_block", "mxfp4": "mxfp4"}.get(section["quant_method"], "nvfp4")
     source = Source.make(tmp_path / "source", format, hidden=128, intermediate=128)
     remove(source, EXPERTS)
     names = (f"{EXPERTS}.{e}.{role}_proj.weight" for e in (0, 1) for role in ("gate", "up", "down"))
@@ -174,6 +174,12 @@ def test_bf16_experts_that_are_called_quantized_are_not_served_until_listed(tmp_
 def test_bf16_experts_that_the_config_leaves_out_are_served(tmp_path, section):
     preview = moeconv.plan(with_bf16_layer(tmp_path, section).path, tp=1)
     assert preview.warnings == [] and preview.serve_command
+
+
+def test_no_list_lets_an_engine_load_bf16_experts_among_mxfp4_ones(tmp_path):
+    section = {"quant_method": "mxfp4", "modules_to_not_convert": [EXPERTS]}
+    preview = moeconv.plan(with_bf16_layer(tmp_path, section).path, tp=1)
+    assert preview.serve_command is None and "whatever is listed" in preview.warnings[0]
 
 
 def test_a_bf16_draft_layer_does_not_stop_the_serve_command(tmp_path):
