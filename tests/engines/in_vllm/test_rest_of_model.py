@@ -33,8 +33,9 @@ def test_an_lm_head_that_the_config_calls_tied_is_loaded(model, hub, tmp_path, m
 
 
 def test_minimax_m3s_shared_expert_is_padded_with_the_routed_ones(tmp_path, monkeypatch):
-    for op in "index_decode_score", "dense_gemm1_mxfp8":  # they need CuTe DSL
-        absent = mock.MagicMock(can_fuse_gemm1=lambda *_: False)
+    no = mock.Mock(return_value=False)
+    for op in "index_decode_score", "dense_gemm1_mxfp8", "finalize_allreduce_norm":  # CuTe DSL
+        absent = mock.MagicMock(can_fuse_gemm1=no, supports_fused_moe_finalize=no)
         monkeypatch.setitem(sys.modules, f"vllm.models.minimax_m3.nvidia.ops.{op}", absent)
     recipe, tensors = Recipe("nvfp4", "minimax_m3_vl_text", intermediate=384), {}
     for block in (f"model.layers.{n}.block_sparse_moe" for n in range(2)):
@@ -45,7 +46,8 @@ def test_minimax_m3s_shared_expert_is_padded_with_the_routed_ones(tmp_path, monk
     tensors["lm_head.weight"] = torch.ones(256, 256).bfloat16()
     config = json.loads(family_config(recipe.family, 256, 384, 8).to_json_string(use_diff=False))
     config |= {"architectures": ["MiniMaxM3SparseForCausalLM"], "dtype": "bfloat16"}
-    config["quantization_config"] = DIALECTS["nvfp4"][1](["*shared*", "*self_attn*", "lm_head"])
+    kept = ["*shared_experts*", "*self_attn*", "*gate", "lm_head"]
+    config["quantization_config"] = DIALECTS["nvfp4"][1](kept)
     (source := tmp_path / "source").mkdir()
     (source / "config.json").write_text(json.dumps(config))
     for role, name in {"gate": "w1", "up": "w3", "down": "w2"}.items():
