@@ -12,9 +12,6 @@ Part = Literal["codes", "scales", "bias"]
 
 ActivationName = Literal["swiglu", "swiglu_clamped", "geglu", "geglu_tanh", "relu2"]
 EVERY_ACTIVATION: tuple[ActivationName, ...] = get_args(ActivationName)
-RoutingMethod = Literal[
-    "softmax_topk", "topk_softmax", "grouped_sigmoid", "sigmoid_topk", "top1_sigmoid", "unknown"
-]
 
 
 @dataclass(frozen=True)
@@ -35,7 +32,7 @@ class Activation:
 class Routing:
     """How router logits become expert ids and weights. docs/format.md has the formulas."""
 
-    method: RoutingMethod
+    method: str  # a name that is not known here counts as "unknown"
     top_k: int | None = None
     renormalize: bool = False
     groups: int = 1

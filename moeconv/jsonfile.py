@@ -153,7 +153,11 @@ def _decode(kind: Any, value: Any, where: str) -> Any:
     origin, arguments = _dissect(kind)
     if origin in (Union, types.UnionType):  # always `X | None`
         return None if value is None else _decode(arguments[0], value, where)
-    if origin is Literal and isinstance(value, str) and value in arguments:
+    if origin is Literal and isinstance(value, str):
+        if value not in arguments:
+            raise Refusal(
+                f"{where} is {value[:60]!r}, which this release does not know. Upgrade moeconv."
+            )
         return value
     if origin is list and isinstance(value, list):
         return [_decode(arguments[0], item, f"{where}[{i}]") for i, item in enumerate(value)]

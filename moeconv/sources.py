@@ -1,11 +1,10 @@
 """Finding a checkpoint by what the user typed."""
 
-from pathlib import Path
-
 from moeconv.checkpoint.model import Location, is_hub_id
 from moeconv.checkpoint.store import Folder, Store
 from moeconv.checkpoint.weights import UNREADABLE
 from moeconv.errors import Refusal
+from moeconv.paths import user_path
 
 
 def open_store(location: Location, revision: str | None = None) -> Store:
@@ -14,7 +13,7 @@ def open_store(location: Location, revision: str | None = None) -> Store:
         from moeconv.hub.store import HubStore
 
         return HubStore(str(location), revision)
-    path = Path(location).expanduser()
+    path = user_path(location)
     if not path.is_dir():
         kind = f"{UNREADABLE.get(path.suffix.lower(), '')} file".lstrip()
         found = f"is a {kind}" if path.exists() else "does not exist"

@@ -1,6 +1,5 @@
 """Every exported checkpoint on every target of its format, and how to judge the shards."""
 
-import json
 import shutil
 from dataclasses import dataclass
 
@@ -11,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import moeconv
 from moeconv.kernels import TARGETS, Target
+from tests.outputs import edit_manifest
 from tests.producers import NAMES, exported
 from tests.producers.recipes import RECIPES
 from tests.upstream import read_layer, read_tensors
@@ -127,10 +127,9 @@ def plant(out, rank, prefix, replacements):
     tensors = load_file(file) | replacements
     kept = {name: t.contiguous().clone() for name, t in tensors.items() if t is not None}
     save_file(kept, file)
-    data, manifest = file.read_bytes(), json.loads((out / "moeconv.json").read_text())
+    data = file.read_bytes()
     record = {"bytes": len(data), "xxh3_128": xxhash.xxh3_128_hexdigest(data)}
-    manifest["files"][f"rank-{rank}/{file.name}"] = record
-    (out / "moeconv.json").write_text(json.dumps(manifest))
+    edit_manifest(out, lambda m: m["files"].update({f"rank-{rank}/{file.name}": record}))
 
 
 def stored(out, rank, prefix):

@@ -7,6 +7,8 @@ import sys
 import xxhash
 from safetensors.torch import load_file, save_file
 
+from moeconv.shards.seal import seal
+
 COMMAND = (sys.executable, "-m", "moeconv")
 
 
@@ -30,6 +32,11 @@ def edit_json(path, change):
     path.write_text(json.dumps(document))
 
 
+def edit_manifest(out, change):
+    """As if moeconv had written it so: with a seal that fits."""
+    edit_json(out / "moeconv.json", lambda m: (change(m), m.update(seal=seal(m))))
+
+
 def edit_tensors(path, change):
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     change(tensors)
@@ -41,7 +48,7 @@ def tamper(out, file, change):
     edit_tensors(out / file, change)
     data = (out / file).read_bytes()
     record = {"bytes": len(data), "xxh3_128": xxhash.xxh3_128_hexdigest(data)}
-    edit_json(out / "moeconv.json", lambda manifest: manifest["files"].update({file: record}))
+    edit_manifest(out, lambda manifest: manifest["files"].update({file: record}))
 
 
 def flip_last_bit(path, back=1):

@@ -13,7 +13,7 @@ PACKAGE = Path(moeconv.__file__).parent
 # A module may import its own package, and anything on an earlier line.
 LAYERS = [
     "errors limits",
-    "dtypes experts arrays progress spans jsonfile",
+    "dtypes experts arrays progress spans jsonfile paths",
     "partition workers",
     "formats layouts cluster processes",
     "steps values",

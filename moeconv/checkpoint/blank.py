@@ -11,7 +11,7 @@ from moeconv.checkpoint.copies import Copy, stream, without_nans
 from moeconv.checkpoint.header import Entry, parse_header
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.matrices import stretches
-from moeconv.checkpoint.store import Store
+from moeconv.checkpoint.store import FileDiffers, Folder, Store, file_holds
 from moeconv.dtypes import carrier, from_float32
 from moeconv.experts import Gemm, Part
 from moeconv.progress import Advance
@@ -81,3 +81,29 @@ class BlankCheckpoint:
             if path.is_file():
                 with open(path, "rb") as file:
                     os.fsync(file.fileno())
+
+
+class ComparedCheckpoint(BlankCheckpoint):
+    """Writes nothing: raises `FileDiffers` unless the folder already holds what it is given."""
+
+    def create(self, small_files: Mapping[str, bytes]) -> None:
+        store = Folder(self.folder)
+        for name, data in {**small_files, **self._headers}.items():
+            if store.size(name) != self.sizes.get(name, len(data)):
+                raise FileDiffers(str(self.folder / name))
+            self.write(name, 0, np.frombuffer(data, np.uint8))
+
+    def write(self, file: str, offset: int, data: np.ndarray) -> None:
+        if not file_holds(self.folder / file, offset, data):
+            raise FileDiffers(str(self.folder / file))
+
+    def sync(self) -> None:
+        pass
+
+    def is_begun(self) -> bool:
+        """Whether the folder holds any of these weight files, by its header."""
+        store = Folder(self.folder)
+        return any(
+            store.size(file) and file_holds(self.folder / file, 0, np.frombuffer(header, np.uint8))
+            for file, header in self._headers.items()
+        )

@@ -14,8 +14,9 @@ from moeconv.checkpoint.header import Entry
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.names import Kind, layer_number, split_prefix
 from moeconv.checkpoint.recognise import is_unquantized, recognise
-from moeconv.checkpoint.store import Store, is_inner_path, leads_elsewhere
-from moeconv.checkpoint.weights import Weights, holds_weights, read_weights
+from moeconv.checkpoint.small_files import find_small_files
+from moeconv.checkpoint.store import Store
+from moeconv.checkpoint.weights import Weights, read_weights
 from moeconv.dtypes import FLOATS
 from moeconv.errors import Refusal, some
 from moeconv.experts import Activation
@@ -82,13 +83,17 @@ def is_hub_id(location: Location) -> bool:
     return isinstance(location, str) and bool(looks_like_one) and not os.path.lexists(location)
 
 
-@paused_collector()
-def read_model(store: Store) -> Model:
+def refuse_output(store: Store) -> None:
     if MANIFEST in store.names():
         raise Refusal(
             f"{store.label} is an output of moeconv, not a checkpoint. Give the source, or rebuild "
             "it with `moeconv merge`."
         )
+
+
+@paused_collector()
+def read_model(store: Store) -> Model:
+    refuse_output(store)
     weights = read_weights(store)
     config = Config.read(store)
     family = find_family(config)
@@ -102,7 +107,7 @@ def read_model(store: Store) -> Model:
     if layers and family is not UNKNOWN:  # other models may count their layers in other ways
         others = (name for name in weights.tensors if ".experts." not in name)
         require_every_layer(config, chain(layers, passed_through, others))
-    small_files, left_out = _small_files(store, weights)
+    small_files, left_out = find_small_files(store, weights)
     if weights.strays:
         left_out.append(f"Left out, as no part of the model's weights: {some(weights.strays)}.")
     return Model(store, config, weights, family, layers, passed_through, small_files, left_out)
@@ -173,26 +178,3 @@ def _is_draft(prefix: str, drafts: range | None) -> bool:
             f"a {prefix}. If that is a draft layer, count it in num_nextn_predict_layers."
         )
     return True
-
-
-def _small_files(store: Store, weights: Weights) -> tuple[list[str], list[str]]:
-    names = [
-        n for n in store.names() if not (n[0] == "." or holds_weights(n) or n in weights.headers)
-    ]
-    if len(names) > limits.SMALL_FILES:
-        raise Refusal(
-            f"{store.label} has {len(names):,} files beside its weights; the limit is "
-            f"{limits.SMALL_FILES:,}. Move out those that are no part of the model."
-        )
-    kept, warnings = [], []
-    for name in names:
-        size = store.size(name)
-        if size is None or not is_inner_path(name):
-            warnings.append(f"Left out {name!a}: it is not a regular file with a plain name.")
-        elif size > limits.SMALL_FILE_BYTES:
-            warnings.append(f"Left out {name}: it has more than {limits.SMALL_FILE_BYTES:,} bytes.")
-        elif leads_elsewhere(store, name):
-            warnings.append(f"Left out {name}: it is a link to an unrelated file elsewhere.")
-        else:
-            kept.append(name)
-    return kept, warnings

@@ -93,15 +93,14 @@ def _gather(
 
 
 def locate_scalar(layer: SourceLayer, gemm: Gemm, expert: int, role: int) -> tuple[Entry, int]:
-    """The tensor that holds a matrix's global scale, and that number's offset in the file."""
+    """The tensor that holds a matrix's global scale, and that number's flat index in it."""
     (series,) = (
         s for s in layer.find(gemm, "global_scale") if gemm.roles[role] in s.spelling.roles
     )
     entry = series.entries[0 if series.spelling.stacked else expert]
-    size = carrier(entry.dtype).itemsize
-    count = entry.nbytes // size
-    offsets = (entry.offset + size * np.arange(count)).reshape(min(count, layer.experts), -1)
-    by_role = np.broadcast_to(offsets, (layer.experts, len(series.spelling.roles)))
+    count = entry.nbytes // carrier(entry.dtype).itemsize
+    indices = np.arange(count).reshape(min(count, layer.experts), -1)
+    by_role = np.broadcast_to(indices, (layer.experts, len(series.spelling.roles)))
     return entry, int(by_role[expert, role - series.roles_in(gemm).start])
 
 

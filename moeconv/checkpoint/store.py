@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Protocol
 
 import numpy as np
-import xxhash
 
-from moeconv.errors import Refusal
+from moeconv.errors import CheckFailed, Refusal
+from moeconv.paths import real_path
 
 
 class Store(Protocol):
@@ -33,8 +33,11 @@ class Store(Protocol):
     def fetch(self, names: Iterable[str]) -> None:
         """Prepare to read most of these files."""
 
-    def stamp(self, names: Iterable[str]) -> str:
-        """Text that changes whenever one of these files does."""
+    def path_of(self, name: str) -> Path:
+        """Where a file that has been fetched lies."""
+
+    def stamp(self, name: str) -> str:
+        """Text that changes whenever a file's bytes do, and perhaps at other times."""
 
 
 def read(store: Store, name: str, offset: int, size: int) -> bytes:
@@ -58,7 +61,7 @@ def is_inner_path(name: str) -> bool:
 
 class Folder:
     def __init__(self, path: Path) -> None:
-        self.path = path.resolve()
+        self.path = real_path(path)
         self.label = str(path)
         cached = re.search(r"/models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})$", str(self.path))
         self.id = f"{cached[1]}/{cached[2]}" if cached else None
@@ -82,10 +85,15 @@ class Folder:
     def fetch(self, names: Iterable[str]) -> None:
         pass
 
-    def stamp(self, names: Iterable[str]) -> str:
-        statuses = [(name, os.stat(self.path / name)) for name in names]
-        facts = [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in statuses]
-        return xxhash.xxh3_128_hexdigest(ascii(facts).encode())
+    def path_of(self, name: str) -> Path:
+        return self.path / name
+
+    def stamp(self, name: str) -> str:
+        try:
+            status = os.stat(self.path / name)
+        except FileNotFoundError:
+            return "absent"
+        return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def leads_elsewhere(store: Store, name: str) -> bool:
@@ -113,3 +121,14 @@ def read_file_into(path: str | Path, offset: int, buffer: np.ndarray) -> None:
             rest, offset = rest[count:], offset + count
     finally:
         os.close(descriptor)
+
+
+class FileDiffers(CheckFailed):
+    """A file lacks the bytes that were about to be written to it. The message is its path."""
+
+
+def file_holds(path: Path, offset: int, data: np.ndarray) -> bool:
+    """Whether a file has these contiguous bytes at this offset."""
+    with open(path, "rb") as file:
+        file.seek(offset)
+        return file.read(data.nbytes) == data.tobytes()

@@ -1,19 +1,21 @@
 """Undoing the layout gives the source's bytes, and the padding is what it should be."""
 
+from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
 import xxhash
 
 from moeconv.arrays import contiguous
-from moeconv.checkpoint.config import CONFIG, INTERMEDIATE_KEYS, Config
 from moeconv.checkpoint.copies import Copy, stream
+from moeconv.checkpoint.header import Entry
 from moeconv.checkpoint.model import Model
+from moeconv.checkpoint.small_files import is_read_by_engines
 from moeconv.checkpoint.store import Store, read_whole
-from moeconv.checkpoint.widening import widen
 from moeconv.checks.report import Failure
 from moeconv.checks.subject import Group
 from moeconv.cutting import Share
+from moeconv.dtypes import from_float32
 from moeconv.errors import CheckFailed
 from moeconv.kernels.target import stored_name
 from moeconv.kernels.tensors import RankTensors
@@ -24,10 +26,14 @@ from moeconv.workers import Unit
 
 
 def expert_units(output: Output, groups: list[Group]) -> list[Unit[list[Failure]]]:
-    return [Unit(partial(_check_group, output, group), group.nbytes) for group in groups]
+    """Each holds only its own layers: a unit is pickled, and an output's tables are long."""
+    return [
+        Unit(partial(_check_group, {r: output.layer(r, g.prefix) for r in g.ranks}, g), g.nbytes)
+        for g in groups
+    ]
 
 
-def _check_group(output: Output, group: Group, advance: Advance) -> list[Failure]:
+def _check_group(stored: dict[int, StoredLayer], group: Group, advance: Advance) -> list[Failure]:
     cut = group.cut
     failures: dict[tuple[int, str], Failure] = {}
 
@@ -35,9 +41,8 @@ def _check_group(output: Output, group: Group, advance: Advance) -> list[Failure
         message = f"{name} differs from what the source gives."
         failures.setdefault((rank, name), Failure("bytes", message, group.prefix, rank, expert))
 
-    stored = {rank: output.layer(rank, group.prefix) for rank in group.ranks}
     for rank, layer in stored.items():
-        if layer.tensors != cut.tensors:
+        if layer.tensors.input_scales != cut.tensors.input_scales:
             fail(rank, "The manifest's input_scales")
         for name, value in cut.tensors.layer_scalars().items():
             if layer.read(group.experts, [name])[name] != value:
@@ -84,28 +89,54 @@ def _same(a: np.ndarray, b: np.ndarray) -> bool:
 
 def copied_units(output: Output, model: Model) -> list[Unit[list[Failure]]]:
     """Checks of common/, and of the scalars and biases that origin/ keeps."""
-    size = next(iter(model.layers.values())).intermediate
-    if output.manifest.widened and CONFIG in output.manifest.files:
-        size = Config.read(output.store).integer(*INTERMEDIATE_KEYS) or size
-    kept = [Copy(entry, entry.shape) for entry in model.small_expert_tensors]
-    batches = {COMMON: widen(model, model.common, size), ORIGIN: kept}
-    return [
-        Unit(
-            partial(_check_copies, output, model.store, folder, copies),
-            sum(c.nbytes for c in copies),
-        )
-        for folder, copies in batches.items()
-    ]
+    units = []
+    for folder, entries in ((COMMON, model.common), (ORIGIN, model.small_expert_tensors)):
+        try:
+            held = output.entries(folder)
+        except CheckFailed as error:
+            units.append(Unit(partial(_fail, str(error)), 0))
+            continue
+        copies = [_as_recorded(output, entry, held.get(entry.name)) for entry in entries]
+        check = partial(_check_copies, model.store, copies, output.store, held, folder)
+        units.append(Unit(check, sum(copy.nbytes for copy in copies)))
+    return units
+
+
+def _as_recorded(output: Output, entry: Entry, held: Entry | None) -> Copy:
+    """The source's tensor, with the padding that the manifest says it was given."""
+    runs = output.manifest.widened.get(entry.name)
+    if not (runs and held and entry.nbytes and held.nbytes % runs == entry.nbytes % runs == 0):
+        return Copy(entry, entry.shape)
+    is_scale = "scale" in entry.name.rpartition(".")[2] and entry.dtype != "F8_E4M3"
+    fill = from_float32(np.ones(1, np.float32), entry.dtype).tobytes() if is_scale else b"\0"
+    return Copy(entry, held.shape if held.nbytes > entry.nbytes else entry.shape, runs, fill)
+
+
+def _fail(message: str, advance: Advance) -> list[Failure]:
+    return [Failure("bytes", message)]
 
 
 def _check_copies(
-    output: Output, store: Store, folder: str, copies: list[Copy], advance: Advance
+    source: Store,
+    copies: list[Copy],
+    store: Store,
+    held: Mapping[str, Entry],
+    folder: str,
+    advance: Advance,
 ) -> list[Failure]:
-    try:
-        held = output.entries(folder)
-    except CheckFailed as error:
-        return [Failure("bytes", str(error))]
-    wrong = set(held) - {copy.entry.name for copy in copies} if folder == COMMON else set()
+    wrong = differing_copies(source, copies, store, held, advance)
+    if folder == COMMON:
+        wrong |= set(held) - {copy.entry.name for copy in copies}
+    return [
+        Failure("bytes", f"{name} in {folder}/ differs from the source.") for name in sorted(wrong)
+    ]
+
+
+def differing_copies(
+    source: Store, copies: list[Copy], store: Store, held: Mapping[str, Entry], advance: Advance
+) -> set[str]:
+    """The copies from `source` that the tensors `held` in `store` are not."""
+    wrong = set()
     for copy in copies:
         entry = held.get(copy.entry.name)
         if (
@@ -116,24 +147,26 @@ def _check_copies(
             wrong.add(copy.entry.name)
     comparable = [copy for copy in copies if copy.entry.name not in wrong]
     offsets = {name: entry.offset for name, entry in held.items()}
-    for copy, piece in stream(store, comparable):
+    for copy, piece in stream(source, comparable):
         name, found = copy.entry.name, np.empty_like(piece)
-        output.store.read_into(held[name].file, offsets[name], found)
+        store.read_into(held[name].file, offsets[name], found)
         offsets[name] += len(piece)
         if not _same(found, piece):
             wrong.add(name)
         advance(len(piece))
-    return [
-        Failure("bytes", f"{name} in {folder}/ differs from the source.") for name in sorted(wrong)
-    ]
+    return wrong
 
 
 def other_small_files(output: Output, model: Model) -> list[str]:
-    """The source's configs and other small files of which the output has no true copy."""
-    files, other = output.manifest.files, []
-    for name in (*model.small_files, *filter(None, [model.weights.index])):
-        kept = files.get(f"{ORIGIN_FILES}/{name}") or files.get(name)
-        data = read_whole(model.store, name)
-        if not kept or kept.xxh3_128 != xxhash.xxh3_128_hexdigest(data):
-            other.append(name)
-    return other
+    """The files that an engine reads, of which the output and the source have not the same."""
+    kept = {name: file for name, file in output.manifest.files.items() if "/" not in name}
+    for name, file in output.manifest.files.items():
+        if name.startswith(f"{ORIGIN_FILES}/"):
+            kept.pop(name.rpartition("/")[2].lower(), None)  # the output's own form of a config
+            kept[name.rpartition("/")[2]] = file
+    ours = {name: file.xxh3_128 for name, file in kept.items() if is_read_by_engines(name)}
+    theirs = {
+        name: xxhash.xxh3_128_hexdigest(read_whole(model.store, name))
+        for name in filter(is_read_by_engines, model.small_files)
+    }
+    return [name for name in theirs | ours if theirs.get(name) != ours.get(name)]

@@ -1,37 +1,55 @@
 """The files are as they were written, and hold the tensors that the kernel takes."""
 
+from collections.abc import Mapping
 from functools import partial
 
-from moeconv.checkpoint.config import CONFIG, QUANT_CONFIG
+from moeconv.checkpoint.config import CONFIG
+from moeconv.checkpoint.small_files import is_read_by_engines
+from moeconv.checkpoint.store import Folder
 from moeconv.checks.report import Failure
 from moeconv.errors import CheckFailed
-from moeconv.shards.manifest import ORIGIN_HEADERS, rank_folder, rank_of
+from moeconv.shards.manifest import COMMON, ORIGIN_HEADERS, FileRecord, rank_folder, rank_of
 from moeconv.shards.output import Output
+from moeconv.shards.writer import damage
 from moeconv.workers import Unit, run_on_threads
 
+_WEIGHTS = ("*.safetensors", "*.index.json", "*.bin", "*.pt", f"{COMMON}/*.safetensors")
 
-def check_checksums(output: Output, workers: int | None = None) -> list[Failure]:
-    files = output.manifest.files
-    found = {name: output.damage(name, hashed=False) for name in files}
-    whole = [name for name, damage in found.items() if not damage]
-    units = [Unit(partial(output.damage, name), files[name].bytes) for name in whole]
+
+def check_checksums(
+    store: Folder, files: Mapping[str, FileRecord], workers: int | None
+) -> list[Failure]:
+    found = {name: damage(store, name, record, hashed=False) for name, record in files.items()}
+    whole = [name for name, problem in found.items() if not problem]
+    units = [Unit(partial(damage, store, name, files[name]), files[name].bytes) for name in whole]
     found |= zip(whole, run_on_threads("Checksums", units, workers), strict=True)
     return [
-        Failure("checksums", damage, rank=rank_of(name)) for name, damage in found.items() if damage
+        Failure("checksums", problem, rank=rank_of(name))
+        for name, problem in found.items()
+        if problem
     ]
 
 
-def check_top_folder(output: Output) -> list[Failure]:
+def check_unlisted(store: Folder, files: Mapping[str, FileRecord]) -> list[Failure]:
     """An engine reads whatever lies there, listed or not."""
-    files = output.manifest.files
-    unlisted = [name for name in output.store.names() if name not in files]
-    problems = [f"The manifest lists no {n}." for n in (CONFIG, ORIGIN_HEADERS) if n not in files]
-    problems += [
-        f"{name} is no part of this output, but an engine would read it."
-        for name in unlisted
-        if name == QUANT_CONFIG or name.endswith(".safetensors")
+    patterns = (*_WEIGHTS, "additional_chat_templates/*.jinja")
+    paths = (path for pattern in patterns for path in store.path.glob(pattern))
+    read = {str(path.relative_to(store.path)) for path in paths if path.name[0] != "."}
+    read |= set(filter(is_read_by_engines, store.names()))
+    return [
+        Failure("checksums", f"{name} is no part of this output, but an engine would read it.")
+        for name in sorted(read - set(files))
     ]
-    return [Failure("checksums", problem) for problem in problems]
+
+
+def check_files(output: Output, workers: int | None) -> list[Failure]:
+    files = output.manifest.files
+    unlisted = [name for name in (CONFIG, ORIGIN_HEADERS) if name not in files]
+    return [
+        *check_checksums(output.store, files, workers),
+        *(Failure("checksums", f"The manifest lists no {name}.") for name in unlisted),
+        *check_unlisted(output.store, files),
+    ]
 
 
 def check_inventory(output: Output) -> list[Failure]:

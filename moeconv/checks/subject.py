@@ -2,11 +2,9 @@
 
 from dataclasses import dataclass
 
-from moeconv.checkpoint.describe import activation_of, routing_of
 from moeconv.checkpoint.model import Model
 from moeconv.checkpoint.scalars import layer_input_scales, read_scalars
 from moeconv.cutting import LayerCut
-from moeconv.errors import Refusal
 from moeconv.experts import InputScales
 from moeconv.kernels.tensors import RankTensors
 from moeconv.shards.output import Output
@@ -31,26 +29,10 @@ class Group:
 
 
 def cuts_for(output: Output, model: Model) -> dict[str, LayerCut]:
-    """The cuts that the output should hold. Of the manifest, only the chosen sizes are trusted."""
-    manifest = output.manifest
-    other = f"{model.store.label} is not the source of {output.path}"
-    if differing := sorted(model.layers.keys() ^ manifest.layers.keys()):
-        raise Refusal(f"{other}: only one of them has quantized experts in {differing[0]}.")
-    cuts = {}
+    """The cuts that the output should hold. Their input scales come from the source."""
+    manifest, cuts = output.manifest, {}
     for prefix, spec in manifest.layers.items():
         layer, target = model.layers[prefix], manifest.target(prefix)
-        found = {
-            "format": layer.format.name,
-            "experts": layer.experts,
-            "hidden": layer.hidden,
-            "intermediate": layer.intermediate,
-            "biased": layer.has("bias"),
-            "activation": activation_of(model, layer, manifest.activation_override),
-            "routing": routing_of(model, layer),
-        }
-        for key, value in found.items():
-            if getattr(spec, key) != value:
-                raise Refusal(f"{other}: {prefix} has {key} {value}, not {getattr(spec, key)}.")
         scalars = read_scalars(model.store, layer)
         scales = layer_input_scales(layer, scalars)[0] if target.needs_input_scales else None
         tensors = RankTensors(target, spec, scales or InputScales())

@@ -1,22 +1,34 @@
 """`verify`, and the sampled check that ends `shard`."""
 
-import dataclasses
 from collections.abc import Sequence
+from pathlib import Path
 
-from moeconv.checkpoint.model import Location, Model, is_hub_id, read_model
+from moeconv.checkpoint.model import MANIFEST, Location, Model, is_hub_id, read_model
+from moeconv.checkpoint.scalars import read_scalars
+from moeconv.checkpoint.store import Store
 from moeconv.checks.bytes import copied_units, expert_units, other_small_files
-from moeconv.checks.checksums import check_checksums, check_inventory, check_top_folder
+from moeconv.checks.checksums import check_files, check_inventory
+from moeconv.checks.configs import check_configs
+from moeconv.checks.padded import check_padded_bytes, check_padded_files
 from moeconv.checks.report import Failure, Report
+from moeconv.checks.source import edited_small_files, examine_weights
 from moeconv.checks.subject import Group, cuts_for, every_expert, sample
 from moeconv.cutting import LayerCut
 from moeconv.errors import Refusal, Unavailable, some, system_errors
+from moeconv.paths import user_path
 from moeconv.processes import run_in_parallel
 from moeconv.progress import warn
+from moeconv.shards.manifest import edit_message
+from moeconv.shards.origin import read_source, stacking_of
 from moeconv.shards.output import Output
+from moeconv.shards.pad_record import PAD_RECORD, PadRecord
+from moeconv.shards.parts import with_records
 from moeconv.shards.workspace import claim
 from moeconv.sources import open_store
 
 METHODS = ("checksums", "bytes", "reference", "kernel")
+
+_NEEDS_SOURCE = "That check compares the output with its source. Add --source."
 
 
 @system_errors()
@@ -31,54 +43,113 @@ def verify(
     workers: int | None = None,
     record: bool = False,
 ) -> Report:
-    """Check every layer, rank and expert of an output.
+    """Check every layer, rank and expert of an output, or of a checkpoint that `pad` wrote.
 
-    With no `source`, only the checksums are checked. `record` notes a pass in the manifest.
+    With no `source`, no value is checked. `record` notes a pass in the manifest.
     A failure raises `CheckFailed`, whose `report` has the details.
     """
-    output = Output.open(out)
-    manifest = output.manifest
-    chosen = {
-        *(methods or (METHODS[:3] if source is not None else METHODS[:1])),
-        *(["kernel"] * kernel),
-    }
-    if unknown := sorted(chosen - set(METHODS)):
+    folder, asked = user_path(out), {*(methods or ()), *(["kernel"] * kernel)}
+    if unknown := sorted(asked - set(METHODS)):
         raise Refusal(f"{unknown[0]!r} is no method. Choose from {', '.join(METHODS)}.")
+    chosen = asked | set(() if methods else METHODS[:3] if source is not None else METHODS[:1])
+    if (folder / PAD_RECORD).exists() and not (folder / MANIFEST).exists():
+        if asked - set(METHODS[:2]) or device or record:
+            raise Refusal(
+                f"{folder} is a padded checkpoint, which only `checksums` and `bytes` apply to. "
+                "Give no other --method, and no --kernel, --device or --record."
+            )
+        return _verify_padded(folder, source, revision, chosen, workers)
+
+    output = Output.open(folder, even_if_edited=True)
+    manifest = output.manifest
+    report = Report("all", manifest.present_ranks, manifest.absent_ranks)
+    edit = [Failure("checksums", edit_message(manifest))] if manifest.edited_keys else []
+    if manifest.would_mislead:
+        report.methods, report.failures = ["checksums"], edit
+        report.raise_if_failed()
     if "kernel" in chosen:
         from moeconv.checks.kernel import obstacle
 
         if lack := obstacle(manifest, device, may_compile=True):
             raise Unavailable(lack)
     if source is None and (chosen != {"checksums"} or device):
-        raise Refusal("That check compares the shards with their source. Add --source.")
+        raise Refusal(_NEEDS_SOURCE)
     if "reference" in chosen:
         from moeconv.values import open_device
 
         open_device(device or "cpu")
 
-    report = Report("all", manifest.present_ranks, manifest.absent_ranks)
     if "checksums" in chosen:
         report.methods.append("checksums")
-        report.failures += check_checksums(output, workers) + check_top_folder(output)
+        report.failures += check_files(output, workers) or check_configs(output)
+    elif "bytes" in chosen:
+        report.failures += check_configs(output)
     if misshapen := check_inventory(output):
         report.failures += misshapen
     elif source is not None and chosen != {"checksums"}:
-        if revision is None and is_hub_id(source) and source == manifest.source.id:
-            revision = manifest.source.commit
-        model = read_model(open_store(source, revision))
-        groups = every_expert(cuts_for(output, model), report.ranks)
-        model.store.fetch(files_needed(model, groups))
-        if "bytes" in chosen:
-            report.methods.append("bytes")
-            report.failures += compare_bytes(output, groups, model, workers)
-            if other := other_small_files(output, model):
-                warn(
-                    [f"These files of the source are not those that were converted: {some(other)}."]
-                )
-        _run(output, groups, chosen, device, workers, report)
+        store = _open_source(source, revision, manifest.source.id, manifest.source.commit)
+        _check_values(output, read_source(store, output), chosen, device, workers, report)
+    if not report.failures and ("checksums" in chosen or record):  # else they say what was edited
+        report.failures += edit
     report.raise_if_failed()
     if record:
         _record(output, report)
+    return report
+
+
+def _open_source(
+    source: Location, revision: str | None, repo: str | None, commit: str | None
+) -> Store:
+    """A Hub id means the commit that was converted, unless another is asked for."""
+    same = revision is None and is_hub_id(source) and source == repo
+    return open_store(source, commit if same else revision)
+
+
+def _check_values(
+    output: Output,
+    model: Model,
+    chosen: set[str],
+    device: str | None,
+    workers: int | None,
+    report: Report,
+) -> None:
+    cuts = cuts_for(output, model)
+    groups = every_expert(cuts, report.ranks)
+    scalars = {prefix: cut.scalars for prefix, cut in cuts.items()}
+    warn(edited_small_files(model))
+    warn(examine_weights(model, scalars, files_needed(model, groups), workers))
+    if "bytes" in chosen:
+        report.methods.append("bytes")
+        report.failures += compare_bytes(output, groups, model, workers)
+        if other := other_small_files(output, model):
+            warn([f"These files of the source are not those that were converted: {some(other)}."])
+    _run(output, groups, chosen, device, workers, report)
+
+
+def _verify_padded(
+    folder: Path,
+    source: Location | None,
+    revision: str | None,
+    chosen: set[str],
+    workers: int | None,
+) -> Report:
+    padding, report = PadRecord.read(folder), Report("all", [], [])
+    if source is None and "bytes" in chosen:
+        raise Refusal(_NEEDS_SOURCE)
+    if not padding.files and (source is None or "bytes" not in chosen):
+        raise Refusal(f"{PAD_RECORD} is an early one, with no checksums. Verify it with --source.")
+    if "checksums" in chosen and padding.files:
+        report.methods.append("checksums")
+        report.failures += check_padded_files(folder, padding, workers)
+    if source is not None and "bytes" in chosen:
+        repo, commit = padding.source.get("id"), padding.source.get("commit")
+        model = read_model(_open_source(source, revision, repo, commit))
+        model.require_experts()
+        scalars = {p: read_scalars(model.store, layer) for p, layer in model.layers.items()}
+        warn(examine_weights(model, scalars, set(model.weights.headers), workers))
+        report.methods.append("bytes")
+        report.failures += check_padded_bytes(folder, model, scalars, workers)
+    report.raise_if_failed()
     return report
 
 
@@ -109,8 +180,8 @@ def files_needed(model: Model, groups: list[Group]) -> set[str]:
     files = {entry.file for entry in model.common}
     for group in groups:
         for series in group.cut.source.series:
-            if series.kind in ("codes", "scales", "bias"):
-                files |= {series.locate(expert)[0].file for expert in group.experts}
+            numbers = [0] if series.spelling.stacked else group.experts
+            files |= {series.entries[n].file for n in numbers if n in series.entries}
     return files
 
 
@@ -124,11 +195,17 @@ def _run(
 ) -> None:
     """The methods that compute, and so import torch."""
     if "reference" in chosen:
+        from moeconv.checks.by_name import check_by_name
         from moeconv.checks.reference import check_reference
         from moeconv.values import open_device
 
         report.methods.append("reference")
         check_reference(output, groups, open_device(device or "cpu"), workers, report)
+        for group in sample(output, {g.prefix: g.cut for g in groups}, report.ranks):
+            cut, stacking = group.cut, stacking_of(output)
+            report.failures += check_by_name(
+                cut.store, cut.source, cut.scalars, stacking, group.experts
+            )
     if "kernel" in chosen:
         from moeconv.checks.kernel import check_kernel
 
@@ -140,6 +217,4 @@ def _record(output: Output, report: Report) -> None:
     with claim(output.path) as workspace:
         if Output.open(output.path).manifest != output.manifest:
             raise Refusal(f"{output.path} changed while it was being verified. Verify it again.")
-        kept = [v for v in output.manifest.verification if v.method not in report.methods]
-        manifest = dataclasses.replace(output.manifest, verification=kept + report.records())
-        workspace.write_manifest(manifest)
+        workspace.write_manifest(with_records(output.manifest, report.records()))

@@ -13,6 +13,8 @@ from moeconv.progress import size_text
 from moeconv.spans import to_spans
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from moeconv.checks.report import Report
     from moeconv.convert.demo import Demo
     from moeconv.convert.inspect import CheckpointSummary, OutputSummary
@@ -28,6 +30,8 @@ _BAR = 24
 
 
 def show_shard(result: Sharded) -> None:
+    from moeconv.shards.parts import unchecked_ranks
+
     manifest = result.manifest
     _heading(manifest)
     _ranks(manifest, manifest.present_ranks)
@@ -35,12 +39,10 @@ def show_shard(result: Sharded) -> None:
     _lossy(manifest)
     if result.report:
         show_report(result.report)
-    elif not manifest.verification:
-        say("Not verified. `moeconv verify --source` checks everything.", "yellow")
-    if result.bytes_written:
-        say(f"Wrote {size_text(result.bytes_written)} to {result.path}.", "bold green")
-    else:
-        say(f"{result.path} is finished; no file had to be written.", "bold green")
+    if unchecked := unchecked_ranks(manifest):
+        which = "" if unchecked == manifest.present_ranks else f": ranks {to_spans(unchecked)}"
+        say(f"Not verified{which}. `moeconv verify --source` checks everything.", "yellow")
+    _written(result.bytes_written, result.path)
     if result.pushed:
         say(f"Pushed to {result.pushed.url}.", "bold green")
     _serve(result.serve_command, manifest.unservable)
@@ -57,10 +59,8 @@ def show_report(report: Report) -> None:
         say(f"Ranks {to_spans(report.absent_ranks)} are absent, and were not checked.", "yellow")
     scope = "everything" if report.scope == "all" else "a sample"
     outcome = "Passed" if report.ok else "Failed"
-    say(
-        f"{outcome}: {', '.join(report.methods)}, on {scope} of ranks {to_spans(report.ranks)}.",
-        "bold",
-    )
+    whole = f"ranks {to_spans(report.ranks)}" if report.ranks else "the padded checkpoint"
+    say(f"{outcome}: {', '.join(report.methods)}, on {scope} of {whole}.", "bold")
     if "kernel" in report.methods:
         libraries = ", ".join(f"{name} {version}" for name, version in report.libraries.items())
         say(f"The real kernel ran on {report.gpu} ({libraries}).")
@@ -176,7 +176,7 @@ def show_pad(result: Padded) -> None:
         )
     else:
         say(f"Padded the intermediate size {sizes}.")
-    say(f"Wrote {size_text(result.bytes_written)} to {result.path}.", "bold green")
+    _written(result.bytes_written, result.path)
     _serve(result.serve_command, result.unservable)
 
 
@@ -188,7 +188,8 @@ def show_merge(result: Merged) -> None:
         if result.differing
         else "all are the source's, byte for byte"
     )
-    say(f"Wrote {result.tensors:,} tensors to {result.path}; {outcome}.", "bold green")
+    done = "Wrote {:,} tensors to {}" if result.bytes_written else "Found {:,} tensors in {}"
+    say(f"{done.format(result.tensors, result.path)}; {outcome}.", "bold green")
 
 
 def show_push(result: Pushed) -> None:
@@ -212,6 +213,13 @@ def show_demo(result: Demo) -> None:
     _ranks(result.manifest, result.manifest.present_ranks)
     show_report(result.report)
     say(f"The files are in {result.path}." if result.path else "Add -o to keep the files.")
+
+
+def _written(nbytes: int, path: Path) -> None:
+    if nbytes:
+        say(f"Wrote {size_text(nbytes)} to {path}.", "bold green")
+    else:
+        say(f"{path} is finished; no file had to be written.", "bold green")
 
 
 def _heading(manifest: Manifest) -> None:

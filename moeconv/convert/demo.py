@@ -12,6 +12,7 @@ from moeconv.checks.verify import verify
 from moeconv.convert.shard import shard
 from moeconv.convert.synthetic import Synthetic
 from moeconv.errors import Refusal, system_errors
+from moeconv.paths import user_path
 from moeconv.shards.manifest import Manifest
 
 
@@ -33,9 +34,9 @@ def demo(out: Location | None = None) -> Demo:
     Both are kept in `out`, if it is given.
     """
     with ExitStack() as stack:
-        folder = Path(
+        folder = user_path(
             stack.enter_context(tempfile.TemporaryDirectory()) if out is None else out
-        ).expanduser()
+        )
         if folder.is_file() or any(folder.glob("*")):
             raise Refusal(f"{folder} already holds something. Give -o a new or empty folder.")
         source = Synthetic("nvfp4", intermediate=704).write(folder / "checkpoint")

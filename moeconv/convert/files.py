@@ -103,14 +103,14 @@ def _write_file(name: str, store: Store, source: str, site: Site, advance: Advan
 def _write_copies(
     name: str, store: Store, copies: list[Copy], site: Site, advance: Advance
 ) -> None:
-    with site.writer(_copy_inventory(copies), advance) as writer:
+    with site.writer(name, _copy_inventory(copies), advance) as writer:
         for copy, piece in without_nans(stream(store, copies)):
             writer.append(copy.entry.name, piece)
         site.commit(writer, name)
 
 
 def _write_headers(headers: dict[str, bytes], site: Site, advance: Advance) -> None:
-    with site.writer(_blob_inventory(headers), advance) as writer:
+    with site.writer(ORIGIN_HEADERS, _blob_inventory(headers), advance) as writer:
         for file, header in headers.items():
             writer.append(file, np.frombuffer(header, np.uint8))
         site.commit(writer, ORIGIN_HEADERS)
@@ -148,7 +148,7 @@ def write_layer(
     ledger, scratch = Ledger(prefix, cut.source.format), np.empty(CHUNK, np.uint8)
     with ExitStack() as stack:
         writers = {
-            name: stack.enter_context(site.writer(tensors, advance))
+            name: stack.enter_context(site.writer(name, tensors, advance))
             for rank in ranks
             for name, tensors in files[rank].items()
         }

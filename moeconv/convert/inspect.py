@@ -10,11 +10,13 @@ from moeconv.checkpoint.families import UNKNOWN
 from moeconv.checkpoint.guards import source_warnings
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.model import MANIFEST, Location, Model, read_model
+from moeconv.checkpoint.store import Folder
 from moeconv.checkpoint.weights import read_json_bytes
 from moeconv.errors import Refusal, system_errors
 from moeconv.experts import Activation, Routing
 from moeconv.progress import warn
 from moeconv.shards.manifest import Manifest, parse_manifest
+from moeconv.shards.output import Output
 from moeconv.sources import open_store
 
 
@@ -67,6 +69,8 @@ def inspect(
     """Describe a folder or a Hub id. No weights are read."""
     store = open_store(path, revision)
     if MANIFEST in store.names():
+        if isinstance(store, Folder):  # where ranks that were copied in count too
+            return OutputSummary(Output.open(path).manifest)
         return OutputSummary(parse_manifest(read_json_bytes(store, MANIFEST)))
     model = read_model(store)
     computable = not any(map(surely_changes, unfollowed(model.config, model.activation)))

@@ -8,25 +8,29 @@ from typing import Any
 import numpy as np
 
 from moeconv.arrays import copy
-from moeconv.checkpoint.blank import BlankCheckpoint
+from moeconv.checkpoint.blank import BlankCheckpoint, ComparedCheckpoint
 from moeconv.checkpoint.config import CONFIG, QUANT_CONFIG
 from moeconv.checkpoint.copies import Copy
 from moeconv.checkpoint.header import Entry
+from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.matrices import padded_parts, window_of
-from moeconv.checkpoint.model import Location, read_model
+from moeconv.checkpoint.model import Location
 from moeconv.checkpoint.scalars import locate_scalar
-from moeconv.checkpoint.store import Folder, read
-from moeconv.checks.subject import Group, cuts_for, every_expert
-from moeconv.checks.verify import verify
-from moeconv.cutting import LayerCut
+from moeconv.checkpoint.store import FileDiffers, read, read_whole
+from moeconv.checks.checksums import check_checksums, check_inventory
+from moeconv.checks.report import Failure, Report
 from moeconv.dtypes import carrier, from_float32, to_float32
 from moeconv.errors import CheckFailed, Refusal, some, system_errors
 from moeconv.kernels.target import stored_name
+from moeconv.partition import Degree
+from moeconv.paths import real_path, user_path
 from moeconv.progress import Advance, warn
 from moeconv.shards.changes import Change
-from moeconv.shards.manifest import COMMON, ORIGIN, ORIGIN_FILES, ORIGIN_HEADERS
-from moeconv.shards.output import Output
-from moeconv.shards.workspace import new_checkpoint, require_space
+from moeconv.shards.manifest import COMMON, ORIGIN, ORIGIN_FILES, ORIGIN_HEADERS, edit_message
+from moeconv.shards.new_checkpoint import clear_unfinished, new_checkpoint, require_plain_names
+from moeconv.shards.origin import source_layers
+from moeconv.shards.output import Output, StoredLayer
+from moeconv.shards.workspace import require_space
 from moeconv.spans import select, to_spans
 from moeconv.workers import Unit, run_on_threads
 
@@ -50,43 +54,36 @@ class Merged:
 
 @system_errors()
 def merge(out: Location, destination: Location, *, workers: int | None = None) -> Merged:
-    """Rebuild the source's files, byte for byte wherever no step changed a value."""
-    output, folder = Output.open(out), Path(destination).expanduser()
-    manifest = output.manifest
-    if absent := manifest.absent_ranks:
+    """Rebuild the source's files, byte for byte wherever no step changed a value.
+
+    If `destination` already holds them, they are compared and nothing is written.
+    """
+    output, folder = Output.open(out), user_path(destination)
+    if absent := output.manifest.absent_ranks:
         raise Refusal(
             f"Merging needs every rank, and {output.path} lacks {to_spans(absent)}. Add them with "
             "`pull --ranks` or `shard --ranks`."
         )
-    if folder.resolve().is_relative_to(output.path.resolve()):
+    if real_path(folder).is_relative_to(real_path(output.path)):
         raise Refusal(f"{folder} is inside {output.path}, which is only read. Give another -o.")
-    headers, small = {}, _small_files(output)
-    if ORIGIN_HEADERS in manifest.files:
-        headers = output.source_headers()
+    headers = output.source_headers()
+    require_plain_names(names := [*_small_files(output), *headers])
+    clear_unfinished(folder)
 
-    with new_checkpoint(folder, [*small, *headers]) as staging:
-        blank = BlankCheckpoint(staging, headers)
-        require_space(folder, written := sum(blank.sizes.values()))
-        verify(out, workers=workers)
-        blank.create(
-            {name: read(output.store, f, 0, manifest.files[f].bytes) for name, f in small.items()}
-        )
-        model = read_model(Folder(staging))
-        kept = [_copy(output, ORIGIN, entry) for entry in model.small_expert_tensors]
-        kept += [_copy(output, COMMON, entry) for entry in model.common]
-        unit = Unit(partial(blank.write_copies, output.store, kept), sum(c.nbytes for c in kept))
-        run_on_threads("Copying", [unit], workers)
-        cuts = cuts_for(output, model)  # which reads the scalars that were just written
-        groups = every_expert(cuts, manifest.present_ranks)
-        run_on_threads(
-            "Merging",
-            [Unit(partial(_merge_group, output, g, blank), g.nbytes) for g in groups],
-            workers,
-        )
-        differing: dict[str, str] = {}
-        for change in manifest.changes:
-            differing |= dict.fromkeys(_account_for(change, cuts[change.layer], blank), change.step)
-        blank.sync()
+    blank: BlankCheckpoint
+    if (blank := ComparedCheckpoint(folder, headers)).is_begun():
+        try:
+            written, differing = 0, _rebuild(output, blank, workers)
+        except FileDiffers as error:
+            raise CheckFailed(
+                f"{error} is not what these shards give: it is missing, damaged, or another "
+                "model's. Give -o a new or empty folder."
+            ) from None
+    else:
+        with new_checkpoint(folder, names) as staging:
+            blank = BlankCheckpoint(staging, headers)
+            require_space(folder, written := sum(blank.sizes.values()))
+            differing = _rebuild(output, blank, workers)
     if differing:
         steps = some(sorted(set(differing.values())))
         warn(
@@ -95,7 +92,53 @@ def merge(out: Location, destination: Location, *, workers: int | None = None) -
                 f"{some(sorted(differing))}."
             ]
         )
-    return Merged(folder, len(model.weights.tensors), written, dict(sorted(differing.items())))
+    return Merged(folder, len(blank.tensors), written, dict(sorted(differing.items())))
+
+
+def _rebuild(output: Output, blank: BlankCheckpoint, workers: int | None) -> dict[str, str]:
+    """Fill the checkpoint. Returns each tensor that a step changed, with that step."""
+    manifest, store = output.manifest, output.store
+    _require_whole(output, workers)
+    blank.create({name: read_whole(store, file) for name, file in _small_files(output).items()})
+    layers = source_layers(blank.tensors, output)
+    differing: dict[str, str] = {}
+    raised: dict[str, np.ndarray] = {}
+    for change in manifest.changes:
+        differing |= dict.fromkeys(_changed_tensors(change, layers[change.layer]), change.step)
+        if "global_scale" in change.parts:
+            _raise_scales(output, change, layers[change.layer], raised)
+    for name, values in raised.items():
+        blank.write(blank.tensors[name].file, blank.tensors[name].offset, values)
+
+    kinds = {e.name: s.kind for x in layers.values() for s in x.series for e in s.entries.values()}
+    kept = [
+        _copy(output, ORIGIN if name in kinds else COMMON, entry)
+        for name, entry in blank.tensors.items()
+        if kinds.get(name) not in ("codes", "scales") and name not in raised
+    ]
+    units = [Unit(partial(blank.write_copies, store, kept), sum(copy.nbytes for copy in kept))]
+    degree = manifest.degree
+    for prefix, layer in layers.items():
+        for first in range(0, degree.ranks, degree.moe_tp):
+            stored = {r: output.layer(r, prefix) for r in range(first, first + degree.moe_tp)}
+            nbytes = len(stored) * stored[first].tensors.nbytes(len(stored[first].experts))
+            units.append(Unit(partial(_merge_experts, layer, stored, degree, blank), nbytes))
+    run_on_threads("Merging", units, workers)
+    blank.sync()
+    return differing
+
+
+def _require_whole(output: Output, workers: int | None) -> None:
+    """Only what `merge` reads need be right: files that were added for an engine do no harm."""
+    manifest = output.manifest
+    report = Report("all", manifest.present_ranks, [], methods=["checksums"])
+    report.failures += check_checksums(output.store, manifest.files, workers)
+    report.failures += check_inventory(output)
+    if ORIGIN_HEADERS not in manifest.files:
+        report.failures.append(Failure("checksums", f"The manifest lists no {ORIGIN_HEADERS}."))
+    if manifest.edited_keys:
+        report.failures.append(Failure("checksums", edit_message(manifest)))
+    report.raise_if_failed()
 
 
 def _small_files(output: Output) -> dict[str, str]:
@@ -119,46 +162,58 @@ def _copy(output: Output, folder: str, wanted: Entry) -> Copy:
     raise CheckFailed(f"{folder}/ does not hold {wanted.name} as the source had it.")
 
 
-def _merge_group(output: Output, group: Group, blank: BlankCheckpoint, advance: Advance) -> None:
-    cut, spec = group.cut, group.cut.spec
-    stored = {rank: output.layer(rank, group.prefix) for rank in group.ranks}
+def _merge_experts(
+    layer: SourceLayer,
+    stored: dict[int, StoredLayer],
+    degree: Degree,
+    blank: BlankCheckpoint,
+    advance: Advance,
+) -> None:
+    """The experts that these ranks share."""
+    first = next(iter(stored.values()))
+    tensors, spec = first.tensors, first.tensors.spec
     for gemm in spec.gemms:
-        width = cut.degree.moe_tp * spec.rank_intermediate
-        whole = padded_parts(cut.source, gemm, 1, spec.padded_hidden, width)
+        width = degree.moe_tp * spec.rank_intermediate
+        whole = padded_parts(layer, gemm, 1, spec.padded_hidden, width)
         whole.pop("bias", None)  # origin/ has those
-        for expert in group.experts:
+        for expert in first.experts:
             one = range(expert, expert + 1)
-            for rank, layer in stored.items():
+            for rank, held in stored.items():
                 for part, array in whole.items():
-                    (data,) = layer.read(one, [stored_name(gemm, part)]).values()
-                    window = window_of(
-                        gemm, cut.tensors.elements[part], cut.degree.window(rank, spec)
-                    )
-                    copy(array[window], cut.tensors.undo(gemm, part, data))
-            blank.write_experts(cut.source, gemm, one, whole, advance)
+                    (data,) = held.read(one, [stored_name(gemm, part)]).values()
+                    window = window_of(gemm, tensors.elements[part], degree.window(rank, spec))
+                    copy(array[window], tensors.undo(gemm, part, data))
+            blank.write_experts(layer, gemm, one, whole, advance)
 
 
-def _account_for(change: Change, cut: LayerCut, blank: BlankCheckpoint) -> set[str]:
-    """The tensors that a change touched. A raised global scale is written to match its matrix."""
-    layer, names = cut.source, set()
-    for gemm in layer.gemms:
+def _changed_tensors(change: Change, layer: SourceLayer) -> set[str]:
+    return {
+        series.entries[0 if series.spelling.stacked else expert].name
+        for role, experts in change.experts.items()
+        for series in layer.series
+        if series.kind in change.parts and role in series.spelling.roles
+        for expert in select(experts, layer.experts, "expert")
+    }
+
+
+def _raise_scales(
+    output: Output, change: Change, layer: SourceLayer, raised: dict[str, np.ndarray]
+) -> None:
+    """Give each changed matrix the larger of its GEMM's global scales, as the step did."""
+
+    def stored(entry: Entry) -> np.ndarray:
+        held = _copy(output, ORIGIN, entry).entry
+        data = read(output.store, held.file, held.offset, held.nbytes)
+        return np.frombuffer(data, carrier(entry.dtype)).copy()
+
+    for gemm in layer.gemms if layer.format.has_global_scale else ():
         for role, name in enumerate(gemm.roles):
-            for expert in (
-                select(change.experts[name], layer.experts, "expert")
-                if name in change.experts
-                else ()
-            ):
-                for series in layer.series:
-                    if series.kind in change.parts and name in series.spelling.roles:
-                        names.add(series.entries[0 if series.spelling.stacked else expert].name)
-                if "global_scale" in change.parts and layer.format.has_global_scale:
-                    larger = int(cut.scalars.global_scale[gemm][expert].argmax())
-                    (source, start), (entry, offset) = (
-                        locate_scalar(layer, gemm, expert, r) for r in (larger, role)
-                    )
-                    raw = np.empty(1, carrier(source.dtype))
-                    cut.store.read_into(source.file, start, raw)
-                    blank.write(
-                        entry.file, offset, from_float32(to_float32(raw, source.dtype), entry.dtype)
-                    )
-    return names
+            spans = change.experts.get(name)
+            for expert in select(spans, layer.experts, "expert") if spans else ():
+                places = [locate_scalar(layer, gemm, expert, r) for r in range(len(gemm.roles))]
+                values = np.hstack([to_float32(stored(e)[i, None], e.dtype) for e, i in places])
+                divisors = layer.find(gemm, "global_scale")[0].spelling.reciprocal
+                larger = values.min(keepdims=True) if divisors else values.max(keepdims=True)
+                entry, index = places[role]
+                array = raised.setdefault(entry.name, stored(entry))
+                array[index] = from_float32(larger, entry.dtype)[0]

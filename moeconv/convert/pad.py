@@ -9,7 +9,10 @@ from typing import Any
 import numpy as np
 
 from moeconv.checkpoint.blank import BlankCheckpoint
+from moeconv.checkpoint.config import Config
 from moeconv.checkpoint.copies import Copy
+from moeconv.checkpoint.describe import fingerprint
+from moeconv.checkpoint.guards import source_obstacle
 from moeconv.checkpoint.header import build_header
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.matrices import MatrixReader, padded_parts
@@ -18,28 +21,32 @@ from moeconv.checkpoint.scalars import Scalars, read_scalars
 from moeconv.checkpoint.store import Folder, read_whole
 from moeconv.checkpoint.weights import INDEX
 from moeconv.checkpoint.widening import widen
+from moeconv.checks.padded import check_padded_bytes, check_padded_files
+from moeconv.checks.source import edited_small_files, examine_weights
 from moeconv.convert.plan import (
     common_alignment,
     draft_manifest,
-    other_activation,
     output_folder,
     padded_size,
     resized,
     warnings_of,
 )
+from moeconv.convert.stamps import changed_under_run, is_as_planned, source_stamps, touched_files
 from moeconv.convert.targets import Request
 from moeconv.engines.serving import padded_obstacle, padded_serve_command
-from moeconv.errors import system_errors
+from moeconv.errors import CheckFailed, Refusal, system_errors
 from moeconv.jsonfile import dump
 from moeconv.partition import Degree
 from moeconv.progress import Advance, warn
-from moeconv.shards.workspace import new_checkpoint, require_space
+from moeconv.shards.manifest import FileRecord
+from moeconv.shards.new_checkpoint import clear_unfinished, new_checkpoint
+from moeconv.shards.pad_record import PAD_RECORD, PadRecord
+from moeconv.shards.workspace import require_space
+from moeconv.shards.writer import checksum
 from moeconv.sources import open_store
-from moeconv.spans import to_spans
+from moeconv.spans import to_spans, whole_number
 from moeconv.steps.zero_matrix import ZERO_MATRIX
 from moeconv.workers import Unit, run_on_threads, worker_count
-
-RECORD = "moeconv-pad.json"
 
 
 @dataclass(frozen=True)
@@ -75,55 +82,109 @@ def pad(
     align: int = 1,
     activation: str | None = None,
 ) -> Padded:
-    """Write the source again, in its own dialect, with zeros after its intermediate columns."""
+    """Write the source again, in its own dialect, with zeros after its intermediate columns.
+
+    If `out` already holds that checkpoint, it is checked and nothing is written.
+    """
     degree, workers = Degree.typed(tp, dp, ep), worker_count(workers)
     store = open_store(source, revision)
     folder = output_folder(store, out, f"padded-{backend}-tp{degree.tp}")
     model, request = read_model(store), Request(backend, arch, engine, align, activation=activation)
-    alignment = max(align, common_alignment(draft_manifest(model, request, degree)))
+    stamps, notes = source_stamps(model), [*model.left_out, *edited_small_files(model)]
+    alignment = common_alignment(draft_manifest(model, request, degree))
+    alignment = max(alignment, whole_number(align, "--align"))
     manifest = draft_manifest(model, dataclasses.replace(request, align=alignment), degree)
     old, size = next(iter(model.layers.values())).intermediate, padded_size(manifest)
     config = resized(model, size)
     scalars = {prefix: read_scalars(store, layer) for prefix, layer in model.layers.items()}
-    warnings = [*model.left_out, *warnings_of(model, request, manifest), *_scale_warnings(scalars)]
+    warnings = [*notes, *warnings_of(model, request, manifest), *_scale_warnings(scalars)]
     warn(warnings, strict)
-
-    copies = {copy.entry.name: copy for copy in widen(model, model.weights.tensors.values(), size)}
-    blank_headers = _headers(model, copies)
     origin = {"id": store.id, "commit": store.commit}
-    small = {n: read_whole(store, n) for n in model.small_files if n.lower() not in config.files}
-    small |= {name: dump(document) for name, document in config.files.items()}
-    small[RECORD] = dump({"source": origin, "intermediate": old, "padded_intermediate": size})
-    if model.weights.index or len(blank_headers) > 1:
-        homes = {name: copies[name].entry.file for name in sorted(copies)}
-        small[INDEX] = dump(
-            {
-                "metadata": {"total_size": sum(c.nbytes for c in copies.values())},
-                "weight_map": homes,
-            }
-        )
+    record = PadRecord(origin, old, size, fingerprint(model, scalars))
 
-    with new_checkpoint(folder, [*small, *blank_headers]) as staging:
-        blank = BlankCheckpoint(staging, blank_headers)
-        require_space(folder, written := sum(blank.sizes.values()) + sum(map(len, small.values())))
-        store.fetch(blank_headers)
-        blank.create(small)
-        plain = [
-            copies[e.name] for e in (*model.common, *model.entries("global_scale", "input_scale"))
-        ]
-        units = [
-            Unit(partial(blank.write_copies, store, plain), sum(copy.nbytes for copy in plain))
-        ]
-        for prefix, padded in read_model(Folder(staging)).layers.items():
-            nbytes = sum(entry.nbytes for entry in padded.entries("codes", "scales", "bias"))
-            units.append(Unit(partial(_pad_layer, model, scalars[prefix], padded, blank), nbytes))
-        run_on_threads("Padding", units, workers)
-        blank.sync()
-    unservable = other_activation(model, manifest) or padded_obstacle(
+    def examine() -> None:
+        warn(damage := examine_weights(model, scalars, set(model.weights.headers), workers), strict)
+        warnings.extend(damage)
+
+    clear_unfinished(folder)
+    if (folder / PAD_RECORD).exists():
+        _require_same(folder, record, workers)
+        examine()
+        if failures := check_padded_bytes(folder, model, scalars, workers):
+            raise _other_checkpoint(folder, f", or the source has changed ({failures[0]})")
+        written = 0
+    else:
+        copies = {c.entry.name: c for c in widen(model, model.weights.tensors.values(), size)}
+        headers, small = _headers(model, copies), _small_files(model, config, copies)
+        with new_checkpoint(folder, [*small, *headers, PAD_RECORD]) as staging:
+            blank = BlankCheckpoint(staging, headers)
+            written = sum(blank.sizes.values()) + sum(map(len, small.values()))
+            require_space(folder, written)
+            examine()
+            blank.create(small)
+            _fill(blank, model, scalars, copies, workers)
+            if touched := touched_files(stamps, source_stamps(model)):
+                planned = is_as_planned(model, record.fingerprint or "")
+                if not planned or check_padded_bytes(staging, model, scalars, workers):
+                    raise changed_under_run(model, touched)
+            files = _checksums(staging, sorted([*small, *headers]), workers)
+            (staging / PAD_RECORD).write_bytes(dataclasses.replace(record, files=files).to_bytes())
+            blank.sync()
+    unservable = source_obstacle(model, activation) or padded_obstacle(
         manifest, config, [entry.name for entry in model.common]
     )
     command = None if unservable else padded_serve_command(manifest, str(folder))
     return Padded(folder, origin, old, size, written, warnings, command, unservable)
+
+
+def _require_same(folder: Path, record: PadRecord, workers: int) -> None:
+    earlier = PadRecord.read(folder)
+    if earlier.files and (failures := check_padded_files(folder, earlier, workers)):
+        raise CheckFailed(
+            f"{folder} is damaged: {failures[0].message} Delete it, or give another -o."
+        )
+    if earlier.fingerprint not in (None, record.fingerprint):
+        raise _other_checkpoint(folder, ", or the source has changed")
+    if earlier.padded_intermediate != record.padded_intermediate:
+        raise Refusal(
+            f"{folder} is padded to {earlier.padded_intermediate}, not to "
+            f"{record.padded_intermediate}. Give -o a new or empty folder."
+        )
+
+
+def _other_checkpoint(folder: Path, more: str) -> Refusal:
+    return Refusal(f"{folder} was padded from another source{more}. Give -o a new or empty folder.")
+
+
+def _small_files(model: Model, config: Config, copies: dict[str, Copy]) -> dict[str, bytes]:
+    names = (name for name in model.small_files if name.lower() not in (*config.files, PAD_RECORD))
+    small = {name: read_whole(model.store, name) for name in names}
+    small |= {name: dump(document) for name, document in config.files.items()}
+    if model.weights.index or len(model.weights.headers) > 1:
+        total = sum(copy.nbytes for copy in copies.values())
+        homes = {name: copies[name].entry.file for name in sorted(copies)}
+        small[INDEX] = dump({"metadata": {"total_size": total}, "weight_map": homes})
+    return small
+
+
+def _fill(
+    blank: BlankCheckpoint,
+    model: Model,
+    scalars: dict[str, Scalars],
+    copies: dict[str, Copy],
+    workers: int,
+) -> None:
+    plain = [copies[e.name] for e in (*model.common, *model.entries("global_scale", "input_scale"))]
+    units = [Unit(partial(blank.write_copies, model.store, plain), sum(c.nbytes for c in plain))]
+    for prefix, padded in read_model(Folder(blank.folder)).layers.items():
+        nbytes = sum(entry.nbytes for entry in padded.entries("codes", "scales", "bias"))
+        units.append(Unit(partial(_pad_layer, model, scalars[prefix], padded, blank), nbytes))
+    run_on_threads("Padding", units, workers)
+
+
+def _checksums(folder: Path, names: list[str], workers: int) -> dict[str, FileRecord]:
+    units = [Unit(partial(checksum, folder / n), (folder / n).stat().st_size) for n in names]
+    return dict(zip(names, run_on_threads("Checksums", units, workers), strict=True))
 
 
 def _headers(model: Model, copies: dict[str, Copy]) -> dict[str, bytes]:

@@ -10,6 +10,7 @@ from moeconv.checkpoint.activation_settings import unfollowed
 from moeconv.checkpoint.config import CONFIG, Config
 from moeconv.checkpoint.copies import Copy
 from moeconv.checkpoint.families import UNKNOWN
+from moeconv.checkpoint.families.family import Stacking
 from moeconv.checkpoint.guards import source_obstacle, source_warnings
 from moeconv.checkpoint.model import Location, Model
 from moeconv.checkpoint.store import Folder, Store
@@ -18,6 +19,7 @@ from moeconv.convert.targets import Request, choose_arch, layer_spec
 from moeconv.engines import serving
 from moeconv.errors import Refusal
 from moeconv.partition import Degree
+from moeconv.paths import real_path, user_path
 from moeconv.shards.manifest import FORMAT_VERSION, Manifest, Source
 
 _COSTLY_PADDING = 0.25
@@ -70,6 +72,7 @@ def draft_manifest(model: Model, request: Request, degree: Degree) -> Manifest:
         layers=layers,
         activation_override=request.activation,
         passed_through=model.passed_through,
+        stacking=model.family.stacking or Stacking(),
     )
 
 
@@ -169,18 +172,13 @@ def _cheaper(model: Model, request: Request, manifest: Manifest) -> str:
     return f"With --ep {best} it would add {costs[best]:.0%}."
 
 
-def other_activation(model: Model, manifest: Manifest) -> str | None:
-    """`source_obstacle`, for a manifest."""
-    return source_obstacle(model, manifest.activation_override)
-
-
 def output_folder(store: Store, out: Location | None, suffix: str) -> Path:
     """By default `<name>-<suffix>`, here or, if this is the source's folder, beside it."""
     source = store.path if isinstance(store, Folder) else None
     if out is None:
         name = f"{Path(store.id or source or '').name}-{suffix}"
         return source.parent / name if source and Path.cwd().is_relative_to(source) else Path(name)
-    folder = Path(out).expanduser()
-    if source and folder.resolve().is_relative_to(source):
+    folder = user_path(out)
+    if source and real_path(folder).is_relative_to(source):
         raise Refusal(f"{folder} is inside the source, which is only ever read. Give another -o.")
     return folder

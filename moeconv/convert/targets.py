@@ -10,6 +10,7 @@ from moeconv.errors import Refusal
 from moeconv.experts import LayerSpec
 from moeconv.kernels import ARCHS, BACKENDS, ENGINES, Target, find_target
 from moeconv.partition import Degree, round_up
+from moeconv.spans import whole_number
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,7 @@ def layer_spec(
 
 
 def _raised(own: int, asked: int, flag: str) -> int:
+    asked = whole_number(asked, flag)
     if asked < 1 or (asked % own and own % asked):
         raise Refusal(f"{flag} is {asked}, but this kernel needs a multiple of {own}. Give one.")
     return max(own, asked)

@@ -16,7 +16,8 @@ from moeconv.hub.client import TRANSFERS
 from moeconv.hub.download import download
 from moeconv.hub.shards import choose_ranks, matches, read_manifest, require_files
 from moeconv.hub.snapshot import Snapshot
-from moeconv.progress import Advance
+from moeconv.paths import user_path
+from moeconv.progress import Advance, ignore
 from moeconv.shards.manifest import Manifest
 from moeconv.shards.output import Output
 from moeconv.shards.parts import belong_together, identity, joined, with_ranks
@@ -52,7 +53,7 @@ def pull(
     repo: str,
     out: Location,
     *,
-    ranks: str | Iterable[int] | None = None,
+    ranks: str | int | Iterable[int] | None = None,
     revision: str | None = None,
     overwrite: bool = False,
     workers: int | None = None,
@@ -61,7 +62,7 @@ def pull(
 
     An unfinished pull is resumed. Other ranks of the shards that `out` holds are added to them.
     """
-    folder = Path(out).expanduser()
+    folder = user_path(out)
     workers = TRANSFERS if workers is None else worker_count(workers)
     snapshot = Snapshot.open(repo, revision)
     manifest = read_manifest(snapshot)
@@ -70,13 +71,17 @@ def pull(
     require_files(snapshot, manifest, manifest.files)
 
     with claim(folder) as workspace:
-        earlier = Output.open(folder) if (folder / MANIFEST).exists() else None
-        kept = None if overwrite else earlier
+        earlier = (folder / MANIFEST).exists()
+        kept = Output.open(folder) if earlier and not overwrite else None
         if kept:
             _require_same(kept, manifest, repo, workers)
         names = [name for name in manifest.files if not kept or name not in kept.manifest.files]
-        replacing = earlier is not None and overwrite
+        replacing = earlier and overwrite
         site = workspace.begin(identity(manifest), names, staged=replacing, restart=overwrite)
+        for name in workspace.run.found:
+            if not matches(manifest, name, folder / name, ignore):
+                workspace.abandon()
+                raise workspace.in_the_way(name)
         if replacing:
             _offer_earlier_files(folder, site, manifest)
         downloads = inside(site.work, "downloads/file").parent

@@ -10,6 +10,7 @@ from urllib.parse import quote
 from huggingface_hub import HfApi, get_token
 from huggingface_hub.utils import disable_progress_bars
 
+from moeconv.checkpoint.digests import file_digests
 from moeconv.checkpoint.model import MANIFEST, Location
 from moeconv.engines.serving import serve_command
 from moeconv.errors import CheckFailed, Refusal, system_errors
@@ -23,7 +24,6 @@ from moeconv.hub.client import (
     call,
     connect,
 )
-from moeconv.hub.snapshot import file_digests
 from moeconv.hub.upload import Upload
 from moeconv.progress import Advance, warn
 from moeconv.shards.manifest import Manifest

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from huggingface_hub import constants, hf_hub_download
 
+from moeconv.checkpoint.digests import file_digests
 from moeconv.checkpoint.model import MANIFEST
 from moeconv.errors import CheckFailed, Refusal, Unavailable, system_errors
 from moeconv.hub.cache import cached, is_hash
 from moeconv.hub.client import TRANSFERS, call, connect
 from moeconv.hub.download import download_to_cache
-from moeconv.hub.snapshot import Snapshot, file_digests
+from moeconv.hub.snapshot import Snapshot
 from moeconv.jsonfile import refuse_oversized
 from moeconv.progress import Advance
 from moeconv.shards.manifest import ORIGIN, Manifest, parse_manifest, rank_of

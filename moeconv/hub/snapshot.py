@@ -1,21 +1,17 @@
 """A repository at one commit: its files, their digests on the Hub, and ranges of their bytes."""
 
-import hashlib
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import RepoFile, constants, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
-from moeconv.arrays import CHUNK
+from moeconv.checkpoint.digests import file_digests, hub_digests
 from moeconv.errors import CheckFailed, Unavailable
 from moeconv.hub import timeouts
 from moeconv.hub.cache import is_hash
 from moeconv.hub.client import call, connect
-from moeconv.progress import Advance, ignore, warn
-
-_LARGEST_IN_GIT = 64 * 2**20  # the Hub keeps any file over 10 MB in LFS or Xet
+from moeconv.progress import Advance, warn
 
 
 @dataclass(frozen=True)
@@ -30,23 +26,6 @@ class RemoteFile:
 
     def differs(self, size: int, digests: set[str]) -> bool:
         return size != self.size or (self.digest is not None and self.digest not in digests)
-
-
-def hub_digests(pieces: Iterable[bytes], size: int, advance: Advance = ignore) -> set[str]:
-    """What the Hub may list for these bytes: their SHA-256, or their id as a Git blob."""
-    hashes = [hashlib.sha256()]
-    if size <= _LARGEST_IN_GIT:
-        hashes += [hashlib.new(kind, b"blob %d\0" % size) for kind in ("sha1", "sha256")]
-    for piece in pieces:
-        for digest in hashes:
-            digest.update(piece)
-        advance(len(piece))
-    return {digest.hexdigest() for digest in hashes}
-
-
-def file_digests(path: Path, advance: Advance = ignore) -> set[str]:
-    with open(path, "rb") as file:
-        return hub_digests(iter(lambda: file.read(CHUNK), b""), path.stat().st_size, advance)
 
 
 @dataclass(frozen=True)

@@ -60,8 +60,11 @@ class HubStore:
         file = self._snapshot.files.get(name)
         return file.size if file else None
 
-    def stamp(self, names: Iterable[str]) -> str:
-        return self._snapshot.commit
+    def path_of(self, name: str) -> Path:
+        return self._fetched[name]
+
+    def stamp(self, name: str) -> str:
+        return self._snapshot.files[name].digest or self._snapshot.commit
 
     def read_into(self, name: str, offset: int, buffer: np.ndarray) -> None:
         assert buffer.flags.c_contiguous

@@ -11,13 +11,13 @@ from functools import partial
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
+from moeconv.checkpoint.digests import hub_digests
 from moeconv.checkpoint.model import MANIFEST
 from moeconv.errors import CheckFailed, some
 from moeconv.hub.branch import Branch, Unfinished
 from moeconv.hub.card import CARD, Card
 from moeconv.hub.client import BranchMoved, CardRejected, call
 from moeconv.hub.shards import UNFINISHED
-from moeconv.hub.snapshot import hub_digests
 from moeconv.progress import Advance, stage, warn
 from moeconv.shards.manifest import Manifest
 from moeconv.shards.output import Output

@@ -46,12 +46,19 @@ ARCHS = tuple(dict.fromkeys(arch for target in TARGETS for arch in target.archs)
 __all__ = ["ARCHS", "BACKENDS", "ENGINES", "TARGETS", "Target", "find_target"]
 
 
-def find_target(backend: str, arch: str, engine: str, format: str) -> Target | None:
-    for target in TARGETS:
-        runs_there = arch in target.archs and engine in target.engines
-        if runs_there and (target.backend, target.format.name) == (backend, format):
-            return target
-    return None
+def find_target(
+    backend: str, arch: str, engine: str, format: str, layout_version: int | None = None
+) -> Target | None:
+    """The target of this layout version, or else the newest, which is the one to write."""
+    found = [
+        target
+        for target in TARGETS
+        if (target.backend, target.format.name) == (backend, format)
+        and arch in target.archs
+        and engine in target.engines
+        and layout_version in (None, target.layout_version)
+    ]
+    return max(found, key=lambda target: target.layout_version, default=None)
 
 
 def _named(name: str) -> Target:

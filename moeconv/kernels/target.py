@@ -65,7 +65,8 @@ class Target:
     @property
     def name(self) -> str:
         engines = () if self.engines == ENGINES else self.engines
-        return "-".join((self.backend, self.format.name, *self.archs, *engines))
+        version = [f"v{self.layout_version}"] * (self.layout_version > 1)
+        return "-".join((self.backend, self.format.name, *self.archs, *engines, *version))
 
     def stored(self, part: Part) -> Stored:
         stored = {"codes": self.codes, "scales": self.scales, "bias": self.bias}[part]

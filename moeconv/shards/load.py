@@ -18,6 +18,7 @@ from moeconv.kernels.target import stored_name
 from moeconv.kernels.tensors import RankTensors
 from moeconv.shards.manifest import Manifest
 from moeconv.shards.output import Output
+from moeconv.spans import whole_number
 from moeconv.values import open_device
 
 TORCH_DTYPES = {
@@ -183,5 +184,5 @@ def load_rank(
             f"{output.path} holds shards for {manifest.backend} on {manifest.arch}. Make others "
             f"with `moeconv shard {flags}`."
         )
-    output.require_rank(rank)
+    output.require_rank(rank := whole_number(rank, "The rank"))
     return Rank(output, rank, open_device(device), check)

@@ -1,21 +1,25 @@
 """moeconv.json. docs/format.md describes every key."""
 
 import dataclasses
+import json
 import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from moeconv import limits
 from moeconv.checkpoint.describe import can_route
+from moeconv.checkpoint.families.family import Stacking
 from moeconv.checkpoint.model import MANIFEST
 from moeconv.checkpoint.store import is_inner_path
-from moeconv.errors import Refusal
+from moeconv.errors import CheckFailed, Refusal
 from moeconv.experts import InputScales, LayerSpec
 from moeconv.jsonfile import decode, dump, parse_object, paused_collector
 from moeconv.kernels import Target, find_target
 from moeconv.kernels.tensors import RankTensors
 from moeconv.partition import Degree
 from moeconv.shards.changes import Change, LossyStep
+from moeconv.shards.seal import RECORDS, SEAL, is_sealed, seal
+from moeconv.shards.unknown_keys import KeyPath, holds, put_back, unknown_keys
 from moeconv.spans import parse_spans
 
 FORMAT_VERSION = 1
@@ -93,6 +97,18 @@ class Manifest:
     verification: list[Verification] = field(default_factory=list)
     files: dict[str, FileRecord] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    stacking: Stacking | None = field(default=None, compare=False)  # the source's, if recorded
+    # Written back as they were read: unknown keys, and the seals that an edit has broken.
+    carried: dict[KeyPath, Any] = field(default_factory=dict, compare=False, repr=False)
+
+    @property
+    def edited_keys(self) -> list[str]:
+        return [path[1] for path in self.carried if path[:-1] == (SEAL,) and is_sealed(path[1])]
+
+    @property
+    def would_mislead(self) -> bool:
+        """Whether an edit has changed what the tensors are taken to be."""
+        return bool(set(self.edited_keys) - set(RECORDS))
 
     @property
     def degree(self) -> Degree:
@@ -107,12 +123,13 @@ class Manifest:
         return sorted(set(range(self.degree.ranks)) - set(self.present_ranks))
 
     def target(self, prefix: str) -> Target:
-        format = self.layers[prefix].format
-        target = find_target(self.backend, self.arch, self.engine, format)
+        format, version = self.layers[prefix].format, self.layers[prefix].layout_version
+        target = find_target(self.backend, self.arch, self.engine, format, version)
         if target is None:
             raise Refusal(
                 f"{MANIFEST} has {format[:40]} for {self.backend[:40]} on {self.arch[:40]} and "
-                f"{self.engine[:40]}, a target that this release does not know. {_UPGRADE}"
+                f"{self.engine[:40]}, in layout_version {version}: a target that this release "
+                f"does not know. {_UPGRADE}"
             )
         return target
 
@@ -138,17 +155,54 @@ class Manifest:
             for rank in range(degree.ranks)
         }
 
-    def to_json(self) -> dict[str, Any]:
-        return {**dataclasses.asdict(self), "ranks": self.placement()}
+    def known_keys(self) -> dict[str, Any]:
+        """The fields as JSON, and nothing that is derived from them."""
+        fields = {key: value for key, value in vars(self).items() if key != "carried"}
+        return json.loads(json.dumps(fields, default=vars))  # many times quicker than `asdict`
+
+    def to_json(self, placed: bool = True) -> dict[str, Any]:
+        document = self.known_keys()
+        document |= {"ranks": self.placement()} if placed else {}
+        document[SEAL] = seal(document)
+        put_back(document, self.carried)
+        return document
 
     def to_bytes(self) -> bytes:
         return dump(self.to_json())
 
 
+def parse_manifest(data: bytes, placed: bool = True) -> Manifest:
+    """A manifest that is safe to act on, and that still says how its tensors were written."""
+    manifest = parse_edited_manifest(data, placed)
+    if manifest.would_mislead:
+        raise CheckFailed(edit_message(manifest))
+    return manifest
+
+
+def edit_message(manifest: Manifest) -> str:
+    return (
+        f"{MANIFEST} has been edited or damaged: its seal does not match "
+        f"{', '.join(manifest.edited_keys)}. Restore it, or make the output again with --overwrite."
+    )
+
+
 @paused_collector()
-def parse_manifest(data: bytes) -> Manifest:
-    """A manifest that is safe to act on, or a refusal."""
+def parse_edited_manifest(data: bytes, placed: bool = True) -> Manifest:
+    """A manifest that is safe to act on, whatever its seal says. `placed`: it must have `ranks`."""
     document = parse_object(data, MANIFEST)
+    manifest = _decode(document)
+    known = manifest.known_keys()
+    if placed:
+        known["ranks"] = manifest.placement()
+        _require(holds(document.get("ranks"), known["ranks"]), "ranks")
+    digests, found = seal(known), document.pop(SEAL, {})  # the first release sealed nothing
+    _require(isinstance(found, dict), SEAL)
+    carried = dict(unknown_keys(document, known))
+    carried |= {(SEAL, key): digest for key, digest in found.items() if digest != digests.get(key)}
+    return dataclasses.replace(manifest, carried=carried)
+
+
+def _decode(document: dict[str, Any]) -> Manifest:
     version = document.get("format_version")
     if type(version) is int and version > FORMAT_VERSION:
         raise Refusal(
@@ -160,7 +214,7 @@ def parse_manifest(data: bytes) -> Manifest:
             raise Refusal(
                 f"{MANIFEST}: {key[:60]} passes the limit of {limits.MANIFEST_RECORDS:,}."
             )
-    manifest = decode(Manifest, document, MANIFEST)
+    manifest = decode(Manifest, document | {"carried": {}}, MANIFEST)
     _require(min(manifest.tp, manifest.dp, manifest.moe_ep) > 0, "the degree")
     ranks = manifest.tp * manifest.dp
     _require(ranks <= limits.RANKS and ranks % manifest.moe_ep == 0, "the degree")
@@ -171,7 +225,6 @@ def parse_manifest(data: bytes) -> Manifest:
     _require(sum(spec.experts for spec in manifest.layers.values()) <= limits.ALL_EXPERTS, "layers")
     for prefix in manifest.layers:
         _check_layer(manifest, prefix)
-    _require(document.get("ranks") == manifest.placement(), "ranks")
     for name, record in manifest.files.items():
         if not is_output_file(name):
             raise Refusal(f"{MANIFEST} lists {name[:200]!r}, which is outside an output's layout.")
@@ -199,18 +252,15 @@ def _check_change(change: Change, spec: LayerSpec | None, ranks: int) -> None:
 
 
 def _check_layer(manifest: Manifest, prefix: str) -> None:
-    spec, target = manifest.layers[prefix], manifest.target(prefix)
-    where = f"layers.{prefix[:200]}"
-    if spec.layout_version > target.layout_version:
-        raise Refusal(f"{MANIFEST}: {where} has layout_version {spec.layout_version}. {_UPGRADE}")
-    activation = spec.activation
+    spec, where = manifest.layers[prefix], f"layers.{prefix[:200]}"
+    _require(0 < spec.layout_version < 2**31, where)
+    target, activation = manifest.target(prefix), spec.activation
     clamp = (activation.alpha, activation.beta, activation.limit)
     alignment = target.alignment.intermediate(activation.gated)
     width = spec.rank_intermediate * manifest.moe_tp
     scales = manifest.input_scales.get(prefix)
     _require(
-        spec.layout_version >= 1
-        and len(prefix) <= limits.NAME_LENGTH
+        len(prefix) <= limits.NAME_LENGTH
         and can_route(spec.routing, spec.experts)
         and manifest.moe_ep <= spec.experts <= limits.EXPERTS
         and 0 < spec.hidden <= spec.padded_hidden

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from moeconv import limits
+from moeconv.checkpoint.config import CONFIG, QUANT_CONFIG, Config
 from moeconv.checkpoint.header import Entry, read_entries
 from moeconv.checkpoint.model import MANIFEST, Location
 from moeconv.checkpoint.store import Folder, read
@@ -13,10 +14,21 @@ from moeconv.checkpoint.weights import read_json_bytes
 from moeconv.dtypes import carrier
 from moeconv.errors import CheckFailed, Refusal
 from moeconv.experts import Matrices
+from moeconv.jsonfile import parse_object
+from moeconv.paths import user_path
 from moeconv.progress import Advance, ignore
-from moeconv.shards.manifest import ORIGIN, ORIGIN_HEADERS, Manifest, parse_manifest, rank_folder
+from moeconv.shards.joining import with_ranks_found
+from moeconv.shards.manifest import (
+    ORIGIN,
+    ORIGIN_FILES,
+    ORIGIN_HEADERS,
+    Manifest,
+    parse_edited_manifest,
+    parse_manifest,
+    rank_folder,
+)
 from moeconv.shards.workspace import WORK
-from moeconv.shards.writer import checksum
+from moeconv.shards.writer import damage
 from moeconv.spans import to_spans
 
 
@@ -29,8 +41,8 @@ class Output:
         self._entries: dict[str, dict[str, Entry]] = {}
 
     @classmethod
-    def open(cls, location: Location) -> "Output":
-        path = Path(location).expanduser()
+    def open(cls, location: Location, *, even_if_edited: bool = False) -> "Output":
+        path = user_path(location)
         if not (path / MANIFEST).is_file():
             if (path / WORK).exists():
                 raise Refusal(f"{path} is unfinished: it has no {MANIFEST}. Run its command again.")
@@ -38,18 +50,11 @@ class Output:
                 f"{path} has no {MANIFEST}, so it is not an output. Make one with `moeconv shard`, "
                 "or fetch one with `moeconv pull`."
             )
-        return cls(path, parse_manifest(read_json_bytes(Folder(path), MANIFEST)))
+        parse = parse_edited_manifest if even_if_edited else parse_manifest
+        return cls(path, with_ranks_found(parse(read_json_bytes(Folder(path), MANIFEST)), path))
 
     def damage(self, file: str, advance: Advance = ignore, *, hashed: bool = True) -> str | None:
-        """How a file differs from its record, if it does."""
-        record, size = self.manifest.files[file], self.store.size(file)
-        if size is None:
-            return f"{file} is missing."
-        if size != record.bytes:
-            return f"{file} has {size:,} bytes; {record.bytes:,} were written."
-        if hashed and checksum(self.path / file, advance) != record:
-            return f"{file} does not match its checksum."
-        return None
+        return damage(self.store, file, self.manifest.files[file], advance, hashed=hashed)
 
     def require_rank(self, rank: int) -> None:
         if rank not in (present := self.manifest.present_ranks):
@@ -86,6 +91,27 @@ class Output:
         return {
             entry.name: read(self.store, entry.file, entry.offset, entry.nbytes) for entry in kept
         }
+
+    def served_config(self) -> Config:
+        return self._config("")
+
+    def source_config(self) -> Config:
+        return self._config(f"{ORIGIN_FILES}/")
+
+    def _config(self, folder: str) -> Config:
+        listed = {name.lower(): name for name in self.manifest.files}
+        if folder + CONFIG not in listed:
+            raise CheckFailed(f"The manifest lists no {folder}{CONFIG}.")
+        names = {wanted: listed.get(folder + wanted) for wanted in (CONFIG, QUANT_CONFIG)}
+        try:
+            files = {
+                wanted: parse_object(read_json_bytes(self.store, name), name)
+                for wanted, name in names.items()
+                if name
+            }
+        except Refusal as error:
+            raise CheckFailed(str(error)) from None
+        return Config(files)
 
     def experts(self, rank: int, prefix: str) -> range:
         return self.manifest.degree.experts(rank, self.manifest.layers[prefix])

@@ -1,9 +1,10 @@
 """Where workers put files. A file appears under its name only when it is whole and on disk."""
 
 import dataclasses
+import errno
 import os
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,10 +14,11 @@ from moeconv.checkpoint.header import Inventory, build_header
 from moeconv.dtypes import nbytes
 from moeconv.errors import Refusal
 from moeconv.jsonfile import decode, dump, parse_object
+from moeconv.paths import real_path
 from moeconv.progress import Advance
 from moeconv.shards.changes import Change
 from moeconv.shards.manifest import FileRecord
-from moeconv.shards.writer import FileWriter
+from moeconv.shards.writer import FileComparer, FileWriter, checksum
 
 
 @dataclass(frozen=True)
@@ -34,25 +36,33 @@ class Site:
 
     root: Path
     work: Path
+    comparing: bool = False  # with the files that are there, instead of writing them
 
     def temporary(self) -> Path:
         return self.work / f"{uuid.uuid4().hex}.part"
 
-    def writer(self, tensors: Inventory, advance: Advance) -> FileWriter:
-        sections = {name: nbytes(*tensor) for name, tensor in tensors.items()}
-        return FileWriter(self.temporary(), build_header(tensors), sections, advance)
+    def writer(self, name: str, tensors: Inventory, advance: Advance) -> FileWriter:
+        sections = {tensor: nbytes(*form) for tensor, form in tensors.items()}
+        return self._open(name, build_header(tensors), sections, advance)
+
+    def write_bytes(self, name: str, data: bytes, advance: Advance) -> None:
+        with self._open(name, data, {}, advance) as writer:
+            self.commit(writer, name)
 
     def commit(self, writer: FileWriter, name: str, changes: Sequence[Change] = ()) -> None:
-        record = writer.finish()
-        path = inside(self.root, name)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        receipt = Receipt(record, writer.path.stat().st_mtime_ns, [*changes])
-        writer.path.replace(path)
+        record, path = writer.finish(), inside(self.root, name)
+        if writer.path != path:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            writer.path.replace(path)
+        self.acknowledge(name, record, changes)
+
+    def acknowledge(self, name: str, record: FileRecord, changes: Sequence[Change] = ()) -> None:
+        receipt = Receipt(record, (self.root / name).stat().st_mtime_ns, [*changes])
         # Not synced: if the receipt is lost or torn, the file is only written again.
         self._receipt_path(name).write_bytes(dump(dataclasses.asdict(receipt)))
 
     def receipt(self, name: str) -> Receipt | None:
-        """None unless the file was finished, and has not been touched since."""
+        """None unless the file was finished, and still has the same bytes."""
         try:
             receipt = decode(
                 Receipt, parse_object(self._receipt_path(name).read_bytes(), name), name
@@ -60,12 +70,21 @@ class Site:
             status = (self.root / name).stat()
         except (FileNotFoundError, Refusal):
             return None
-        untouched = (status.st_size, status.st_mtime_ns) == (receipt.record.bytes, receipt.mtime_ns)
-        return receipt if untouched else None
+        if status.st_size != receipt.record.bytes:
+            return None
+        # A time that differs proves nothing: some mounts set it late, or on every rename.
+        if status.st_mtime_ns != receipt.mtime_ns:
+            if checksum(self.root / name) != receipt.record:
+                return None
+            self.acknowledge(name, receipt.record, receipt.changes)
+        return receipt
 
-    def write_bytes(self, name: str, data: bytes, advance: Advance) -> None:
-        with FileWriter(self.temporary(), data, {}, advance) as writer:
-            self.commit(writer, name)
+    def _open(
+        self, name: str, header: bytes, sections: Mapping[str, int], advance: Advance
+    ) -> FileWriter:
+        if self.comparing:
+            return FileComparer(inside(self.root, name), header, sections, advance)
+        return FileWriter(self.temporary(), header, sections, advance)
 
     def _receipt_path(self, name: str) -> Path:
         return self.work / f"{xxhash.xxh3_128_hexdigest(name.encode())}.receipt"
@@ -74,7 +93,7 @@ class Site:
 def inside(root: Path, name: str) -> Path:
     """`root / name`, unless a linked folder on the way leads out of `root`."""
     path = root / name
-    if not path.parent.resolve().is_relative_to(root.resolve()):
+    if not real_path(path.parent).is_relative_to(real_path(root)):
         raise Refusal(f"{path.parent} is a link that leads out of {root}. Remove the link.")
     return path
 
@@ -83,6 +102,9 @@ def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:  # some mounts cannot, and keep their names by other means
+        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EBADF):
+            raise
     finally:
         os.close(descriptor)
 

@@ -1,45 +1,56 @@
 """An output folder while it is being written: locked, resumable, and never left half replaced.
 
-Everything temporary lies in one hidden folder, which goes when the run succeeds:
+Everything temporary lies in one hidden folder, which goes when the last run succeeds:
 
-    lock        held by the one run that may write
+    lock        held by one run alone, or shared by runs that each add ranks of their own
     run.json    what the unfinished run is, and the files that it may have written
     *.receipt   one for each finished file
     next/       the new files, while an output that they replace is still whole
     old.json    that output's manifest, while the two are being swapped
+    ranks-*/    the same again, for each run that makes only some ranks
+
+Runs of other ranks write no file in common but those that every rank has, and give those the
+same bytes. So they are safe even where a lock does not reach from node to node.
 """
 
 import dataclasses
-import fcntl
+import itertools
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from moeconv.checkpoint.config import CONFIG
+import xxhash
+
 from moeconv.checkpoint.model import MANIFEST
+from moeconv.checkpoint.small_files import is_log
 from moeconv.checkpoint.store import is_inner_path
 from moeconv.errors import Refusal, Unavailable, some
 from moeconv.jsonfile import decode, dump, parse_object
+from moeconv.paths import real_path
 from moeconv.progress import size_text, warn
-from moeconv.shards.manifest import FileRecord, Manifest, parse_manifest
+from moeconv.shards.joining import rank_manifests, with_ranks_found, write_rank_manifests
+from moeconv.shards.locks import Lock
+from moeconv.shards.manifest import FileRecord, Manifest, parse_edited_manifest, rank_of
 from moeconv.shards.site import Site, inside, replace_file, sync_folder
 from moeconv.shards.writer import checksum
 
 WORK = ".moeconv-work"
 
-_CHECKPOINT = "checkpoint"  # the identity of `pad` and `merge`, which do not resume
+_OF_RANKS = "ranks-"
 _OWN_NAME = re.compile(r"(rank-\d+/layer|common/model|origin/(scalars|headers))[\d-]*\.safetensors")
 
 
 @dataclass(frozen=True)
-class _Run:
+class Run:
     identity: str
     files: list[str]
     staged: bool  # whether they lie in next/, and not in the output
+    found: list[str] = field(default_factory=list)  # needed too, but there before the run began
+    stamps: dict[str, str] = field(default_factory=dict)  # of the source's files
 
 
 def free_bytes(folder: Path) -> int:
@@ -55,6 +66,15 @@ def require_space(folder: Path, nbytes: int) -> None:
         )
 
 
+def refuse_strangers(folder: Path) -> None:
+    names = set(os.listdir(folder)) - {WORK, "lost+found"}
+    if strangers := sorted(name for name in names if not is_log(folder / name)):
+        raise Refusal(
+            f"{folder} already holds {some(strangers)}, and is no output of moeconv. "
+            "Give -o a new or empty folder; not even --overwrite deletes other files."
+        )
+
+
 def _is_ours(folder: Path, name: str, record: FileRecord) -> bool:
     """A manifest may be a stranger's, and list any file; and people edit the small ones."""
     path = inside(folder, name)
@@ -64,106 +84,124 @@ def _is_ours(folder: Path, name: str, record: FileRecord) -> bool:
 
 
 @contextmanager
-def claim(folder: Path) -> Iterator["Workspace"]:
-    """Lock a folder. If the run leaves nothing in a folder that it made, the folder goes too."""
+def claim(folder: Path, ranks: str | None = None, alone: bool = True) -> Iterator["Workspace"]:
+    """Lock a folder, or with `ranks` and not `alone`, only those ranks of it.
+
+    If the run leaves nothing in a folder that it made, the folder goes too.
+    """
     if os.path.lexists(folder) and not folder.is_dir():
         raise Refusal(f"{folder} is a file. Give -o a new or empty folder.")
-    made = not folder.exists()
-    workspace = Workspace(folder.resolve())
-    if workspace.work.is_symlink():
-        raise Refusal(f"{workspace.work} is a link, which moeconv did not make. Remove it.")
-    if not made and not workspace.work.exists() and not (folder / MANIFEST).exists():
-        workspace.refuse_strangers()
-    workspace.work.mkdir(parents=True, exist_ok=True)
-    path = workspace.work / "lock"
-    lock = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+    made, top = not folder.exists(), real_path(folder) / WORK
+    own = top / (_OF_RANKS + xxhash.xxh3_64_hexdigest(ranks.encode())) if ranks else top
+    for path in (top, *top.glob(f"{_OF_RANKS}*")):
+        if path.is_symlink():
+            raise Refusal(f"{path} is a link, which moeconv did not make. Remove it.")
+    if not made and not top.exists() and not (folder / MANIFEST).exists():
+        refuse_strangers(folder)
+    workspace = Workspace(top.parent, own, alone or not ranks)
     try:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            held = os.path.samestat(os.fstat(lock), path.stat())  # its last holder may have left
-        except (BlockingIOError, FileNotFoundError):
-            held = False
-        if not held:
-            raise Refusal(
-                f"Another moeconv is writing to {folder}. Wait for it, or give another -o."
-            )
-        try:
+        with ExitStack() as stack:
+            for path in dict.fromkeys((top, own)):
+                lock = Lock(path)
+                if not lock.acquire(shared=path == top and not workspace.alone):
+                    raise Refusal(
+                        f"Another moeconv is writing to {folder}. Wait for it, or give another -o."
+                    )
+                stack.callback(lock.release)
+            if not lock.supported:
+                warn([f"{folder} cannot be locked. Let no other run write the same files there."])
+            stack.callback(workspace.sweep)
             yield workspace
-        finally:
-            if not (workspace.work / "run.json").exists():
-                shutil.rmtree(workspace.work, ignore_errors=True)
     finally:
-        os.close(lock)
-        if not (workspace.work / "run.json").exists():
-            with suppress(OSError):  # NFS keeps the folder until the lock is closed
-                workspace.work.rmdir()
-            with suppress(OSError):
-                if made:
-                    folder.rmdir()
+        with suppress(OSError):
+            if made:
+                folder.rmdir()
 
 
 class Workspace:
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.work = folder, folder / WORK
+    def __init__(self, folder: Path, work: Path, alone: bool) -> None:
+        self.folder, self.work, self.alone = folder, work, alone
         self.resumed = False
-        self._files: list[str] = []
+        self.run = Run("", [], staged=False)
 
-    def begin(self, identity: str, files: Iterable[str], *, staged: bool, restart: bool) -> Site:
+    def begin(
+        self,
+        identity: str,
+        files: Iterable[str],
+        *,
+        staged: bool,
+        restart: bool,
+        stamps: Mapping[str, str] | None = None,
+    ) -> Site:
         """Start writing `files`, or resume the unfinished run of the same `identity`.
 
-        `staged` keeps them apart until `install`. `restart` discards another unfinished run.
+        `staged` keeps them apart until `install`. `restart` discards other unfinished runs. Files
+        that are there already, and are not this run's, are left to the caller as `run.found`.
         """
-        if (self.work / "old.json").exists() and not (self.folder / MANIFEST).exists():
-            self.install()  # the last run was killed while it replaced an output
-        earlier = self.unfinished()
-        if restarted := earlier is not None and earlier.identity != identity:
-            if not restart:
-                raise Refusal(
-                    f"{self.folder} holds an unfinished run with other options, or whose source "
-                    "has been touched since. Give another -o, or add --overwrite to discard it."
-                )
-            self.abandon()
-            earlier = None
+        stamps, restarted = dict(stamps or {}), False
+        for workspace in (self, *self.others()):
+            if (workspace.work / "old.json").exists() and not (self.folder / MANIFEST).exists():
+                workspace.install()  # it was killed while it replaced an output
+            run = workspace.unfinished()
+            if run and (run.identity != identity or (staged and workspace is not self)):
+                if not restart:
+                    raise self._another_run(run, stamps)
+                workspace.discard()
+                restarted = True
         for leftover in self.work.glob("*.part"):
             leftover.unlink()
+        earlier, listed = self.unfinished(), self._listed()
         self.resumed = earlier is not None
-        listed = self._listed()
         ours = {*(earlier.files if earlier and not earlier.staged else ()), *listed}
-        if not ours and not restarted:
-            self.refuse_strangers()
-        self._files = sorted({*files, *(earlier.files if earlier else ())})
-        for name in (*self._files, *ours):
-            if os.path.lexists(inside(self.folder, name)) and name not in ours:
-                raise Refusal(
-                    f"{self.folder / name} is in the way, and moeconv did not write it. Move it."
-                )
-        for name in sorted(listed.keys() - set(self._files)) if staged else ():
+        if not (ours or restarted or self.others_files() or (earlier and earlier.found)):
+            refuse_strangers(self.folder)
+        names = sorted({*files, *(earlier.files if earlier else ())})
+        there = [name for name in {*names, *ours} if os.path.lexists(inside(self.folder, name))]
+        found = {n for n in there if n not in ours and not (restart and _OWN_NAME.fullmatch(n))}
+        for name in sorted(found) if staged else ():
+            raise self.in_the_way(name)
+        for name in sorted(listed.keys() - set(names)) if staged else ():
             if not _is_ours(self.folder, name, listed[name]):
                 raise Refusal(
                     f"{self.folder / name} is not as moeconv wrote it, so it cannot be deleted, "
                     "and it must not stay beside other shards. Move it away."
                 )
-        self._note(_Run(identity, self._files, staged))
+        own = [name for name in names if name not in found]
+        self._note(Run(identity, own, staged, sorted(found), earlier.stamps if earlier else stamps))
         return Site(self._staging if staged else self.folder, self.work)
 
-    def refuse_strangers(self) -> None:
-        strangers = sorted(set(os.listdir(self.folder)) - {WORK, "lost+found"})
-        if strangers:
-            raise Refusal(
-                f"{self.folder} already holds {some(strangers)}, and is no output of moeconv. "
-                "Give -o a new or empty folder; not even --overwrite deletes other files."
-            )
+    def in_the_way(self, name: str) -> Refusal:
+        return Refusal(f"{self.folder / name} is in the way, and is not this run's. Move it.")
+
+    def _another_run(self, run: Run, stamps: dict[str, str]) -> Refusal:
+        touched = [name for name, stamp in run.stamps.items() if stamps.get(name) != stamp]
+        cause = f", or its source has changed in {some(touched)}" if touched and stamps else ""
+        return Refusal(
+            f"{self.folder} holds an unfinished run with other options{cause}. Give another -o, "
+            "or add --overwrite to discard it."
+        )
+
+    def note_stamps(self, stamps: Mapping[str, str]) -> None:
+        """Once the finished files are known to fit the source as these describe it."""
+        if stamps != self.run.stamps:
+            self._note(dataclasses.replace(self.run, stamps=dict(stamps)))
 
     def install(self, last: str | None = None) -> None:
         """Replace the earlier output, if any, by the staged files; `last` is moved last."""
         old, staging = self.work / "old.json", self._staging
-        if (self.folder / MANIFEST).exists():
-            (self.folder / MANIFEST).replace(old)
+        if manifest := self.manifest():
+            # Copied, not moved: the file may be a link, and another output's manifest too.
+            replace_file(old, manifest.to_bytes(), self._site.temporary())
+            (self.folder / MANIFEST).unlink()
             sync_folder(self.folder)
         if old.exists() and old.stat().st_size:
-            for name, record in parse_manifest(old.read_bytes()).files.items():
+            for name in rank_manifests(self.folder):
+                self._remove(name)
+            for name, record in parse_edited_manifest(old.read_bytes()).files.items():
                 if _is_ours(self.folder, name, record):
                     self._remove(name)
+                elif (staging / name).exists():
+                    self._set_aside(name)
             os.truncate(old, 0)  # the old files are gone, and the new ones are moving in
         if run := self.unfinished():
             self._note(dataclasses.replace(run, staged=False))
@@ -173,84 +211,133 @@ class Workspace:
             (staging / name).replace(self.folder / name)
         old.unlink(missing_ok=True)
 
-    def finish(self, manifest: Manifest | None = None) -> None:
-        """Put the names of the files on disk, and only then write the manifest."""
-        if manifest:  # an unfinished run that was resumed may have had other ranks
-            unwanted = set(self._files) - set(manifest.files)
-            if count := sum((self.folder / name).exists() for name in unwanted):
-                warn([f"Deleted {count} files of an unfinished run's other ranks."])
-            for name in unwanted:
-                self._remove(name)
-        for folder in {self.folder / up for name in self._files for up in Path(name).parents}:
+    def _set_aside(self, name: str) -> None:
+        path = self.folder / name
+        if path.is_file() and checksum(path) == checksum(self._staging / name):
+            return
+        endings = (f".edited{f'-{n}' * (n > 1)}" for n in itertools.count(1))
+        kept = next(new for ending in endings if not os.path.lexists(new := f"{path}{ending}"))
+        path.rename(kept)
+        warn([f"{name} was not as moeconv wrote it. It is replaced, and kept as {kept}."])
+
+    def finish(self, manifest: Manifest | None = None) -> Manifest | None:
+        """Put the names of the files on disk, and only then write the manifest.
+
+        That gains any ranks that other runs have finished here, and is returned.
+        """
+        names = [*self.run.files, *self.run.found]
+        for folder in {self.folder / up for name in names for up in Path(name).parents}:
             if folder.exists():
                 sync_folder(folder)
         if manifest:
-            self.write_manifest(manifest)
+            self._remove_unwanted(manifest)
+            if manifest.absent_ranks or not self.alone:
+                ranks = {rank for name in names if (rank := rank_of(name)) is not None}
+                write_rank_manifests(manifest, ranks & set(manifest.present_ranks), self._site)
+            self.write_manifest(manifest := with_ranks_found(manifest, self.folder))
+            for other in self.others() if self.alone and not manifest.absent_ranks else ():
+                other.discard()
         (self.work / "run.json").unlink(missing_ok=True)
+        if manifest and rank_manifests(self.folder) and not self.others_files():
+            self._settle()
+        return manifest
+
+    def _remove_unwanted(self, manifest: Manifest) -> None:
+        """An unfinished run that was resumed may have had other files."""
+        unwanted = set(self.run.files) - set(manifest.files) - self.others_files()
+        if ranked := [n for n in unwanted if rank_of(n) is not None and (self.folder / n).exists()]:
+            warn([f"Deleted {len(ranked)} files of an unfinished run's other ranks."])
+        for name in unwanted:
+            self._remove(name)
+
+    def _settle(self) -> None:
+        """The last run to leave a whole output makes it the same as one made at once."""
+        manifest = self.manifest()
+        if manifest and not manifest.absent_ranks:
+            if manifest.to_bytes() != (self.folder / MANIFEST).read_bytes():
+                self.write_manifest(manifest)
+            for name in rank_manifests(self.folder):
+                self._remove(name)
+
+    def manifest(self) -> Manifest | None:
+        """Of the output that is there, edited or not."""
+        path = self.folder / MANIFEST
+        if not path.exists():
+            return None
+        try:
+            return with_ranks_found(parse_edited_manifest(path.read_bytes()), self.folder)
+        except Refusal as error:
+            remedy = f"Without it nothing says which files are moeconv's: delete {self.folder}"
+            raise Refusal(f"{error} {remedy} yourself, or give another -o.") from None
 
     def write_manifest(self, manifest: Manifest) -> None:
-        replace_file(
-            self.folder / MANIFEST, manifest.to_bytes(), Site(self.folder, self.work).temporary()
-        )
+        replace_file(self.folder / MANIFEST, manifest.to_bytes(), self._site.temporary())
 
     def abandon(self) -> None:
-        """Delete what the unfinished run wrote."""
+        """Delete what the unfinished run wrote, and nothing else needs."""
         if (run := self.unfinished()) and not run.staged:
-            for name in set(run.files) - set(self._listed()):
+            unneeded = set(run.files) - set(self._listed()) - self.others_files()
+            for name in rank_manifests(self.folder):
+                if any(file.startswith(f"{Path(name).parent}/") for file in unneeded):
+                    self._remove(name)
+            for name in unneeded:
                 self._remove(name)
-        shutil.rmtree(self.work / "next", ignore_errors=True)
-        for path in (*self.work.glob("*.receipt"), self.work / "run.json"):
-            path.unlink(missing_ok=True)
+        (self.work / "run.json").unlink(missing_ok=True)
+        self.sweep()
+
+    def discard(self) -> None:
+        """As `abandon`, for any run, while this one is alone."""
+        self.abandon()
+        if self.work.name != WORK and not self.alone:
+            shutil.rmtree(self.work, ignore_errors=True)
+
+    def sweep(self) -> None:
+        """Delete the temporary files, unless there is a run to resume."""
+        if not (self.work / "run.json").exists():
+            for path in self.work.glob("*"):
+                if path.is_dir() and not path.is_symlink() and not path.name.startswith(_OF_RANKS):
+                    shutil.rmtree(path, ignore_errors=True)
+                elif path.name != "lock":
+                    with suppress(OSError):
+                        path.unlink()
+
+    def unfinished(self) -> Run | None:
+        path = self.work / "run.json"
+        try:
+            run = decode(Run, parse_object(path.read_bytes(), str(path)), str(path))
+        except FileNotFoundError:
+            return None
+        if not all(map(is_inner_path, run.files)):
+            raise Refusal(f"{path} names files outside its folder. Delete {self.work}.")
+        return run
+
+    def others(self) -> list["Workspace"]:
+        """Of the other runs here, which may be under way unless this one is alone."""
+        top = self.folder / WORK
+        places = [top, *sorted(top.glob(f"{_OF_RANKS}*"))]
+        return [Workspace(self.folder, work, alone=False) for work in places if work != self.work]
+
+    def others_files(self) -> set[str]:
+        runs = filter(None, (other.unfinished() for other in self.others()))
+        return {name for run in runs if not run.staged for name in (*run.files, *run.found)}
+
+    @property
+    def _site(self) -> Site:
+        return Site(self.folder, self.work)
 
     @property
     def _staging(self) -> Path:
         return inside(self.work, "next/file").parent
 
-    def unfinished(self) -> _Run | None:
-        path = self.work / "run.json"
-        if not path.exists():
-            return None
-        run = decode(_Run, parse_object(path.read_bytes(), str(path)), str(path))
-        if not all(map(is_inner_path, run.files)):
-            raise Refusal(f"{path} names files outside its folder. Delete {self.work}.")
-        return run
-
-    def _note(self, run: _Run) -> None:
-        temporary = Site(self.folder, self.work).temporary()
-        replace_file(self.work / "run.json", dump(dataclasses.asdict(run)), temporary)
+    def _note(self, run: Run) -> None:
+        replace_file(self.work / "run.json", dump(dataclasses.asdict(run)), self._site.temporary())
+        self.run = run
 
     def _listed(self) -> dict[str, FileRecord]:
-        path = self.folder / MANIFEST
-        try:
-            return parse_manifest(path.read_bytes()).files if path.exists() else {}
-        except Refusal as error:
-            remedy = f"Without it nothing says which files are moeconv's: delete {self.folder}"
-            raise Refusal(f"{error} {remedy} yourself, or give another -o.") from None
+        return manifest.files if (manifest := self.manifest()) else {}
 
     def _remove(self, name: str) -> None:
         inside(self.folder, name).unlink(missing_ok=True)
         with suppress(OSError):  # a folder goes with its last file
             for parent in Path(name).parents[:-1]:
                 (self.folder / parent).rmdir()
-
-
-@contextmanager
-def new_checkpoint(folder: Path, files: list[str]) -> Iterator[Path]:
-    """A place to write a checkpoint, from which it moves to `folder` only if all goes well."""
-    for name in files:
-        if not is_inner_path(name) or name.startswith(".") or name == MANIFEST:
-            raise Refusal(f"{name[:200]!r} cannot be the name of a checkpoint's file.")
-    if (folder / MANIFEST).exists():
-        raise Refusal(f"{folder} holds shards. Give -o a new or empty folder.")
-    with claim(folder) as workspace:
-        if (run := workspace.unfinished()) and run.identity != _CHECKPOINT:
-            raise Refusal(f"{folder} holds unfinished shards. Give -o a new or empty folder.")
-        workspace.abandon()
-        site = workspace.begin(_CHECKPOINT, files, staged=True, restart=False)
-        try:
-            yield site.root
-            workspace.install(last=CONFIG)  # without which no engine loads it
-        except BaseException:
-            workspace.abandon()
-            raise
-        workspace.finish()

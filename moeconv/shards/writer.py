@@ -9,7 +9,7 @@ import xxhash
 
 from moeconv.arrays import CHUNK, chunks, contiguous
 from moeconv.checkpoint.header import Inventory, build_header
-from moeconv.checkpoint.store import read_file_into
+from moeconv.checkpoint.store import FileDiffers, Folder, file_holds, read_file_into
 from moeconv.dtypes import nbytes
 from moeconv.errors import Refusal
 from moeconv.progress import Advance, ignore
@@ -53,12 +53,28 @@ def checksum(path: Path, advance: Advance = ignore) -> FileRecord:
     return FileRecord(size, digest.hexdigest())
 
 
+def damage(
+    store: Folder, file: str, record: FileRecord, advance: Advance = ignore, *, hashed: bool = True
+) -> str | None:
+    """How a file differs from its record, if it does."""
+    size = store.size(file)
+    if size is None:
+        return f"{file} is missing."
+    if size != record.bytes:
+        return f"{file} has {size:,} bytes; {record.bytes:,} were written."
+    if hashed and checksum(store.path_of(file), advance) != record:
+        return f"{file} does not match its checksum."
+    return None
+
+
 class FileWriter:
     """A header, then sections of known sizes. Each is appended to, and they may take turns.
 
     Bytes that arrive in the order of the file are hashed while they are in cache. Only those
     that arrive early are read back.
     """
+
+    _MODE = "xb"
 
     def __init__(
         self, path: Path, header: bytes, sections: Mapping[str, int], advance: Advance
@@ -69,7 +85,7 @@ class FileWriter:
             self._next[name], self._end[name] = self._size, self._size + size
             self._size += size
         self._digest, self._hashed, self._flushed = xxhash.xxh3_128(), 0, 0
-        self._file = open(path, "xb", buffering=0)  # noqa: SIM115 (closed on exit)
+        self._file = open(path, self._MODE, buffering=0)  # noqa: SIM115 (closed on exit)
         self._header = header
 
     def __enter__(self) -> "FileWriter":
@@ -104,12 +120,15 @@ class FileWriter:
             self._write(0, np.frombuffer(self._header, np.uint8))
 
     def _write(self, offset: int, data: np.ndarray) -> None:
-        done = 0
-        while done < len(data):
-            done += os.pwrite(self._file.fileno(), data[done:].data, offset + done)
+        self._put(offset, data)
         if offset == self._hashed:
             self._hash(data)
         self._advance(len(data))
+
+    def _put(self, offset: int, data: np.ndarray) -> None:
+        done = 0
+        while done < len(data):
+            done += os.pwrite(self._file.fileno(), data[done:].data, offset + done)
 
     def _hash(self, data: np.ndarray) -> None:
         self._digest.update(data.data)
@@ -119,3 +138,21 @@ class FileWriter:
             # are already on it, which cost less to use again than fresh ones.
             self._flushed = self._hashed
             os.posix_fadvise(self._file.fileno(), 0, self._hashed, os.POSIX_FADV_DONTNEED)
+
+
+class FileComparer(FileWriter):
+    """Writes nothing: raises `FileDiffers` unless the file already holds what it is given."""
+
+    _MODE = "rb"
+
+    def __exit__(self, *error: object) -> None:
+        self._file.close()
+
+    def _put(self, offset: int, data: np.ndarray) -> None:
+        if not file_holds(self.path, offset, data):
+            raise FileDiffers(str(self.path))
+
+    def finish(self) -> FileRecord:
+        if os.fstat(self._file.fileno()).st_size != self._size:
+            raise FileDiffers(str(self.path))
+        return super().finish()

@@ -15,7 +15,7 @@ from moeconv.checkpoint.header import read_entries
 from moeconv.checkpoint.store import Folder
 from moeconv.checkpoint.weights import INDEX, read_weights
 from moeconv.errors import Refusal
-from moeconv.shards.manifest import parse_manifest
+from moeconv.shards.manifest import parse_edited_manifest
 from moeconv.shards.repairs import repair_warnings
 
 
@@ -106,7 +106,7 @@ def judge_index(folder, index):
 def judge_manifest(folder, data):
     """An accepted manifest stays inside its folder, can be acted on, and can be written again."""
     try:
-        manifest = parse_manifest(data)
+        manifest = parse_edited_manifest(data)
     except Refusal:
         return False
     for name in manifest.files:
@@ -116,5 +116,5 @@ def judge_manifest(folder, data):
         inventory = manifest.rank_tensors(prefix).inventory(len(experts))
         assert all(size > 0 for _, shape in inventory.values() for size in shape)
     repair_warnings(manifest, manifest.changes)
-    assert parse_manifest(manifest.to_bytes()) == manifest
+    assert parse_edited_manifest(manifest.to_bytes()) == manifest
     return True

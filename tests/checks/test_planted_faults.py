@@ -13,7 +13,7 @@ from moeconv.kernels import TARGETS, storage
 from moeconv.layouts.gate_up import GATE_THEN_UP
 from moeconv.layouts.layout import Chain
 from moeconv.layouts.tiles import SHUFFLE_32
-from tests.outputs import edit_json, flip_last_bit, tamper
+from tests.outputs import edit_json, edit_manifest, flip_last_bit, tamper
 
 PREFIX = "model.layers.1.mlp.experts"
 FILE = "rank-3/layer-001.safetensors"  # experts 2 and 3, columns 128 to 207, then padding
@@ -173,8 +173,8 @@ def test_load_rank_refuses_a_damaged_layer(out):
 
 
 def test_a_manifest_with_another_activation_does_not_pass(out, source):
-    edit_json(out / "moeconv.json", lambda m: m["layers"][PREFIX]["activation"].update(alpha=1.0))
-    with pytest.raises(moeconv.Refusal, match="activation"):
+    edit_manifest(out, lambda m: m["layers"][PREFIX]["activation"].update(alpha=1.0))
+    with pytest.raises(moeconv.CheckFailed, match="activation"):
         moeconv.verify(out, source)
 
 

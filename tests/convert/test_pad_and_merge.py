@@ -123,7 +123,7 @@ def test_neither_writes_over_anything(source, out, tmp_path):
     moeconv.shard(source, out, verify=False)
     before = digests(tmp_path)
     for attempt in (
-        lambda: moeconv.merge(out, source),
+        lambda: moeconv.merge(out, tmp_path),
         lambda: moeconv.merge(out, out),
         lambda: moeconv.pad(source, out),
         lambda: moeconv.pad(source, source),

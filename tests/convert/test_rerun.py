@@ -160,21 +160,23 @@ def test_a_finished_file_that_was_touched_is_written_again(source, out, unbroken
 
 
 CHANGES = {
-    "a weight": lambda source: flip_last_bit(source / WEIGHTS),
-    "the tokenizer": lambda source: (source / "tokenizer.json").write_text("[]"),
-    "the config": lambda source: edit_json(
+    WEIGHTS: lambda source: flip_last_bit(source / WEIGHTS),
+    "tokenizer.json": lambda source: (source / "tokenizer.json").write_text("[]"),
+    "config.json": lambda source: edit_json(
         source / "config.json", lambda c: c.update(rope_theta=1)
     ),
 }
 
 
-@pytest.mark.parametrize("finished", [False, True])
-@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize(
+    ("change", "finished"),
+    [*((change, True) for change in CHANGES), (WEIGHTS, False), ("config.json", False)],
+)
 def test_a_changed_source_is_never_mixed_in(source, out, tmp_path, change, finished):
     signalled(signal.SIGKILL, 0 if finished else 8, source, out, "--tp=2")
     CHANGES[change](source)
-    before = digests(out)
-    with pytest.raises(moeconv.Refusal, match="source.*--overwrite"):
+    before = {name: digest for name, digest in digests(out).items() if ".part" not in name}
+    with pytest.raises(moeconv.Refusal, match=f"source.*{change}.*--overwrite"):
         moeconv.shard(source, out, tp=2, verify=False)
     assert digests(out) == before
     moeconv.shard(source, out, tp=2, verify=False, overwrite=True)

@@ -156,7 +156,8 @@ def test_an_unknown_model_takes_its_activation_from_the_config_or_the_flag(sourc
     told = moeconv.shard(source, tmp_path / "told", activation="silu")
     assert (guessed.manifest.layers[PREFIX].activation.name, len(guessed.warnings)) == ("geglu", 1)
     assert "geglu" in guessed.warnings[0]
-    assert (told.manifest.layers[PREFIX].activation.name, told.warnings) == ("swiglu", [])
+    assert told.manifest.layers[PREFIX].activation.name == "swiglu"
+    assert ["hidden_act" in warning for warning in told.warnings] == [True]
     assert moeconv.verify(told.path, source).ok
 
 

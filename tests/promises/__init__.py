@@ -74,11 +74,31 @@ def format_digests(out):
     """Of the tensor files, and of the manifest without what is worded for people or engines."""
     manifest = json.loads((out / "moeconv.json").read_text())
     del manifest["warnings"], manifest["unservable"], manifest["files"]["config.json"]
+    manifest = _version_1(manifest, {_last(key) for key in _keys(_pinned_manifest())})
     contents = {
         "tensors": b"".join(path.read_bytes() for path in sorted(out.rglob("*.safetensors"))),
         "manifest": json.dumps(manifest, sort_keys=True).encode(),
     }
     return {name: hashlib.sha256(data).hexdigest()[:32] for name, data in contents.items()}
+
+
+def _pinned_manifest():
+    """With the keys of the lists that it leaves empty."""
+    step = dict.fromkeys(["layer", "step", "relative_error"])
+    change = dict.fromkeys(["rank", "parts", "gate", "up", "down", "squared_error", "squared_norm"])
+    return json.loads(FORMAT.read_text())["manifest"] | {"lossy": [step], "changes": [change]}
+
+
+def _last(key):
+    return key.rpartition(".")[2]
+
+
+def _version_1(value, keys):
+    """Without the keys that were added since. A key that is no identifier is a name or a rank."""
+    if isinstance(value, dict):
+        known = (key for key in value if key in keys or not key.isidentifier())
+        return {key: _version_1(value[key], keys) for key in known}
+    return [_version_1(item, keys) for item in value] if isinstance(value, list) else value
 
 
 def interface(folder):

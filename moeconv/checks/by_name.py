@@ -1,0 +1,102 @@
+"""The converter's reader gives what the safetensors library gives under each tensor's name.
+
+Every other check reads the source as the converter does, and would share its mistakes. So this one
+uses none of its offsets, and has its own account of what a name means.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+
+from moeconv.checkpoint.families.family import Stacking
+from moeconv.checkpoint.layer import SourceLayer
+from moeconv.checkpoint.matrices import MatrixReader, padded_parts
+from moeconv.checkpoint.scalars import Scalars
+from moeconv.checkpoint.store import Store
+from moeconv.checks.report import Failure
+from moeconv.errors import Refusal
+from moeconv.experts import Gemm, Matrices
+
+_PROJECTION = re.compile(r"\.experts\.(?:([0-9]+)\.)?(gate_up|gate|up|down|w[123])(?:_proj)?(.*)")
+_NUMBERED = {"w1": "gate", "w2": "down", "w3": "up"}
+
+
+def check_by_name(
+    store: Store, layer: SourceLayer, scalars: Scalars, stacking: Stacking, experts: Iterable[int]
+) -> list[Failure]:
+    failures = []
+    for gemm in layer.gemms:
+        parts = padded_parts(layer, gemm, 1, layer.hidden, layer.intermediate)
+        reader = MatrixReader(store, layer, scalars, gemm, parts)
+        for expert in experts:
+            read = reader.read(range(expert, expert + 1), range(layer.intermediate))
+            for name, kind, role, named in _named(store, layer, stacking, gemm, expert):
+                if not _agrees(named, kind, read, scalars, gemm, expert, role):
+                    message = f"{name} was not read as the safetensors library reads it."
+                    failures.append(Failure("reference", message, layer.prefix, expert=expert))
+    return list(dict.fromkeys(failures))
+
+
+def _agrees(
+    named: torch.Tensor,
+    kind: str,
+    read: Matrices,
+    scalars: Scalars,
+    gemm: Gemm,
+    expert: int,
+    role: int,
+) -> bool:
+    if kind == "input_scale":
+        found = scalars.input_scale[gemm][expert, role]
+        return np.array_equal(named.numpy(), found, equal_nan=True)
+    if scalars.all_zero[gemm][expert, role] and kind != "bias":  # read as zeros, whatever is stored
+        return kind != "global_scale" or float(named) == 0
+    if kind == "global_scale":
+        return float(named) == read.global_scale[0, role]
+    matrix = next(array for part, array in read.parts.items() if part == kind)[0, role]
+    if matrix.dtype == np.uint8:
+        named = named.view(torch.uint8)
+    elif named.element_size() == 1:  # exponents
+        named = torch.exp2(named.view(torch.uint8).double() - 127)
+    return np.array_equal(named.to(torch.from_numpy(matrix).dtype).numpy(), matrix)
+
+
+def _named(
+    store: Store, layer: SourceLayer, stacking: Stacking, gemm: Gemm, expert: int
+) -> Iterator[tuple[str, str, int, torch.Tensor]]:
+    """The name, kind, role and value, [rows, columns] or a scalar, of each part of an expert."""
+    for series in layer.series:
+        entry = series.entries.get(0 if series.spelling.stacked else expert)
+        if entry is None:  # an idle expert may lack an input scale
+            continue
+        match = _PROJECTION.search(entry.name)
+        assert match and match[1] in (None, str(expert)), entry.name
+        roles = _NUMBERED.get(match[2], match[2]).split("_")
+        if roles[0] not in gemm.roles:
+            continue
+        suffix, stacked = match[3][1:], match[1] is None
+        scalar = series.kind in ("global_scale", "input_scale")
+        tensor = _load(store, entry.file, entry.name, expert if stacked and not scalar else None)
+        if scalar:
+            table = tensor.float().reshape(min(tensor.numel(), layer.experts), -1)
+            values = table.expand(layer.experts, len(roles))[expert]
+            pieces = (1 / values if suffix.endswith("global_scale") else values).unbind()
+        else:
+            matrix = tensor.reshape(len(tensor), -1)
+            if stacked and stacking.transposed and suffix not in ("blocks", "scales", "bias"):
+                matrix = matrix.T
+            alternating = tuple(matrix[first :: len(roles)] for first in range(len(roles)))
+            pieces = alternating if stacking.interleaved else matrix.chunk(len(roles))
+        for role, piece in zip(roles, pieces, strict=True):
+            yield entry.name, series.kind, gemm.roles.index(role), piece
+
+
+def _load(store: Store, file: str, name: str, index: int | None) -> torch.Tensor:
+    try:
+        with safe_open(store.path_of(file), framework="pt") as tensors:
+            return tensors.get_tensor(name) if index is None else tensors.get_slice(name)[index]
+    except SafetensorError as error:
+        raise Refusal(f"The safetensors library cannot read {name} in {file}: {error}.") from None

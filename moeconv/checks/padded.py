@@ -1,0 +1,102 @@
+"""`verify` of what `pad` wrote: its files are as written, and are the source with padding."""
+
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from moeconv.checkpoint.copies import Copy
+from moeconv.checkpoint.matrices import MatrixReader, padded_parts
+from moeconv.checkpoint.model import Model, read_model
+from moeconv.checkpoint.scalars import Scalars, read_scalars
+from moeconv.checkpoint.small_files import is_read_by_engines
+from moeconv.checkpoint.store import Folder, read_whole
+from moeconv.checkpoint.widening import widen
+from moeconv.checks.bytes import differing_copies
+from moeconv.checks.checksums import check_checksums, check_unlisted
+from moeconv.checks.configs import config_differences
+from moeconv.checks.report import Failure
+from moeconv.errors import Refusal, some
+from moeconv.progress import Advance
+from moeconv.shards.pad_record import PAD_RECORD, PadRecord
+from moeconv.workers import Unit, run_on_threads
+
+
+def check_padded_files(folder: Path, record: PadRecord, workers: int | None) -> list[Failure]:
+    store = Folder(folder)
+    failures = check_checksums(store, record.files, workers) + check_unlisted(store, record.files)
+    if not failures:
+        sizes = {layer.intermediate for layer in read_model(store).layers.values()}
+        if sizes != {record.padded_intermediate}:
+            failures.append(Failure("checksums", f"{PAD_RECORD} gives another intermediate size."))
+    return failures
+
+
+def check_padded_bytes(
+    folder: Path, source: Model, scalars: dict[str, Scalars], workers: int | None
+) -> list[Failure]:
+    try:
+        padded = read_model(Folder(folder))
+    except Refusal as error:
+        return [Failure("bytes", str(error))]
+    if _outline(padded) != _outline(source):
+        raise Refusal(f"{source.store.label} is not the source of {folder}: their tensors differ.")
+    size = next(iter(padded.layers.values())).intermediate
+    plain = widen(source, [*source.common, *source.entries("global_scale", "input_scale")], size)
+    units = [Unit(partial(_check_copies, source, padded, plain), sum(c.nbytes for c in plain))]
+    for prefix, layer in padded.layers.items():
+        nbytes = sum(entry.nbytes for entry in layer.entries("codes", "scales", "bias"))
+        units.append(Unit(partial(_check_layer, source, scalars[prefix], padded, prefix), nbytes))
+    problems = config_differences(padded.config, source.config, {size})
+    if other := _other_small_files(source, padded):
+        problems.append(f"These files are not the source's: {some(other)}.")
+    found = [
+        failure for failures in run_on_threads("Bytes", units, workers) for failure in failures
+    ]
+    return [Failure("bytes", problem) for problem in problems] + found
+
+
+def _outline(model: Model) -> tuple[object, ...]:
+    layers = [(p, x.format.name, x.experts, x.hidden) for p, x in model.layers.items()]
+    return layers, {name: entry.dtype for name, entry in model.weights.tensors.items()}
+
+
+def _other_small_files(source: Model, padded: Model) -> list[str]:
+    def contents(model: Model) -> dict[str, bytes]:
+        names = filter(is_read_by_engines, model.small_files)
+        kept = (name for name in names if name.lower() not in source.config.files)
+        return {name: read_whole(model.store, name) for name in kept}
+
+    theirs, ours = contents(source), contents(padded)
+    return sorted(name for name in theirs | ours if theirs.get(name) != ours.get(name))
+
+
+def _check_copies(
+    source: Model, padded: Model, copies: list[Copy], advance: Advance
+) -> list[Failure]:
+    wrong = differing_copies(source.store, copies, padded.store, padded.weights.tensors, advance)
+    return [Failure("bytes", f"{name} differs from the source.") for name in sorted(wrong)]
+
+
+def _check_layer(
+    source: Model, scalars: Scalars, padded: Model, prefix: str, advance: Advance
+) -> list[Failure]:
+    """Each expert reads as the source's does when it is read into padded arrays."""
+    old, new = source.layers[prefix], padded.layers[prefix]
+    try:
+        own_scalars = read_scalars(padded.store, new)
+        for gemm in old.gemms:
+            parts = partial(padded_parts, old, gemm, 1, old.hidden, new.intermediate)
+            theirs = MatrixReader(source.store, old, scalars, gemm, parts())
+            ours = MatrixReader(padded.store, new, own_scalars, gemm, parts())
+            for expert in range(old.experts):
+                one = range(expert, expert + 1)
+                wanted = theirs.read(one, range(old.intermediate)).parts
+                for part, array in ours.read(one, range(new.intermediate)).parts.items():
+                    if not np.array_equal(array, wanted[part]):
+                        message = f"the {part} of {gemm.name} differ from what the source gives."
+                        return [Failure("bytes", message, prefix, expert=expert)]
+                    advance(array.nbytes)
+    except Refusal as error:  # a value that no checkpoint may hold
+        return [Failure("bytes", str(error), prefix)]
+    return []

@@ -1,0 +1,62 @@
+"""Checks of the source itself. Shards that are true to a damaged source pass every other check."""
+
+from collections.abc import Mapping
+from functools import partial
+
+from moeconv.checkpoint.digests import file_digests, noted_digest
+from moeconv.checkpoint.magnitudes import implausible_size
+from moeconv.checkpoint.model import Model
+from moeconv.checkpoint.scalars import Scalars
+from moeconv.checkpoint.store import Store
+from moeconv.checkpoint.zero_runs import ZeroRuns
+from moeconv.errors import Refusal, some
+from moeconv.progress import Advance, ignore
+from moeconv.workers import Unit, run_on_threads
+
+
+def edited_small_files(model: Model) -> list[str]:
+    """A warning if any differs from its digest. The store then no longer claims a commit."""
+    store, names = model.store, [*model.small_files, *filter(None, [model.weights.index])]
+    if not (edited := [name for name in names if _differs(store, name, ignore)]):
+        return []
+    store.commit = None
+    return [
+        f"Edited or damaged since the download, as the Hub's digests show: {some(edited)}. No Hub "
+        "commit is recorded."
+    ]
+
+
+def examine_weights(
+    model: Model, scalars: Mapping[str, Scalars], files: set[str], workers: int | None
+) -> list[str]:
+    """Fetch these files. Refuse one that fails its digest, and warn of what looks like damage."""
+    store = model.store
+    store.fetch(files)
+    sizes = {name: store.size(name) or 0 for name in sorted(files)}
+    if noted := [name for name in sizes if noted_digest(store, name)]:
+        units = [Unit(partial(_require_digest, store, name), sizes[name]) for name in noted]
+        run_on_threads("Digests", units, workers)
+    zeros = ZeroRuns(model, scalars, files)
+    scans = [Unit(partial(zeros.first_in, name), size) for name, size in sizes.items()]
+    runs = run_on_threads("Scanning", scans, workers)
+    magnitudes = [implausible_size(store, model.layers[p], s, files) for p, s in scalars.items()]
+    return [*_first(runs, "files"), *_first(magnitudes, "layers")]
+
+
+def _differs(store: Store, name: str, advance: Advance) -> bool:
+    digest = noted_digest(store, name)
+    return digest is not None and digest not in file_digests(store.path_of(name), advance)
+
+
+def _require_digest(store: Store, name: str, advance: Advance) -> None:
+    if _differs(store, name, advance):
+        raise Refusal(
+            f"{name} in {store.label} is damaged: it does not match the digest that the Hub gave "
+            "for it. Get it again with `hf download --force-download`."
+        )
+
+
+def _first(found: list[str | None], what: str) -> list[str]:
+    first, *others = [*filter(None, found)] or [""]
+    more = f" The same holds for {len(others)} more of the {what}." if others else ""
+    return [first + more] if first else []

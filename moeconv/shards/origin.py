@@ -1,0 +1,74 @@
+"""A source, read as it was when an output was made of it.
+
+What moeconv knows of models grows from release to release. So the manifest, not today's rules,
+says which layers were converted and how their tensors are ordered.
+"""
+
+from collections.abc import Mapping
+
+from moeconv.checkpoint.config import Config
+from moeconv.checkpoint.families import find_family
+from moeconv.checkpoint.families.family import Stacking
+from moeconv.checkpoint.header import Entry
+from moeconv.checkpoint.layer import SourceLayer
+from moeconv.checkpoint.model import Model, refuse_output
+from moeconv.checkpoint.names import split_prefix
+from moeconv.checkpoint.recognise import recognise
+from moeconv.checkpoint.small_files import find_small_files
+from moeconv.checkpoint.store import Store
+from moeconv.checkpoint.weights import read_weights
+from moeconv.errors import Refusal
+from moeconv.jsonfile import paused_collector
+from moeconv.shards.output import Output
+
+# The first release did not record `stacking`. These are the ones it knew: never change them.
+_FIRST_STACKINGS = {
+    "gpt_oss": Stacking(interleaved=True, transposed=True),
+    **dict.fromkeys(
+        ("llama4", "llama4_text", "qwen3_vl_moe", "qwen3_vl_moe_text"), Stacking(transposed=True)
+    ),
+}
+
+
+def stacking_of(output: Output) -> Stacking:
+    if output.manifest.stacking:
+        return output.manifest.stacking
+    known = (_FIRST_STACKINGS.get(name) for name in output.source_config().model_types)
+    return next(filter(None, known), Stacking())
+
+
+@paused_collector()
+def read_source(store: Store, output: Output) -> Model:
+    refuse_output(store)
+    weights, config = read_weights(store), Config.read(store)
+    try:
+        layers = source_layers(weights.tensors, output)
+    except Refusal as error:
+        raise Refusal(f"{store.label} is not the source of {output.path}: {error}") from None
+    family, passed_through = find_family(config), output.manifest.passed_through
+    small_files, left_out = find_small_files(store, weights)
+    return Model(store, config, weights, family, layers, passed_through, small_files, left_out)
+
+
+def source_layers(tensors: Mapping[str, Entry], output: Output) -> dict[str, SourceLayer]:
+    """The layers that the manifest lists, among a checkpoint's tensors."""
+    groups: dict[str, dict[str, Entry]] = {prefix: {} for prefix in output.manifest.layers}
+    for name, entry in tensors.items():
+        if (parts := split_prefix(name)) and parts[0] in groups:
+            groups[parts[0]][parts[1]] = entry
+    layers, stacking = {}, stacking_of(output)
+    for prefix, spec in output.manifest.layers.items():
+        if not groups[prefix]:
+            raise Refusal(f"only one of them has quantized experts in {prefix}.")
+        layer = layers[prefix] = recognise(prefix, groups[prefix], stacking)
+        for key, found, recorded in (
+            ("format", layer.format.name, spec.format),
+            ("experts", layer.experts, spec.experts),
+            ("hidden", layer.hidden, spec.hidden),
+            ("intermediate", layer.intermediate, spec.intermediate),
+            ("biased", layer.has("bias"), spec.biased),
+            ("gated", layer.gated, spec.activation.gated),
+        ):
+            if found != recorded:
+                raise Refusal(f"{prefix} has {key} {found}, not {recorded}.")
+    return layers

@@ -1,0 +1,34 @@
+"""moeconv-pad.json: what a padded checkpoint was made of, and the checksums of its files."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from moeconv.checkpoint.store import Folder, is_inner_path
+from moeconv.checkpoint.weights import read_json_bytes
+from moeconv.errors import Refusal
+from moeconv.jsonfile import decode, dump, parse_object
+from moeconv.shards.manifest import FileRecord
+
+PAD_RECORD = "moeconv-pad.json"
+
+
+@dataclass(frozen=True)
+class PadRecord:
+    source: dict[str, str | None]  # its Hub id and commit, if known
+    intermediate: int
+    padded_intermediate: int
+    # The first release wrote neither of these.
+    fingerprint: str | None = None
+    files: dict[str, FileRecord] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, folder: Path) -> "PadRecord":
+        document = parse_object(read_json_bytes(Folder(folder), PAD_RECORD), PAD_RECORD)
+        record = decode(cls, document, PAD_RECORD)
+        if not all(map(is_inner_path, record.files)):
+            raise Refusal(f"{PAD_RECORD} lists files outside its folder. Get the checkpoint again.")
+        return record
+
+    def to_bytes(self) -> bytes:
+        return dump(dataclasses.asdict(self))
