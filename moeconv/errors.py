@@ -22,6 +22,12 @@ class Refusal(MoeconvError):
     exit_code = 2
 
 
+class Damaged(CheckFailed, Refusal):
+    """An output's own record is unreadable. Callers may catch it as a `Refusal` too."""
+
+    exit_code = 1
+
+
 class Unavailable(MoeconvError):
     """The environment lacks something: a GPU, a library, disk space, the network."""
 

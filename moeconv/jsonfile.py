@@ -52,6 +52,7 @@ def parse_object(
     strict: bool = False,
     most_bytes: int = limits.JSON_BYTES,
     most_values: int = limits.JSON_VALUES,
+    invalid: type[Refusal] = Refusal,
 ) -> dict[str, Any]:
     """Parse a JSON object, with or without a byte-order mark. A key may recur with the same value.
 
@@ -84,7 +85,7 @@ def parse_object(
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
-        raise Refusal(f"{name} is not valid JSON ({error}). Mend it, or get it again.") from None
+        raise invalid(f"{name} is not valid JSON ({error}). Fix it, or get it again.") from None
     if not isinstance(value, dict):
         raise Refusal(f"{name} does not hold a JSON object. Get the file again.")
     if not strict and _is_too_deep(value):

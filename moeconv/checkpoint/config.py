@@ -23,7 +23,7 @@ INTERMEDIATE_KEYS = (
     "expert_ffn_hidden_size",
     "intermediate_size",
 )
-_SHARED_KEY = "shared_intermediate_size"
+SHARED_SIZE_KEY = "shared_intermediate_size"
 _NESTING_KEYS = ("thinker_config", "text_config", "llm_config", "language_config")
 
 Json = dict[str, Any]
@@ -94,7 +94,7 @@ class Config:
         return (
             self.key(*INTERMEDIATE_KEYS) == "intermediate_size"
             and self.key("n_shared_experts", "dense_intermediate_size") is not None
-            and self.integer(_SHARED_KEY)
+            and self.integer(SHARED_SIZE_KEY)
             == self.shared_experts * (self.integer("intermediate_size") or 0)
         )
 
@@ -146,7 +146,7 @@ class Config:
         for name in {key, *(alias for alias in INTERMEDIATE_KEYS[:-1] if self.key(alias))}:
             changed.text[name] = size
         if self.repeats_shared_size:
-            changed.text[_SHARED_KEY] = size * self.shared_experts
+            changed.text[SHARED_SIZE_KEY] = size * self.shared_experts
         return changed
 
     def _bad(self, keys: tuple[str, ...], wanted: str) -> Refusal:

@@ -28,19 +28,19 @@ def implausible_size(
     parts = [series for series in layer.series if series.kind in ("codes", "scales", "bias")]
     experts = [e for e in range(layer.experts) if all(s.locate(e)[0].file in files for s in parts)]
     for gemm in layer.gemms if experts else ():
-        bounds = _bounds(store, layer, scalars, gemm, experts)
-        index, role = np.unravel_index(bounds.argmax(), bounds.shape)
-        # A bound is seldom 100 times the size, and never below it by much.
-        if 100 * SMALLEST <= bounds[index, role] <= LARGEST:
-            continue
-        size = _measure(store, layer, scalars, gemm, experts[index], int(role))
-        # A rank's few experts may all be idle ones.
-        if size > LARGEST or (0 < size < SMALLEST and len(experts) == layer.experts):
-            return (
-                f"{layer.prefix}, expert {experts[index]}: its {gemm.roles[role]} weights decode "
-                f"to a typical size of {size:.2g}, and a trained model's are near 0.02. Its scales "
-                "may be damaged, inverted or misnamed: export the checkpoint again."
-            )
+        for role, bounds in enumerate(_bounds(store, layer, scalars, gemm, experts).T):
+            # A bound is seldom 100 times the size, and never below it by much.
+            if 100 * SMALLEST <= bounds.max() <= LARGEST:
+                continue
+            expert = experts[bounds.argmax()]
+            size = _measure(store, layer, scalars, gemm, expert, role)
+            # A rank's few experts may all be idle ones.
+            if size > LARGEST or (0 < size < SMALLEST and len(experts) == layer.experts):
+                return (
+                    f"{layer.prefix}, expert {expert}: its {gemm.roles[role]} weights decode to a "
+                    f"typical size of {size:.2g}, and a trained model's are near 0.02. Its scales "
+                    "may be damaged, inverted or misnamed: export the checkpoint again."
+                )
     return None
 
 

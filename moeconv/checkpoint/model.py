@@ -16,6 +16,7 @@ from moeconv.checkpoint.names import Kind, layer_number, split_prefix
 from moeconv.checkpoint.recognise import is_unquantized, recognise
 from moeconv.checkpoint.small_files import find_small_files
 from moeconv.checkpoint.store import Store
+from moeconv.checkpoint.towers import tower_of
 from moeconv.checkpoint.weights import Weights, read_weights
 from moeconv.dtypes import FLOATS
 from moeconv.errors import Refusal, some
@@ -141,6 +142,8 @@ def _sort_experts(
             passed_through[prefix] = "draft"
         elif is_unquantized(groups[prefix]):
             passed_through[prefix] = "unquantized"
+        elif {word.partition("_")[0] for word in tower_of(prefix)} & config.other_towers:
+            passed_through[prefix] = "other_tower"
         else:
             layers[prefix] = recognise(prefix, groups[prefix], family.stacking)
     if (count := sum(layer.experts for layer in layers.values())) > limits.ALL_EXPERTS:

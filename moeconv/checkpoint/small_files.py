@@ -11,6 +11,8 @@ from moeconv.checkpoint.store import Folder, Store, is_inner_path, leads_elsewhe
 from moeconv.checkpoint.weights import Weights, holds_weights
 from moeconv.errors import Refusal
 
+TEMPLATES = "additional_chat_templates"  # the one subfolder that transformers reads
+
 _LOG = re.compile(r".*\.(log|out|err)(\.[0-9]+)?", re.IGNORECASE)
 
 # What transformers, vLLM and SGLang look for in a model's folder.
@@ -52,6 +54,8 @@ def find_small_files(store: Store, weights: Weights) -> tuple[list[str], list[st
             f"{limits.SMALL_FILES:,}. Move out those that are no part of the model."
         )
     kept, warnings = [], []
+    if store.has_folder(TEMPLATES):
+        warnings.append(f"Left out {TEMPLATES}/: an engine will have only the default template.")
     for name in names:
         size = store.size(name)
         if size is None or not is_inner_path(name):

@@ -24,6 +24,8 @@ class Store(Protocol):
     def names(self) -> list[str]:
         """The files of the top folder, sorted."""
 
+    def has_folder(self, name: str) -> bool: ...
+
     def size(self, name: str) -> int | None:
         """In bytes; None if there is no such file."""
 
@@ -69,6 +71,9 @@ class Folder:
 
     def names(self) -> list[str]:
         return sorted(n for n in os.listdir(self.path) if not os.path.isdir(f"{self.path}/{n}"))
+
+    def has_folder(self, name: str) -> bool:
+        return os.path.isdir(self.path / name)
 
     def size(self, name: str) -> int | None:
         try:

@@ -56,7 +56,8 @@ class ZeroRuns:
     def _unexplained(self, entry: Entry, run: range) -> int:
         """How many bytes of a tensor this run covers that should hold weights."""
         start, stop = max(run.start - entry.offset, 0), min(run.stop - entry.offset, entry.nbytes)
-        if len(entry.shape) < 2 or "bias" in entry.name or stop - start < min(_PROBE, entry.nbytes):
+        may_be_zero = len(entry.shape) < 2 or "bias" in entry.name or "zero" in entry.name
+        if may_be_zero or stop - start < min(_PROBE, entry.nbytes):
             return 0
         if routed := self._routed(entry):
             return self._in_experts(*routed, entry, start, stop)

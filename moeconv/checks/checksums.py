@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from moeconv.checkpoint.config import CONFIG
-from moeconv.checkpoint.small_files import is_read_by_engines
+from moeconv.checkpoint.small_files import TEMPLATES, is_read_by_engines
 from moeconv.checkpoint.store import Folder
 from moeconv.checks.report import Failure
 from moeconv.errors import CheckFailed
@@ -32,12 +32,15 @@ def check_checksums(
 
 def check_unlisted(store: Folder, files: Mapping[str, FileRecord]) -> list[Failure]:
     """An engine reads whatever lies there, listed or not."""
-    patterns = (*_WEIGHTS, "additional_chat_templates/*.jinja")
+    patterns = (*_WEIGHTS, f"{TEMPLATES}/*.jinja")
     paths = (path for pattern in patterns for path in store.path.glob(pattern))
     read = {str(path.relative_to(store.path)) for path in paths if path.name[0] != "."}
     read |= set(filter(is_read_by_engines, store.names()))
     return [
-        Failure("checksums", f"{name} is no part of this output, but an engine would read it.")
+        Failure(
+            "checksums",
+            f"{name} is no part of this output, but an engine would read it. Move it away.",
+        )
         for name in sorted(read - set(files))
     ]
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from moeconv.checkpoint.config import CONFIG, INTERMEDIATE_KEYS, Config
+from moeconv.checkpoint.config import CONFIG, INTERMEDIATE_KEYS, SHARED_SIZE_KEY, Config
 from moeconv.checkpoint.families import UNKNOWN, find_family
 from moeconv.checkpoint.families.family import named_activation
 from moeconv.checks.report import Failure
@@ -40,13 +40,38 @@ def check_configs(output: Output) -> list[Failure]:
     return [Failure("checksums", problem) for problem in problems]
 
 
+def require_same_maths(output: Output, source: Config, label: str) -> None:
+    """Both configs are read by today's rules, so what a release has learned does not count."""
+    prefix = next(iter(output.manifest.layers)).removesuffix(".experts")
+
+    def maths(config: Config) -> dict[str, object]:
+        family = find_family(config)
+        return {
+            "activation": _or_none(lambda: family.activation(config)),
+            "routing": _or_none(lambda: family.routing(config, prefix)),
+        }
+
+    try:
+        ours, theirs = maths(output.source_config()), maths(source)
+    except CheckFailed:  # the other checks report that
+        return
+    for key in (key for key in ours if ours[key] != theirs[key]):
+        raise Refusal(
+            f"{label} is not the source of {output.path}: its {CONFIG} gives the {key} "
+            f"{theirs[key]}, not {ours[key]}."
+        )
+
+
 def config_differences(served: Config, original: Config, padded_sizes: set[int]) -> list[str]:
+    allowed = dict.fromkeys(INTERMEDIATE_KEYS, padded_sizes)
+    if original.repeats_shared_size:
+        allowed[SHARED_SIZE_KEY] = {size * original.shared_experts for size in padded_sizes}
     problems = [f"{name} is missing." for name in original.files if name not in served.files]
     for name, document in served.files.items():
         keys = [
             ".".join(path)[:80]
             for path, value in _differences(document, original.files.get(name, {}))
-            if not (path[-1] in INTERMEDIATE_KEYS and type(value) is int and value in padded_sizes)
+            if not (type(value) is int and value in allowed.get(path[-1], ()))
         ]
         if keys:
             problems.append(f"{name} differs from the source's in {some(keys)}.")

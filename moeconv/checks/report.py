@@ -77,15 +77,11 @@ class VerificationFailed(CheckFailed):
         lines = [str(failure) for failure in report.failures[:_SHOWN]]
         if (rest := len(report.failures) - _SHOWN) > 0:
             lines.append(f"... and {rest} more.")
-        super().__init__(
-            "\n".join(
-                [
-                    "Verification failed. Do not deploy these shards; `--overwrite` makes them "
-                    "again.",
-                    *lines,
-                ]
-            )
+        heading = (
+            "Verification failed. Do not deploy this output. Unless a line below has a remedy, "
+            "write it again: `shard` takes --overwrite, and `pad` a new folder."
         )
+        super().__init__("\n".join([heading, *lines]))
         self.report = report
 
     def __reduce__(self) -> tuple[type, tuple[Report]]:

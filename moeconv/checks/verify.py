@@ -8,7 +8,7 @@ from moeconv.checkpoint.scalars import read_scalars
 from moeconv.checkpoint.store import Store
 from moeconv.checks.bytes import copied_units, expert_units, other_small_files
 from moeconv.checks.checksums import check_files, check_inventory
-from moeconv.checks.configs import check_configs
+from moeconv.checks.configs import check_configs, require_same_maths
 from moeconv.checks.padded import check_padded_bytes, check_padded_files
 from moeconv.checks.report import Failure, Report
 from moeconv.checks.source import edited_small_files, examine_weights
@@ -113,6 +113,7 @@ def _check_values(
     workers: int | None,
     report: Report,
 ) -> None:
+    require_same_maths(output, model.config, model.store.label)
     cuts = cuts_for(output, model)
     groups = every_expert(cuts, report.ranks)
     scalars = {prefix: cut.scalars for prefix, cut in cuts.items()}

@@ -8,8 +8,9 @@ from pathlib import Path
 import xxhash
 
 from moeconv.checkpoint.model import MANIFEST, Model
+from moeconv.checkpoint.small_files import is_read_by_engines
 from moeconv.checks.bytes import other_small_files
-from moeconv.checks.checksums import check_checksums
+from moeconv.checks.checksums import check_checksums, check_unlisted
 from moeconv.checks.report import Failure
 from moeconv.checks.subject import every_expert
 from moeconv.checks.verify import compare_bytes, files_needed
@@ -19,6 +20,7 @@ from moeconv.convert.survey import Survey
 from moeconv.errors import CheckFailed, Refusal, some
 from moeconv.experts import LayerSpec, Routing
 from moeconv.jsonfile import dump
+from moeconv.progress import warn
 from moeconv.shards.manifest import Manifest, edit_message, rank_of
 from moeconv.shards.output import Output
 from moeconv.spans import select, to_spans
@@ -45,7 +47,8 @@ def remembered_ranks(folder: Path, stamps: Stamps, count: int) -> set[int]:
 
 
 def _digest(stamps: Stamps) -> str:
-    return xxhash.xxh3_128_hexdigest(dump(stamps))
+    weights = {name: stamp for name, stamp in stamps.items() if not is_read_by_engines(name)}
+    return xxhash.xxh3_128_hexdigest(dump(weights))  # the small files are always compared
 
 
 def require_same(
@@ -67,6 +70,7 @@ def require_same(
             f"{output.path} holds shards with another --align, --activation or layout. {_REMEDY}"
         )
     surveyed.refuse_forbidden(old)
+    warn([failure.message for failure in check_unlisted(output.store, old.files)])
     known = remembered_ranks(output.path, stamps, old.degree.ranks)
     if doubtful := sorted(set(old.present_ranks) - known):
         headers = output.source_headers()
@@ -92,8 +96,10 @@ def _require_whole(output: Output, ranks: list[int], workers: int) -> None:
     problems = [found for name in manifest.files if (found := output.damage(name, hashed=False))]
     problems = problems or [f.message for f in check_checksums(output.store, hashed, workers)]
     if problems:
+        kept = {*manifest.present_ranks, *ranks}
+        which = f" and --ranks {to_spans(kept)}, or ranks are lost," * (kept != set(ranks))
         raise CheckFailed(
-            f"{output.path} is damaged: {problems[0]} Add --overwrite to write it again."
+            f"{output.path} is damaged: {problems[0]} Give --overwrite{which} to write it again."
         )
 
 

@@ -70,7 +70,8 @@ class Run:
             manifest = self._write(site, replacing)
         except MoeconvError as error:
             useless = not isinstance(error, Unavailable) or not self._finished(site)
-            if useless and not workspace.resumed:
+            touched = touched_files(self.stamps, source_stamps(self.plan.model))
+            if useless and not workspace.resumed and not touched:
                 workspace.abandon()
             raise
         report = None
@@ -110,9 +111,9 @@ class Run:
         return set(filter(site.receipt, self._tensor_files))
 
     def _begin(self, staged: bool) -> Site:
-        # Where the source came from is left out: a commit may change no more than the README.
+        # Which source it is does not count: `_resume` asks what its bytes give.
         draft = conversion(self.surveyed.manifest)
-        source = dataclasses.replace(draft.source, id=None, commit=None)
+        source = dataclasses.replace(draft.source, id=None, commit=None, fingerprint="")
         options = dataclasses.replace(draft, source=source).to_bytes() + __version__.encode()
         return self.workspace.begin(
             xxhash.xxh3_128_hexdigest(options),
@@ -120,6 +121,7 @@ class Run:
             staged=staged,
             restart=self.overwrite,
             stamps=self.stamps,
+            fingerprint=draft.source.fingerprint,
         )
 
     def _write(self, site: Site, staged: bool) -> Manifest:
@@ -160,10 +162,12 @@ class Run:
     def _confirm_source(self, site: Site) -> None:
         model = self.plan.model
         stamps = source_stamps(model)
-        if changed := touched_files(self.stamps, stamps):
-            if is_as_planned(model, self.surveyed.manifest.source.fingerprint):
-                changed = self._changed(site, changed)
-            if changed:
+        if touched := touched_files(self.stamps, stamps):
+            if not is_as_planned(model, self.surveyed.manifest.source.fingerprint):
+                raise changed_under_run(
+                    model, touched, "; with --overwrite, if its weights are new"
+                )
+            if changed := self._changed(site, touched):
                 self.workspace.abandon()
                 raise changed_under_run(model, changed)
             self.stamps = stamps
@@ -207,7 +211,8 @@ class Run:
         for name in self._small_files:
             if name.rpartition("/")[2] in gone:
                 continue
-            if name not in self.workspace.run.found:
+            anothers = (site.root / name).exists() and name in self.workspace.others_files()
+            if name not in self.workspace.run.found and (is_read_by_engines(name) or not anothers):
                 self._shared[name].write(site, ignore)
                 self.bytes_written += self._shared[name].nbytes
             elif is_read_by_engines(name):

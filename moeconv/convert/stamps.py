@@ -11,27 +11,29 @@ from moeconv.checkpoint.describe import fingerprint
 from moeconv.checkpoint.header import read_header
 from moeconv.checkpoint.model import Model
 from moeconv.checkpoint.scalars import read_scalars
+from moeconv.checkpoint.small_files import find_small_files, is_read_by_engines
 from moeconv.errors import Refusal, some
 
 Stamps = Mapping[str, str]
 
 
 def source_stamps(model: Model) -> dict[str, str]:
-    """Of the files that tensors are made from. The other small files are only copied, last."""
-    configs = [name for name in model.small_files if name.lower() in model.config.files]
-    return {name: model.store.stamp(name) for name in (*model.weights.headers, *configs)}
+    """Of the weights, and of the small files that an engine reads."""
+    names = (*model.weights.headers, *filter(is_read_by_engines, model.store.names()))
+    return {name: model.store.stamp(name) for name in names}
 
 
 def touched_files(before: Stamps, now: Stamps) -> list[str]:
-    return [name for name, stamp in now.items() if before.get(name) != stamp]
+    return [name for name in {**now, **before} if before.get(name) != now.get(name)]
 
 
 def is_as_planned(model: Model, planned_fingerprint: str) -> bool:
-    """Whether the configs, headers and scalars that were read at the start still stand."""
+    """Whether the files, configs, headers and scalars that were read at the start still stand."""
     store = model.store
     try:
         return (
-            repr(Config.read(store)) == repr(model.config)  # a NaN is not equal to itself
+            _served(model.small_files) == _served(find_small_files(store, model.weights)[0])
+            and repr(Config.read(store)) == repr(model.config)  # a NaN is not equal to itself
             and all(read_header(store, file) == old for file, old in model.weights.headers.items())
             and planned_fingerprint
             == fingerprint(model, {p: read_scalars(store, x) for p, x in model.layers.items()})
@@ -40,8 +42,12 @@ def is_as_planned(model: Model, planned_fingerprint: str) -> bool:
         return False
 
 
-def changed_under_run(model: Model, files: Iterable[str]) -> Refusal:
+def _served(names: list[str]) -> list[str]:
+    return list(filter(is_read_by_engines, names))
+
+
+def changed_under_run(model: Model, files: Iterable[str], how: str = "") -> Refusal:
     return Refusal(
         f"{some(list(files))} in {model.store.label} changed while it was being read. Run the same "
-        "command again once the source is complete."
+        f"command again once the source is complete{how}."
     )

@@ -56,6 +56,9 @@ class HubStore:
     def names(self) -> list[str]:
         return sorted(name for name in self._snapshot.files if "/" not in name)
 
+    def has_folder(self, name: str) -> bool:
+        return any(file.startswith(f"{name}/") for file in self._snapshot.files)
+
     def size(self, name: str) -> int | None:
         file = self._snapshot.files.get(name)
         return file.size if file else None

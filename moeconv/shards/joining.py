@@ -4,9 +4,11 @@ An output that lacks ranks keeps, in each rank's folder, the manifest of that ra
 rank is lost when one moeconv.json replaces another: by a copy, or as two nodes finish at once.
 """
 
+import dataclasses
 from collections.abc import Iterable
 from pathlib import Path
 
+from moeconv.checkpoint.small_files import is_read_by_engines
 from moeconv.checkpoint.store import Folder
 from moeconv.checkpoint.weights import read_json_bytes
 from moeconv.errors import MoeconvError
@@ -31,13 +33,13 @@ def with_ranks_found(manifest: Manifest, folder: Path) -> Manifest:
         if store.size(name := rank_manifest(rank)) is None:
             continue
         try:
-            part = parse_manifest(read_json_bytes(store, name), placed=False)
+            part = _without_notes(parse_manifest(read_json_bytes(store, name), placed=False))
         except (MoeconvError, FileNotFoundError):
             part = None
         if (
             part
             and part.present_ranks == [rank]
-            and belong_together(manifest, part)
+            and belong_together(_without_notes(manifest), part)
             and all(store.size(file) == record.bytes for file, record in part.files.items())
         ):
             parts.append(part)
@@ -53,6 +55,16 @@ def with_ranks_found(manifest: Manifest, folder: Path) -> Manifest:
     for part in parts:
         manifest = joined(part, manifest)
     return manifest
+
+
+def _without_notes(manifest: Manifest) -> Manifest:
+    """Nodes may have met another README, or any other small file that no engine reads."""
+    files = {
+        name: record
+        for name, record in manifest.files.items()
+        if name.endswith(".safetensors") or is_read_by_engines(name)
+    }
+    return dataclasses.replace(manifest, files=files)
 
 
 def write_rank_manifests(manifest: Manifest, ranks: Iterable[int], site: Site) -> None:

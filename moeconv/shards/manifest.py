@@ -11,7 +11,7 @@ from moeconv.checkpoint.describe import can_route
 from moeconv.checkpoint.families.family import Stacking
 from moeconv.checkpoint.model import MANIFEST
 from moeconv.checkpoint.store import is_inner_path
-from moeconv.errors import CheckFailed, Refusal
+from moeconv.errors import CheckFailed, Damaged, Refusal
 from moeconv.experts import InputScales, LayerSpec
 from moeconv.jsonfile import decode, dump, parse_object, paused_collector
 from moeconv.kernels import Target, find_target
@@ -189,14 +189,16 @@ def edit_message(manifest: Manifest) -> str:
 @paused_collector()
 def parse_edited_manifest(data: bytes, placed: bool = True) -> Manifest:
     """A manifest that is safe to act on, whatever its seal says. `placed`: it must have `ranks`."""
-    document = parse_object(data, MANIFEST)
+    document = parse_object(data, MANIFEST, invalid=Damaged)
     manifest = _decode(document)
     known = manifest.known_keys()
     if placed:
         known["ranks"] = manifest.placement()
         _require(holds(document.get("ranks"), known["ranks"]), "ranks")
-    digests, found = seal(known), document.pop(SEAL, {})  # the first release sealed nothing
+    digests, found = seal(known), document.pop(SEAL, {})
     _require(isinstance(found, dict), SEAL)
+    if "stacking" in document:  # only the first release wrote neither
+        found = dict.fromkeys(digests) | found
     carried = dict(unknown_keys(document, known))
     carried |= {(SEAL, key): digest for key, digest in found.items() if digest != digests.get(key)}
     return dataclasses.replace(manifest, carried=carried)
@@ -281,4 +283,4 @@ def _check_layer(manifest: Manifest, prefix: str) -> None:
 
 def _require(condition: object, key: str) -> None:
     if not condition:
-        raise Refusal(f"{MANIFEST} is damaged: {key} is not valid. Get the output again.")
+        raise Damaged(f"{MANIFEST} is damaged: {key} is not valid. Get the output again.")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from moeconv.checkpoint.store import Folder, is_inner_path
 from moeconv.checkpoint.weights import read_json_bytes
-from moeconv.errors import Refusal
+from moeconv.errors import Damaged, Refusal
 from moeconv.jsonfile import decode, dump, parse_object
 from moeconv.shards.manifest import FileRecord
 
@@ -24,7 +24,9 @@ class PadRecord:
 
     @classmethod
     def read(cls, folder: Path) -> "PadRecord":
-        document = parse_object(read_json_bytes(Folder(folder), PAD_RECORD), PAD_RECORD)
+        document = parse_object(
+            read_json_bytes(Folder(folder), PAD_RECORD), PAD_RECORD, invalid=Damaged
+        )
         record = decode(cls, document, PAD_RECORD)
         if not all(map(is_inner_path, record.files)):
             raise Refusal(f"{PAD_RECORD} lists files outside its folder. Get the checkpoint again.")

@@ -28,7 +28,7 @@ import xxhash
 from moeconv.checkpoint.model import MANIFEST
 from moeconv.checkpoint.small_files import is_log
 from moeconv.checkpoint.store import is_inner_path
-from moeconv.errors import Refusal, Unavailable, some
+from moeconv.errors import Damaged, Refusal, Unavailable, some
 from moeconv.jsonfile import decode, dump, parse_object
 from moeconv.paths import real_path
 from moeconv.progress import size_text, warn
@@ -51,6 +51,7 @@ class Run:
     staged: bool  # whether they lie in next/, and not in the output
     found: list[str] = field(default_factory=list)  # needed too, but there before the run began
     stamps: dict[str, str] = field(default_factory=dict)  # of the source's files
+    fingerprint: str = ""  # of the source; runs that share a folder must agree on it
 
 
 def free_bytes(folder: Path) -> int:
@@ -132,6 +133,7 @@ class Workspace:
         staged: bool,
         restart: bool,
         stamps: Mapping[str, str] | None = None,
+        fingerprint: str = "",
     ) -> Site:
         """Start writing `files`, or resume the unfinished run of the same `identity`.
 
@@ -143,7 +145,8 @@ class Workspace:
             if (workspace.work / "old.json").exists() and not (self.folder / MANIFEST).exists():
                 workspace.install()  # it was killed while it replaced an output
             run = workspace.unfinished()
-            if run and (run.identity != identity or (staged and workspace is not self)):
+            fits = run and (workspace is self or (run.fingerprint == fingerprint and not staged))
+            if run and (run.identity != identity or not fits):
                 if not restart:
                     raise self._another_run(run, stamps)
                 workspace.discard()
@@ -167,7 +170,8 @@ class Workspace:
                     "and it must not stay beside other shards. Move it away."
                 )
         own = [name for name in names if name not in found]
-        self._note(Run(identity, own, staged, sorted(found), earlier.stamps if earlier else stamps))
+        stamps = earlier.stamps if earlier else stamps
+        self._note(Run(identity, own, staged, sorted(found), stamps, fingerprint))
         return Site(self._staging if staged else self.folder, self.work)
 
     def in_the_way(self, name: str) -> Refusal:
@@ -175,7 +179,7 @@ class Workspace:
 
     def _another_run(self, run: Run, stamps: dict[str, str]) -> Refusal:
         touched = [name for name, stamp in run.stamps.items() if stamps.get(name) != stamp]
-        cause = f", or its source has changed in {some(touched)}" if touched and stamps else ""
+        cause = f" or another source ({some(touched)} may differ)" if touched and stamps else ""
         return Refusal(
             f"{self.folder} holds an unfinished run with other options{cause}. Give another -o, "
             "or add --overwrite to discard it."
@@ -307,6 +311,11 @@ class Workspace:
             run = decode(Run, parse_object(path.read_bytes(), str(path)), str(path))
         except FileNotFoundError:
             return None
+        except Refusal:
+            raise Damaged(
+                f"{path} is damaged, and nothing else says which files that run wrote. Delete "
+                f"{self.work} and those files, or give another -o."
+            ) from None
         if not all(map(is_inner_path, run.files)):
             raise Refusal(f"{path} names files outside its folder. Delete {self.work}.")
         return run

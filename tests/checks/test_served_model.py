@@ -1,6 +1,7 @@
 """`verify` fails an output that would serve another model, though every tensor is right."""
 
 import json
+import shutil
 
 import pytest
 import xxhash
@@ -64,6 +65,19 @@ def test_shards_whose_meaning_was_edited_do_not_load(out):
     edit_json(out / "moeconv.json", EDITS["backend"])
     with pytest.raises(moeconv.CheckFailed, match="edited"):
         moeconv.load_rank(out, 0)
+
+
+def test_taking_the_seal_off_hides_nothing(out):
+    edit_json(out / "moeconv.json", lambda m: m.pop("seal"))
+    with pytest.raises(moeconv.CheckFailed, match="seal"):
+        moeconv.verify(out)
+
+
+def test_a_source_whose_config_gives_other_maths_is_not_the_source(out, source, tmp_path):
+    other = shutil.copytree(source, tmp_path / "other")
+    edit_json(other / "config.json", lambda config: config.update(hidden_act="gelu"))
+    with pytest.raises(moeconv.Refusal, match="not the source.*activation"):
+        moeconv.verify(out, other)
 
 
 def test_a_manifest_that_a_tool_has_only_reformatted_passes(out):

@@ -159,6 +159,7 @@ def every_expert(suffix, change):
         ("nvfp4", every_expert("weight_scale_2", torch.Tensor.reciprocal_)),
         ("nvfp4", every_expert("weight_scale_2", torch.Tensor.square_)),
         ("nvfp4", every_expert("2.down_proj.weight_scale_2", lambda scale: scale.fill_(1))),
+        ("nvfp4", every_expert("up_proj.weight_scale_2", lambda scale: scale.mul_(1e-6))),
         ("fp8_tensor", every_expert("weight_scale", lambda scale: scale.fill_(1))),
         ("fp8_block", every_expert("weight_scale_inv", torch.Tensor.reciprocal_)),
         ("mxfp4", every_expert("1.up_proj.weight_scale", lambda scales: scales.add_(40))),

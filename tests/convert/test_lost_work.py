@@ -93,11 +93,43 @@ def test_a_change_of_what_was_read_stops_the_run_and_is_named(
 ):
     with (
         monkeypatch.context() as patch,
-        pytest.raises(moeconv.Refusal, match=f"^{file} in .*again"),
+        pytest.raises(moeconv.Refusal, match=f"^{file} in .*again") as raised,
     ):
         meanwhile(patch, lambda: change(source))
         verb(source, out, tp=2)
-    assert moeconv.verify(verb(source, out, tp=2).path, source, methods=["bytes"]).ok
+    advice = {"overwrite": True} if "--overwrite" in str(raised.value) else {}
+    assert moeconv.verify(verb(source, out, tp=2, **advice).path, source, methods=["bytes"]).ok
+
+
+@pytest.mark.parametrize("file", [WEIGHTS, "tokenizer.json"])
+def test_a_file_that_is_away_for_a_while_costs_no_work(source, out, monkeypatch, tmp_path, file):
+    with monkeypatch.context() as patch, pytest.raises(moeconv.Refusal, match=f"^{file} in "):
+        meanwhile(patch, lambda: (source / file).rename(tmp_path / "away"))
+        moeconv.shard(source, out, tp=2, verify=False)
+    finished = modified_times(out)
+    (tmp_path / "away").rename(source / file)
+    edit_json(source / "config.json", lambda config: config.update(transformers_version="6"))
+    moeconv.shard(source, out, tp=2, verify=False)
+    assert len(finished) == 9 and modified_times(out) == finished
+    assert "transformers_version" in (out / "config.json").read_text()
+    assert moeconv.verify(out, source, methods=["checksums", "bytes"]).ok
+
+
+def test_the_advice_for_one_damaged_rank_keeps_the_others(source, out):
+    moeconv.shard(source, out, tp=2, verify=False)
+    flip_last_bit(out / "rank-1/layer-001.safetensors")
+    with pytest.raises(moeconv.CheckFailed, match="--overwrite and --ranks 0-1"):
+        moeconv.shard(source, out, tp=2, ranks="1")
+
+
+@pytest.mark.parametrize(
+    ("verb", "record"), [(moeconv.shard, "moeconv.json"), (moeconv.pad, "moeconv-pad.json")]
+)
+def test_a_truncated_record_is_damage(source, out, verb, record):
+    os.truncate(verb(source, out).path / record, 50)
+    with pytest.raises(moeconv.CheckFailed, match=record) as raised:
+        verb(source, out)
+    assert raised.value.exit_code == 1
 
 
 def test_a_change_of_what_was_not_yet_read_is_simply_converted(source, out):

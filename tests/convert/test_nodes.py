@@ -35,6 +35,14 @@ def test_outputs_copied_into_one_folder_are_one_output(nodes, source, out, whole
     assert digests(out) == whole
 
 
+def test_nodes_that_met_other_notes_still_join(source, nodes, tmp_path):
+    (source / "README.md").write_text("Newer")
+    (source / "progress.txt").write_text("half")
+    late = moeconv.shard(source, tmp_path / "late", ranks="1", **OPTIONS).path
+    shutil.copytree(late / "rank-1", nodes[0] / "rank-1")
+    assert moeconv.verify(nodes[0]).ranks == [0, 1]
+
+
 def test_a_rank_s_files_alone_are_compared_with_the_source_and_kept(nodes, source, whole):
     out, hidden = nodes[0], shutil.ignore_patterns(".*")
     shutil.copytree(nodes[1] / "rank-1", out / "rank-1", ignore=hidden)

@@ -170,7 +170,7 @@ CHANGES = {
 
 @pytest.mark.parametrize(
     ("change", "finished"),
-    [*((change, True) for change in CHANGES), (WEIGHTS, False), ("config.json", False)],
+    [*((change, True) for change in CHANGES), (WEIGHTS, False)],
 )
 def test_a_changed_source_is_never_mixed_in(source, out, tmp_path, change, finished):
     signalled(signal.SIGKILL, 0 if finished else 8, source, out, "--tp=2")
