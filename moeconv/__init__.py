@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING
 from moeconv.errors import CheckFailed, MoeconvError, Refusal, Unavailable
 
 if TYPE_CHECKING:
-    from moeconv.checks.verify import verify
-    from moeconv.convert.demo import demo
-    from moeconv.convert.inspect import inspect
-    from moeconv.convert.merge import merge
-    from moeconv.convert.pad import pad
-    from moeconv.convert.preview import plan
-    from moeconv.convert.shard import shard
-    from moeconv.hub.pull import pull
-    from moeconv.hub.push import push
+    from moeconv.api.demo import demo
+    from moeconv.api.inspect import inspect
+    from moeconv.api.merge import merge
+    from moeconv.api.pad import pad
+    from moeconv.api.plan import plan
+    from moeconv.api.pull import pull
+    from moeconv.api.push import push
+    from moeconv.api.shard import shard
+    from moeconv.api.verify import verify
     from moeconv.shards.load import load_rank
 
 __version__ = "0.1.0"
@@ -38,16 +38,16 @@ __all__ = [
 
 # Imported on first use: every engine process imports this package for its plugin.
 _HOMES = {
-    "demo": "convert.demo",
-    "inspect": "convert.inspect",
+    "demo": "api.demo",
+    "inspect": "api.inspect",
     "load_rank": "shards.load",
-    "merge": "convert.merge",
-    "pad": "convert.pad",
-    "plan": "convert.preview",
-    "pull": "hub.pull",
-    "push": "hub.push",
-    "shard": "convert.shard",
-    "verify": "checks.verify",
+    "merge": "api.merge",
+    "pad": "api.pad",
+    "plan": "api.plan",
+    "pull": "api.pull",
+    "push": "api.push",
+    "shard": "api.shard",
+    "verify": "api.verify",
 }
 
 

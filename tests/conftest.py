@@ -1,7 +1,26 @@
 import os
 import shutil
 
+import pytest
+
+from moeconv.testing.synthetic import Synthetic
+
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("FLASHINFER_NO_DOWNLOAD", "1")
 if not shutil.which("nvidia-smi"):  # with no kernel to run, a build would only waste minutes
     os.environ["FLASHINFER_DISABLE_JIT"] = "1"
+
+
+@pytest.fixture
+def source(tmp_path):
+    folder = Synthetic("nvfp4", experts=10, hidden=256, intermediate=704, layers=3).write(
+        tmp_path / "model"
+    )
+    (folder / "tokenizer.json").write_text("{}")
+    (folder / "README.md").write_text("# The model\n")
+    return folder
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"

@@ -9,7 +9,7 @@ import xxhash
 from safetensors.torch import load_file, save_file
 
 import moeconv
-from moeconv.kernels import TARGETS, Target
+from moeconv.targets import TARGETS, Target
 from tests.outputs import edit_manifest
 from tests.producers import NAMES, exported
 from tests.producers.recipes import RECIPES

@@ -6,7 +6,7 @@ from pathlib import Path
 import moeconv
 from moeconv.checkpoint.families import FAMILIES
 from moeconv.formats import FORMATS
-from moeconv.kernels import BACKENDS
+from moeconv.targets import BACKENDS
 
 PACKAGE = Path(moeconv.__file__).parent
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 
 import moeconv
-from moeconv.convert.synthetic import Synthetic
+from moeconv.testing.synthetic import Synthetic
 from tests.conversions import TOLERANCE, differences_from_upstream, error_of
 from tests.upstream import Layer, read_layer
 from tests.upstream.plain import plain_answer

@@ -8,7 +8,7 @@ import typer
 
 from moeconv.cli import app
 from moeconv.experts import EVERY_ACTIVATION
-from moeconv.kernels import ENGINES, TARGETS
+from moeconv.targets import ENGINES, TARGETS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

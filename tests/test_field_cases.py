@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import moeconv
-from moeconv.convert.synthetic import Synthetic
+from moeconv.testing.synthetic import Synthetic
 from tests.conversions import (
     TOLERANCE,
     differences_from_upstream,

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import moeconv
-from moeconv.kernels import TARGETS
+from moeconv.targets import TARGETS
 from tests.conversions import (
     EXACT,
     LOSSY,

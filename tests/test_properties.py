@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import moeconv
 from moeconv.errors import Refusal
-from moeconv.kernels import TARGETS
+from moeconv.targets import TARGETS
 from tests.checkpoint.dialects import BLOCKS, FAMILIES, PREFIX, PRODUCERS, Layer
 
 TOLERANCE = 1e-5

@@ -5,11 +5,11 @@ import reprlib
 from dataclasses import dataclass
 from typing import Any
 
-from moeconv import limits
-from moeconv.checkpoint.store import Store, leads_elsewhere
 from moeconv.checkpoint.weights import find_name, read_json_bytes
 from moeconv.errors import Refusal
-from moeconv.jsonfile import parse_object
+from moeconv.io import limits
+from moeconv.io.jsonfile import parse_object
+from moeconv.io.store import Store, leads_elsewhere
 
 CONFIG = "config.json"
 QUANT_CONFIG = "hf_quant_config.json"

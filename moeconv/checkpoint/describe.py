@@ -4,21 +4,21 @@ import json
 
 import xxhash
 
-from moeconv.checkpoint.activation_settings import (
+from moeconv.checkpoint.config import CONFIG, Config
+from moeconv.checkpoint.families.family import ACTIVATION_KEYS, named_activation, unread_settings
+from moeconv.checkpoint.guards.activation_settings import (
     cannot_compute,
     names_a_function,
     surely_changes,
     unfollowed,
 )
-from moeconv.checkpoint.config import CONFIG, Config
-from moeconv.checkpoint.families.family import ACTIVATION_KEYS, named_activation, unread_settings
+from moeconv.checkpoint.guards.settings import Setting
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.model import Model
 from moeconv.checkpoint.scalars import Scalars
-from moeconv.checkpoint.settings import Setting
-from moeconv.checkpoint.store import read
 from moeconv.errors import Refusal
 from moeconv.experts import EVERY_ACTIVATION, Activation, Routing
+from moeconv.io.store import read
 
 _CHOICES = ", ".join(EVERY_ACTIVATION)
 _SAMPLED_COMMON, _SAMPLED_CODES = 64, 16  # on the Hub, each is a request

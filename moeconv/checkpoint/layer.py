@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from moeconv.checkpoint.header import Entry
 from moeconv.checkpoint.names import Kind, Spelling
 from moeconv.experts import Gemm, gemms
 from moeconv.formats import Format
+from moeconv.io.header import Entry
 
 
 @dataclass(frozen=True)

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from moeconv.arrays import CHUNK, chunks, copy
-from moeconv.checkpoint.header import Entry
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.scalars import Scalars
-from moeconv.checkpoint.store import Store
-from moeconv.dtypes import carrier, to_float32
 from moeconv.errors import Refusal
 from moeconv.experts import Gemm, Matrices, Part
 from moeconv.formats import Element
-from moeconv.partition import ceil_div
+from moeconv.io.arrays import CHUNK, chunks, copy
+from moeconv.io.dtypes import carrier, to_float32
+from moeconv.io.header import Entry
+from moeconv.io.store import Store
+from moeconv.parallel import ceil_div
 
 
 @dataclass(frozen=True)

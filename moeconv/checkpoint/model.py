@@ -6,22 +6,22 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 
-from moeconv import limits
 from moeconv.checkpoint.config import CONFIG, Config
-from moeconv.checkpoint.crosscheck import cross_check, require_every_layer
 from moeconv.checkpoint.families import UNKNOWN, Family, find_family
-from moeconv.checkpoint.header import Entry
+from moeconv.checkpoint.guards.crosscheck import cross_check, require_every_layer
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.names import Kind, layer_number, split_prefix
 from moeconv.checkpoint.recognise import is_unquantized, recognise
 from moeconv.checkpoint.small_files import find_small_files
-from moeconv.checkpoint.store import Store
 from moeconv.checkpoint.towers import tower_of
 from moeconv.checkpoint.weights import Weights, read_weights
-from moeconv.dtypes import FLOATS
 from moeconv.errors import Refusal, some
 from moeconv.experts import Activation
-from moeconv.jsonfile import paused_collector
+from moeconv.io import limits
+from moeconv.io.dtypes import FLOATS
+from moeconv.io.header import Entry
+from moeconv.io.jsonfile import paused_collector
+from moeconv.io.store import Store
 
 MANIFEST = "moeconv.json"
 

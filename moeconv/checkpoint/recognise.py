@@ -3,15 +3,15 @@
 import dataclasses
 import math
 
-from moeconv import limits
 from moeconv.checkpoint.families.family import Stacking
-from moeconv.checkpoint.header import Entry
 from moeconv.checkpoint.layer import Series, SourceLayer
 from moeconv.checkpoint.names import Kind, Spelling, parse
-from moeconv.dtypes import FLOATS
 from moeconv.errors import Refusal
 from moeconv.experts import Shape
 from moeconv.formats import FORMATS, Format
+from moeconv.io import limits
+from moeconv.io.dtypes import FLOATS
+from moeconv.io.header import Entry
 
 _SUPPORTED = f"moeconv takes {', '.join(FORMATS)}"
 _AGAIN = "Get or export the checkpoint again."

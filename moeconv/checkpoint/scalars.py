@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from moeconv.checkpoint.header import Entry
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.names import Kind
-from moeconv.checkpoint.store import Store
 from moeconv.checkpoint.weights import read_small
-from moeconv.dtypes import carrier, to_float32
 from moeconv.errors import Refusal, some
 from moeconv.experts import Gemm, InputScales
+from moeconv.io.dtypes import carrier, to_float32
+from moeconv.io.header import Entry
+from moeconv.io.store import Store
 
 _TINY = np.finfo(np.float32).tiny
 _OUTLIER = 10_000  # E4M3 spans a factor of 30,000 before it loses precision

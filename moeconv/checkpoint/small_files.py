@@ -6,10 +6,10 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from moeconv import limits
-from moeconv.checkpoint.store import Folder, Store, is_inner_path, leads_elsewhere
 from moeconv.checkpoint.weights import Weights, holds_weights
 from moeconv.errors import Refusal
+from moeconv.io import limits
+from moeconv.io.store import Folder, Store, is_inner_path, leads_elsewhere
 
 TEMPLATES = "additional_chat_templates"  # the one subfolder that transformers reads
 

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, groupby
 
-from moeconv import limits
-from moeconv.checkpoint.header import Entry, parse_header, read_header
-from moeconv.checkpoint.store import Store, is_inner_path, read
 from moeconv.errors import Refusal, some
-from moeconv.jsonfile import count_bytes, count_values, parse_object, refuse_oversized
+from moeconv.io import limits
+from moeconv.io.header import Entry, parse_header, read_header
+from moeconv.io.jsonfile import count_bytes, count_values, parse_object, refuse_oversized
+from moeconv.io.store import Store, is_inner_path, read
 
 INDEX = "model.safetensors.index.json"
 

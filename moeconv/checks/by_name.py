@@ -15,10 +15,10 @@ from moeconv.checkpoint.families.family import Stacking
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.matrices import MatrixReader, padded_parts
 from moeconv.checkpoint.scalars import Scalars
-from moeconv.checkpoint.store import Store
 from moeconv.checks.report import Failure
 from moeconv.errors import Refusal
 from moeconv.experts import Gemm, Matrices
+from moeconv.io.store import Store
 
 _PROJECTION = re.compile(r"\.experts\.(?:([0-9]+)\.)?(gate_up|gate|up|down|w[123])(?:_proj)?(.*)")
 _NUMBERED = {"w1": "gate", "w2": "down", "w3": "up"}

@@ -6,23 +6,23 @@ from functools import partial
 import numpy as np
 import xxhash
 
-from moeconv.arrays import contiguous
-from moeconv.checkpoint.copies import Copy, stream
-from moeconv.checkpoint.header import Entry
 from moeconv.checkpoint.model import Model
 from moeconv.checkpoint.small_files import is_read_by_engines
-from moeconv.checkpoint.store import Store, read_whole
 from moeconv.checks.report import Failure
-from moeconv.checks.subject import Group
-from moeconv.cutting import Share
-from moeconv.dtypes import from_float32
+from moeconv.checks.scope import Group
+from moeconv.convert.copies import Copy, stream
+from moeconv.convert.slicing import Share
 from moeconv.errors import CheckFailed
-from moeconv.kernels.target import stored_name
-from moeconv.kernels.tensors import RankTensors
-from moeconv.progress import Advance
+from moeconv.io.arrays import contiguous
+from moeconv.io.dtypes import from_float32
+from moeconv.io.header import Entry
+from moeconv.io.store import Store, read_whole
+from moeconv.runtime.progress import Advance
+from moeconv.runtime.workers import Unit
 from moeconv.shards.manifest import COMMON, ORIGIN, ORIGIN_FILES
 from moeconv.shards.output import Output, StoredLayer
-from moeconv.workers import Unit
+from moeconv.targets.rank_tensors import RankTensors
+from moeconv.targets.target import stored_name
 
 
 def expert_units(output: Output, groups: list[Group]) -> list[Unit[list[Failure]]]:

@@ -5,13 +5,13 @@ from functools import partial
 
 from moeconv.checkpoint.config import CONFIG
 from moeconv.checkpoint.small_files import TEMPLATES, is_read_by_engines
-from moeconv.checkpoint.store import Folder
 from moeconv.checks.report import Failure
 from moeconv.errors import CheckFailed
+from moeconv.io.store import Folder
+from moeconv.io.writer import damage
+from moeconv.runtime.workers import Unit, run_on_threads
 from moeconv.shards.manifest import COMMON, ORIGIN_HEADERS, FileRecord, rank_folder, rank_of
 from moeconv.shards.output import Output
-from moeconv.shards.writer import damage
-from moeconv.workers import Unit, run_on_threads
 
 _WEIGHTS = ("*.safetensors", "*.index.json", "*.bin", "*.pt", f"{COMMON}/*.safetensors")
 

@@ -7,10 +7,10 @@ from moeconv.checkpoint.config import CONFIG, INTERMEDIATE_KEYS, SHARED_SIZE_KEY
 from moeconv.checkpoint.families import UNKNOWN, find_family
 from moeconv.checkpoint.families.family import named_activation
 from moeconv.checks.report import Failure
-from moeconv.engines import naming
+from moeconv.engines import quant_config as naming
 from moeconv.errors import CheckFailed, Refusal, some
 from moeconv.experts import Activation
-from moeconv.progress import warn
+from moeconv.runtime.progress import warn
 from moeconv.shards.manifest import COMMON, Manifest
 from moeconv.shards.output import Output
 

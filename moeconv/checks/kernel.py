@@ -8,18 +8,18 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import Tensor
 
-from moeconv.calls.call import Call
-from moeconv.calls.libraries import Library, gpu_lack, no_long_builds
-from moeconv.checks.answer import SourceExpert
 from moeconv.checks.kernel_tokens import Trial, answers, make_trial
 from moeconv.checks.report import Failure, Measurement, Report
-from moeconv.checks.subject import Group
+from moeconv.checks.scope import Group
+from moeconv.checks.source_output import SourceExpert
 from moeconv.errors import MoeconvError, Unavailable
-from moeconv.progress import Advance, log, stage
+from moeconv.formats.decode import open_device
+from moeconv.kernels.call import Call
+from moeconv.kernels.libraries import Library, gpu_lack, no_long_builds
+from moeconv.runtime.progress import Advance, log, stage
 from moeconv.shards.load import RankLayer, load_layer
 from moeconv.shards.manifest import Manifest
 from moeconv.shards.output import Output
-from moeconv.values import open_device
 
 # A derived tolerance is this many times the worst error that simulated rounding gives.
 DERIVED_MARGIN = 1.5

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from moeconv.calls.call import Call
-from moeconv.calls.precision import Precision
-from moeconv.calls.routing import Logits, Routes, route
-from moeconv.checks.answer import SourceExpert
-from moeconv.checks.subject import Group
+from moeconv.checks.scope import Group
+from moeconv.checks.source_output import SourceExpert
 from moeconv.experts import LayerSpec
-from moeconv.progress import Advance
+from moeconv.kernels.call import Call
+from moeconv.kernels.precision import Precision
+from moeconv.kernels.routing import Logits, Routes, route
+from moeconv.runtime.progress import Advance
 
 BATCH_SIZES = (1, 7, 300)  # kernels choose their tiles by the number of tokens
 _ALONE = 256  # at least so many more tokens go to one expert each, where no other dilutes a fault

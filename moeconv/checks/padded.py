@@ -5,21 +5,21 @@ from pathlib import Path
 
 import numpy as np
 
-from moeconv.checkpoint.copies import Copy
 from moeconv.checkpoint.matrices import MatrixReader, padded_parts
 from moeconv.checkpoint.model import Model, read_model
 from moeconv.checkpoint.scalars import Scalars, read_scalars
 from moeconv.checkpoint.small_files import is_read_by_engines
-from moeconv.checkpoint.store import Folder, read_whole
-from moeconv.checkpoint.widening import widen
 from moeconv.checks.bytes import differing_copies
 from moeconv.checks.checksums import check_checksums, check_unlisted
 from moeconv.checks.configs import config_differences
 from moeconv.checks.report import Failure
+from moeconv.convert.copies import Copy
+from moeconv.convert.widening import widen
 from moeconv.errors import Refusal, some
-from moeconv.progress import Advance
+from moeconv.io.store import Folder, read_whole
+from moeconv.runtime.progress import Advance
+from moeconv.runtime.workers import Unit, run_on_threads
 from moeconv.shards.pad_record import PAD_RECORD, PadRecord
-from moeconv.workers import Unit, run_on_threads
 
 
 def check_padded_files(folder: Path, record: PadRecord, workers: int | None) -> list[Failure]:

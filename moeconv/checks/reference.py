@@ -5,15 +5,15 @@ from functools import partial
 
 import torch
 
-from moeconv.checks.answer import SourceExpert
 from moeconv.checks.report import Failure, Measurement, Report
-from moeconv.checks.subject import Group
+from moeconv.checks.scope import Group
+from moeconv.checks.source_output import SourceExpert
+from moeconv.formats.decode import worst_token_error
 from moeconv.kernels.reference import run_expert
-from moeconv.progress import Advance
+from moeconv.runtime.progress import Advance
+from moeconv.runtime.workers import Unit, run_on_threads
 from moeconv.shards.changes import Ledger, lossy_steps
 from moeconv.shards.output import Output
-from moeconv.values import worst_token_error
-from moeconv.workers import Unit, run_on_threads
 
 TOLERANCE = 1e-5
 _RECORD_PRECISION = 1e-4  # a step and this check round their sums differently

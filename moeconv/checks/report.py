@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from moeconv.errors import CheckFailed
+from moeconv.runtime.spans import to_spans
 from moeconv.shards.manifest import Verification
-from moeconv.spans import to_spans
 
 _SHOWN = 5
 

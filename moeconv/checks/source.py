@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from functools import partial
 
-from moeconv.checkpoint.digests import file_digests, noted_digest
-from moeconv.checkpoint.magnitudes import implausible_size
+from moeconv.checkpoint.guards.magnitudes import implausible_size
+from moeconv.checkpoint.guards.zero_runs import ZeroRuns
 from moeconv.checkpoint.model import Model
 from moeconv.checkpoint.scalars import Scalars
-from moeconv.checkpoint.store import Store
-from moeconv.checkpoint.zero_runs import ZeroRuns
 from moeconv.errors import Refusal, some
-from moeconv.progress import Advance, ignore
-from moeconv.workers import Unit, run_on_threads
+from moeconv.io.digests import file_digests, noted_digest
+from moeconv.io.store import Store
+from moeconv.runtime.progress import Advance, ignore
+from moeconv.runtime.workers import Unit, run_on_threads
 
 
 def edited_small_files(model: Model) -> list[str]:

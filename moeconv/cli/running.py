@@ -13,7 +13,7 @@ import typer
 from moeconv.cli.streams import protect_streams, stdout_failure
 from moeconv.cli.terminal import Notices, say, show_progress
 from moeconv.errors import MoeconvError, Unavailable, system_errors
-from moeconv.progress import log, shown_on
+from moeconv.runtime.progress import log, shown_on
 
 T = TypeVar("T")
 

@@ -9,28 +9,28 @@ from typing import TYPE_CHECKING, Any
 
 from moeconv.cli.terminal import say, table
 from moeconv.errors import some
-from moeconv.progress import size_text
-from moeconv.spans import to_spans
+from moeconv.runtime.progress import size_text
+from moeconv.runtime.spans import to_spans
 
 if TYPE_CHECKING:
     from pathlib import Path
 
+    from moeconv.api.demo import Demo
+    from moeconv.api.inspect import CheckpointSummary, OutputSummary
+    from moeconv.api.merge import Merged
+    from moeconv.api.pad import Padded
+    from moeconv.api.plan import Options, Preview
+    from moeconv.api.pull import Pulled
+    from moeconv.api.push import Pushed
+    from moeconv.api.shard import Sharded
     from moeconv.checks.report import Report
-    from moeconv.convert.demo import Demo
-    from moeconv.convert.inspect import CheckpointSummary, OutputSummary
-    from moeconv.convert.merge import Merged
-    from moeconv.convert.pad import Padded
-    from moeconv.convert.preview import Options, Preview
-    from moeconv.convert.shard import Sharded
-    from moeconv.hub.pull import Pulled
-    from moeconv.hub.push import Pushed
     from moeconv.shards.manifest import Manifest
 
 _BAR = 24
 
 
 def show_shard(result: Sharded) -> None:
-    from moeconv.shards.parts import unchecked_ranks
+    from moeconv.shards.partial import unchecked_ranks
 
     manifest = result.manifest
     _heading(manifest)
@@ -74,7 +74,7 @@ show_verify = show_report
 
 
 def show_plan(result: Preview | Options) -> None:
-    from moeconv.convert.preview import Options
+    from moeconv.api.plan import Options
 
     if isinstance(result, Options):
         _options(result)
@@ -128,7 +128,7 @@ def _options(result: Options) -> None:
 
 
 def show_inspect(result: CheckpointSummary | OutputSummary) -> None:
-    from moeconv.convert.inspect import OutputSummary
+    from moeconv.api.inspect import OutputSummary
 
     if isinstance(result, OutputSummary):
         manifest = result.manifest

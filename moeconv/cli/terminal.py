@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from moeconv.progress import Advance, size_text
+from moeconv.runtime.progress import Advance, size_text
 
 _LOG_EVERY = 10.0  # seconds
 

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Mapping
 
 from moeconv.checkpoint.config import Config
 from moeconv.checkpoint.describe import fingerprint
-from moeconv.checkpoint.header import read_header
 from moeconv.checkpoint.model import Model
 from moeconv.checkpoint.scalars import read_scalars
 from moeconv.checkpoint.small_files import find_small_files, is_read_by_engines
 from moeconv.errors import Refusal, some
+from moeconv.io.header import read_header
 
 Stamps = Mapping[str, str]
 

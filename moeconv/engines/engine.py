@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from moeconv.experts import LayerSpec
-from moeconv.partition import Degree
+from moeconv.parallel import Degree
 
 # For each stored tensor, the attribute of the engine's layer that its kernel is given.
 # "a|b" means the first of the two that exists: the engines' names vary with the dialect.

@@ -14,16 +14,16 @@ from typing import Any
 
 
 def register_vllm() -> None:
-    _register_after("vllm.model_executor.model_loader", "vllm_loader", "register")
-    _register_after("vllm.transformers_utils.config", "vllm_hooks", "read_headers_from_common")
-    _register_after("vllm.engine.arg_utils", "vllm_hooks", "give_draft_the_revision")
+    _register_after("vllm.model_executor.model_loader", "vllm.loader", "register")
+    _register_after("vllm.transformers_utils.config", "vllm.hooks", "read_headers_from_common")
+    _register_after("vllm.engine.arg_utils", "vllm.hooks", "give_draft_the_revision")
 
 
 def register_sglang() -> None:
-    _register_after("sglang.srt.model_loader", "sglang_loader", "register")
-    _register_after("sglang.srt.configs.model_config", "sglang_hooks", "register_config")
+    _register_after("sglang.srt.model_loader", "sglang.loader", "register")
+    _register_after("sglang.srt.configs.model_config", "sglang.hooks", "register_config")
     _register_after(
-        "sglang.srt.speculative.pp_draft_embedding", "sglang_hooks", "register_draft_embedding"
+        "sglang.srt.speculative.pp_draft_embedding", "sglang.hooks", "register_draft_embedding"
     )
 
 

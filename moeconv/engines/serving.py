@@ -6,13 +6,13 @@ import shlex
 from collections.abc import Sequence
 
 from moeconv.checkpoint.config import Config
-from moeconv.engines import naming
+from moeconv.engines import quant_config as naming
 from moeconv.engines.engine import Engine, Route
-from moeconv.engines.sglang_facts import SGLANG
-from moeconv.engines.vllm_facts import VLLM
+from moeconv.engines.sglang.facts import SGLANG
+from moeconv.engines.vllm.facts import VLLM
 from moeconv.errors import Refusal
 from moeconv.experts import LayerSpec
-from moeconv.partition import round_up
+from moeconv.parallel import round_up
 from moeconv.shards.manifest import Manifest
 
 ENGINES = {engine.name: engine for engine in (VLLM, SGLANG)}

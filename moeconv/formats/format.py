@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from moeconv.experts import Part
-from moeconv.partition import ceil_div
+from moeconv.parallel import ceil_div
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from moeconv.dtypes import E4M3, FLOATS
 from moeconv.formats.format import Element, Format, no_e4m3_nan
+from moeconv.io.dtypes import E4M3, FLOATS
 
 
 def _finite_and_unsigned(scales: np.ndarray) -> bool:

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
+from moeconv.api.model_card import CARD
 from moeconv.checkpoint.model import MANIFEST
 from moeconv.errors import CheckFailed, Refusal, some
-from moeconv.hub.card import CARD
 from moeconv.hub.shards import UNFINISHED
 from moeconv.hub.snapshot import Snapshot
-from moeconv.jsonfile import decode, dump, parse_object, refuse_oversized
+from moeconv.io.jsonfile import decode, dump, parse_object, refuse_oversized
 from moeconv.shards.manifest import Manifest, is_output_file, parse_manifest, rank_of
-from moeconv.shards.parts import belong_together, identity
+from moeconv.shards.partial import belong_together, identity
 
 T = TypeVar("T")
 

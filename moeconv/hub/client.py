@@ -11,7 +11,7 @@ from huggingface_hub.utils import parse_ratelimit_headers, validate_repo_id
 
 from moeconv.errors import MoeconvError, Refusal, Unavailable
 from moeconv.hub import timeouts, xet
-from moeconv.progress import warn
+from moeconv.runtime.progress import warn
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ from moeconv.errors import MoeconvError, Unavailable
 from moeconv.hub import timeouts
 from moeconv.hub.cache import cached, holds_checkpoint, is_hash
 from moeconv.hub.client import WAITS, call, connect, is_repository_name
-from moeconv.progress import warn
+from moeconv.runtime.progress import warn
 
 MANIFEST = "moeconv.json"  # not imported, as that would load the rest of moeconv
 

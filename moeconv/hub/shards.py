@@ -6,20 +6,20 @@ from pathlib import Path
 
 from huggingface_hub import constants, hf_hub_download
 
-from moeconv.checkpoint.digests import file_digests
 from moeconv.checkpoint.model import MANIFEST
 from moeconv.errors import CheckFailed, Refusal, Unavailable, system_errors
 from moeconv.hub.cache import cached, is_hash
 from moeconv.hub.client import TRANSFERS, call, connect
 from moeconv.hub.download import download_to_cache
 from moeconv.hub.snapshot import Snapshot
-from moeconv.jsonfile import refuse_oversized
-from moeconv.progress import Advance
+from moeconv.io.digests import file_digests
+from moeconv.io.jsonfile import refuse_oversized
+from moeconv.io.writer import checksum
+from moeconv.runtime.progress import Advance
+from moeconv.runtime.spans import select, to_spans
+from moeconv.runtime.workers import Unit, run_on_threads
 from moeconv.shards.manifest import ORIGIN, Manifest, parse_manifest, rank_of
 from moeconv.shards.output import Output
-from moeconv.shards.writer import checksum
-from moeconv.spans import select, to_spans
-from moeconv.workers import Unit, run_on_threads
 
 UNFINISHED = ".moeconv-upload.json"  # lies on a branch until its first manifest does
 _OFFLINE = "and HF_HUB_OFFLINE is set. Unset it, or serve the folder that `moeconv pull` writes."

@@ -6,12 +6,12 @@ from pathlib import Path
 from huggingface_hub import RepoFile, constants, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
-from moeconv.checkpoint.digests import file_digests, hub_digests
 from moeconv.errors import CheckFailed, Unavailable
 from moeconv.hub import timeouts
 from moeconv.hub.cache import is_hash
 from moeconv.hub.client import call, connect
-from moeconv.progress import Advance, warn
+from moeconv.io.digests import file_digests, hub_digests
+from moeconv.runtime.progress import Advance, warn
 
 
 @dataclass(frozen=True)

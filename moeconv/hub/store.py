@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from moeconv.checkpoint.store import read_file_into
 from moeconv.checkpoint.weights import INDEX
 from moeconv.errors import Refusal, Unavailable
 from moeconv.hub.client import LOG_IN, NoRepository
 from moeconv.hub.download import download_to_cache
 from moeconv.hub.snapshot import Snapshot
+from moeconv.io.store import read_file_into
 
 _BLOCK = 2**16
 _KEPT_BLOCKS = 2048

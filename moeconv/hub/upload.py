@@ -11,17 +11,17 @@ from functools import partial
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
-from moeconv.checkpoint.digests import hub_digests
+from moeconv.api.model_card import CARD, Card
 from moeconv.checkpoint.model import MANIFEST
 from moeconv.errors import CheckFailed, some
 from moeconv.hub.branch import Branch, Unfinished
-from moeconv.hub.card import CARD, Card
 from moeconv.hub.client import BranchMoved, CardRejected, call
 from moeconv.hub.shards import UNFINISHED
-from moeconv.progress import Advance, stage, warn
+from moeconv.io.digests import hub_digests
+from moeconv.runtime.progress import Advance, stage, warn
 from moeconv.shards.manifest import Manifest
 from moeconv.shards.output import Output
-from moeconv.shards.parts import joined
+from moeconv.shards.partial import joined
 
 _COMMIT_FILES = 100  # the Hub's advice, as a commit request has 60 s
 _COMMIT_BYTES = 50 * 10**9

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 
 from moeconv.experts import Gemm, Part
-from moeconv.kernels.target import stored_name
-from moeconv.kernels.tensors import RankTensors
-from moeconv.values import activate, multiply, upload
+from moeconv.formats.decode import activate, multiply, upload
+from moeconv.targets.rank_tensors import RankTensors
+from moeconv.targets.target import stored_name
 
 
 def run_expert(

@@ -10,8 +10,8 @@ from typing import Protocol
 
 import numpy as np
 
-from moeconv.arrays import contiguous
 from moeconv.experts import Shape
+from moeconv.io.arrays import contiguous
 
 
 class Layout(Protocol):

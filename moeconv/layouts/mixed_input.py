@@ -7,8 +7,8 @@ and mantissa after one shift.
 
 import numpy as np
 
-from moeconv.arrays import compiled
 from moeconv.experts import Shape
+from moeconv.io.arrays import compiled
 from moeconv.layouts.layout import dense
 
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from moeconv.dtypes import from_float32, to_float32
 from moeconv.errors import Refusal
 from moeconv.experts import Shape
+from moeconv.io.dtypes import from_float32, to_float32
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from moeconv.formats import Format
-from moeconv.spans import to_spans
-from moeconv.steps.step import Loss, Step
+from moeconv.runtime.spans import to_spans
+from moeconv.transforms.transform import Loss, Step
 
 
 @dataclass(frozen=True)

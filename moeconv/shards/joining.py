@@ -9,15 +9,15 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from moeconv.checkpoint.small_files import is_read_by_engines
-from moeconv.checkpoint.store import Folder
 from moeconv.checkpoint.weights import read_json_bytes
 from moeconv.errors import MoeconvError
-from moeconv.jsonfile import dump
-from moeconv.progress import warn
+from moeconv.io.jsonfile import dump
+from moeconv.io.store import Folder
+from moeconv.runtime.progress import warn
+from moeconv.runtime.spans import to_spans
 from moeconv.shards.manifest import Manifest, parse_manifest, rank_folder
-from moeconv.shards.parts import belong_together, joined, with_ranks
-from moeconv.shards.site import Site, inside, replace_file
-from moeconv.spans import to_spans
+from moeconv.shards.output_dir import Site, inside, replace_file
+from moeconv.shards.partial import belong_together, joined, with_ranks
 
 _NAME = ".moeconv-rank.json"
 

@@ -9,17 +9,17 @@ import numpy as np
 import torch
 
 from moeconv.checkpoint.model import Location
-from moeconv.dtypes import carrier
 from moeconv.errors import CheckFailed, Refusal, system_errors
 from moeconv.experts import LayerSpec
-from moeconv.kernels import Target
+from moeconv.formats.decode import open_device
+from moeconv.io.dtypes import carrier
 from moeconv.kernels.reference import run_expert
-from moeconv.kernels.target import stored_name
-from moeconv.kernels.tensors import RankTensors
+from moeconv.runtime.spans import whole_number
 from moeconv.shards.manifest import Manifest
 from moeconv.shards.output import Output
-from moeconv.spans import whole_number
-from moeconv.values import open_device
+from moeconv.targets import Target
+from moeconv.targets.rank_tensors import RankTensors
+from moeconv.targets.target import stored_name
 
 TORCH_DTYPES = {
     "U8": torch.uint8,

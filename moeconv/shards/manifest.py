@@ -6,21 +6,21 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from moeconv import limits
 from moeconv.checkpoint.describe import can_route
 from moeconv.checkpoint.families.family import Stacking
 from moeconv.checkpoint.model import MANIFEST
-from moeconv.checkpoint.store import is_inner_path
 from moeconv.errors import CheckFailed, Damaged, Refusal
 from moeconv.experts import InputScales, LayerSpec
-from moeconv.jsonfile import decode, dump, parse_object, paused_collector
-from moeconv.kernels import Target, find_target
-from moeconv.kernels.tensors import RankTensors
-from moeconv.partition import Degree
+from moeconv.io import limits
+from moeconv.io.jsonfile import decode, dump, parse_object, paused_collector
+from moeconv.io.store import is_inner_path
+from moeconv.parallel import Degree
+from moeconv.runtime.spans import parse_spans
 from moeconv.shards.changes import Change, LossyStep
 from moeconv.shards.seal import RECORDS, SEAL, is_sealed, seal
 from moeconv.shards.unknown_keys import KeyPath, holds, put_back, unknown_keys
-from moeconv.spans import parse_spans
+from moeconv.targets import Target, find_target
+from moeconv.targets.rank_tensors import RankTensors
 
 FORMAT_VERSION = 1
 

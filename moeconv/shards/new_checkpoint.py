@@ -6,8 +6,8 @@ from pathlib import Path
 
 from moeconv.checkpoint.config import CONFIG
 from moeconv.checkpoint.model import MANIFEST
-from moeconv.checkpoint.store import is_inner_path
 from moeconv.errors import Refusal
+from moeconv.io.store import is_inner_path
 from moeconv.shards.workspace import WORK, claim
 
 _IDENTITY = "checkpoint"  # of every such run: an unfinished one is begun again

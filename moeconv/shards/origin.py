@@ -9,16 +9,16 @@ from collections.abc import Mapping
 from moeconv.checkpoint.config import Config
 from moeconv.checkpoint.families import find_family
 from moeconv.checkpoint.families.family import Stacking
-from moeconv.checkpoint.header import Entry
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.model import Model, refuse_output
 from moeconv.checkpoint.names import split_prefix
 from moeconv.checkpoint.recognise import recognise
 from moeconv.checkpoint.small_files import find_small_files
-from moeconv.checkpoint.store import Store
 from moeconv.checkpoint.weights import read_weights
 from moeconv.errors import Refusal
-from moeconv.jsonfile import paused_collector
+from moeconv.io.header import Entry
+from moeconv.io.jsonfile import paused_collector
+from moeconv.io.store import Store
 from moeconv.shards.output import Output
 
 # The first release did not record `stacking`. These are the ones it knew: never change them.

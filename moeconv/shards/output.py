@@ -5,18 +5,20 @@ from pathlib import Path
 
 import numpy as np
 
-from moeconv import limits
 from moeconv.checkpoint.config import CONFIG, QUANT_CONFIG, Config
-from moeconv.checkpoint.header import Entry, read_entries
 from moeconv.checkpoint.model import MANIFEST, Location
-from moeconv.checkpoint.store import Folder, read
 from moeconv.checkpoint.weights import read_json_bytes
-from moeconv.dtypes import carrier
 from moeconv.errors import CheckFailed, Refusal
 from moeconv.experts import Matrices
-from moeconv.jsonfile import parse_object
-from moeconv.paths import user_path
-from moeconv.progress import Advance, ignore
+from moeconv.io import limits
+from moeconv.io.dtypes import carrier
+from moeconv.io.header import Entry, read_entries
+from moeconv.io.jsonfile import parse_object
+from moeconv.io.paths import user_path
+from moeconv.io.store import Folder, read
+from moeconv.io.writer import damage
+from moeconv.runtime.progress import Advance, ignore
+from moeconv.runtime.spans import to_spans
 from moeconv.shards.joining import with_ranks_found
 from moeconv.shards.manifest import (
     ORIGIN,
@@ -28,8 +30,6 @@ from moeconv.shards.manifest import (
     rank_folder,
 )
 from moeconv.shards.workspace import WORK
-from moeconv.shards.writer import damage
-from moeconv.spans import to_spans
 
 
 class Output:

@@ -4,10 +4,10 @@ import dataclasses
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from moeconv.checkpoint.store import Folder, is_inner_path
 from moeconv.checkpoint.weights import read_json_bytes
 from moeconv.errors import Damaged, Refusal
-from moeconv.jsonfile import decode, dump, parse_object
+from moeconv.io.jsonfile import decode, dump, parse_object
+from moeconv.io.store import Folder, is_inner_path
 from moeconv.shards.manifest import FileRecord
 
 PAD_RECORD = "moeconv-pad.json"

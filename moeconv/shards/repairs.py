@@ -1,10 +1,10 @@
 """The steps that a conversion may take, and the warnings for those that it took unasked."""
 
+from moeconv.runtime.spans import select, to_spans
 from moeconv.shards.changes import Change
 from moeconv.shards.manifest import Manifest
-from moeconv.spans import select, to_spans
-from moeconv.steps.step import Step
-from moeconv.steps.zero_matrix import ZERO_MATRIX
+from moeconv.transforms.transform import Step
+from moeconv.transforms.zero_matrix import ZERO_MATRIX
 
 
 def repair_warnings(manifest: Manifest, changes: list[Change]) -> list[str]:

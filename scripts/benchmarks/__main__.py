@@ -15,9 +15,9 @@ from pathlib import Path
 
 from numpy.random import default_rng
 
-from moeconv.convert.synthetic import Synthetic
 from moeconv.formats import FORMATS
-from moeconv.kernels import TARGETS
+from moeconv.targets import TARGETS
+from moeconv.testing.synthetic import Synthetic
 from scripts.benchmarks.measure import (
     MOECONV,
     Command,

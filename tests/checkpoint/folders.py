@@ -9,8 +9,8 @@ import pytest
 import safetensors
 
 import moeconv
-from moeconv.convert.synthetic import Synthetic
 from moeconv.errors import Refusal
+from moeconv.testing.synthetic import Synthetic
 
 INDEX = "model.safetensors.index.json"
 FIRST, SECOND = (f"model-0000{n}-of-00002.safetensors" for n in (1, 2))

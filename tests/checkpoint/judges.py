@@ -10,11 +10,11 @@ import re
 import numpy as np
 import safetensors
 
-from moeconv import limits
-from moeconv.checkpoint.header import read_entries
-from moeconv.checkpoint.store import Folder
 from moeconv.checkpoint.weights import INDEX, read_weights
 from moeconv.errors import Refusal
+from moeconv.io import limits
+from moeconv.io.header import read_entries
+from moeconv.io.store import Folder
 from moeconv.shards.manifest import parse_edited_manifest
 from moeconv.shards.repairs import repair_warnings
 

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 import moeconv
-from moeconv import limits
 from moeconv.checkpoint.families import FAMILIES
-from moeconv.convert.synthetic import Synthetic
 from moeconv.errors import Refusal
-from moeconv.jsonfile import parse_object
+from moeconv.io import limits
+from moeconv.io.jsonfile import parse_object
+from moeconv.testing.synthetic import Synthetic
 from tests.checkpoint.folders import FIRST, INDEX, SECOND
 
 PAGE = (Path(__file__).parents[2] / "docs" / "checkpoints.md").read_text()

@@ -8,13 +8,13 @@ import pytest
 
 import moeconv
 from moeconv.checkpoint.model import read_model
-from moeconv.checkpoint.store import Folder
-from moeconv.convert.plan import make_plan
-from moeconv.convert.survey import survey
-from moeconv.convert.targets import Request
+from moeconv.convert.planning import make_plan
+from moeconv.convert.prescan import survey
+from moeconv.convert.target_choice import Request
 from moeconv.errors import Refusal
 from moeconv.experts import Activation, Routing
-from moeconv.partition import Degree
+from moeconv.io.store import Folder
+from moeconv.parallel import Degree
 from moeconv.shards.manifest import FileRecord, parse_manifest
 from tests.checkpoint.folders import EXPERTS, Source, shards, zeros
 

@@ -122,8 +122,10 @@ def test_every_place_for_a_setting_is_read(source, file, place):
 def test_shards_made_before_a_guard_still_verify_and_merge(source, tmp_path, monkeypatch):
     source.configure(quantization_config=MODELOPT | transform("input"), activation_clamp_value=4)
     with monkeypatch.context() as before:
-        before.setattr("moeconv.checkpoint.guards.quantization_warnings", lambda config: [])
-        before.setattr("moeconv.checkpoint.guards.unfollowed", lambda config, taken: [])
+        before.setattr(
+            "moeconv.checkpoint.guards.warnings.quantization_warnings", lambda config: []
+        )
+        before.setattr("moeconv.checkpoint.guards.warnings.unfollowed", lambda config, taken: [])
         out = source.shard().path
     assert moeconv.verify(out, source.path).ok
     assert Source(moeconv.merge(out, tmp_path / "merged").path).tensors() == source.tensors()

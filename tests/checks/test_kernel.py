@@ -12,17 +12,17 @@ from flashinfer import fused_moe
 from flashinfer.jit import env
 
 import moeconv
-from moeconv.calls import cutlass, libraries, precision
+from moeconv.api.sources import open_store
 from moeconv.checkpoint.model import read_model
 from moeconv.checks import kernel
 from moeconv.checks.kernel_tokens import answers, make_trial
-from moeconv.checks.subject import cuts_for, every_expert
-from moeconv.progress import ignore
+from moeconv.checks.scope import cuts_for, every_expert
+from moeconv.kernels import cutlass, libraries, precision
+from moeconv.runtime.progress import ignore
 from moeconv.shards.output import Output
-from moeconv.sources import open_store
-from tests.calls import standins
 from tests.gpu import faults
 from tests.gpu.cases import Case
+from tests.kernels import standins
 
 NVFP4 = Case("sm100", "trtllm", "granitemoe-nvfp4", {"tp": 4, "ep": 2})
 GPT_OSS = Case("sm100", "cutlass", "gpt_oss-mxfp4", {"tp": 3})

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 import moeconv
-from moeconv import kernels
-from moeconv.convert.synthetic import Synthetic
-from moeconv.kernels import TARGETS, storage
+from moeconv import targets as kernels
 from moeconv.layouts.gate_up import GATE_THEN_UP
 from moeconv.layouts.layout import Chain
 from moeconv.layouts.tiles import SHUFFLE_32
+from moeconv.targets import TARGETS, storage
+from moeconv.testing.synthetic import Synthetic
 from tests.outputs import edit_json, edit_manifest, flip_last_bit, tamper
 
 PREFIX = "model.layers.1.mlp.experts"

@@ -8,7 +8,7 @@ import xxhash
 
 import moeconv
 from moeconv.checkpoint import matrices, names, scalars
-from moeconv.convert.synthetic import Synthetic
+from moeconv.testing.synthetic import Synthetic
 from tests.outputs import edit_json, edit_manifest, edit_tensors, flip_last_bit, run
 
 PREFIX = "model.layers.0.mlp.experts"

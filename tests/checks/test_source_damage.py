@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import moeconv
-from moeconv.convert.synthetic import Synthetic
 from moeconv.formats import FORMATS
+from moeconv.testing.synthetic import Synthetic
 from tests.outputs import edit_json, edit_tensors, flip_last_bit
 from tests.producers import NAMES, exported
 

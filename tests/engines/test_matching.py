@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from moeconv.engines.matching import source_prefixes
+from moeconv.engines.loader.matching import source_prefixes
 
 THINKER, TALKER = "thinker.model", "talker.model"
 

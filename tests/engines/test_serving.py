@@ -10,7 +10,7 @@ import pytest
 
 import moeconv
 from moeconv.engines.serving import ENGINES, serve_command
-from moeconv.kernels import TARGETS, find_target
+from moeconv.targets import TARGETS, find_target
 from tests.engines.harness.models import Recipe, name
 
 NVFP4 = Recipe("nvfp4", intermediate=192, experts=6)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from moeconv.calls.libraries import gpu_lack
+from moeconv.kernels.libraries import gpu_lack
 
 
 @pytest.fixture(autouse=True)

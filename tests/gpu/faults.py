@@ -5,8 +5,8 @@ import json
 import numpy as np
 import xxhash
 
-from moeconv.kernels.target import stored_name
 from moeconv.shards.output import Output, StoredLayer
+from moeconv.targets.target import stored_name
 
 
 class Victim(StoredLayer):

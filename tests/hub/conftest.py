@@ -4,7 +4,7 @@ import time
 import pytest
 
 import moeconv
-from moeconv.convert.synthetic import Synthetic
+from moeconv.testing.synthetic import Synthetic
 from tests.hub.standin import StandIn
 
 SOURCE_CARD = "---\nlicense: apache-2.0\nlibrary_name: transformers\n---\n# The source\n"

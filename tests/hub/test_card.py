@@ -6,8 +6,8 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 import moeconv
+from moeconv.api.model_card import Card
 from moeconv.engines.serving import serve_command
-from moeconv.hub.card import Card
 from moeconv.shards.changes import LossyStep
 from moeconv.shards.manifest import Verification
 from moeconv.shards.output import Output

@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import constants, snapshot_download
 
 from moeconv import Refusal, Unavailable
-from moeconv.engines.discovery import find_manifest
+from moeconv.engines.loader.discovery import find_manifest
 from moeconv.hub import fetch_ranks
 from tests.hub.faults import MODEL, REPO, contents, downloaded, flipped
 from tests.hub.standin import Reply, error
@@ -126,7 +126,7 @@ def test_a_damaged_cache_is_never_served_and_is_mended_by_the_hub(hub, shards, w
 def test_asking_about_an_ordinary_model_loads_little_of_moeconv(hub, source):
     hub.add(MODEL, source)
     script = (
-        "import sys; from moeconv.engines.discovery import find_manifest; "
+        "import sys; from moeconv.engines.loader.discovery import find_manifest; "
         f"print(find_manifest('{MODEL}', None), 'moeconv.shards' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "None False\n"

@@ -7,9 +7,9 @@ from huggingface_hub import constants
 
 import moeconv
 from moeconv import CheckFailed, Refusal, Unavailable
-from moeconv.checkpoint.header import read_entries
-from moeconv.checkpoint.store import Folder
 from moeconv.hub import fetch_ranks
+from moeconv.io.header import read_entries
+from moeconv.io.store import Folder
 from moeconv.shards.workspace import claim
 from tests.hub.faults import REPO, contents, corrupt, downloaded, flipped, refuse
 

@@ -8,7 +8,7 @@ from huggingface_hub.utils import _http, close_session, get_session
 
 import moeconv
 from moeconv import Unavailable
-from moeconv.engines.discovery import find_manifest
+from moeconv.engines.loader.discovery import find_manifest
 from moeconv.hub import fetch_ranks, timeouts
 from moeconv.hub.client import call
 from tests.hub.faults import MODEL, REPO, contents

@@ -13,10 +13,10 @@ from safetensors.numpy import save_file
 
 import moeconv
 from moeconv import CheckFailed, Refusal, Unavailable
-from moeconv.checkpoint.store import read
 from moeconv.checkpoint.weights import read_weights
-from moeconv.convert.synthetic import Synthetic
 from moeconv.hub.store import HubStore
+from moeconv.io.store import read
+from moeconv.testing.synthetic import Synthetic
 from tests.hub.faults import MODEL, contents, corrupt, downloaded, flipped
 
 FIRST, SECOND = (f"model-0000{n}-of-00002.safetensors" for n in (1, 2))

@@ -1,12 +1,12 @@
-"""Every target's layouts, without a checkpoint. tests/kernels compares them with FlashInfer's."""
+"""Every target's layouts, without a checkpoint. tests/targets compares them with FlashInfer's."""
 
 import einops
 import numpy as np
 import pytest
 
-from moeconv.kernels import TARGETS
 from moeconv.layouts.layout import Chain, dense
 from moeconv.layouts.rearrange import Rearrange
+from moeconv.targets import TARGETS
 
 
 @pytest.mark.parametrize("roles", [1, 2])

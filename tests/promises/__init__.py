@@ -15,9 +15,9 @@ import typer
 
 import moeconv
 from moeconv.cli import app
-from moeconv.convert.synthetic import Synthetic
-from moeconv.kernels import TARGETS
 from moeconv.shards.load import RankLayer
+from moeconv.targets import TARGETS
+from moeconv.testing.synthetic import Synthetic
 
 FORMAT = Path(__file__).with_name("format_v1.json")
 INTERFACE = Path(__file__).with_name("interface.json")
@@ -123,8 +123,8 @@ def interface(folder):
 
 
 def _results(folder):
-    from moeconv.hub.pull import Pulled
-    from moeconv.hub.push import Pushed
+    from moeconv.api.pull import Pulled
+    from moeconv.api.push import Pushed
 
     source, out = convert(WHOLE_MANIFEST, folder)
     sharded = moeconv.shard(source, out, tp=4, ep=2, backend="cutlass", allow_lossy=True)

@@ -9,13 +9,14 @@ import pytest
 import torch
 
 import moeconv
-from moeconv import kernels
+from moeconv import targets as kernels
 from moeconv.checkpoint import families
 from moeconv.checkpoint.families.family import Stacking
-from moeconv.convert.synthetic import Synthetic
 from moeconv.experts import Activation
-from moeconv.kernels import TARGETS, cutlass_nvfp4
-from moeconv.shards.parts import identity
+from moeconv.shards.partial import identity
+from moeconv.targets import TARGETS
+from moeconv.targets.cutlass import nvfp4 as cutlass_nvfp4
+from moeconv.testing.synthetic import Synthetic
 from tests.outputs import digests, edit_json, edit_manifest
 from tests.producers import exported
 from tests.promises import released
@@ -79,7 +80,7 @@ def test_ranks_are_added_to_a_release_s_output(old, tmp_path):
 
 def test_a_release_s_unfinished_upload_is_still_known_by_its_identity(old, release):
     script = (
-        "import sys; from moeconv.shards.output import Output; from moeconv.shards.parts import "
+        "import sys; from moeconv.shards.output import Output; from moeconv.shards.partial import "
         "identity; print(identity(Output.open(sys.argv[1]).manifest))"
     )
     theirs = released.run_python(release, script, old / "half")

@@ -12,7 +12,7 @@ from packaging.utils import canonicalize_name
 from safetensors.torch import load_file, save_file
 
 import moeconv
-import moeconv.kernels
+import moeconv.targets
 from moeconv.checkpoint import families
 from moeconv.engines.serving import padded_serve_command, serve_command
 from moeconv.experts import Routing
@@ -109,12 +109,12 @@ class LoaderTests:
     def test_shards_of_an_older_layout_version_still_load(self, model, sharded, monkeypatch):
         command, targets = (
             sharded(NVFP4, engine=self.engine, tp=1).serve_command,
-            moeconv.kernels.TARGETS,
+            moeconv.targets.TARGETS,
         )
         newer = (dataclasses.replace(target, layout_version=2) for target in targets)
-        monkeypatch.setattr(moeconv.kernels, "TARGETS", (*newer, *targets))
+        monkeypatch.setattr(moeconv.targets, "TARGETS", (*newer, *targets))
         assert (
-            moeconv.kernels.find_target("trtllm", "sm100", self.engine, "nvfp4").layout_version == 2
+            moeconv.targets.find_target("trtllm", "sm100", self.engine, "nvfp4").layout_version == 2
         )
         assert kernels.error(model(NVFP4), [self.rank.kernel_calls(command, rank=0)]) < 1e-5
 

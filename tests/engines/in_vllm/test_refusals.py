@@ -12,7 +12,7 @@ from vllm.model_executor.models import qwen3_moe
 
 import moeconv
 from moeconv import CheckFailed, Refusal
-from moeconv.engines.activations import EngineActivation
+from moeconv.engines.loader.activations import EngineActivation
 from moeconv.engines.serving import serve_command
 from tests.engines.harness import device
 from tests.engines.harness.models import Recipe, reconfigured

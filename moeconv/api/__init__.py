@@ -1,0 +1,1 @@
+"""The public functions, one file each. `load_rank` is in shards/load.py."""

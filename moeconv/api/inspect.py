@@ -1,0 +1,108 @@
+"""`inspect`: what a checkpoint or an output holds, from its headers or its manifest."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from moeconv.api.sources import open_store
+from moeconv.checkpoint.describe import activation_of, routing_of
+from moeconv.checkpoint.families import UNKNOWN
+from moeconv.checkpoint.guards.activation_settings import surely_changes, unfollowed
+from moeconv.checkpoint.guards.warnings import source_warnings
+from moeconv.checkpoint.layer import SourceLayer
+from moeconv.checkpoint.model import MANIFEST, Location, Model, read_model
+from moeconv.checkpoint.weights import read_json_bytes
+from moeconv.errors import Refusal, system_errors
+from moeconv.experts import Activation, Routing
+from moeconv.io.store import Folder
+from moeconv.runtime.progress import warn
+from moeconv.shards.manifest import Manifest, parse_manifest
+from moeconv.shards.output import Output
+
+
+@dataclass(frozen=True)
+class LayerSummary:
+    format: str
+    experts: int
+    hidden: int
+    intermediate: int
+    biased: bool
+    input_scales: bool
+    activation: Activation | None  # None if the config names none that is known
+    routing: Routing
+
+
+@dataclass(frozen=True)
+class CheckpointSummary:
+    id: str | None
+    commit: str | None
+    model_type: str | None
+    known_family: bool
+    files: int
+    tensors: int
+    bytes: int
+    expert_bytes: int  # of the layers that would be converted
+    layers: dict[str, LayerSummary]
+    passed_through: dict[str, str]
+    warnings: list[str]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"kind": "checkpoint", **dataclasses.asdict(self)}
+
+
+@dataclass(frozen=True)
+class OutputSummary:
+    manifest: Manifest
+
+    def to_json(self) -> dict[str, Any]:
+        ranks = {
+            "present_ranks": self.manifest.present_ranks,
+            "absent_ranks": self.manifest.absent_ranks,
+        }
+        return {"kind": "output", **self.manifest.to_json(), **ranks}
+
+
+@system_errors()
+def inspect(
+    path: Location = ".", *, revision: str | None = None
+) -> CheckpointSummary | OutputSummary:
+    """Describe a folder or a Hub id. No weights are read."""
+    store = open_store(path, revision)
+    if MANIFEST in store.names():
+        if isinstance(store, Folder):  # where ranks that were copied in count too
+            return OutputSummary(Output.open(path).manifest)
+        return OutputSummary(parse_manifest(read_json_bytes(store, MANIFEST)))
+    model = read_model(store)
+    computable = not any(map(surely_changes, unfollowed(model.config, model.activation)))
+    warn(warnings := [*model.left_out, *_doubts(model)])
+    return CheckpointSummary(
+        store.id,
+        store.commit,
+        next(iter(model.config.model_types), None),
+        model.family is not UNKNOWN,
+        len(model.weights.headers),
+        len(model.weights.tensors),
+        sum(entry.nbytes for entry in model.weights.tensors.values()),
+        sum(entry.nbytes for entry in model.entries()),
+        {prefix: _summarize(model, layer, computable) for prefix, layer in model.layers.items()},
+        model.passed_through,
+        warnings,
+    )
+
+
+def _doubts(model: Model) -> list[str]:
+    """What `shard` would warn of, or refuse the source for."""
+    try:
+        return source_warnings(model) if model.layers else []
+    except Refusal as refusal:
+        return [str(refusal)]
+
+
+def _summarize(model: Model, layer: SourceLayer, computable: bool) -> LayerSummary:
+    try:
+        activation = activation_of(model, layer, None) if computable else None
+    except Refusal:
+        activation = None
+    sizes = layer.experts, layer.hidden, layer.intermediate
+    has = layer.has("bias"), layer.has("input_scale")
+    return LayerSummary(layer.format.name, *sizes, *has, activation, routing_of(model, layer))

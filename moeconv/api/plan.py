@@ -1,0 +1,218 @@
+"""`plan`: what `shard` would do and cost, or the degrees and backends to choose from."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from moeconv.api.sources import open_store
+from moeconv.checkpoint.guards.warnings import source_obstacle, source_warnings
+from moeconv.checkpoint.model import Location, Model, read_model
+from moeconv.convert.planning import (
+    draft_manifest,
+    empty_ranks,
+    make_plan,
+    output_folder,
+    padding_of,
+)
+from moeconv.convert.target_choice import Request, choose_arch, workable
+from moeconv.convert.write import rank_files, shared_files
+from moeconv.engines import serving
+from moeconv.errors import system_errors
+from moeconv.experts import LayerSpec
+from moeconv.formats import FORMATS
+from moeconv.io.jsonfile import paused_collector
+from moeconv.io.writer import file_size
+from moeconv.parallel import Degree
+from moeconv.runtime.progress import warn
+from moeconv.shards.manifest import Manifest
+
+_RANKS = (1, 2, 4, 8, 16)
+# Two thirds of an H100 and of a B200: the rest is for the KV cache and activations.
+_ROOM_FOR_WEIGHTS = {"sm90": 53 * 10**9, "sm100": 120 * 10**9}
+
+
+@dataclass(frozen=True)
+class PossibleStep:
+    """A lossy step that the target has. Only the values, not the headers, say if it is needed."""
+
+    step: str
+    reason: str
+    layers: list[str]
+
+
+@dataclass(frozen=True)
+class Preview:
+    manifest: Manifest  # a draft
+    path: Path  # where `shard` would write
+    rank_bytes: list[int]
+    common_bytes: int  # of all that every rank has
+    source_bytes: int
+    lossy_steps: list[PossibleStep]
+    warnings: list[str]
+
+    @property
+    def disk_bytes(self) -> int:
+        return sum(self.rank_bytes) + self.common_bytes
+
+    @property
+    def serve_command(self) -> str | None:
+        return (
+            None
+            if self.manifest.unservable
+            else serving.serve_command(self.manifest, str(self.path))
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        known = ("backend", "arch", "engine", "tp", "dp", "moe_tp", "moe_ep", "layers", "ranks")
+        draft = self.manifest.to_json()
+        return {
+            **{key: draft[key] for key in (*known, "passed_through", "unservable")},
+            "source": {"id": self.manifest.source.id, "commit": self.manifest.source.commit},
+            "output": str(self.path),
+            "padding": padding_of(self.manifest),
+            "rank_bytes": self.rank_bytes,
+            "common_bytes": self.common_bytes,
+            "source_bytes": self.source_bytes,
+            "disk_bytes": self.disk_bytes,
+            "lossy_steps": [dataclasses.asdict(step) for step in self.lossy_steps],
+            "warnings": self.warnings,
+            "serve_command": self.serve_command,
+        }
+
+
+@dataclass(frozen=True)
+class Option:
+    backend: str
+    arch: str
+    tp: int
+    ep: int
+    padding: float
+    empty_ranks: int
+    rank_bytes: int  # of the experts on the fullest rank
+    engine_cuts_block: bool  # whether an even split of the source falls inside a scale block
+    may_be_lossy: bool
+    servable: bool
+
+    @property
+    def flags(self) -> str:
+        return f"{Degree(self.tp, 1, self.ep).flags} --backend {self.backend} --arch {self.arch}"
+
+
+@dataclass(frozen=True)
+class Options:
+    options: list[Option]
+    recommended: Option
+    warnings: list[str] = dataclasses.field(default_factory=list)  # of the source, at any degree
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+
+@system_errors()
+@paused_collector()
+def plan(
+    source: Location = ".",
+    out: Location | None = None,
+    *,
+    tp: int | None = None,
+    dp: int | None = None,
+    ep: int | None = None,
+    backend: str | None = None,
+    arch: str | None = None,
+    engine: str = "vllm",
+    revision: str | None = None,
+    align: int = 1,
+    align_hidden: int = 1,
+    activation: str | None = None,
+) -> Preview | Options:
+    """From headers alone: a `Preview` of one degree; or, with none, the `Options`."""
+    request = Request(backend or Request.backend, arch, engine, align, align_hidden, activation)
+    degree = Degree.typed(tp, dp, ep)
+    model = read_model(open_store(source, revision))
+    if (tp, dp, ep) == (None, None, None):
+        return _options(model, request, any_backend=backend is None)
+    planned = make_plan(model, request, degree)
+    manifest = planned.manifest
+    rank_bytes = [0] * degree.ranks
+    for _, files in rank_files(manifest, list(range(degree.ranks))):
+        for rank, own in files.items():
+            rank_bytes[rank] += sum(map(file_size, own.values()))
+    warn(warnings := [*model.left_out, *manifest.warnings])
+    return Preview(
+        manifest,
+        output_folder(model.store, out, f"{request.backend}-tp{degree.tp}"),
+        rank_bytes,
+        sum(file.nbytes for file in shared_files(planned).values()),
+        sum(entry.nbytes for entry in model.weights.tensors.values()),
+        _possible_steps(manifest),
+        warnings,
+    )
+
+
+def _possible_steps(manifest: Manifest) -> list[PossibleStep]:
+    steps: dict[str, PossibleStep] = {}
+    for prefix, spec in manifest.layers.items():
+        for step in manifest.target(prefix).steps_for(spec):
+            if step.lossy:
+                steps.setdefault(step.name, PossibleStep(step.name, step.reason, [])).layers.append(
+                    prefix
+                )
+    return list(steps.values())
+
+
+def _options(model: Model, request: Request, any_backend: bool) -> Options:
+    warn(warnings := [*model.left_out, *source_warnings(model, request.activation)])
+    pairs = [
+        (backend, arch)
+        for backend, arch in workable(model, request)
+        if (any_backend or backend == request.backend) and request.arch in (None, arch)
+    ]
+    fewest = min(layer.experts for layer in model.layers.values())
+    degrees = [Degree(n, 1, ep) for n in _RANKS for ep in sorted({1, n}) if ep <= fewest]
+    common = model.common
+    names = [entry.name for entry in common]
+    options = [
+        _option(
+            model,
+            draft_manifest(model, dataclasses.replace(request, backend=b, arch=a), degree),
+            names,
+        )
+        for b, a in pairs or [(request.backend, choose_arch(model, request))]
+        for degree in degrees
+    ]
+    if source_obstacle(model, request.activation):
+        options = [dataclasses.replace(option, servable=False) for option in options]
+    rest = sum(entry.nbytes for entry in common)
+
+    def cost(option: Option) -> tuple[float, ...]:
+        excess = max(0, option.rank_bytes + rest / option.tp - _ROOM_FOR_WEIGHTS[option.arch])
+        return excess, not option.servable, option.may_be_lossy, option.tp, option.padding
+
+    return Options(options, min(options, key=cost), warnings)
+
+
+def _option(model: Model, manifest: Manifest, common: list[str]) -> Option:
+    degree, specs = manifest.degree, manifest.layers
+
+    def cuts_block(spec: LayerSpec) -> bool:
+        scales = FORMATS[spec.format].scales
+        return bool(
+            scales and degree.moe_tp > 1 and spec.intermediate % (degree.moe_tp * scales.block[1])
+        )
+
+    return Option(
+        manifest.backend,
+        manifest.arch,
+        degree.tp,
+        degree.ep,
+        padding_of(manifest),
+        empty_ranks(manifest),
+        sum(
+            manifest.rank_tensors(p).nbytes(len(degree.experts(0, spec)))
+            for p, spec in specs.items()
+        ),
+        any(map(cuts_block, specs.values())),
+        bool(_possible_steps(manifest)),
+        serving.obstacle(manifest, model.config, common) is None,
+    )

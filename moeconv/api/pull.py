@@ -1,0 +1,139 @@
+"""`pull`: shards from the Hub, or only some of their ranks."""
+
+import os
+import shutil
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from moeconv.checkpoint.model import MANIFEST, Location
+from moeconv.engines.serving import serve_command
+from moeconv.errors import CheckFailed, Refusal, system_errors
+from moeconv.hub.client import TRANSFERS
+from moeconv.hub.download import download
+from moeconv.hub.shards import choose_ranks, matches, read_manifest, require_files
+from moeconv.hub.snapshot import Snapshot
+from moeconv.io.paths import user_path
+from moeconv.runtime.progress import Advance, ignore
+from moeconv.runtime.workers import Unit, run_on_threads, worker_count
+from moeconv.shards.manifest import Manifest
+from moeconv.shards.output import Output
+from moeconv.shards.output_dir import Site, inside
+from moeconv.shards.partial import belong_together, identity, joined, with_ranks
+from moeconv.shards.workspace import claim, require_space
+
+
+@dataclass(frozen=True)
+class Pulled:
+    path: Path
+    repo: str
+    commit: str
+    manifest: Manifest
+
+    @property
+    def serve_command(self) -> str | None:
+        return None if self.manifest.unservable else serve_command(self.manifest, str(self.path))
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "output": str(self.path),
+            "repo": self.repo,
+            "commit": self.commit,
+            "present_ranks": self.manifest.present_ranks,
+            "absent_ranks": self.manifest.absent_ranks,
+            "serve_command": self.serve_command,
+        }
+
+
+@system_errors()
+def pull(
+    repo: str,
+    out: Location,
+    *,
+    ranks: str | int | Iterable[int] | None = None,
+    revision: str | None = None,
+    overwrite: bool = False,
+    workers: int | None = None,
+) -> Pulled:
+    """Download the files of one commit, check them, and write their manifest last.
+
+    An unfinished pull is resumed. Other ranks of the shards that `out` holds are added to them.
+    """
+    folder = user_path(out)
+    workers = TRANSFERS if workers is None else worker_count(workers)
+    snapshot = Snapshot.open(repo, revision)
+    manifest = read_manifest(snapshot)
+    if ranks is not None:
+        manifest = with_ranks(manifest, choose_ranks(repo, manifest, ranks))
+    require_files(snapshot, manifest, manifest.files)
+
+    with claim(folder) as workspace:
+        earlier = (folder / MANIFEST).exists()
+        kept = Output.open(folder) if earlier and not overwrite else None
+        if kept:
+            _require_same(kept, manifest, repo, workers)
+        names = [name for name in manifest.files if not kept or name not in kept.manifest.files]
+        replacing = earlier and overwrite
+        site = workspace.begin(identity(manifest), names, staged=replacing, restart=overwrite)
+        for name in workspace.run.found:
+            if not matches(manifest, name, folder / name, ignore):
+                workspace.abandon()
+                raise workspace.in_the_way(name)
+        if replacing:
+            _offer_earlier_files(folder, site, manifest)
+        downloads = inside(site.work, "downloads/file").parent
+        shutil.rmtree(downloads, ignore_errors=True)  # the halves of files that a kill left
+        try:
+            absent = [name for name in names if not (site.root / name).exists()]
+            require_space(folder, sum(manifest.files[name].bytes for name in absent))
+            fetch = partial(_fetch, snapshot, manifest, site, downloads)
+            units = [Unit(partial(fetch, name), manifest.files[name].bytes) for name in names]
+            run_on_threads("Pulling", units, workers)
+        except Exception:
+            if not any((site.root / name).exists() for name in names):
+                workspace.abandon()
+            raise
+        if replacing:
+            workspace.install()
+        if kept:
+            manifest = joined(kept.manifest, manifest) if names else kept.manifest
+        workspace.finish(manifest)
+    return Pulled(folder, repo, snapshot.commit, manifest)
+
+
+def _require_same(output: Output, manifest: Manifest, repo: str, workers: int) -> None:
+    if not belong_together(output.manifest, manifest):
+        raise Refusal(
+            f"{output.path} holds other shards than {repo}. Give another -o, or add --overwrite to "
+            "replace them."
+        )
+    units = [Unit(partial(output.damage, n), f.bytes) for n, f in output.manifest.files.items()]
+    for damage in filter(None, run_on_threads("Checksums", units, workers)):
+        raise CheckFailed(f"{output.path} is damaged: {damage} Add --overwrite to mend it.")
+
+
+def _offer_earlier_files(folder: Path, site: Site, manifest: Manifest) -> None:
+    """So that replacing an output downloads only the files that differ."""
+    for name in manifest.files:
+        old, new = inside(folder, name), inside(site.root, name)
+        with suppress(OSError):  # absent, already there, or a file system without hard links
+            if not old.is_symlink() and old.stat().st_size == manifest.files[name].bytes:
+                new.parent.mkdir(parents=True, exist_ok=True)
+                os.link(old, new)
+
+
+def _fetch(
+    snapshot: Snapshot, manifest: Manifest, site: Site, downloads: Path, name: str, advance: Advance
+) -> None:
+    path, size = inside(site.root, name), manifest.files[name].bytes
+    # Reporting no bytes still lets Ctrl-C stop the hashing.
+    if path.is_file() and matches(manifest, name, path, lambda _: advance(0)):
+        return advance(size)
+    downloaded = download(snapshot, name, downloads, partial(matches, manifest), advance)
+    with open(downloaded, "rb") as file:
+        os.fsync(file.fileno())
+    path.parent.mkdir(parents=True, exist_ok=True)
+    downloaded.replace(path)

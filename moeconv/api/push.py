@@ -1,0 +1,132 @@
+"""`push`: shards to a branch on the Hub."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from urllib.parse import quote
+
+from huggingface_hub import HfApi, get_token
+from huggingface_hub.utils import disable_progress_bars
+
+from moeconv.api.model_card import CARD, Card
+from moeconv.checkpoint.model import MANIFEST, Location
+from moeconv.engines.serving import serve_command
+from moeconv.errors import CheckFailed, Refusal, system_errors
+from moeconv.hub.branch import Branch
+from moeconv.hub.client import LOG_IN, TRANSFERS, NoRepository, NoRevision, call, connect
+from moeconv.hub.upload import Upload
+from moeconv.io.digests import file_digests
+from moeconv.runtime.progress import Advance, warn
+from moeconv.runtime.workers import Unit, run_on_threads, worker_count
+from moeconv.shards.manifest import Manifest
+from moeconv.shards.output import Output
+from moeconv.shards.partial import conversion
+
+MAIN = "main"
+
+
+@dataclass(frozen=True)
+class Pushed:
+    repo: str
+    revision: str
+    url: str
+    commit: str
+    manifest: Manifest  # the branch's, which may have more ranks than were pushed
+
+    @property
+    def serve_command(self) -> str | None:
+        """Names the commit, so that every node loads the same shards."""
+        if self.manifest.unservable:
+            return None
+        return serve_command(self.manifest, self.repo, self.commit)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "repo": self.repo,
+            "revision": self.revision,
+            "url": self.url,
+            "commit": self.commit,
+            "present_ranks": self.manifest.present_ranks,
+            "absent_ranks": self.manifest.absent_ranks,
+            "serve_command": self.serve_command,
+        }
+
+
+@system_errors()
+def preflight(repo: str, draft: Manifest) -> None:
+    """Refuse now what `push` would refuse after the conversion. This creates the repository."""
+    api = _log_in(repo)
+    branch = _open_branch(api, repo, MAIN, public=False)
+    with suppress(NoRepository):  # it exists, so the server lacks this route
+        call(repo, lambda: api.auth_check(repo, write=True))
+    if branch.unreadable or (branch.manifest and conversion(branch.manifest) != conversion(draft)):
+        raise branch.taken()
+
+
+@system_errors()
+def push(
+    out: Location,
+    repo: str,
+    *,
+    revision: str | None = None,
+    public: bool = False,
+    base_model: str | None = None,
+    overwrite: bool = False,
+    workers: int | None = None,
+) -> Pushed:
+    """Check an output, and upload what its manifest lists, a model card, and the manifest last.
+
+    An unfinished push is resumed. Other ranks of the shards on the branch are added to them.
+    """
+    output, name = Output.open(out), revision or MAIN
+    if CARD in output.manifest.files:
+        raise Refusal(f"{MANIFEST} lists {CARD}, the model card's name. Convert the model again.")
+    if re.fullmatch(r"[0-9a-f]{40}|refs/.*", name):
+        raise Refusal(f"{name} is no branch. Give --revision a name, such as tp8.")
+    api = _log_in(repo)
+    with suppress(NoRepository, NoRevision):  # what can be refused before every file is read
+        branch = Branch.open(repo, name)
+        if not (overwrite or branch.vacant or branch.is_for(output.manifest)):
+            raise branch.taken()
+    units = [Unit(partial(_digests, output, n), f.bytes) for n, f in output.manifest.files.items()]
+    found = run_on_threads("Checksums", units, workers)
+    digests = dict(zip(output.manifest.files, found, strict=True))
+    card = Card.of(output, base_model)
+
+    branch = _open_branch(api, repo, name, public)
+    if public == branch.head.private:
+        seen = "private" if public else "public"
+        warn([f"{repo} already exists, and stays {seen}. Change that in its settings on the Hub."])
+    warn(card.warnings(public=not branch.head.private))
+    transfers = TRANSFERS if workers is None else worker_count(workers)
+    upload = Upload(api, repo, name, output, digests, card, transfers, overwrite)
+    with disable_progress_bars():
+        commit, manifest = upload.run(branch)
+    url = f"{api.endpoint}/{repo}" + (f"/tree/{quote(name, safe='')}" if name != MAIN else "")
+    return Pushed(repo, name, url, commit, manifest)
+
+
+def _log_in(repo: str) -> HfApi:
+    api = connect(repo)
+    if not get_token():
+        raise Refusal(f"Pushing to {repo} needs a token that can write. {LOG_IN}")
+    return api
+
+
+def _digests(output: Output, name: str, advance: Advance) -> set[str]:
+    if damage := output.damage(name, lambda _: advance(0)):
+        raise CheckFailed(f"{output.path} is damaged, so nothing was pushed: {damage}")
+    return file_digests(output.path / name, advance)
+
+
+def _open_branch(api: HfApi, repo: str, name: str, public: bool) -> Branch:
+    call(repo, lambda: api.create_repo(repo, private=not public, exist_ok=True))
+    try:
+        return Branch.open(repo, name)
+    except NoRevision:
+        # From the first commit: a branch made from main would begin as main's shards.
+        first = call(repo, lambda: api.list_repo_commits(repo))[-1].commit_id
+        call(repo, lambda: api.create_branch(repo, branch=name, revision=first, exist_ok=True))
+        return Branch.open(repo, name)

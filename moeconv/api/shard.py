@@ -1,0 +1,138 @@
+"""`shard`: a checkpoint to one folder of kernel-ready tensors for each rank."""
+
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from moeconv.api.existing_output import remember_source, require_same
+from moeconv.api.shard_run import Run
+from moeconv.api.sources import open_store
+from moeconv.checkpoint.model import MANIFEST, Location, read_model
+from moeconv.checks.report import Report
+from moeconv.checks.source import edited_small_files
+from moeconv.convert.planning import make_plan, output_folder
+from moeconv.convert.prescan import survey
+from moeconv.convert.stamps import source_stamps
+from moeconv.convert.target_choice import Request
+from moeconv.engines.serving import serve_command
+from moeconv.errors import system_errors
+from moeconv.parallel import Degree
+from moeconv.runtime.progress import log, warn
+from moeconv.runtime.spans import select, to_spans
+from moeconv.runtime.workers import worker_count
+from moeconv.shards.joining import rank_manifests
+from moeconv.shards.manifest import Manifest
+from moeconv.shards.output import Output
+from moeconv.shards.partial import unchecked_ranks
+from moeconv.shards.workspace import WORK, claim
+
+if TYPE_CHECKING:
+    from moeconv.api.push import Pushed
+
+
+@dataclass(frozen=True)
+class Sharded:
+    path: Path
+    manifest: Manifest
+    bytes_written: int  # by this run: 0 if every file was already there
+    warnings: list[str]
+    report: Report | None = None  # of the sampled check, if this run made one
+    pushed: "Pushed | None" = None
+
+    @property
+    def serve_command(self) -> str | None:
+        return None if self.manifest.unservable else serve_command(self.manifest, str(self.path))
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            **self.manifest.to_json(),
+            "output": str(self.path),
+            "bytes_written": self.bytes_written,
+            "warnings": self.warnings,
+            "report": self.report and self.report.to_json(),
+            "serve_command": self.serve_command,
+            "pushed": self.pushed and self.pushed.to_json(),
+        }
+
+
+@system_errors()
+def shard(
+    source: Location = ".",
+    out: Location | None = None,
+    *,
+    tp: int | None = None,
+    dp: int | None = None,
+    ep: int | None = None,
+    backend: str = "trtllm",
+    arch: str | None = None,
+    engine: str = "vllm",
+    revision: str | None = None,
+    ranks: str | int | Iterable[int] | None = None,
+    workers: int | None = None,
+    verify: bool = True,
+    allow_lossy: bool = False,
+    strict: bool = False,
+    overwrite: bool = False,
+    align: int = 1,
+    align_hidden: int = 1,
+    activation: str | None = None,
+    push: str | None = None,
+    ray: str | None = None,
+) -> Sharded:
+    """Convert a folder or a Hub id, check a sample, and write the manifest last.
+
+    An unfinished run of the same conversion is resumed. The arguments are the command's flags.
+    """
+    degree, workers = Degree.typed(tp, dp, ep), worker_count(workers)
+    chosen = select(range(degree.ranks) if ranks is None else ranks, degree.ranks, "rank")
+    store = open_store(source, revision)
+    folder = output_folder(store, out, f"{backend}-tp{degree.tp}")
+    request = Request(backend, arch, engine, align, align_hidden, activation)
+    model = read_model(store)
+    stamps, notes = source_stamps(model), [*model.left_out, *edited_small_files(model)]
+    plan = make_plan(model, request, degree)
+    surveyed = survey(plan, allow_lossy)
+    warn([*notes, *surveyed.manifest.warnings], strict)
+    if plan.manifest.unservable:
+        log.info("The engine cannot load these shards: %s", plan.manifest.unservable)
+    if push:
+        from moeconv.api.push import preflight
+
+        preflight(push, surveyed.manifest)  # before hours of conversion
+
+    def finished() -> Manifest | None:
+        """The manifest of a finished output of this conversion. Any other output is refused."""
+        if overwrite or not (folder / MANIFEST).exists():
+            return None
+        require_same(output := Output.open(folder), plan, surveyed, stamps, chosen, workers)
+        return output.manifest
+
+    earlier = finished()
+    if earlier and _nothing_to_do(folder, earlier, chosen, verify):
+        warn([w for w in earlier.warnings if w not in surveyed.manifest.warnings], strict)
+        result = Sharded(folder, earlier, 0, [*notes, *earlier.warnings])
+    else:
+        only = to_spans(chosen) if len(chosen) < degree.ranks else None
+        with claim(folder, only, alone=overwrite) as workspace:
+            if not overwrite and earlier != workspace.manifest():  # written before we held the lock
+                earlier = finished()
+            options = workers, strict, overwrite, ray
+            run = Run(plan, surveyed, stamps, workspace, earlier, chosen, *options)
+            manifest, report = run.convert(verify)
+            remember_source(
+                folder, run.stamps, {*chosen, *(earlier.present_ranks if earlier else ())}
+            )
+        result = Sharded(folder, manifest, run.bytes_written, [*notes, *manifest.warnings], report)
+    if push:
+        from moeconv.api.push import push as upload
+
+        result = dataclasses.replace(result, pushed=upload(folder, push, workers=workers))
+    return result
+
+
+def _nothing_to_do(folder: Path, earlier: Manifest, ranks: list[int], verify: bool) -> bool:
+    done = set(earlier.present_ranks) - set(unchecked_ranks(earlier) if verify else ())
+    untidy = (folder / WORK).exists() or (not earlier.absent_ranks and rank_manifests(folder))
+    return set(ranks) <= done and not untidy

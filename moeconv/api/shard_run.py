@@ -1,0 +1,259 @@
+"""One run of `shard`: the files that it lacks are written, and those that it finds are compared."""
+
+import dataclasses
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+
+import xxhash
+
+from moeconv import __version__
+from moeconv.api.verify import check_sample, files_needed
+from moeconv.checkpoint.model import MANIFEST
+from moeconv.checkpoint.small_files import is_read_by_engines
+from moeconv.checks.report import Report
+from moeconv.checks.scope import every_expert
+from moeconv.checks.source import examine_weights
+from moeconv.convert.planning import Plan
+from moeconv.convert.prescan import Survey
+from moeconv.convert.stamps import (
+    Stamps,
+    changed_under_run,
+    is_as_planned,
+    source_stamps,
+    touched_files,
+)
+from moeconv.convert.write import (
+    RANKS_AT_ONCE,
+    RankFiles,
+    SharedFile,
+    rank_files,
+    shared_files,
+    write_layer,
+)
+from moeconv.errors import CheckFailed, MoeconvError, Refusal, Unavailable, some
+from moeconv.io.store import FileDiffers
+from moeconv.io.writer import checksum, file_size
+from moeconv.runtime.processes import run_in_parallel
+from moeconv.runtime.progress import ignore, warn
+from moeconv.runtime.ray import run_on_ray
+from moeconv.runtime.spans import to_spans
+from moeconv.runtime.workers import Unit
+from moeconv.shards.manifest import Manifest, rank_of
+from moeconv.shards.output import Output
+from moeconv.shards.output_dir import Site
+from moeconv.shards.partial import conversion, unchecked_ranks, with_files, with_records
+from moeconv.shards.repairs import repair_warnings
+from moeconv.shards.workspace import Workspace, require_space
+
+
+@dataclass
+class Run:
+    plan: Plan
+    surveyed: Survey
+    stamps: Stamps  # taken before any tensor was read
+    workspace: Workspace
+    earlier: Manifest | None  # of the finished output that this run adds to
+    ranks: list[int]
+    workers: int
+    strict: bool
+    overwrite: bool
+    ray: str | None
+    bytes_written: int = 0
+
+    def convert(self, verify: bool) -> tuple[Manifest, Report | None]:
+        workspace = self.workspace
+        replacing = self.overwrite and (workspace.folder / MANIFEST).exists()
+        site = self._begin(replacing)
+        try:
+            manifest = self._write(site, replacing)
+        except MoeconvError as error:
+            useless = not isinstance(error, Unavailable) or not self._finished(site)
+            touched = touched_files(self.stamps, source_stamps(self.plan.model))
+            if useless and not workspace.resumed and not touched:
+                workspace.abandon()
+            raise
+        report = None
+        if verify and (ranks := [r for r in unchecked_ranks(manifest) if r in self.ranks]):
+            output = Output(site.root, manifest)
+            report = check_sample(output, self.surveyed.cuts, ranks, self.workers)
+            # Files known to be wrong must not be resumed. If only the kernel objects, the fault
+            # may be its own, and --no-verify can still finish.
+            if any(failure.method != "kernel" for failure in report.failures):
+                workspace.abandon()
+            report.raise_if_failed()
+            manifest = with_records(manifest, report.records())
+        if replacing:
+            self._warn_of_dropped_ranks(manifest)
+            workspace.install()
+        return workspace.finish(manifest) or manifest, report
+
+    @cached_property
+    def _shared(self) -> dict[str, SharedFile]:
+        return {} if self.earlier else shared_files(self.plan)
+
+    @cached_property
+    def _layers(self) -> dict[str, RankFiles]:
+        present = self.earlier.present_ranks if self.earlier else ()
+        return dict(rank_files(self.surveyed.manifest, [r for r in self.ranks if r not in present]))
+
+    @cached_property
+    def _small_files(self) -> list[str]:
+        return [name for name in self._shared if not name.endswith(".safetensors")]
+
+    @cached_property
+    def _tensor_files(self) -> list[str]:
+        ranked = [name for files in self._layers.values() for own in files.values() for name in own]
+        return [name for name in self._shared if name not in self._small_files] + ranked
+
+    def _finished(self, site: Site) -> set[str]:
+        return set(filter(site.receipt, self._tensor_files))
+
+    def _begin(self, staged: bool) -> Site:
+        # Which source it is does not count: `_resume` asks what its bytes give.
+        draft = conversion(self.surveyed.manifest)
+        source = dataclasses.replace(draft.source, id=None, commit=None, fingerprint="")
+        options = dataclasses.replace(draft, source=source).to_bytes() + __version__.encode()
+        return self.workspace.begin(
+            xxhash.xxh3_128_hexdigest(options),
+            [*self._small_files, *self._tensor_files],
+            staged=staged,
+            restart=self.overwrite,
+            stamps=self.stamps,
+            fingerprint=draft.source.fingerprint,
+        )
+
+    def _write(self, site: Site, staged: bool) -> Manifest:
+        model, cuts, found = self.plan.model, self.surveyed.cuts, self.workspace.run.found
+        lacking = set(self._tensor_files) - self._finished(site) - set(found)
+        require_space(site.root, sum(unit.nbytes for unit in self._units(site, lacking)))
+        needed = files_needed(model, every_expert(cuts, self.ranks))
+        scalars = {prefix: cut.scalars for prefix, cut in cuts.items()}
+        warn(damage := examine_weights(model, scalars, needed, self.workers), self.strict)
+        self._resume(site, staged)
+        self._adopt(site, [name for name in found if name in self._tensor_files])
+        units = self._units(site, set(self._tensor_files) - self._finished(site))
+        self.bytes_written = sum(unit.nbytes for unit in units)
+        if self.ray:
+            run_on_ray("Converting", units, self.ray)
+        else:
+            run_in_parallel("Converting", units, self.workers)
+        names = [*self._copy_small_files(site), *self._tensor_files]
+        self._confirm_source(site)
+        manifest = self._complete(site, names, damage)
+        self.surveyed.refuse_forbidden(manifest)  # which the run that was resumed allowed
+        warn(repair_warnings(manifest, manifest.changes), self.strict)
+        return manifest
+
+    def _resume(self, site: Site, staged: bool) -> None:
+        """Keep the finished files, if the source still gives their bytes."""
+        touched = touched_files(self.workspace.run.stamps, self.stamps)
+        if changed := self._changed(site, touched):
+            if not self.overwrite:
+                raise Refusal(
+                    f"{self.workspace.folder} holds an unfinished run, and its source has changed "
+                    f"since, in {some(changed)}. Give another -o, or add --overwrite to discard it."
+                )
+            self.workspace.abandon()
+            self._begin(staged)
+        self.workspace.note_stamps(self.stamps)
+
+    def _confirm_source(self, site: Site) -> None:
+        model = self.plan.model
+        stamps = source_stamps(model)
+        if touched := touched_files(self.stamps, stamps):
+            if not is_as_planned(model, self.surveyed.manifest.source.fingerprint):
+                raise changed_under_run(
+                    model, touched, "; with --overwrite, if its weights are new"
+                )
+            if changed := self._changed(site, touched):
+                self.workspace.abandon()
+                raise changed_under_run(model, changed)
+            self.stamps = stamps
+
+    def _changed(self, site: Site, touched: list[str]) -> list[str]:
+        """Of these source files, those that no longer give some finished file its bytes."""
+        if not touched:
+            return []
+        model = self.plan.model
+        sources = dict.fromkeys(self._tensor_files, frozenset(model.weights.headers))
+        for prefix, files in self._layers.items():
+            holders = frozenset(entry.file for entry in model.layers[prefix].entries())
+            sources |= {name: holders for own in files.values() for name in own}
+        doubtful = {name for name in self._finished(site) if sources[name].intersection(touched)}
+        differing = self._compare(site, doubtful)
+        return [name for name in touched if name in sources[differing]] if differing else []
+
+    def _adopt(self, site: Site, found: list[str]) -> None:
+        """Files that another run wrote, here or elsewhere, are kept if this one would give them."""
+        if name := self._compare(site, set(found) - self._finished(site)):
+            if rank_of(name) is None and not self.workspace.others_files():
+                raise self.workspace.in_the_way(name)
+            raise CheckFailed(
+                f"{site.root / name} is damaged, or was made of another source or with other "
+                "options. Delete it, and run the same command again."
+            )
+
+    def _compare(self, site: Site, names: set[str]) -> str | None:
+        """A file among these that the source does not give, if there is one."""
+        try:
+            if units := self._units(dataclasses.replace(site, comparing=True), names):
+                run_in_parallel("Comparing", units, self.workers)
+        except FileDiffers as error:
+            return str(Path(str(error)).relative_to(site.root))
+        return None
+
+    def _copy_small_files(self, site: Site) -> list[str]:
+        """As they are now, so that a change to one of them costs nothing."""
+        store, copied = self.plan.model.store, []
+        gone = [name for name in self.plan.model.small_files if store.size(name) is None]
+        for name in self._small_files:
+            if name.rpartition("/")[2] in gone:
+                continue
+            anothers = (site.root / name).exists() and name in self.workspace.others_files()
+            if name not in self.workspace.run.found and (is_read_by_engines(name) or not anothers):
+                self._shared[name].write(site, ignore)
+                self.bytes_written += self._shared[name].nbytes
+            elif is_read_by_engines(name):
+                self._adopt(site, [name])
+            else:
+                site.acknowledge(name, checksum(site.root / name))
+            copied.append(name)
+        return copied
+
+    def _units(self, site: Site, names: Collection[str]) -> list[Unit[None]]:
+        """The work that gives these files. The files of a rank's layer are made together."""
+        which = all if site.comparing else any
+        shared = [file for name, file in self._shared.items() if name in names]
+        units = [Unit(partial(file.write, site), file.nbytes) for file in shared]
+        for prefix, files in self._layers.items():
+            cut = self.surveyed.cuts[prefix]
+            ranks = [rank for rank, own in files.items() if which(name in names for name in own)]
+            for run in cut.degree.neighbours(ranks):
+                for start in range(0, len(run), RANKS_AT_ONCE):
+                    batch = {rank: files[rank] for rank in run[start : start + RANKS_AT_ONCE]}
+                    nbytes = sum(file_size(file) for own in batch.values() for file in own.values())
+                    write = partial(write_layer, cut, batch, self.surveyed.forbidden, site)
+                    units.append(Unit(write, nbytes))
+        return sorted(units, key=lambda unit: -unit.nbytes)  # no worker starts a long one last
+
+    def _complete(self, site: Site, names: list[str], warnings: list[str]) -> Manifest:
+        base = self.earlier or self.surveyed.manifest
+        files, changes = dict(base.files), list(base.changes)
+        for name in names:
+            if not (receipt := site.receipt(name)):
+                raise Unavailable(
+                    f"{name} was written, but is not in {site.root}. Is that folder shared by all "
+                    "workers?"
+                )
+            files[name] = receipt.record
+            changes += receipt.changes
+        warnings = list(dict.fromkeys([*base.warnings, *warnings]))
+        return with_files(dataclasses.replace(base, warnings=warnings), files, changes)
+
+    def _warn_of_dropped_ranks(self, manifest: Manifest) -> None:
+        old = self.workspace.manifest()
+        same_degree = old and old.degree == manifest.degree
+        if old and same_degree and (lost := set(old.present_ranks) - set(self.ranks)):
+            warn([f"--overwrite with --ranks drops the earlier output's ranks {to_spans(lost)}."])

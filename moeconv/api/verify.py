@@ -1,0 +1,221 @@
+"""`verify`, and the sampled check that ends `shard`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from moeconv.api.sources import open_store
+from moeconv.checkpoint.model import MANIFEST, Location, Model, is_hub_id, read_model
+from moeconv.checkpoint.scalars import read_scalars
+from moeconv.checks.bytes import copied_units, expert_units, other_small_files
+from moeconv.checks.checksums import check_files, check_inventory
+from moeconv.checks.configs import check_configs, require_same_maths
+from moeconv.checks.padded import check_padded_bytes, check_padded_files
+from moeconv.checks.report import Failure, Report
+from moeconv.checks.scope import Group, cuts_for, every_expert, sample
+from moeconv.checks.source import edited_small_files, examine_weights
+from moeconv.convert.slicing import LayerCut
+from moeconv.errors import Refusal, Unavailable, some, system_errors
+from moeconv.io.paths import user_path
+from moeconv.io.store import Store
+from moeconv.runtime.processes import run_in_parallel
+from moeconv.runtime.progress import warn
+from moeconv.shards.manifest import edit_message
+from moeconv.shards.origin import read_source, stacking_of
+from moeconv.shards.output import Output
+from moeconv.shards.pad_record import PAD_RECORD, PadRecord
+from moeconv.shards.partial import with_records
+from moeconv.shards.workspace import claim
+
+METHODS = ("checksums", "bytes", "reference", "kernel")
+
+_NEEDS_SOURCE = "That check compares the output with its source. Add --source."
+
+
+@system_errors()
+def verify(
+    out: Location,
+    source: Location | None = None,
+    *,
+    revision: str | None = None,
+    kernel: bool = False,
+    device: str | None = None,
+    methods: Sequence[str] | None = None,
+    workers: int | None = None,
+    record: bool = False,
+) -> Report:
+    """Check every layer, rank and expert of an output, or of a checkpoint that `pad` wrote.
+
+    With no `source`, no value is checked. `record` notes a pass in the manifest.
+    A failure raises `CheckFailed`, whose `report` has the details.
+    """
+    folder, asked = user_path(out), {*(methods or ()), *(["kernel"] * kernel)}
+    if unknown := sorted(asked - set(METHODS)):
+        raise Refusal(f"{unknown[0]!r} is no method. Choose from {', '.join(METHODS)}.")
+    chosen = asked | set(() if methods else METHODS[:3] if source is not None else METHODS[:1])
+    if (folder / PAD_RECORD).exists() and not (folder / MANIFEST).exists():
+        if asked - set(METHODS[:2]) or device or record:
+            raise Refusal(
+                f"{folder} is a padded checkpoint, which only `checksums` and `bytes` apply to. "
+                "Give no other --method, and no --kernel, --device or --record."
+            )
+        return _verify_padded(folder, source, revision, chosen, workers)
+
+    output = Output.open(folder, even_if_edited=True)
+    manifest = output.manifest
+    report = Report("all", manifest.present_ranks, manifest.absent_ranks)
+    edit = [Failure("checksums", edit_message(manifest))] if manifest.edited_keys else []
+    if manifest.would_mislead:
+        report.methods, report.failures = ["checksums"], edit
+        report.raise_if_failed()
+    if "kernel" in chosen:
+        from moeconv.checks.kernel import obstacle
+
+        if lack := obstacle(manifest, device, may_compile=True):
+            raise Unavailable(lack)
+    if source is None and (chosen != {"checksums"} or device):
+        raise Refusal(_NEEDS_SOURCE)
+    if "reference" in chosen:
+        from moeconv.formats.decode import open_device
+
+        open_device(device or "cpu")
+
+    if "checksums" in chosen:
+        report.methods.append("checksums")
+        report.failures += check_files(output, workers) or check_configs(output)
+    elif "bytes" in chosen:
+        report.failures += check_configs(output)
+    if misshapen := check_inventory(output):
+        report.failures += misshapen
+    elif source is not None and chosen != {"checksums"}:
+        store = _open_source(source, revision, manifest.source.id, manifest.source.commit)
+        _check_values(output, read_source(store, output), chosen, device, workers, report)
+    if not report.failures and ("checksums" in chosen or record):  # else they say what was edited
+        report.failures += edit
+    report.raise_if_failed()
+    if record:
+        _record(output, report)
+    return report
+
+
+def _open_source(
+    source: Location, revision: str | None, repo: str | None, commit: str | None
+) -> Store:
+    """A Hub id means the commit that was converted, unless another is asked for."""
+    same = revision is None and is_hub_id(source) and source == repo
+    return open_store(source, commit if same else revision)
+
+
+def _check_values(
+    output: Output,
+    model: Model,
+    chosen: set[str],
+    device: str | None,
+    workers: int | None,
+    report: Report,
+) -> None:
+    require_same_maths(output, model.config, model.store.label)
+    cuts = cuts_for(output, model)
+    groups = every_expert(cuts, report.ranks)
+    scalars = {prefix: cut.scalars for prefix, cut in cuts.items()}
+    warn(edited_small_files(model))
+    warn(examine_weights(model, scalars, files_needed(model, groups), workers))
+    if "bytes" in chosen:
+        report.methods.append("bytes")
+        report.failures += compare_bytes(output, groups, model, workers)
+        if other := other_small_files(output, model):
+            warn([f"These files of the source are not those that were converted: {some(other)}."])
+    _run(output, groups, chosen, device, workers, report)
+
+
+def _verify_padded(
+    folder: Path,
+    source: Location | None,
+    revision: str | None,
+    chosen: set[str],
+    workers: int | None,
+) -> Report:
+    padding, report = PadRecord.read(folder), Report("all", [], [])
+    if source is None and "bytes" in chosen:
+        raise Refusal(_NEEDS_SOURCE)
+    if not padding.files and (source is None or "bytes" not in chosen):
+        raise Refusal(f"{PAD_RECORD} is an early one, with no checksums. Verify it with --source.")
+    if "checksums" in chosen and padding.files:
+        report.methods.append("checksums")
+        report.failures += check_padded_files(folder, padding, workers)
+    if source is not None and "bytes" in chosen:
+        repo, commit = padding.source.get("id"), padding.source.get("commit")
+        model = read_model(_open_source(source, revision, repo, commit))
+        model.require_experts()
+        scalars = {p: read_scalars(model.store, layer) for p, layer in model.layers.items()}
+        warn(examine_weights(model, scalars, set(model.weights.headers), workers))
+        report.methods.append("bytes")
+        report.failures += check_padded_bytes(folder, model, scalars, workers)
+    report.raise_if_failed()
+    return report
+
+
+def check_sample(
+    output: Output, cuts: dict[str, LayerCut], ranks: list[int], workers: int | None
+) -> Report:
+    """A few experts on each rank, by the real kernel too if it can run without a long compile."""
+    from moeconv.checks.kernel import obstacle
+
+    report = Report("sample", ranks, output.manifest.absent_ranks, methods=["bytes"])
+    groups = sample(output, cuts, ranks)
+    report.failures += compare_bytes(output, groups, None, workers)
+    ready = obstacle(output.manifest, None, may_compile=False) is None
+    _run(output, groups, {"reference", *(["kernel"] * ready)}, None, workers, report)
+    return report
+
+
+def compare_bytes(
+    output: Output, groups: list[Group], model: Model | None, workers: int | None
+) -> list[Failure]:
+    """These experts; and, given the model, every tensor that was only copied."""
+    units = (copied_units(output, model) if model else []) + expert_units(output, groups)
+    return [failure for found in run_in_parallel("Bytes", units, workers) for failure in found]
+
+
+def files_needed(model: Model, groups: list[Group]) -> set[str]:
+    """The source's files that hold these experts, or anything that every rank has."""
+    files = {entry.file for entry in model.common}
+    for group in groups:
+        for series in group.cut.source.series:
+            numbers = [0] if series.spelling.stacked else group.experts
+            files |= {series.entries[n].file for n in numbers if n in series.entries}
+    return files
+
+
+def _run(
+    output: Output,
+    groups: list[Group],
+    chosen: set[str],
+    device: str | None,
+    workers: int | None,
+    report: Report,
+) -> None:
+    """The methods that compute, and so import torch."""
+    if "reference" in chosen:
+        from moeconv.checks.by_name import check_by_name
+        from moeconv.checks.reference import check_reference
+        from moeconv.formats.decode import open_device
+
+        report.methods.append("reference")
+        check_reference(output, groups, open_device(device or "cpu"), workers, report)
+        for group in sample(output, {g.prefix: g.cut for g in groups}, report.ranks):
+            cut, stacking = group.cut, stacking_of(output)
+            report.failures += check_by_name(
+                cut.store, cut.source, cut.scalars, stacking, group.experts
+            )
+    if "kernel" in chosen:
+        from moeconv.checks.kernel import check_kernel
+
+        report.methods.append("kernel")
+        check_kernel(output, groups, device, report)
+
+
+def _record(output: Output, report: Report) -> None:
+    with claim(output.path) as workspace:
+        if Output.open(output.path).manifest != output.manifest:
+            raise Refusal(f"{output.path} changed while it was being verified. Verify it again.")
+        workspace.write_manifest(with_records(output.manifest, report.records()))

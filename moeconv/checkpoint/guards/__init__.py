@@ -1,0 +1,1 @@
+"""What may make a conversion silently wrong: unread settings, missing tensors, damage."""

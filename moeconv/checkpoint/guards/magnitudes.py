@@ -1,0 +1,82 @@
+"""Whether a layer's decoded weights have a size that training gives.
+
+A scale that is inverted, missing or applied twice makes them thousands of times too large or small.
+"""
+
+import numpy as np
+
+from moeconv.checkpoint.layer import SourceLayer
+from moeconv.checkpoint.matrices import MatrixReader, padded_parts
+from moeconv.checkpoint.scalars import Scalars
+from moeconv.experts import Gemm
+from moeconv.io.dtypes import carrier, to_float32
+from moeconv.io.store import Store
+
+# Of the root mean square, which is near 0.02 in trained experts. Idle experts do decay to nothing,
+# so both limits are on a layer's largest matrix.
+LARGEST, SMALLEST = 50.0, 1e-4
+
+_SCALES = 64  # read of each matrix, to find the one worth decoding
+_ROWS = 128  # decoded of that one
+
+
+@np.errstate(all="ignore")
+def implausible_size(
+    store: Store, layer: SourceLayer, scalars: Scalars, files: set[str]
+) -> str | None:
+    """A warning, if any, about the experts that lie in these files."""
+    parts = [series for series in layer.series if series.kind in ("codes", "scales", "bias")]
+    experts = [e for e in range(layer.experts) if all(s.locate(e)[0].file in files for s in parts)]
+    for gemm in layer.gemms if experts else ():
+        for role, bounds in enumerate(_bounds(store, layer, scalars, gemm, experts).T):
+            # A bound is seldom 100 times the size, and never below it by much.
+            if 100 * SMALLEST <= bounds.max() <= LARGEST:
+                continue
+            expert = experts[bounds.argmax()]
+            size = _measure(store, layer, scalars, gemm, expert, role)
+            # A rank's few experts may all be idle ones.
+            if size > LARGEST or (0 < size < SMALLEST and len(experts) == layer.experts):
+                return (
+                    f"{layer.prefix}, expert {expert}: its {gemm.roles[role]} weights decode to a "
+                    f"typical size of {size:.2g}, and a trained model's are near 0.02. Its scales "
+                    "may be damaged, inverted or misnamed: export the checkpoint again."
+                )
+    return None
+
+
+def _bounds(
+    store: Store, layer: SourceLayer, scalars: Scalars, gemm: Gemm, experts: list[int]
+) -> np.ndarray:
+    """[experts, roles]: the largest code, times the global scale and a typical block scale."""
+    codes, scales = layer.format.codes, layer.format.scales
+    assert codes.values is not None
+    bounds = scalars.global_scale[gemm][experts].astype(np.float64) * np.nanmax(codes.values)
+    bounds[scalars.all_zero[gemm][experts]] = 0
+    for series in layer.find(gemm, "scales") if scales else ():
+        assert scales
+        rows, columns = scales.shape(*gemm.size(layer.hidden, layer.intermediate))
+        blocks = np.empty((len(experts), min(_SCALES, rows * columns)), np.float32)
+        for expert, block in zip(experts, blocks, strict=True):
+            entry, offset = series.locate(expert)
+            store.read_into(entry.file, offset, raw := np.empty(len(block), carrier(entry.dtype)))
+            block[:] = to_float32(raw, entry.dtype) if scales.values is None else scales.values[raw]
+        bounds[:, series.roles_in(gemm)] *= np.nan_to_num(blocks).mean(1, np.float64)[:, None]
+    return bounds
+
+
+def _measure(
+    store: Store, layer: SourceLayer, scalars: Scalars, gemm: Gemm, expert: int, role: int
+) -> float:
+    parts = padded_parts(layer, gemm, 1, layer.hidden, layer.intermediate)
+    reader = MatrixReader(store, layer, scalars, gemm, parts)
+    matrices = reader.read(range(expert, expert + 1), range(layer.intermediate))
+    codes, scales = layer.format.codes, layer.format.scales
+    assert codes.values is not None
+    stored = matrices.parts["codes"][0, role, :_ROWS]
+    weights = codes.values[stored].reshape(len(stored), -1).astype(np.float64)
+    if scales:
+        blocks = matrices.parts["scales"][0, role]
+        rows, columns = (np.arange(n) // step for n, step in zip(weights.shape, scales.block))  # noqa: B905
+        blocks = blocks[np.ix_(rows, columns)]
+        weights *= blocks if scales.values is None else scales.values[blocks]
+    return float(np.sqrt(np.mean(weights**2)) * matrices.global_scale[0, role])

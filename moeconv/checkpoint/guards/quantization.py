@@ -1,0 +1,95 @@
+"""Naming each quantization setting that is not known to leave the weights' meaning alone."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from moeconv.checkpoint.config import CONFIG, QUANT_CONFIG, Config
+from moeconv.checkpoint.guards.quantization_keys import KNOWN, ByModule
+from moeconv.checkpoint.guards.settings import Setting, as_list, as_object, scopes
+from moeconv.errors import Refusal, some
+
+_EMPTY: tuple[object, ...] = (None, "", [], {})
+_MOST_NAMED = 20
+_OFF_IF_FALSE = re.compile("rotation|hadamard")
+# What belongs in a quantization section, but is also found beside one.
+_STRAY = re.compile("rotation|hadamard|^(transform|sparsity|compression|quant)_config$")
+# AutoRound's rotations and compressed-tensors' online ones. Other tools may have folded theirs.
+_AT_RUN_TIME = re.compile(r"\.(rotation|hadamard)_config$|\.transform_config\..*\.location$")
+
+_OTHER_MODULE = re.compile("attn|attention|[qkvo]_proj|in_proj|out_proj|lm_head|embed|vis(ion|ual)")
+_EXPERT_MODULE = re.compile(r"expert|mlp|moe|ffn|feed_forward|gate|up_|down|w[123\[]|\(\?!")
+
+
+def quantization_warnings(config: Config) -> list[str]:
+    """One for each file with such settings. Refuses a rotation of the experts at run time."""
+    warnings = []
+    for file, found in _unknown_by_file(config):
+        settings = list({setting.path: setting for setting in found}.values())
+        for setting in settings:
+            if _AT_RUN_TIME.search(setting.path):
+                raise Refusal(
+                    f"{file} sets {setting}: the experts' activations are rotated at run time. No "
+                    "kernel here does that, so the shards would compute another model. Export it "
+                    "with no rotation, or only those that are folded into the weights."
+                )
+        if settings:
+            warnings.append(
+                f"{file} has quantization settings that moeconv does not know to be harmless: "
+                f"{some(settings, _MOST_NAMED)}. The experts are read as codes times scales; if a "
+                "setting changes that, the output is wrong and no check will show it."
+            )
+    return warnings
+
+
+def _unknown_by_file(config: Config) -> Iterator[tuple[str, Iterator[Setting]]]:
+    yield CONFIG, _unknown_in_config(config)
+    # Its settings lie under `quantization`, beside it, or both.
+    yield (
+        QUANT_CONFIG,
+        _unknown("", config.files.get(QUANT_CONFIG), KNOWN | {"quantization": KNOWN}),
+    )
+
+
+def _unknown_in_config(config: Config) -> Iterator[Setting]:
+    for path, scope in scopes(config):
+        for key, value in scope.items():
+            if key.lower() == "quantization_config":
+                yield from _unknown(path + key, value, KNOWN)
+            elif value and _STRAY.search(key.lower()):
+                yield Setting(path + key, value)
+
+
+def _unknown(path: str, value: Any, rule: Any, of_experts: bool = True) -> Iterator[Setting]:
+    """The settings in `value` that break its rule. Of other modules, only unknown keys count."""
+    if value in _EMPTY:
+        return
+    if isinstance(value, list):
+        for item in value:
+            yield from _unknown(path, item, rule, of_experts)
+    elif isinstance(value, dict) and isinstance(rule, ByModule):
+        for name, item in value.items():
+            reaches = _may_be_experts(as_object(item).get("targets") or name)
+            yield from _unknown(f"{path}.*", item, rule.each, reaches)
+    elif isinstance(value, dict) and isinstance(rule, dict):
+        if targets := value.get("targets"):
+            of_experts = _may_be_experts(targets)
+        for key, item in value.items():
+            inner = f"{path}.{key}".removeprefix(".")
+            if key.lower() in rule:
+                yield from _unknown(inner, item, rule[key.lower()], of_experts)
+            elif item not in _EMPTY and (item or not _OFF_IF_FALSE.search(key.lower())):
+                yield Setting(inner, item)
+    elif of_experts and not _is_harmless(value, rule):
+        yield Setting(path, value)
+
+
+def _is_harmless(value: Any, rule: Any) -> bool:
+    plain = value.strip().lower() if isinstance(value, str) else value
+    return rule(plain) if callable(rule) else isinstance(rule, tuple) and plain in rule
+
+
+def _may_be_experts(targets: Any) -> bool:
+    """False only if each of these names or patterns is plainly some other module's."""
+    names = (str(target).lower() for target in as_list(targets))
+    return any(_EXPERT_MODULE.search(name) or not _OTHER_MODULE.search(name) for name in names)

@@ -1,0 +1,140 @@
+"""Long runs of zeros in weight files, as an interrupted or preallocated download leaves them.
+
+Zeros are also what pads a checkpoint. Padding fills whole rows but never a whole matrix, and lies
+at the same place in every expert.
+"""
+
+import bisect
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+import numpy as np
+
+from moeconv.checkpoint.layer import Series, SourceLayer
+from moeconv.checkpoint.model import Model
+from moeconv.checkpoint.scalars import Scalars
+from moeconv.io.arrays import CHUNK
+from moeconv.io.header import Entry
+from moeconv.io.store import read
+from moeconv.runtime.progress import Advance
+
+LEAST = 2**14  # bytes of weights in a run that is reported
+_PROBES = 2048  # in a file, at most: a run that is shorter than their spacing can be missed
+_PROBE = 64  # bytes; fewer zeros than this occur in trained weights
+
+
+class ZeroRuns:
+    def __init__(self, model: Model, scalars: Mapping[str, Scalars], files: set[str]) -> None:
+        self._model, self._scalars, self._files = model, scalars, files
+
+    def first_in(self, file: str, advance: Advance) -> str | None:
+        """A warning about the first run in a fetched file that no padding explains."""
+        entries: list[Entry] = []
+        with open(self._model.store.path_of(file), "rb", buffering=0) as handle:
+            for run in _zero_runs(handle.fileno(), len(self._model.weights.headers[file])):
+                entries = entries or self._entries(file)
+                first, last = (
+                    bisect.bisect(entries, at, key=lambda entry: entry.offset)
+                    for at in (run.start, run.stop - 1)
+                )
+                lost = {e: self._unexplained(e, run) for e in entries[first - 1 : last]}
+                if sum(lost.values()) >= LEAST:
+                    name = next(entry.name for entry, count in lost.items() if count)
+                    return (
+                        f"{file} has {len(run):,} zero bytes in a row, from {name} on. No trained "
+                        "model does: if its download or copy was interrupted, get it again."
+                    )
+                advance(0)
+        advance(self._model.store.size(file) or 0)
+        return None
+
+    def _entries(self, file: str) -> list[Entry]:
+        entries = (e for e in self._model.weights.tensors.values() if e.file == file and e.nbytes)
+        return sorted(entries, key=lambda entry: entry.offset)
+
+    def _unexplained(self, entry: Entry, run: range) -> int:
+        """How many bytes of a tensor this run covers that should hold weights."""
+        start, stop = max(run.start - entry.offset, 0), min(run.stop - entry.offset, entry.nbytes)
+        may_be_zero = len(entry.shape) < 2 or "bias" in entry.name or "zero" in entry.name
+        if may_be_zero or stop - start < min(_PROBE, entry.nbytes):
+            return 0
+        if routed := self._routed(entry):
+            return self._in_experts(*routed, entry, start, stop)
+        if stop - start == entry.nbytes:
+            return stop - start
+        row = entry.nbytes // int(np.prod(entry.shape[:-1]))
+        head, tail = -start % row, stop % row
+        whole_rows = tail < _PROBE and (
+            head < _PROBE or (start >= row and self._is_zero(entry, start - row, head))
+        )
+        return 0 if whole_rows else stop - start
+
+    def _routed(self, entry: Entry) -> tuple[SourceLayer, Series, int] | None:
+        prefix, _, rest = entry.name.partition(".experts.")
+        number = rest.partition(".")[0]
+        expert = int(number) if number.isdigit() else 0
+        layer = self._model.layers.get(f"{prefix}.experts")
+        for series in layer.series if layer else ():
+            if layer and series.entries.get(expert) == entry:
+                return layer, series, expert
+        return None
+
+    def _in_experts(
+        self, layer: SourceLayer, series: Series, first: int, entry: Entry, start: int, stop: int
+    ) -> int:
+        if series.kind not in ("codes", "scales"):
+            return 0
+        size = entry.nbytes // (layer.experts if series.spelling.stacked else 1)
+        gemm, count = layer.gemms["down" in series.spelling.roles], 0
+        declared_zero = self._scalars[layer.prefix].all_zero[gemm][:, series.roles_in(gemm)]
+        for index in range(start // size, -(-stop // size)):
+            expert = first + index
+            begin, end = max(start - index * size, 0), min(stop - index * size, size)
+            if declared_zero[expert].any():
+                continue
+            if end - begin == size or not self._is_padding(layer, series, expert, begin, end):
+                count += end - begin
+        return count
+
+    def _is_padding(
+        self, layer: SourceLayer, series: Series, expert: int, begin: int, end: int
+    ) -> bool:
+        """Whether another expert has the same zeros. The ends of a run may be zeros by chance."""
+        for step in range(1, layer.experts):
+            other, offset = series.locate((expert + step) % layer.experts)
+            if other.file in self._files:
+                start = offset - other.offset + begin + _PROBE
+                return self._is_zero(other, start, min(end - begin - 2 * _PROBE, LEAST))
+        return True
+
+    def _is_zero(self, entry: Entry, start: int, size: int) -> bool:
+        data = read(self._model.store, entry.file, entry.offset + start, max(size, 0))
+        return data.count(0) == len(data)
+
+
+def _zero_runs(descriptor: int, start: int) -> Iterator[range]:
+    """Those of LEAST bytes or more that hold a probe, or the file's first hole."""
+    size, nothing = os.fstat(descriptor).st_size, bytes(_PROBE)
+    probes = [*range(start, size - _PROBE, max(LEAST - _PROBE, size // _PROBES)), size - _PROBE]
+    with suppress(OSError, AttributeError):
+        probes.append(os.lseek(descriptor, start, os.SEEK_HOLE))
+    done = start
+    for probe in sorted(probes):
+        if probe >= done and os.pread(descriptor, _PROBE, probe) == nothing:
+            run = range(_edge(descriptor, probe, done), done := _edge(descriptor, probe, size))
+            if len(run) >= LEAST:
+                yield run
+
+
+def _edge(descriptor: int, position: int, limit: int) -> int:
+    """Where the zeros at `position` end, on the way to `limit`."""
+    step = 4096
+    while position != limit:
+        reach = min(max(limit, position - step), position + step)
+        data = os.pread(descriptor, abs(reach - position), min(position, reach))
+        if data != bytes(len(data)):
+            rest = len(data.lstrip(b"\0") if reach > position else data.rstrip(b"\0"))
+            return reach - rest if reach > position else reach + rest
+        position, step = reach, min(4 * step, CHUNK)
+    return limit

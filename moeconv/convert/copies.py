@@ -1,0 +1,92 @@
+"""Tensors that are copied, as they are or with padding added or taken off."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from moeconv.checkpoint.weights import read_small
+from moeconv.errors import Refusal
+from moeconv.experts import Shape
+from moeconv.formats.format import no_e4m3_nan
+from moeconv.io.arrays import CHUNK
+from moeconv.io.dtypes import E4M3, FLOATS, carrier, nbytes, to_float32
+from moeconv.io.header import Entry
+from moeconv.io.store import Store
+
+_SMALL = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Copy:
+    """`entry` becomes `shape`: it is `runs` equal runs of bytes, and each is extended or cut."""
+
+    entry: Entry
+    shape: Shape
+    runs: int = 1
+    fill: bytes = b"\0"  # one element
+
+    @property
+    def resized(self) -> bool:
+        return self.shape != self.entry.shape
+
+    @property
+    def nbytes(self) -> int:
+        return nbytes(self.entry.dtype, self.shape)
+
+
+def stream(store: Store, copies: list[Copy]) -> Iterator[tuple[Copy, np.ndarray]]:
+    """Each copy's bytes, in order, in pieces that last until the next."""
+    small = dict(read_small(store, (c.entry for c in copies if c.entry.nbytes <= _SMALL)))
+    buffer = np.empty(CHUNK, np.uint8)
+    for copy in copies:
+        if copy.entry in small and not copy.resized:
+            yield copy, np.frombuffer(small[copy.entry], np.uint8)
+        else:
+            yield from ((copy, piece) for piece in _pieces(store, copy, buffer))
+
+
+def without_nans(pieces: Iterator[tuple[Copy, np.ndarray]]) -> Iterator[tuple[Copy, np.ndarray]]:
+    """The same pieces, unless FP8 codes or a weight's scale, say a shared expert's, hold a NaN."""
+    name, done = "", 0
+    for copy, piece in pieces:
+        entry = copy.entry
+        name, done = entry.name, done if name == entry.name else 0
+        values = None
+        if entry.dtype == "F8_E4M3" and piece.size and not no_e4m3_nan(piece):
+            values = E4M3[piece]
+        elif "weight_scale" in name and entry.dtype in (*FLOATS, "U8", "F8_E8M0"):
+            values = to_float32(piece.view(carrier(entry.dtype)), entry.dtype)
+        if values is not None and (nans := np.flatnonzero(np.isnan(values))).size:
+            flat = done // carrier(entry.dtype).itemsize + nans[0]
+            position = [int(index) for index in np.unravel_index(flat, copy.shape)]
+            raise Refusal(
+                f"{name} in {entry.file} holds NaN at {position}, which would spoil the output. "
+                "Export the checkpoint again, with a current release of its quantizer."
+            )
+        done += len(piece)
+        yield copy, piece
+
+
+def _pieces(store: Store, copy: Copy, buffer: np.ndarray) -> Iterator[np.ndarray]:
+    entry = copy.entry
+    old, new = entry.nbytes // copy.runs, copy.nbytes // copy.runs
+    kept = min(old, new)
+    if copy.runs > 1 and (step := CHUNK // max(old, new)):
+        rows = _filled(copy.fill, min(step, copy.runs) * new).reshape(-1, new)
+        for run in range(0, copy.runs, step):
+            raw = buffer[: min(step, copy.runs - run) * old].reshape(-1, old)
+            store.read_into(entry.file, entry.offset + run * old, raw)
+            rows[: len(raw), :kept] = raw[:, :kept]
+            yield rows[: len(raw)].reshape(-1)
+        return
+    for run in range(copy.runs):
+        for start in range(0, kept, CHUNK):
+            store.read_into(entry.file, entry.offset + run * old + start, buffer[: kept - start])
+            yield buffer[: kept - start]
+        for start in range(kept, new, CHUNK):
+            yield _filled(copy.fill, min(CHUNK, new - start))
+
+
+def _filled(element: bytes, size: int) -> np.ndarray:
+    return np.frombuffer(bytearray(element) * (size // len(element)), np.uint8)

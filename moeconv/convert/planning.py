@@ -1,0 +1,184 @@
+"""What a conversion will do, decided from headers alone."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from moeconv.checkpoint.config import CONFIG, Config
+from moeconv.checkpoint.families import UNKNOWN
+from moeconv.checkpoint.families.family import Stacking
+from moeconv.checkpoint.guards.activation_settings import unfollowed
+from moeconv.checkpoint.guards.warnings import source_obstacle, source_warnings
+from moeconv.checkpoint.model import Location, Model
+from moeconv.convert.copies import Copy
+from moeconv.convert.target_choice import Request, choose_arch, layer_spec
+from moeconv.convert.widening import widen
+from moeconv.engines import serving
+from moeconv.errors import Refusal
+from moeconv.io import limits
+from moeconv.io.paths import real_path, user_path
+from moeconv.io.store import Folder, Store
+from moeconv.parallel import Degree
+from moeconv.shards.manifest import FORMAT_VERSION, Manifest, Source
+
+_COSTLY_PADDING = 0.25
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: Model
+    request: Request
+    manifest: Manifest  # a draft: it lacks the files, and all that needs the tensors' values
+    config: Config  # as the output will have it
+    common: list[Copy]
+
+
+def draft_manifest(model: Model, request: Request, degree: Degree) -> Manifest:
+    model.require_experts()
+    arch = choose_arch(model, request)
+    layers = {
+        p: layer_spec(model, layer, request, arch, degree) for p, layer in model.layers.items()
+    }
+    if degree.ranks * len(layers) > limits.RANK_LAYERS:
+        raise Refusal(
+            f"Ranks x layers passes the limit of {limits.RANK_LAYERS:,}. Use fewer ranks."
+        )
+    for prefix, spec in layers.items():
+        if degree.ep > spec.experts:
+            raise Refusal(
+                f"--ep {degree.ep} exceeds the {spec.experts} experts of {prefix}. Give an --ep of "
+                f"{spec.experts} or less."
+            )
+        if (
+            degree.moe_tp * spec.rank_intermediate * spec.padded_hidden
+            > limits.PADDED_MATRIX_VALUES
+        ):
+            raise Refusal(
+                f"Padded, a matrix of {prefix} would pass the limit of "
+                f"{limits.PADDED_MATRIX_VALUES:,} weights. Lower --tp or the alignment."
+            )
+    model_type = next(iter(model.config.model_types), None)
+    return Manifest(
+        format_version=FORMAT_VERSION,
+        backend=request.backend,
+        arch=arch,
+        engine=request.engine,
+        tp=degree.tp,
+        dp=degree.dp,
+        moe_tp=degree.moe_tp,
+        moe_ep=degree.ep,
+        source=Source(model.store.id, model.store.commit, "", model_type),
+        layers=layers,
+        activation_override=request.activation,
+        passed_through=model.passed_through,
+        stacking=model.family.stacking or Stacking(),
+    )
+
+
+def make_plan(model: Model, request: Request, degree: Degree) -> Plan:
+    manifest = draft_manifest(model, request, degree)
+    config, entries = model.config, model.common
+    common = [Copy(entry, entry.shape) for entry in entries]
+    names = [entry.name for entry in entries]
+    try:  # an engine allocates its experts by config.json, so that must give the padded size
+        size = padded_size(manifest)
+        common, config = widen(model, entries, size), resized(model, size)
+        unservable = serving.obstacle(manifest, config, names)
+        config = serving.engine_config(manifest, config, names)
+    except Refusal as error:
+        unservable = str(error)
+    manifest = dataclasses.replace(
+        manifest,
+        widened={
+            copy.entry.name: copy.runs
+            for copy in sorted(common, key=lambda c: c.entry.name)
+            if copy.resized
+        },
+        unservable=source_obstacle(model, request.activation) or unservable,
+        warnings=warnings_of(model, request, manifest),
+    )
+    return Plan(model, request, manifest, config, common)
+
+
+def padded_size(manifest: Manifest) -> int:
+    """The one intermediate size that a config can give for all layers."""
+    specs = manifest.layers.values()
+    if len({(spec.intermediate, spec.rank_intermediate) for spec in specs}) > 1:
+        raise Refusal(
+            f"{CONFIG} has one intermediate size, but these layers are padded to different ones. "
+            f"Add --align {common_alignment(manifest)}."
+        )
+    return manifest.moe_tp * next(iter(specs)).rank_intermediate
+
+
+def common_alignment(manifest: Manifest) -> int:
+    return math.lcm(
+        *(
+            manifest.target(p).alignment.intermediate(s.activation.gated)
+            for p, s in manifest.layers.items()
+        )
+    )
+
+
+def resized(model: Model, size: int) -> Config:
+    unchanged = size == next(iter(model.layers.values())).intermediate
+    return model.config if unchanged else model.config.with_intermediate(size)
+
+
+def padding_of(manifest: Manifest) -> float:
+    """How much the padding of the intermediate size adds to the experts."""
+    specs = manifest.layers.values()
+    stored = sum(spec.experts * manifest.moe_tp * spec.rank_intermediate for spec in specs)
+    return stored / sum(spec.experts * spec.intermediate for spec in specs) - 1
+
+
+def empty_ranks(manifest: Manifest) -> int:
+    degree, specs = manifest.degree, set(manifest.layers.values())
+    return sum(any(not degree.columns(r, spec) for spec in specs) for r in range(degree.ranks))
+
+
+def warnings_of(model: Model, request: Request, manifest: Manifest) -> list[str]:
+    warnings = source_warnings(model, request.activation)
+    if model.family is UNKNOWN and request.activation is None:
+        taken = next(iter(manifest.layers.values())).activation
+        limit = f" with limit {taken.limit:g}" if taken.limit else ""
+        # No choice follows a setting that this one does not.
+        advice = "" if unfollowed(model.config, taken) else "; if that is wrong, give --activation"
+        warnings.append(
+            f"The model_type {str(manifest.source.model_type)[:60]!r} is unknown. Its activation "
+            f"was taken from {CONFIG} as {taken.name}{limit}{advice}."
+        )
+    if not model.config.quantization():
+        warnings.append("No config describes the quantization, and an engine needs one that does.")
+    padding, empty = padding_of(manifest), empty_ranks(manifest)
+    if empty or padding > _COSTLY_PADDING:
+        cost = f"Padding adds {padding:.0%} to the experts"
+        cost += f", and {empty} of {manifest.degree.ranks} ranks are empty." if empty else "."
+        warnings.append(f"{cost} {_cheaper(model, request, manifest)}")
+    return warnings
+
+
+def _cheaper(model: Model, request: Request, manifest: Manifest) -> str:
+    degree, fewest = manifest.degree, min(spec.experts for spec in manifest.layers.values())
+    costs = {
+        ep: padding_of(draft_manifest(model, request, Degree(degree.tp, degree.dp, ep)))
+        for ep in range(1, min(degree.ranks, fewest) + 1)
+        if degree.ranks % ep == 0
+    }
+    best = min(costs, key=lambda ep: costs[ep])
+    if costs[best] >= padding_of(manifest):
+        return "No --ep costs less on this many ranks."
+    return f"With --ep {best} it would add {costs[best]:.0%}."
+
+
+def output_folder(store: Store, out: Location | None, suffix: str) -> Path:
+    """By default `<name>-<suffix>`, here or, if this is the source's folder, beside it."""
+    source = store.path if isinstance(store, Folder) else None
+    if out is None:
+        name = f"{Path(store.id or source or '').name}-{suffix}"
+        return source.parent / name if source and Path.cwd().is_relative_to(source) else Path(name)
+    folder = user_path(out)
+    if source and real_path(folder).is_relative_to(source):
+        raise Refusal(f"{folder} is inside the source, which is only ever read. Give another -o.")
+    return folder

@@ -1,0 +1,76 @@
+"""What a plan's scalars say: input scales, and the steps that will change values."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from moeconv.checkpoint.describe import fingerprint
+from moeconv.checkpoint.scalars import layer_input_scales, read_scalars
+from moeconv.convert.planning import Plan
+from moeconv.convert.slicing import LayerCut
+from moeconv.convert.target_choice import alternatives
+from moeconv.errors import Refusal, some
+from moeconv.shards.manifest import Manifest
+from moeconv.shards.repairs import possible_steps
+from moeconv.targets import Target
+from moeconv.transforms.transform import Step
+
+
+@dataclass(frozen=True)
+class Survey:
+    manifest: Manifest  # the draft, now with its input scales and its source's fingerprint
+    cuts: dict[str, LayerCut]
+    forbidden: dict[str, str]  # the lossy steps that were not allowed, each with its refusal
+
+    def refuse_forbidden(self, manifest: Manifest) -> None:
+        for step in manifest.lossy:
+            if step.step in self.forbidden:
+                raise Refusal(f"{step.layer}: {self.forbidden[step.step]}")
+
+
+def survey(plan: Plan, allow_lossy: bool) -> Survey:
+    """Read every scalar, and refuse now whatever can be refused before a weight is read."""
+    model, draft = plan.model, plan.manifest
+    scalars = {prefix: read_scalars(model.store, layer) for prefix, layer in model.layers.items()}
+    input_scales, warnings = {}, list(draft.warnings)
+    for prefix, layer in model.layers.items():
+        if draft.target(prefix).needs_input_scales:
+            found, more = layer_input_scales(layer, scalars[prefix])
+            if found is None:
+                others = alternatives(model, plan.request, lambda t, _: not t.needs_input_scales)
+                raise Refusal(
+                    f"Every input_scale of a GEMM of {prefix} is zero, denormal or not finite, and "
+                    f"this kernel needs one. Calibrate the model again. {others}"
+                )
+            input_scales[prefix] = found
+            warnings += more
+    source = dataclasses.replace(draft.source, fingerprint=fingerprint(model, scalars))
+    manifest = dataclasses.replace(
+        draft, source=source, input_scales=input_scales, warnings=warnings
+    )
+    cuts = {
+        prefix: LayerCut(
+            model.store, layer, scalars[prefix], manifest.rank_tensors(prefix), manifest.degree
+        )
+        for prefix, layer in model.layers.items()
+    }
+    forbidden = (
+        {}
+        if allow_lossy
+        else {s.name: _refusal(plan, s) for s in possible_steps(manifest) if s.lossy}
+    )
+    for prefix, cut in cuts.items():
+        for step, experts in cut.foreseen_steps():
+            if step.name in forbidden:
+                raise Refusal(f"{prefix}, expert {some(experts)}: {forbidden[step.name]}")
+    return Survey(manifest, cuts, forbidden)
+
+
+def _refusal(plan: Plan, step: Step) -> str:
+    def avoids_it(target: Target, prefix: str) -> bool:
+        return all(s.name != step.name for s in target.steps_for(plan.manifest.layers[prefix]))
+
+    exact = alternatives(plan.model, plan.request, avoids_it, "Targets that would be exact")
+    return (
+        f"{step.reason}. That changes values: add --allow-lossy to have it measured and recorded. "
+        f"{exact}"
+    )

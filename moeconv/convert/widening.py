@@ -1,0 +1,134 @@
+"""Which tensors grow, and how, when config.json gives the experts a larger intermediate size."""
+
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from moeconv.checkpoint.config import CONFIG, INTERMEDIATE_KEYS
+from moeconv.checkpoint.families.family import Stacking
+from moeconv.checkpoint.layer import SourceLayer
+from moeconv.checkpoint.model import Model
+from moeconv.checkpoint.names import Spelling, parse, split_prefix
+from moeconv.checkpoint.towers import is_beside, stack_of, tower_of
+from moeconv.convert.copies import Copy
+from moeconv.errors import Refusal
+from moeconv.io.dtypes import FLOATS, from_float32
+from moeconv.io.header import Entry
+from moeconv.parallel import ceil_div
+
+_SHARED = re.compile(r".*\.shared_experts?\.(.+)")
+_DENSE = re.compile(r".*\.[0-9]+\.(?:mlp|feed_forward)\.((?:gate|up|gate_up|down)_proj\..+)")
+
+# How many of down's input columns one element stands for, by its dtype.
+_PACKED_CODES = {"U8": (2,), "I8": (2,)}
+_SCALE_BLOCKS = {"F8_E4M3": (16,), "U8": (32, 128), "F8_E8M0": (32, 128)}
+_FLOAT_SCALE_BLOCKS = (128, 32, 16)
+
+_NO_PADDING = "Choose a degree that needs no padding: `moeconv plan` lists them."
+
+
+@dataclass(frozen=True)
+class _Growth:
+    rest: str  # of the name, as if the tensor were a routed expert's
+    multiple: int = 1  # of the intermediate size: DeepSeek fuses its shared experts
+
+
+def widen(model: Model, entries: Iterable[Entry], size: int) -> list[Copy]:
+    """Copies of these tensors for a config whose language model has this intermediate size."""
+    layer = next(iter(model.layers.values()))
+    if size == layer.intermediate:
+        return [Copy(entry, entry.shape) for entry in entries]
+    _require_one_tower(model)
+    config = model.config
+    own_keys = [key for key in config.text if "intermediate_size" in key and config.key(key)]
+    shared_follows = config.repeats_shared_size or not any("shared" in key for key in own_keys)
+    dense_follows = config.key(*INTERMEDIATE_KEYS) == "intermediate_size" and not any(
+        "mlp" in key or "dense" in key for key in own_keys
+    )
+
+    def growth(name: str) -> _Growth | None:
+        if routed := split_prefix(name):
+            return _Growth(routed[1])
+        if shared_follows and (match := _SHARED.fullmatch(name)):
+            return _Growth(f"0.{match[1]}", config.shared_experts)
+        if dense_follows and (match := _DENSE.fullmatch(name)):
+            return _Growth(f"0.{match[1]}")
+        return None
+
+    return [
+        _widen(entry, found, model.family.stacking, layer, size)
+        if (found := growth(entry.name)) and is_beside(entry.name, layer.prefix)
+        else Copy(entry, entry.shape)
+        for entry in entries
+    ]
+
+
+def _require_one_tower(model: Model) -> None:
+    """Only the language model's size is rewritten, so no other tower's experts may be padded."""
+    own = stack_of(min(model.layers, key=lambda prefix: len(tower_of(prefix))))
+    others = model.config.other_towers
+    for prefix in model.layers:
+        words = {word.partition("_")[0] for word in tower_of(prefix)}  # vision_tower, vision_model
+        if stack_of(prefix) != own or words & others:
+            raise Refusal(
+                f"{prefix} is quantized, but is no part of the language model, and moeconv can "
+                f"give a padded size in {CONFIG} only to that. {_NO_PADDING}"
+            )
+
+
+def _widen(
+    entry: Entry, growth: _Growth, stacking: Stacking | None, layer: SourceLayer, size: int
+) -> Copy:
+    old, new = layer.intermediate * growth.multiple, size * growth.multiple
+    unplaceable = Refusal(
+        f"{entry.name} ({entry.dtype} {list(entry.shape)}) must grow with the intermediate size "
+        f"in {CONFIG}, from {old} to {new}, and moeconv cannot tell how. {_NO_PADDING}"
+    )
+    parsed = parse(growth.rest)
+    if not parsed or (parsed[0].stacked and stacking is None):
+        raise unplaceable
+    spelling, shape = parsed[0], list(entry.shape)
+    down, first, roles = spelling.roles == ("down",), int(spelling.stacked), len(spelling.roles)
+    if not _has_intermediate_axis(spelling, entry, layer.hidden):
+        return Copy(entry, entry.shape)
+    stacking = stacking if stacking and spelling.stacked else Stacking()
+    axis = first + (down != (spelling.order(stacking)[0] == 2))
+    if len(shape) == first + 1 and not down:  # a value for each row
+        axis = first
+    if len(shape) == 4 and not spelling.stacked:  # ModelOpt's block scales, [N/128, 1, K/128, 1]
+        axis *= 2
+    if axis >= len(shape):
+        raise unplaceable
+    steps = [s for s in _steps(spelling, entry.dtype) if roles * ceil_div(old, s) == shape[axis]]
+    if not steps and spelling.kind == "scales" and shape[axis] == 1:  # one for the whole axis
+        return Copy(entry, entry.shape)
+    if not steps or not entry.nbytes:
+        raise unplaceable
+    runs = math.prod(shape[:axis]) * (1 if stacking.interleaved else roles)
+    shape[axis] = roles * ceil_div(new, steps[0])
+    fill = b"\0"
+    if spelling.kind == "scales" and entry.dtype in (*FLOATS, "U8", "F8_E8M0"):
+        fill = from_float32(np.ones(1, np.float32), entry.dtype).tobytes()
+    return Copy(entry, tuple(shape), runs, fill)
+
+
+def _has_intermediate_axis(spelling: Spelling, entry: Entry, hidden: int) -> bool:
+    """Scalars have none, nor has what down has one of for each row."""
+    down, shape = spelling.roles == ("down",), entry.shape[spelling.stacked :]
+    if spelling.kind != "scales":
+        return spelling.kind == "codes" or (spelling.kind == "bias" and not down)
+    if len(shape) < 2:
+        return not down and math.prod(shape) > len(spelling.roles)
+    return not (down and entry.dtype in FLOATS and sorted(shape) == [1, hidden])
+
+
+def _steps(spelling: Spelling, dtype: str) -> tuple[int, ...]:
+    """The numbers of intermediate columns that one element of such a tensor can stand for."""
+    if spelling.roles != ("down",):  # they are its rows, which are never packed
+        return (1, 128) if spelling.kind == "scales" else (1,)
+    if spelling.kind == "scales":
+        return _SCALE_BLOCKS.get(dtype, _FLOAT_SCALE_BLOCKS)
+    return (32,) if spelling.suffix == "blocks" else _PACKED_CODES.get(dtype, (1,))

@@ -1,0 +1,176 @@
+"""The files of an output, and the units of work that write them."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from moeconv.checkpoint.names import layer_number
+from moeconv.convert.copies import Copy, stream, without_nans
+from moeconv.convert.planning import Plan
+from moeconv.convert.slicing import LayerCut
+from moeconv.errors import Refusal
+from moeconv.io.arrays import CHUNK
+from moeconv.io.dtypes import BITS
+from moeconv.io.header import Inventory
+from moeconv.io.jsonfile import dump
+from moeconv.io.store import Store, read_whole
+from moeconv.io.writer import LARGEST_FILE, file_size, pack
+from moeconv.runtime.progress import Advance
+from moeconv.shards.changes import Ledger
+from moeconv.shards.manifest import (
+    COMMON,
+    ORIGIN,
+    ORIGIN_FILES,
+    ORIGIN_HEADERS,
+    Manifest,
+    is_output_file,
+    rank_folder,
+)
+from moeconv.shards.output_dir import Site
+from moeconv.transforms.transform import Loss
+from moeconv.transforms.zero_matrix import ZERO_MATRIX
+
+_COMMON_FILE_BYTES = 2 * 10**9  # small enough to be written side by side
+RANKS_AT_ONCE = 32  # in one unit, which keeps a file open for each
+
+
+@dataclass(frozen=True)
+class SharedFile:
+    """A file that every rank has."""
+
+    nbytes: int
+    write: Callable[[Site, Advance], None]
+
+
+def shared_files(plan: Plan) -> dict[str, SharedFile]:
+    model, store = plan.model, plan.model.store
+    files: dict[str, SharedFile] = {}
+    for name, config in plan.config.files.items():
+        data = dump(config)
+        files[name] = SharedFile(len(data), partial(_write_bytes, name, data))
+    for name, source in _verbatim_files(plan).items():
+        files[name] = SharedFile(store.size(source) or 0, partial(_write_file, name, store, source))
+    kept = [Copy(entry, entry.shape) for entry in model.small_expert_tensors]
+    for stem, copies in ((f"{COMMON}/model", plan.common), (f"{ORIGIN}/scalars", kept)):
+        # Wide dtypes first, so that every tensor is aligned.
+        by_name = {
+            c.entry.name: c
+            for c in sorted(copies, key=lambda c: (-BITS[c.entry.dtype], c.entry.name))
+        }
+        for number, tensors in enumerate(
+            pack(_copy_inventory([*by_name.values()]), _COMMON_FILE_BYTES), 1
+        ):
+            name = f"{stem}-{number:05}.safetensors"
+            write = partial(_write_copies, name, store, [by_name[tensor] for tensor in tensors])
+            files[name] = SharedFile(file_size(tensors), write)
+    headers = model.weights.headers
+    files[ORIGIN_HEADERS] = SharedFile(
+        file_size(_blob_inventory(headers)), partial(_write_headers, headers)
+    )
+    return files
+
+
+def _verbatim_files(plan: Plan) -> dict[str, str]:
+    """The source's small files, by their names in the output."""
+    model, files = plan.model, {}
+    for name in (*model.small_files, *filter(None, [model.weights.index])):
+        # These describe the source, not the shards: an engine or a reader would be misled.
+        aside = name.lower() in (*plan.config.files, "readme.md") or name == model.weights.index
+        files[f"{ORIGIN_FILES}/{name}" if aside or not is_output_file(name) else name] = name
+    return files
+
+
+def _copy_inventory(copies: list[Copy]) -> Inventory:
+    return {copy.entry.name: (copy.entry.dtype, copy.shape) for copy in copies}
+
+
+def _blob_inventory(blobs: dict[str, bytes]) -> Inventory:
+    return {key: ("U8", (len(blob),)) for key, blob in blobs.items()}
+
+
+def _write_bytes(name: str, data: bytes, site: Site, advance: Advance) -> None:
+    site.write_bytes(name, data, advance)
+
+
+def _write_file(name: str, store: Store, source: str, site: Site, advance: Advance) -> None:
+    site.write_bytes(name, read_whole(store, source), advance)
+
+
+def _write_copies(
+    name: str, store: Store, copies: list[Copy], site: Site, advance: Advance
+) -> None:
+    with site.writer(name, _copy_inventory(copies), advance) as writer:
+        for copy, piece in without_nans(stream(store, copies)):
+            writer.append(copy.entry.name, piece)
+        site.commit(writer, name)
+
+
+def _write_headers(headers: dict[str, bytes], site: Site, advance: Advance) -> None:
+    with site.writer(ORIGIN_HEADERS, _blob_inventory(headers), advance) as writer:
+        for file, header in headers.items():
+            writer.append(file, np.frombuffer(header, np.uint8))
+        site.commit(writer, ORIGIN_HEADERS)
+
+
+RankFiles = dict[int, dict[str, Inventory]]  # by rank: each file's tensors, for one layer
+
+
+def rank_files(manifest: Manifest, ranks: list[int]) -> Iterator[tuple[str, RankFiles]]:
+    """Each layer's files: one on each rank, or more if that would be too large."""
+    numbers = {prefix: layer_number(prefix) for prefix in manifest.layers}
+    distinct = None not in numbers.values() and max(Counter(numbers.values()).values()) == 1
+    for position, (prefix, spec) in enumerate(manifest.layers.items()):
+        stem, files = f"layer-{numbers[prefix] if distinct else position:03}", {}
+        for rank in ranks:
+            inventory = manifest.rank_tensors(prefix).inventory(
+                len(manifest.degree.experts(rank, spec))
+            )
+            parts = pack(
+                {f"{prefix}.{name}": tensor for name, tensor in inventory.items()}, LARGEST_FILE
+            )
+            files[rank] = {
+                f"{rank_folder(rank)}/{stem}{f'-{number + 1}' * bool(number)}.safetensors": tensors
+                for number, tensors in enumerate(parts)
+            }
+        yield prefix, files
+
+
+def write_layer(
+    cut: LayerCut, files: RankFiles, forbidden: dict[str, str], site: Site, advance: Advance
+) -> None:
+    """One layer for neighbouring ranks. `forbidden` has the refusal for each step not allowed."""
+    prefix, ranks = cut.source.prefix, list(files)
+    experts = cut.degree.experts(ranks[0], cut.spec)
+    ledger, scratch = Ledger(prefix, cut.source.format), np.empty(CHUNK, np.uint8)
+    with ExitStack() as stack:
+        writers = {
+            name: stack.enter_context(site.writer(name, tensors, advance))
+            for rank in ranks
+            for name, tensors in files[rank].items()
+        }
+
+        def append(rank: int, arrays: dict[str, np.ndarray]) -> None:
+            for name, view in arrays.items():
+                (file,) = (f for f, tensors in files[rank].items() if f"{prefix}.{name}" in tensors)
+                writers[file].append(f"{prefix}.{name}", view, scratch)
+
+        for share in cut.shares(ranks, experts):
+            roles = share.gemm.roles
+            all_zero = cut.scalars.all_zero[share.gemm][share.experts.start : share.experts.stop]
+            for index, role in np.argwhere(all_zero).tolist():
+                ledger.add(share.rank, ZERO_MATRIX, roles[role], share.experts[index], Loss())
+            for step, index, role, loss in cut.adjust(share):
+                if step.name in forbidden:
+                    raise Refusal(
+                        f"{prefix}, expert {share.experts[index]}: {forbidden[step.name]}"
+                    )
+                ledger.add(share.rank, step, roles[role], share.experts[index], loss)
+            append(share.rank, cut.tensors.lay_out(share.gemm, share.matrices))
+        for rank in ranks:
+            append(rank, cut.tensors.layer_scalars())
+            for number, name in enumerate(files[rank]):
+                site.commit(writers[name], name, [] if number else ledger.changes(rank))

@@ -1,0 +1,1 @@
+"""What every engine's loader does. All of it runs inside a server."""

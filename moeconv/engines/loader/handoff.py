@@ -1,0 +1,123 @@
+"""Putting a rank's layer into an engine, in place of the engine's own conversion."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from moeconv.engines.engine import Route
+from moeconv.engines.loader.layers import EngineLayer
+from moeconv.engines.loader.probe import Witness, stored_bytes
+from moeconv.errors import CheckFailed, Refusal
+from moeconv.shards.load import Rank, RankLayer
+
+# Both sides work a scalar out in float32, in their own order of operations.
+_ROUNDING = 3e-7
+# An engine that keeps one global scale for gate and up has this one wrong, by their ratio.
+_MENDED = "output1_scale_scalar"
+_MENDED_ROUNDING = 1e-6  # it has twice the steps of the others
+
+
+@dataclass(frozen=True)
+class Handoff:
+    engine: EngineLayer
+    route: Route
+    shards: Rank
+    prefix: str
+    remedy: str  # for when the engine turns out to want other tensors
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """Layers of one kind are laid out alike."""
+        spec = self.shards.manifest.layers[self.prefix]
+        sizes = spec.hidden, spec.rank_intermediate, spec.experts
+        return spec.format, spec.layout_version, sizes, spec.activation
+
+    def read(self) -> RankLayer:
+        """Into host memory, and only when the layer's turn has come."""
+        return self.shards[self.prefix]
+
+    def replace_step(self, load: Callable[["Handoff", Callable[[], None]], None]) -> None:
+        """Have the engine call `load(self, step)` where it would call its layout step."""
+        method, module = self.engine.module.quant_method, self.engine.module
+        step = method.process_weights_after_loading
+
+        def first_time(_: object) -> None:
+            method.process_weights_after_loading = refuse_reload
+            load(self, lambda: step(module))
+
+        method.process_weights_after_loading = first_time
+
+    def prove_and_overwrite(self, step: Callable[[], None]) -> None:
+        """Let the engine lay out one expert of the shard. If the bytes agree, copy in the rest."""
+        layer = self.read()
+        witness = Witness.of(layer, self.route)
+        witness.give_to(self.engine)
+        step()
+        for name, (ours, theirs) in self.pairs(layer).items():
+            if ours.ndim > 1:
+                self._compare_bytes(name, witness.expected[name], stored_bytes(theirs))
+                theirs.copy_(ours.view(theirs.dtype))
+        self.settle_scalars(layer)
+
+    def settle_scalars(self, layer: RankLayer) -> None:
+        """Keep the engine's scalars where they are the shard's but for rounding."""
+        for name, (ours, theirs) in self.pairs(layer).items():
+            if ours.ndim > 1:
+                continue
+            ours = ours.to(theirs.device)
+            agree = torch.isclose(theirs, ours, rtol=_ROUNDING, atol=0)
+            explained = agree | _differs_by_up_scale(layer, theirs) if name == _MENDED else agree
+            if not explained.all():
+                raise CheckFailed(
+                    f"{self.engine.name}: the engine works out another {name} than the shards "
+                    "hold. Leave out any option that changes how activations are quantized, such "
+                    f"as per-token NVFP4 scaling. {self.remedy}"
+                )
+            theirs.copy_(torch.where(agree, theirs, ours))
+
+    def pairs(self, layer: RankLayer) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+        """Each of the shard's tensors, with the one that the engine gives its kernel for it."""
+        pairs = {}
+        for name, place in self.route.places.items():
+            ours, theirs = layer.tensors.get(name), self.engine.get(self.engine.find(place))
+            if ours is None:  # a bias, in a model without
+                continue
+            if theirs is not None and theirs.ndim == 0:  # vLLM squeezes a single expert's scalars
+                theirs = theirs[None]
+            if theirs is None or _form(theirs) != _form(ours):
+                wanted = "no such tensor" if theirs is None else _form(theirs)
+                raise CheckFailed(
+                    f"{self.engine.name}: {name} is {_form(ours)} in the shards, but the engine "
+                    f"has {wanted}. {self.remedy}"
+                )
+            pairs[name] = ours, theirs.data
+        return pairs
+
+    def _compare_bytes(self, name: str, expected: np.ndarray, found: np.ndarray) -> None:
+        if (differing := np.flatnonzero(expected.ravel() != found.ravel())).size:
+            raise CheckFailed(
+                f"{self.engine.name}: the engine lays out {name} differently from the shards "
+                f"(expert {self.engine.experts[0]}, from byte {differing[0]}). {self.remedy}"
+            )
+
+
+def _differs_by_up_scale(layer: RankLayer, theirs: torch.Tensor) -> torch.Tensor:
+    """Where the engine's scalar is the shard's, but with the gate's global scale for up's."""
+    tensors = layer.tensors
+    with_gates = tensors["output1_scale_gate_scalar"] * tensors["a2_gscale"]
+    expected = with_gates if layer.spec.activation.gated else tensors[_MENDED]
+    return torch.isclose(theirs, expected.to(theirs.device), rtol=_MENDED_ROUNDING, atol=0)
+
+
+def _form(tensor: torch.Tensor) -> str:
+    """All that must agree for a copy. The engines type the same bytes in several ways."""
+    return f"{list(tensor.shape)} of {tensor.itemsize}-byte elements"
+
+
+def refuse_reload(*_: object, **__: object) -> None:
+    raise Refusal(
+        "Weights that came from moeconv's shards cannot be reloaded or updated in place. Restart "
+        "the server, or serve the output of `moeconv pad`, which is an ordinary checkpoint."
+    )

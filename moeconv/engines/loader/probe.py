@@ -1,0 +1,134 @@
+"""One expert of a shard, taken back to checkpoint form and given to an engine to lay out."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from moeconv.engines.engine import Route
+from moeconv.engines.loader.layers import EngineLayer
+from moeconv.errors import Refusal
+from moeconv.experts import DOWN, Gemm, Matrices, Part
+from moeconv.io.dtypes import E4M3, carrier
+from moeconv.shards.load import RankLayer
+from moeconv.targets.target import stored_name
+
+# What the engines' parameters hold, by the part of their name after `w13_` or `w2_`.
+_PARTS: dict[str, Part] = {
+    "weight": "codes",
+    "weight_packed": "codes",
+    "weight_scale": "scales",  # or the global scale, in a format with no block scales
+    "weight_scale_inv": "scales",
+    "bias": "bias",
+    "weight_bias": "bias",
+}
+_LARGEST_E4M3 = 0x7E
+
+
+def stored_bytes(tensor: torch.Tensor) -> np.ndarray:
+    """The first expert of a kernel's argument, as the bytes that a shard stores."""
+    first = tensor.detach()[:1].cpu()
+    return (first if first.is_contiguous() else first.mT).flatten().view(torch.uint8).numpy()
+
+
+@dataclass(frozen=True)
+class Witness:
+    layer: RankLayer
+    matrices: dict[Gemm, Matrices]
+    expected: dict[str, np.ndarray]  # by stored name: the bytes that laying it out must give
+
+    @classmethod
+    def of(cls, layer: RankLayer, route: Route) -> "Witness":
+        layout = layer.layout
+        expected = {name: stored_bytes(t) for name, t in layer.tensors.items() if t.ndim}
+        stored = {
+            name: expected[name].view(carrier(dtype)).reshape(shape)
+            for name, (dtype, shape) in layout.inventory(1).items()
+            if shape
+        }
+        matrices = {gemm: layout.restore(gemm, stored) for gemm in layer.spec.gemms}
+        if floor := route.scale_floor:
+            for name in (stored_name(gemm, "scales") for gemm in matrices):
+                expected[name] = np.maximum(stored[name], np.float32(floor)).view(np.uint8)
+        if layer.arch in route.requantizes:
+            matrices = {gemm: _steadied(each) for gemm, each in matrices.items()}
+            for gemm, each in matrices.items():
+                for name, array in layout.lay_out(gemm, each).items():
+                    expected[name] = array.flatten().view(np.uint8)
+        return cls(layer, matrices, expected)
+
+    def give_to(self, engine: EngineLayer) -> None:
+        """Fill the engine's parameters as a checkpoint would. Every expert gets these matrices."""
+        for gemm, prefix in zip(self.layer.spec.gemms, ("w13_", "w2_"), strict=True):
+            parts, scalars = self.matrices[gemm].parts, self._scalars(gemm)
+            for name, parameter in engine.module.named_parameters(recurse=False):
+                suffix = name.removeprefix(prefix)
+                if suffix == name or not parameter.numel():
+                    continue
+                if (part := _PARTS.get(suffix)) in parts:
+                    _load(engine, name, gemm, part, torch.from_numpy(parts[part].copy())[0])
+                    parameter.data[1:] = parameter.data[:1]
+                elif suffix in scalars:
+                    parameter.data.reshape(len(parameter), -1).copy_(scalars[suffix])
+                else:
+                    raise Refusal(
+                        f"{engine.name}: the engine wants a {name}, which {self.layer.spec.format} "
+                        "shards do not have. Leave out any option that changes the quantization."
+                    )
+
+    def _scalars(self, gemm: Gemm) -> dict[str, torch.Tensor]:
+        """Every expert's own scalars, since the engine derives more from them than we overwrite.
+
+        Up is given the gate's global scale, for engines that keep only one.
+        """
+        if not self.layer.target.format.has_global_scale:
+            return {}
+        down, scales = gemm == DOWN, self.layer.layout.input_scales
+        activations = torch.tensor(scales.a2 if down else scales.a1, dtype=torch.float32)
+        product = "output2_scale_scalar" if down else "output1_scale_gate_scalar"
+        weights = self.layer.tensors[product][:, None] / activations
+        return {
+            "weight_scale": weights,
+            "weight_scale_2": weights,
+            "input_scale": activations,
+            "weight_global_scale": 1 / weights,  # compressed-tensors
+            "input_global_scale": 1 / activations,
+        }
+
+
+def _steadied(matrices: Matrices) -> Matrices:
+    """Nearly the same FP8 matrices, changed so that requantizing them changes no byte."""
+    if "scales" not in matrices.parts:
+        # The engines dequantize to float16, which loses the smallest weights.
+        codes = matrices.parts["codes"]
+        sizes = np.abs(E4M3[codes]) * matrices.global_scale.min()
+        steady = np.where(sizes < 2**-10, np.uint8(0), codes)
+        return Matrices(matrices.parts | {"codes": steady}, matrices.global_scale)
+    # A block keeps its scale if it uses the whole range and is not almost zero.
+    codes = matrices.parts["codes"].copy()
+    codes[..., ::128, ::128] = _LARGEST_E4M3
+    scales = np.maximum(matrices.parts["scales"], np.float32(2**-20))
+    return Matrices({"codes": codes, "scales": scales}, matrices.global_scale)
+
+
+def _load(engine: EngineLayer, name: str, gemm: Gemm, part: Part, matrices: torch.Tensor) -> None:
+    """Put [roles, rows, columns] in the first local expert, by the engine's own weight loader."""
+    parameter: Any = getattr(engine.module, name)
+    room = parameter.shape[1:] if part != "bias" else (parameter.shape[1], 1)
+    # The engine may pad the hidden size only later, in its layout step.
+    matrices = matrices[:, : room[0]] if gemm == DOWN else matrices[..., : room[1]]
+    if matrices.dtype == torch.uint8:
+        matrices = matrices.view(parameter.dtype)
+    if engine.interleaved:
+        parameter.data[0] = matrices.transpose(0, 1).reshape(parameter.shape[1:])
+        return
+    shard_ids = ("w2",) if gemm == DOWN else ("w1", "w3")
+    for shard_id, matrix in zip(shard_ids, matrices, strict=False):
+        # The loader takes a whole matrix and cuts this rank's part out of it.
+        cuts = [
+            matrix if r == engine.tp_rank else torch.zeros_like(matrix)
+            for r in range(engine.moe_tp)
+        ]
+        whole = torch.cat(cuts, gemm.cut_axis)
+        parameter.weight_loader(parameter, whole, name, shard_id, engine.experts[0])

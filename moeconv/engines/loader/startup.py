@@ -1,0 +1,171 @@
+"""What both loaders do: find the shards, and refuse an engine that was started for others."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from moeconv.checkpoint.model import MANIFEST, is_hub_id
+from moeconv.engines import serving
+from moeconv.engines.engine import Engine
+from moeconv.engines.loader.activations import EngineActivation
+from moeconv.engines.loader.discovery import find_manifest
+from moeconv.engines.loader.handoff import Handoff
+from moeconv.engines.loader.layers import EngineLayer
+from moeconv.engines.loader.matching import source_prefixes
+from moeconv.errors import CheckFailed, Refusal, some
+from moeconv.hub import fetch_ranks
+from moeconv.shards.load import load_rank
+from moeconv.shards.manifest import COMMON, Manifest
+from moeconv.shards.output import Output
+from moeconv.targets import ARCHS
+
+
+def unsupported(feature: str, remedy: str) -> Refusal:
+    return Refusal(
+        f"moeconv's shards cannot be served with {feature}. {remedy}, or serve the output of "
+        "`moeconv pad`, which is an ordinary checkpoint."
+    )
+
+
+@dataclass(frozen=True)
+class Startup:
+    engine: Engine
+    location: str  # a folder or a Hub id, as the engine was given it
+    revision: str | None
+    output: Output
+
+    @classmethod
+    def open(cls, engine: Engine, location: str, revision: str | None) -> "Startup":
+        found = find_manifest(location, revision)
+        if found is None and is_hub_id(location):
+            found = fetch_ranks(location, [], revision) / MANIFEST  # for its account of why not
+        startup = cls(engine, location, revision, Output.open(found.parent if found else location))
+        manifest = startup.manifest
+        recorded = manifest.unservable if manifest.engine == engine.name else None
+        if reason := recorded or serving.layout_obstacle(engine, manifest):
+            raise Refusal(f"{location} cannot be served. {reason}")
+        return startup
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.output.manifest
+
+    def fetch(self, ranks: Sequence[int] = ()) -> Path:
+        """The output's folder, once it has the configs, common/ and these ranks."""
+        if is_hub_id(self.location):
+            fetch_ranks(self.location, ranks, revision=self.output.path.name)
+        return self.output.path
+
+    def common_folder(self) -> Path:
+        """After `fetch`. The engines load whatever lies there, and miss nothing that is not."""
+        folder = self.output.path / COMMON
+        listed = [name for name in self.manifest.files if name.startswith(f"{COMMON}/")]
+        problems = [damage for name in listed if (damage := self.output.damage(name, hashed=False))]
+        present = (f"{COMMON}/{path.name}" for path in folder.glob("*.safetensors"))
+        problems += [f"{name} is not in the manifest." for name in present if name not in listed]
+        if problems:
+            raise CheckFailed(f"{self.location}: {problems[0]} Get the output again.")
+        return folder
+
+    def common_tensors(self) -> list[str]:
+        self.fetch()
+        self.common_folder()  # for its account of any damage
+        return list(self.output.entries(COMMON))
+
+    def handoffs(self, layers: Sequence[EngineLayer], whole_model: bool) -> list[Handoff]:
+        """One for each converted layer. A pipeline stage does not hold the whole model."""
+        matched = self._match(layers, whole_model)
+        for prefix, layer in matched.items():
+            self._compare(prefix, layer)
+        ranks = list({layer.rank for layer in matched.values()})  # one, or none
+        folder = self.fetch(ranks)
+        if not matched:
+            return []
+        shards = load_rank(folder, ranks[0], check=not is_hub_id(self.location))  # fetching checks
+        remedy = (
+            f"These shards are for {self.manifest.backend} on {self.manifest.arch}. Serve them "
+            f"with `{self._command()}`. If that is how it was started, this release of "
+            f"{self.engine.title} wants another layout: serve the output of `moeconv pad`."
+        )
+        routes = serving.routes(self.engine, self.manifest)
+        return [Handoff(layer, routes[p], shards, p, remedy) for p, layer in matched.items()]
+
+    def _match(self, layers: Sequence[EngineLayer], whole_model: bool) -> dict[str, EngineLayer]:
+        matched: dict[str, EngineLayer] = {}
+        for layer, prefix in zip(layers, source_prefixes(self.manifest, layers), strict=True):
+            if prefix in self.manifest.layers and prefix not in matched:
+                matched[prefix] = layer
+            elif prefix not in self.manifest.passed_through:
+                raise Refusal(
+                    f"{self.engine.title} built {layer.name}, for which {self.location} has no "
+                    "experts. Leave out any override of the model's config."
+                )
+        missing = [prefix for prefix in self.manifest.layers if prefix not in matched]
+        if missing and whole_model:
+            raise Refusal(
+                f"{self.engine.title} built no fused experts for {some(missing, 2)}. Serve with "
+                f"`{self._command()}`, or serve the output of `moeconv pad`."
+            )
+        return matched
+
+    def _compare(self, prefix: str, layer: EngineLayer) -> None:
+        manifest = self.manifest
+        spec, target, degree = manifest.layers[prefix], manifest.target(prefix), manifest.degree
+        serve = f"Serve with `{self._command()}`"
+
+        def reshard(flags: str = degree.flags) -> str:
+            options = f"--backend {manifest.backend} --engine {self.engine.name}"
+            return f"`moeconv shard {flags} {options}`"
+
+        def require(what: str, ours: object, theirs: object, remedy: str) -> None:
+            if ours != theirs:
+                ours, theirs = (some(v) if isinstance(v, list) else v for v in (ours, theirs))
+                raise Refusal(
+                    f"{layer.name}: {what} is {ours} in {self.location}, but {theirs} here. "
+                    f"{remedy}."
+                )
+
+        ranks = f"--tp {layer.moe_tp * layer.moe_ep}" + f" --ep {layer.moe_ep}" * (layer.moe_ep > 1)
+        require(
+            "the experts' degree",
+            f"TP {degree.moe_tp} x EP {degree.ep}",
+            f"TP {layer.moe_tp} x EP {layer.moe_ep}",
+            f"{serve}, or make other shards with {reshard(ranks)}",
+        )
+        backend = self.engine.routes[manifest.backend, spec.format].backend
+        require("the backend", backend, layer.backend, serve)
+        if self.engine.name not in target.engines:
+            require("the engine", manifest.engine, self.engine.name, f"Run {reshard()}")
+        if (arch := f"sm{torch.cuda.get_device_capability()[0]}0") in set(ARCHS) - {*target.archs}:
+            require(
+                "the GPU", manifest.arch, arch, f"Run {reshard(f'{degree.flags} --arch {arch}')}"
+            )
+        config = "Restore the output's config.json, and leave out any override of it"
+        require("the number of experts", spec.experts, layer.total_experts, config)
+        require(
+            "a rank's intermediate size", spec.rank_intermediate, layer.rank_intermediate, config
+        )
+        require(
+            f"the placement of rank {layer.rank}'s experts",
+            list(degree.experts(layer.rank, spec)),
+            layer.experts,
+            f"{serve}, and no option that places experts",
+        )
+        # The scalars and the padding are right only for the function that they were made for.
+        if not layer.activation.computes(wanted := EngineActivation.wanted_by(spec.activation)):
+            require(
+                "the activation",
+                wanted,
+                layer.activation,
+                "Leave out any override of the model's config. If there is none, "
+                f"{self.engine.title} computes another function than these shards were made for: "
+                "serve the source checkpoint",
+            )
+
+    def _command(self) -> str:
+        engine = self.engine
+        return serving.command(
+            engine, self.manifest, self.location, self.revision, engine.shard_arguments
+        )

@@ -1,0 +1,1 @@
+"""SGLang. facts.py is for planning; the other files run inside the server."""

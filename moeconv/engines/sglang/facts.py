@@ -1,0 +1,74 @@
+"""What moeconv knows about SGLang 1.0.
+
+Its CUTLASS runner is absent for FP8. Block FP8 falls back to Triton there, and per-tensor FP8 is
+passed gate first to a kernel that wants up first.
+"""
+
+from moeconv.engines.engine import Engine, Route
+from moeconv.experts import LayerSpec
+from moeconv.parallel import Degree
+
+_CODES = {"gemm1_weights": "w13_weight", "gemm2_weights": "w2_weight"}
+_BLOCKS = _CODES | {
+    "gemm1_weights_scale": "w13_blockscale_swizzled|w13_weight_scale_inv|w13_weight_scale",
+    "gemm2_weights_scale": "w2_blockscale_swizzled|w2_weight_scale_inv|w2_weight_scale",
+}
+_ALPHAS = {"output1_scale_gate_scalar": "g1_alphas", "output2_scale_scalar": "g2_alphas"}
+
+
+def _only_gpt_oss(spec: LayerSpec) -> str | None:
+    return None if spec.biased else "its MXFP4 experts always use gpt-oss's activation"
+
+
+_ROUTES = {
+    ("trtllm", "nvfp4"): Route(
+        "flashinfer_trtllm",
+        _BLOCKS | _ALPHAS | {"output1_scale_scalar": "g1_scale_c"},
+        hidden_alignment=256,  # _trtllm_hidden_alignment
+    ),
+    ("trtllm", "mxfp4"): Route(
+        "flashinfer_mxfp4",
+        _BLOCKS | {"gemm1_bias": "w13_weight_bias", "gemm2_bias": "w2_weight_bias"},
+        hidden_alignment=256,  # FusedMoE.__init__
+        objection=_only_gpt_oss,
+    ),
+    ("trtllm", "mxfp8"): Route("flashinfer_trtllm", _BLOCKS),
+    ("trtllm", "fp8_block"): Route("flashinfer_trtllm", _BLOCKS),
+    ("trtllm", "fp8_tensor"): Route(
+        "flashinfer_trtllm",
+        _CODES
+        | {
+            "output1_scale_scalar": "output1_scales_scalar",
+            "output1_scale_gate_scalar": "output1_scales_gate_scalar",
+            "output2_scale_scalar": "output2_scales_scalar",
+        },
+        gated_alignment=128,  # FusedMoE.__init__
+        ungated_alignment=128,
+        requantizes=("sm100",),
+    ),
+    ("cutlass", "nvfp4"): Route("flashinfer_cutlass", _BLOCKS | _ALPHAS),
+    ("deepgemm", "fp8_block"): Route("deep_gemm", _BLOCKS, requantizes=("sm100",)),
+}
+
+
+def _degree_arguments(degree: Degree) -> list[str]:
+    # Its --tp-size counts every rank, and attention's data parallelism divides that.
+    arguments = ["--tp-size", str(degree.ranks)]
+    if degree.dp > 1:
+        arguments += ["--attn-dp-size", str(degree.dp)]
+    if degree.ep > 1:
+        arguments += ["--ep-size", str(degree.ep)]
+    return arguments
+
+
+SGLANG = Engine(
+    name="sglang",
+    title="SGLang",
+    serve=("sglang", "serve", "--model-path"),
+    shard_arguments=("--disable-shared-experts-fusion",),
+    backend_flag="--moe-runner-backend",
+    degree_arguments=_degree_arguments,
+    mixes_tp_and_ep=True,
+    routes=_ROUTES,
+    unfused_from_modelopt=("mixtral",),  # get_model_architecture
+)

@@ -1,0 +1,73 @@
+"""SGLang's expert layers: what they were built for, and how they take a shard."""
+
+from typing import Any
+
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.quantization.mxfp4 import Mxfp4MoEMethod
+from sglang.srt.runtime_context import get_exec, get_lora, get_parallel
+
+from moeconv.engines.loader.activations import EngineActivation
+from moeconv.engines.loader.handoff import Handoff
+from moeconv.engines.loader.layers import EngineLayer
+from moeconv.engines.loader.startup import Startup, unsupported
+
+# By its name, and whether there is a gate.
+_ACTIVATIONS = {("silu", True): "swiglu", ("gelu", True): "geglu", ("relu2", False): "relu2"}
+
+
+def refuse_unsupported() -> None:
+    moe = get_exec().moe
+    if moe.enable_eplb:
+        raise unsupported("EPLB", "Leave out --enable-eplb")
+    if moe.ep_num_redundant_experts:
+        raise unsupported("redundant experts", "Leave out --ep-num-redundant-experts")
+    if moe.init_expert_location != "trivial":
+        raise unsupported("another expert placement", "Leave out --init-expert-location")
+    if moe.elastic_ep_backend:
+        raise unsupported("elastic EP", "Leave out --elastic-ep-backend")
+    if moe.enable_paged_experts:
+        raise unsupported("paged experts", "Leave out --enable-paged-experts")
+    if get_lora().enable_lora:
+        raise unsupported("LoRA", "Leave out --enable-lora and --lora-paths")
+
+
+def hand_over(startup: Startup, model: Any, draft: bool) -> None:
+    modules = () if draft else model.modules()  # a draft layer's experts are in common/
+    layers = [_describe(module) for module in modules if isinstance(module, FusedMoE)]
+    for handoff in startup.handoffs(layers, whole_model=get_parallel().pp_size == 1 and not draft):
+        handoff.replace_step(Handoff.prove_and_overwrite)  # it has no already-processed mode
+
+
+def _describe(module: Any) -> EngineLayer:
+    if module.num_fused_shared_experts:
+        raise unsupported("fused shared experts", "Add --disable-shared-experts-fusion")
+    slots = {
+        module._map_global_expert_id_to_local_expert_id(e): e for e in range(module.num_experts)
+    }
+    backend = getattr(module.runner_backend, "value", "none")
+    return EngineLayer(
+        module,
+        module.layer_name,
+        module.layer_id,
+        backend.removesuffix("_routed"),  # the same weights, for routes that are given
+        moe_tp=module.moe_tp_size,
+        tp_rank=module.moe_tp_rank,
+        moe_ep=module.moe_ep_size,
+        ep_rank=module.moe_ep_rank,
+        total_experts=module.num_experts,
+        experts=[slots[slot] for slot in range(module.num_local_experts)],
+        rank_intermediate=module.intermediate_size_per_partition,
+        activation=_activation(module.moe_runner_config),
+        interleaved=isinstance(module.quant_method, Mxfp4MoEMethod),
+    )
+
+
+def _activation(config: Any) -> EngineActivation:
+    name = _ACTIVATIONS.get((config.activation, config.is_gated), f"SGLang's {config.activation}")
+    alpha, beta = config.gemm1_alpha, config.gemm1_beta
+    limit = config.gemm1_clamp_limit or config.swiglu_limit or None
+    # With no alpha, gemm1_clamp_limit clamps after the SiLU, which is another function.
+    if name == "swiglu" and (alpha is not None or config.swiglu_limit):
+        beta = float(alpha is not None) if beta is None else beta
+        return EngineActivation.of("swiglu_clamped", alpha=alpha or 1, beta=beta, limit=limit)
+    return EngineActivation.of(name, alpha=alpha, beta=beta, limit=limit)

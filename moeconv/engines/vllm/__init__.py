@@ -1,0 +1,1 @@
+"""vLLM. facts.py is for planning; the other files run inside the server."""

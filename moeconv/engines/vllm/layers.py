@@ -1,0 +1,119 @@
+"""vLLM's expert layers: what they were built for, and how they take a shard."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.utils import replace_parameter, weights_already_processed
+
+from moeconv.checkpoint.names import layer_number
+from moeconv.engines.loader.activations import EngineActivation
+from moeconv.engines.loader.handoff import Handoff
+from moeconv.engines.loader.layers import EngineLayer
+from moeconv.engines.loader.startup import unsupported
+
+_BACKEND_ATTRIBUTES = ("nvfp4_backend", "mxfp4_backend", "mxfp8_backend", "fp8_backend")
+# A part of the name of each chosen backend, and the --moe-backend that asks for it.
+_BACKENDS = {
+    "FLASHINFER_TRTLLM": "flashinfer_trtllm",
+    "FLASHINFER_CUTLASS": "flashinfer_cutlass",
+    "DEEPGEMM": "deep_gemm",
+}
+_ACTIVATIONS = {
+    "silu": "swiglu",
+    "gelu": "geglu",
+    "gelu_tanh": "geglu_tanh",
+    "relu2_no_mul": "relu2",
+}
+
+
+def refuse_unsupported(config: Any) -> None:
+    if config.parallel_config.enable_eplb:
+        raise unsupported("EPLB", "Leave out --enable-eplb")
+    if config.lora_config is not None:
+        raise unsupported("LoRA", "Leave out --enable-lora")
+
+
+def describe(model: Any) -> list[EngineLayer]:
+    return [_describe(module) for module in model.modules() if isinstance(module, RoutedExperts)]
+
+
+def _describe(module: Any) -> EngineLayer:
+    config, placement = module.moe_config, module.expert_map_manager
+    if placement.num_fused_shared_experts:
+        raise unsupported("fused shared experts", "Unset VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS")
+    slots = {placement.map_global_to_local(e): e for e in range(module.global_num_experts)}
+    return EngineLayer(
+        module,
+        module.layer_name,
+        layer_number(module.layer_name),
+        _backend(module.quant_method),
+        moe_tp=config.tp_size,
+        tp_rank=config.tp_rank,
+        moe_ep=config.ep_size,
+        ep_rank=config.ep_rank,
+        total_experts=module.global_num_experts,
+        experts=[slots[slot] for slot in range(module.local_num_experts)],
+        rank_intermediate=module.intermediate_size_per_partition,
+        activation=_activation(config),
+        interleaved=getattr(module.quant_method, "weight_dtype", None) == "gpt_oss_mxfp4",
+    )
+
+
+def _activation(config: Any) -> EngineActivation:
+    name, limit = config.activation.value, config.swiglu_limit or None
+    alpha, beta = config.swiglu_alpha, config.swiglu_beta
+    if name == "swigluoai":  # gpt-oss's constants are in its quantization method, not its config
+        return EngineActivation.of("swiglu_clamped", alpha=1.702, beta=1, limit=limit or 7)
+    if name == "swigluoai_uninterleave" or (name == "silu" and limit):
+        return EngineActivation.of("swiglu_clamped", alpha=alpha or 1, beta=beta or 0, limit=limit)
+    return EngineActivation.of(
+        _ACTIVATIONS.get(name, f"vLLM's {name}"),
+        alpha=None if alpha == 1 else alpha,
+        beta=beta or None,
+        limit=limit or getattr(config, "activation_clamp_value", None),
+    )
+
+
+def _backend(method: Any) -> str:
+    chosen = (getattr(method, name).name for name in _BACKEND_ATTRIBUTES if hasattr(method, name))
+    name = next(chosen, type(method).__name__)
+    return next((flag for part, flag in _BACKENDS.items() if part in name), name)
+
+
+def hand_over(handoffs: Sequence[Handoff]) -> None:
+    """The first layer of each kind proves the layout. The rest skip vLLM's step where it allows."""
+    proven: dict[object, Handoff] = {}
+
+    def load(handoff: Handoff, step: Callable[[], None]) -> None:
+        method = handoff.engine.module.quant_method
+        kind = type(method), handoff.kind
+        can_skip = handoff.route.processed is not None and method.supports_pre_processed_weights
+        if can_skip and kind in proven:
+            _load_processed(handoff, step, proven[kind])
+        else:
+            handoff.prove_and_overwrite(step)
+            proven[kind] = handoff
+
+    for handoff in handoffs:
+        handoff.replace_step(load)
+
+
+def _load_processed(handoff: Handoff, step: Callable[[], None], proven: Handoff) -> None:
+    layer, engine = handoff.read(), handoff.engine
+    device = engine.module.w2_weight.device
+    for name, place in handoff.route.places.items():
+        if (tensor := layer.tensors[name]).ndim > 1:
+            parameter = proven.engine.find(place)
+            dtype = proven.engine.get(parameter).dtype
+            replace_parameter(engine.module, parameter, tensor.view(dtype).to(device))
+    input_scales = {
+        name: torch.full((len(layer.experts),), scale, dtype=torch.float32)
+        for name, scale in vars(layer.layout.input_scales).items()
+    }
+    for parameter, name in (handoff.route.processed or {}).items():
+        replace_parameter(engine.module, parameter, (layer.tensors | input_scales)[name].to(device))
+    with weights_already_processed():
+        step()
+    handoff.settle_scalars(layer)

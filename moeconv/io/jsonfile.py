@@ -1,0 +1,175 @@
+"""JSON from strangers: bounded parsing, and typed decoding into dataclasses."""
+
+import codecs
+import dataclasses
+import functools
+import gc
+import json
+import re
+import reprlib
+import types
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from moeconv.errors import Refusal
+from moeconv.io import limits
+
+T = TypeVar("T")
+
+LFS_POINTER = b"version https://git-lfs"
+
+_HALF_A_PAIR = re.compile(
+    r"\\ud(?:[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..\\ud)[c-f])", re.IGNORECASE
+)
+
+
+def refuse_lfs_pointer(start: bytes, name: str) -> None:
+    if start.startswith(LFS_POINTER):
+        raise Refusal(f"{name} is a Git LFS pointer, not the file. Run `git lfs pull`.")
+
+
+def refuse_oversized(size: int, name: str, limit: int = limits.JSON_BYTES) -> None:
+    if size > limit:
+        raise Refusal(f"{name} has {size:,} bytes of JSON; the limit is {limit:,}.")
+
+
+def count_bytes(data: bytes) -> int:
+    """One emoji makes Python hold a whole string at four bytes a character."""
+    plain = data.removeprefix(codecs.BOM_UTF8).isascii() and b"\\u" not in data
+    return len(data) if plain else 4 * len(data)
+
+
+def count_values(data: bytes) -> int:
+    """No fewer than the JSON holds, and known before anything is allocated for them."""
+    return sum(map(data.count, (b",", b"[", b"{")))
+
+
+def parse_object(
+    data: bytes,
+    name: str,
+    *,
+    strict: bool = False,
+    most_bytes: int = limits.JSON_BYTES,
+    most_values: int = limits.JSON_VALUES,
+    invalid: type[Refusal] = Refusal,
+) -> dict[str, Any]:
+    """Parse a JSON object, with or without a byte-order mark. A key may recur with the same value.
+
+    `strict` is how the safetensors library reads: plain UTF-8, in which -0 is no integer. It also
+    refuses every repeated key, of which that library would keep the last. The caller must then
+    check the whole structure, as the depth is not measured.
+    """
+    refuse_lfs_pointer(data, name)
+    refuse_oversized(len(data), name, most_bytes)
+    if count_bytes(data) > most_bytes:
+        raise Refusal(f"{name} passes the limit of {most_bytes // 4:,} bytes on non-ASCII JSON.")
+    if count_values(data) > most_values:
+        raise Refusal(f"{name} holds more JSON values than the limit of {most_values:,}.")
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        members = dict(pairs)
+        if len(members) < len(pairs):
+            seen: dict[str, Any] = {}
+            for key, value in pairs:
+                if key in seen and (strict or seen[key] != value):
+                    raise Refusal(f"{name} gives {key[:200]!r} twice. Keep one of them.")
+                seen[key] = value
+        return members
+
+    too_deep = Refusal(f"{name} is nested deeper than the limit of {limits.JSON_DEPTH}.")
+    parse_int = _signed_zero_as_float if strict and b"-0" in data else int
+    try:
+        text = _text(data, "utf-8" if strict else json.detect_encoding(data))
+        value = json.loads(text, object_pairs_hook=unique, parse_int=parse_int)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise invalid(f"{name} is not valid JSON ({error}). Fix it, or get it again.") from None
+    if not isinstance(value, dict):
+        raise Refusal(f"{name} does not hold a JSON object. Get the file again.")
+    if not strict and _is_too_deep(value):
+        raise too_deep
+    return value
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(limits.JSON_DEPTH):
+        members = (node.values() if type(node) is dict else node for node in level)
+        level = [child for group in members for child in group if type(child) in (dict, list)]
+    return bool(level)
+
+
+@contextmanager
+def paused_collector() -> Iterator[None]:
+    """Parsing makes a million containers and no cycle: the collector would double its time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def _text(data: bytes, encoding: str) -> str:
+    """JSON's escapes can spell half a surrogate pair, which could be neither shown nor saved."""
+    text = data.decode(encoding)
+    if "\\" in text and _HALF_A_PAIR.search(text.replace("\\\\", "_")):
+        raise ValueError("a \\u escape is half of a surrogate pair")
+    return text
+
+
+def _signed_zero_as_float(digits: str) -> float:
+    return -0.0 if digits == "-0" else int(digits)
+
+
+def dump(value: Any) -> bytes:
+    return (json.dumps(value, indent=2) + "\n").encode()
+
+
+def decode(kind: type[T], value: Any, where: str) -> T:
+    """Build the dataclass `kind` from JSON, checking every type. Unknown keys are ignored."""
+    return _decode(kind, value, where)
+
+
+@functools.cache
+def _dissect(kind: Any) -> tuple[Any, tuple[Any, ...]]:
+    """A generic type's origin and arguments, or each field's name, type and need."""
+    if not dataclasses.is_dataclass(kind):
+        return get_origin(kind), get_args(kind)
+    hints, missing = get_type_hints(kind), dataclasses.MISSING
+    return dataclasses.dataclass, tuple(
+        (field.name, hints[field.name], field.default is field.default_factory is missing)
+        for field in dataclasses.fields(kind)
+    )
+
+
+def _decode(kind: Any, value: Any, where: str) -> Any:
+    if kind is float and type(value) in (int, float) and abs(value) < 1e300:
+        return float(value)
+    if type(value) is kind and kind is not float:
+        return value
+    origin, arguments = _dissect(kind)
+    if origin in (Union, types.UnionType):  # always `X | None`
+        return None if value is None else _decode(arguments[0], value, where)
+    if origin is Literal and isinstance(value, str):
+        if value not in arguments:
+            raise Refusal(
+                f"{where} is {value[:60]!r}, which this release does not know. Upgrade moeconv."
+            )
+        return value
+    if origin is list and isinstance(value, list):
+        return [_decode(arguments[0], item, f"{where}[{i}]") for i, item in enumerate(value)]
+    if origin is dict and isinstance(value, dict):
+        return {k: _decode(arguments[1], item, f"{where}.{k[:200]}") for k, item in value.items()}
+    if origin is dataclasses.dataclass and isinstance(value, dict):
+        members = {}
+        for name, member, needed in arguments:
+            if name in value:
+                members[name] = _decode(member, value[name], f"{where}.{name}")
+            elif needed:
+                raise Refusal(f"{where}.{name} is missing. Get the file again.")
+        return kind(**members)
+    raise Refusal(f"{where} cannot be {reprlib.repr(value)[:60]}. Get the file again.")

@@ -1,0 +1,139 @@
+"""Where a checkpoint's files are read from."""
+
+import errno
+import os
+import re
+import stat
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from moeconv.errors import CheckFailed, Refusal
+from moeconv.io.paths import real_path
+
+
+class Store(Protocol):
+    """A folder or a Hub repository. It is only read, from any thread, and can be pickled."""
+
+    label: str  # for messages
+    id: str | None  # on the Hub, if known
+    commit: str | None
+
+    def names(self) -> list[str]:
+        """The files of the top folder, sorted."""
+
+    def has_folder(self, name: str) -> bool: ...
+
+    def size(self, name: str) -> int | None:
+        """In bytes; None if there is no such file."""
+
+    def read_into(self, name: str, offset: int, buffer: np.ndarray) -> None:
+        """Fill a contiguous array from this offset."""
+
+    def fetch(self, names: Iterable[str]) -> None:
+        """Prepare to read most of these files."""
+
+    def path_of(self, name: str) -> Path:
+        """Where a file that has been fetched lies."""
+
+    def stamp(self, name: str) -> str:
+        """Text that changes whenever a file's bytes do, and perhaps at other times."""
+
+
+def read(store: Store, name: str, offset: int, size: int) -> bytes:
+    buffer = np.empty(size, np.uint8)
+    store.read_into(name, offset, buffer)
+    return buffer.tobytes()
+
+
+def read_whole(store: Store, name: str) -> bytes:
+    return read(store, name, 0, store.size(name) or 0)
+
+
+def is_inner_path(name: str) -> bool:
+    """Whether a name from an index or a manifest stays inside its folder."""
+    parts = name.split("/")
+    plain = all(
+        part not in ("", ".", "..") and len(part.encode(errors="replace")) < 256 for part in parts
+    )
+    return plain and len(parts) <= 8 and name.isprintable() and "\\" not in name
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = real_path(path)
+        self.label = str(path)
+        cached = re.search(r"/models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})$", str(self.path))
+        self.id = f"{cached[1]}/{cached[2]}" if cached else None
+        self.commit = cached[3] if cached else None
+
+    def names(self) -> list[str]:
+        return sorted(n for n in os.listdir(self.path) if not os.path.isdir(f"{self.path}/{n}"))
+
+    def has_folder(self, name: str) -> bool:
+        return os.path.isdir(self.path / name)
+
+    def size(self, name: str) -> int | None:
+        try:
+            status = os.stat(self.path / name)
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG):
+                return None
+            raise
+        return status.st_size if stat.S_ISREG(status.st_mode) else None
+
+    def read_into(self, name: str, offset: int, buffer: np.ndarray) -> None:
+        read_file_into(f"{self.path}/{name}", offset, buffer)
+
+    def fetch(self, names: Iterable[str]) -> None:
+        pass
+
+    def path_of(self, name: str) -> Path:
+        return self.path / name
+
+    def stamp(self, name: str) -> str:
+        try:
+            status = os.stat(self.path / name)
+        except FileNotFoundError:
+            return "absent"
+        return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def leads_elsewhere(store: Store, name: str) -> bool:
+    """Whether a file is a link to an unrelated one, such as a key that a stranger would like.
+
+    The Hub cache's blobs are related, and so is another checkpoint's file of the same name.
+    """
+    if not isinstance(store, Folder):
+        return False
+    real = Path(os.path.realpath(store.path / name))
+    if real.is_relative_to(store.path) or "blobs" in real.parts[-3:-1]:
+        return False
+    return not (real.name == name and any(real.parent.glob("*.safetensors")))
+
+
+def read_file_into(path: str | Path, offset: int, buffer: np.ndarray) -> None:
+    assert buffer.flags.c_contiguous
+    rest = buffer.reshape(-1).view(np.uint8)
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        while rest.size:
+            count = os.preadv(descriptor, [rest.data], offset)
+            if not count:
+                raise Refusal(f"{path} ended while it was being read. Get the file again.")
+            rest, offset = rest[count:], offset + count
+    finally:
+        os.close(descriptor)
+
+
+class FileDiffers(CheckFailed):
+    """A file lacks the bytes that were about to be written to it. The message is its path."""
+
+
+def file_holds(path: Path, offset: int, data: np.ndarray) -> bool:
+    """Whether a file has these contiguous bytes at this offset."""
+    with open(path, "rb") as file:
+        file.seek(offset)
+        return file.read(data.nbytes) == data.tobytes()

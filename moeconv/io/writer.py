@@ -1,0 +1,158 @@
+"""Writing a file piece by piece, with its checksum taken on the way."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from moeconv.errors import Refusal
+from moeconv.io.arrays import CHUNK, chunks, contiguous
+from moeconv.io.dtypes import nbytes
+from moeconv.io.header import Inventory, build_header
+from moeconv.io.store import FileDiffers, Folder, file_holds, read_file_into
+from moeconv.runtime.progress import Advance, ignore
+from moeconv.shards.manifest import FileRecord
+
+LARGEST_FILE = 20 * 10**9
+_MOST_TENSORS = 100_000  # in a file: keeps its header well under the limit
+_WRITEBACK_BYTES = 4 * 2**20
+
+
+def pack(tensors: Inventory, limit: int) -> list[Inventory]:
+    """Tensors, in order, in files of at most `limit` bytes; a larger one gets a file to itself."""
+    files: list[dict] = []
+    used = 0
+    for name, (dtype, shape) in tensors.items():
+        size = nbytes(dtype, shape) + len(name) + 200  # with its line in the header
+        if size + 4096 > LARGEST_FILE:
+            raise Refusal(
+                f"{name} would fill {size:,} bytes; no file may pass {LARGEST_FILE:,}. Use more "
+                "ranks."
+            )
+        if not files or used + size > limit or len(files[-1]) == _MOST_TENSORS:
+            files.append({})
+            used = 4096
+        files[-1][name] = dtype, shape
+        used += size
+    return [*files]
+
+
+def file_size(tensors: Inventory) -> int:
+    return len(build_header(tensors)) + sum(nbytes(*tensor) for tensor in tensors.values())
+
+
+def checksum(path: Path, advance: Advance = ignore) -> FileRecord:
+    digest, buffer, size = xxhash.xxh3_128(), bytearray(CHUNK // 2), 0
+    with open(path, "rb", buffering=0) as file:
+        while count := file.readinto(buffer):
+            digest.update(memoryview(buffer)[:count])
+            advance(count)
+            size += count
+    return FileRecord(size, digest.hexdigest())
+
+
+def damage(
+    store: Folder, file: str, record: FileRecord, advance: Advance = ignore, *, hashed: bool = True
+) -> str | None:
+    """How a file differs from its record, if it does."""
+    size = store.size(file)
+    if size is None:
+        return f"{file} is missing."
+    if size != record.bytes:
+        return f"{file} has {size:,} bytes; {record.bytes:,} were written."
+    if hashed and checksum(store.path_of(file), advance) != record:
+        return f"{file} does not match its checksum."
+    return None
+
+
+class FileWriter:
+    """A header, then sections of known sizes. Each is appended to, and they may take turns.
+
+    Bytes that arrive in the order of the file are hashed while they are in cache. Only those
+    that arrive early are read back.
+    """
+
+    _MODE = "xb"
+
+    def __init__(
+        self, path: Path, header: bytes, sections: Mapping[str, int], advance: Advance
+    ) -> None:
+        self.path, self._advance = path, advance
+        self._next, self._end, self._size = {}, {}, len(header)
+        for name, size in sections.items():
+            self._next[name], self._end[name] = self._size, self._size + size
+            self._size += size
+        self._digest, self._hashed, self._flushed = xxhash.xxh3_128(), 0, 0
+        self._file = open(path, self._MODE, buffering=0)  # noqa: SIM115 (closed on exit)
+        self._header = header
+
+    def __enter__(self) -> "FileWriter":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        """Whatever has not been moved away by now is unfinished."""
+        self._file.close()
+        self.path.unlink(missing_ok=True)
+
+    def append(self, section: str, view: np.ndarray, scratch: np.ndarray | None = None) -> None:
+        """Write `view` in C order. A strided one passes through `scratch`, of CHUNK bytes."""
+        self._start()
+        for piece in chunks(view):
+            self._write(self._next[section], contiguous(piece, scratch).reshape(-1).view(np.uint8))
+            self._next[section] += piece.nbytes
+
+    def finish(self) -> FileRecord:
+        """Complete the checksum, and wait until the file is on disk."""
+        self._start()
+        assert self._next == self._end, "a section was not filled exactly"
+        buffer = np.empty(min(CHUNK, self._size - self._hashed), np.uint8)
+        while rest := self._size - self._hashed:
+            read_file_into(self.path, self._hashed, buffer[:rest])
+            self._hash(buffer[:rest])
+        os.fsync(self._file.fileno())
+        self._file.close()
+        return FileRecord(self._size, self._digest.hexdigest())
+
+    def _start(self) -> None:
+        if self._header and not self._hashed:
+            self._write(0, np.frombuffer(self._header, np.uint8))
+
+    def _write(self, offset: int, data: np.ndarray) -> None:
+        self._put(offset, data)
+        if offset == self._hashed:
+            self._hash(data)
+        self._advance(len(data))
+
+    def _put(self, offset: int, data: np.ndarray) -> None:
+        done = 0
+        while done < len(data):
+            done += os.pwrite(self._file.fileno(), data[done:].data, offset + done)
+
+    def _hash(self, data: np.ndarray) -> None:
+        self._digest.update(data.data)
+        self._hashed += len(data)
+        if self._hashed - self._flushed >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
+            # This starts the disk now, instead of at the final sync. It also frees the pages that
+            # are already on it, which cost less to use again than fresh ones.
+            self._flushed = self._hashed
+            os.posix_fadvise(self._file.fileno(), 0, self._hashed, os.POSIX_FADV_DONTNEED)
+
+
+class FileComparer(FileWriter):
+    """Writes nothing: raises `FileDiffers` unless the file already holds what it is given."""
+
+    _MODE = "rb"
+
+    def __exit__(self, *error: object) -> None:
+        self._file.close()
+
+    def _put(self, offset: int, data: np.ndarray) -> None:
+        if not file_holds(self.path, offset, data):
+            raise FileDiffers(str(self.path))
+
+    def finish(self) -> FileRecord:
+        if os.fstat(self._file.fileno()).st_size != self._size:
+            raise FileDiffers(str(self.path))
+        return super().finish()

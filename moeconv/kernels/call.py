@@ -1,0 +1,75 @@
+"""What every kernel call shares: padding the tokens, and where the routing weight applies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from moeconv.experts import LayerSpec
+from moeconv.kernels.libraries import Library
+from moeconv.kernels.precision import BF16, Precision, Quantized
+from moeconv.kernels.routing import Logits, Routes, route
+
+if TYPE_CHECKING:
+    from moeconv.shards.load import RankLayer
+
+
+@dataclass(frozen=True)
+class Call:
+    """One way to run a target's kernel on one rank's layer."""
+
+    kernel: str
+    library: Library
+    precision: Precision  # of the activations, at the input of both GEMMs
+    # (layer, tokens [T, padded_hidden], Routes or Logits) -> [T, padded_hidden]
+    launch: Callable[[RankLayer, Quantized, Any], Tensor]
+    # Whether `launch` takes this layer's Logits, and routes in the kernel.
+    routes_itself: Callable[[LayerSpec], bool] = lambda spec: False
+    # Other ways in which engines run the same tensors. The kernel check tries them too.
+    alternatives: tuple[Call, ...] = ()
+    # The activations that an alternative can run, if fewer than the target's.
+    only_for: tuple[str, ...] | None = None
+    # True where the kernel quantizes BF16 tokens itself.
+    takes_bf16: bool = False
+
+    def __call__(
+        self, layer: RankLayer, hidden: Tensor, topk_ids: Tensor, topk_weights: Tensor
+    ) -> Tensor:
+        """This rank's share of the layer's output, as float32 [tokens, hidden]."""
+        weights = topk_weights.float()
+        if layer.spec.routing.weight_on_input:
+            # One token per route, since each of a token's experts gets another input.
+            inputs = (hidden[:, None].float() * weights[..., None]).flatten(0, 1)
+            ids = topk_ids.int().reshape(-1, 1).contiguous()
+            outputs = self._run(layer, inputs, Routes(ids, torch.ones_like(weights).reshape(-1, 1)))
+            return outputs.unflatten(0, weights.shape).sum(1)
+        return self._run(layer, hidden, Routes(topk_ids.int().contiguous(), weights.contiguous()))
+
+    def from_logits(
+        self, layer: RankLayer, hidden: Tensor, logits: Tensor, bias: Tensor | None = None
+    ) -> Tensor:
+        """The same from router logits: routed by the kernel where it can, and otherwise here."""
+        router = Logits(logits.float().contiguous(), bias)
+        if self.routes_itself(layer.spec):
+            return self._run(layer, hidden, router)
+        return self(layer, hidden, *route(layer.spec.routing, router))
+
+    def ways(self, activation: str) -> list[Call]:
+        """This call, and each alternative that can run `activation`."""
+        others = [c for c in self.alternatives if c.only_for is None or activation in c.only_for]
+        return [self, *others]
+
+    def _run(self, layer: RankLayer, hidden: Tensor, routing: Routes | Logits) -> Tensor:
+        spec = layer.spec
+        if len(hidden) == 0:
+            return hidden.new_zeros(0, spec.hidden, dtype=torch.float32)
+        padded = torch.nn.functional.pad(hidden, (0, spec.padded_hidden - spec.hidden)).contiguous()
+        precision = BF16 if self.takes_bf16 else self.precision
+        tokens = precision.quantize(padded, layer.tensors.get("a1_gscale"))
+        with torch.cuda.device(hidden.device) if hidden.is_cuda else nullcontext():
+            return self.launch(layer, tokens, routing)[:, : spec.hidden].float()

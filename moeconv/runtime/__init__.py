@@ -1,0 +1,1 @@
+"""Running work in parallel, and reporting its progress."""

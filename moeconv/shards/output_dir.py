@@ -1,0 +1,122 @@
+"""Where workers put files. A file appears under its name only when it is whole and on disk."""
+
+import dataclasses
+import errno
+import os
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import xxhash
+
+from moeconv.errors import Refusal
+from moeconv.io.dtypes import nbytes
+from moeconv.io.header import Inventory, build_header
+from moeconv.io.jsonfile import decode, dump, parse_object
+from moeconv.io.paths import real_path
+from moeconv.io.writer import FileComparer, FileWriter, checksum
+from moeconv.runtime.progress import Advance
+from moeconv.shards.changes import Change
+from moeconv.shards.manifest import FileRecord
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """Proof that a file was finished, for a run that resumes."""
+
+    record: FileRecord
+    mtime_ns: int
+    changes: list[Change]
+
+
+@dataclass(frozen=True)
+class Site:
+    """Holds only paths, so that workers on other machines can use it too."""
+
+    root: Path
+    work: Path
+    comparing: bool = False  # with the files that are there, instead of writing them
+
+    def temporary(self) -> Path:
+        return self.work / f"{uuid.uuid4().hex}.part"
+
+    def writer(self, name: str, tensors: Inventory, advance: Advance) -> FileWriter:
+        sections = {tensor: nbytes(*form) for tensor, form in tensors.items()}
+        return self._open(name, build_header(tensors), sections, advance)
+
+    def write_bytes(self, name: str, data: bytes, advance: Advance) -> None:
+        with self._open(name, data, {}, advance) as writer:
+            self.commit(writer, name)
+
+    def commit(self, writer: FileWriter, name: str, changes: Sequence[Change] = ()) -> None:
+        record, path = writer.finish(), inside(self.root, name)
+        if writer.path != path:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            writer.path.replace(path)
+        self.acknowledge(name, record, changes)
+
+    def acknowledge(self, name: str, record: FileRecord, changes: Sequence[Change] = ()) -> None:
+        receipt = Receipt(record, (self.root / name).stat().st_mtime_ns, [*changes])
+        # Not synced: if the receipt is lost or torn, the file is only written again.
+        self._receipt_path(name).write_bytes(dump(dataclasses.asdict(receipt)))
+
+    def receipt(self, name: str) -> Receipt | None:
+        """None unless the file was finished, and still has the same bytes."""
+        try:
+            receipt = decode(
+                Receipt, parse_object(self._receipt_path(name).read_bytes(), name), name
+            )
+            status = (self.root / name).stat()
+        except (FileNotFoundError, Refusal):
+            return None
+        if status.st_size != receipt.record.bytes:
+            return None
+        # A time that differs proves nothing: some mounts set it late, or on every rename.
+        if status.st_mtime_ns != receipt.mtime_ns:
+            if checksum(self.root / name) != receipt.record:
+                return None
+            self.acknowledge(name, receipt.record, receipt.changes)
+        return receipt
+
+    def _open(
+        self, name: str, header: bytes, sections: Mapping[str, int], advance: Advance
+    ) -> FileWriter:
+        if self.comparing:
+            return FileComparer(inside(self.root, name), header, sections, advance)
+        return FileWriter(self.temporary(), header, sections, advance)
+
+    def _receipt_path(self, name: str) -> Path:
+        return self.work / f"{xxhash.xxh3_128_hexdigest(name.encode())}.receipt"
+
+
+def inside(root: Path, name: str) -> Path:
+    """`root / name`, unless a linked folder on the way leads out of `root`."""
+    path = root / name
+    if not real_path(path.parent).is_relative_to(real_path(root)):
+        raise Refusal(f"{path.parent} is a link that leads out of {root}. Remove the link.")
+    return path
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:  # some mounts cannot, and keep their names by other means
+        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EBADF):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def replace_file(path: Path, data: bytes, temporary: Path) -> None:
+    """Put `data` at `path`, whole or not at all, and on disk."""
+    try:
+        with open(temporary, "xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+    sync_folder(path.parent)

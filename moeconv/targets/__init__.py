@@ -1,0 +1,67 @@
+"""The targets. One file holds all that a kernel demands of a format."""
+
+import copyreg
+
+from moeconv.targets.cutile import nvfp4 as cutile_nvfp4
+from moeconv.targets.cutlass import fp8_block as cutlass_fp8_block
+from moeconv.targets.cutlass import fp8_tensor as cutlass_fp8_tensor
+from moeconv.targets.cutlass import mxfp4 as cutlass_mxfp4
+from moeconv.targets.cutlass import mxfp8 as cutlass_mxfp8
+from moeconv.targets.cutlass import nvfp4 as cutlass_nvfp4
+from moeconv.targets.deepgemm import fp8_block as deepgemm_fp8_block
+from moeconv.targets.deepgemm import mxfp4 as deepgemm_mxfp4
+from moeconv.targets.deepgemm import mxfp8 as deepgemm_mxfp8
+from moeconv.targets.target import ENGINES, Target
+from moeconv.targets.trtllm import fp8_block as trtllm_fp8_block
+from moeconv.targets.trtllm import fp8_tensor as trtllm_fp8_tensor
+from moeconv.targets.trtllm import mxfp4 as trtllm_mxfp4
+from moeconv.targets.trtllm import mxfp8 as trtllm_mxfp8
+from moeconv.targets.trtllm import nvfp4 as trtllm_nvfp4
+
+# In order of preference.
+TARGETS = (
+    trtllm_nvfp4.TARGET,
+    trtllm_mxfp4.TARGET,
+    trtllm_mxfp8.TARGET,
+    trtllm_fp8_block.SHUFFLED,
+    trtllm_fp8_block.PLAIN,
+    trtllm_fp8_tensor.TARGET,
+    cutlass_nvfp4.TARGET,
+    cutlass_mxfp4.SM100,
+    cutlass_mxfp4.SM90,
+    cutlass_mxfp8.TARGET,
+    cutlass_fp8_block.TARGET,
+    cutlass_fp8_tensor.TARGET,
+    deepgemm_mxfp4.TARGET,
+    deepgemm_mxfp8.TARGET,
+    deepgemm_fp8_block.SM100,
+    deepgemm_fp8_block.SM90,
+    cutile_nvfp4.TARGET,
+)
+BACKENDS = tuple(dict.fromkeys(target.backend for target in TARGETS))
+ARCHS = tuple(dict.fromkeys(arch for target in TARGETS for arch in target.archs))
+
+__all__ = ["ARCHS", "BACKENDS", "ENGINES", "TARGETS", "Target", "find_target"]
+
+
+def find_target(
+    backend: str, arch: str, engine: str, format: str, layout_version: int | None = None
+) -> Target | None:
+    """The target of this layout version, or else the newest, which is the one to write."""
+    found = [
+        target
+        for target in TARGETS
+        if (target.backend, target.format.name) == (backend, format)
+        and arch in target.archs
+        and engine in target.engines
+        and layout_version in (None, target.layout_version)
+    ]
+    return max(found, key=lambda target: target.layout_version, default=None)
+
+
+def _named(name: str) -> Target:
+    return next(target for target in TARGETS if target.name == name)
+
+
+# Workers in other processes look a target up, since its functions cannot be pickled.
+copyreg.pickle(Target, lambda target: (_named, (target.name,)))

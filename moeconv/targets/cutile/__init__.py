@@ -1,0 +1,1 @@
+"""FlashInfer's cuTile MoE kernels. One file a format."""

@@ -1,0 +1,1 @@
+"""FlashInfer's CUTLASS MoE kernels. One file a format."""

@@ -1,0 +1,19 @@
+"""Per-tensor FP8 for FlashInfer's `cutlass_fused_moe`."""
+
+from moeconv.formats import FP8_TENSOR
+from moeconv.targets import storage
+from moeconv.targets.target import Alignment, Target
+from moeconv.transforms.merge_scales import MERGE_SCALES
+
+TARGET = Target(
+    backend="cutlass",
+    format=FP8_TENSOR,
+    archs=("sm90", "sm100"),
+    alignment=Alignment(gated=16, ungated=16, hidden=16),  # CutlassMoeFCRunner::runMoe
+    call="moeconv.kernels.cutlass:FP8_TENSOR",
+    codes=storage.up_first("F8_E4M3"),
+    bias=storage.CUTLASS_BIAS,
+    needs_input_scales=True,
+    one_gemm1_scalar=True,
+    steps=(MERGE_SCALES,),
+)

@@ -1,0 +1,1 @@
+"""DeepGEMM's grouped GEMMs. One file a format."""

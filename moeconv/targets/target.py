@@ -1,0 +1,77 @@
+"""What a target declares: all that one kernel demands of one format."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from moeconv.experts import EVERY_ACTIVATION, ActivationName, Gemm, LayerSpec, Part, Shape
+from moeconv.formats import Format
+from moeconv.layouts.layout import Chain
+from moeconv.transforms.transform import Step
+
+ENGINES = ("vllm", "sglang")
+
+_SUFFIXES: dict[Part, str] = {"codes": "weights", "scales": "weights_scale", "bias": "bias"}
+
+
+def stored_name(gemm: Gemm, part: Part) -> str:
+    return f"{gemm.name}_{_SUFFIXES[part]}"
+
+
+@dataclass(frozen=True)
+class Stored:
+    """How one part of an expert's matrices is stored.
+
+    `layout` writes it. `reading` says again, in the kernel's own index formulas, how it is read:
+    the reference executor uses that alone, so a mistake in either one fails the check.
+    """
+
+    dtype: str
+    layout: Chain
+    reading: tuple[Callable[[np.ndarray, Shape], np.ndarray], ...]
+    transposed: bool = False  # the kernel takes a view with the last two axes swapped
+
+
+@dataclass(frozen=True)
+class Alignment:
+    gated: int  # of a rank's intermediate size
+    ungated: int
+    hidden: int
+
+    def intermediate(self, gated: bool) -> int:
+        return self.gated if gated else self.ungated
+
+
+@dataclass(frozen=True)
+class Target:
+    backend: str
+    format: Format
+    archs: tuple[str, ...]
+    alignment: Alignment
+    call: str  # "module:object" in moeconv.kernels, which needs torch and is imported on use
+    codes: Stored
+    scales: Stored | None = None
+    bias: Stored | None = None
+    engines: tuple[str, ...] = ENGINES
+    activations: tuple[ActivationName, ...] = EVERY_ACTIVATION
+    needs_input_scales: bool = False
+    # Whether biases, beta and the clamp act on the accumulators before the scalars do.
+    raw_epilogue: bool = False
+    one_gemm1_scalar: bool = False  # the kernel applies the gate's scalar to up as well
+    steps: tuple[Step, ...] = ()
+    layout_version: int = 1
+
+    @property
+    def name(self) -> str:
+        engines = () if self.engines == ENGINES else self.engines
+        version = [f"v{self.layout_version}"] * (self.layout_version > 1)
+        return "-".join((self.backend, self.format.name, *self.archs, *engines, *version))
+
+    def stored(self, part: Part) -> Stored:
+        stored = {"codes": self.codes, "scales": self.scales, "bias": self.bias}[part]
+        assert stored, f"{self.name} stores no {part}"
+        return stored
+
+    def steps_for(self, spec: LayerSpec) -> list[Step]:
+        return [step for step in self.steps if step.concerns(spec)]

@@ -1,0 +1,1 @@
+"""FlashInfer's TRT-LLM MoE kernels. One file a format."""

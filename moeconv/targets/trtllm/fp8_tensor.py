@@ -1,0 +1,17 @@
+"""Per-tensor FP8 for `trtllm_fp8_per_tensor_scale_moe`, which has a scalar for each half."""
+
+from moeconv.formats import FP8_TENSOR
+from moeconv.targets import storage
+from moeconv.targets.target import Alignment, Target
+
+TARGET = Target(
+    backend="trtllm",
+    format=FP8_TENSOR,
+    archs=("sm100",),
+    # Rows % 128 and K % tileK (trtllm-gen's checkAndUpdateBatchedGemmOptions).
+    alignment=Alignment(gated=64, ungated=128, hidden=128),
+    call="moeconv.kernels.trtllm:FP8_TENSOR",
+    codes=storage.shuffled("F8_E4M3"),
+    activations=("swiglu", "relu2"),
+    needs_input_scales=True,
+)

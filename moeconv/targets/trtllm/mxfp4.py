@@ -1,0 +1,17 @@
+"""MXFP4 weights for `trtllm_fp4_block_scale_moe`, with BF16 or MXFP8 activations alike."""
+
+from moeconv.formats import MXFP4
+from moeconv.targets import storage
+from moeconv.targets.target import Alignment, Target
+
+TARGET = Target(
+    backend="trtllm",
+    format=MXFP4,
+    archs=("sm100",),
+    # K % (4 x scale block) and K % tileK (trtllm-gen's checkAndUpdateBatchedGemmOptions).
+    alignment=Alignment(gated=128, ungated=128, hidden=256),
+    call="moeconv.kernels.trtllm:MXFP4",
+    codes=storage.shuffled("U8"),
+    scales=storage.shuffled_swizzled("F8_E4M3"),  # exponents; the launcher wants them typed so
+    bias=storage.TRTLLM_BIAS,
+)

@@ -1,0 +1,1 @@
+"""Synthetic checkpoints, for the demo, the benchmarks and the tests."""

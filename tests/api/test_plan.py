@@ -1,0 +1,46 @@
+import moeconv
+from moeconv.testing.synthetic import Synthetic
+
+
+def test_a_plan_foretells_the_layers_and_the_bytes(source, out):
+    preview = moeconv.plan(source, out, tp=8, ep=2)
+    assert not out.exists()
+    result = moeconv.shard(source, out, tp=8, ep=2, verify=False)
+    for key in ("layers", "ranks", "warnings", "serve_command"):
+        assert preview.to_json()[key] == result.to_json()[key]
+    assert preview.rank_bytes[7] == sum(p.stat().st_size for p in (out / "rank-7").iterdir())
+    assert preview.disk_bytes == sum(record.bytes for record in result.manifest.files.values())
+
+
+def test_the_table_marks_the_degrees_that_an_engine_cuts_inside_a_block(source):
+    options = moeconv.plan(source).options
+    assert {(o.backend, o.arch) for o in options} == {
+        ("trtllm", "sm100"),
+        ("cutlass", "sm100"),
+        ("cutile", "sm90"),
+    }
+    trtllm = {(o.tp, o.ep): o for o in options if o.backend == "trtllm"}
+    assert [degree for degree, option in trtllm.items() if option.engine_cuts_block] == [
+        (8, 1),
+        (16, 1),
+    ]
+    assert (trtllm[4, 1].padding, trtllm[4, 4].padding, trtllm[8, 1].empty_ranks) == (
+        768 / 704 - 1,
+        0,
+        2,
+    )
+
+
+def test_the_recommendation_fits_the_gpus_and_needs_no_values(tmp_path):
+    large = Synthetic("fp8_block", 16, 7168, 30720, layers=40, model_type="mixtral")
+    best = moeconv.plan(large.write(tmp_path, sparse=True)).recommended  # 423 GB
+    assert (best.backend, best.tp, best.padding, best.may_be_lossy) == ("trtllm", 4, 0, False)
+
+
+def test_a_plan_names_the_lossy_steps_that_the_target_has(tmp_path):
+    source = Synthetic("fp8_block", intermediate=256).write(tmp_path, sparse=True)
+    steps = {
+        arch: moeconv.plan(source, tp=2, backend="deepgemm", arch=arch).lossy_steps
+        for arch in ("sm90", "sm100")
+    }
+    assert (steps["sm90"], [step.step for step in steps["sm100"]]) == ([], ["requantize_ue8m0"])
