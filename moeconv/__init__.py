@@ -37,7 +37,7 @@ __all__ = [
 ]
 
 # Imported on first use: every engine process imports this package for its plugin.
-_HOMES = {
+_MODULES = {
     "demo": "api.demo",
     "inspect": "api.inspect",
     "load_rank": "shards.load",
@@ -52,6 +52,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'moeconv' has no attribute {name!r}")
-    return getattr(import_module(f"moeconv.{_HOMES[name]}"), name)
+    return getattr(import_module(f"moeconv.{_MODULES[name]}"), name)

@@ -70,7 +70,7 @@ def system_errors() -> Iterator[None]:
         raise Refusal("A path holds a NUL character, which no file's name can.") from error
 
 
-def some(items: Sequence[object], limit: int = 4) -> str:
+def abbreviate(items: Sequence[object], limit: int = 4) -> str:
     """The first few items, for a message that must stay short."""
     rest = f" and {len(items) - limit} more" if len(items) > limit else ""
     return ", ".join(str(item) for item in items[:limit]) + rest

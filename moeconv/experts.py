@@ -49,11 +49,11 @@ class Gemm:
 
     name: str
     roles: tuple[str, ...]
-    cut_axis: int  # where the intermediate size lies in [..., out, in]
+    split_axis: int  # where the intermediate size lies in [..., out, in]
 
     def size(self, hidden: int, intermediate: int) -> tuple[int, int]:
         """Rows and columns of each of its matrices."""
-        return (intermediate, hidden) if self.cut_axis == -2 else (hidden, intermediate)
+        return (intermediate, hidden) if self.split_axis == -2 else (hidden, intermediate)
 
 
 GATE_UP = Gemm("gemm1", ("gate", "up"), -2)

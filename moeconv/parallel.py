@@ -17,7 +17,7 @@ def round_up(size: int, step: int) -> int:
 
 
 @dataclass(frozen=True)
-class Degree:
+class ParallelConfig:
     """Parallel degrees, as the engines take them."""
 
     tp: int = 1
@@ -25,7 +25,7 @@ class Degree:
     ep: int = 1
 
     @classmethod
-    def typed(cls, tp: int | None, dp: int | None, ep: int | None) -> "Degree":
+    def typed(cls, tp: int | None, dp: int | None, ep: int | None) -> "ParallelConfig":
         """The degree that these flags mean. A bare `--ep` also sets the number of ranks."""
         ep = 1 if ep is None else whole_number(ep, "ep")
         if tp is None:
@@ -85,7 +85,7 @@ class Degree:
         window = self.window(rank, spec)
         return range(min(window.start, spec.intermediate), min(window.stop, spec.intermediate))
 
-    def neighbours(self, ranks: list[int]) -> list[list[int]]:
+    def adjacent_ranks(self, ranks: list[int]) -> list[list[int]]:
         """Sorted ranks, in runs that hold the same experts and adjacent windows."""
         runs: list[list[int]] = []
         for rank in ranks:

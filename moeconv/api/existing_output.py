@@ -15,9 +15,9 @@ from moeconv.checks.checksums import check_checksums, check_unlisted
 from moeconv.checks.report import Failure
 from moeconv.checks.scope import every_expert
 from moeconv.convert.planning import Plan
-from moeconv.convert.prescan import Survey
+from moeconv.convert.prescan import Prescan
 from moeconv.convert.stamps import Stamps
-from moeconv.errors import CheckFailed, Refusal, some
+from moeconv.errors import CheckFailed, Refusal, abbreviate
 from moeconv.experts import LayerSpec, Routing
 from moeconv.io.jsonfile import dump
 from moeconv.runtime.progress import warn
@@ -52,10 +52,10 @@ def _digest(stamps: Stamps) -> str:
 
 
 def require_same(
-    output: Output, plan: Plan, surveyed: Survey, stamps: Stamps, ranks: list[int], workers: int
+    output: Output, plan: Plan, scan: Prescan, stamps: Stamps, ranks: list[int], workers: int
 ) -> None:
     """Refuse another conversion. Damage to `ranks`, or to what all ranks share, fails."""
-    old, new, model = output.manifest, surveyed.manifest, plan.model
+    old, new, model = output.manifest, scan.manifest, plan.model
     if _options(old) != _options(new):
         raise Refusal(
             f"{output.path} holds shards for {_options(old)}, not {_options(new)}. {_REMEDY}"
@@ -69,16 +69,16 @@ def require_same(
         raise Refusal(
             f"{output.path} holds shards with another --align, --activation or layout. {_REMEDY}"
         )
-    surveyed.refuse_forbidden(old)
+    scan.refuse_forbidden(old)
     warn([failure.message for failure in check_unlisted(output.store, old.files)])
-    known = remembered_ranks(output.path, stamps, old.degree.ranks)
+    known = remembered_ranks(output.path, stamps, old.parallel.ranks)
     if doubtful := sorted(set(old.present_ranks) - known):
         headers = output.source_headers()
         if other := [
             file for file, new in model.weights.headers.items() if headers.get(file) != new
         ]:
             raise _changed(output, other)
-        groups = every_expert(surveyed.cuts, doubtful)
+        groups = every_expert(scan.sharders, doubtful)
         model.store.fetch(files_needed(model, groups))
         if failures := compare_bytes(output, groups, model, workers):
             _require_whole(output, doubtful, workers)  # the source is not to blame for damage
@@ -104,7 +104,7 @@ def _require_whole(output: Output, ranks: list[int], workers: int) -> None:
 
 
 def _changed(output: Output, files: list[str]) -> Refusal:
-    where = f" in {some(files)}" if files else ""
+    where = f" in {abbreviate(files)}" if files else ""
     return Refusal(
         f"{output.path} holds shards of another source, or the source has changed{where}. {_REMEDY}"
     )
@@ -115,8 +115,8 @@ def _files_of(failure: Failure, model: Model) -> list[str]:
     if failure.layer is None:  # its message begins with the tensor's name
         entry = model.weights.tensors.get(failure.message.partition(" ")[0])
         return [entry.file] if entry else []
-    series = model.layers[failure.layer].series
-    entries = (s.entries.get(0 if s.spelling.stacked else failure.expert or 0) for s in series)
+    groups = model.layers[failure.layer].tensor_groups
+    entries = (s.entries.get(0 if s.pattern.stacked else failure.expert or 0) for s in groups)
     return sorted({entry.file for entry in entries if entry})
 
 
@@ -128,6 +128,6 @@ def _sizes_and_maths(manifest: Manifest) -> dict[str, LayerSpec]:
 
 def _options(manifest: Manifest) -> str:
     return (
-        f"{manifest.degree.flags} --backend {manifest.backend} --arch {manifest.arch} --engine "
+        f"{manifest.parallel.flags} --backend {manifest.backend} --arch {manifest.arch} --engine "
         f"{manifest.engine}"
     )

@@ -14,15 +14,15 @@ from moeconv.checkpoint.model import Location
 from moeconv.checkpoint.scalars import locate_scalar
 from moeconv.checks.checksums import check_checksums, check_inventory
 from moeconv.checks.report import Failure, Report
-from moeconv.convert.checkpoint_writer import BlankCheckpoint, ComparedCheckpoint
+from moeconv.convert.checkpoint_writer import CheckpointComparer, CheckpointWriter
 from moeconv.convert.copies import Copy
-from moeconv.errors import CheckFailed, Refusal, some, system_errors
+from moeconv.errors import CheckFailed, Refusal, abbreviate, system_errors
 from moeconv.io.arrays import copy
-from moeconv.io.dtypes import carrier, from_float32, to_float32
+from moeconv.io.dtypes import from_float32, storage_dtype, to_float32
 from moeconv.io.header import Entry
 from moeconv.io.paths import real_path, user_path
 from moeconv.io.store import FileDiffers, read, read_whole
-from moeconv.parallel import Degree
+from moeconv.parallel import ParallelConfig
 from moeconv.runtime.progress import Advance, warn
 from moeconv.runtime.spans import select, to_spans
 from moeconv.runtime.workers import Unit, run_on_threads
@@ -70,10 +70,10 @@ def merge(out: Location, destination: Location, *, workers: int | None = None) -
     require_plain_names(names := [*_small_files(output), *headers])
     clear_unfinished(folder)
 
-    blank: BlankCheckpoint
-    if (blank := ComparedCheckpoint(folder, headers)).is_begun():
+    writer: CheckpointWriter
+    if (writer := CheckpointComparer(folder, headers)).is_begun():
         try:
-            written, differing = 0, _rebuild(output, blank, workers)
+            written, differing = 0, _rebuild(output, writer, workers)
         except FileDiffers as error:
             raise CheckFailed(
                 f"{error} is not what these shards give: it is missing, damaged, or another "
@@ -81,26 +81,26 @@ def merge(out: Location, destination: Location, *, workers: int | None = None) -
             ) from None
     else:
         with new_checkpoint(folder, names) as staging:
-            blank = BlankCheckpoint(staging, headers)
-            require_space(folder, written := sum(blank.sizes.values()))
-            differing = _rebuild(output, blank, workers)
+            writer = CheckpointWriter(staging, headers)
+            require_space(folder, written := sum(writer.sizes.values()))
+            differing = _rebuild(output, writer, workers)
     if differing:
-        steps = some(sorted(set(differing.values())))
+        steps = abbreviate(sorted(set(differing.values())))
         warn(
             [
                 f"{len(differing):,} tensors differ from the source's, after {steps}: "
-                f"{some(sorted(differing))}."
+                f"{abbreviate(sorted(differing))}."
             ]
         )
-    return Merged(folder, len(blank.tensors), written, dict(sorted(differing.items())))
+    return Merged(folder, len(writer.tensors), written, dict(sorted(differing.items())))
 
 
-def _rebuild(output: Output, blank: BlankCheckpoint, workers: int | None) -> dict[str, str]:
+def _rebuild(output: Output, writer: CheckpointWriter, workers: int | None) -> dict[str, str]:
     """Fill the checkpoint. Returns each tensor that a step changed, with that step."""
     manifest, store = output.manifest, output.store
     _require_whole(output, workers)
-    blank.create({name: read_whole(store, file) for name, file in _small_files(output).items()})
-    layers = source_layers(blank.tensors, output)
+    writer.create({name: read_whole(store, file) for name, file in _small_files(output).items()})
+    layers = source_layers(writer.tensors, output)
     differing: dict[str, str] = {}
     raised: dict[str, np.ndarray] = {}
     for change in manifest.changes:
@@ -108,23 +108,25 @@ def _rebuild(output: Output, blank: BlankCheckpoint, workers: int | None) -> dic
         if "global_scale" in change.parts:
             _raise_scales(output, change, layers[change.layer], raised)
     for name, values in raised.items():
-        blank.write(blank.tensors[name].file, blank.tensors[name].offset, values)
+        writer.write(writer.tensors[name].file, writer.tensors[name].offset, values)
 
-    kinds = {e.name: s.kind for x in layers.values() for s in x.series for e in s.entries.values()}
+    kinds = {
+        e.name: s.kind for x in layers.values() for s in x.tensor_groups for e in s.entries.values()
+    }
     kept = [
         _copy(output, ORIGIN if name in kinds else COMMON, entry)
-        for name, entry in blank.tensors.items()
+        for name, entry in writer.tensors.items()
         if kinds.get(name) not in ("codes", "scales") and name not in raised
     ]
-    units = [Unit(partial(blank.write_copies, store, kept), sum(copy.nbytes for copy in kept))]
-    degree = manifest.degree
+    units = [Unit(partial(writer.write_copies, store, kept), sum(copy.nbytes for copy in kept))]
+    parallel = manifest.parallel
     for prefix, layer in layers.items():
-        for first in range(0, degree.ranks, degree.moe_tp):
-            stored = {r: output.layer(r, prefix) for r in range(first, first + degree.moe_tp)}
+        for first in range(0, parallel.ranks, parallel.moe_tp):
+            stored = {r: output.layer(r, prefix) for r in range(first, first + parallel.moe_tp)}
             nbytes = len(stored) * stored[first].tensors.nbytes(len(stored[first].experts))
-            units.append(Unit(partial(_merge_experts, layer, stored, degree, blank), nbytes))
+            units.append(Unit(partial(_merge_experts, layer, stored, parallel, writer), nbytes))
     run_on_threads("Merging", units, workers)
-    blank.sync()
+    writer.sync()
     return differing
 
 
@@ -165,15 +167,15 @@ def _copy(output: Output, folder: str, wanted: Entry) -> Copy:
 def _merge_experts(
     layer: SourceLayer,
     stored: dict[int, StoredLayer],
-    degree: Degree,
-    blank: BlankCheckpoint,
+    parallel: ParallelConfig,
+    writer: CheckpointWriter,
     advance: Advance,
 ) -> None:
     """The experts that these ranks share."""
     first = next(iter(stored.values()))
     tensors, spec = first.tensors, first.tensors.spec
     for gemm in spec.gemms:
-        width = degree.moe_tp * spec.rank_intermediate
+        width = parallel.moe_tp * spec.rank_intermediate
         whole = padded_parts(layer, gemm, 1, spec.padded_hidden, width)
         whole.pop("bias", None)  # origin/ has those
         for expert in first.experts:
@@ -181,17 +183,19 @@ def _merge_experts(
             for rank, held in stored.items():
                 for part, array in whole.items():
                     (data,) = held.read(one, [stored_name(gemm, part)]).values()
-                    window = window_of(gemm, tensors.elements[part], degree.window(rank, spec))
+                    window = window_of(
+                        gemm, tensors.part_formats[part], parallel.window(rank, spec)
+                    )
                     copy(array[window], tensors.undo(gemm, part, data))
-            blank.write_experts(layer, gemm, one, whole, advance)
+            writer.write_experts(layer, gemm, one, whole, advance)
 
 
 def _changed_tensors(change: Change, layer: SourceLayer) -> set[str]:
     return {
-        series.entries[0 if series.spelling.stacked else expert].name
+        group.entries[0 if group.pattern.stacked else expert].name
         for role, experts in change.experts.items()
-        for series in layer.series
-        if series.kind in change.parts and role in series.spelling.roles
+        for group in layer.tensor_groups
+        if group.kind in change.parts and role in group.pattern.roles
         for expert in select(experts, layer.experts, "expert")
     }
 
@@ -204,7 +208,7 @@ def _raise_scales(
     def stored(entry: Entry) -> np.ndarray:
         held = _copy(output, ORIGIN, entry).entry
         data = read(output.store, held.file, held.offset, held.nbytes)
-        return np.frombuffer(data, carrier(entry.dtype)).copy()
+        return np.frombuffer(data, storage_dtype(entry.dtype)).copy()
 
     for gemm in layer.gemms if layer.format.has_global_scale else ():
         for role, name in enumerate(gemm.roles):
@@ -212,7 +216,7 @@ def _raise_scales(
             for expert in select(spans, layer.experts, "expert") if spans else ():
                 places = [locate_scalar(layer, gemm, expert, r) for r in range(len(gemm.roles))]
                 values = np.hstack([to_float32(stored(e)[i, None], e.dtype) for e, i in places])
-                divisors = layer.find(gemm, "global_scale")[0].spelling.reciprocal
+                divisors = layer.find(gemm, "global_scale")[0].pattern.reciprocal
                 larger = values.min(keepdims=True) if divisors else values.max(keepdims=True)
                 entry, index = places[role]
                 array = raised.setdefault(entry.name, stored(entry))

@@ -100,8 +100,8 @@ class Card:
             f"Kernel: {_code(manifest.backend)} on {_code(manifest.arch)}, for "
             f"{_code(manifest.engine)}",
             f"Experts: {', '.join(map(_code, formats))}, in {len(manifest.layers)} layers",
-            f"Degree: `{manifest.degree.flags}` (MoE TP {manifest.moe_tp}, EP {manifest.moe_ep})",
-            f"Ranks here: {to_spans(manifest.present_ranks)}, of {manifest.degree.ranks}",
+            f"Degree: `{manifest.parallel.flags}` (MoE TP {manifest.moe_tp}, EP {manifest.moe_ep})",
+            f"Ranks here: {to_spans(manifest.present_ranks)}, of {manifest.parallel.ranks}",
         ]
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from moeconv.api.sources import open_store
 from moeconv.checkpoint.config import Config
 from moeconv.checkpoint.describe import fingerprint
-from moeconv.checkpoint.guards.warnings import source_obstacle
+from moeconv.checkpoint.guards.warnings import unsupported_source
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.matrices import MatrixReader, padded_parts
 from moeconv.checkpoint.model import Location, Model, read_model
@@ -19,7 +19,7 @@ from moeconv.checkpoint.scalars import Scalars, read_scalars
 from moeconv.checkpoint.weights import INDEX
 from moeconv.checks.padded import check_padded_bytes, check_padded_files
 from moeconv.checks.source import edited_small_files, examine_weights
-from moeconv.convert.checkpoint_writer import BlankCheckpoint
+from moeconv.convert.checkpoint_writer import CheckpointWriter
 from moeconv.convert.copies import Copy
 from moeconv.convert.planning import (
     common_alignment,
@@ -32,13 +32,13 @@ from moeconv.convert.planning import (
 from moeconv.convert.stamps import changed_under_run, is_as_planned, source_stamps, touched_files
 from moeconv.convert.target_choice import Request
 from moeconv.convert.widening import widen
-from moeconv.engines.serving import padded_obstacle, padded_serve_command
+from moeconv.engines.serving import padded_serve_command, unsupported_padded
 from moeconv.errors import CheckFailed, Refusal, system_errors
 from moeconv.io.header import build_header
 from moeconv.io.jsonfile import dump
 from moeconv.io.store import Folder, read_whole
 from moeconv.io.writer import checksum
-from moeconv.parallel import Degree
+from moeconv.parallel import ParallelConfig
 from moeconv.runtime.progress import Advance, warn
 from moeconv.runtime.spans import to_spans, whole_number
 from moeconv.runtime.workers import Unit, run_on_threads, worker_count
@@ -86,14 +86,14 @@ def pad(
 
     If `out` already holds that checkpoint, it is checked and nothing is written.
     """
-    degree, workers = Degree.typed(tp, dp, ep), worker_count(workers)
+    parallel, workers = ParallelConfig.typed(tp, dp, ep), worker_count(workers)
     store = open_store(source, revision)
-    folder = output_folder(store, out, f"padded-{backend}-tp{degree.tp}")
+    folder = output_folder(store, out, f"padded-{backend}-tp{parallel.tp}")
     model, request = read_model(store), Request(backend, arch, engine, align, activation=activation)
     stamps, notes = source_stamps(model), [*model.left_out, *edited_small_files(model)]
-    alignment = common_alignment(draft_manifest(model, request, degree))
+    alignment = common_alignment(draft_manifest(model, request, parallel))
     alignment = max(alignment, whole_number(align, "--align"))
-    manifest = draft_manifest(model, dataclasses.replace(request, align=alignment), degree)
+    manifest = draft_manifest(model, dataclasses.replace(request, align=alignment), parallel)
     old, size = next(iter(model.layers.values())).intermediate, padded_size(manifest)
     config = resized(model, size)
     scalars = {prefix: read_scalars(store, layer) for prefix, layer in model.layers.items()}
@@ -117,20 +117,20 @@ def pad(
         copies = {c.entry.name: c for c in widen(model, model.weights.tensors.values(), size)}
         headers, small = _headers(model, copies), _small_files(model, config, copies)
         with new_checkpoint(folder, [*small, *headers, PAD_RECORD]) as staging:
-            blank = BlankCheckpoint(staging, headers)
-            written = sum(blank.sizes.values()) + sum(map(len, small.values()))
+            writer = CheckpointWriter(staging, headers)
+            written = sum(writer.sizes.values()) + sum(map(len, small.values()))
             require_space(folder, written)
             examine()
-            blank.create(small)
-            _fill(blank, model, scalars, copies, workers)
+            writer.create(small)
+            _fill(writer, model, scalars, copies, workers)
             if touched := touched_files(stamps, source_stamps(model)):
                 planned = is_as_planned(model, record.fingerprint or "")
                 if not planned or check_padded_bytes(staging, model, scalars, workers):
                     raise changed_under_run(model, touched)
             files = _checksums(staging, sorted([*small, *headers]), workers)
             (staging / PAD_RECORD).write_bytes(dataclasses.replace(record, files=files).to_bytes())
-            blank.sync()
-    unservable = source_obstacle(model, activation) or padded_obstacle(
+            writer.sync()
+    unservable = unsupported_source(model, activation) or unsupported_padded(
         manifest, config, [entry.name for entry in model.common]
     )
     command = None if unservable else padded_serve_command(manifest, str(folder))
@@ -162,23 +162,23 @@ def _small_files(model: Model, config: Config, copies: dict[str, Copy]) -> dict[
     small |= {name: dump(document) for name, document in config.files.items()}
     if model.weights.index or len(model.weights.headers) > 1:
         total = sum(copy.nbytes for copy in copies.values())
-        homes = {name: copies[name].entry.file for name in sorted(copies)}
-        small[INDEX] = dump({"metadata": {"total_size": total}, "weight_map": homes})
+        weight_map = {name: copies[name].entry.file for name in sorted(copies)}
+        small[INDEX] = dump({"metadata": {"total_size": total}, "weight_map": weight_map})
     return small
 
 
 def _fill(
-    blank: BlankCheckpoint,
+    writer: CheckpointWriter,
     model: Model,
     scalars: dict[str, Scalars],
     copies: dict[str, Copy],
     workers: int,
 ) -> None:
     plain = [copies[e.name] for e in (*model.common, *model.entries("global_scale", "input_scale"))]
-    units = [Unit(partial(blank.write_copies, model.store, plain), sum(c.nbytes for c in plain))]
-    for prefix, padded in read_model(Folder(blank.folder)).layers.items():
+    units = [Unit(partial(writer.write_copies, model.store, plain), sum(c.nbytes for c in plain))]
+    for prefix, padded in read_model(Folder(writer.folder)).layers.items():
         nbytes = sum(entry.nbytes for entry in padded.entries("codes", "scales", "bias"))
-        units.append(Unit(partial(_pad_layer, model, scalars[prefix], padded, blank), nbytes))
+        units.append(Unit(partial(_pad_layer, model, scalars[prefix], padded, writer), nbytes))
     run_on_threads("Padding", units, workers)
 
 
@@ -213,7 +213,7 @@ def _scale_warnings(scalars: dict[str, Scalars]) -> list[str]:
 
 
 def _pad_layer(
-    model: Model, scalars: Scalars, padded: SourceLayer, blank: BlankCheckpoint, advance: Advance
+    model: Model, scalars: Scalars, padded: SourceLayer, writer: CheckpointWriter, advance: Advance
 ) -> None:
     layer = model.layers[padded.prefix]
     for gemm in layer.gemms:
@@ -221,6 +221,6 @@ def _pad_layer(
         reader = MatrixReader(model.store, layer, scalars, gemm, parts)
         for expert in range(layer.experts):
             one = range(expert, expert + 1)
-            blank.write_experts(
+            writer.write_experts(
                 padded, gemm, one, reader.read(one, range(layer.intermediate)).parts, advance
             )

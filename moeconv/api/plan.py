@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from moeconv.api.sources import open_store
-from moeconv.checkpoint.guards.warnings import source_obstacle, source_warnings
+from moeconv.checkpoint.guards.warnings import source_warnings, unsupported_source
 from moeconv.checkpoint.model import Location, Model, read_model
 from moeconv.convert.planning import (
     draft_manifest,
@@ -23,7 +23,7 @@ from moeconv.experts import LayerSpec
 from moeconv.formats import FORMATS
 from moeconv.io.jsonfile import paused_collector
 from moeconv.io.writer import file_size
-from moeconv.parallel import Degree
+from moeconv.parallel import ParallelConfig
 from moeconv.runtime.progress import warn
 from moeconv.shards.manifest import Manifest
 
@@ -96,7 +96,8 @@ class Option:
 
     @property
     def flags(self) -> str:
-        return f"{Degree(self.tp, 1, self.ep).flags} --backend {self.backend} --arch {self.arch}"
+        sizes = ParallelConfig(self.tp, 1, self.ep).flags
+        return f"{sizes} --backend {self.backend} --arch {self.arch}"
 
 
 @dataclass(frozen=True)
@@ -128,20 +129,20 @@ def plan(
 ) -> Preview | Options:
     """From headers alone: a `Preview` of one degree; or, with none, the `Options`."""
     request = Request(backend or Request.backend, arch, engine, align, align_hidden, activation)
-    degree = Degree.typed(tp, dp, ep)
+    parallel = ParallelConfig.typed(tp, dp, ep)
     model = read_model(open_store(source, revision))
     if (tp, dp, ep) == (None, None, None):
         return _options(model, request, any_backend=backend is None)
-    planned = make_plan(model, request, degree)
+    planned = make_plan(model, request, parallel)
     manifest = planned.manifest
-    rank_bytes = [0] * degree.ranks
-    for _, files in rank_files(manifest, list(range(degree.ranks))):
+    rank_bytes = [0] * parallel.ranks
+    for _, files in rank_files(manifest, list(range(parallel.ranks))):
         for rank, own in files.items():
             rank_bytes[rank] += sum(map(file_size, own.values()))
     warn(warnings := [*model.left_out, *manifest.warnings])
     return Preview(
         manifest,
-        output_folder(model.store, out, f"{request.backend}-tp{degree.tp}"),
+        output_folder(model.store, out, f"{request.backend}-tp{parallel.tp}"),
         rank_bytes,
         sum(file.nbytes for file in shared_files(planned).values()),
         sum(entry.nbytes for entry in model.weights.tensors.values()),
@@ -153,7 +154,7 @@ def plan(
 def _possible_steps(manifest: Manifest) -> list[PossibleStep]:
     steps: dict[str, PossibleStep] = {}
     for prefix, spec in manifest.layers.items():
-        for step in manifest.target(prefix).steps_for(spec):
+        for step in manifest.target(prefix).transforms_for(spec):
             if step.lossy:
                 steps.setdefault(step.name, PossibleStep(step.name, step.reason, [])).layers.append(
                     prefix
@@ -169,19 +170,19 @@ def _options(model: Model, request: Request, any_backend: bool) -> Options:
         if (any_backend or backend == request.backend) and request.arch in (None, arch)
     ]
     fewest = min(layer.experts for layer in model.layers.values())
-    degrees = [Degree(n, 1, ep) for n in _RANKS for ep in sorted({1, n}) if ep <= fewest]
+    degrees = [ParallelConfig(n, 1, ep) for n in _RANKS for ep in sorted({1, n}) if ep <= fewest]
     common = model.common
     names = [entry.name for entry in common]
     options = [
         _option(
             model,
-            draft_manifest(model, dataclasses.replace(request, backend=b, arch=a), degree),
+            draft_manifest(model, dataclasses.replace(request, backend=b, arch=a), parallel),
             names,
         )
         for b, a in pairs or [(request.backend, choose_arch(model, request))]
-        for degree in degrees
+        for parallel in degrees
     ]
-    if source_obstacle(model, request.activation):
+    if unsupported_source(model, request.activation):
         options = [dataclasses.replace(option, servable=False) for option in options]
     rest = sum(entry.nbytes for entry in common)
 
@@ -193,23 +194,25 @@ def _options(model: Model, request: Request, any_backend: bool) -> Options:
 
 
 def _option(model: Model, manifest: Manifest, common: list[str]) -> Option:
-    degree, specs = manifest.degree, manifest.layers
+    parallel, specs = manifest.parallel, manifest.layers
 
     def cuts_block(spec: LayerSpec) -> bool:
         scales = FORMATS[spec.format].scales
         return bool(
-            scales and degree.moe_tp > 1 and spec.intermediate % (degree.moe_tp * scales.block[1])
+            scales
+            and parallel.moe_tp > 1
+            and spec.intermediate % (parallel.moe_tp * scales.block[1])
         )
 
     return Option(
         manifest.backend,
         manifest.arch,
-        degree.tp,
-        degree.ep,
+        parallel.tp,
+        parallel.ep,
         padding_of(manifest),
         empty_ranks(manifest),
         sum(
-            manifest.rank_tensors(p).nbytes(len(degree.experts(0, spec)))
+            manifest.rank_tensors(p).nbytes(len(parallel.experts(0, spec)))
             for p, spec in specs.items()
         ),
         any(map(cuts_block, specs.values())),

@@ -21,7 +21,7 @@ from moeconv.runtime.progress import Advance, ignore
 from moeconv.runtime.workers import Unit, run_on_threads, worker_count
 from moeconv.shards.manifest import Manifest
 from moeconv.shards.output import Output
-from moeconv.shards.output_dir import Site, inside
+from moeconv.shards.output_dir import OutputDir, inside
 from moeconv.shards.partial import belong_together, identity, joined, with_ranks
 from moeconv.shards.workspace import claim, require_space
 
@@ -77,23 +77,23 @@ def pull(
             _require_same(kept, manifest, repo, workers)
         names = [name for name in manifest.files if not kept or name not in kept.manifest.files]
         replacing = earlier and overwrite
-        site = workspace.begin(identity(manifest), names, staged=replacing, restart=overwrite)
+        output_dir = workspace.begin(identity(manifest), names, staged=replacing, restart=overwrite)
         for name in workspace.run.found:
             if not matches(manifest, name, folder / name, ignore):
                 workspace.abandon()
                 raise workspace.in_the_way(name)
         if replacing:
-            _offer_earlier_files(folder, site, manifest)
-        downloads = inside(site.work, "downloads/file").parent
+            _offer_earlier_files(folder, output_dir, manifest)
+        downloads = inside(output_dir.work, "downloads/file").parent
         shutil.rmtree(downloads, ignore_errors=True)  # the halves of files that a kill left
         try:
-            absent = [name for name in names if not (site.root / name).exists()]
+            absent = [name for name in names if not (output_dir.root / name).exists()]
             require_space(folder, sum(manifest.files[name].bytes for name in absent))
-            fetch = partial(_fetch, snapshot, manifest, site, downloads)
+            fetch = partial(_fetch, snapshot, manifest, output_dir, downloads)
             units = [Unit(partial(fetch, name), manifest.files[name].bytes) for name in names]
             run_on_threads("Pulling", units, workers)
         except Exception:
-            if not any((site.root / name).exists() for name in names):
+            if not any((output_dir.root / name).exists() for name in names):
                 workspace.abandon()
             raise
         if replacing:
@@ -115,10 +115,10 @@ def _require_same(output: Output, manifest: Manifest, repo: str, workers: int) -
         raise CheckFailed(f"{output.path} is damaged: {damage} Add --overwrite to mend it.")
 
 
-def _offer_earlier_files(folder: Path, site: Site, manifest: Manifest) -> None:
+def _offer_earlier_files(folder: Path, output_dir: OutputDir, manifest: Manifest) -> None:
     """So that replacing an output downloads only the files that differ."""
     for name in manifest.files:
-        old, new = inside(folder, name), inside(site.root, name)
+        old, new = inside(folder, name), inside(output_dir.root, name)
         with suppress(OSError):  # absent, already there, or a file system without hard links
             if not old.is_symlink() and old.stat().st_size == manifest.files[name].bytes:
                 new.parent.mkdir(parents=True, exist_ok=True)
@@ -126,9 +126,14 @@ def _offer_earlier_files(folder: Path, site: Site, manifest: Manifest) -> None:
 
 
 def _fetch(
-    snapshot: Snapshot, manifest: Manifest, site: Site, downloads: Path, name: str, advance: Advance
+    snapshot: Snapshot,
+    manifest: Manifest,
+    output_dir: OutputDir,
+    downloads: Path,
+    name: str,
+    advance: Advance,
 ) -> None:
-    path, size = inside(site.root, name), manifest.files[name].bytes
+    path, size = inside(output_dir.root, name), manifest.files[name].bytes
     # Reporting no bytes still lets Ctrl-C stop the hashing.
     if path.is_file() and matches(manifest, name, path, lambda _: advance(0)):
         return advance(size)

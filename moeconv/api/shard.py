@@ -13,12 +13,12 @@ from moeconv.checkpoint.model import MANIFEST, Location, read_model
 from moeconv.checks.report import Report
 from moeconv.checks.source import edited_small_files
 from moeconv.convert.planning import make_plan, output_folder
-from moeconv.convert.prescan import survey
+from moeconv.convert.prescan import prescan
 from moeconv.convert.stamps import source_stamps
 from moeconv.convert.target_choice import Request
 from moeconv.engines.serving import serve_command
 from moeconv.errors import system_errors
-from moeconv.parallel import Degree
+from moeconv.parallel import ParallelConfig
 from moeconv.runtime.progress import log, warn
 from moeconv.runtime.spans import select, to_spans
 from moeconv.runtime.workers import worker_count
@@ -85,41 +85,41 @@ def shard(
 
     An unfinished run of the same conversion is resumed. The arguments are the command's flags.
     """
-    degree, workers = Degree.typed(tp, dp, ep), worker_count(workers)
-    chosen = select(range(degree.ranks) if ranks is None else ranks, degree.ranks, "rank")
+    parallel, workers = ParallelConfig.typed(tp, dp, ep), worker_count(workers)
+    chosen = select(range(parallel.ranks) if ranks is None else ranks, parallel.ranks, "rank")
     store = open_store(source, revision)
-    folder = output_folder(store, out, f"{backend}-tp{degree.tp}")
+    folder = output_folder(store, out, f"{backend}-tp{parallel.tp}")
     request = Request(backend, arch, engine, align, align_hidden, activation)
     model = read_model(store)
     stamps, notes = source_stamps(model), [*model.left_out, *edited_small_files(model)]
-    plan = make_plan(model, request, degree)
-    surveyed = survey(plan, allow_lossy)
-    warn([*notes, *surveyed.manifest.warnings], strict)
+    plan = make_plan(model, request, parallel)
+    scan = prescan(plan, allow_lossy)
+    warn([*notes, *scan.manifest.warnings], strict)
     if plan.manifest.unservable:
         log.info("The engine cannot load these shards: %s", plan.manifest.unservable)
     if push:
         from moeconv.api.push import preflight
 
-        preflight(push, surveyed.manifest)  # before hours of conversion
+        preflight(push, scan.manifest)  # before hours of conversion
 
     def finished() -> Manifest | None:
         """The manifest of a finished output of this conversion. Any other output is refused."""
         if overwrite or not (folder / MANIFEST).exists():
             return None
-        require_same(output := Output.open(folder), plan, surveyed, stamps, chosen, workers)
+        require_same(output := Output.open(folder), plan, scan, stamps, chosen, workers)
         return output.manifest
 
     earlier = finished()
     if earlier and _nothing_to_do(folder, earlier, chosen, verify):
-        warn([w for w in earlier.warnings if w not in surveyed.manifest.warnings], strict)
+        warn([w for w in earlier.warnings if w not in scan.manifest.warnings], strict)
         result = Sharded(folder, earlier, 0, [*notes, *earlier.warnings])
     else:
-        only = to_spans(chosen) if len(chosen) < degree.ranks else None
+        only = to_spans(chosen) if len(chosen) < parallel.ranks else None
         with claim(folder, only, alone=overwrite) as workspace:
             if not overwrite and earlier != workspace.manifest():  # written before we held the lock
                 earlier = finished()
             options = workers, strict, overwrite, ray
-            run = Run(plan, surveyed, stamps, workspace, earlier, chosen, *options)
+            run = Run(plan, scan, stamps, workspace, earlier, chosen, *options)
             manifest, report = run.convert(verify)
             remember_source(
                 folder, run.stamps, {*chosen, *(earlier.present_ranks if earlier else ())}

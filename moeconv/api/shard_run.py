@@ -16,7 +16,7 @@ from moeconv.checks.report import Report
 from moeconv.checks.scope import every_expert
 from moeconv.checks.source import examine_weights
 from moeconv.convert.planning import Plan
-from moeconv.convert.prescan import Survey
+from moeconv.convert.prescan import Prescan
 from moeconv.convert.stamps import (
     Stamps,
     changed_under_run,
@@ -32,7 +32,7 @@ from moeconv.convert.write import (
     shared_files,
     write_layer,
 )
-from moeconv.errors import CheckFailed, MoeconvError, Refusal, Unavailable, some
+from moeconv.errors import CheckFailed, MoeconvError, Refusal, Unavailable, abbreviate
 from moeconv.io.store import FileDiffers
 from moeconv.io.writer import checksum, file_size
 from moeconv.runtime.processes import run_in_parallel
@@ -42,7 +42,7 @@ from moeconv.runtime.spans import to_spans
 from moeconv.runtime.workers import Unit
 from moeconv.shards.manifest import Manifest, rank_of
 from moeconv.shards.output import Output
-from moeconv.shards.output_dir import Site
+from moeconv.shards.output_dir import OutputDir
 from moeconv.shards.partial import conversion, unchecked_ranks, with_files, with_records
 from moeconv.shards.repairs import repair_warnings
 from moeconv.shards.workspace import Workspace, require_space
@@ -51,7 +51,7 @@ from moeconv.shards.workspace import Workspace, require_space
 @dataclass
 class Run:
     plan: Plan
-    surveyed: Survey
+    scan: Prescan
     stamps: Stamps  # taken before any tensor was read
     workspace: Workspace
     earlier: Manifest | None  # of the finished output that this run adds to
@@ -65,19 +65,19 @@ class Run:
     def convert(self, verify: bool) -> tuple[Manifest, Report | None]:
         workspace = self.workspace
         replacing = self.overwrite and (workspace.folder / MANIFEST).exists()
-        site = self._begin(replacing)
+        output_dir = self._begin(replacing)
         try:
-            manifest = self._write(site, replacing)
+            manifest = self._write(output_dir, replacing)
         except MoeconvError as error:
-            useless = not isinstance(error, Unavailable) or not self._finished(site)
+            useless = not isinstance(error, Unavailable) or not self._finished(output_dir)
             touched = touched_files(self.stamps, source_stamps(self.plan.model))
             if useless and not workspace.resumed and not touched:
                 workspace.abandon()
             raise
         report = None
         if verify and (ranks := [r for r in unchecked_ranks(manifest) if r in self.ranks]):
-            output = Output(site.root, manifest)
-            report = check_sample(output, self.surveyed.cuts, ranks, self.workers)
+            output = Output(output_dir.root, manifest)
+            report = check_sample(output, self.scan.sharders, ranks, self.workers)
             # Files known to be wrong must not be resumed. If only the kernel objects, the fault
             # may be its own, and --no-verify can still finish.
             if any(failure.method != "kernel" for failure in report.failures):
@@ -96,7 +96,7 @@ class Run:
     @cached_property
     def _layers(self) -> dict[str, RankFiles]:
         present = self.earlier.present_ranks if self.earlier else ()
-        return dict(rank_files(self.surveyed.manifest, [r for r in self.ranks if r not in present]))
+        return dict(rank_files(self.scan.manifest, [r for r in self.ranks if r not in present]))
 
     @cached_property
     def _small_files(self) -> list[str]:
@@ -107,12 +107,12 @@ class Run:
         ranked = [name for files in self._layers.values() for own in files.values() for name in own]
         return [name for name in self._shared if name not in self._small_files] + ranked
 
-    def _finished(self, site: Site) -> set[str]:
-        return set(filter(site.receipt, self._tensor_files))
+    def _finished(self, output_dir: OutputDir) -> set[str]:
+        return set(filter(output_dir.done_marker, self._tensor_files))
 
-    def _begin(self, staged: bool) -> Site:
+    def _begin(self, staged: bool) -> OutputDir:
         # Which source it is does not count: `_resume` asks what its bytes give.
-        draft = conversion(self.surveyed.manifest)
+        draft = conversion(self.scan.manifest)
         source = dataclasses.replace(draft.source, id=None, commit=None, fingerprint="")
         options = dataclasses.replace(draft, source=source).to_bytes() + __version__.encode()
         return self.workspace.begin(
@@ -124,55 +124,58 @@ class Run:
             fingerprint=draft.source.fingerprint,
         )
 
-    def _write(self, site: Site, staged: bool) -> Manifest:
-        model, cuts, found = self.plan.model, self.surveyed.cuts, self.workspace.run.found
-        lacking = set(self._tensor_files) - self._finished(site) - set(found)
-        require_space(site.root, sum(unit.nbytes for unit in self._units(site, lacking)))
-        needed = files_needed(model, every_expert(cuts, self.ranks))
-        scalars = {prefix: cut.scalars for prefix, cut in cuts.items()}
+    def _write(self, output_dir: OutputDir, staged: bool) -> Manifest:
+        model, sharders, found = self.plan.model, self.scan.sharders, self.workspace.run.found
+        lacking = set(self._tensor_files) - self._finished(output_dir) - set(found)
+        require_space(
+            output_dir.root, sum(unit.nbytes for unit in self._units(output_dir, lacking))
+        )
+        needed = files_needed(model, every_expert(sharders, self.ranks))
+        scalars = {prefix: sharder.scalars for prefix, sharder in sharders.items()}
         warn(damage := examine_weights(model, scalars, needed, self.workers), self.strict)
-        self._resume(site, staged)
-        self._adopt(site, [name for name in found if name in self._tensor_files])
-        units = self._units(site, set(self._tensor_files) - self._finished(site))
+        self._resume(output_dir, staged)
+        self._adopt(output_dir, [name for name in found if name in self._tensor_files])
+        units = self._units(output_dir, set(self._tensor_files) - self._finished(output_dir))
         self.bytes_written = sum(unit.nbytes for unit in units)
         if self.ray:
             run_on_ray("Converting", units, self.ray)
         else:
             run_in_parallel("Converting", units, self.workers)
-        names = [*self._copy_small_files(site), *self._tensor_files]
-        self._confirm_source(site)
-        manifest = self._complete(site, names, damage)
-        self.surveyed.refuse_forbidden(manifest)  # which the run that was resumed allowed
+        names = [*self._copy_small_files(output_dir), *self._tensor_files]
+        self._confirm_source(output_dir)
+        manifest = self._complete(output_dir, names, damage)
+        self.scan.refuse_forbidden(manifest)  # which the run that was resumed allowed
         warn(repair_warnings(manifest, manifest.changes), self.strict)
         return manifest
 
-    def _resume(self, site: Site, staged: bool) -> None:
+    def _resume(self, output_dir: OutputDir, staged: bool) -> None:
         """Keep the finished files, if the source still gives their bytes."""
         touched = touched_files(self.workspace.run.stamps, self.stamps)
-        if changed := self._changed(site, touched):
+        if changed := self._changed(output_dir, touched):
             if not self.overwrite:
                 raise Refusal(
                     f"{self.workspace.folder} holds an unfinished run, and its source has changed "
-                    f"since, in {some(changed)}. Give another -o, or add --overwrite to discard it."
+                    f"since, in {abbreviate(changed)}. Give another -o, or add --overwrite to "
+                    "discard it."
                 )
             self.workspace.abandon()
             self._begin(staged)
         self.workspace.note_stamps(self.stamps)
 
-    def _confirm_source(self, site: Site) -> None:
+    def _confirm_source(self, output_dir: OutputDir) -> None:
         model = self.plan.model
         stamps = source_stamps(model)
         if touched := touched_files(self.stamps, stamps):
-            if not is_as_planned(model, self.surveyed.manifest.source.fingerprint):
+            if not is_as_planned(model, self.scan.manifest.source.fingerprint):
                 raise changed_under_run(
                     model, touched, "; with --overwrite, if its weights are new"
                 )
-            if changed := self._changed(site, touched):
+            if changed := self._changed(output_dir, touched):
                 self.workspace.abandon()
                 raise changed_under_run(model, changed)
             self.stamps = stamps
 
-    def _changed(self, site: Site, touched: list[str]) -> list[str]:
+    def _changed(self, output_dir: OutputDir, touched: list[str]) -> list[str]:
         """Of these source files, those that no longer give some finished file its bytes."""
         if not touched:
             return []
@@ -181,79 +184,81 @@ class Run:
         for prefix, files in self._layers.items():
             holders = frozenset(entry.file for entry in model.layers[prefix].entries())
             sources |= {name: holders for own in files.values() for name in own}
-        doubtful = {name for name in self._finished(site) if sources[name].intersection(touched)}
-        differing = self._compare(site, doubtful)
+        doubtful = {
+            name for name in self._finished(output_dir) if sources[name].intersection(touched)
+        }
+        differing = self._compare(output_dir, doubtful)
         return [name for name in touched if name in sources[differing]] if differing else []
 
-    def _adopt(self, site: Site, found: list[str]) -> None:
+    def _adopt(self, output_dir: OutputDir, found: list[str]) -> None:
         """Files that another run wrote, here or elsewhere, are kept if this one would give them."""
-        if name := self._compare(site, set(found) - self._finished(site)):
+        if name := self._compare(output_dir, set(found) - self._finished(output_dir)):
             if rank_of(name) is None and not self.workspace.others_files():
                 raise self.workspace.in_the_way(name)
             raise CheckFailed(
-                f"{site.root / name} is damaged, or was made of another source or with other "
+                f"{output_dir.root / name} is damaged, or was made of another source or with other "
                 "options. Delete it, and run the same command again."
             )
 
-    def _compare(self, site: Site, names: set[str]) -> str | None:
+    def _compare(self, output_dir: OutputDir, names: set[str]) -> str | None:
         """A file among these that the source does not give, if there is one."""
         try:
-            if units := self._units(dataclasses.replace(site, comparing=True), names):
+            if units := self._units(dataclasses.replace(output_dir, comparing=True), names):
                 run_in_parallel("Comparing", units, self.workers)
         except FileDiffers as error:
-            return str(Path(str(error)).relative_to(site.root))
+            return str(Path(str(error)).relative_to(output_dir.root))
         return None
 
-    def _copy_small_files(self, site: Site) -> list[str]:
+    def _copy_small_files(self, output_dir: OutputDir) -> list[str]:
         """As they are now, so that a change to one of them costs nothing."""
         store, copied = self.plan.model.store, []
         gone = [name for name in self.plan.model.small_files if store.size(name) is None]
         for name in self._small_files:
             if name.rpartition("/")[2] in gone:
                 continue
-            anothers = (site.root / name).exists() and name in self.workspace.others_files()
+            anothers = (output_dir.root / name).exists() and name in self.workspace.others_files()
             if name not in self.workspace.run.found and (is_read_by_engines(name) or not anothers):
-                self._shared[name].write(site, ignore)
+                self._shared[name].write(output_dir, ignore)
                 self.bytes_written += self._shared[name].nbytes
             elif is_read_by_engines(name):
-                self._adopt(site, [name])
+                self._adopt(output_dir, [name])
             else:
-                site.acknowledge(name, checksum(site.root / name))
+                output_dir.mark_done(name, checksum(output_dir.root / name))
             copied.append(name)
         return copied
 
-    def _units(self, site: Site, names: Collection[str]) -> list[Unit[None]]:
+    def _units(self, output_dir: OutputDir, names: Collection[str]) -> list[Unit[None]]:
         """The work that gives these files. The files of a rank's layer are made together."""
-        which = all if site.comparing else any
+        which = all if output_dir.comparing else any
         shared = [file for name, file in self._shared.items() if name in names]
-        units = [Unit(partial(file.write, site), file.nbytes) for file in shared]
+        units = [Unit(partial(file.write, output_dir), file.nbytes) for file in shared]
         for prefix, files in self._layers.items():
-            cut = self.surveyed.cuts[prefix]
+            sharder = self.scan.sharders[prefix]
             ranks = [rank for rank, own in files.items() if which(name in names for name in own)]
-            for run in cut.degree.neighbours(ranks):
+            for run in sharder.parallel.adjacent_ranks(ranks):
                 for start in range(0, len(run), RANKS_AT_ONCE):
                     batch = {rank: files[rank] for rank in run[start : start + RANKS_AT_ONCE]}
                     nbytes = sum(file_size(file) for own in batch.values() for file in own.values())
-                    write = partial(write_layer, cut, batch, self.surveyed.forbidden, site)
+                    write = partial(write_layer, sharder, batch, self.scan.forbidden, output_dir)
                     units.append(Unit(write, nbytes))
         return sorted(units, key=lambda unit: -unit.nbytes)  # no worker starts a long one last
 
-    def _complete(self, site: Site, names: list[str], warnings: list[str]) -> Manifest:
-        base = self.earlier or self.surveyed.manifest
+    def _complete(self, output_dir: OutputDir, names: list[str], warnings: list[str]) -> Manifest:
+        base = self.earlier or self.scan.manifest
         files, changes = dict(base.files), list(base.changes)
         for name in names:
-            if not (receipt := site.receipt(name)):
+            if not (done_marker := output_dir.done_marker(name)):
                 raise Unavailable(
-                    f"{name} was written, but is not in {site.root}. Is that folder shared by all "
-                    "workers?"
+                    f"{name} was written, but is not in {output_dir.root}. Is that folder shared "
+                    "by all workers?"
                 )
-            files[name] = receipt.record
-            changes += receipt.changes
+            files[name] = done_marker.record
+            changes += done_marker.changes
         warnings = list(dict.fromkeys([*base.warnings, *warnings]))
         return with_files(dataclasses.replace(base, warnings=warnings), files, changes)
 
     def _warn_of_dropped_ranks(self, manifest: Manifest) -> None:
         old = self.workspace.manifest()
-        same_degree = old and old.degree == manifest.degree
-        if old and same_degree and (lost := set(old.present_ranks) - set(self.ranks)):
+        same_sizes = old and old.parallel == manifest.parallel
+        if old and same_sizes and (lost := set(old.present_ranks) - set(self.ranks)):
             warn([f"--overwrite with --ranks drops the earlier output's ranks {to_spans(lost)}."])

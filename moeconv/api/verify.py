@@ -11,10 +11,10 @@ from moeconv.checks.checksums import check_files, check_inventory
 from moeconv.checks.configs import check_configs, require_same_maths
 from moeconv.checks.padded import check_padded_bytes, check_padded_files
 from moeconv.checks.report import Failure, Report
-from moeconv.checks.scope import Group, cuts_for, every_expert, sample
+from moeconv.checks.scope import ExpertGroup, every_expert, sample, sharders_for
 from moeconv.checks.source import edited_small_files, examine_weights
-from moeconv.convert.slicing import LayerCut
-from moeconv.errors import Refusal, Unavailable, some, system_errors
+from moeconv.convert.slicing import LayerSharder
+from moeconv.errors import Refusal, Unavailable, abbreviate, system_errors
 from moeconv.io.paths import user_path
 from moeconv.io.store import Store
 from moeconv.runtime.processes import run_in_parallel
@@ -114,16 +114,21 @@ def _check_values(
     report: Report,
 ) -> None:
     require_same_maths(output, model.config, model.store.label)
-    cuts = cuts_for(output, model)
-    groups = every_expert(cuts, report.ranks)
-    scalars = {prefix: cut.scalars for prefix, cut in cuts.items()}
+    sharders = sharders_for(output, model)
+    groups = every_expert(sharders, report.ranks)
+    scalars = {prefix: sharder.scalars for prefix, sharder in sharders.items()}
     warn(edited_small_files(model))
     warn(examine_weights(model, scalars, files_needed(model, groups), workers))
     if "bytes" in chosen:
         report.methods.append("bytes")
         report.failures += compare_bytes(output, groups, model, workers)
         if other := other_small_files(output, model):
-            warn([f"These files of the source are not those that were converted: {some(other)}."])
+            warn(
+                [
+                    "These files of the source are not those that were converted: "
+                    f"{abbreviate(other)}."
+                ]
+            )
     _run(output, groups, chosen, device, workers, report)
 
 
@@ -155,13 +160,13 @@ def _verify_padded(
 
 
 def check_sample(
-    output: Output, cuts: dict[str, LayerCut], ranks: list[int], workers: int | None
+    output: Output, sharders: dict[str, LayerSharder], ranks: list[int], workers: int | None
 ) -> Report:
     """A few experts on each rank, by the real kernel too if it can run without a long compile."""
     from moeconv.checks.kernel import obstacle
 
     report = Report("sample", ranks, output.manifest.absent_ranks, methods=["bytes"])
-    groups = sample(output, cuts, ranks)
+    groups = sample(output, sharders, ranks)
     report.failures += compare_bytes(output, groups, None, workers)
     ready = obstacle(output.manifest, None, may_compile=False) is None
     _run(output, groups, {"reference", *(["kernel"] * ready)}, None, workers, report)
@@ -169,26 +174,26 @@ def check_sample(
 
 
 def compare_bytes(
-    output: Output, groups: list[Group], model: Model | None, workers: int | None
+    output: Output, groups: list[ExpertGroup], model: Model | None, workers: int | None
 ) -> list[Failure]:
     """These experts; and, given the model, every tensor that was only copied."""
     units = (copied_units(output, model) if model else []) + expert_units(output, groups)
     return [failure for found in run_in_parallel("Bytes", units, workers) for failure in found]
 
 
-def files_needed(model: Model, groups: list[Group]) -> set[str]:
+def files_needed(model: Model, groups: list[ExpertGroup]) -> set[str]:
     """The source's files that hold these experts, or anything that every rank has."""
     files = {entry.file for entry in model.common}
     for group in groups:
-        for series in group.cut.source.series:
-            numbers = [0] if series.spelling.stacked else group.experts
-            files |= {series.entries[n].file for n in numbers if n in series.entries}
+        for tensors in group.sharder.source.tensor_groups:
+            numbers = [0] if tensors.pattern.stacked else group.experts
+            files |= {tensors.entries[n].file for n in numbers if n in tensors.entries}
     return files
 
 
 def _run(
     output: Output,
-    groups: list[Group],
+    groups: list[ExpertGroup],
     chosen: set[str],
     device: str | None,
     workers: int | None,
@@ -202,10 +207,10 @@ def _run(
 
         report.methods.append("reference")
         check_reference(output, groups, open_device(device or "cpu"), workers, report)
-        for group in sample(output, {g.prefix: g.cut for g in groups}, report.ranks):
-            cut, stacking = group.cut, stacking_of(output)
+        for group in sample(output, {g.prefix: g.sharder for g in groups}, report.ranks):
+            sharder, stacking = group.sharder, stacking_of(output)
             report.failures += check_by_name(
-                cut.store, cut.source, cut.scalars, stacking, group.experts
+                sharder.store, sharder.source, sharder.scalars, stacking, group.experts
             )
     if "kernel" in chosen:
         from moeconv.checks.kernel import check_kernel

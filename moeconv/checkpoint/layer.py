@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass
 
-from moeconv.checkpoint.names import Kind, Spelling
+from moeconv.checkpoint.names import Kind, NamePattern
 from moeconv.experts import Gemm, gemms
 from moeconv.formats import Format
 from moeconv.io.header import Entry
 
 
 @dataclass(frozen=True)
-class Series:
+class TensorGroup:
     """The tensors of one spelling: one for each expert, or a single stack of them all."""
 
-    spelling: Spelling
+    pattern: NamePattern
     kind: Kind
     order: tuple[int, int, int]  # of one expert's [roles, rows, columns], as stored
     entries: dict[int, Entry]  # by expert
@@ -22,12 +22,12 @@ class Series:
         return next(iter(self.entries.values())).dtype
 
     def roles_in(self, gemm: Gemm) -> slice:
-        first = gemm.roles.index(self.spelling.roles[0])
-        return slice(first, first + len(self.spelling.roles))
+        first = gemm.roles.index(self.pattern.roles[0])
+        return slice(first, first + len(self.pattern.roles))
 
     def locate(self, expert: int) -> tuple[Entry, int]:
         """The tensor that holds an expert, and the offset in its file where the expert starts."""
-        if not self.spelling.stacked:
+        if not self.pattern.stacked:
             return self.entries[expert], self.entries[expert].offset
         stack = self.entries[0]
         return stack, stack.offset + expert * (stack.nbytes // stack.shape[0])
@@ -41,19 +41,21 @@ class SourceLayer:
     hidden: int
     intermediate: int
     gated: bool
-    series: tuple[Series, ...]
+    tensor_groups: tuple[TensorGroup, ...]
 
     @property
     def gemms(self) -> tuple[Gemm, Gemm]:
         return gemms(self.gated)
 
     def has(self, kind: Kind) -> bool:
-        return any(series.kind == kind for series in self.series)
+        return any(group.kind == kind for group in self.tensor_groups)
 
-    def find(self, gemm: Gemm, kind: Kind) -> list[Series]:
-        return [s for s in self.series if s.kind == kind and s.spelling.roles[0] in gemm.roles]
+    def find(self, gemm: Gemm, kind: Kind) -> list[TensorGroup]:
+        return [
+            s for s in self.tensor_groups if s.kind == kind and s.pattern.roles[0] in gemm.roles
+        ]
 
     def entries(self, *kinds: Kind) -> list[Entry]:
         """The layer's tensors of these kinds, or all of them."""
-        chosen = (series for series in self.series if not kinds or series.kind in kinds)
-        return [entry for series in chosen for entry in series.entries.values()]
+        chosen = (group for group in self.tensor_groups if not kinds or group.kind in kinds)
+        return [entry for group in chosen for entry in group.entries.values()]

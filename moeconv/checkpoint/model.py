@@ -15,7 +15,7 @@ from moeconv.checkpoint.recognise import is_unquantized, recognise
 from moeconv.checkpoint.small_files import find_small_files
 from moeconv.checkpoint.towers import tower_of
 from moeconv.checkpoint.weights import Weights, read_weights
-from moeconv.errors import Refusal, some
+from moeconv.errors import Refusal, abbreviate
 from moeconv.experts import Activation
 from moeconv.io import limits
 from moeconv.io.dtypes import FLOATS
@@ -66,7 +66,7 @@ class Model:
         if "unquantized" not in self.passed_through.values():
             raise Refusal(
                 f"{self.store.label} has no routed experts: no tensor of "
-                f"{some(list(self.weights.headers), 1)} "
+                f"{abbreviate(list(self.weights.headers), 1)} "
                 "is named like `<layer>.experts.<n>.up_proj.weight`. Give a quantized "
                 "Mixture-of-Experts checkpoint."
             )
@@ -109,8 +109,10 @@ def read_model(store: Store) -> Model:
         others = (name for name in weights.tensors if ".experts." not in name)
         require_every_layer(config, chain(layers, passed_through, others))
     small_files, left_out = find_small_files(store, weights)
-    if weights.strays:
-        left_out.append(f"Left out, as no part of the model's weights: {some(weights.strays)}.")
+    if weights.extra_files:
+        left_out.append(
+            f"Left out, as no part of the model's weights: {abbreviate(weights.extra_files)}."
+        )
     return Model(store, config, weights, family, layers, passed_through, small_files, left_out)
 
 

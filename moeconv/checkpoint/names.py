@@ -42,7 +42,7 @@ _NAME = re.compile(rf"(?:(0|[1-9][0-9]{{0,8}})\.)?({'|'.join(_ROLES)})(?:[._](\w
 _LAYER = re.compile(r"\.(?:layers|h|blocks)\.([0-9]{1,9})\.")
 
 
-class Spelling(NamedTuple):
+class NamePattern(NamedTuple):
     """What a name says of a tensor, apart from its layer and its expert."""
 
     projection: str
@@ -75,12 +75,12 @@ def split_prefix(name: str) -> tuple[str, str] | None:
 
 
 @functools.lru_cache(maxsize=2**14)  # every layer has the same names
-def parse(rest: str) -> tuple[Spelling, int] | None:
+def parse(rest: str) -> tuple[NamePattern, int] | None:
     """The spelling and the expert (0 if stacked) of what follows the prefix, if it is known."""
     match = _NAME.fullmatch(rest)
     if not match or (match[3] or "") not in _KINDS:
         return None
-    return Spelling(match[2], match[3] or "", match[1] is None), int(match[1] or 0)
+    return NamePattern(match[2], match[3] or "", match[1] is None), int(match[1] or 0)
 
 
 def split_layer(name: str) -> tuple[str, int, str] | None:

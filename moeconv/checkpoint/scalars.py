@@ -7,9 +7,9 @@ import numpy as np
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.names import Kind
 from moeconv.checkpoint.weights import read_small
-from moeconv.errors import Refusal, some
+from moeconv.errors import Refusal, abbreviate
 from moeconv.experts import Gemm, InputScales
-from moeconv.io.dtypes import carrier, to_float32
+from moeconv.io.dtypes import storage_dtype, to_float32
 from moeconv.io.header import Entry
 from moeconv.io.store import Store
 
@@ -66,7 +66,7 @@ def layer_input_scales(
                 "every expert: the kernel may round the others' inputs to zero."
             )
         unusable += [_name(layer, gemm, "input_scale", *at) for at in np.argwhere(~usable)]
-    if names := some(list(dict.fromkeys(unusable)), 12):
+    if names := abbreviate(list(dict.fromkeys(unusable)), 12):
         warnings.append(
             "Missing, zero, negative, denormal or not finite, so left out of the layer's "
             f"maximum: {names}."
@@ -78,15 +78,15 @@ def _gather(
     layer: SourceLayer, gemm: Gemm, kind: Kind, data: dict[Entry, bytes], absent: float
 ) -> np.ndarray:
     gathered = np.full((layer.experts, len(gemm.roles)), absent, np.float32)
-    for series in layer.find(gemm, kind):
-        columns = gathered[:, series.roles_in(gemm)]
-        for expert, entry in series.entries.items():
-            values = to_float32(np.frombuffer(data[entry], carrier(entry.dtype)), entry.dtype)
-            if series.spelling.stacked:
+    for group in layer.find(gemm, kind):
+        columns = gathered[:, group.roles_in(gemm)]
+        for expert, entry in group.entries.items():
+            values = to_float32(np.frombuffer(data[entry], storage_dtype(entry.dtype)), entry.dtype)
+            if group.pattern.stacked:
                 columns[...] = values.reshape(min(len(values), layer.experts), -1)
             else:
                 columns[expert] = values
-        if series.spelling.reciprocal:
+        if group.pattern.reciprocal:
             with np.errstate(all="ignore"):
                 np.reciprocal(columns.copy(), out=columns)
     return gathered
@@ -94,20 +94,18 @@ def _gather(
 
 def locate_scalar(layer: SourceLayer, gemm: Gemm, expert: int, role: int) -> tuple[Entry, int]:
     """The tensor that holds a matrix's global scale, and that number's flat index in it."""
-    (series,) = (
-        s for s in layer.find(gemm, "global_scale") if gemm.roles[role] in s.spelling.roles
-    )
-    entry = series.entries[0 if series.spelling.stacked else expert]
-    count = entry.nbytes // carrier(entry.dtype).itemsize
+    (group,) = (s for s in layer.find(gemm, "global_scale") if gemm.roles[role] in s.pattern.roles)
+    entry = group.entries[0 if group.pattern.stacked else expert]
+    count = entry.nbytes // storage_dtype(entry.dtype).itemsize
     indices = np.arange(count).reshape(min(count, layer.experts), -1)
-    by_role = np.broadcast_to(indices, (layer.experts, len(series.spelling.roles)))
-    return entry, int(by_role[expert, role - series.roles_in(gemm).start])
+    by_role = np.broadcast_to(indices, (layer.experts, len(group.pattern.roles)))
+    return entry, int(by_role[expert, role - group.roles_in(gemm).start])
 
 
 def _name(layer: SourceLayer, gemm: Gemm, kind: Kind, expert: int, role: int) -> str:
-    for series in layer.find(gemm, kind):
-        if gemm.roles[role] in series.spelling.roles:
-            if series.spelling.stacked:
-                return series.entries[0].name
-            return f"{layer.prefix}.{expert}.{series.spelling.projection}.{series.spelling.suffix}"
+    for group in layer.find(gemm, kind):
+        if gemm.roles[role] in group.pattern.roles:
+            if group.pattern.stacked:
+                return group.entries[0].name
+            return f"{layer.prefix}.{expert}.{group.pattern.projection}.{group.pattern.suffix}"
     return f"the {kind} of {layer.prefix}.{expert}'s {gemm.roles[role]} projection"

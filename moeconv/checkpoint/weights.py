@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, groupby
 
-from moeconv.errors import Refusal, some
+from moeconv.errors import Refusal, abbreviate
 from moeconv.io import limits
 from moeconv.io.header import Entry, parse_header, read_header
 from moeconv.io.jsonfile import count_bytes, count_values, parse_object, refuse_oversized
@@ -25,7 +25,7 @@ class Weights:
     tensors: dict[str, Entry]
     headers: dict[str, bytes]  # by file
     index: str | None
-    strays: list[str]  # safetensors files that are no part of the model
+    extra_files: list[str]  # safetensors files that are no part of the model
 
 
 def holds_weights(name: str) -> bool:
@@ -49,8 +49,8 @@ def find_name(store: Store, wanted: str) -> str | None:
 
 def read_weights(store: Store) -> Weights:
     index = find_name(store, INDEX)
-    homes = parse_index(read_json_bytes(store, index), index) if index else None
-    files = sorted(set(homes.values())) if homes else _files_without_index(store)
+    weight_map = parse_index(read_json_bytes(store, index), index) if index else None
+    files = sorted(set(weight_map.values())) if weight_map else _files_without_index(store)
     headers = _read_headers(store, files)
     tensors: dict[str, Entry] = {}
     for file, header in headers.items():
@@ -62,10 +62,10 @@ def read_weights(store: Store) -> Weights:
                 )
         if len(tensors) > limits.TENSORS:
             raise Refusal(f"With {file}, the tensors pass the limit of {limits.TENSORS:,}.")
-    if homes:
-        _check_index(homes, tensors)
-    strays = [n for n in store.names() if n.endswith(".safetensors") and n not in headers]
-    return Weights(tensors, headers, index, [name for name in strays if name[0] != "."])
+    if weight_map:
+        _check_index(weight_map, tensors)
+    extra_files = [n for n in store.names() if n.endswith(".safetensors") and n not in headers]
+    return Weights(tensors, headers, index, [name for name in extra_files if name[0] != "."])
 
 
 def _read_headers(store: Store, files: list[str]) -> dict[str, bytes]:
@@ -95,12 +95,16 @@ def _refuse_too_many(files: int, where: str) -> None:
 
 def parse_index(data: bytes, name: str) -> dict[str, str]:
     """Each tensor's file."""
-    homes = parse_object(data, name).get("weight_map")
-    if not homes or type(homes) is not dict or not all(type(f) is str for f in homes.values()):
+    weight_map = parse_object(data, name).get("weight_map")
+    if (
+        not weight_map
+        or type(weight_map) is not dict
+        or not all(type(f) is str for f in weight_map.values())
+    ):
         raise Refusal(f"{name} has no weight_map of tensors to files. Get the file again.")
-    if len(homes) > limits.TENSORS:
-        raise Refusal(f"{name} lists {len(homes):,} tensors; the limit is {limits.TENSORS:,}.")
-    plain = {file: file.removeprefix("./") for file in set(homes.values())}
+    if len(weight_map) > limits.TENSORS:
+        raise Refusal(f"{name} lists {len(weight_map):,} tensors; the limit is {limits.TENSORS:,}.")
+    plain = {file: file.removeprefix("./") for file in set(weight_map.values())}
     _refuse_too_many(len(plain), name)
     for file in sorted(plain):
         if not is_inner_path(plain[file]):
@@ -108,16 +112,16 @@ def parse_index(data: bytes, name: str) -> dict[str, str]:
                 f"{name} names {file[:200]!r}, which is outside its folder, or is no plain file "
                 "name. Get the checkpoint from a source that you trust."
             )
-    return {tensor: plain[file] for tensor, file in homes.items()}
+    return {tensor: plain[file] for tensor, file in weight_map.items()}
 
 
-def _check_index(homes: dict[str, str], tensors: dict[str, Entry]) -> None:
+def _check_index(weight_map: dict[str, str], tensors: dict[str, Entry]) -> None:
     found = {name: entry.file for name, entry in tensors.items()}
-    if found != homes:
-        name = next(n for n in chain(homes, found) if homes.get(n) != found.get(n))
+    if found != weight_map:
+        name = next(n for n in chain(weight_map, found) if weight_map.get(n) != found.get(n))
         raise Refusal(
             f"{INDEX} disagrees with its files: it puts {name[:200]} in "
-            f"{homes.get(name, 'no file')}, but it is in {found.get(name, 'none of them')}. "
+            f"{weight_map.get(name, 'no file')}, but it is in {found.get(name, 'none of them')}. "
             "Get the index and the weights from one revision."
         )
 
@@ -130,7 +134,7 @@ def _files_without_index(store: Store) -> list[str]:
         totals = sorted({int(match[2]) for match in numbered})
         if len(totals) > 1:
             raise Refusal(
-                f"{store.label} has no {INDEX}, and holds sets of {some(totals)} files. "
+                f"{store.label} has no {INDEX}, and holds sets of {abbreviate(totals)} files. "
                 "Add the index, or move out all sets but one."
             )
         absent = sorted(set(range(1, totals[0] + 1)) - {int(match[1]) for match in numbered})

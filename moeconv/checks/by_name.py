@@ -68,8 +68,8 @@ def _named(
     store: Store, layer: SourceLayer, stacking: Stacking, gemm: Gemm, expert: int
 ) -> Iterator[tuple[str, str, int, torch.Tensor]]:
     """The name, kind, role and value, [rows, columns] or a scalar, of each part of an expert."""
-    for series in layer.series:
-        entry = series.entries.get(0 if series.spelling.stacked else expert)
+    for group in layer.tensor_groups:
+        entry = group.entries.get(0 if group.pattern.stacked else expert)
         if entry is None:  # an idle expert may lack an input scale
             continue
         match = _PROJECTION.search(entry.name)
@@ -78,7 +78,7 @@ def _named(
         if roles[0] not in gemm.roles:
             continue
         suffix, stacked = match[3][1:], match[1] is None
-        scalar = series.kind in ("global_scale", "input_scale")
+        scalar = group.kind in ("global_scale", "input_scale")
         tensor = _load(store, entry.file, entry.name, expert if stacked and not scalar else None)
         if scalar:
             table = tensor.float().reshape(min(tensor.numel(), layer.experts), -1)
@@ -91,7 +91,7 @@ def _named(
             alternating = tuple(matrix[first :: len(roles)] for first in range(len(roles)))
             pieces = alternating if stacking.interleaved else matrix.chunk(len(roles))
         for role, piece in zip(roles, pieces, strict=True):
-            yield entry.name, series.kind, gemm.roles.index(role), piece
+            yield entry.name, group.kind, gemm.roles.index(role), piece
 
 
 def _load(store: Store, file: str, name: str, index: int | None) -> torch.Tensor:

@@ -9,9 +9,9 @@ import xxhash
 from moeconv.checkpoint.model import Model
 from moeconv.checkpoint.small_files import is_read_by_engines
 from moeconv.checks.report import Failure
-from moeconv.checks.scope import Group
+from moeconv.checks.scope import ExpertGroup
 from moeconv.convert.copies import Copy, stream
-from moeconv.convert.slicing import Share
+from moeconv.convert.slicing import RankSlice
 from moeconv.errors import CheckFailed
 from moeconv.io.arrays import contiguous
 from moeconv.io.dtypes import from_float32
@@ -25,7 +25,7 @@ from moeconv.targets.rank_tensors import RankTensors
 from moeconv.targets.target import stored_name
 
 
-def expert_units(output: Output, groups: list[Group]) -> list[Unit[list[Failure]]]:
+def expert_units(output: Output, groups: list[ExpertGroup]) -> list[Unit[list[Failure]]]:
     """Each holds only its own layers: a unit is pickled, and an output's tables are long."""
     return [
         Unit(partial(_check_group, {r: output.layer(r, g.prefix) for r in g.ranks}, g), g.nbytes)
@@ -33,8 +33,10 @@ def expert_units(output: Output, groups: list[Group]) -> list[Unit[list[Failure]
     ]
 
 
-def _check_group(stored: dict[int, StoredLayer], group: Group, advance: Advance) -> list[Failure]:
-    cut = group.cut
+def _check_group(
+    stored: dict[int, StoredLayer], group: ExpertGroup, advance: Advance
+) -> list[Failure]:
+    sharder = group.sharder
     failures: dict[tuple[int, str], Failure] = {}
 
     def fail(rank: int, name: str, expert: int | None = None) -> None:
@@ -42,32 +44,35 @@ def _check_group(stored: dict[int, StoredLayer], group: Group, advance: Advance)
         failures.setdefault((rank, name), Failure("bytes", message, group.prefix, rank, expert))
 
     for rank, layer in stored.items():
-        if layer.tensors.input_scales != cut.tensors.input_scales:
+        if layer.tensors.input_scales != sharder.tensors.input_scales:
             fail(rank, "The manifest's input_scales")
-        for name, value in cut.tensors.layer_scalars().items():
+        for name, value in sharder.tensors.layer_scalars().items():
             if layer.read(group.experts, [name])[name] != value:
                 fail(rank, name)
-    for ranks in cut.degree.neighbours(group.ranks):
-        for share in cut.shares(ranks, group.experts):
-            for _ in cut.adjust(share):
+    for ranks in sharder.parallel.adjacent_ranks(group.ranks):
+        for rank_slice in sharder.rank_slices(ranks, group.experts):
+            for _ in sharder.adjust(rank_slice):
                 pass
-            for name, index in _differences(cut.tensors, stored[share.rank], share, advance):
-                fail(share.rank, name, share.experts[index])
+            for name, index in _differences(
+                sharder.tensors, stored[rank_slice.rank], rank_slice, advance
+            ):
+                fail(rank_slice.rank, name, rank_slice.experts[index])
     return list(failures.values())
 
 
 def _differences(
-    tensors: RankTensors, layer: StoredLayer, share: Share, advance: Advance
+    tensors: RankTensors, layer: StoredLayer, rank_slice: RankSlice, advance: Advance
 ) -> list[tuple[str, int]]:
     """Each tensor that differs, with the first expert of the batch in which it does."""
-    gemm = share.gemm
-    wanted = tensors.expert_scalars(gemm, share.matrices.global_scale)
+    gemm = rank_slice.gemm
+    wanted = tensors.expert_scalars(gemm, rank_slice.matrices.global_scale)
     pairs = [
-        (name, found, wanted[name]) for name, found in layer.read(share.experts, wanted).items()
+        (name, found, wanted[name])
+        for name, found in layer.read(rank_slice.experts, wanted).items()
     ]
-    for part, source in tensors.in_kernel_units(gemm, share.matrices).items():
+    for part, source in tensors.in_kernel_units(gemm, rank_slice.matrices).items():
         name = stored_name(gemm, part)
-        found = layer.read(share.experts, [name])[name]
+        found = layer.read(rank_slice.experts, [name])[name]
         pairs.append((name, tensors.undo(gemm, part, found), source))
         if found.nbytes != source.nbytes:  # the layout adds or repeats bytes, which undoing drops
             laid_out = tensors.target.stored(part).layout.apply(source, source.shape[1:])

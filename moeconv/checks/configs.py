@@ -8,7 +8,7 @@ from moeconv.checkpoint.families import UNKNOWN, find_family
 from moeconv.checkpoint.families.family import named_activation
 from moeconv.checks.report import Failure
 from moeconv.engines import quant_config as naming
-from moeconv.errors import CheckFailed, Refusal, some
+from moeconv.errors import CheckFailed, Refusal, abbreviate
 from moeconv.experts import Activation
 from moeconv.runtime.progress import warn
 from moeconv.shards.manifest import COMMON, Manifest
@@ -74,7 +74,7 @@ def config_differences(served: Config, original: Config, padded_sizes: set[int])
             if not (type(value) is int and value in allowed.get(path[-1], ()))
         ]
         if keys:
-            problems.append(f"{name} differs from the source's in {some(keys)}.")
+            problems.append(f"{name} differs from the source's in {abbreviate(keys)}.")
     return problems
 
 

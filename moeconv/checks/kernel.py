@@ -10,12 +10,12 @@ from torch import Tensor
 
 from moeconv.checks.kernel_tokens import Trial, answers, make_trial
 from moeconv.checks.report import Failure, Measurement, Report
-from moeconv.checks.scope import Group
+from moeconv.checks.scope import ExpertGroup
 from moeconv.checks.source_output import SourceExpert
 from moeconv.errors import MoeconvError, Unavailable
 from moeconv.formats.decode import open_device
 from moeconv.kernels.call import Call
-from moeconv.kernels.libraries import Library, gpu_lack, no_long_builds
+from moeconv.kernels.libraries import Library, no_long_builds, unsupported_gpu
 from moeconv.runtime.progress import Advance, log, stage
 from moeconv.shards.load import RankLayer, load_layer
 from moeconv.shards.manifest import Manifest
@@ -32,7 +32,7 @@ def obstacle(manifest: Manifest, device: str | None, may_compile: bool) -> str |
     """What the kernel needs and does not have here; None if it can run."""
     needs = f"The {manifest.backend} kernel for these shards needs"
     gpu = _gpu(device)
-    if lack := gpu_lack(manifest.arch, gpu):
+    if lack := unsupported_gpu(manifest.arch, gpu):
         return f"{needs} {lack}. Run this on such a GPU, or leave out --kernel."
     for call in _calls(manifest):
         if lack := call.library.lack():
@@ -42,7 +42,9 @@ def obstacle(manifest: Manifest, device: str | None, may_compile: bool) -> str |
     return None
 
 
-def check_kernel(output: Output, groups: list[Group], device: str | None, report: Report) -> None:
+def check_kernel(
+    output: Output, groups: list[ExpertGroup], device: str | None, report: Report
+) -> None:
     """A sample is run unasked: it builds nothing, and a library's failure only warns."""
     gpu, calls, asked = _gpu(device), _calls(output.manifest), report.scope == "all"
     for library in {call.library for call in calls} if asked else ():
@@ -89,7 +91,9 @@ def _calls(manifest: Manifest) -> list[Call]:
 
 
 @torch.no_grad()
-def _check_layers(output: Output, groups: list[Group], gpu: torch.device, report: Report) -> None:
+def _check_layers(
+    output: Output, groups: list[ExpertGroup], gpu: torch.device, report: Report
+) -> None:
     layers = defaultdict(list)
     for group in groups:
         layers[group.prefix].append(group)
@@ -100,11 +104,11 @@ def _check_layers(output: Output, groups: list[Group], gpu: torch.device, report
 
 
 def _check_layer(
-    output: Output, groups: list[Group], gpu: torch.device, advance: Advance, report: Report
+    output: Output, groups: list[ExpertGroup], gpu: torch.device, advance: Advance, report: Report
 ) -> None:
-    prefix, cut = groups[0].prefix, groups[0].cut
-    main: Call = pkgutil.resolve_name(cut.tensors.target.call)
-    calls = main.ways(cut.spec.activation.name)
+    prefix, sharder = groups[0].prefix, groups[0].sharder
+    main: Call = pkgutil.resolve_name(sharder.tensors.target.call)
+    calls = main.ways(sharder.spec.activation.name)
     trial = make_trial(groups, main, gpu, brief=report.scope == "sample")
     want, simulated = answers(trial, main.precision, advance)
     rounding = float(token_errors(simulated, want).max())
@@ -163,7 +167,7 @@ def _blame(
     experts: dict[int, int] = {}
     for group in trial.groups:
         for expert in (e for e in group.experts if trial.weights[token, e]):
-            source = SourceExpert(group.cut, expert, group.ranks, trial.hidden.device)
+            source = SourceExpert(group.sharder, expert, group.ranks, trial.hidden.device)
             rows, x, weights = trial.sent_to(expert)
             for rank in group.ranks:
                 residuals[rank] -= (source.output(x, [rank]) * weights)[rows == token][0]

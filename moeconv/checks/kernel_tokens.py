@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from moeconv.checks.scope import Group
+from moeconv.checks.scope import ExpertGroup
 from moeconv.checks.source_output import SourceExpert
 from moeconv.experts import LayerSpec
 from moeconv.kernels.call import Call
 from moeconv.kernels.precision import Precision
-from moeconv.kernels.routing import Logits, Routes, route
+from moeconv.kernels.routing import Logits, TopK, route
 from moeconv.runtime.progress import Advance
 
 BATCH_SIZES = (1, 7, 300)  # kernels choose their tiles by the number of tokens
@@ -25,7 +25,7 @@ _LOWEST_PEAK, _HIGHEST_PEAK = 1 / 256, 1 / 2
 @dataclass(frozen=True)
 class Batch:
     rows: slice  # of the trial's tokens
-    routes: Routes
+    routes: TopK
     router: Logits | None = None  # if the kernel is to find these routes itself
 
 
@@ -33,37 +33,39 @@ class Batch:
 class Trial:
     """Batches of tokens for one layer. In the last, each token has one expert."""
 
-    groups: list[Group]
+    groups: list[ExpertGroup]
     batches: list[Batch]
     weights: Tensor  # [tokens, experts]: every batch's routes, and 0 elsewhere
     hidden: Tensor
 
-    def sources(self) -> Iterator[tuple[Group, int, SourceExpert]]:
+    def sources(self) -> Iterator[tuple[ExpertGroup, int, SourceExpert]]:
         for group in self.groups:
             for expert in group.experts:
                 yield (
                     group,
                     expert,
-                    SourceExpert(group.cut, expert, group.ranks, self.hidden.device),
+                    SourceExpert(group.sharder, expert, group.ranks, self.hidden.device),
                 )
 
     def sent_to(self, expert: int) -> tuple[Tensor, Tensor, Tensor | float]:
         """The expert's rows, its inputs, and what multiplies its outputs."""
         (rows,) = torch.where(self.weights[:, expert] != 0)
         weights = self.weights[rows, expert, None]
-        if self.groups[0].cut.spec.routing.weight_on_input:
+        if self.groups[0].sharder.spec.routing.weight_on_input:
             return rows, self.hidden[rows] * weights, 1.0
         return rows, self.hidden[rows], weights
 
 
-def make_trial(groups: list[Group], call: Call, device: torch.device, brief: bool = False) -> Trial:
+def make_trial(
+    groups: list[ExpertGroup], call: Call, device: torch.device, brief: bool = False
+) -> Trial:
     """Tokens for these groups' experts, which the kernel's input format holds exactly.
 
     A `brief` trial has the last batch alone: some libraries compile for seconds for each size.
     """
-    spec, random = groups[0].cut.spec, torch.Generator().manual_seed(0)
+    spec, random = groups[0].sharder.spec, torch.Generator().manual_seed(0)
     experts = torch.tensor([expert for group in groups for expert in group.experts])
-    plans: list[tuple[Routes, Logits | None]] = [
+    plans: list[tuple[TopK, Logits | None]] = [
         (_random_routes(spec, experts, size, random), None) for size in BATCH_SIZES if not brief
     ]
     if call.routes_itself(spec) and not brief:
@@ -71,12 +73,12 @@ def make_trial(groups: list[Group], call: Call, device: torch.device, brief: boo
         on_device = Logits(*(t.to(device) for t in router if t is not None))
         plans.append((route(spec.routing, router), on_device))
     alone = experts.repeat_interleave(max(4, -(-_ALONE // len(experts))))[:, None]
-    plans.append((Routes(alone.int(), torch.ones(alone.shape)), None))
+    plans.append((TopK(alone.int(), torch.ones(alone.shape)), None))
 
     batches, count = [], 0
     for routes, logits in plans:
         rows = slice(count, count := count + len(routes.ids))
-        batches.append(Batch(rows, Routes(*(t.to(device) for t in routes)), logits))
+        batches.append(Batch(rows, TopK(*(t.to(device) for t in routes)), logits))
     weights = torch.zeros(count, spec.experts, device=device)
     for batch in batches:
         weights[batch.rows].scatter_(1, batch.routes.ids.long(), batch.routes.weights)
@@ -101,15 +103,13 @@ def answers(trial: Trial, precision: Precision, advance: Advance) -> tuple[Tenso
     return exact, rounded
 
 
-def _random_routes(
-    spec: LayerSpec, experts: Tensor, tokens: int, random: torch.Generator
-) -> Routes:
+def _random_routes(spec: LayerSpec, experts: Tensor, tokens: int, random: torch.Generator) -> TopK:
     top_k = min(spec.routing.top_k or 2, len(experts))
     chosen = torch.rand(tokens, len(experts), generator=random).topk(top_k).indices
     weights = 0.25 + 0.75 * torch.rand(tokens, top_k, generator=random)
     if spec.routing.weight_on_input:  # a power of two leaves the tokens exact
         weights = weights.log2().round().exp2()
-    return Routes(experts[chosen].int(), weights)
+    return TopK(experts[chosen].int(), weights)
 
 
 def _clear_logits(spec: LayerSpec, random: torch.Generator) -> Logits:
@@ -121,14 +121,14 @@ def _clear_logits(spec: LayerSpec, random: torch.Generator) -> Logits:
 
 
 def _gscales(trial: Trial) -> tuple[Tensor, Tensor]:
-    scales = trial.groups[0].cut.tensors.input_scales
+    scales = trial.groups[0].sharder.tensors.input_scales
     first, second = 1 / trial.hidden.new_tensor([scales.a1, scales.a2])
     return first, second
 
 
 def _gains(trial: Trial, precision: Precision) -> Tensor:
     """[tokens, 1]: from quiet, where biases matter, to past the clamp, within the input scales."""
-    limit = trial.groups[0].cut.spec.activation.limit
+    limit = trial.groups[0].sharder.spec.activation.limit
     spreads = trial.hidden.new_tensor([2.0, 0.5, 1.0, limit or 3.0])  # before the activation
     gains = torch.full_like(trial.hidden[:, :1], _MOST_GAIN)
     first, second = _gscales(trial)

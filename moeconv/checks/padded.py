@@ -15,7 +15,7 @@ from moeconv.checks.configs import config_differences
 from moeconv.checks.report import Failure
 from moeconv.convert.copies import Copy
 from moeconv.convert.widening import widen
-from moeconv.errors import Refusal, some
+from moeconv.errors import Refusal, abbreviate
 from moeconv.io.store import Folder, read_whole
 from moeconv.runtime.progress import Advance
 from moeconv.runtime.workers import Unit, run_on_threads
@@ -49,7 +49,7 @@ def check_padded_bytes(
         units.append(Unit(partial(_check_layer, source, scalars[prefix], padded, prefix), nbytes))
     problems = config_differences(padded.config, source.config, {size})
     if other := _other_small_files(source, padded):
-        problems.append(f"These files are not the source's: {some(other)}.")
+        problems.append(f"These files are not the source's: {abbreviate(other)}.")
     found = [
         failure for failures in run_on_threads("Bytes", units, workers) for failure in failures
     ]

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from moeconv.checks.report import Failure, Measurement, Report
-from moeconv.checks.scope import Group
+from moeconv.checks.scope import ExpertGroup
 from moeconv.checks.source_output import SourceExpert
 from moeconv.formats.decode import worst_token_error
 from moeconv.kernels.reference import run_expert
@@ -23,9 +23,13 @@ _SPREADS = (0.25, 0.5, 1.0, 1.0, 2.0, 3.0, 5.0, 8.0)
 
 
 def check_reference(
-    output: Output, groups: list[Group], device: torch.device, workers: int | None, report: Report
+    output: Output,
+    groups: list[ExpertGroup],
+    device: torch.device,
+    workers: int | None,
+    report: Report,
 ) -> None:
-    ledgers = {group.prefix: Ledger(group.prefix, group.cut.source.format) for group in groups}
+    ledgers = {group.prefix: Ledger(group.prefix, group.sharder.source.format) for group in groups}
     units = [
         Unit(partial(_check_group, output, g, device, ledgers[g.prefix]), g.nbytes) for g in groups
     ]
@@ -43,12 +47,12 @@ def check_reference(
 
 @torch.no_grad()
 def _check_group(
-    output: Output, group: Group, device: torch.device, ledger: Ledger, advance: Advance
+    output: Output, group: ExpertGroup, device: torch.device, ledger: Ledger, advance: Advance
 ) -> tuple[float, list[Failure]]:
     stored = {rank: output.layer(rank, group.prefix) for rank in group.ranks}
     worst, failures = 0.0, []
     for expert in group.experts:
-        source = SourceExpert(group.cut, expert, group.ranks, device, ledger)
+        source = SourceExpert(group.sharder, expert, group.ranks, device, ledger)
         x, projected = _tokens(source, group, expert, device)
         shares = {
             r: run_expert(layer.tensors, layer.read_expert(expert), x)
@@ -70,10 +74,10 @@ def _check_group(
 
 
 def _tokens(
-    source: SourceExpert, group: Group, seed: int, device: torch.device
+    source: SourceExpert, group: ExpertGroup, seed: int, device: torch.device
 ) -> tuple[torch.Tensor, list[torch.Tensor]]:
     """Random tokens, scaled to this expert so that its activation is used over its whole range."""
-    spec = group.cut.spec
+    spec = group.sharder.spec
     x = torch.randn(len(_SPREADS), spec.hidden, generator=torch.Generator().manual_seed(seed))
     projected = source.project(x := x.to(device))
     live = projected[0][projected[0] != 0].double()

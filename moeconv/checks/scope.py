@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from moeconv.checkpoint.model import Model
 from moeconv.checkpoint.scalars import layer_input_scales, read_scalars
-from moeconv.convert.slicing import LayerCut
+from moeconv.convert.slicing import LayerSharder
 from moeconv.experts import InputScales
 from moeconv.runtime.spans import select
 from moeconv.shards.output import Output
@@ -12,54 +12,58 @@ from moeconv.targets.rank_tensors import RankTensors
 
 
 @dataclass(frozen=True)
-class Group:
+class ExpertGroup:
     """Experts of one layer, and the ranks at hand that share them."""
 
-    cut: LayerCut
+    sharder: LayerSharder
     ranks: list[int]
     experts: range
 
     @property
     def prefix(self) -> str:
-        return self.cut.source.prefix
+        return self.sharder.source.prefix
 
     @property
     def nbytes(self) -> int:
-        return len(self.ranks) * self.cut.tensors.nbytes(len(self.experts))
+        return len(self.ranks) * self.sharder.tensors.nbytes(len(self.experts))
 
 
-def cuts_for(output: Output, model: Model) -> dict[str, LayerCut]:
+def sharders_for(output: Output, model: Model) -> dict[str, LayerSharder]:
     """The cuts that the output should hold. Their input scales come from the source."""
-    manifest, cuts = output.manifest, {}
+    manifest, sharders = output.manifest, {}
     for prefix, spec in manifest.layers.items():
         layer, target = model.layers[prefix], manifest.target(prefix)
         scalars = read_scalars(model.store, layer)
         scales = layer_input_scales(layer, scalars)[0] if target.needs_input_scales else None
         tensors = RankTensors(target, spec, scales or InputScales())
-        cuts[prefix] = LayerCut(model.store, layer, scalars, tensors, manifest.degree)
-    return cuts
+        sharders[prefix] = LayerSharder(model.store, layer, scalars, tensors, manifest.parallel)
+    return sharders
 
 
-def every_expert(cuts: dict[str, LayerCut], ranks: list[int]) -> list[Group]:
+def every_expert(sharders: dict[str, LayerSharder], ranks: list[int]) -> list[ExpertGroup]:
     groups = []
-    for cut in cuts.values():
-        for ep_rank in sorted({cut.degree.ep_rank(rank) for rank in ranks}):
-            sharing = [rank for rank in ranks if cut.degree.ep_rank(rank) == ep_rank]
-            groups.append(Group(cut, sharing, cut.degree.experts(sharing[0], cut.spec)))
+    for sharder in sharders.values():
+        for ep_rank in sorted({sharder.parallel.ep_rank(rank) for rank in ranks}):
+            sharing = [rank for rank in ranks if sharder.parallel.ep_rank(rank) == ep_rank]
+            groups.append(
+                ExpertGroup(sharder, sharing, sharder.parallel.experts(sharing[0], sharder.spec))
+            )
     return groups
 
 
-def sample(output: Output, cuts: dict[str, LayerCut], ranks: list[int]) -> list[Group]:
+def sample(
+    output: Output, sharders: dict[str, LayerSharder], ranks: list[int]
+) -> list[ExpertGroup]:
     """A few experts on every rank, from one layer of each kind. A changed one is among them."""
     changes = [change for change in output.manifest.changes if change.rank in ranks]
     kinds = {}
-    for prefix, cut in cuts.items():
-        spec, steps = cut.spec, frozenset(c.step for c in changes if c.layer == prefix)
+    for prefix, sharder in sharders.items():
+        spec, steps = sharder.spec, frozenset(c.step for c in changes if c.layer == prefix)
         kinds[spec.format, spec.experts, spec.hidden, spec.intermediate, spec.biased, steps] = (
             prefix
         )
     groups = []
-    for group in every_expert({prefix: cuts[prefix] for prefix in kinds.values()}, ranks):
+    for group in every_expert({prefix: sharders[prefix] for prefix in kinds.values()}, ranks):
         chosen = {group.experts[-1]}
         if group.experts.start == 0:
             chosen |= {0, len(group.experts) // 2}
@@ -67,5 +71,5 @@ def sample(output: Output, cuts: dict[str, LayerCut], ranks: list[int]) -> list[
             if (change.layer, change.rank) == (group.prefix, group.ranks[0]):
                 spans = next(iter(change.experts.values()))
                 chosen.add(select(spans, group.experts.stop, "expert")[-1])
-        groups += [Group(group.cut, group.ranks, range(e, e + 1)) for e in sorted(chosen)]
+        groups += [ExpertGroup(group.sharder, group.ranks, range(e, e + 1)) for e in sorted(chosen)]
     return groups

@@ -7,7 +7,7 @@ from moeconv.checkpoint.guards.magnitudes import implausible_size
 from moeconv.checkpoint.guards.zero_runs import ZeroRuns
 from moeconv.checkpoint.model import Model
 from moeconv.checkpoint.scalars import Scalars
-from moeconv.errors import Refusal, some
+from moeconv.errors import Refusal, abbreviate
 from moeconv.io.digests import file_digests, noted_digest
 from moeconv.io.store import Store
 from moeconv.runtime.progress import Advance, ignore
@@ -21,8 +21,8 @@ def edited_small_files(model: Model) -> list[str]:
         return []
     store.commit = None
     return [
-        f"Edited or damaged since the download, as the Hub's digests show: {some(edited)}. No Hub "
-        "commit is recorded."
+        f"Edited or damaged since the download, as the Hub's digests show: {abbreviate(edited)}. "
+        "No Hub commit is recorded."
     ]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 
-from moeconv.convert.slicing import LayerCut
+from moeconv.convert.slicing import LayerSharder
 from moeconv.experts import DOWN, Gemm, Matrices
 from moeconv.formats.decode import activate, multiply, upload, weight_rows
 from moeconv.shards.changes import Ledger
@@ -17,51 +17,55 @@ class SourceExpert:
 
     def __init__(
         self,
-        cut: LayerCut,
+        sharder: LayerSharder,
         expert: int,
         ranks: Sequence[int],
         device: torch.device,
         ledger: Ledger | None = None,
     ) -> None:
-        self._cut, self._device = cut, device
+        self._sharder, self._device = sharder, device
         self._matrices: dict[Gemm, Matrices] = {}
         one = range(expert, expert + 1)
-        first, last = (cut.degree.window(rank, cut.spec) for rank in (ranks[0], ranks[-1]))
-        for gemm in cut.spec.gemms:
-            whole = cut.reader(gemm, 1).read(one, range(first.start, last.stop))
+        first, last = (
+            sharder.parallel.window(rank, sharder.spec) for rank in (ranks[0], ranks[-1])
+        )
+        for gemm in sharder.spec.gemms:
+            whole = sharder.reader(gemm, 1).read(one, range(first.start, last.stop))
             for rank in ranks:
-                share = cut.share(rank, gemm, one, whole)  # views, so steps change `whole` too
-                steps = cut.tensors.target.steps_for(cut.spec)
-                measured = ledger and any(step.touches(share.matrices).any() for step in steps)
-                before = _copy(share.matrices) if measured else share.matrices
-                for step, _, role, _ in cut.adjust(share):
+                rank_slice = sharder.rank_slice(
+                    rank, gemm, one, whole
+                )  # views, so steps change `whole` too
+                steps = sharder.tensors.target.transforms_for(sharder.spec)
+                measured = ledger and any(step.touches(rank_slice.matrices).any() for step in steps)
+                before = _copy(rank_slice.matrices) if measured else rank_slice.matrices
+                for step, _, role, _ in sharder.adjust(rank_slice):
                     if ledger:
-                        loss = self._measure(before, share.matrices, role)
+                        loss = self._measure(before, rank_slice.matrices, role)
                         ledger.add(rank, step, gemm.roles[role], expert, loss)
-            self._matrices[gemm] = Matrices(whole.parts, share.matrices.global_scale)
+            self._matrices[gemm] = Matrices(whole.parts, rank_slice.matrices.global_scale)
 
     def project(self, x: torch.Tensor) -> list[torch.Tensor]:
         """The first GEMM, without biases: gate and up, or up alone."""
-        spec = self._cut.spec
+        spec = self._sharder.spec
         x = F.pad(x.float(), (0, spec.padded_hidden - spec.hidden))
         return [self._multiply(spec.gemms[0], role, x) for role in range(len(spec.gemms[0].roles))]
 
     def activations(self, projected: Sequence[torch.Tensor]) -> torch.Tensor:
         """The second GEMM's input."""
-        spec = self._cut.spec
+        spec = self._sharder.spec
         biased = [y + self._bias(spec.gemms[0], role) for role, y in enumerate(projected)]
         return activate(spec.activation, biased[0], biased[-1])
 
     def down(self, h: torch.Tensor, ranks: Sequence[int]) -> torch.Tensor:
         """The second GEMM, over the intermediate columns that these ranks hold."""
-        spec, degree = self._cut.spec, self._cut.degree
-        if len(ranks) < degree.moe_tp:
+        spec, parallel = self._sharder.spec, self._sharder.parallel
+        if len(ranks) < parallel.moe_tp:
             held = torch.zeros(h.shape[1], device=self._device)
             for rank in ranks:
-                held[degree.columns(rank, spec).start : degree.columns(rank, spec).stop] = 1
+                held[parallel.columns(rank, spec).start : parallel.columns(rank, spec).stop] = 1
             h = h * held
         y = self._multiply(DOWN, 0, h)
-        if any(degree.tp_rank(rank) == 0 for rank in ranks):
+        if any(parallel.tp_rank(rank) == 0 for rank in ranks):
             y = y + self._bias(DOWN, 0)
         return y[:, : spec.hidden]
 
@@ -74,7 +78,7 @@ class SourceExpert:
     def _multiply(self, gemm: Gemm, role: int, x: torch.Tensor) -> torch.Tensor:
         matrices = self._matrices[gemm]
         scales = matrices.parts["scales"][0, role] if "scales" in matrices.parts else None
-        y = multiply(x, self._cut.source.format, matrices.parts["codes"][0, role], scales)
+        y = multiply(x, self._sharder.source.format, matrices.parts["codes"][0, role], scales)
         return y * float(matrices.global_scale[0, role])
 
     def _bias(self, gemm: Gemm, role: int) -> torch.Tensor | float:
@@ -85,7 +89,7 @@ class SourceExpert:
         """From the decoded weights, not from the step's own account."""
         bands = [
             weight_rows(
-                self._cut.source.format,
+                self._sharder.source.format,
                 matrices.parts["codes"][0, role],
                 matrices.parts["scales"][0, role] if "scales" in matrices.parts else None,
                 self._device,

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from moeconv.cli.terminal import say, table
-from moeconv.errors import some
+from moeconv.errors import abbreviate
 from moeconv.runtime.progress import size_text
 from moeconv.runtime.spans import to_spans
 
@@ -81,7 +81,7 @@ def show_plan(result: Preview | Options) -> None:
         return
     manifest = result.manifest
     _heading(manifest)
-    _ranks(manifest, list(range(manifest.degree.ranks)), result.rank_bytes)
+    _ranks(manifest, list(range(manifest.parallel.ranks)), result.rank_bytes)
     _passed_through(manifest.passed_through)
     say(
         f"Disk: {size_text(result.disk_bytes)}, of which every rank needs "
@@ -225,7 +225,7 @@ def _written(nbytes: int, path: Path) -> None:
 def _heading(manifest: Manifest) -> None:
     say(
         f"Shards for {manifest.backend} on {manifest.arch}, for {manifest.engine}: "
-        f"{manifest.degree.flags}",
+        f"{manifest.parallel.flags}",
         "bold",
     )
     if manifest.files and (absent := manifest.absent_ranks):
@@ -248,7 +248,7 @@ def _layers(prefixes: list[str]) -> str:
 def _ranks(manifest: Manifest, ranks: list[int], nbytes: list[int] | None = None) -> None:
     """Each rank's experts, and its columns as a bar of real ones against padding."""
     real, padding = ("█", "░") if "utf" in sys.stdout.encoding.lower() else ("#", ".")
-    degree = manifest.degree
+    parallel = manifest.parallel
     for spec, prefixes in _alike(manifest.layers):
         hidden = f"{spec.hidden}" + f" (padded to {spec.padded_hidden})" * (
             spec.padded_hidden > spec.hidden
@@ -259,14 +259,20 @@ def _ranks(manifest: Manifest, ranks: list[int], nbytes: list[int] | None = None
         )
         rows = []
         for rank in ranks:
-            columns = degree.columns(rank, spec)
+            columns = parallel.columns(rank, spec)
             filled = round(_BAR * len(columns) / spec.rank_intermediate)
             bar = (real * filled).ljust(
                 _BAR, padding
             ) + f" {len(columns)} + {spec.rank_intermediate - len(columns)}"
             size = size_text(nbytes[rank]) if nbytes else ""
             rows.append(
-                (rank, to_spans(degree.experts(rank, spec)), to_spans(columns) or "none", bar, size)
+                (
+                    rank,
+                    to_spans(parallel.experts(rank, spec)),
+                    to_spans(columns) or "none",
+                    bar,
+                    size,
+                )
             )
         table(
             (
@@ -283,7 +289,7 @@ def _ranks(manifest: Manifest, ranks: list[int], nbytes: list[int] | None = None
 def _passed_through(modules: Mapping[str, str]) -> None:
     for reason in Counter(modules.values()):
         names = [name for name, why in modules.items() if why == reason]
-        say(f"Not converted ({reason}): {some(names, 2)}.")
+        say(f"Not converted ({reason}): {abbreviate(names, 2)}.")
 
 
 def _lossy(manifest: Manifest) -> None:

@@ -7,17 +7,17 @@ from pathlib import Path
 import numpy as np
 
 from moeconv.checkpoint.layer import SourceLayer
-from moeconv.checkpoint.matrices import stretches
+from moeconv.checkpoint.matrices import byte_ranges
 from moeconv.convert.copies import Copy, stream, without_nans
 from moeconv.experts import Gemm, Part
 from moeconv.io.arrays import CHUNK, chunks, contiguous
-from moeconv.io.dtypes import carrier, from_float32
+from moeconv.io.dtypes import from_float32, storage_dtype
 from moeconv.io.header import Entry, parse_header
 from moeconv.io.store import FileDiffers, Folder, Store, file_holds
 from moeconv.runtime.progress import Advance
 
 
-class BlankCheckpoint:
+class CheckpointWriter:
     def __init__(self, folder: Path, headers: Mapping[str, bytes]) -> None:
         self.folder, self._headers = folder, headers
         self.tensors: dict[str, Entry] = {}
@@ -64,13 +64,13 @@ class BlankCheckpoint:
         scratch = np.empty(CHUNK, np.uint8)
         for part, array in parts.items():
             for expert, padded in zip(experts, array, strict=True):
-                for stretch in stretches(
+                for byte_range in byte_ranges(
                     layer, gemm, part, expert, padded, range(layer.intermediate)
                 ):
-                    entry, offset = stretch.entry, stretch.offset
-                    for piece in chunks(stretch.view):
+                    entry, offset = byte_range.entry, byte_range.offset
+                    for piece in chunks(byte_range.view):
                         raw = contiguous(piece, scratch)
-                        if raw.dtype != carrier(entry.dtype):
+                        if raw.dtype != storage_dtype(entry.dtype):
                             raw = from_float32(raw, entry.dtype)
                         self.write(entry.file, offset, raw)
                         offset += raw.nbytes
@@ -83,7 +83,7 @@ class BlankCheckpoint:
                     os.fsync(file.fileno())
 
 
-class ComparedCheckpoint(BlankCheckpoint):
+class CheckpointComparer(CheckpointWriter):
     """Writes nothing: raises `FileDiffers` unless the folder already holds what it is given."""
 
     def create(self, small_files: Mapping[str, bytes]) -> None:

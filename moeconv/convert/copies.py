@@ -10,7 +10,7 @@ from moeconv.errors import Refusal
 from moeconv.experts import Shape
 from moeconv.formats.format import no_e4m3_nan
 from moeconv.io.arrays import CHUNK
-from moeconv.io.dtypes import E4M3, FLOATS, carrier, nbytes, to_float32
+from moeconv.io.dtypes import E4M3, FLOATS, nbytes, storage_dtype, to_float32
 from moeconv.io.header import Entry
 from moeconv.io.store import Store
 
@@ -23,7 +23,7 @@ class Copy:
 
     entry: Entry
     shape: Shape
-    runs: int = 1
+    segments: int = 1
     fill: bytes = b"\0"  # one element
 
     @property
@@ -56,9 +56,9 @@ def without_nans(pieces: Iterator[tuple[Copy, np.ndarray]]) -> Iterator[tuple[Co
         if entry.dtype == "F8_E4M3" and piece.size and not no_e4m3_nan(piece):
             values = E4M3[piece]
         elif "weight_scale" in name and entry.dtype in (*FLOATS, "U8", "F8_E8M0"):
-            values = to_float32(piece.view(carrier(entry.dtype)), entry.dtype)
+            values = to_float32(piece.view(storage_dtype(entry.dtype)), entry.dtype)
         if values is not None and (nans := np.flatnonzero(np.isnan(values))).size:
-            flat = done // carrier(entry.dtype).itemsize + nans[0]
+            flat = done // storage_dtype(entry.dtype).itemsize + nans[0]
             position = [int(index) for index in np.unravel_index(flat, copy.shape)]
             raise Refusal(
                 f"{name} in {entry.file} holds NaN at {position}, which would spoil the output. "
@@ -70,17 +70,17 @@ def without_nans(pieces: Iterator[tuple[Copy, np.ndarray]]) -> Iterator[tuple[Co
 
 def _pieces(store: Store, copy: Copy, buffer: np.ndarray) -> Iterator[np.ndarray]:
     entry = copy.entry
-    old, new = entry.nbytes // copy.runs, copy.nbytes // copy.runs
+    old, new = entry.nbytes // copy.segments, copy.nbytes // copy.segments
     kept = min(old, new)
-    if copy.runs > 1 and (step := CHUNK // max(old, new)):
-        rows = _filled(copy.fill, min(step, copy.runs) * new).reshape(-1, new)
-        for run in range(0, copy.runs, step):
-            raw = buffer[: min(step, copy.runs - run) * old].reshape(-1, old)
+    if copy.segments > 1 and (step := CHUNK // max(old, new)):
+        rows = _filled(copy.fill, min(step, copy.segments) * new).reshape(-1, new)
+        for run in range(0, copy.segments, step):
+            raw = buffer[: min(step, copy.segments - run) * old].reshape(-1, old)
             store.read_into(entry.file, entry.offset + run * old, raw)
             rows[: len(raw), :kept] = raw[:, :kept]
             yield rows[: len(raw)].reshape(-1)
         return
-    for run in range(copy.runs):
+    for run in range(copy.segments):
         for start in range(0, kept, CHUNK):
             store.read_into(entry.file, entry.offset + run * old + start, buffer[: kept - start])
             yield buffer[: kept - start]
@@ -88,5 +88,5 @@ def _pieces(store: Store, copy: Copy, buffer: np.ndarray) -> Iterator[np.ndarray
             yield _filled(copy.fill, min(CHUNK, new - start))
 
 
-def _filled(element: bytes, size: int) -> np.ndarray:
-    return np.frombuffer(bytearray(element) * (size // len(element)), np.uint8)
+def _filled(part_format: bytes, size: int) -> np.ndarray:
+    return np.frombuffer(bytearray(part_format) * (size // len(part_format)), np.uint8)

@@ -9,7 +9,7 @@ from moeconv.checkpoint.config import CONFIG, Config
 from moeconv.checkpoint.families import UNKNOWN
 from moeconv.checkpoint.families.family import Stacking
 from moeconv.checkpoint.guards.activation_settings import unfollowed
-from moeconv.checkpoint.guards.warnings import source_obstacle, source_warnings
+from moeconv.checkpoint.guards.warnings import source_warnings, unsupported_source
 from moeconv.checkpoint.model import Location, Model
 from moeconv.convert.copies import Copy
 from moeconv.convert.target_choice import Request, choose_arch, layer_spec
@@ -19,7 +19,7 @@ from moeconv.errors import Refusal
 from moeconv.io import limits
 from moeconv.io.paths import real_path, user_path
 from moeconv.io.store import Folder, Store
-from moeconv.parallel import Degree
+from moeconv.parallel import ParallelConfig
 from moeconv.shards.manifest import FORMAT_VERSION, Manifest, Source
 
 _COSTLY_PADDING = 0.25
@@ -34,24 +34,24 @@ class Plan:
     common: list[Copy]
 
 
-def draft_manifest(model: Model, request: Request, degree: Degree) -> Manifest:
+def draft_manifest(model: Model, request: Request, parallel: ParallelConfig) -> Manifest:
     model.require_experts()
     arch = choose_arch(model, request)
     layers = {
-        p: layer_spec(model, layer, request, arch, degree) for p, layer in model.layers.items()
+        p: layer_spec(model, layer, request, arch, parallel) for p, layer in model.layers.items()
     }
-    if degree.ranks * len(layers) > limits.RANK_LAYERS:
+    if parallel.ranks * len(layers) > limits.RANK_LAYERS:
         raise Refusal(
             f"Ranks x layers passes the limit of {limits.RANK_LAYERS:,}. Use fewer ranks."
         )
     for prefix, spec in layers.items():
-        if degree.ep > spec.experts:
+        if parallel.ep > spec.experts:
             raise Refusal(
-                f"--ep {degree.ep} exceeds the {spec.experts} experts of {prefix}. Give an --ep of "
-                f"{spec.experts} or less."
+                f"--ep {parallel.ep} exceeds the {spec.experts} experts of {prefix}. Give an --ep "
+                f"of {spec.experts} or less."
             )
         if (
-            degree.moe_tp * spec.rank_intermediate * spec.padded_hidden
+            parallel.moe_tp * spec.rank_intermediate * spec.padded_hidden
             > limits.PADDED_MATRIX_VALUES
         ):
             raise Refusal(
@@ -64,10 +64,10 @@ def draft_manifest(model: Model, request: Request, degree: Degree) -> Manifest:
         backend=request.backend,
         arch=arch,
         engine=request.engine,
-        tp=degree.tp,
-        dp=degree.dp,
-        moe_tp=degree.moe_tp,
-        moe_ep=degree.ep,
+        tp=parallel.tp,
+        dp=parallel.dp,
+        moe_tp=parallel.moe_tp,
+        moe_ep=parallel.ep,
         source=Source(model.store.id, model.store.commit, "", model_type),
         layers=layers,
         activation_override=request.activation,
@@ -76,8 +76,8 @@ def draft_manifest(model: Model, request: Request, degree: Degree) -> Manifest:
     )
 
 
-def make_plan(model: Model, request: Request, degree: Degree) -> Plan:
-    manifest = draft_manifest(model, request, degree)
+def make_plan(model: Model, request: Request, parallel: ParallelConfig) -> Plan:
+    manifest = draft_manifest(model, request, parallel)
     config, entries = model.config, model.common
     common = [Copy(entry, entry.shape) for entry in entries]
     names = [entry.name for entry in entries]
@@ -91,11 +91,11 @@ def make_plan(model: Model, request: Request, degree: Degree) -> Plan:
     manifest = dataclasses.replace(
         manifest,
         widened={
-            copy.entry.name: copy.runs
+            copy.entry.name: copy.segments
             for copy in sorted(common, key=lambda c: c.entry.name)
             if copy.resized
         },
-        unservable=source_obstacle(model, request.activation) or unservable,
+        unservable=unsupported_source(model, request.activation) or unservable,
         warnings=warnings_of(model, request, manifest),
     )
     return Plan(model, request, manifest, config, common)
@@ -134,8 +134,8 @@ def padding_of(manifest: Manifest) -> float:
 
 
 def empty_ranks(manifest: Manifest) -> int:
-    degree, specs = manifest.degree, set(manifest.layers.values())
-    return sum(any(not degree.columns(r, spec) for spec in specs) for r in range(degree.ranks))
+    parallel, specs = manifest.parallel, set(manifest.layers.values())
+    return sum(any(not parallel.columns(r, spec) for spec in specs) for r in range(parallel.ranks))
 
 
 def warnings_of(model: Model, request: Request, manifest: Manifest) -> list[str]:
@@ -154,17 +154,17 @@ def warnings_of(model: Model, request: Request, manifest: Manifest) -> list[str]
     padding, empty = padding_of(manifest), empty_ranks(manifest)
     if empty or padding > _COSTLY_PADDING:
         cost = f"Padding adds {padding:.0%} to the experts"
-        cost += f", and {empty} of {manifest.degree.ranks} ranks are empty." if empty else "."
+        cost += f", and {empty} of {manifest.parallel.ranks} ranks are empty." if empty else "."
         warnings.append(f"{cost} {_cheaper(model, request, manifest)}")
     return warnings
 
 
 def _cheaper(model: Model, request: Request, manifest: Manifest) -> str:
-    degree, fewest = manifest.degree, min(spec.experts for spec in manifest.layers.values())
+    parallel, fewest = manifest.parallel, min(spec.experts for spec in manifest.layers.values())
     costs = {
-        ep: padding_of(draft_manifest(model, request, Degree(degree.tp, degree.dp, ep)))
-        for ep in range(1, min(degree.ranks, fewest) + 1)
-        if degree.ranks % ep == 0
+        ep: padding_of(draft_manifest(model, request, ParallelConfig(parallel.tp, parallel.dp, ep)))
+        for ep in range(1, min(parallel.ranks, fewest) + 1)
+        if parallel.ranks % ep == 0
     }
     best = min(costs, key=lambda ep: costs[ep])
     if costs[best] >= padding_of(manifest):

@@ -6,19 +6,19 @@ from dataclasses import dataclass
 from moeconv.checkpoint.describe import fingerprint
 from moeconv.checkpoint.scalars import layer_input_scales, read_scalars
 from moeconv.convert.planning import Plan
-from moeconv.convert.slicing import LayerCut
+from moeconv.convert.slicing import LayerSharder
 from moeconv.convert.target_choice import alternatives
-from moeconv.errors import Refusal, some
+from moeconv.errors import Refusal, abbreviate
 from moeconv.shards.manifest import Manifest
-from moeconv.shards.repairs import possible_steps
+from moeconv.shards.repairs import possible_transforms
 from moeconv.targets import Target
-from moeconv.transforms.transform import Step
+from moeconv.transforms.transform import ValueTransform
 
 
 @dataclass(frozen=True)
-class Survey:
+class Prescan:
     manifest: Manifest  # the draft, now with its input scales and its source's fingerprint
-    cuts: dict[str, LayerCut]
+    sharders: dict[str, LayerSharder]
     forbidden: dict[str, str]  # the lossy steps that were not allowed, each with its refusal
 
     def refuse_forbidden(self, manifest: Manifest) -> None:
@@ -27,7 +27,7 @@ class Survey:
                 raise Refusal(f"{step.layer}: {self.forbidden[step.step]}")
 
 
-def survey(plan: Plan, allow_lossy: bool) -> Survey:
+def prescan(plan: Plan, allow_lossy: bool) -> Prescan:
     """Read every scalar, and refuse now whatever can be refused before a weight is read."""
     model, draft = plan.model, plan.manifest
     scalars = {prefix: read_scalars(model.store, layer) for prefix, layer in model.layers.items()}
@@ -47,27 +47,27 @@ def survey(plan: Plan, allow_lossy: bool) -> Survey:
     manifest = dataclasses.replace(
         draft, source=source, input_scales=input_scales, warnings=warnings
     )
-    cuts = {
-        prefix: LayerCut(
-            model.store, layer, scalars[prefix], manifest.rank_tensors(prefix), manifest.degree
+    sharders = {
+        prefix: LayerSharder(
+            model.store, layer, scalars[prefix], manifest.rank_tensors(prefix), manifest.parallel
         )
         for prefix, layer in model.layers.items()
     }
     forbidden = (
         {}
         if allow_lossy
-        else {s.name: _refusal(plan, s) for s in possible_steps(manifest) if s.lossy}
+        else {s.name: _refusal(plan, s) for s in possible_transforms(manifest) if s.lossy}
     )
-    for prefix, cut in cuts.items():
-        for step, experts in cut.foreseen_steps():
+    for prefix, sharder in sharders.items():
+        for step, experts in sharder.foreseen_transforms():
             if step.name in forbidden:
-                raise Refusal(f"{prefix}, expert {some(experts)}: {forbidden[step.name]}")
-    return Survey(manifest, cuts, forbidden)
+                raise Refusal(f"{prefix}, expert {abbreviate(experts)}: {forbidden[step.name]}")
+    return Prescan(manifest, sharders, forbidden)
 
 
-def _refusal(plan: Plan, step: Step) -> str:
+def _refusal(plan: Plan, step: ValueTransform) -> str:
     def avoids_it(target: Target, prefix: str) -> bool:
-        return all(s.name != step.name for s in target.steps_for(plan.manifest.layers[prefix]))
+        return all(s.name != step.name for s in target.transforms_for(plan.manifest.layers[prefix]))
 
     exact = alternatives(plan.model, plan.request, avoids_it, "Targets that would be exact")
     return (

@@ -10,16 +10,16 @@ from moeconv.checkpoint.matrices import MatrixReader, padded_parts, window_of
 from moeconv.checkpoint.scalars import Scalars
 from moeconv.experts import DOWN, Gemm, LayerSpec, Matrices
 from moeconv.io.store import Store
-from moeconv.parallel import Degree
+from moeconv.parallel import ParallelConfig
 from moeconv.targets.rank_tensors import RankTensors
-from moeconv.transforms.transform import Loss, Step
+from moeconv.transforms.transform import Loss, ValueTransform
 
 # Small experts are read several at a time, so that Python's overhead stays out of the way.
 _BATCH_BYTES = 8 * 2**20
 
 
 @dataclass(frozen=True)
-class Share:
+class RankSlice:
     """One rank's part of one GEMM, for a few experts. Its arrays last until the next batch."""
 
     rank: int
@@ -29,12 +29,12 @@ class Share:
 
 
 @dataclass(frozen=True)
-class LayerCut:
+class LayerSharder:
     store: Store
     source: SourceLayer
     scalars: Scalars
     tensors: RankTensors
-    degree: Degree
+    parallel: ParallelConfig
 
     @property
     def spec(self) -> LayerSpec:
@@ -42,47 +42,47 @@ class LayerCut:
 
     def reader(self, gemm: Gemm, batch: int) -> MatrixReader:
         """A reader of whole matrices, padded to the width of all ranks together."""
-        width = self.degree.moe_tp * self.spec.rank_intermediate
+        width = self.parallel.moe_tp * self.spec.rank_intermediate
         parts = padded_parts(self.source, gemm, batch, self.spec.padded_hidden, width)
         return MatrixReader(self.store, self.source, self.scalars, gemm, parts)
 
-    def share(self, rank: int, gemm: Gemm, experts: range, whole: Matrices) -> Share:
-        window = self.degree.window(rank, self.spec)
+    def rank_slice(self, rank: int, gemm: Gemm, experts: range, whole: Matrices) -> RankSlice:
+        window = self.parallel.window(rank, self.spec)
         parts = {
-            part: whole.parts[part][window_of(gemm, element, window)]
-            for part, element in self.tensors.elements.items()
+            part: whole.parts[part][window_of(gemm, part_format, window)]
+            for part, part_format in self.tensors.part_formats.items()
         }
-        if "bias" in parts and gemm == DOWN and self.degree.tp_rank(rank):
+        if "bias" in parts and gemm == DOWN and self.parallel.tp_rank(rank):
             parts["bias"] = np.zeros_like(parts["bias"])  # the ranks' outputs are summed
-        return Share(rank, gemm, experts, Matrices(parts, whole.global_scale.copy()))
+        return RankSlice(rank, gemm, experts, Matrices(parts, whole.global_scale.copy()))
 
-    def shares(self, ranks: Sequence[int], experts: range) -> Iterator[Share]:
+    def rank_slices(self, ranks: Sequence[int], experts: range) -> Iterator[RankSlice]:
         """The shares of neighbouring ranks, in the order of their files."""
-        first, last = (self.degree.window(rank, self.spec) for rank in (ranks[0], ranks[-1]))
+        first, last = (self.parallel.window(rank, self.spec) for rank in (ranks[0], ranks[-1]))
         for gemm in self.spec.gemms:
-            per_expert = np.prod(self.tensors.logical_shape(gemm, "codes")) * self.degree.moe_tp
+            per_expert = np.prod(self.tensors.logical_shape(gemm, "codes")) * self.parallel.moe_tp
             size = int(np.clip(_BATCH_BYTES // per_expert, 1, len(experts)))
             reader = self.reader(gemm, size)
             for start in range(0, len(experts), size):
                 batch = experts[start : start + size]
                 whole = reader.read(batch, range(first.start, last.stop))
                 for rank in ranks:
-                    yield self.share(rank, gemm, batch, whole)
+                    yield self.rank_slice(rank, gemm, batch, whole)
 
-    def foreseen_steps(self) -> Iterator[tuple[Step, list[int]]]:
+    def foreseen_transforms(self) -> Iterator[tuple[ValueTransform, list[int]]]:
         """The steps that the scalars alone call for, and the experts that they touch."""
-        for step in self.tensors.target.steps_for(self.spec):
+        for step in self.tensors.target.transforms_for(self.spec):
             touched = [step.touches(Matrices({}, s)) for s in self.scalars.global_scale.values()]
             if experts := np.flatnonzero(np.hstack(touched).any(axis=1)).tolist():
                 yield step, experts
 
-    def adjust(self, share: Share) -> Iterator[tuple[Step, int, int, Loss]]:
+    def adjust(self, rank_slice: RankSlice) -> Iterator[tuple[ValueTransform, int, int, Loss]]:
         """Apply the target's steps in place. Yields each changed matrix's index and role."""
-        for step in self.tensors.target.steps_for(self.spec):
-            for index, role in np.argwhere(step.touches(share.matrices)).tolist():
+        for step in self.tensors.target.transforms_for(self.spec):
+            for index, role in np.argwhere(step.touches(rank_slice.matrices)).tolist():
                 yield (
                     step,
                     index,
                     role,
-                    step.change(share.matrices, index, role, self.source.format),
+                    step.change(rank_slice.matrices, index, role, self.source.format),
                 )

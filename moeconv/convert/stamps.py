@@ -11,7 +11,7 @@ from moeconv.checkpoint.describe import fingerprint
 from moeconv.checkpoint.model import Model
 from moeconv.checkpoint.scalars import read_scalars
 from moeconv.checkpoint.small_files import find_small_files, is_read_by_engines
-from moeconv.errors import Refusal, some
+from moeconv.errors import Refusal, abbreviate
 from moeconv.io.header import read_header
 
 Stamps = Mapping[str, str]
@@ -48,6 +48,6 @@ def _served(names: list[str]) -> list[str]:
 
 def changed_under_run(model: Model, files: Iterable[str], how: str = "") -> Refusal:
     return Refusal(
-        f"{some(list(files))} in {model.store.label} changed while it was being read. Run the same "
-        f"command again once the source is complete{how}."
+        f"{abbreviate(list(files))} in {model.store.label} changed while it was being read. Run "
+        f"the same command again once the source is complete{how}."
     )

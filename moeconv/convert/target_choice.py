@@ -8,7 +8,7 @@ from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.model import Model
 from moeconv.errors import Refusal
 from moeconv.experts import LayerSpec
-from moeconv.parallel import Degree, round_up
+from moeconv.parallel import ParallelConfig, round_up
 from moeconv.runtime.spans import whole_number
 from moeconv.targets import ARCHS, BACKENDS, ENGINES, Target, find_target
 
@@ -91,7 +91,7 @@ def alternatives(
 
 
 def layer_spec(
-    model: Model, layer: SourceLayer, request: Request, arch: str, degree: Degree
+    model: Model, layer: SourceLayer, request: Request, arch: str, parallel: ParallelConfig
 ) -> LayerSpec:
     target = find_target(request.backend, arch, request.engine, layer.format.name)
     assert target
@@ -105,7 +105,7 @@ def layer_spec(
             layer.hidden, _raised(own.hidden, request.align_hidden, "--align-hidden")
         ),
         intermediate=layer.intermediate,
-        rank_intermediate=degree.rank_intermediate(layer.intermediate, intermediate),
+        rank_intermediate=parallel.rank_intermediate(layer.intermediate, intermediate),
         biased=layer.has("bias"),
         activation=activation_of(model, layer, request.activation),
         routing=routing_of(model, layer),

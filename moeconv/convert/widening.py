@@ -11,7 +11,7 @@ from moeconv.checkpoint.config import CONFIG, INTERMEDIATE_KEYS
 from moeconv.checkpoint.families.family import Stacking
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.model import Model
-from moeconv.checkpoint.names import Spelling, parse, split_prefix
+from moeconv.checkpoint.names import NamePattern, parse, split_prefix
 from moeconv.checkpoint.towers import is_beside, stack_of, tower_of
 from moeconv.convert.copies import Copy
 from moeconv.errors import Refusal
@@ -90,45 +90,45 @@ def _widen(
     parsed = parse(growth.rest)
     if not parsed or (parsed[0].stacked and stacking is None):
         raise unplaceable
-    spelling, shape = parsed[0], list(entry.shape)
-    down, first, roles = spelling.roles == ("down",), int(spelling.stacked), len(spelling.roles)
-    if not _has_intermediate_axis(spelling, entry, layer.hidden):
+    pattern, shape = parsed[0], list(entry.shape)
+    down, first, roles = pattern.roles == ("down",), int(pattern.stacked), len(pattern.roles)
+    if not _has_intermediate_axis(pattern, entry, layer.hidden):
         return Copy(entry, entry.shape)
-    stacking = stacking if stacking and spelling.stacked else Stacking()
-    axis = first + (down != (spelling.order(stacking)[0] == 2))
+    stacking = stacking if stacking and pattern.stacked else Stacking()
+    axis = first + (down != (pattern.order(stacking)[0] == 2))
     if len(shape) == first + 1 and not down:  # a value for each row
         axis = first
-    if len(shape) == 4 and not spelling.stacked:  # ModelOpt's block scales, [N/128, 1, K/128, 1]
+    if len(shape) == 4 and not pattern.stacked:  # ModelOpt's block scales, [N/128, 1, K/128, 1]
         axis *= 2
     if axis >= len(shape):
         raise unplaceable
-    steps = [s for s in _steps(spelling, entry.dtype) if roles * ceil_div(old, s) == shape[axis]]
-    if not steps and spelling.kind == "scales" and shape[axis] == 1:  # one for the whole axis
+    steps = [s for s in _steps(pattern, entry.dtype) if roles * ceil_div(old, s) == shape[axis]]
+    if not steps and pattern.kind == "scales" and shape[axis] == 1:  # one for the whole axis
         return Copy(entry, entry.shape)
     if not steps or not entry.nbytes:
         raise unplaceable
-    runs = math.prod(shape[:axis]) * (1 if stacking.interleaved else roles)
+    segments = math.prod(shape[:axis]) * (1 if stacking.interleaved else roles)
     shape[axis] = roles * ceil_div(new, steps[0])
     fill = b"\0"
-    if spelling.kind == "scales" and entry.dtype in (*FLOATS, "U8", "F8_E8M0"):
+    if pattern.kind == "scales" and entry.dtype in (*FLOATS, "U8", "F8_E8M0"):
         fill = from_float32(np.ones(1, np.float32), entry.dtype).tobytes()
-    return Copy(entry, tuple(shape), runs, fill)
+    return Copy(entry, tuple(shape), segments, fill)
 
 
-def _has_intermediate_axis(spelling: Spelling, entry: Entry, hidden: int) -> bool:
+def _has_intermediate_axis(pattern: NamePattern, entry: Entry, hidden: int) -> bool:
     """Scalars have none, nor has what down has one of for each row."""
-    down, shape = spelling.roles == ("down",), entry.shape[spelling.stacked :]
-    if spelling.kind != "scales":
-        return spelling.kind == "codes" or (spelling.kind == "bias" and not down)
+    down, shape = pattern.roles == ("down",), entry.shape[pattern.stacked :]
+    if pattern.kind != "scales":
+        return pattern.kind == "codes" or (pattern.kind == "bias" and not down)
     if len(shape) < 2:
-        return not down and math.prod(shape) > len(spelling.roles)
+        return not down and math.prod(shape) > len(pattern.roles)
     return not (down and entry.dtype in FLOATS and sorted(shape) == [1, hidden])
 
 
-def _steps(spelling: Spelling, dtype: str) -> tuple[int, ...]:
+def _steps(pattern: NamePattern, dtype: str) -> tuple[int, ...]:
     """The numbers of intermediate columns that one element of such a tensor can stand for."""
-    if spelling.roles != ("down",):  # they are its rows, which are never packed
-        return (1, 128) if spelling.kind == "scales" else (1,)
-    if spelling.kind == "scales":
+    if pattern.roles != ("down",):  # they are its rows, which are never packed
+        return (1, 128) if pattern.kind == "scales" else (1,)
+    if pattern.kind == "scales":
         return _SCALE_BLOCKS.get(dtype, _FLOAT_SCALE_BLOCKS)
-    return (32,) if spelling.suffix == "blocks" else _PACKED_CODES.get(dtype, (1,))
+    return (32,) if pattern.suffix == "blocks" else _PACKED_CODES.get(dtype, (1,))

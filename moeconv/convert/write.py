@@ -11,7 +11,7 @@ import numpy as np
 from moeconv.checkpoint.names import layer_number
 from moeconv.convert.copies import Copy, stream, without_nans
 from moeconv.convert.planning import Plan
-from moeconv.convert.slicing import LayerCut
+from moeconv.convert.slicing import LayerSharder
 from moeconv.errors import Refusal
 from moeconv.io.arrays import CHUNK
 from moeconv.io.dtypes import BITS
@@ -30,7 +30,7 @@ from moeconv.shards.manifest import (
     is_output_file,
     rank_folder,
 )
-from moeconv.shards.output_dir import Site
+from moeconv.shards.output_dir import OutputDir
 from moeconv.transforms.transform import Loss
 from moeconv.transforms.zero_matrix import ZERO_MATRIX
 
@@ -43,7 +43,7 @@ class SharedFile:
     """A file that every rank has."""
 
     nbytes: int
-    write: Callable[[Site, Advance], None]
+    write: Callable[[OutputDir, Advance], None]
 
 
 def shared_files(plan: Plan) -> dict[str, SharedFile]:
@@ -92,28 +92,30 @@ def _blob_inventory(blobs: dict[str, bytes]) -> Inventory:
     return {key: ("U8", (len(blob),)) for key, blob in blobs.items()}
 
 
-def _write_bytes(name: str, data: bytes, site: Site, advance: Advance) -> None:
-    site.write_bytes(name, data, advance)
+def _write_bytes(name: str, data: bytes, output_dir: OutputDir, advance: Advance) -> None:
+    output_dir.write_bytes(name, data, advance)
 
 
-def _write_file(name: str, store: Store, source: str, site: Site, advance: Advance) -> None:
-    site.write_bytes(name, read_whole(store, source), advance)
+def _write_file(
+    name: str, store: Store, source: str, output_dir: OutputDir, advance: Advance
+) -> None:
+    output_dir.write_bytes(name, read_whole(store, source), advance)
 
 
 def _write_copies(
-    name: str, store: Store, copies: list[Copy], site: Site, advance: Advance
+    name: str, store: Store, copies: list[Copy], output_dir: OutputDir, advance: Advance
 ) -> None:
-    with site.writer(name, _copy_inventory(copies), advance) as writer:
+    with output_dir.writer(name, _copy_inventory(copies), advance) as writer:
         for copy, piece in without_nans(stream(store, copies)):
             writer.append(copy.entry.name, piece)
-        site.commit(writer, name)
+        output_dir.commit(writer, name)
 
 
-def _write_headers(headers: dict[str, bytes], site: Site, advance: Advance) -> None:
-    with site.writer(ORIGIN_HEADERS, _blob_inventory(headers), advance) as writer:
+def _write_headers(headers: dict[str, bytes], output_dir: OutputDir, advance: Advance) -> None:
+    with output_dir.writer(ORIGIN_HEADERS, _blob_inventory(headers), advance) as writer:
         for file, header in headers.items():
             writer.append(file, np.frombuffer(header, np.uint8))
-        site.commit(writer, ORIGIN_HEADERS)
+        output_dir.commit(writer, ORIGIN_HEADERS)
 
 
 RankFiles = dict[int, dict[str, Inventory]]  # by rank: each file's tensors, for one layer
@@ -127,7 +129,7 @@ def rank_files(manifest: Manifest, ranks: list[int]) -> Iterator[tuple[str, Rank
         stem, files = f"layer-{numbers[prefix] if distinct else position:03}", {}
         for rank in ranks:
             inventory = manifest.rank_tensors(prefix).inventory(
-                len(manifest.degree.experts(rank, spec))
+                len(manifest.parallel.experts(rank, spec))
             )
             parts = pack(
                 {f"{prefix}.{name}": tensor for name, tensor in inventory.items()}, LARGEST_FILE
@@ -140,15 +142,19 @@ def rank_files(manifest: Manifest, ranks: list[int]) -> Iterator[tuple[str, Rank
 
 
 def write_layer(
-    cut: LayerCut, files: RankFiles, forbidden: dict[str, str], site: Site, advance: Advance
+    sharder: LayerSharder,
+    files: RankFiles,
+    forbidden: dict[str, str],
+    output_dir: OutputDir,
+    advance: Advance,
 ) -> None:
     """One layer for neighbouring ranks. `forbidden` has the refusal for each step not allowed."""
-    prefix, ranks = cut.source.prefix, list(files)
-    experts = cut.degree.experts(ranks[0], cut.spec)
-    ledger, scratch = Ledger(prefix, cut.source.format), np.empty(CHUNK, np.uint8)
+    prefix, ranks = sharder.source.prefix, list(files)
+    experts = sharder.parallel.experts(ranks[0], sharder.spec)
+    ledger, scratch = Ledger(prefix, sharder.source.format), np.empty(CHUNK, np.uint8)
     with ExitStack() as stack:
         writers = {
-            name: stack.enter_context(site.writer(name, tensors, advance))
+            name: stack.enter_context(output_dir.writer(name, tensors, advance))
             for rank in ranks
             for name, tensors in files[rank].items()
         }
@@ -158,19 +164,23 @@ def write_layer(
                 (file,) = (f for f, tensors in files[rank].items() if f"{prefix}.{name}" in tensors)
                 writers[file].append(f"{prefix}.{name}", view, scratch)
 
-        for share in cut.shares(ranks, experts):
-            roles = share.gemm.roles
-            all_zero = cut.scalars.all_zero[share.gemm][share.experts.start : share.experts.stop]
+        for rank_slice in sharder.rank_slices(ranks, experts):
+            roles = rank_slice.gemm.roles
+            all_zero = sharder.scalars.all_zero[rank_slice.gemm][
+                rank_slice.experts.start : rank_slice.experts.stop
+            ]
             for index, role in np.argwhere(all_zero).tolist():
-                ledger.add(share.rank, ZERO_MATRIX, roles[role], share.experts[index], Loss())
-            for step, index, role, loss in cut.adjust(share):
+                ledger.add(
+                    rank_slice.rank, ZERO_MATRIX, roles[role], rank_slice.experts[index], Loss()
+                )
+            for step, index, role, loss in sharder.adjust(rank_slice):
                 if step.name in forbidden:
                     raise Refusal(
-                        f"{prefix}, expert {share.experts[index]}: {forbidden[step.name]}"
+                        f"{prefix}, expert {rank_slice.experts[index]}: {forbidden[step.name]}"
                     )
-                ledger.add(share.rank, step, roles[role], share.experts[index], loss)
-            append(share.rank, cut.tensors.lay_out(share.gemm, share.matrices))
+                ledger.add(rank_slice.rank, step, roles[role], rank_slice.experts[index], loss)
+            append(rank_slice.rank, sharder.tensors.lay_out(rank_slice.gemm, rank_slice.matrices))
         for rank in ranks:
-            append(rank, cut.tensors.layer_scalars())
+            append(rank, sharder.tensors.layer_scalars())
             for number, name in enumerate(files[rank]):
-                site.commit(writers[name], name, [] if number else ledger.changes(rank))
+                output_dir.commit(writers[name], name, [] if number else ledger.changes(rank))

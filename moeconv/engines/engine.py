@@ -4,19 +4,19 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from moeconv.experts import LayerSpec
-from moeconv.parallel import Degree
+from moeconv.parallel import ParallelConfig
 
 # For each stored tensor, the attribute of the engine's layer that its kernel is given.
 # "a|b" means the first of the two that exists: the engines' names vary with the dialect.
-Places = Mapping[str, str]
+ParamNames = Mapping[str, str]
 
 
 @dataclass(frozen=True)
-class Route:
+class BackendBinding:
     """How an engine runs one format on one backend."""
 
     backend: str  # its name for the backend
-    places: Places
+    param_names: ParamNames
     hidden_alignment: int = 1  # what it pads the hidden size to
     gated_alignment: int = 1  # what it pads a rank's intermediate size to
     ungated_alignment: int = 1
@@ -27,7 +27,7 @@ class Route:
     scale_floor: float | None = None  # what its layout step raises float32 block scales to
     uneven_experts: bool = False  # whether ranks may hold different numbers of experts
     # Why it cannot run this layer, for what the other fields do not say.
-    objection: Callable[[LayerSpec], str | None] = lambda spec: None
+    unsupported_reason: Callable[[LayerSpec], str | None] = lambda spec: None
     # Whether it has an already-processed mode, and which scalars that wants, by parameter.
     processed: Mapping[str, str] | None = None
 
@@ -39,8 +39,8 @@ class Engine:
     serve: tuple[str, ...]  # the command, up to the model
     shard_arguments: tuple[str, ...]  # what shards need and an ordinary checkpoint does not
     backend_flag: str
-    degree_arguments: Callable[[Degree], list[str]]
+    parallel_arguments: Callable[[ParallelConfig], list[str]]
     mixes_tp_and_ep: bool
-    routes: Mapping[tuple[str, str], Route]  # by backend and format
+    bindings: Mapping[tuple[str, str], BackendBinding]  # by backend and format
     # The model types whose experts it does not fuse, if ModelOpt exported them.
     unfused_from_modelopt: tuple[str, ...] = ()

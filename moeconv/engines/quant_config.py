@@ -4,7 +4,7 @@ import copy
 from collections.abc import Sequence
 
 from moeconv.checkpoint.config import CONFIG, Config, Json
-from moeconv.errors import Refusal, some
+from moeconv.errors import Refusal, abbreviate
 from moeconv.shards.manifest import Manifest
 
 _BLOCK_FP8 = ("FP8_PB_WO", "FP8_BLOCK_SCALES")
@@ -48,7 +48,7 @@ def renamed(manifest: Manifest, config: Config, common: Sequence[str]) -> Config
 def _only_experts(algorithm: str, others: Sequence[str]) -> str:
     return (
         f"it runs ModelOpt's {algorithm} only in routed experts, and this checkpoint also "
-        f"quantizes {some(others, 1)}. Export it with only the experts quantized."
+        f"quantizes {abbreviate(others, 1)}. Export it with only the experts quantized."
     )
 
 

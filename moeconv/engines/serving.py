@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from moeconv.checkpoint.config import Config
 from moeconv.engines import quant_config as naming
-from moeconv.engines.engine import Engine, Route
+from moeconv.engines.engine import BackendBinding, Engine
 from moeconv.engines.sglang.facts import SGLANG
 from moeconv.engines.vllm.facts import VLLM
 from moeconv.errors import Refusal
@@ -35,10 +35,10 @@ def obstacle(manifest: Manifest, config: Config, common: Sequence[str]) -> str |
         naming.renamed(manifest, config, common)
     except Refusal as error:
         return f"{engine.title} has no name for this format: {error}"
-    return _config_obstacle(engine, config) or layout_obstacle(engine, manifest)
+    return _unsupported_config(engine, config) or unsupported_layout(engine, manifest)
 
 
-def padded_obstacle(manifest: Manifest, config: Config, common: Sequence[str]) -> str | None:
+def unsupported_padded(manifest: Manifest, config: Config, common: Sequence[str]) -> str | None:
     """Why the unmodified engine cannot load the padded checkpoint, if it cannot."""
     reason = obstacle(manifest, config, common)
     if reason is None and naming.is_foreign(config):
@@ -49,28 +49,30 @@ def padded_obstacle(manifest: Manifest, config: Config, common: Sequence[str]) -
     return reason
 
 
-def layout_obstacle(engine: Engine, manifest: Manifest) -> str | None:
+def unsupported_layout(engine: Engine, manifest: Manifest) -> str | None:
     """Why this engine cannot run these layers at this degree, whatever the configs say."""
     if manifest.moe_tp > 1 and manifest.moe_ep > 1 and not engine.mixes_tp_and_ep:
         others = " or ".join(name for name, other in ENGINES.items() if other.mixes_tp_and_ep)
         return (
             f"{engine.title} either splits every expert or deals out whole ones, never both. Give "
-            f"--ep {manifest.degree.ranks}, or no --ep, or --engine {others}."
+            f"--ep {manifest.parallel.ranks}, or no --ep, or --engine {others}."
         )
     for spec in dict.fromkeys(manifest.layers.values()):
-        route = engine.routes.get((manifest.backend, spec.format))
-        reason = _mismatch(route, spec, manifest) if route else _alternatives(engine, spec)
+        binding = engine.bindings.get((manifest.backend, spec.format))
+        reason = _mismatch(binding, spec, manifest) if binding else _alternatives(engine, spec)
         if reason:
             experts = f"these {spec.format} experts on {manifest.backend}"
             return f"{engine.title} cannot run {experts}: {reason}"
-    if len({route.backend for route in routes(engine, manifest).values()}) > 1:
+    if len({binding.backend for binding in bindings(engine, manifest).values()}) > 1:
         return f"{engine.title} has no one {engine.backend_flag} for all of this model's formats."
     return None
 
 
-def routes(engine: Engine, manifest: Manifest) -> dict[str, Route]:
+def bindings(engine: Engine, manifest: Manifest) -> dict[str, BackendBinding]:
     """By layer, for a manifest with no obstacle."""
-    return {p: engine.routes[manifest.backend, spec.format] for p, spec in manifest.layers.items()}
+    return {
+        p: engine.bindings[manifest.backend, spec.format] for p, spec in manifest.layers.items()
+    }
 
 
 def serve_command(manifest: Manifest, location: str, revision: str | None = None) -> str:
@@ -85,18 +87,22 @@ def padded_serve_command(manifest: Manifest, location: str) -> str:
 def command(
     engine: Engine, manifest: Manifest, location: str, revision: str | None, more: Sequence[str]
 ) -> str:
-    if reason := layout_obstacle(engine, manifest):
+    if reason := unsupported_layout(engine, manifest):
         raise Refusal(reason)
-    used = list(routes(engine, manifest).values())
+    used = list(bindings(engine, manifest).values())
     words = [
-        *dict.fromkeys(word for route in used for word in route.environment.get(manifest.arch, ())),
+        *dict.fromkeys(
+            word for binding in used for word in binding.environment.get(manifest.arch, ())
+        ),
         *engine.serve,
         f"./{location}" if location.startswith("-") else location,
         *([f"--revision={revision}"] if revision else []),
         *more,
-        *engine.degree_arguments(manifest.degree),
+        *engine.parallel_arguments(manifest.parallel),
         *(engine.backend_flag, used[0].backend),
-        *dict.fromkeys(word for route in used for word in route.arguments.get(manifest.arch, ())),
+        *dict.fromkeys(
+            word for binding in used for word in binding.arguments.get(manifest.arch, ())
+        ),
     ]
     return " ".join(map(_quoted, words))
 
@@ -112,7 +118,7 @@ def _quoted(word: str) -> str:
     return f"$'{''.join(spelled)}'"
 
 
-def _config_obstacle(engine: Engine, config: Config) -> str | None:
+def _unsupported_config(engine: Engine, config: Config) -> str | None:
     if not config.quantization():
         return "No config describes the quantization. Add the exporter's hf_quant_config.json."
     unfused = set(config.model_types) & set(engine.unfused_from_modelopt)
@@ -125,23 +131,23 @@ def _config_obstacle(engine: Engine, config: Config) -> str | None:
 
 
 def _alternatives(engine: Engine, spec: LayerSpec) -> str:
-    backends = [backend for backend, format in engine.routes if format == spec.format]
+    backends = [backend for backend, format in engine.bindings if format == spec.format]
     return f"the loader has no way to that kernel. Give --backend {' or '.join(backends)}."
 
 
-def _mismatch(route: Route, spec: LayerSpec, manifest: Manifest) -> str | None:
-    if objection := route.objection(spec):
-        return f"{objection}. Give another --engine."
-    if spec.biased and "gemm1_bias" not in route.places:
+def _mismatch(binding: BackendBinding, spec: LayerSpec, manifest: Manifest) -> str | None:
+    if unsupported_reason := binding.unsupported_reason(spec):
+        return f"{unsupported_reason}. Give another --engine."
+    if spec.biased and "gemm1_bias" not in binding.param_names:
         return "it would leave out their biases."
-    if (hidden := round_up(spec.hidden, route.hidden_alignment)) != spec.padded_hidden:
+    if (hidden := round_up(spec.hidden, binding.hidden_alignment)) != spec.padded_hidden:
         return (
             f"it gives the kernel a hidden size of {hidden}, not {spec.padded_hidden}. Give "
             "another --backend, or leave out --align-hidden."
         )
-    alignment = route.gated_alignment if spec.activation.gated else route.ungated_alignment
+    alignment = binding.gated_alignment if spec.activation.gated else binding.ungated_alignment
     if spec.rank_intermediate % alignment:
         return f"it pads each rank's columns further. Add --align {alignment}."
-    if spec.experts % manifest.moe_ep and not route.uneven_experts:
+    if spec.experts % manifest.moe_ep and not binding.uneven_experts:
         return f"each rank must hold as many as the next. Give an --ep that divides {spec.experts}."
     return None

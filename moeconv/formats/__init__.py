@@ -2,7 +2,7 @@
 
 import copyreg
 
-from moeconv.formats.format import Element, Format
+from moeconv.formats.format import Format, PartFormat
 from moeconv.formats.fp8_block import FP8_BLOCK
 from moeconv.formats.fp8_tensor import FP8_TENSOR
 from moeconv.formats.mxfp4 import MXFP4
@@ -11,7 +11,7 @@ from moeconv.formats.nvfp4 import NVFP4
 
 FORMATS = {format.name: format for format in (NVFP4, MXFP4, MXFP8, FP8_BLOCK, FP8_TENSOR)}
 
-__all__ = ["FORMATS", "FP8_BLOCK", "FP8_TENSOR", "MXFP4", "MXFP8", "NVFP4", "Element", "Format"]
+__all__ = ["FORMATS", "FP8_BLOCK", "FP8_TENSOR", "MXFP4", "MXFP8", "NVFP4", "Format", "PartFormat"]
 
 
 def _named(name: str) -> Format:

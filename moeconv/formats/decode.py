@@ -31,8 +31,8 @@ def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
 
 @functools.cache
 def _tables(format: str, device: torch.device) -> list[torch.Tensor | None]:
-    elements = FORMATS[format].elements(biased=False).values()
-    return [None if e.values is None else upload(e.values, device) for e in elements]
+    part_formats = FORMATS[format].part_formats(biased=False).values()
+    return [None if e.values is None else upload(e.values, device) for e in part_formats]
 
 
 def _decode(raw: np.ndarray, table: torch.Tensor | None, device: torch.device) -> torch.Tensor:

@@ -10,7 +10,7 @@ from moeconv.parallel import ceil_div
 
 
 @dataclass(frozen=True)
-class Element:
+class PartFormat:
     """How one part of a matrix, its codes or its block scales, is held."""
 
     dtypes: tuple[str, ...]  # as checkpoints type it
@@ -37,7 +37,7 @@ def no_e8m0_nan(scales: np.ndarray) -> bool:
 
 
 # One value a row, whatever the row's length.
-BIAS = Element(("BF16", "F32", "F16"), (1, 2**62), None, 0, lambda bias: np.isfinite(bias).all())
+BIAS = PartFormat(("BF16", "F32", "F16"), (1, 2**62), None, 0, lambda bias: np.isfinite(bias).all())
 
 
 @dataclass(frozen=True)
@@ -45,15 +45,15 @@ class Format:
     """A weight is its code's value, times its block's scale, times the matrix's global scale."""
 
     name: str
-    codes: Element
-    scales: Element | None
+    codes: PartFormat
+    scales: PartFormat | None
     has_global_scale: bool
     declared_as: tuple[str, ...]  # the `quant_algo` and `quant_method` values that can mean it
 
-    def elements(self, biased: bool) -> dict[Part, Element]:
-        parts: dict[Part, Element | None] = {
+    def part_formats(self, biased: bool) -> dict[Part, PartFormat]:
+        parts: dict[Part, PartFormat | None] = {
             "codes": self.codes,
             "scales": self.scales,
             "bias": BIAS if biased else None,
         }
-        return {part: element for part, element in parts.items() if element}
+        return {part: part_format for part, part_format in parts.items() if part_format}

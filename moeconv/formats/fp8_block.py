@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from moeconv.formats.format import Element, Format, no_e4m3_nan
+from moeconv.formats.format import Format, PartFormat, no_e4m3_nan
 from moeconv.io.dtypes import E4M3, FLOATS
 
 
@@ -12,8 +12,8 @@ def _finite_and_unsigned(scales: np.ndarray) -> bool:
 
 FP8_BLOCK = Format(
     name="fp8_block",
-    codes=Element(("F8_E4M3",), (1, 1), E4M3, pad=0, valid=no_e4m3_nan),
-    scales=Element((*FLOATS, "F8_E8M0", "U8"), (128, 128), None, 1.0, _finite_and_unsigned),
+    codes=PartFormat(("F8_E4M3",), (1, 1), E4M3, pad=0, valid=no_e4m3_nan),
+    scales=PartFormat((*FLOATS, "F8_E8M0", "U8"), (128, 128), None, 1.0, _finite_and_unsigned),
     has_global_scale=False,
     declared_as=("fp8", "fp8_pb_wo", "fp8_block_scales", "float-quantized"),
 )

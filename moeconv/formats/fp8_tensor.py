@@ -1,11 +1,11 @@
 """E4M3 codes, with one scale for the matrix."""
 
-from moeconv.formats.format import Element, Format, no_e4m3_nan
+from moeconv.formats.format import Format, PartFormat, no_e4m3_nan
 from moeconv.io.dtypes import E4M3
 
 FP8_TENSOR = Format(
     name="fp8_tensor",
-    codes=Element(("F8_E4M3",), (1, 1), E4M3, pad=0, valid=no_e4m3_nan),
+    codes=PartFormat(("F8_E4M3",), (1, 1), E4M3, pad=0, valid=no_e4m3_nan),
     scales=None,
     has_global_scale=True,
     declared_as=("fp8", "float-quantized"),

@@ -1,13 +1,13 @@
 """E2M1 codes, an E4M3 scale for every 16 of them, and a float32 scale for the matrix."""
 
-from moeconv.formats.format import Element, Format
+from moeconv.formats.format import Format, PartFormat
 from moeconv.io.dtypes import E2M1_PAIRS, E4M3
 
 NVFP4 = Format(
     name="nvfp4",
-    codes=Element(("U8",), (1, 2), E2M1_PAIRS, pad=0),
+    codes=PartFormat(("U8",), (1, 2), E2M1_PAIRS, pad=0),
     # Tensor cores read these scales as unsigned, so a negative one is as wrong as a NaN.
-    scales=Element(("F8_E4M3",), (1, 16), E4M3, pad=0, valid=lambda s: s.max() < 0x7F),
+    scales=PartFormat(("F8_E4M3",), (1, 16), E4M3, pad=0, valid=lambda s: s.max() < 0x7F),
     has_global_scale=True,
     declared_as=("nvfp4", "w4a16_nvfp4", "nvfp4-pack-quantized"),
 )

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from moeconv.api.model_card import CARD
 from moeconv.checkpoint.model import MANIFEST
-from moeconv.errors import CheckFailed, Refusal, some
+from moeconv.errors import CheckFailed, Refusal, abbreviate
 from moeconv.hub.shards import UNFINISHED
 from moeconv.hub.snapshot import Snapshot
 from moeconv.io.jsonfile import decode, dump, parse_object, refuse_oversized
@@ -51,10 +51,10 @@ class Branch:
             manifest, unreadable = _read(head, MANIFEST, parse_manifest)
         elif UNFINISHED in head.files:
             unfinished, unreadable = _read(head, UNFINISHED, Unfinished.parse)
-        elif strangers := [n for n in head.files if n != CARD and not n.startswith(".")]:
+        elif extra_files := [n for n in head.files if n != CARD and not n.startswith(".")]:
             raise Refusal(
-                f"{label} holds {some(strangers)}, and no shards. Push to another repository or "
-                "--revision; not even --overwrite replaces other files."
+                f"{label} holds {abbreviate(extra_files)}, and no shards. Push to another "
+                "repository or --revision; not even --overwrite replaces other files."
             )
         return cls(label, head, manifest, unfinished, unreadable)
 
@@ -71,7 +71,7 @@ class Branch:
     def taken(self) -> Refusal:
         held = "an unfinished upload of other shards" if self.unfinished else "other shards"
         if self.manifest:
-            held += f" ({self.manifest.degree.flags} --backend {self.manifest.backend})"
+            held += f" ({self.manifest.parallel.flags} --backend {self.manifest.backend})"
         elif self.unreadable:
             held += f", whose record cannot be read ({self.unreadable.removesuffix('.')})"
         return Refusal(

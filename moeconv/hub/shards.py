@@ -45,10 +45,10 @@ def read_manifest(snapshot: Snapshot) -> Manifest:
 
 
 def choose_ranks(repo: str, manifest: Manifest, ranks: str | int | Iterable[int]) -> list[int]:
-    chosen, present = select(ranks, manifest.degree.ranks, "rank"), manifest.present_ranks
+    chosen, present = select(ranks, manifest.parallel.ranks, "rank"), manifest.present_ranks
     if absent := set(chosen) - set(present):
         raise Refusal(
-            f"{repo} holds ranks {to_spans(present)} of {manifest.degree.ranks}, and not "
+            f"{repo} holds ranks {to_spans(present)} of {manifest.parallel.ranks}, and not "
             f"{to_spans(absent)}. Push those from where they were made."
         )
     return chosen

@@ -13,7 +13,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
 from moeconv.api.model_card import CARD, Card
 from moeconv.checkpoint.model import MANIFEST
-from moeconv.errors import CheckFailed, some
+from moeconv.errors import CheckFailed, abbreviate
 from moeconv.hub.branch import Branch, Unfinished
 from moeconv.hub.client import BranchMoved, CardRejected, call
 from moeconv.hub.shards import UNFINISHED
@@ -75,8 +75,8 @@ class Upload:
         if branch.unreadable and (left := sorted(n for n in others if not n.startswith("."))):
             warn(
                 [
-                    f"{branch.label} keeps {some(left)}, which may belong to the shards that are "
-                    "replaced. An engine reads such files: delete them on the Hub if they do."
+                    f"{branch.label} keeps {abbreviate(left)}, which may belong to the shards that "
+                    "are replaced. An engine reads such files: delete them on the Hub if they do."
                 ]
             )
         note = CommitOperationAdd(UNFINISHED, Unfinished.of(self.output.manifest).to_bytes())
@@ -123,7 +123,7 @@ class Upload:
         ]
         if not changed:
             return branch.head.commit, manifest
-        title = f"Add shards for {manifest.degree.flags}"
+        title = f"Add shards for {manifest.parallel.flags}"
         note = [UNFINISHED] if UNFINISHED in branch.head.files else []
         return self._commit(branch, title, changed, note), manifest
 

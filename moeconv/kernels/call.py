@@ -13,7 +13,7 @@ from torch import Tensor
 from moeconv.experts import LayerSpec
 from moeconv.kernels.libraries import Library
 from moeconv.kernels.precision import BF16, Precision, Quantized
-from moeconv.kernels.routing import Logits, Routes, route
+from moeconv.kernels.routing import Logits, TopK, route
 
 if TYPE_CHECKING:
     from moeconv.shards.load import RankLayer
@@ -46,9 +46,9 @@ class Call:
             # One token per route, since each of a token's experts gets another input.
             inputs = (hidden[:, None].float() * weights[..., None]).flatten(0, 1)
             ids = topk_ids.int().reshape(-1, 1).contiguous()
-            outputs = self._run(layer, inputs, Routes(ids, torch.ones_like(weights).reshape(-1, 1)))
+            outputs = self._run(layer, inputs, TopK(ids, torch.ones_like(weights).reshape(-1, 1)))
             return outputs.unflatten(0, weights.shape).sum(1)
-        return self._run(layer, hidden, Routes(topk_ids.int().contiguous(), weights.contiguous()))
+        return self._run(layer, hidden, TopK(topk_ids.int().contiguous(), weights.contiguous()))
 
     def from_logits(
         self, layer: RankLayer, hidden: Tensor, logits: Tensor, bias: Tensor | None = None
@@ -64,7 +64,7 @@ class Call:
         others = [c for c in self.alternatives if c.only_for is None or activation in c.only_for]
         return [self, *others]
 
-    def _run(self, layer: RankLayer, hidden: Tensor, routing: Routes | Logits) -> Tensor:
+    def _run(self, layer: RankLayer, hidden: Tensor, routing: TopK | Logits) -> Tensor:
         spec = layer.spec
         if len(hidden) == 0:
             return hidden.new_zeros(0, spec.hidden, dtype=torch.float32)

@@ -12,7 +12,7 @@ from moeconv.kernels import precision
 from moeconv.kernels.call import Call
 from moeconv.kernels.libraries import Library
 from moeconv.kernels.precision import E4M3, Quantized
-from moeconv.kernels.routing import Routes
+from moeconv.kernels.routing import TopK
 
 if TYPE_CHECKING:
     from moeconv.experts import Activation
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _MAX_TOKENS = 8192  # the ceiling of FlashInfer's ExecutionConfig
 
 
-def _nvfp4(layer: RankLayer, tokens: Quantized, routes: Routes) -> Tensor:
+def _nvfp4(layer: RankLayer, tokens: Quantized, routes: TopK) -> Tensor:
     from flashinfer.fused_moe import api
 
     stored, spec, held = layer.tensors, layer.spec, layer.experts

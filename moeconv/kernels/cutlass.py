@@ -12,7 +12,7 @@ from torch import Tensor
 from moeconv.kernels import libraries, precision
 from moeconv.kernels.call import Call
 from moeconv.kernels.precision import Quantized, exponent_bytes
-from moeconv.kernels.routing import Routes
+from moeconv.kernels.routing import TopK
 
 if TYPE_CHECKING:
     from moeconv.shards.load import RankLayer
@@ -26,7 +26,7 @@ _ACTIVATIONS = {
 }
 
 
-def _nvfp4(layer: RankLayer, tokens: Quantized, routes: Routes) -> Tensor:
+def _nvfp4(layer: RankLayer, tokens: Quantized, routes: TopK) -> Tensor:
     assert tokens.scales is not None
     stored = layer.tensors
     first, second = _block_scales(layer, torch.int32)
@@ -37,7 +37,7 @@ def _nvfp4(layer: RankLayer, tokens: Quantized, routes: Routes) -> Tensor:
     return _launch(layer, tokens, routes, scales, torch.int64, input_sf=_tiled(tokens.scales))
 
 
-def _mx(layer: RankLayer, tokens: Quantized, routes: Routes, weights_as: torch.dtype) -> Tensor:
+def _mx(layer: RankLayer, tokens: Quantized, routes: TopK, weights_as: torch.dtype) -> Tensor:
     assert tokens.scales is not None
     first, second = _block_scales(layer, torch.int32)
     ones = torch.ones(len(layer.experts), device=first.device)
@@ -52,17 +52,17 @@ def _mx(layer: RankLayer, tokens: Quantized, routes: Routes, weights_as: torch.d
     )
 
 
-def _mxfp4_bf16(layer: RankLayer, tokens: Quantized, routes: Routes) -> Tensor:
+def _mxfp4_bf16(layer: RankLayer, tokens: Quantized, routes: TopK) -> Tensor:
     scales = _block_scales(layer, torch.int32)
     return _launch(layer, tokens, routes, scales, torch.uint8, use_w4_group_scaling=True)
 
 
-def _fp8_block(layer: RankLayer, tokens: Quantized, routes: Routes) -> Tensor:
+def _fp8_block(layer: RankLayer, tokens: Quantized, routes: TopK) -> Tensor:
     scales = _block_scales(layer, torch.float32)
     return _launch(layer, tokens, routes, scales, precision.E4M3, use_deepseek_fp8_block_scale=True)
 
 
-def _fp8_tensor(layer: RankLayer, tokens: Quantized, routes: Routes) -> Tensor:
+def _fp8_tensor(layer: RankLayer, tokens: Quantized, routes: TopK) -> Tensor:
     stored = layer.tensors
     scales = [
         stored["output1_scale_gate_scalar"],
@@ -76,7 +76,7 @@ def _fp8_tensor(layer: RankLayer, tokens: Quantized, routes: Routes) -> Tensor:
 def _launch(
     layer: RankLayer,
     tokens: Quantized,
-    routes: Routes,
+    routes: TopK,
     quant_scales: list[Tensor],
     weights_as: torch.dtype,
     **arguments: Any,

@@ -19,7 +19,7 @@ from moeconv.kernels import precision
 from moeconv.kernels.call import Call
 from moeconv.kernels.libraries import Library
 from moeconv.kernels.precision import Precision, Quantized
-from moeconv.kernels.routing import Routes
+from moeconv.kernels.routing import TopK
 
 if TYPE_CHECKING:
     from moeconv.shards.load import RankLayer
@@ -66,7 +66,7 @@ def _masked(counts: Tensor) -> Grouping:
 def _experts(
     layer: RankLayer,
     tokens: Quantized,
-    routes: Routes,
+    routes: TopK,
     *,
     group: Callable[[Tensor], Grouping],
     activations: Precision,

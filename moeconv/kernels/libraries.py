@@ -58,7 +58,7 @@ def flashinfer(built_module: str) -> Library:
     )
 
 
-def gpu_lack(arch: str, device: torch.device) -> str | None:
+def unsupported_gpu(arch: str, device: torch.device) -> str | None:
     """What stops `device` from running a kernel for `arch`, if anything."""
     wanted = f"an {arch} GPU ({_EXAMPLES[arch]})"
     if not torch.cuda.is_available():

@@ -25,7 +25,7 @@ def run_expert(
         return float(stored.get(name, 1.0))
 
     def product(gemm: Gemm, x: torch.Tensor, scalars: list[float]) -> list[torch.Tensor]:
-        parts = {part: _read(layer, gemm, part, stored) for part in layer.elements}
+        parts = {part: _read(layer, gemm, part, stored) for part in layer.part_formats}
         results = []
         for role, scale in enumerate(scalars):
             scales = parts["scales"][role] if "scales" in parts else None
@@ -62,6 +62,6 @@ def _read(
     layer: RankTensors, gemm: Gemm, part: Part, stored: Mapping[str, np.ndarray]
 ) -> np.ndarray:
     array = stored[stored_name(gemm, part)]
-    for step in layer.target.stored(part).reading:
+    for step in layer.target.stored(part).index_formulas:
         array = step(array, layer.logical_shape(gemm, part))
     return array

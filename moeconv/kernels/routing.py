@@ -9,7 +9,7 @@ from moeconv.errors import Refusal
 from moeconv.experts import Routing
 
 
-class Routes(NamedTuple):
+class TopK(NamedTuple):
     ids: Tensor  # int32 [tokens, top_k], numbered over all the layer's experts
     weights: Tensor  # float32 [tokens, top_k]
 
@@ -19,7 +19,7 @@ class Logits(NamedTuple):
     bias: Tensor | None  # [experts]; it helps to choose experts, and never weighs them
 
 
-def route(routing: Routing, router: Logits) -> Routes:
+def route(routing: Routing, router: Logits) -> TopK:
     if routing.method not in _METHODS or routing.top_k is None:
         raise Refusal(
             "This layer's routing is unknown, so router logits cannot be used. "
@@ -28,7 +28,7 @@ def route(routing: Routing, router: Logits) -> Routes:
     weights, ids = _METHODS[routing.method](routing, routing.top_k, router)
     if routing.renormalize:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-    return Routes(ids.int(), weights * routing.scale)
+    return TopK(ids.int(), weights * routing.scale)
 
 
 def _softmax_topk(routing: Routing, top_k: int, router: Logits) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,7 @@ from moeconv.experts import LayerSpec
 from moeconv.kernels import libraries, precision
 from moeconv.kernels.call import Call
 from moeconv.kernels.precision import E4M3, Quantized, exponent_bytes
-from moeconv.kernels.routing import Logits, Routes
+from moeconv.kernels.routing import Logits, TopK
 
 if TYPE_CHECKING:
     from moeconv.shards.load import RankLayer
@@ -39,7 +39,7 @@ _BIASED_AND_SCALED = ("DeepSeekV3", "MiniMax2")
 _CLAMP = ("gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit")
 
 
-def _fp4(layer: RankLayer, tokens: Quantized, routing: Routes | Logits) -> Tensor:
+def _fp4(layer: RankLayer, tokens: Quantized, routing: TopK | Logits) -> Tensor:
     from flashinfer import SfLayout
 
     stored, scales = layer.tensors, tokens.scales
@@ -67,7 +67,7 @@ def _fp4(layer: RankLayer, tokens: Quantized, routing: Routes | Logits) -> Tenso
     )
 
 
-def _mxfp8(layer: RankLayer, tokens: Quantized, routing: Routes | Logits) -> Tensor:
+def _mxfp8(layer: RankLayer, tokens: Quantized, routing: TopK | Logits) -> Tensor:
     from flashinfer.fused_moe import Fp8QuantizationType, WeightLayout
 
     assert tokens.scales is not None
@@ -86,7 +86,7 @@ def _mxfp8(layer: RankLayer, tokens: Quantized, routing: Routes | Logits) -> Ten
     )
 
 
-def _fp8_block(layer: RankLayer, tokens: Quantized, routing: Routes | Logits) -> Tensor:
+def _fp8_block(layer: RankLayer, tokens: Quantized, routing: TopK | Logits) -> Tensor:
     from flashinfer.fused_moe import Fp8QuantizationType, WeightLayout
 
     assert tokens.scales is not None
@@ -107,7 +107,7 @@ def _fp8_block(layer: RankLayer, tokens: Quantized, routing: Routes | Logits) ->
     )
 
 
-def _fp8_tensor(layer: RankLayer, tokens: Quantized, routing: Routes | Logits) -> Tensor:
+def _fp8_tensor(layer: RankLayer, tokens: Quantized, routing: TopK | Logits) -> Tensor:
     return _launch(
         "trtllm_fp8_per_tensor_scale",
         layer,
@@ -123,11 +123,11 @@ def _fp8_tensor(layer: RankLayer, tokens: Quantized, routing: Routes | Logits) -
 
 
 def _launch(
-    entry: str, layer: RankLayer, tokens: Quantized, routing: Routes | Logits, **arguments: Any
+    entry: str, layer: RankLayer, tokens: Quantized, routing: TopK | Logits, **arguments: Any
 ) -> Tensor:
     from flashinfer import fused_moe
 
-    if isinstance(routing, Routes):
+    if isinstance(routing, TopK):
         kernel = getattr(fused_moe, f"{entry}_routed_moe")
         arguments |= _given_routes(routing)
     else:
@@ -148,7 +148,7 @@ def _launch(
     return result if isinstance(result, Tensor) else result[0]
 
 
-def _given_routes(routes: Routes) -> dict[str, Any]:
+def _given_routes(routes: TopK) -> dict[str, Any]:
     from flashinfer.fused_moe import RoutingMethodType
 
     return {

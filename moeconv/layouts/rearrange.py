@@ -75,8 +75,10 @@ def split_axes(batch: np.ndarray, shape: Shape) -> tuple[np.ndarray, tuple[range
 def _refine(held: Shape, wanted: Shape) -> tuple[Shape, tuple[range, ...]] | None:
     """The coarsest shape that splits both, if there is one."""
     held_cuts, wanted_cuts = (list(accumulate(shape, mul, initial=1)) for shape in (held, wanted))
-    cuts = sorted({*held_cuts, *wanted_cuts})
-    if any(high % low for low, high in pairwise(cuts)):
+    sharders = sorted({*held_cuts, *wanted_cuts})
+    if any(high % low for low, high in pairwise(sharders)):
         return None
-    axes = tuple(range(cuts.index(a) + 1, cuts.index(b) + 1) for a, b in pairwise(wanted_cuts))
-    return tuple(high // low for low, high in pairwise(cuts)), axes
+    axes = tuple(
+        range(sharders.index(a) + 1, sharders.index(b) + 1) for a, b in pairwise(wanted_cuts)
+    )
+    return tuple(high // low for low, high in pairwise(sharders)), axes

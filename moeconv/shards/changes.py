@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from moeconv.formats import Format
 from moeconv.runtime.spans import to_spans
-from moeconv.transforms.transform import Loss, Step
+from moeconv.transforms.transform import Loss, ValueTransform
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,9 @@ class Ledger:
 
     def __init__(self, layer: str, format: Format) -> None:
         self._layer, self._format = layer, format
-        self._losses: dict[tuple[int, Step], dict[tuple[str, int], Loss]] = {}
+        self._losses: dict[tuple[int, ValueTransform], dict[tuple[str, int], Loss]] = {}
 
-    def add(self, rank: int, step: Step, role: str, expert: int, loss: Loss) -> None:
+    def add(self, rank: int, step: ValueTransform, role: str, expert: int, loss: Loss) -> None:
         self._losses.setdefault((rank, step), {})[role, expert] = loss
 
     def changes(self, rank: int) -> list[Change]:

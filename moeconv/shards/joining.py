@@ -16,7 +16,7 @@ from moeconv.io.store import Folder
 from moeconv.runtime.progress import warn
 from moeconv.runtime.spans import to_spans
 from moeconv.shards.manifest import Manifest, parse_manifest, rank_folder
-from moeconv.shards.output_dir import Site, inside, replace_file
+from moeconv.shards.output_dir import OutputDir, inside, replace_file
 from moeconv.shards.partial import belong_together, joined, with_ranks
 
 _NAME = ".moeconv-rank.json"
@@ -67,10 +67,12 @@ def _without_notes(manifest: Manifest) -> Manifest:
     return dataclasses.replace(manifest, files=files)
 
 
-def write_rank_manifests(manifest: Manifest, ranks: Iterable[int], site: Site) -> None:
+def write_rank_manifests(manifest: Manifest, ranks: Iterable[int], output_dir: OutputDir) -> None:
     for rank in ranks:
         document = with_ranks(manifest, [rank]).to_json(placed=False)  # `ranks` is long
-        replace_file(inside(site.root, rank_manifest(rank)), dump(document), site.temporary())
+        replace_file(
+            inside(output_dir.root, rank_manifest(rank)), dump(document), output_dir.temporary()
+        )
 
 
 def rank_manifests(folder: Path) -> list[str]:

@@ -12,7 +12,7 @@ from moeconv.checkpoint.model import Location
 from moeconv.errors import CheckFailed, Refusal, system_errors
 from moeconv.experts import LayerSpec
 from moeconv.formats.decode import open_device
-from moeconv.io.dtypes import carrier
+from moeconv.io.dtypes import storage_dtype
 from moeconv.kernels.reference import run_expert
 from moeconv.runtime.spans import whole_number
 from moeconv.shards.manifest import Manifest
@@ -109,12 +109,12 @@ class RankLayer:
             tensor = self.tensors[name].mT if name in transposed else self.tensors[name]
             tensor = tensor[expert - self.experts.start] if tensor.ndim else tensor
             raw = tensor.reshape(-1).view(torch.uint8).cpu().numpy()
-            arrays[name] = raw.view(carrier(dtype)).reshape(tensor.shape)
+            arrays[name] = raw.view(storage_dtype(dtype)).reshape(tensor.shape)
         return arrays
 
 
 def _transposed(layout: RankTensors) -> set[str]:
-    parts = [part for part in layout.elements if layout.target.stored(part).transposed]
+    parts = [part for part in layout.part_formats if layout.target.stored(part).transposed]
     return {stored_name(gemm, part) for gemm in layout.spec.gemms for part in parts}
 
 

@@ -14,7 +14,7 @@ from moeconv.experts import InputScales, LayerSpec
 from moeconv.io import limits
 from moeconv.io.jsonfile import decode, dump, parse_object, paused_collector
 from moeconv.io.store import is_inner_path
-from moeconv.parallel import Degree
+from moeconv.parallel import ParallelConfig
 from moeconv.runtime.spans import parse_spans
 from moeconv.shards.changes import Change, LossyStep
 from moeconv.shards.seal import RECORDS, SEAL, is_sealed, seal
@@ -111,8 +111,8 @@ class Manifest:
         return bool(set(self.edited_keys) - set(RECORDS))
 
     @property
-    def degree(self) -> Degree:
-        return Degree(self.tp, self.dp, self.moe_ep)
+    def parallel(self) -> ParallelConfig:
+        return ParallelConfig(self.tp, self.dp, self.moe_ep)
 
     @property
     def present_ranks(self) -> list[int]:
@@ -120,7 +120,7 @@ class Manifest:
 
     @property
     def absent_ranks(self) -> list[int]:
-        return sorted(set(range(self.degree.ranks)) - set(self.present_ranks))
+        return sorted(set(range(self.parallel.ranks)) - set(self.present_ranks))
 
     def target(self, prefix: str) -> Target:
         format, version = self.layers[prefix].format, self.layers[prefix].layout_version
@@ -139,20 +139,20 @@ class Manifest:
 
     def placement(self) -> dict[str, dict[str, Any]]:
         """Each rank's experts and source columns, layer by layer, as [start, stop)."""
-        degree = self.degree
+        parallel = self.parallel
         return {
             str(rank): {
-                "ep_rank": degree.ep_rank(rank),
-                "tp_rank": degree.tp_rank(rank),
+                "ep_rank": parallel.ep_rank(rank),
+                "tp_rank": parallel.tp_rank(rank),
                 "layers": {
                     prefix: {
-                        "experts": [(held := degree.experts(rank, spec)).start, held.stop],
-                        "columns": [(real := degree.columns(rank, spec)).start, real.stop],
+                        "experts": [(held := parallel.experts(rank, spec)).start, held.stop],
+                        "columns": [(real := parallel.columns(rank, spec)).start, real.stop],
                     }
                     for prefix, spec in self.layers.items()
                 },
             }
-            for rank in range(degree.ranks)
+            for rank in range(parallel.ranks)
         }
 
     def known_keys(self) -> dict[str, Any]:
@@ -221,7 +221,7 @@ def _decode(document: dict[str, Any]) -> Manifest:
     ranks = manifest.tp * manifest.dp
     _require(ranks <= limits.RANKS and ranks % manifest.moe_ep == 0, "the degree")
     _require(manifest.format_version >= 1, "format_version")
-    _require(manifest.moe_tp == manifest.degree.moe_tp, "moe_tp")
+    _require(manifest.moe_tp == manifest.parallel.moe_tp, "moe_tp")
     _require(0 < len(manifest.layers) <= limits.LAYERS, "layers")
     _require(len(manifest.layers) * ranks <= limits.RANK_LAYERS, "layers")
     _require(sum(spec.experts for spec in manifest.layers.values()) <= limits.ALL_EXPERTS, "layers")

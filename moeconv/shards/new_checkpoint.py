@@ -36,9 +36,9 @@ def new_checkpoint(folder: Path, files: list[str]) -> Iterator[Path]:
     """A place to write a checkpoint, from which it moves to `folder` only if all goes well."""
     require_plain_names(files)
     with claim(folder) as workspace:
-        site = workspace.begin(_IDENTITY, files, staged=True, restart=False)
+        output_dir = workspace.begin(_IDENTITY, files, staged=True, restart=False)
         try:
-            yield site.root
+            yield output_dir.root
             workspace.install(last=CONFIG)  # without which no engine loads it
         except BaseException:
             workspace.abandon()

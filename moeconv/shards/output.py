@@ -11,7 +11,7 @@ from moeconv.checkpoint.weights import read_json_bytes
 from moeconv.errors import CheckFailed, Refusal
 from moeconv.experts import Matrices
 from moeconv.io import limits
-from moeconv.io.dtypes import carrier
+from moeconv.io.dtypes import storage_dtype
 from moeconv.io.header import Entry, read_entries
 from moeconv.io.jsonfile import parse_object
 from moeconv.io.paths import user_path
@@ -58,13 +58,13 @@ class Output:
 
     def require_rank(self, rank: int) -> None:
         if rank not in (present := self.manifest.present_ranks):
-            exists = rank in range(self.manifest.degree.ranks)
+            exists = rank in range(self.manifest.parallel.ranks)
             remedy = (
                 f" Add it with `moeconv pull --ranks {rank}` or `moeconv shard --ranks {rank}`."
             )
             raise Refusal(
                 f"Rank {rank} is absent from {self.path}, which holds ranks {to_spans(present)} of "
-                f"{self.manifest.degree.ranks}.{remedy if exists else ''}"
+                f"{self.manifest.parallel.ranks}.{remedy if exists else ''}"
             )
 
     def entries(self, folder: str) -> dict[str, Entry]:
@@ -114,7 +114,7 @@ class Output:
         return Config(files)
 
     def experts(self, rank: int, prefix: str) -> range:
-        return self.manifest.degree.experts(rank, self.manifest.layers[prefix])
+        return self.manifest.parallel.experts(rank, self.manifest.layers[prefix])
 
     def layer_entries(self, rank: int, prefix: str) -> dict[str, Entry]:
         """A rank's tensors of one layer, by short name, if they are what the kernel takes."""
@@ -153,7 +153,7 @@ class StoredLayer:
             entry = self.entries[name]
             shape = (len(experts), *entry.shape[1:]) if entry.shape else ()
             skipped = (experts.start - self.experts.start) * entry.nbytes // len(self.experts)
-            arrays[name] = np.empty(shape, carrier(entry.dtype))
+            arrays[name] = np.empty(shape, storage_dtype(entry.dtype))
             self._store.read_into(
                 entry.file, entry.offset + (skipped if shape else 0), arrays[name]
             )

@@ -22,7 +22,7 @@ from moeconv.shards.manifest import FileRecord
 
 
 @dataclass(frozen=True)
-class Receipt:
+class DoneMarker:
     """Proof that a file was finished, for a run that resumes."""
 
     record: FileRecord
@@ -31,7 +31,7 @@ class Receipt:
 
 
 @dataclass(frozen=True)
-class Site:
+class OutputDir:
     """Holds only paths, so that workers on other machines can use it too."""
 
     root: Path
@@ -54,30 +54,30 @@ class Site:
         if writer.path != path:
             path.parent.mkdir(parents=True, exist_ok=True)
             writer.path.replace(path)
-        self.acknowledge(name, record, changes)
+        self.mark_done(name, record, changes)
 
-    def acknowledge(self, name: str, record: FileRecord, changes: Sequence[Change] = ()) -> None:
-        receipt = Receipt(record, (self.root / name).stat().st_mtime_ns, [*changes])
+    def mark_done(self, name: str, record: FileRecord, changes: Sequence[Change] = ()) -> None:
+        done_marker = DoneMarker(record, (self.root / name).stat().st_mtime_ns, [*changes])
         # Not synced: if the receipt is lost or torn, the file is only written again.
-        self._receipt_path(name).write_bytes(dump(dataclasses.asdict(receipt)))
+        self._marker_path(name).write_bytes(dump(dataclasses.asdict(done_marker)))
 
-    def receipt(self, name: str) -> Receipt | None:
+    def done_marker(self, name: str) -> DoneMarker | None:
         """None unless the file was finished, and still has the same bytes."""
         try:
-            receipt = decode(
-                Receipt, parse_object(self._receipt_path(name).read_bytes(), name), name
+            done_marker = decode(
+                DoneMarker, parse_object(self._marker_path(name).read_bytes(), name), name
             )
             status = (self.root / name).stat()
         except (FileNotFoundError, Refusal):
             return None
-        if status.st_size != receipt.record.bytes:
+        if status.st_size != done_marker.record.bytes:
             return None
         # A time that differs proves nothing: some mounts set it late, or on every rename.
-        if status.st_mtime_ns != receipt.mtime_ns:
-            if checksum(self.root / name) != receipt.record:
+        if status.st_mtime_ns != done_marker.mtime_ns:
+            if checksum(self.root / name) != done_marker.record:
                 return None
-            self.acknowledge(name, receipt.record, receipt.changes)
-        return receipt
+            self.mark_done(name, done_marker.record, done_marker.changes)
+        return done_marker
 
     def _open(
         self, name: str, header: bytes, sections: Mapping[str, int], advance: Advance
@@ -86,7 +86,7 @@ class Site:
             return FileComparer(inside(self.root, name), header, sections, advance)
         return FileWriter(self.temporary(), header, sections, advance)
 
-    def _receipt_path(self, name: str) -> Path:
+    def _marker_path(self, name: str) -> Path:
         return self.work / f"{xxhash.xxh3_128_hexdigest(name.encode())}.receipt"
 
 

@@ -96,4 +96,4 @@ def unchecked_ranks(manifest: Manifest) -> list[int]:
 
 
 def _ranks(manifest: Manifest, record: Verification) -> set[int]:
-    return set(select(record.ranks, manifest.degree.ranks, "rank"))
+    return set(select(record.ranks, manifest.parallel.ranks, "rank"))

@@ -3,13 +3,13 @@
 from moeconv.runtime.spans import select, to_spans
 from moeconv.shards.changes import Change
 from moeconv.shards.manifest import Manifest
-from moeconv.transforms.transform import Step
+from moeconv.transforms.transform import ValueTransform
 from moeconv.transforms.zero_matrix import ZERO_MATRIX
 
 
 def repair_warnings(manifest: Manifest, changes: list[Change]) -> list[str]:
     """One warning for each layer and step that changed values without --allow-lossy."""
-    reasons = {step.name: step.reason for step in (ZERO_MATRIX, *possible_steps(manifest))}
+    reasons = {step.name: step.reason for step in (ZERO_MATRIX, *possible_transforms(manifest))}
     touched: dict[tuple[str, str], set[int]] = {}
     for change in changes:
         if not change.lossy:
@@ -22,5 +22,7 @@ def repair_warnings(manifest: Manifest, changes: list[Change]) -> list[str]:
     ]
 
 
-def possible_steps(manifest: Manifest) -> set[Step]:
-    return {s for p, spec in manifest.layers.items() for s in manifest.target(p).steps_for(spec)}
+def possible_transforms(manifest: Manifest) -> set[ValueTransform]:
+    return {
+        s for p, spec in manifest.layers.items() for s in manifest.target(p).transforms_for(spec)
+    }

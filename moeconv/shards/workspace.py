@@ -27,7 +27,7 @@ import xxhash
 
 from moeconv.checkpoint.model import MANIFEST
 from moeconv.checkpoint.small_files import is_log
-from moeconv.errors import Damaged, Refusal, Unavailable, some
+from moeconv.errors import Damaged, Refusal, Unavailable, abbreviate
 from moeconv.io.jsonfile import decode, dump, parse_object
 from moeconv.io.locks import Lock
 from moeconv.io.paths import real_path
@@ -36,7 +36,7 @@ from moeconv.io.writer import checksum
 from moeconv.runtime.progress import size_text, warn
 from moeconv.shards.joining import rank_manifests, with_ranks_found, write_rank_manifests
 from moeconv.shards.manifest import FileRecord, Manifest, parse_edited_manifest, rank_of
-from moeconv.shards.output_dir import Site, inside, replace_file, sync_folder
+from moeconv.shards.output_dir import OutputDir, inside, replace_file, sync_folder
 
 WORK = ".moeconv-work"
 
@@ -67,11 +67,11 @@ def require_space(folder: Path, nbytes: int) -> None:
         )
 
 
-def refuse_strangers(folder: Path) -> None:
+def refuse_extra_files(folder: Path) -> None:
     names = set(os.listdir(folder)) - {WORK, "lost+found"}
-    if strangers := sorted(name for name in names if not is_log(folder / name)):
+    if extra_files := sorted(name for name in names if not is_log(folder / name)):
         raise Refusal(
-            f"{folder} already holds {some(strangers)}, and is no output of moeconv. "
+            f"{folder} already holds {abbreviate(extra_files)}, and is no output of moeconv. "
             "Give -o a new or empty folder; not even --overwrite deletes other files."
         )
 
@@ -98,7 +98,7 @@ def claim(folder: Path, ranks: str | None = None, alone: bool = True) -> Iterato
         if path.is_symlink():
             raise Refusal(f"{path} is a link, which moeconv did not make. Remove it.")
     if not made and not top.exists() and not (folder / MANIFEST).exists():
-        refuse_strangers(folder)
+        refuse_extra_files(folder)
     workspace = Workspace(top.parent, own, alone or not ranks)
     try:
         with ExitStack() as stack:
@@ -134,7 +134,7 @@ class Workspace:
         restart: bool,
         stamps: Mapping[str, str] | None = None,
         fingerprint: str = "",
-    ) -> Site:
+    ) -> OutputDir:
         """Start writing `files`, or resume the unfinished run of the same `identity`.
 
         `staged` keeps them apart until `install`. `restart` discards other unfinished runs. Files
@@ -157,7 +157,7 @@ class Workspace:
         self.resumed = earlier is not None
         ours = {*(earlier.files if earlier and not earlier.staged else ()), *listed}
         if not (ours or restarted or self.others_files() or (earlier and earlier.found)):
-            refuse_strangers(self.folder)
+            refuse_extra_files(self.folder)
         names = sorted({*files, *(earlier.files if earlier else ())})
         there = [name for name in {*names, *ours} if os.path.lexists(inside(self.folder, name))]
         found = {n for n in there if n not in ours and not (restart and _OWN_NAME.fullmatch(n))}
@@ -172,14 +172,16 @@ class Workspace:
         own = [name for name in names if name not in found]
         stamps = earlier.stamps if earlier else stamps
         self._note(Run(identity, own, staged, sorted(found), stamps, fingerprint))
-        return Site(self._staging if staged else self.folder, self.work)
+        return OutputDir(self._staging if staged else self.folder, self.work)
 
     def in_the_way(self, name: str) -> Refusal:
         return Refusal(f"{self.folder / name} is in the way, and is not this run's. Move it.")
 
     def _another_run(self, run: Run, stamps: dict[str, str]) -> Refusal:
         touched = [name for name, stamp in run.stamps.items() if stamps.get(name) != stamp]
-        cause = f" or another source ({some(touched)} may differ)" if touched and stamps else ""
+        cause = (
+            f" or another source ({abbreviate(touched)} may differ)" if touched and stamps else ""
+        )
         return Refusal(
             f"{self.folder} holds an unfinished run with other options{cause}. Give another -o, "
             "or add --overwrite to discard it."
@@ -195,7 +197,7 @@ class Workspace:
         old, staging = self.work / "old.json", self._staging
         if manifest := self.manifest():
             # Copied, not moved: the file may be a link, and another output's manifest too.
-            replace_file(old, manifest.to_bytes(), self._site.temporary())
+            replace_file(old, manifest.to_bytes(), self._output_dir.temporary())
             (self.folder / MANIFEST).unlink()
             sync_folder(self.folder)
         if old.exists() and old.stat().st_size:
@@ -237,7 +239,9 @@ class Workspace:
             self._remove_unwanted(manifest)
             if manifest.absent_ranks or not self.alone:
                 ranks = {rank for name in names if (rank := rank_of(name)) is not None}
-                write_rank_manifests(manifest, ranks & set(manifest.present_ranks), self._site)
+                write_rank_manifests(
+                    manifest, ranks & set(manifest.present_ranks), self._output_dir
+                )
             self.write_manifest(manifest := with_ranks_found(manifest, self.folder))
             for other in self.others() if self.alone and not manifest.absent_ranks else ():
                 other.discard()
@@ -275,7 +279,7 @@ class Workspace:
             raise Refusal(f"{error} {remedy} yourself, or give another -o.") from None
 
     def write_manifest(self, manifest: Manifest) -> None:
-        replace_file(self.folder / MANIFEST, manifest.to_bytes(), self._site.temporary())
+        replace_file(self.folder / MANIFEST, manifest.to_bytes(), self._output_dir.temporary())
 
     def abandon(self) -> None:
         """Delete what the unfinished run wrote, and nothing else needs."""
@@ -331,15 +335,17 @@ class Workspace:
         return {name for run in runs if not run.staged for name in (*run.files, *run.found)}
 
     @property
-    def _site(self) -> Site:
-        return Site(self.folder, self.work)
+    def _output_dir(self) -> OutputDir:
+        return OutputDir(self.folder, self.work)
 
     @property
     def _staging(self) -> Path:
         return inside(self.work, "next/file").parent
 
     def _note(self, run: Run) -> None:
-        replace_file(self.work / "run.json", dump(dataclasses.asdict(run)), self._site.temporary())
+        replace_file(
+            self.work / "run.json", dump(dataclasses.asdict(run)), self._output_dir.temporary()
+        )
         self.run = run
 
     def _listed(self) -> dict[str, FileRecord]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from moeconv.errors import Refusal
 from moeconv.experts import DOWN, Gemm, InputScales, LayerSpec, Matrices, Part, Shape
-from moeconv.formats import Element
+from moeconv.formats import PartFormat
 from moeconv.io.dtypes import nbytes
 from moeconv.layouts.layout import dense
 from moeconv.targets.target import Target, stored_name
@@ -24,18 +24,18 @@ class RankTensors:
     input_scales: InputScales = InputScales()  # noqa: RUF009 (it is frozen)
 
     @property
-    def elements(self) -> dict[Part, Element]:
-        return self.target.format.elements(self.spec.biased)
+    def part_formats(self) -> dict[Part, PartFormat]:
+        return self.target.format.part_formats(self.spec.biased)
 
     def logical_shape(self, gemm: Gemm, part: Part) -> Shape:
         """[roles, rows, columns] of one expert on one rank, before any layout."""
         size = gemm.size(self.spec.padded_hidden, self.spec.rank_intermediate)
-        return (len(gemm.roles), *self.elements[part].shape(*size))
+        return (len(gemm.roles), *self.part_formats[part].shape(*size))
 
     def inventory(self, experts: int) -> dict[str, tuple[str, Shape]]:
         """Each tensor's dtype and shape, in the order of the file: the largest first."""
         tensors = {}
-        for part in self.elements:
+        for part in self.part_formats:
             stored = self.target.stored(part)
             for gemm in self.spec.gemms:
                 shape = stored.layout.shape(self.logical_shape(gemm, part))
@@ -103,7 +103,7 @@ class RankTensors:
 
     def restore(self, gemm: Gemm, tensors: Mapping[str, np.ndarray]) -> Matrices:
         """The inverse of `lay_out`. Global scales and raw biases are exact only to rounding."""
-        parts = {p: self.undo(gemm, p, tensors[stored_name(gemm, p)]) for p in self.elements}
+        parts = {p: self.undo(gemm, p, tensors[stored_name(gemm, p)]) for p in self.part_formats}
         dequantize = np.ones(parts["codes"].shape[:2], np.float32)
         if self.target.format.has_global_scale and gemm == DOWN:
             dequantize[:, 0] = tensors["output2_scale_scalar"]

@@ -8,7 +8,7 @@ import numpy as np
 from moeconv.experts import EVERY_ACTIVATION, ActivationName, Gemm, LayerSpec, Part, Shape
 from moeconv.formats import Format
 from moeconv.layouts.layout import Chain
-from moeconv.transforms.transform import Step
+from moeconv.transforms.transform import ValueTransform
 
 ENGINES = ("vllm", "sglang")
 
@@ -20,7 +20,7 @@ def stored_name(gemm: Gemm, part: Part) -> str:
 
 
 @dataclass(frozen=True)
-class Stored:
+class TensorLayout:
     """How one part of an expert's matrices is stored.
 
     `layout` writes it. `reading` says again, in the kernel's own index formulas, how it is read:
@@ -29,7 +29,7 @@ class Stored:
 
     dtype: str
     layout: Chain
-    reading: tuple[Callable[[np.ndarray, Shape], np.ndarray], ...]
+    index_formulas: tuple[Callable[[np.ndarray, Shape], np.ndarray], ...]
     transposed: bool = False  # the kernel takes a view with the last two axes swapped
 
 
@@ -50,16 +50,16 @@ class Target:
     archs: tuple[str, ...]
     alignment: Alignment
     call: str  # "module:object" in moeconv.kernels, which needs torch and is imported on use
-    codes: Stored
-    scales: Stored | None = None
-    bias: Stored | None = None
+    codes: TensorLayout
+    scales: TensorLayout | None = None
+    bias: TensorLayout | None = None
     engines: tuple[str, ...] = ENGINES
     activations: tuple[ActivationName, ...] = EVERY_ACTIVATION
     needs_input_scales: bool = False
     # Whether biases, beta and the clamp act on the accumulators before the scalars do.
     raw_epilogue: bool = False
     one_gemm1_scalar: bool = False  # the kernel applies the gate's scalar to up as well
-    steps: tuple[Step, ...] = ()
+    transforms: tuple[ValueTransform, ...] = ()
     layout_version: int = 1
 
     @property
@@ -68,10 +68,10 @@ class Target:
         version = [f"v{self.layout_version}"] * (self.layout_version > 1)
         return "-".join((self.backend, self.format.name, *self.archs, *engines, *version))
 
-    def stored(self, part: Part) -> Stored:
+    def stored(self, part: Part) -> TensorLayout:
         stored = {"codes": self.codes, "scales": self.scales, "bias": self.bias}[part]
         assert stored, f"{self.name} stores no {part}"
         return stored
 
-    def steps_for(self, spec: LayerSpec) -> list[Step]:
-        return [step for step in self.steps if step.concerns(spec)]
+    def transforms_for(self, spec: LayerSpec) -> list[ValueTransform]:
+        return [step for step in self.transforms if step.concerns(spec)]

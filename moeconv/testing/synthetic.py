@@ -50,10 +50,10 @@ class Synthetic:
         """One file a layer. `sparse` leaves the data as holes, for work on headers alone."""
         folder.mkdir(parents=True, exist_ok=True)
         random = None if sparse else np.random.default_rng(self.seed)
-        homes: dict[str, str] = {}
+        weight_map: dict[str, str] = {}
         for layer in range(self.layers):
-            homes |= self.write_layer(folder, layer, random)
-        (folder / INDEX).write_bytes(dump({"metadata": {}, "weight_map": homes}))
+            weight_map |= self.write_layer(folder, layer, random)
+        (folder / INDEX).write_bytes(dump({"metadata": {}, "weight_map": weight_map}))
         (folder / "config.json").write_bytes(dump(self._config()))
         return folder
 

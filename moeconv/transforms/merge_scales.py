@@ -13,7 +13,7 @@ from moeconv.formats import Format
 from moeconv.io.arrays import compiled
 from moeconv.io.dtypes import round_to_e4m3
 from moeconv.transforms.recode import MAGNITUDES, count_magnitudes, loss, recode
-from moeconv.transforms.transform import Loss, Step
+from moeconv.transforms.transform import Loss, ValueTransform
 
 
 def _smaller(matrices: Matrices) -> np.ndarray:
@@ -48,7 +48,7 @@ def _raise_to_larger(matrices: Matrices, expert: int, role: int, format: Format)
     return loss(counts, before, MAGNITUDES[table] * np.float64(new))
 
 
-MERGE_SCALES = Step(
+MERGE_SCALES = ValueTransform(
     name="merge_gate_up_scales",
     lossy=True,
     reason="gate and up have different global scales, and this kernel has one scalar for both",

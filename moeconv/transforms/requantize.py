@@ -10,7 +10,7 @@ from moeconv.experts import Matrices
 from moeconv.formats import Format
 from moeconv.io.dtypes import E4M3_MAX, E8M0, round_to_e4m3
 from moeconv.transforms.recode import MAGNITUDES, count_magnitudes, loss, recode
-from moeconv.transforms.transform import Loss, Step
+from moeconv.transforms.transform import Loss, ValueTransform
 
 _SMALLEST_AMAX = np.float32(1e-4)
 
@@ -38,7 +38,7 @@ def _requantize(matrices: Matrices, expert: int, role: int, format: Format) -> L
     return loss(counts, before, MAGNITUDES[tables] * scales[..., None])
 
 
-REQUANTIZE_UE8M0 = Step(
+REQUANTIZE_UE8M0 = ValueTransform(
     name="requantize_ue8m0",
     lossy=True,
     reason="this kernel takes only powers of two as scales, so blocks must be requantized to UE8M0",

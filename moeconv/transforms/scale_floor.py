@@ -5,7 +5,7 @@ import numpy as np
 from moeconv.experts import Matrices
 from moeconv.formats import Format
 from moeconv.transforms.recode import MAGNITUDES, count_magnitudes, loss
-from moeconv.transforms.transform import Loss, Step
+from moeconv.transforms.transform import Loss, ValueTransform
 
 FLOOR = np.float32(1e-10)  # as in vLLM's prepare_fp8_moe_layer_for_fi
 
@@ -23,7 +23,7 @@ def _raise_to_floor(matrices: Matrices, expert: int, role: int, format: Format) 
     return loss(count_magnitudes(codes, scales.shape), before, scales[..., None] * MAGNITUDES)
 
 
-FLOOR_SCALES = Step(
+FLOOR_SCALES = ValueTransform(
     name="floor_block_scales",
     lossy=False,
     reason=(

@@ -18,7 +18,7 @@ class Loss:
 
 
 @dataclass(frozen=True)
-class Step:
+class ValueTransform:
     name: str
     lossy: bool  # whether it needs --allow-lossy; otherwise it is a repair, and only warns
     reason: str

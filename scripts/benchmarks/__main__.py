@@ -50,7 +50,7 @@ class Bench:
 
     def sized(self, model: Synthetic) -> Synthetic:
         """With an even number of layers, enough to reach the size."""
-        elements = FORMATS[model.format].elements(biased=False).values()
+        elements = FORMATS[model.format].part_formats(biased=False).values()
         per_weight = sum(e.dtype.itemsize / math.prod(e.block) for e in elements)
         matrices = 2 if model.model_type == "nemotron_h" else 3
         layer = matrices * model.experts * model.hidden * model.intermediate * per_weight

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 import moeconv
 from moeconv.convert import write as files
 from moeconv.io.store import Folder
-from moeconv.parallel import Degree
+from moeconv.parallel import ParallelConfig
 from moeconv.testing.synthetic import Synthetic
 from tests.outputs import digests, edit_json, edit_tensors
 
@@ -77,7 +77,7 @@ def test_experts_are_dealt_in_order_and_every_rank_has_the_largest_input_scale(s
     ],
 )
 def test_degrees_mean_what_they_mean_to_an_engine(flags, moe_tp, ranks):
-    degree = Degree.typed(*flags)
+    degree = ParallelConfig.typed(*flags)
     assert (degree.moe_tp, degree.ranks) == (moe_tp, ranks)
 
 

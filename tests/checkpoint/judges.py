@@ -112,7 +112,7 @@ def judge_manifest(folder, data):
     for name in manifest.files:
         assert os.path.normpath(folder / name) == f"{folder}/{name}", name
     for prefix, spec in manifest.layers.items():
-        experts = manifest.degree.experts(manifest.present_ranks[-1], spec)
+        experts = manifest.parallel.experts(manifest.present_ranks[-1], spec)
         inventory = manifest.rank_tensors(prefix).inventory(len(experts))
         assert all(size > 0 for _, shape in inventory.values() for size in shape)
     repair_warnings(manifest, manifest.changes)

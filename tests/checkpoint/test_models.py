@@ -9,12 +9,12 @@ import pytest
 import moeconv
 from moeconv.checkpoint.model import read_model
 from moeconv.convert.planning import make_plan
-from moeconv.convert.prescan import survey
+from moeconv.convert.prescan import prescan
 from moeconv.convert.target_choice import Request
 from moeconv.errors import Refusal
 from moeconv.experts import Activation, Routing
 from moeconv.io.store import Folder
-from moeconv.parallel import Degree
+from moeconv.parallel import ParallelConfig
 from moeconv.shards.manifest import FileRecord, parse_manifest
 from tests.checkpoint.folders import EXPERTS, Source, shards, zeros
 
@@ -204,7 +204,7 @@ def test_any_setting_of_any_type_is_refused_or_gives_a_readable_manifest(source,
             (source / "config.json").write_text(json.dumps(changed))
             try:
                 model = read_model(Folder(source.path))
-                draft = survey(make_plan(model, REQUEST, Degree(2)), False).manifest
+                draft = prescan(make_plan(model, REQUEST, ParallelConfig(2)), False).manifest
             except Refusal:
                 outcomes.add("refused")
                 continue

@@ -16,7 +16,7 @@ from moeconv.api.sources import open_store
 from moeconv.checkpoint.model import read_model
 from moeconv.checks import kernel
 from moeconv.checks.kernel_tokens import answers, make_trial
-from moeconv.checks.scope import cuts_for, every_expert
+from moeconv.checks.scope import every_expert, sharders_for
 from moeconv.kernels import cutlass, libraries, precision
 from moeconv.runtime.progress import ignore
 from moeconv.shards.output import Output
@@ -105,7 +105,9 @@ def test_a_cpu_catches_what_fitting_checksums_hide(sharded, fault):
 @pytest.mark.parametrize(("a1", "a2"), [(1, 1), (1e-2, 1e-4), (1, 1e-3), (1e2, 1e3)])
 def test_tokens_reach_every_expert_within_the_input_scales(sharded, a1, a2):
     shards, call = sharded(FP8, standin=False), cutlass.FP8_TENSOR
-    cut = cuts_for(Output.open(shards.out), read_model(open_store(shards.source)))[shards.prefix]
+    cut = sharders_for(Output.open(shards.out), read_model(open_store(shards.source)))[
+        shards.prefix
+    ]
     scales = cut.tensors.input_scales
     scales = dataclasses.replace(scales, a1=scales.a1 * a1, a2=scales.a2 * a2)
     cut = dataclasses.replace(cut, tensors=dataclasses.replace(cut.tensors, input_scales=scales))
@@ -131,7 +133,7 @@ def test_the_architecture_must_match(monkeypatch, capability, fits):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "card")
-    lack = libraries.gpu_lack("sm100", torch.device("cuda"))
+    lack = libraries.unsupported_gpu("sm100", torch.device("cuda"))
     assert lack is None if fits else lack.endswith("the card is sm{}{}".format(*capability))
 
 

@@ -35,7 +35,7 @@ def test_an_engine_that_the_loader_does_not_fit_still_imports(tmp_path, imported
         + "\n".join(reversed(steps) if imported_first else steps),
         tmp_path,
     )
-    assert "vllm_loader does not fit" in result.stderr
+    assert "vllm.loader does not fit" in result.stderr
 
 
 def test_the_harness_refuses_any_host_but_this_one():

@@ -122,7 +122,7 @@ def test_a_padded_checkpoint_keeps_a_name_that_the_engine_does_not_know(model, t
 
 @pytest.mark.parametrize("engine", ENGINES.values(), ids=ENGINES)
 def test_each_route_is_for_a_target_that_exists(engine):
-    for backend, format in engine.routes:
+    for backend, format in engine.bindings:
         assert any(find_target(backend, arch, engine.name, format) for arch in ("sm90", "sm100"))
 
 
@@ -137,7 +137,7 @@ def test_the_table_in_the_docs_has_a_dash_wherever_there_is_no_route():
     }
     assert documented == {
         (t.backend, t.format.name, arch): [
-            (t.backend, t.format.name) in engine.routes for engine in ENGINES.values()
+            (t.backend, t.format.name) in engine.bindings for engine in ENGINES.values()
         ]
         for t in TARGETS
         for arch in t.archs

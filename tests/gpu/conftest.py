@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from moeconv.kernels.libraries import gpu_lack
+from moeconv.kernels.libraries import unsupported_gpu
 
 
 @pytest.fixture(autouse=True)
@@ -10,7 +10,7 @@ def matching_gpu(request):
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     case = getattr(request.node, "callspec", None) and request.node.callspec.params.get("case")
-    if case and (lack := gpu_lack(case.arch, torch.device("cuda"))):
+    if case and (lack := unsupported_gpu(case.arch, torch.device("cuda"))):
         pytest.skip(f"needs {lack}")
 
 

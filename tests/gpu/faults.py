@@ -40,7 +40,7 @@ def plant(fault, out, prefix, ranks=None):
 def _rearrange(layer, arrays, change, parts=None):
     """Apply `change` to the first GEMM's [experts, roles, rows, columns], under the layout."""
     tensors, gemm = layer.tensors, layer.tensors.spec.gemms[0]
-    for part in parts or tensors.elements:
+    for part in parts or tensors.part_formats:
         name = stored_name(gemm, part)
         changed = np.ascontiguousarray(change(tensors.undo(gemm, part, arrays[name])))
         arrays[name] = tensors.target.stored(part).layout.apply(changed, changed.shape[1:])
@@ -53,7 +53,7 @@ def gate_and_up_swapped(layer, arrays):
 def padded_after_fusing(layer, arrays):
     """All the padding lies after the two halves, instead of after each."""
     spec = layer.tensors.spec
-    columns = len(layer.output.manifest.degree.columns(layer.rank, spec))
+    columns = len(layer.output.manifest.parallel.columns(layer.rank, spec))
 
     def fuse_then_pad(matrices):
         experts, _, rows, width = matrices.shape

@@ -13,7 +13,7 @@ from moeconv.targets import TARGETS
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
 def test_undoing_a_layout_and_reading_it_by_formula_both_give_the_input(target, roles):
     random = np.random.default_rng(0)
-    for part, element in target.format.elements(biased=bool(target.bias)).items():
+    for part, element in target.format.part_formats(biased=bool(target.bias)).items():
         stored, shape = target.stored(part), (roles, *element.shape(384, 768))
         batch = random.integers(0, 256, (3, *shape), np.uint8)
         if element.values is None:
@@ -21,7 +21,7 @@ def test_undoing_a_layout_and_reading_it_by_formula_both_give_the_input(target, 
         laid_out = dense(stored.layout.apply(batch, shape), stored.layout.shape(shape))
         assert np.array_equal(dense(stored.layout.undo(laid_out, shape), shape), batch)
         read = laid_out[1]
-        for step in stored.reading:
+        for step in stored.index_formulas:
             read = step(read, shape)
         assert np.array_equal(read, batch[1])
 

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 import moeconv
 from moeconv.testing.synthetic import Synthetic
-from tests.outputs import digests, edit_json, edit_tensors
+from tests.outputs import digests, edit_tensors
 
 PREFIX = "model.layers.0.mlp.experts"
 FILE = "model-00001-of-00001.safetensors"
@@ -100,7 +100,7 @@ def test_verify_holds_a_layer_to_its_recorded_error(tmp_path, understate):
     source = BLOCKS.write(tmp_path / "source")
     out = moeconv.shard(source, tmp_path / "out", backend="deepgemm", allow_lossy=True).path
     assert "lossy" in [m.method for m in moeconv.verify(out, source).measurements]
-    edit_json(out / "moeconv.json", lambda manifest: understate(manifest["lossy"]))
+    edit_manifest(out, lambda manifest: understate(manifest["lossy"]))
     with pytest.raises(moeconv.CheckFailed, match="requantize_ue8m0 moves the weights by 0.02"):
         moeconv.verify(out, source)
 

@@ -7,7 +7,7 @@ from typing import Any
 from moeconv.checkpoint.config import CONFIG, Config, Json
 from moeconv.checkpoint.families.family import ACTIVATION_KEYS, activation_name
 from moeconv.checkpoint.guards.settings import Setting, as_list, scopes
-from moeconv.errors import Refusal, some
+from moeconv.errors import Refusal, abbreviate
 from moeconv.experts import Activation
 
 
@@ -60,8 +60,8 @@ def names_a_function(setting: Setting) -> bool:
 
 def cannot_compute(settings: list[Setting]) -> Refusal:
     return Refusal(
-        f"{CONFIG} sets {some(settings)}. No activation that moeconv computes follows that, so it "
-        "cannot convert this model. Serve the checkpoint as it is."
+        f"{CONFIG} sets {abbreviate(settings)}. No activation that moeconv computes follows that, "
+        "so it cannot convert this model. Serve the checkpoint as it is."
     )
 
 

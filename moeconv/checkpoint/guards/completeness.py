@@ -8,7 +8,7 @@ from moeconv.checkpoint.families import UNKNOWN
 from moeconv.checkpoint.guards.settings import as_list, scopes
 from moeconv.checkpoint.model import Model
 from moeconv.checkpoint.names import layer_number, split_layer
-from moeconv.errors import some
+from moeconv.errors import abbreviate
 
 _PART = re.compile(r"(.*?)([0-9]{1,6})([-_]of[-_]([0-9]{1,6})\.safetensors)")
 _ROUTER = re.compile(r"(.+?)\.(?:gate|router)(?:\.\w+)?\.(?:weight|e_score_correction_bias)")
@@ -76,12 +76,12 @@ def _unpaired_routers(model: Model, names: list[str]) -> Iterator[str]:
     paired = {within_layer(name) for block, name in routers.items() if block in blocks}
     idle = [n for block, n in routers.items() if block not in blocks and within_layer(n) in paired]
     if idle:
-        yield f"there are no experts beside the router {some(sorted(idle), 2)}"
+        yield f"there are no experts beside the router {abbreviate(sorted(idle), 2)}"
     unrouted = [
         p for p in model.layers if not any(p.rsplit(".", up)[0] in routers for up in (1, 2))
     ]
     if paired and unrouted:
-        yield f"there is no router beside {some(unrouted, 2)}"
+        yield f"there is no router beside {abbreviate(unrouted, 2)}"
 
 
 def _absent_tables(model: Model, names: list[str]) -> Iterator[str]:

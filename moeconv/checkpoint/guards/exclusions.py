@@ -11,7 +11,7 @@ from moeconv.checkpoint.guards.crosscheck import sections_in_force
 from moeconv.checkpoint.guards.settings import as_list, as_object
 from moeconv.checkpoint.model import Model
 from moeconv.checkpoint.names import split_layer
-from moeconv.errors import some
+from moeconv.errors import abbreviate
 
 _LISTS = ("exclude_modules", "ignore", "ignored_layers", "modules_to_not_convert", "exclude")
 # The engines load all of these as gpt-oss's format, and apply its list only to linear layers.
@@ -36,8 +36,9 @@ def unexcluded_experts(model: Model) -> str | None:
         scheme := str(section.get("quant_algo") or section.get("quant_method"))
     ).lower() in _NO_LIST:
         return (
-            f"{some(plain, 2)} is not quantized, but under {file}'s {scheme} an engine takes every "
-            "layer of experts to be, whatever is listed. Export the model with all of them so."
+            f"{abbreviate(plain, 2)} is not quantized, but under {file}'s {scheme} an engine takes "
+            "every layer of experts to be, whatever is listed. Export the model with all of them "
+            "so."
         )
     by_matrix = str(section.get("quant_method")).lower().startswith("compressed")
     wrong = [
@@ -49,7 +50,8 @@ def unexcluded_experts(model: Model) -> str | None:
         return None
     entry = rf"re:{wrong[0]}[.].*" if by_matrix else wrong[0]
     return (
-        f"{file} calls {some(wrong, 2)} quantized, but the tensors are not, so an engine would "
+        f"{file} calls {abbreviate(wrong, 2)} quantized, but the tensors are not, so an engine "
+        "would "
         f'fail to load them. Add "{entry}"{" and the like" if wrong[1:] else ""} to its '
         f"{_list_key(section, file)} list."
     )

@@ -9,7 +9,7 @@ from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.matrices import MatrixReader, padded_parts
 from moeconv.checkpoint.scalars import Scalars
 from moeconv.experts import Gemm
-from moeconv.io.dtypes import carrier, to_float32
+from moeconv.io.dtypes import storage_dtype, to_float32
 from moeconv.io.store import Store
 
 # Of the root mean square, which is near 0.02 in trained experts. Idle experts do decay to nothing,
@@ -25,7 +25,7 @@ def implausible_size(
     store: Store, layer: SourceLayer, scalars: Scalars, files: set[str]
 ) -> str | None:
     """A warning, if any, about the experts that lie in these files."""
-    parts = [series for series in layer.series if series.kind in ("codes", "scales", "bias")]
+    parts = [group for group in layer.tensor_groups if group.kind in ("codes", "scales", "bias")]
     experts = [e for e in range(layer.experts) if all(s.locate(e)[0].file in files for s in parts)]
     for gemm in layer.gemms if experts else ():
         for role, bounds in enumerate(_bounds(store, layer, scalars, gemm, experts).T):
@@ -52,15 +52,17 @@ def _bounds(
     assert codes.values is not None
     bounds = scalars.global_scale[gemm][experts].astype(np.float64) * np.nanmax(codes.values)
     bounds[scalars.all_zero[gemm][experts]] = 0
-    for series in layer.find(gemm, "scales") if scales else ():
+    for group in layer.find(gemm, "scales") if scales else ():
         assert scales
         rows, columns = scales.shape(*gemm.size(layer.hidden, layer.intermediate))
         blocks = np.empty((len(experts), min(_SCALES, rows * columns)), np.float32)
         for expert, block in zip(experts, blocks, strict=True):
-            entry, offset = series.locate(expert)
-            store.read_into(entry.file, offset, raw := np.empty(len(block), carrier(entry.dtype)))
+            entry, offset = group.locate(expert)
+            store.read_into(
+                entry.file, offset, raw := np.empty(len(block), storage_dtype(entry.dtype))
+            )
             block[:] = to_float32(raw, entry.dtype) if scales.values is None else scales.values[raw]
-        bounds[:, series.roles_in(gemm)] *= np.nan_to_num(blocks).mean(1, np.float64)[:, None]
+        bounds[:, group.roles_in(gemm)] *= np.nan_to_num(blocks).mean(1, np.float64)[:, None]
     return bounds
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from moeconv.checkpoint.config import CONFIG, QUANT_CONFIG, Config
 from moeconv.checkpoint.guards.quantization_keys import KNOWN, ByModule
 from moeconv.checkpoint.guards.settings import Setting, as_list, as_object, scopes
-from moeconv.errors import Refusal, some
+from moeconv.errors import Refusal, abbreviate
 
 _EMPTY: tuple[object, ...] = (None, "", [], {})
 _MOST_NAMED = 20
@@ -36,8 +36,8 @@ def quantization_warnings(config: Config) -> list[str]:
         if settings:
             warnings.append(
                 f"{file} has quantization settings that moeconv does not know to be harmless: "
-                f"{some(settings, _MOST_NAMED)}. The experts are read as codes times scales; if a "
-                "setting changes that, the output is wrong and no check will show it."
+                f"{abbreviate(settings, _MOST_NAMED)}. The experts are read as codes times scales; "
+                "if a setting changes that, the output is wrong and no check will show it."
             )
     return warnings
 

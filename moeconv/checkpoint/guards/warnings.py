@@ -16,7 +16,7 @@ from moeconv.checkpoint.guards.completeness import completeness_warning
 from moeconv.checkpoint.guards.exclusions import unexcluded_experts
 from moeconv.checkpoint.guards.quantization import quantization_warnings
 from moeconv.checkpoint.model import Model
-from moeconv.errors import some
+from moeconv.errors import abbreviate
 
 
 def source_warnings(model: Model, override: str | None = None) -> list[str]:
@@ -34,7 +34,7 @@ def source_warnings(model: Model, override: str | None = None) -> list[str]:
     return [warning for warning in warnings if warning]
 
 
-def source_obstacle(model: Model, override: str | None = None) -> str | None:
+def unsupported_source(model: Model, override: str | None = None) -> str | None:
     """Why no engine could serve this source's output, whatever the target and the degree."""
     return other_activation(model, override) or unexcluded_experts(model)
 
@@ -47,7 +47,7 @@ def other_activation(model: Model, override: str | None) -> str | None:
     other = f"An engine would compute this model's own activation, not {taken.name}"
     beyond = unfollowed(model.config, model.activation or taken)
     if any(surely_changes(s) or names_a_function(s) for s in beyond):
-        return f"{other}: {CONFIG} sets {some(beyond)}."
+        return f"{other}: {CONFIG} sets {abbreviate(beyond)}."
     if model.family is not UNKNOWN and model.activation not in (None, taken):
         return f"{other}. Leave out --activation."
     return None
@@ -58,7 +58,9 @@ def _activation_warning(model: Model, override: str | None) -> str | None:
     taken = activation_of(model, next(iter(model.layers.values())), override)
     dropped = unfollowed(model.config, taken)
     if override is not None and (dropped or own not in (None, taken)):
-        what = f"{CONFIG}'s {some(dropped, 20)}" if dropped or not own else f"its own {own.name}"
+        what = (
+            f"{CONFIG}'s {abbreviate(dropped, 20)}" if dropped or not own else f"its own {own.name}"
+        )
         return (
             f"--activation {taken.name} drops {what}. If the model's experts follow that, the "
             "output is wrong and no check will show it."
@@ -67,7 +69,7 @@ def _activation_warning(model: Model, override: str | None) -> str | None:
         raise cannot_compute(sorted(dropped, key=surely_changes, reverse=True))
     if dropped:
         return (
-            f"{CONFIG} sets {some(dropped, 20)}, which moeconv does not apply: it takes the "
+            f"{CONFIG} sets {abbreviate(dropped, 20)}, which moeconv does not apply: it takes the "
             f"experts' activation to be {taken.name}. If the setting changes that, the output is "
             "wrong and no check will show it."
         )

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from moeconv.checkpoint.layer import Series, SourceLayer
+from moeconv.checkpoint.layer import SourceLayer, TensorGroup
 from moeconv.checkpoint.model import Model
 from moeconv.checkpoint.scalars import Scalars
 from moeconv.io.arrays import CHUNK
@@ -70,39 +70,45 @@ class ZeroRuns:
         )
         return 0 if whole_rows else stop - start
 
-    def _routed(self, entry: Entry) -> tuple[SourceLayer, Series, int] | None:
+    def _routed(self, entry: Entry) -> tuple[SourceLayer, TensorGroup, int] | None:
         prefix, _, rest = entry.name.partition(".experts.")
         number = rest.partition(".")[0]
         expert = int(number) if number.isdigit() else 0
         layer = self._model.layers.get(f"{prefix}.experts")
-        for series in layer.series if layer else ():
-            if layer and series.entries.get(expert) == entry:
-                return layer, series, expert
+        for group in layer.tensor_groups if layer else ():
+            if layer and group.entries.get(expert) == entry:
+                return layer, group, expert
         return None
 
     def _in_experts(
-        self, layer: SourceLayer, series: Series, first: int, entry: Entry, start: int, stop: int
+        self,
+        layer: SourceLayer,
+        group: TensorGroup,
+        first: int,
+        entry: Entry,
+        start: int,
+        stop: int,
     ) -> int:
-        if series.kind not in ("codes", "scales"):
+        if group.kind not in ("codes", "scales"):
             return 0
-        size = entry.nbytes // (layer.experts if series.spelling.stacked else 1)
-        gemm, count = layer.gemms["down" in series.spelling.roles], 0
-        declared_zero = self._scalars[layer.prefix].all_zero[gemm][:, series.roles_in(gemm)]
+        size = entry.nbytes // (layer.experts if group.pattern.stacked else 1)
+        gemm, count = layer.gemms["down" in group.pattern.roles], 0
+        declared_zero = self._scalars[layer.prefix].all_zero[gemm][:, group.roles_in(gemm)]
         for index in range(start // size, -(-stop // size)):
             expert = first + index
             begin, end = max(start - index * size, 0), min(stop - index * size, size)
             if declared_zero[expert].any():
                 continue
-            if end - begin == size or not self._is_padding(layer, series, expert, begin, end):
+            if end - begin == size or not self._is_padding(layer, group, expert, begin, end):
                 count += end - begin
         return count
 
     def _is_padding(
-        self, layer: SourceLayer, series: Series, expert: int, begin: int, end: int
+        self, layer: SourceLayer, group: TensorGroup, expert: int, begin: int, end: int
     ) -> bool:
         """Whether another expert has the same zeros. The ends of a run may be zeros by chance."""
         for step in range(1, layer.experts):
-            other, offset = series.locate((expert + step) % layer.experts)
+            other, offset = group.locate((expert + step) % layer.experts)
             if other.file in self._files:
                 start = offset - other.offset + begin + _PROBE
                 return self._is_zero(other, start, min(end - begin - 2 * _PROBE, LEAST))

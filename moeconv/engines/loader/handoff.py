@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from moeconv.engines.engine import Route
+from moeconv.engines.engine import BackendBinding
 from moeconv.engines.loader.layers import EngineLayer
-from moeconv.engines.loader.probe import Witness, stored_bytes
+from moeconv.engines.loader.probe import LayoutProbe, stored_bytes
 from moeconv.errors import CheckFailed, Refusal
 from moeconv.shards.load import Rank, RankLayer
 
@@ -22,7 +22,7 @@ _MENDED_ROUNDING = 1e-6  # it has twice the steps of the others
 @dataclass(frozen=True)
 class Handoff:
     engine: EngineLayer
-    route: Route
+    binding: BackendBinding
     shards: Rank
     prefix: str
     remedy: str  # for when the engine turns out to want other tensors
@@ -52,12 +52,12 @@ class Handoff:
     def prove_and_overwrite(self, step: Callable[[], None]) -> None:
         """Let the engine lay out one expert of the shard. If the bytes agree, copy in the rest."""
         layer = self.read()
-        witness = Witness.of(layer, self.route)
-        witness.give_to(self.engine)
+        probe = LayoutProbe.of(layer, self.binding)
+        probe.give_to(self.engine)
         step()
         for name, (ours, theirs) in self.pairs(layer).items():
             if ours.ndim > 1:
-                self._compare_bytes(name, witness.expected[name], stored_bytes(theirs))
+                self._compare_bytes(name, probe.expected[name], stored_bytes(theirs))
                 theirs.copy_(ours.view(theirs.dtype))
         self.settle_scalars(layer)
 
@@ -80,7 +80,7 @@ class Handoff:
     def pairs(self, layer: RankLayer) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
         """Each of the shard's tensors, with the one that the engine gives its kernel for it."""
         pairs = {}
-        for name, place in self.route.places.items():
+        for name, place in self.binding.param_names.items():
             ours, theirs = layer.tensors.get(name), self.engine.get(self.engine.find(place))
             if ours is None:  # a bias, in a model without
                 continue

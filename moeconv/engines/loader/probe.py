@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from moeconv.engines.engine import Route
+from moeconv.engines.engine import BackendBinding
 from moeconv.engines.loader.layers import EngineLayer
 from moeconv.errors import Refusal
 from moeconv.experts import DOWN, Gemm, Matrices, Part
-from moeconv.io.dtypes import E4M3, carrier
+from moeconv.io.dtypes import E4M3, storage_dtype
 from moeconv.shards.load import RankLayer
 from moeconv.targets.target import stored_name
 
@@ -33,26 +33,26 @@ def stored_bytes(tensor: torch.Tensor) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Witness:
+class LayoutProbe:
     layer: RankLayer
     matrices: dict[Gemm, Matrices]
     expected: dict[str, np.ndarray]  # by stored name: the bytes that laying it out must give
 
     @classmethod
-    def of(cls, layer: RankLayer, route: Route) -> "Witness":
+    def of(cls, layer: RankLayer, binding: BackendBinding) -> "LayoutProbe":
         layout = layer.layout
         expected = {name: stored_bytes(t) for name, t in layer.tensors.items() if t.ndim}
         stored = {
-            name: expected[name].view(carrier(dtype)).reshape(shape)
+            name: expected[name].view(storage_dtype(dtype)).reshape(shape)
             for name, (dtype, shape) in layout.inventory(1).items()
             if shape
         }
         matrices = {gemm: layout.restore(gemm, stored) for gemm in layer.spec.gemms}
-        if floor := route.scale_floor:
+        if floor := binding.scale_floor:
             for name in (stored_name(gemm, "scales") for gemm in matrices):
                 expected[name] = np.maximum(stored[name], np.float32(floor)).view(np.uint8)
-        if layer.arch in route.requantizes:
-            matrices = {gemm: _steadied(each) for gemm, each in matrices.items()}
+        if layer.arch in binding.requantizes:
+            matrices = {gemm: _requant_fixed_point(each) for gemm, each in matrices.items()}
             for gemm, each in matrices.items():
                 for name, array in layout.lay_out(gemm, each).items():
                     expected[name] = array.flatten().view(np.uint8)
@@ -97,7 +97,7 @@ class Witness:
         }
 
 
-def _steadied(matrices: Matrices) -> Matrices:
+def _requant_fixed_point(matrices: Matrices) -> Matrices:
     """Nearly the same FP8 matrices, changed so that requantizing them changes no byte."""
     if "scales" not in matrices.parts:
         # The engines dequantize to float16, which loses the smallest weights.
@@ -126,9 +126,9 @@ def _load(engine: EngineLayer, name: str, gemm: Gemm, part: Part, matrices: torc
     shard_ids = ("w2",) if gemm == DOWN else ("w1", "w3")
     for shard_id, matrix in zip(shard_ids, matrices, strict=False):
         # The loader takes a whole matrix and cuts this rank's part out of it.
-        cuts = [
+        slices = [
             matrix if r == engine.tp_rank else torch.zeros_like(matrix)
             for r in range(engine.moe_tp)
         ]
-        whole = torch.cat(cuts, gemm.cut_axis)
+        whole = torch.cat(slices, gemm.split_axis)
         parameter.weight_loader(parameter, whole, name, shard_id, engine.experts[0])

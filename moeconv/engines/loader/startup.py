@@ -14,7 +14,7 @@ from moeconv.engines.loader.discovery import find_manifest
 from moeconv.engines.loader.handoff import Handoff
 from moeconv.engines.loader.layers import EngineLayer
 from moeconv.engines.loader.matching import source_prefixes
-from moeconv.errors import CheckFailed, Refusal, some
+from moeconv.errors import CheckFailed, Refusal, abbreviate
 from moeconv.hub import fetch_ranks
 from moeconv.shards.load import load_rank
 from moeconv.shards.manifest import COMMON, Manifest
@@ -44,7 +44,7 @@ class Startup:
         startup = cls(engine, location, revision, Output.open(found.parent if found else location))
         manifest = startup.manifest
         recorded = manifest.unservable if manifest.engine == engine.name else None
-        if reason := recorded or serving.layout_obstacle(engine, manifest):
+        if reason := recorded or serving.unsupported_layout(engine, manifest):
             raise Refusal(f"{location} cannot be served. {reason}")
         return startup
 
@@ -89,8 +89,8 @@ class Startup:
             f"with `{self._command()}`. If that is how it was started, this release of "
             f"{self.engine.title} wants another layout: serve the output of `moeconv pad`."
         )
-        routes = serving.routes(self.engine, self.manifest)
-        return [Handoff(layer, routes[p], shards, p, remedy) for p, layer in matched.items()]
+        bindings = serving.bindings(self.engine, self.manifest)
+        return [Handoff(layer, bindings[p], shards, p, remedy) for p, layer in matched.items()]
 
     def _match(self, layers: Sequence[EngineLayer], whole_model: bool) -> dict[str, EngineLayer]:
         matched: dict[str, EngineLayer] = {}
@@ -105,23 +105,23 @@ class Startup:
         missing = [prefix for prefix in self.manifest.layers if prefix not in matched]
         if missing and whole_model:
             raise Refusal(
-                f"{self.engine.title} built no fused experts for {some(missing, 2)}. Serve with "
-                f"`{self._command()}`, or serve the output of `moeconv pad`."
+                f"{self.engine.title} built no fused experts for {abbreviate(missing, 2)}. Serve "
+                f"with `{self._command()}`, or serve the output of `moeconv pad`."
             )
         return matched
 
     def _compare(self, prefix: str, layer: EngineLayer) -> None:
         manifest = self.manifest
-        spec, target, degree = manifest.layers[prefix], manifest.target(prefix), manifest.degree
+        spec, target, parallel = manifest.layers[prefix], manifest.target(prefix), manifest.parallel
         serve = f"Serve with `{self._command()}`"
 
-        def reshard(flags: str = degree.flags) -> str:
+        def reshard(flags: str = parallel.flags) -> str:
             options = f"--backend {manifest.backend} --engine {self.engine.name}"
             return f"`moeconv shard {flags} {options}`"
 
         def require(what: str, ours: object, theirs: object, remedy: str) -> None:
             if ours != theirs:
-                ours, theirs = (some(v) if isinstance(v, list) else v for v in (ours, theirs))
+                ours, theirs = (abbreviate(v) if isinstance(v, list) else v for v in (ours, theirs))
                 raise Refusal(
                     f"{layer.name}: {what} is {ours} in {self.location}, but {theirs} here. "
                     f"{remedy}."
@@ -130,17 +130,17 @@ class Startup:
         ranks = f"--tp {layer.moe_tp * layer.moe_ep}" + f" --ep {layer.moe_ep}" * (layer.moe_ep > 1)
         require(
             "the experts' degree",
-            f"TP {degree.moe_tp} x EP {degree.ep}",
+            f"TP {parallel.moe_tp} x EP {parallel.ep}",
             f"TP {layer.moe_tp} x EP {layer.moe_ep}",
             f"{serve}, or make other shards with {reshard(ranks)}",
         )
-        backend = self.engine.routes[manifest.backend, spec.format].backend
+        backend = self.engine.bindings[manifest.backend, spec.format].backend
         require("the backend", backend, layer.backend, serve)
         if self.engine.name not in target.engines:
             require("the engine", manifest.engine, self.engine.name, f"Run {reshard()}")
         if (arch := f"sm{torch.cuda.get_device_capability()[0]}0") in set(ARCHS) - {*target.archs}:
             require(
-                "the GPU", manifest.arch, arch, f"Run {reshard(f'{degree.flags} --arch {arch}')}"
+                "the GPU", manifest.arch, arch, f"Run {reshard(f'{parallel.flags} --arch {arch}')}"
             )
         config = "Restore the output's config.json, and leave out any override of it"
         require("the number of experts", spec.experts, layer.total_experts, config)
@@ -149,7 +149,7 @@ class Startup:
         )
         require(
             f"the placement of rank {layer.rank}'s experts",
-            list(degree.experts(layer.rank, spec)),
+            list(parallel.experts(layer.rank, spec)),
             layer.experts,
             f"{serve}, and no option that places experts",
         )

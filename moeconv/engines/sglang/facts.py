@@ -4,9 +4,9 @@ Its CUTLASS runner is absent for FP8. Block FP8 falls back to Triton there, and 
 passed gate first to a kernel that wants up first.
 """
 
-from moeconv.engines.engine import Engine, Route
+from moeconv.engines.engine import BackendBinding, Engine
 from moeconv.experts import LayerSpec
-from moeconv.parallel import Degree
+from moeconv.parallel import ParallelConfig
 
 _CODES = {"gemm1_weights": "w13_weight", "gemm2_weights": "w2_weight"}
 _BLOCKS = _CODES | {
@@ -20,21 +20,21 @@ def _only_gpt_oss(spec: LayerSpec) -> str | None:
     return None if spec.biased else "its MXFP4 experts always use gpt-oss's activation"
 
 
-_ROUTES = {
-    ("trtllm", "nvfp4"): Route(
+_BINDINGS = {
+    ("trtllm", "nvfp4"): BackendBinding(
         "flashinfer_trtllm",
         _BLOCKS | _ALPHAS | {"output1_scale_scalar": "g1_scale_c"},
         hidden_alignment=256,  # _trtllm_hidden_alignment
     ),
-    ("trtllm", "mxfp4"): Route(
+    ("trtllm", "mxfp4"): BackendBinding(
         "flashinfer_mxfp4",
         _BLOCKS | {"gemm1_bias": "w13_weight_bias", "gemm2_bias": "w2_weight_bias"},
         hidden_alignment=256,  # FusedMoE.__init__
-        objection=_only_gpt_oss,
+        unsupported_reason=_only_gpt_oss,
     ),
-    ("trtllm", "mxfp8"): Route("flashinfer_trtllm", _BLOCKS),
-    ("trtllm", "fp8_block"): Route("flashinfer_trtllm", _BLOCKS),
-    ("trtllm", "fp8_tensor"): Route(
+    ("trtllm", "mxfp8"): BackendBinding("flashinfer_trtllm", _BLOCKS),
+    ("trtllm", "fp8_block"): BackendBinding("flashinfer_trtllm", _BLOCKS),
+    ("trtllm", "fp8_tensor"): BackendBinding(
         "flashinfer_trtllm",
         _CODES
         | {
@@ -46,18 +46,18 @@ _ROUTES = {
         ungated_alignment=128,
         requantizes=("sm100",),
     ),
-    ("cutlass", "nvfp4"): Route("flashinfer_cutlass", _BLOCKS | _ALPHAS),
-    ("deepgemm", "fp8_block"): Route("deep_gemm", _BLOCKS, requantizes=("sm100",)),
+    ("cutlass", "nvfp4"): BackendBinding("flashinfer_cutlass", _BLOCKS | _ALPHAS),
+    ("deepgemm", "fp8_block"): BackendBinding("deep_gemm", _BLOCKS, requantizes=("sm100",)),
 }
 
 
-def _degree_arguments(degree: Degree) -> list[str]:
+def _parallel_arguments(parallel: ParallelConfig) -> list[str]:
     # Its --tp-size counts every rank, and attention's data parallelism divides that.
-    arguments = ["--tp-size", str(degree.ranks)]
-    if degree.dp > 1:
-        arguments += ["--attn-dp-size", str(degree.dp)]
-    if degree.ep > 1:
-        arguments += ["--ep-size", str(degree.ep)]
+    arguments = ["--tp-size", str(parallel.ranks)]
+    if parallel.dp > 1:
+        arguments += ["--attn-dp-size", str(parallel.dp)]
+    if parallel.ep > 1:
+        arguments += ["--ep-size", str(parallel.ep)]
     return arguments
 
 
@@ -67,8 +67,8 @@ SGLANG = Engine(
     serve=("sglang", "serve", "--model-path"),
     shard_arguments=("--disable-shared-experts-fusion",),
     backend_flag="--moe-runner-backend",
-    degree_arguments=_degree_arguments,
+    parallel_arguments=_parallel_arguments,
     mixes_tp_and_ep=True,
-    routes=_ROUTES,
+    bindings=_BINDINGS,
     unfused_from_modelopt=("mixtral",),  # get_model_architecture
 )

@@ -1,7 +1,7 @@
 """What moeconv knows about vLLM 0.35."""
 
-from moeconv.engines.engine import Engine, Route
-from moeconv.parallel import Degree
+from moeconv.engines.engine import BackendBinding, Engine
+from moeconv.parallel import ParallelConfig
 
 _CODES = {"gemm1_weights": "w13_weight", "gemm2_weights": "w2_weight"}
 _BLOCKS = _CODES | {
@@ -18,8 +18,8 @@ _ALPHAS = {
 
 _FLOOR = 1e-10  # prepare_fp8_moe_layer_for_fi
 
-_ROUTES = {
-    ("trtllm", "nvfp4"): Route(
+_BINDINGS = {
+    ("trtllm", "nvfp4"): BackendBinding(
         "flashinfer_trtllm",
         _BLOCKS | _ALPHAS | {"output1_scale_scalar": f"{_EXPERTS}.g1_scale_c"},
         hidden_alignment=256,  # trtllm_nvfp4_hidden_alignment
@@ -31,10 +31,12 @@ _ROUTES = {
         },
     ),
     # The MXFP4 alignments are from mxfp4_round_up_hidden_size_and_intermediate_size.
-    ("trtllm", "mxfp4"): Route("flashinfer_trtllm", _BIASED_BLOCKS, hidden_alignment=256),
-    ("trtllm", "mxfp8"): Route("flashinfer_trtllm", _BLOCKS, hidden_alignment=256),
-    ("trtllm", "fp8_block"): Route("flashinfer_trtllm", _BLOCKS, scale_floor=_FLOOR, processed={}),
-    ("trtllm", "fp8_tensor"): Route(
+    ("trtllm", "mxfp4"): BackendBinding("flashinfer_trtllm", _BIASED_BLOCKS, hidden_alignment=256),
+    ("trtllm", "mxfp8"): BackendBinding("flashinfer_trtllm", _BLOCKS, hidden_alignment=256),
+    ("trtllm", "fp8_block"): BackendBinding(
+        "flashinfer_trtllm", _BLOCKS, scale_floor=_FLOOR, processed={}
+    ),
+    ("trtllm", "fp8_tensor"): BackendBinding(
         "flashinfer_trtllm",
         _CODES
         | {
@@ -44,26 +46,28 @@ _ROUTES = {
         },
         requantizes=("sm100",),
     ),
-    ("cutlass", "nvfp4"): Route("flashinfer_cutlass", _BLOCKS | _ALPHAS),
-    ("cutlass", "mxfp4"): Route(
+    ("cutlass", "nvfp4"): BackendBinding("flashinfer_cutlass", _BLOCKS | _ALPHAS),
+    ("cutlass", "mxfp4"): BackendBinding(
         "flashinfer_cutlass",
         _BIASED_BLOCKS,
         hidden_alignment=128,
         # For gpt-oss it would ask for the kernel with BF16 activations, which only sm90 has.
         arguments={"sm100": ("--quantization-config.moe.activation", "mxfp8")},
     ),
-    ("cutlass", "fp8_block"): Route(
+    ("cutlass", "fp8_block"): BackendBinding(
         "flashinfer_cutlass", _BLOCKS, scale_floor=_FLOOR, processed={}
     ),
-    ("cutlass", "fp8_tensor"): Route(
+    ("cutlass", "fp8_tensor"): BackendBinding(
         "flashinfer_cutlass",
         _CODES | _ALPHAS,
         ungated_alignment=128,  # prepare_fp8_moe_layer_for_fi
         requantizes=("sm90", "sm100"),
     ),
-    ("deepgemm", "mxfp4"): Route("deep_gemm", _BLOCKS, hidden_alignment=128, uneven_experts=True),
-    ("deepgemm", "mxfp8"): Route("deep_gemm", _BLOCKS, uneven_experts=True),
-    ("deepgemm", "fp8_block"): Route(
+    ("deepgemm", "mxfp4"): BackendBinding(
+        "deep_gemm", _BLOCKS, hidden_alignment=128, uneven_experts=True
+    ),
+    ("deepgemm", "mxfp8"): BackendBinding("deep_gemm", _BLOCKS, uneven_experts=True),
+    ("deepgemm", "fp8_block"): BackendBinding(
         "deep_gemm",
         _BLOCKS,
         # By default it requantizes to UE8M0 on sm90 too (is_deep_gemm_e8m0_used).
@@ -75,11 +79,11 @@ _ROUTES = {
 }
 
 
-def _degree_arguments(degree: Degree) -> list[str]:
-    arguments = ["--tensor-parallel-size", str(degree.tp)]
-    if degree.dp > 1:
-        arguments += ["--data-parallel-size", str(degree.dp)]
-    if degree.ep > 1:
+def _parallel_arguments(parallel: ParallelConfig) -> list[str]:
+    arguments = ["--tensor-parallel-size", str(parallel.tp)]
+    if parallel.dp > 1:
+        arguments += ["--data-parallel-size", str(parallel.dp)]
+    if parallel.ep > 1:
         arguments += ["--enable-expert-parallel"]
     return arguments
 
@@ -90,7 +94,7 @@ VLLM = Engine(
     serve=("vllm", "serve"),
     shard_arguments=("--load-format", "moeconv"),
     backend_flag="--moe-backend",
-    degree_arguments=_degree_arguments,
+    parallel_arguments=_parallel_arguments,
     mixes_tp_and_ep=False,  # FusedMoEParallelConfig.make
-    routes=_ROUTES,
+    bindings=_BINDINGS,
 )

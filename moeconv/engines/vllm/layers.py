@@ -89,7 +89,7 @@ def hand_over(handoffs: Sequence[Handoff]) -> None:
     def load(handoff: Handoff, step: Callable[[], None]) -> None:
         method = handoff.engine.module.quant_method
         kind = type(method), handoff.kind
-        can_skip = handoff.route.processed is not None and method.supports_pre_processed_weights
+        can_skip = handoff.binding.processed is not None and method.supports_pre_processed_weights
         if can_skip and kind in proven:
             _load_processed(handoff, step, proven[kind])
         else:
@@ -103,7 +103,7 @@ def hand_over(handoffs: Sequence[Handoff]) -> None:
 def _load_processed(handoff: Handoff, step: Callable[[], None], proven: Handoff) -> None:
     layer, engine = handoff.read(), handoff.engine
     device = engine.module.w2_weight.device
-    for name, place in handoff.route.places.items():
+    for name, place in handoff.binding.param_names.items():
         if (tensor := layer.tensors[name]).ndim > 1:
             parameter = proven.engine.find(place)
             dtype = proven.engine.get(parameter).dtype
@@ -112,7 +112,7 @@ def _load_processed(handoff: Handoff, step: Callable[[], None], proven: Handoff)
         name: torch.full((len(layer.experts),), scale, dtype=torch.float32)
         for name, scale in vars(layer.layout.input_scales).items()
     }
-    for parameter, name in (handoff.route.processed or {}).items():
+    for parameter, name in (handoff.binding.processed or {}).items():
         replace_parameter(engine.module, parameter, (layer.tensors | input_scales)[name].to(device))
     with weights_already_processed():
         step()

@@ -14,5 +14,5 @@ TARGET = Target(
     codes=storage.up_first("F8_E4M3"),
     scales=storage.up_first("F32"),
     bias=storage.CUTLASS_BIAS,
-    steps=(FLOOR_SCALES,),
+    transforms=(FLOOR_SCALES,),
 )

@@ -9,7 +9,7 @@ from moeconv.layouts.mixed_input import InterleaveBits
 from moeconv.layouts.tiles import FOLD_64X4
 from moeconv.targets import index_formulas as read
 from moeconv.targets import storage
-from moeconv.targets.target import Alignment, Stored, Target
+from moeconv.targets.target import Alignment, Target, TensorLayout
 
 SM100 = Target(
     backend="cutlass",
@@ -26,8 +26,8 @@ SM90 = dataclasses.replace(
     SM100,
     archs=("sm90",),
     call="moeconv.kernels.cutlass:MXFP4_SM90",
-    codes=Stored(
+    codes=TensorLayout(
         "U8", Chain(UP_THEN_GATE, InterleaveBits()), (read.bit_interleaved, read.up_first)
     ),
-    scales=Stored("U8", Chain(UP_THEN_GATE, FOLD_64X4), (read.folded, read.up_first)),
+    scales=TensorLayout("U8", Chain(UP_THEN_GATE, FOLD_64X4), (read.folded, read.up_first)),
 )

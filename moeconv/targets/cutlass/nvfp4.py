@@ -17,5 +17,5 @@ TARGET = Target(
     bias=storage.CUTLASS_BIAS,
     needs_input_scales=True,
     one_gemm1_scalar=True,
-    steps=(MERGE_SCALES,),
+    transforms=(MERGE_SCALES,),
 )

@@ -9,7 +9,7 @@ from moeconv.layouts.narrow import Narrow
 from moeconv.layouts.packed_scales import PackExponents
 from moeconv.targets import index_formulas as read
 from moeconv.targets import storage
-from moeconv.targets.target import Alignment, Stored, Target
+from moeconv.targets.target import Alignment, Target, TensorLayout
 from moeconv.transforms.requantize import REQUANTIZE_UE8M0
 
 SM90 = Target(
@@ -27,11 +27,11 @@ SM100 = dataclasses.replace(
     SM90,
     archs=("sm100",),
     call="moeconv.kernels.deepgemm:FP8_BLOCK_SM100",
-    scales=Stored(
+    scales=TensorLayout(
         "I32",
         Chain(GATE_THEN_UP, Narrow("F8_E8M0"), PackExponents(repeat=128)),
         (read.packed_exponents, read.exponents, read.gate_first),
         transposed=True,
     ),
-    steps=(REQUANTIZE_UE8M0,),
+    transforms=(REQUANTIZE_UE8M0,),
 )

@@ -8,7 +8,7 @@ from moeconv.layouts.layout import Chain
 from moeconv.layouts.tiles import BLOCK_MAJOR_K, SHUFFLE_16
 from moeconv.targets import index_formulas as read
 from moeconv.targets import storage
-from moeconv.targets.target import Alignment, Stored, Target
+from moeconv.targets.target import Alignment, Target, TensorLayout
 
 PLAIN = Target(
     backend="trtllm",
@@ -25,7 +25,7 @@ PLAIN = Target(
 SHUFFLED = dataclasses.replace(
     PLAIN,
     engines=("vllm",),
-    codes=Stored(
+    codes=TensorLayout(
         "F8_E4M3",
         Chain(UP_THEN_GATE, SHUFFLE_16, BLOCK_MAJOR_K),
         (read.block_major_k, read.shuffled_16, read.up_first),

@@ -18,5 +18,5 @@ TARGET = Target(
     bias=storage.TRTLLM_BIAS,
     needs_input_scales=True,
     raw_epilogue=True,
-    steps=(MERGE_SCALES_IF_CLAMPED,),
+    transforms=(MERGE_SCALES_IF_CLAMPED,),
 )

@@ -55,7 +55,7 @@ def test_each_target_gives_the_sources_output(model, sharded, recipe, backend, d
 )
 def test_other_models_and_degrees(model, sharded, recipe, options):
     out = sharded(recipe, engine="sglang", **options)
-    calls = every_rank(out.serve_command, out.manifest.degree.ranks)
+    calls = every_rank(out.serve_command, out.manifest.parallel.ranks)
     assert kernels.error(model(recipe), calls) < 1e-5
 
 

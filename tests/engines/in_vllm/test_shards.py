@@ -19,7 +19,7 @@ DEGREES = {"tp": {"tp": 2}, "ep": {"tp": 2, "ep": 2}}
 
 def every_rank(command, manifest):
     with device.on(manifest.arch):
-        return [kernel_calls(command, rank) for rank in range(manifest.degree.ranks)]
+        return [kernel_calls(command, rank) for rank in range(manifest.parallel.ranks)]
 
 
 @pytest.mark.parametrize("degree", DEGREES.values(), ids=DEGREES)
