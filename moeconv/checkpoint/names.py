@@ -1,13 +1,12 @@
-"""How producers name the tensors of routed experts."""
+"""Parsing the names of routed experts' tensors. The dialects give the suffixes."""
 
 import functools
 import re
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
+from moeconv.checkpoint.dialects import SUFFIXES
+from moeconv.checkpoint.dialects.dialect import Kind
 from moeconv.checkpoint.families.family import Stacking
-from moeconv.experts import Part
-
-Kind = Part | Literal["global_scale", "input_scale"]
 
 _ROLES = {
     "gate_proj": ("gate",),
@@ -18,25 +17,6 @@ _ROLES = {
     "w3": ("up",),
     "w2": ("down",),
 }
-_KINDS: dict[str, Kind] = {
-    "": "codes",
-    "weight": "codes",
-    "weight_packed": "codes",
-    "blocks": "codes",
-    "weight_scale": "scales",  # or the global scale, in a format with no blocks
-    "weight_scale_inv": "scales",  # a multiplier too, despite its name
-    "scale_inv": "scales",
-    "scale": "scales",
-    "scales": "scales",
-    "bias": "bias",
-    "weight_scale_2": "global_scale",
-    "weight_global_scale": "global_scale",
-    "input_scale": "input_scale",
-    "activation_scale": "input_scale",
-    "input_global_scale": "input_scale",
-}
-_RECIPROCALS = ("weight_global_scale", "input_global_scale")  # compressed-tensors
-_NEVER_TRANSPOSED = ("blocks", "scales", "bias")
 
 _NAME = re.compile(rf"(?:(0|[1-9][0-9]{{0,8}})\.)?({'|'.join(_ROLES)})(?:[._](\w+))?")
 _LAYER = re.compile(r"\.(?:layers|h|blocks)\.([0-9]{1,9})\.")
@@ -55,16 +35,16 @@ class NamePattern(NamedTuple):
 
     @property
     def kind(self) -> Kind:
-        return _KINDS[self.suffix]
+        return SUFFIXES[self.suffix].kind
 
     @property
     def reciprocal(self) -> bool:
-        return self.suffix in _RECIPROCALS
+        return SUFFIXES[self.suffix].reciprocal
 
     def order(self, stacking: Stacking) -> tuple[int, int, int]:
         """The order in which one expert's [roles, rows, columns] are stored."""
         outputs = (1, 0) if stacking.interleaved else (0, 1)
-        transposed = self.stacked and stacking.transposed and self.suffix not in _NEVER_TRANSPOSED
+        transposed = self.stacked and stacking.transposed and SUFFIXES[self.suffix].transposable
         return (2, *outputs) if transposed else (*outputs, 2)
 
 
@@ -76,9 +56,9 @@ def split_prefix(name: str) -> tuple[str, str] | None:
 
 @functools.lru_cache(maxsize=2**14)  # every layer has the same names
 def parse(rest: str) -> tuple[NamePattern, int] | None:
-    """The spelling and the expert (0 if stacked) of what follows the prefix, if it is known."""
+    """The pattern and the expert (0 if stacked) of what follows the prefix, if it is known."""
     match = _NAME.fullmatch(rest)
-    if not match or (match[3] or "") not in _KINDS:
+    if not match or (match[3] or "") not in SUFFIXES:
         return None
     return NamePattern(match[2], match[3] or "", match[1] is None), int(match[1] or 0)
 

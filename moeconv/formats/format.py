@@ -48,7 +48,6 @@ class Format:
     codes: PartFormat
     scales: PartFormat | None
     has_global_scale: bool
-    declared_as: tuple[str, ...]  # the `quant_algo` and `quant_method` values that can mean it
 
     def part_formats(self, biased: bool) -> dict[Part, PartFormat]:
         parts: dict[Part, PartFormat | None] = {

@@ -15,5 +15,4 @@ FP8_BLOCK = Format(
     codes=PartFormat(("F8_E4M3",), (1, 1), E4M3, pad=0, valid=no_e4m3_nan),
     scales=PartFormat((*FLOATS, "F8_E8M0", "U8"), (128, 128), None, 1.0, _finite_and_unsigned),
     has_global_scale=False,
-    declared_as=("fp8", "fp8_pb_wo", "fp8_block_scales", "float-quantized"),
 )

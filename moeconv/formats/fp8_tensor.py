@@ -8,5 +8,4 @@ FP8_TENSOR = Format(
     codes=PartFormat(("F8_E4M3",), (1, 1), E4M3, pad=0, valid=no_e4m3_nan),
     scales=None,
     has_global_scale=True,
-    declared_as=("fp8", "float-quantized"),
 )

@@ -9,5 +9,4 @@ MXFP4 = Format(
     # Any finite pad would do, since padded codes are zero. vLLM's is 0.
     scales=PartFormat(("U8", "F8_E8M0"), (1, 32), E8M0, pad=0, valid=no_e8m0_nan),
     has_global_scale=False,
-    declared_as=("mxfp4", "w4a8_mxfp4_fp8", "mxfp4-pack-quantized"),
 )

@@ -9,5 +9,4 @@ MXFP8 = Format(
     # 127 means 1.0, and is vLLM's pad.
     scales=PartFormat(("U8", "F8_E8M0"), (1, 32), E8M0, pad=127, valid=no_e8m0_nan),
     has_global_scale=False,
-    declared_as=("mxfp8", "mxfp8-quantized"),
 )

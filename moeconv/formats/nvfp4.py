@@ -9,5 +9,4 @@ NVFP4 = Format(
     # Tensor cores read these scales as unsigned, so a negative one is as wrong as a NaN.
     scales=PartFormat(("F8_E4M3",), (1, 16), E4M3, pad=0, valid=lambda s: s.max() < 0x7F),
     has_global_scale=True,
-    declared_as=("nvfp4", "w4a16_nvfp4", "nvfp4-pack-quantized"),
 )

@@ -11,16 +11,13 @@ from moeconv.checkpoint.config import (
     Config,
     Json,
 )
+from moeconv.checkpoint.dialects import FORMAT_KEYS, FORMAT_NAMES
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.names import layer_number
 from moeconv.errors import Refusal
-from moeconv.formats import FORMATS
 
-# From the most specific to the least: the first that is set speaks for the experts.
-_FORMAT_KEYS = ("moe_quant_algo", "store_dtype", "expert_dtype", "quant_algo", "format")
-_KNOWN_NAMES = {name for format in FORMATS.values() for name in format.declared_as}
 _INTEGER_SCHEMES = ("int4", "int8", "awq", "gptq", "bitsandbytes", "pack-quantized")
-_REMEDY = "Get the configs and the weights from one revision."
+_FIX = "Get the configs and the weights from one revision."
 
 
 def cross_check(config: Config, layers: Iterable[SourceLayer]) -> None:
@@ -33,13 +30,13 @@ def cross_check(config: Config, layers: Iterable[SourceLayer]) -> None:
             if stated not in (None, found):
                 raise Refusal(
                     f"{CONFIG} contradicts the tensors: {size_key} is {stated}, but "
-                    f"{layer.prefix} has {found}. {_REMEDY}"
+                    f"{layer.prefix} has {found}. {_FIX}"
                 )
         for file, section in sections:
             for key, value in _contradictions(section, layer):
                 raise Refusal(
                     f"{file} contradicts the tensors: {key} is {reprlib.repr(value)}, but "
-                    f"{layer.prefix} is {layer.format.name}. {_REMEDY}"
+                    f"{layer.prefix} is {layer.format.name}. {_FIX}"
                 )
 
 
@@ -51,7 +48,7 @@ def require_every_layer(config: Config, names: Iterable[str]) -> None:
     if held and absent is not None:
         raise Refusal(
             f"{CONFIG} contradicts the tensors: num_hidden_layers is {count}, but no file has a "
-            f"tensor of layer {absent}. If one is missing, finish the download. {_REMEDY}"
+            f"tensor of layer {absent}. If one is missing, finish the download. {_FIX}"
         )
 
 
@@ -70,10 +67,11 @@ def _contradictions(section: Json, layer: SourceLayer) -> Iterator[tuple[str, ob
         matrices = (f"{layer.prefix}.0.{name}" for name in ("up_proj", "w3"))
         found = [by_module[name] for name in (layer.prefix, *matrices) if name in by_module]
         section = found[0] if found and isinstance(found[0], dict) else {}
-    key = next((key for key in _FORMAT_KEYS if section.get(key)), "quant_method")
+    key = next((key for key in FORMAT_KEYS if section.get(key)), "quant_method")
     name = section[key][:100].strip().lower() if isinstance(section.get(key), str) else ""
-    if name not in layer.format.declared_as:
-        if name in _KNOWN_NAMES or name.startswith(_INTEGER_SCHEMES):
+    formats = FORMAT_NAMES.get(name, ())
+    if layer.format.name not in formats:
+        if formats or name.startswith(_INTEGER_SCHEMES):
             yield key, section[key]
         return
     block = layer.format.scales.block if layer.format.scales else None

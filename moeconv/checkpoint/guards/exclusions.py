@@ -7,20 +7,21 @@ import re
 from fnmatch import fnmatchcase
 
 from moeconv.checkpoint.config import CONFIG, Json
+from moeconv.checkpoint.dialects import DIALECTS
 from moeconv.checkpoint.guards.crosscheck import sections_in_force
 from moeconv.checkpoint.guards.settings import as_list, as_object
 from moeconv.checkpoint.model import Model
 from moeconv.checkpoint.names import split_layer
 from moeconv.errors import abbreviate
 
-_LISTS = ("exclude_modules", "ignore", "ignored_layers", "modules_to_not_convert", "exclude")
-# The engines load all of these as gpt-oss's format, and apply its list only to linear layers.
-_NO_LIST = ("mxfp4", "gpt_oss_mxfp4", "w4a8_mxfp4_fp8")
+_LISTS = {key for dialect in DIALECTS.values() for key in dialect.exclusions.keys}
+_NO_LIST = {name for dialect in DIALECTS.values() for name in dialect.exclusions.ignored_under}
+_BY_MATRIX = {name for d in DIALECTS.values() if d.exclusions.by_matrix for name in d.methods}
 _CLASSES = ("Linear", "FusedMoE", "RoutedExperts")
 
 
 def unexcluded_experts(model: Model) -> str | None:
-    """What is wrong and how to mend it, if there are such layers."""
+    """What is wrong and how to fix it, if there are such layers."""
     sections = sections_in_force(model.config)
     # Draft layers and a second model, such as a talker, are not loaded by the serve command.
     roots = {parts[0] for parts in map(split_layer, model.layers) if parts}
@@ -32,15 +33,14 @@ def unexcluded_experts(model: Model) -> str | None:
     if not sections or not plain:
         return None
     file, section = min(sections, key=lambda found: found[0] != CONFIG)  # as the engines prefer
-    if (
-        scheme := str(section.get("quant_algo") or section.get("quant_method"))
-    ).lower() in _NO_LIST:
+    scheme = str(section.get("quant_algo") or section.get("quant_method"))
+    if scheme.lower() in _NO_LIST:
         return (
             f"{abbreviate(plain, 2)} is not quantized, but under {file}'s {scheme} an engine takes "
-            "every layer of experts to be, whatever is listed. Export the model with all of them "
-            "so."
+            "every MoE layer to be, whatever is listed. Export the model with all of them "
+            "quantized."
         )
-    by_matrix = str(section.get("quant_method")).lower().startswith("compressed")
+    by_matrix = str(section.get("quant_method")).lower() in _BY_MATRIX
     wrong = [
         prefix
         for prefix in plain
@@ -51,8 +51,7 @@ def unexcluded_experts(model: Model) -> str | None:
     entry = rf"re:{wrong[0]}[.].*" if by_matrix else wrong[0]
     return (
         f"{file} calls {abbreviate(wrong, 2)} quantized, but the tensors are not, so an engine "
-        "would "
-        f'fail to load them. Add "{entry}"{" and the like" if wrong[1:] else ""} to its '
+        f'would fail to load them. Add "{entry}"{" and the like" if wrong[1:] else ""} to its '
         f"{_list_key(section, file)} list."
     )
 
@@ -122,7 +121,7 @@ def _targets_matrices(section: Json, model: Model, prefix: str) -> bool:
 def _matches(entry: str, name: str) -> bool:
     if not entry.startswith("re:"):
         return entry == name
-    # A stranger's pattern is not run if it could backtrack for ever. Exporters write none such.
+    # An untrusted pattern is not run if it could backtrack for ever. Exporters write none such.
     repeats, choices = sum(map(entry.count, "*+{")), sum(map(entry.count, "(?"))
     if repeats > 5 or choices > 10 or re.search(r"\)[*+{]", entry):
         return False

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from moeconv.checkpoint.config import CONFIG, QUANT_CONFIG, Config
-from moeconv.checkpoint.guards.quantization_keys import KNOWN, ByModule
+from moeconv.checkpoint.dialects import FORMAT_NAMES, SETTINGS
+from moeconv.checkpoint.dialects.rules import FORMAT_NAME, ByModule
 from moeconv.checkpoint.guards.settings import Setting, as_list, as_object, scopes
 from moeconv.errors import Refusal, abbreviate
 
@@ -13,7 +14,7 @@ _EMPTY: tuple[object, ...] = (None, "", [], {})
 _MOST_NAMED = 20
 _OFF_IF_FALSE = re.compile("rotation|hadamard")
 # What belongs in a quantization section, but is also found beside one.
-_STRAY = re.compile("rotation|hadamard|^(transform|sparsity|compression|quant)_config$")
+_MISPLACED = re.compile("rotation|hadamard|^(transform|sparsity|compression|quant)_config$")
 # AutoRound's rotations and compressed-tensors' online ones. Other tools may have folded theirs.
 _AT_RUN_TIME = re.compile(r"\.(rotation|hadamard)_config$|\.transform_config\..*\.location$")
 
@@ -47,7 +48,7 @@ def _unknown_by_file(config: Config) -> Iterator[tuple[str, Iterator[Setting]]]:
     # Its settings lie under `quantization`, beside it, or both.
     yield (
         QUANT_CONFIG,
-        _unknown("", config.files.get(QUANT_CONFIG), KNOWN | {"quantization": KNOWN}),
+        _unknown("", config.files.get(QUANT_CONFIG), SETTINGS | {"quantization": SETTINGS}),
     )
 
 
@@ -55,8 +56,8 @@ def _unknown_in_config(config: Config) -> Iterator[Setting]:
     for path, scope in scopes(config):
         for key, value in scope.items():
             if key.lower() == "quantization_config":
-                yield from _unknown(path + key, value, KNOWN)
-            elif value and _STRAY.search(key.lower()):
+                yield from _unknown(path + key, value, SETTINGS)
+            elif value and _MISPLACED.search(key.lower()):
                 yield Setting(path + key, value)
 
 
@@ -86,6 +87,8 @@ def _unknown(path: str, value: Any, rule: Any, of_experts: bool = True) -> Itera
 
 def _is_harmless(value: Any, rule: Any) -> bool:
     plain = value.strip().lower() if isinstance(value, str) else value
+    if rule is FORMAT_NAME:
+        rule = tuple(FORMAT_NAMES)
     return rule(plain) if callable(rule) else isinstance(rule, tuple) and plain in rule
 
 
