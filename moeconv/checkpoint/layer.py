@@ -10,7 +10,7 @@ from moeconv.io.header import Entry
 
 @dataclass(frozen=True)
 class TensorGroup:
-    """The tensors of one spelling: one for each expert, or a single stack of them all."""
+    """The tensors of one name pattern: one for each expert, or a single stack of them all."""
 
     pattern: NamePattern
     kind: Kind
@@ -52,7 +52,7 @@ class SourceLayer:
 
     def find(self, gemm: Gemm, kind: Kind) -> list[TensorGroup]:
         return [
-            s for s in self.tensor_groups if s.kind == kind and s.pattern.roles[0] in gemm.roles
+            g for g in self.tensor_groups if g.kind == kind and g.pattern.roles[0] in gemm.roles
         ]
 
     def entries(self, *kinds: Kind) -> list[Entry]:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+from moeconv.checkpoint import hints
 from moeconv.checkpoint.families.family import Stacking
 from moeconv.checkpoint.layer import SourceLayer, TensorGroup
 from moeconv.checkpoint.names import Kind, NamePattern, parse
@@ -13,7 +14,6 @@ from moeconv.io import limits
 from moeconv.io.dtypes import FLOATS
 from moeconv.io.header import Entry
 
-_SUPPORTED = f"moeconv takes {', '.join(FORMATS)}"
 _AGAIN = "Get or export the checkpoint again."
 
 
@@ -21,18 +21,23 @@ def is_unquantized(tensors: dict[str, Entry]) -> bool:
     return all(entry.dtype in FLOATS and "scale" not in rest for rest, entry in tensors.items())
 
 
-def recognise(prefix: str, tensors: dict[str, Entry], stacking: Stacking | None) -> SourceLayer:
-    """Describe a quantized layer, given its tensors by what follows the prefix in their names."""
-    groups = _group(prefix, tensors, stacking)
-    up, down = (_only(prefix, groups, role, "codes") for role in ("up", "down"))
-    (intermediate, up_columns), (hidden, down_columns) = _matrix_shape(up), _matrix_shape(down)
-    if up.pattern.stacked and (up_columns, down_columns) == (2 * hidden, 2 * intermediate):
-        raise Refusal(
-            f"{_first(up).name} is packed and block-scaled along the output axis, not the input "
-            "axis, as ModelOpt 0.49 exports stacked MXFP4 experts. No kernel reads that, and no "
-            "reordering mends it: quantize the model again, to NVFP4 or FP8."
-        )
-    format = _format(prefix, groups, up, intermediate, hidden)
+def recognise(
+    prefix: str, tensors: dict[str, Entry], stacking: Stacking | None, format: Format | None = None
+) -> SourceLayer:
+    """Describe a quantized layer, given its tensors by what follows the prefix in their names.
+
+    If `format` is given the layer must have it, and no other format that fits can claim it.
+    """
+    expected = format
+    try:
+        groups = _group(prefix, tensors, stacking)
+        up, down = (_only(prefix, groups, role, "codes") for role in ("up", "down"))
+        intermediate, hidden = _sizes(up, down)
+        format = _format(_only(prefix, groups, "up", "scales"), up, intermediate, hidden, expected)
+    except Refusal as error:
+        raise Refusal(hints.packed_integers(tensors.values()) or str(error)) from None
+    if expected and format is not expected:
+        raise Refusal(f"{prefix} has format {format.name}, not {expected.name}.")
     height = format.scales.block[0] if format.scales else 1
     interleaved = up.order.index(0) > up.order.index(1)
     if len(up.pattern.roles) > 1 and height > 1 and (interleaved or intermediate % height):
@@ -42,10 +47,10 @@ def recognise(prefix: str, tensors: dict[str, Entry], stacking: Stacking | None)
         )
     if not format.scales:
         groups = [
-            dataclasses.replace(s, kind="global_scale") if s.kind == "scales" else s for s in groups
+            dataclasses.replace(g, kind="global_scale") if g.kind == "scales" else g for g in groups
         ]
-    experts = _first(up).shape[0] if up.pattern.stacked else 1 + max(max(s.entries) for s in groups)
-    gated = any("gate" in s.pattern.roles for s in groups)
+    experts = _first(up).shape[0] if up.pattern.stacked else 1 + max(max(g.entries) for g in groups)
+    gated = any("gate" in g.pattern.roles for g in groups)
     layer = SourceLayer(prefix, format, experts, hidden, intermediate, gated, tuple(groups))
     _check_limits(layer)
     _check_complete(layer)
@@ -54,12 +59,6 @@ def recognise(prefix: str, tensors: dict[str, Entry], stacking: Stacking | None)
 
 def _group(prefix: str, tensors: dict[str, Entry], stacking: Stacking | None) -> list[TensorGroup]:
     groups: dict[NamePattern, dict[int, Entry]] = {}
-    for rest, entry in tensors.items():
-        if entry.dtype == "I32" and rest.endswith(("qweight", "weight_packed")):
-            raise Refusal(
-                f"{entry.name} in {entry.file} holds packed integers: this is an INT4 or INT8 "
-                f"model. {_SUPPORTED}; quantize the original model to one of them."
-            )
     for rest, entry in sorted(tensors.items()):
         if not (parsed := parse(rest)):
             raise Refusal(
@@ -72,12 +71,12 @@ def _group(prefix: str, tensors: dict[str, Entry], stacking: Stacking | None) ->
     stacked = {pattern.stacked for pattern in groups}
     if len(stacked) > 1:
         raise Refusal(f"{prefix} has both stacked and per-expert tensors. {_AGAIN}")
-    if stacking is None and any(s.stacked or len(s.roles) > 1 for s in groups):
+    if stacking is None and any(p.stacked or len(p.roles) > 1 for p in groups):
         raise Refusal(
             f"{prefix} stacks its matrices, and the model_type is unknown, so nothing says how "
             "they are ordered. Export it with a tensor for each matrix, or add its family."
         )
-    return [TensorGroup(s, s.kind, s.order(stacking or Stacking()), e) for s, e in groups.items()]
+    return [TensorGroup(p, p.kind, p.order(stacking or Stacking()), e) for p, e in groups.items()]
 
 
 def _first(group: TensorGroup) -> Entry:
@@ -85,12 +84,12 @@ def _first(group: TensorGroup) -> Entry:
 
 
 def _only(prefix: str, groups: list[TensorGroup], role: str, kind: Kind) -> TensorGroup:
-    found = [s for s in groups if s.kind == kind and role in s.pattern.roles]
+    found = [g for g in groups if g.kind == kind and role in g.pattern.roles]
     if not found:
         what = {"codes": "weights", "scales": "weight_scale"}.get(kind, kind.replace("_", " "))
         raise Refusal(f"{prefix} is missing the {what} of its {role} projections. {_AGAIN}")
     if len(found) > 1:
-        names = " and ".join(_first(s).name for s in found[:2])
+        names = " and ".join(_first(g).name for g in found[:2])
         raise Refusal(f"{names} both hold the {kind} of {role} projections. {_AGAIN}")
     return found[0]
 
@@ -112,17 +111,29 @@ def _matrix_shape(group: TensorGroup, entry: Entry | None = None) -> Shape:
     return rows, columns
 
 
+def _sizes(up: TensorGroup, down: TensorGroup) -> tuple[int, int]:
+    """The intermediate and hidden sizes. They are counted in rows, which are never packed."""
+    (intermediate, up_columns), (hidden, down_columns) = _matrix_shape(up), _matrix_shape(down)
+    if up.pattern.stacked and (up_columns, down_columns) == (2 * hidden, 2 * intermediate):
+        raise Refusal(
+            f"{_first(up).name} is packed and block-scaled along the output axis, not the input "
+            "axis, as ModelOpt 0.49 exports stacked MXFP4 experts. No kernel reads that, and no "
+            "reordering fixes it: quantize the model again, to NVFP4 or FP8."
+        )
+    return intermediate, hidden
+
+
 def _format(
-    prefix: str, groups: list[TensorGroup], up: TensorGroup, rows: int, columns: int
+    scales: TensorGroup, up: TensorGroup, rows: int, columns: int, preferred: Format | None
 ) -> Format:
-    scales = _only(prefix, groups, "up", "scales")
+    """The first format that fits the up projection's codes and scales."""
     codes_entry, scales_entry = _first(up), _first(scales)
     experts = codes_entry.shape[0]
     # A stack's scalars may be [experts, 1, 1], and no block can cover both gate and up.
     stored = scales_entry.shape[scales.pattern.stacked :]
     is_matrix = len(stored) >= 2 and math.prod(stored) >= len(scales.pattern.roles)
     grid = _matrix_shape(scales) if is_matrix else None
-    for format in FORMATS.values():
+    for format in filter(None, (preferred, *FORMATS.values())):
         if codes_entry.dtype not in format.codes.dtypes:
             continue
         if format.scales:
@@ -132,16 +143,8 @@ def _format(
             fits = scales_entry.dtype in FLOATS and _holds_scalars(scales, scales_entry, experts)
         if fits:
             return format
-    verdict = "That is no known format"
-    if grid == (rows, 1) or stored == (rows * len(scales.pattern.roles),):
-        verdict = "No kernel here takes a scale for each row"
-    elif codes_entry.dtype in ("U8", "I8") and scales_entry.dtype in FLOATS:
-        verdict = "That is how INT4 and INT8 models are stored"
-    raise Refusal(
-        f"{codes_entry.name} in {codes_entry.file} is {codes_entry.dtype} "
-        f"{list(codes_entry.shape)}, with scales {scales_entry.dtype} {list(scales_entry.shape)}, "
-        f"for a matrix of {rows} x {columns}. {verdict}: {_SUPPORTED}."
-    )
+    per_row = grid == (rows, 1) or stored == (rows * len(scales.pattern.roles),)
+    raise Refusal(hints.unknown_format(codes_entry, scales_entry, (rows, columns), per_row))
 
 
 def _holds_scalars(group: TensorGroup, entry: Entry, experts: int) -> bool:
@@ -169,7 +172,7 @@ def _check_complete(layer: SourceLayer) -> None:
         needed.append("global_scale")
     for gemm in layer.gemms:
         for role in gemm.roles:
-            calibrated = any(role in s.pattern.roles for s in layer.find(gemm, "input_scale"))
+            calibrated = any(role in g.pattern.roles for g in layer.find(gemm, "input_scale"))
             for kind in (*needed, "input_scale") if calibrated else needed:
                 _only(layer.prefix, list(layer.tensor_groups), role, kind)
     for group in layer.tensor_groups:
@@ -183,7 +186,7 @@ def _check_complete(layer: SourceLayer) -> None:
             expert = next(e for e in range(layer.experts) if e not in group.entries)
             name = f"{layer.prefix}.{expert}.{group.pattern.projection}.{group.pattern.suffix}"
             raise Refusal(f"{name} is missing. {_AGAIN}")
-        # Tensors of one dtype and shape stand or fall together.
+        # One tensor of each dtype and shape is enough to check.
         for entry in {(e.dtype, e.shape): e for e in group.entries.values()}.values():
             if not _fits(layer, group, entry):
                 raise Refusal(

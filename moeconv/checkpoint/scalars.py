@@ -1,4 +1,4 @@
-"""A layer's per-matrix scalars, read for all its experts before any are dealt to a rank."""
+"""A layer's per-matrix scalars, read for all its experts before they are assigned to ranks."""
 
 from dataclasses import dataclass
 
@@ -35,14 +35,14 @@ def read_scalars(store: Store, layer: SourceLayer) -> Scalars:
         for expert, role in np.argwhere(~((scale >= 0) & (scale < np.inf)))[:1]:
             raise Refusal(
                 f"{_name(layer, gemm, 'global_scale', expert, role)} gives a global scale of "
-                f"{scale[expert, role]}; NaN, infinite and negative ones are damage. Export the "
+                f"{scale[expert, role]}, but it must be finite and not negative. Export the "
                 "checkpoint again."
             )
-        # Any scale suits a zero matrix. Its neighbour's leaves nothing to merge.
-        neighbour = scale.max(axis=1, keepdims=True)
+        # A zero matrix can have any scale. Use the other half's, so that no merge is triggered.
+        other_half = scale.max(axis=1, keepdims=True)
         scalars.all_zero[gemm] = scale == 0
         scalars.global_scale[gemm] = np.where(
-            scale > 0, scale, np.where(neighbour > 0, neighbour, 1)
+            scale > 0, scale, np.where(other_half > 0, other_half, 1)
         )
         scalars.input_scale[gemm] = _gather(layer, gemm, "input_scale", data, absent=np.nan)
     return scalars
@@ -62,8 +62,7 @@ def layer_input_scales(
             name = _name(layer, gemm, "input_scale", *np.argwhere(values == largest[-1])[0])
             warnings.append(
                 f"{name} is over {_OUTLIER:,} times its layer's median, yet sets the input scale "
-                "of "
-                "every expert: the kernel may round the others' inputs to zero."
+                "of every expert: the kernel may round the others' inputs to zero."
             )
         unusable += [_name(layer, gemm, "input_scale", *at) for at in np.argwhere(~usable)]
     if names := abbreviate(list(dict.fromkeys(unusable)), 12):
@@ -94,7 +93,7 @@ def _gather(
 
 def locate_scalar(layer: SourceLayer, gemm: Gemm, expert: int, role: int) -> tuple[Entry, int]:
     """The tensor that holds a matrix's global scale, and that number's flat index in it."""
-    (group,) = (s for s in layer.find(gemm, "global_scale") if gemm.roles[role] in s.pattern.roles)
+    (group,) = (g for g in layer.find(gemm, "global_scale") if gemm.roles[role] in g.pattern.roles)
     entry = group.entries[0 if group.pattern.stacked else expert]
     count = entry.nbytes // storage_dtype(entry.dtype).itemsize
     indices = np.arange(count).reshape(min(count, layer.experts), -1)

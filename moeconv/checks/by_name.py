@@ -1,7 +1,9 @@
 """The converter's reader gives what the safetensors library gives under each tensor's name.
 
 Every other check reads the source as the converter does, and would share its mistakes. So this one
-uses none of its offsets, and has its own account of what a name means.
+uses none of its offsets, and has its own account of projections, gate/up order and stacking. From
+the dialects it takes only two facts about a suffix: whether the scale divides, and whether a stack
+is transposed. A dialect that declares one wrongly is caught only by its producer's test.
 """
 
 import re
@@ -11,6 +13,7 @@ import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 
+from moeconv.checkpoint.dialects import SUFFIXES
 from moeconv.checkpoint.families.family import Stacking
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.matrices import MatrixReader, padded_parts
@@ -70,23 +73,23 @@ def _named(
     """The name, kind, role and value, [rows, columns] or a scalar, of each part of an expert."""
     for group in layer.tensor_groups:
         entry = group.entries.get(0 if group.pattern.stacked else expert)
-        if entry is None:  # an idle expert may lack an input scale
+        if entry is None:  # an idle expert may have no input scale
             continue
         match = _PROJECTION.search(entry.name)
         assert match and match[1] in (None, str(expert)), entry.name
         roles = _NUMBERED.get(match[2], match[2]).split("_")
         if roles[0] not in gemm.roles:
             continue
-        suffix, stacked = match[3][1:], match[1] is None
+        suffix, stacked = SUFFIXES[match[3][1:]], match[1] is None
         scalar = group.kind in ("global_scale", "input_scale")
         tensor = _load(store, entry.file, entry.name, expert if stacked and not scalar else None)
         if scalar:
             table = tensor.float().reshape(min(tensor.numel(), layer.experts), -1)
             values = table.expand(layer.experts, len(roles))[expert]
-            pieces = (1 / values if suffix.endswith("global_scale") else values).unbind()
+            pieces = (1 / values if suffix.reciprocal else values).unbind()
         else:
             matrix = tensor.reshape(len(tensor), -1)
-            if stacked and stacking.transposed and suffix not in ("blocks", "scales", "bias"):
+            if stacked and stacking.transposed and suffix.transposable:
                 matrix = matrix.T
             alternating = tuple(matrix[first :: len(roles)] for first in range(len(roles)))
             pieces = alternating if stacking.interleaved else matrix.chunk(len(roles))

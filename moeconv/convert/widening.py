@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from moeconv.checkpoint.config import CONFIG, INTERMEDIATE_KEYS
+from moeconv.checkpoint.dialects import SUFFIXES
 from moeconv.checkpoint.families.family import Stacking
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.model import Model
@@ -15,6 +16,7 @@ from moeconv.checkpoint.names import NamePattern, parse, split_prefix
 from moeconv.checkpoint.towers import is_beside, stack_of, tower_of
 from moeconv.convert.copies import Copy
 from moeconv.errors import Refusal
+from moeconv.formats import FORMATS
 from moeconv.io.dtypes import FLOATS, from_float32
 from moeconv.io.header import Entry
 from moeconv.parallel import ceil_div
@@ -22,12 +24,10 @@ from moeconv.parallel import ceil_div
 _SHARED = re.compile(r".*\.shared_experts?\.(.+)")
 _DENSE = re.compile(r".*\.[0-9]+\.(?:mlp|feed_forward)\.((?:gate|up|gate_up|down)_proj\..+)")
 
-# How many of down's input columns one element stands for, by its dtype.
-_PACKED_CODES = {"U8": (2,), "I8": (2,)}
-_SCALE_BLOCKS = {"F8_E4M3": (16,), "U8": (32, 128), "F8_E8M0": (32, 128)}
+# Float scales may belong to a shared expert or a dense MLP in a format that moeconv only copies.
 _FLOAT_SCALE_BLOCKS = (128, 32, 16)
 
-_NO_PADDING = "Choose a degree that needs no padding: `moeconv plan` lists them."
+_NO_PADDING = "Choose a TP size that needs no padding: `moeconv plan` lists them."
 
 
 @dataclass(frozen=True)
@@ -83,13 +83,13 @@ def _widen(
     entry: Entry, growth: _Growth, stacking: Stacking | None, layer: SourceLayer, size: int
 ) -> Copy:
     old, new = layer.intermediate * growth.multiple, size * growth.multiple
-    unplaceable = Refusal(
+    cannot_widen = Refusal(
         f"{entry.name} ({entry.dtype} {list(entry.shape)}) must grow with the intermediate size "
         f"in {CONFIG}, from {old} to {new}, and moeconv cannot tell how. {_NO_PADDING}"
     )
     parsed = parse(growth.rest)
     if not parsed or (parsed[0].stacked and stacking is None):
-        raise unplaceable
+        raise cannot_widen
     pattern, shape = parsed[0], list(entry.shape)
     down, first, roles = pattern.roles == ("down",), int(pattern.stacked), len(pattern.roles)
     if not _has_intermediate_axis(pattern, entry, layer.hidden):
@@ -101,12 +101,12 @@ def _widen(
     if len(shape) == 4 and not pattern.stacked:  # ModelOpt's block scales, [N/128, 1, K/128, 1]
         axis *= 2
     if axis >= len(shape):
-        raise unplaceable
+        raise cannot_widen
     steps = [s for s in _steps(pattern, entry.dtype) if roles * ceil_div(old, s) == shape[axis]]
     if not steps and pattern.kind == "scales" and shape[axis] == 1:  # one for the whole axis
         return Copy(entry, entry.shape)
     if not steps or not entry.nbytes:
-        raise unplaceable
+        raise cannot_widen
     segments = math.prod(shape[:axis]) * (1 if stacking.interleaved else roles)
     shape[axis] = roles * ceil_div(new, steps[0])
     fill = b"\0"
@@ -116,19 +116,26 @@ def _widen(
 
 
 def _has_intermediate_axis(pattern: NamePattern, entry: Entry, hidden: int) -> bool:
-    """Scalars have none, nor has what down has one of for each row."""
+    """Scalars have none, nor do down's bias and per-row scales."""
     down, shape = pattern.roles == ("down",), entry.shape[pattern.stacked :]
+    if pattern.kind in ("global_scale", "input_scale"):
+        return False
     if pattern.kind != "scales":
-        return pattern.kind == "codes" or (pattern.kind == "bias" and not down)
+        return not (down and pattern.kind == "bias")
     if len(shape) < 2:
         return not down and math.prod(shape) > len(pattern.roles)
     return not (down and entry.dtype in FLOATS and sorted(shape) == [1, hidden])
 
 
 def _steps(pattern: NamePattern, dtype: str) -> tuple[int, ...]:
-    """The numbers of intermediate columns that one element of such a tensor can stand for."""
-    if pattern.roles != ("down",):  # they are its rows, which are never packed
-        return (1, 128) if pattern.kind == "scales" else (1,)
-    if pattern.kind == "scales":
-        return _SCALE_BLOCKS.get(dtype, _FLOAT_SCALE_BLOCKS)
-    return (32,) if pattern.suffix == "blocks" else _PACKED_CODES.get(dtype, (1,))
+    """How much of the intermediate size one index of such a tensor can cover."""
+    parts = (item for format in FORMATS.values() for item in format.part_formats(False).items())
+    known = [part_format for part, part_format in parts if part == pattern.kind]
+    if pattern.roles != ("down",):  # the intermediate size counts its rows
+        return (1, *(part.block[0] for part in known))
+    if block := SUFFIXES[pattern.suffix].block:
+        return (block,)
+    widths = tuple(part.block[1] for part in known if dtype in part.dtypes)
+    if pattern.kind == "scales" and (dtype in FLOATS or not widths):
+        return (*widths, *_FLOAT_SCALE_BLOCKS)
+    return widths or (1,)

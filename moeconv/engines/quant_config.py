@@ -1,14 +1,21 @@
-"""ModelOpt's names for formats that the engines can run, but know by another name."""
+"""Rewriting a config whose ModelOpt format the engines run only under another name."""
 
 import copy
 from collections.abc import Sequence
 
 from moeconv.checkpoint.config import CONFIG, Config, Json
+from moeconv.checkpoint.dialects import modelopt
 from moeconv.errors import Refusal, abbreviate
+from moeconv.formats import FP8_BLOCK, MXFP4, Format
 from moeconv.shards.manifest import Manifest
 
-_BLOCK_FP8 = ("FP8_PB_WO", "FP8_BLOCK_SCALES")
-_MXFP4 = ("MXFP4", "W4A8_MXFP4_FP8")
+
+def _algorithms(format: Format) -> list[str]:
+    names = modelopt.DIALECT.format_names
+    return [name.upper() for name, formats in names.items() if format.name in formats]
+
+
+_BLOCK_FP8, _MXFP4 = _algorithms(FP8_BLOCK), _algorithms(MXFP4)
 _KV_SCALES = (".k_scale", ".v_scale")
 
 
@@ -37,7 +44,7 @@ def renamed(manifest: Manifest, config: Config, common: Sequence[str]) -> Config
         if others := linears + [name for name in common if name.endswith(_KV_SCALES)]:
             raise Refusal(_only_experts(algorithm, others))
         return _with_section(config, {"quant_method": "mxfp4"})
-    if algorithm == "MIXED_PRECISION" and "mxfp4" in formats:
+    if algorithm == "MIXED_PRECISION" and MXFP4.name in formats:
         raise Refusal(
             "the engines take no MXFP4 experts in a MIXED_PRECISION checkpoint. Export those "
             "layers as NVFP4 or MXFP8."

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from moeconv.checkpoint.dialects import DIALECTS, SUFFIXES
+from moeconv.checkpoint.dialects.dialect import Example, Kind
 from moeconv.checkpoint.families import FAMILIES
 from moeconv.checkpoint.families.family import Stacking
 from moeconv.checkpoint.weights import INDEX
@@ -16,26 +19,13 @@ from moeconv.io.dtypes import from_float32, nbytes
 from moeconv.io.header import build_header
 from moeconv.io.jsonfile import dump
 
-# For each format: its name in a config, its block scales' suffix, its global scale's.
-_DIALECTS = {
-    "nvfp4": (
-        {"quant_method": "modelopt", "quant_algo": "NVFP4"},
-        "weight_scale",
-        "weight_scale_2",
-    ),
-    "mxfp4": ({"quant_method": "modelopt", "quant_algo": "MXFP4"}, "weight_scale", ""),
-    "mxfp8": ({"quant_method": "modelopt", "quant_algo": "MXFP8"}, "weight_scale", ""),
-    "fp8_block": ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "weight_scale_inv", ""),
-    "fp8_tensor": ({"quant_method": "modelopt", "quant_algo": "FP8"}, "", "weight_scale"),
-}
-
 # Name, dtype, shape and typical size. The size is None for codes.
 _Tensor = tuple[str, str, Shape, float | None]
 
 
 @dataclass(frozen=True)
 class Synthetic:
-    """`model_type` chooses the dialect: llama4 and gpt_oss stack, and nemotron_h has no gate."""
+    """`model_type` chooses the family: llama4 and gpt_oss stack, and nemotron_h has no gate."""
 
     format: str = "nvfp4"
     experts: int = 8
@@ -44,7 +34,8 @@ class Synthetic:
     layers: int = 2
     model_type: str = "qwen3_moe"
     seed: int = 0
-    up_gain: float = 1.0  # per-expert up matrices against gate ones: unties their global scales
+    up_gain: float = 1.0  # scales per-expert up matrices, so their global scales differ from gate's
+    dialect: str | None = None  # by default the model's own, or the first that writes the format
 
     def write(self, folder: Path, *, sparse: bool = False) -> Path:
         """One file a layer. `sparse` leaves the data as holes, for work on headers alone."""
@@ -82,14 +73,15 @@ class Synthetic:
             "moe_intermediate_size": self.intermediate,
             "num_experts": self.experts,
             "num_experts_per_tok": 1 if self.model_type == "llama4" else min(2, self.experts),
-            "quantization_config": {"quant_method": "mxfp4"}
-            if self._is_gpt_oss_own
-            else _DIALECTS[self.format][0],
+            "quantization_config": self._example.section,
         }
 
-    @property
-    def _is_gpt_oss_own(self) -> bool:
-        return (self.model_type, self.format) == ("gpt_oss", "mxfp4")
+    @cached_property
+    def _example(self) -> Example:
+        if self.dialect:
+            return DIALECTS[self.dialect].examples[self.format]
+        examples = [d.examples[self.format] for d in DIALECTS.values() if self.format in d.examples]
+        return next((e for e in examples if e.model_type == self.model_type), examples[0])
 
     def _tensors(self, layer: int) -> Iterator[_Tensor]:
         block = f"model.layers.{layer}.mlp"
@@ -111,29 +103,36 @@ class Synthetic:
 
     def _stack(self, stem: str, rows: int, columns: int) -> Iterator[_Tensor]:
         for suffix, dtype, shape, typical in self._matrix(rows, columns, gain=1):
-            if self._is_gpt_oss_own and suffix == "weight":
-                yield f"{stem}_blocks", dtype, (self.experts, rows, columns // 32, 16), typical
-            elif self._is_gpt_oss_own:
-                yield f"{stem}_scales", dtype, (self.experts, *shape), typical
-            else:
-                name = stem if suffix == "weight" else f"{stem}_{suffix}"
-                yield name, dtype, (self.experts, *shape[::-1]) if shape else (), typical
+            name = stem if suffix == "weight" else f"{stem}_{suffix}"
+            stored = shape[::-1] if SUFFIXES[suffix].transposable else shape
+            yield name, dtype, (self.experts, *stored) if shape else (), typical
         if self.model_type == "gpt_oss":
             yield f"{stem}_bias", "BF16", (self.experts, rows), 0.3
 
     def _matrix(self, rows: int, columns: int, gain: float) -> Iterator[_Tensor]:
-        """Scales are sized so that a product is about as large as its input."""
-        format, (_, scales, global_scale) = FORMATS[self.format], _DIALECTS[self.format]
-        codes = format.codes
-        assert codes.values is not None
-        size = gain / (columns**0.5 * float(np.sqrt(np.nanmean(codes.values**2))))
-        yield "weight", codes.dtypes[0], codes.shape(rows, columns), None
-        block_size = 64.0 if global_scale and scales else size
-        if format.scales:
-            yield scales, format.scales.dtypes[0], format.scales.shape(rows, columns), block_size
-        if global_scale:
-            yield global_scale, "F32", (), size / block_size if scales else size
-            yield "input_scale", "F32", (), gain * 16 / (448 * (6 if scales else 1))
+        """One matrix's tensors, named by their suffixes alone."""
+        parts = FORMATS[self.format].part_formats(biased=False)
+        typical = self._typical_sizes(columns, gain)
+        for kind, suffix in self._example.suffixes.items():
+            if kind not in parts:
+                yield suffix, "F32", (), typical[kind] ** (-1 if SUFFIXES[suffix].reciprocal else 1)
+                continue
+            shape: Shape = parts[kind].shape(rows, columns)
+            if block := SUFFIXES[suffix].block:
+                shape = (rows, columns // block, block // parts[kind].block[1])
+            yield suffix, parts[kind].dtypes[0], shape, typical.get(kind)
+
+    def _typical_sizes(self, columns: int, gain: float) -> dict[Kind, float]:
+        """Scales at which a product is about as large as its input."""
+        format = FORMATS[self.format]
+        assert format.codes.values is not None
+        size = gain / (columns**0.5 * float(np.sqrt(np.nanmean(format.codes.values**2))))
+        block_scale = 64.0 if format.has_global_scale else size
+        return {
+            "scales": block_scale,
+            "global_scale": size / block_scale if format.scales else size,
+            "input_scale": gain * 16 / (448 * (6 if format.scales else 1)),
+        }
 
 
 def _random(

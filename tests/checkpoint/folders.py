@@ -23,6 +23,11 @@ def zeros(dtype, *shape):
     return dtype, list(shape), bytes(math.prod(shape) * _BYTES.get(dtype, 1))
 
 
+def ones(*shape):
+    """In BF16. Long runs of zeros would be taken for an interrupted download."""
+    return "BF16", list(shape), b"\x80\x3f" * math.prod(shape)
+
+
 def serialize(tensors, padding=b""):
     """In the given order, with no regard for alignment. A tensor is (dtype, shape, bytes)."""
     table, data = {}, b""
@@ -59,8 +64,8 @@ class Source:
             (self / name).parent.mkdir(exist_ok=True)
             (self / name).write_bytes(serialize(tensors))
         if index:
-            homes = {tensor: name for name, tensors in files.items() for tensor in tensors}
-            (self / INDEX).write_text(json.dumps({"weight_map": homes}))
+            weight_map = {tensor: name for name, tensors in files.items() for tensor in tensors}
+            (self / INDEX).write_text(json.dumps({"weight_map": weight_map}))
 
     def change(self, tensors):
         """Add or replace tensors, or with None remove them."""
@@ -79,9 +84,9 @@ class Source:
         kept = {key: value for key, value in (self.json() | settings).items() if value is not None}
         (self / "config.json").write_text(json.dumps(kept))
 
-    def rehome(self, homes):
+    def reindex(self, weight_map):
         (self / INDEX).write_text(
-            json.dumps({"weight_map": self.json(INDEX)["weight_map"] | homes})
+            json.dumps({"weight_map": self.json(INDEX)["weight_map"] | weight_map})
         )
 
     def shard(self, **options):

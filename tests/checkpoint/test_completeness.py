@@ -5,7 +5,7 @@ import json
 import pytest
 
 import moeconv
-from tests.checkpoint.folders import EXPERTS, Source, zeros
+from tests.checkpoint.folders import EXPERTS, Source, ones, zeros
 
 TABLE = zeros("BF16", 8, 64)
 ROUTER = "model.layers.1.mlp.gate.weight"
@@ -77,7 +77,7 @@ def test_experts_that_lost_their_router_are_named(source):
 def test_a_dense_layer_and_its_other_gates_are_no_routers(source):
     remove(source, "model.layers.1.")
     gates = ("mlp.gate_proj", "self_attn.gate", "attn.compressor.gate", "mlp.shared_expert_gate")
-    source.change({f"model.layers.1.{gate}.weight": zeros("BF16", 96, 64) for gate in gates})
+    source.change({f"model.layers.1.{gate}.weight": ones(96, 64) for gate in gates})
     assert warnings(source) == []
 
 
@@ -129,7 +129,7 @@ def with_bf16_layer(tmp_path, section):
     source = Source.make(tmp_path / "source", format, hidden=128, intermediate=128)
     remove(source, EXPERTS)
     names = (f"{EXPERTS}.{e}.{role}_proj.weight" for e in (0, 1) for role in ("gate", "up", "down"))
-    source.change(dict.fromkeys(names, zeros("BF16", 128, 128)))
+    source.change(dict.fromkeys(names, ones(128, 128)))
     source.configure(quantization_config=section)
     return source
 

@@ -142,7 +142,7 @@ def with_weights_in_a_subfolder(source):
 
 @form
 def with_dots_before_the_names_in_the_index(source):
-    source.rehome({name: f"./{file}" for name, file in source.json(INDEX)["weight_map"].items()})
+    source.reindex({name: f"./{file}" for name, file in source.json(INDEX)["weight_map"].items()})
 
 
 @form

@@ -91,12 +91,12 @@ def test_weights_in_another_kind_of_file(source, name, kind):
 
 
 def test_an_index_that_lists_a_tensor_in_the_wrong_file(source):
-    source.rehome({f"{UP}.weight": FIRST})
+    source.reindex({f"{UP}.weight": FIRST})
     assert_says(source.refusal(), INDEX, f"{UP}.weight", FIRST, SECOND)
 
 
 def test_an_index_that_lists_a_tensor_that_no_file_has(source):
-    source.rehome({"lm_head.weight": FIRST})
+    source.reindex({"lm_head.weight": FIRST})
     assert_says(source.refusal(), INDEX, "lm_head.weight", "none of them")
 
 
@@ -152,7 +152,7 @@ def test_a_block_size_that_gives_the_same_grid_of_scales(tmp_path):
     assert_says(source.refusal(), "config.json", "weight_block_size")
 
 
-def respell(source, **suffixes):
+def replace_experts(source, **suffixes):
     """Give every matrix these tensors instead. Each is a function of its rows and columns."""
     stems = {name.rpartition(".")[0] for name in source.tensors() if ".experts." in name}
     changes = {name: None for name in source.tensors() if ".experts." in name}
@@ -200,12 +200,12 @@ def respell(source, **suffixes):
     ids=["bf16", "gptq", "kimi int4", "modelopt int4", "fp8 dynamic"],
 )
 def test_another_quantization_or_none(source, suffixes, cause):
-    respell(source, **suffixes)
+    replace_experts(source, **suffixes)
     assert_says(source.refusal(), "model.safetensors", cause)
 
 
 def test_a_dense_model(source):
-    respell(source)
+    replace_experts(source)
     assert_says(source.refusal(), "no routed experts")
 
 
@@ -257,7 +257,7 @@ def test_an_output_as_a_source(source):
 def test_an_index_reads_nothing_outside_its_folder(source, tmp_path, name):
     (tmp_path / "x.safetensors").write_bytes(serialize({"secret": zeros("U8", 4)}))
     (source / "a").mkdir()
-    source.rehome({"secret": name.format(outside=tmp_path / "x.safetensors")})
+    source.reindex({"secret": name.format(outside=tmp_path / "x.safetensors")})
     assert_says(source.refusal(), INDEX, "outside its folder")
 
 

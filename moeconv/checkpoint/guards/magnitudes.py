@@ -25,8 +25,9 @@ def implausible_size(
     store: Store, layer: SourceLayer, scalars: Scalars, files: set[str]
 ) -> str | None:
     """A warning, if any, about the experts that lie in these files."""
-    parts = [group for group in layer.tensor_groups if group.kind in ("codes", "scales", "bias")]
-    experts = [e for e in range(layer.experts) if all(s.locate(e)[0].file in files for s in parts)]
+    parts = layer.format.part_formats(biased=True)
+    groups = [group for group in layer.tensor_groups if group.kind in parts]
+    experts = [e for e in range(layer.experts) if all(g.locate(e)[0].file in files for g in groups)]
     for gemm in layer.gemms if experts else ():
         for role, bounds in enumerate(_bounds(store, layer, scalars, gemm, experts).T):
             # A bound is seldom 100 times the size, and never below it by much.
