@@ -9,7 +9,7 @@ import xxhash
 from safetensors.torch import load_file, save_file
 
 import moeconv
-from moeconv.targets import TARGETS, Target
+from moeconv.targets import DEFAULT_ARCHS, TARGETS, Target
 from tests.outputs import edit_manifest
 from tests.producers import NAMES, exported
 from tests.producers.recipes import RECIPES
@@ -33,6 +33,10 @@ _LOSSY = {
 }
 
 
+def usual_arch(target):
+    return [arch for arch in target.archs if arch in DEFAULT_ARCHS][-1]
+
+
 @dataclass(frozen=True)
 class Pair:
     name: str
@@ -52,7 +56,11 @@ class Pair:
 
     def shard(self, out, **options):
         target = self.target
-        flags = {"backend": target.backend, "arch": target.archs[-1], "engine": target.engines[0]}
+        flags = {
+            "backend": target.backend,
+            "arch": usual_arch(target),
+            "engine": (target.engines or ("vllm",))[0],
+        }
         return moeconv.shard(self.case.path, out, **{"verify": False} | flags | options)
 
     def awkward_tp(self):

@@ -8,14 +8,15 @@ import typer
 
 from moeconv.cli import app
 from moeconv.experts import EVERY_ACTIVATION
-from moeconv.targets import ENGINES, TARGETS
+from moeconv.targets import TARGETS
+from moeconv.targets.gpus import ARCHS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def support_row(target):
-    engines = "" if target.engines == ENGINES else f" for {', '.join(target.engines)}"
+    engines = f" for {', '.join(target.engines)}" if target.engines else ""
     every = target.activations == EVERY_ACTIVATION
     ungated = target.alignment.ungated if "relu2" in target.activations else "-"
     cells = (
@@ -31,7 +32,7 @@ def support_row(target):
 
 
 def test_the_support_table_lists_exactly_the_targets():
-    support = (ROOT / "docs/targets.md").read_text().split("## Layouts")[0]
+    support = (ROOT / "docs/targets.md").read_text().split("## GPUs")[0]
     rows = [line for line in support.splitlines() if line.startswith("| ")][1:]
     assert sorted(rows) == sorted(map(support_row, TARGETS))
 
@@ -56,3 +57,9 @@ def test_links_and_paths_lead_somewhere(page):
     links = [page.parent / link for link in re.findall(r"\]\((?!http)([^)#]+)", text)]
     paths = [ROOT / path for path in re.findall(r"`((?:moeconv|tests|scripts)/[\w/.-]+)[` ]", text)]
     assert [path for path in (*links, *paths) if not path.exists()] == []
+
+
+def test_the_gpu_table_lists_every_card():
+    text = (ROOT / "docs/targets.md").read_text()
+    for name, arch in ARCHS.items():
+        assert f"| {name} | {', '.join(f'{c} {gb}' for c, gb in arch.cards.items())} |" in text

@@ -17,6 +17,7 @@ from tests.conversions import (
     pairs,
     plant,
     stored,
+    usual_arch,
 )
 from tests.producers import NAMES, exported
 from tests.upstream import read_layer, read_tensors
@@ -89,7 +90,7 @@ def test_a_kernel_that_cannot_take_an_export_names_those_that_can(pair, tmp_path
     with pytest.raises(moeconv.Refusal, match=pair.refusal) as refused:
         pair.shard(tmp_path / "out")
     for target in (other.target for other in EXACT if other.name == pair.name):
-        assert f"--backend {target.backend} --arch {target.archs[-1]}" in str(refused.value)
+        assert f"--backend {target.backend} --arch {usual_arch(target)}" in str(refused.value)
     assert not (tmp_path / "out").exists()
 
 

@@ -64,7 +64,11 @@ def causes_for_refusal(layer, target, degree):
 
 def shard(layer, folder, target, degree):
     source = layer.write(folder / "source")
-    flags = {"backend": target.backend, "arch": target.archs[0], "engine": target.engines[0]}
+    flags = {
+        "backend": target.backend,
+        "arch": target.archs[0],
+        "engine": (target.engines or ("vllm",))[0],
+    }
     return moeconv.shard(source, folder / "out", verify=False, workers=1, **flags, **degree)
 
 

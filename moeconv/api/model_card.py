@@ -122,9 +122,9 @@ def _front_matter(output: Output) -> dict[str, Any]:
 
 
 def _serving(manifest: Manifest, repo: str, revision: str | None) -> str:
-    if manifest.unservable:
-        return f"The engine cannot load these shards: {_code(manifest.unservable)}"
-    command = _one_line(serve_command(manifest, repo, revision))
+    if not (command := serve_command(manifest, repo, revision)):
+        return f"The engine cannot load these shards: {_code(manifest.unservable or 'unknown')}"
+    command = _one_line(command)
     fence = "``" + _ticks(command)
     return f"With moeconv installed beside the engine:\n\n{fence}sh\n{command}\n{fence}"
 

@@ -11,7 +11,6 @@ import numpy as np
 from moeconv.api.sources import open_store
 from moeconv.checkpoint.config import Config
 from moeconv.checkpoint.describe import fingerprint
-from moeconv.checkpoint.guards.warnings import unsupported_source
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.matrices import MatrixReader, padded_parts
 from moeconv.checkpoint.model import Location, Model, read_model
@@ -30,9 +29,10 @@ from moeconv.convert.planning import (
     warnings_of,
 )
 from moeconv.convert.stamps import changed_under_run, is_as_planned, source_stamps, touched_files
-from moeconv.convert.target_choice import Request
+from moeconv.convert.target_choice import DEFAULT_BACKEND, Request, resolve
 from moeconv.convert.widening import widen
-from moeconv.engines.serving import padded_serve_command, unsupported_padded
+from moeconv.engines.servability import unservable_reason, unsupported_padded
+from moeconv.engines.serving import ENGINES, padded_serve_command
 from moeconv.errors import CheckFailed, Refusal, system_errors
 from moeconv.io.header import build_header
 from moeconv.io.jsonfile import dump
@@ -73,7 +73,7 @@ def pad(
     tp: int | None = None,
     dp: int | None = None,
     ep: int | None = None,
-    backend: str = "trtllm",
+    backend: str = DEFAULT_BACKEND,
     arch: str | None = None,
     engine: str = "vllm",
     revision: str | None = None,
@@ -81,6 +81,7 @@ def pad(
     strict: bool = False,
     align: int = 1,
     activation: str | None = None,
+    gpu: str | None = None,
 ) -> Padded:
     """Write the source again, in its own dialect, with zeros after its intermediate columns.
 
@@ -88,8 +89,10 @@ def pad(
     """
     parallel, workers = ParallelConfig.typed(tp, dp, ep), worker_count(workers)
     store = open_store(source, revision)
-    folder = output_folder(store, out, f"padded-{backend}-tp{parallel.tp}")
-    model, request = read_model(store), Request(backend, arch, engine, align, activation=activation)
+    model = read_model(store)
+    model.require_experts()
+    request = resolve(model, Request(backend, arch, engine, align, activation=activation, gpu=gpu))
+    folder = output_folder(store, out, f"padded-{request.backend}-tp{parallel.tp}")
     stamps, notes = source_stamps(model), [*model.left_out, *edited_small_files(model)]
     alignment = common_alignment(draft_manifest(model, request, parallel))
     alignment = max(alignment, whole_number(align, "--align"))
@@ -130,9 +133,8 @@ def pad(
             files = _checksums(staging, sorted([*small, *headers]), workers)
             (staging / PAD_RECORD).write_bytes(dataclasses.replace(record, files=files).to_bytes())
             writer.sync()
-    unservable = unsupported_source(model, activation) or unsupported_padded(
-        manifest, config, [entry.name for entry in model.common]
-    )
+    unservable = unservable_reason(ENGINES[engine], manifest, model, config)
+    unservable = unservable or unsupported_padded(ENGINES[engine], config)
     command = None if unservable else padded_serve_command(manifest, str(folder))
     return Padded(folder, origin, old, size, written, warnings, command, unservable)
 

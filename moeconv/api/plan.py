@@ -6,19 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from moeconv.api.sources import open_store
-from moeconv.checkpoint.guards.warnings import source_warnings, unsupported_source
+from moeconv.checkpoint.guards.warnings import source_warnings
 from moeconv.checkpoint.model import Location, Model, read_model
 from moeconv.convert.planning import (
+    as_served,
     draft_manifest,
     empty_ranks,
     make_plan,
     output_folder,
     padding_of,
 )
-from moeconv.convert.target_choice import Request, choose_arch, workable
+from moeconv.convert.target_choice import DEFAULT_BACKEND, Request, resolve, workable
 from moeconv.convert.write import rank_files, shared_files
-from moeconv.engines import serving
-from moeconv.errors import system_errors
+from moeconv.engines.serving import serve_command
+from moeconv.errors import Refusal, system_errors
 from moeconv.experts import LayerSpec
 from moeconv.formats import FORMATS
 from moeconv.io.jsonfile import paused_collector
@@ -26,10 +27,10 @@ from moeconv.io.writer import file_size
 from moeconv.parallel import ParallelConfig
 from moeconv.runtime.progress import warn
 from moeconv.shards.manifest import Manifest
+from moeconv.targets.gpus import find_gpu, usual_gpu
 
 _RANKS = (1, 2, 4, 8, 16)
-# Two thirds of an H100 and of a B200: the rest is for the KV cache and activations.
-_ROOM_FOR_WEIGHTS = {"sm90": 53 * 10**9, "sm100": 120 * 10**9}
+_FOR_WEIGHTS = 2 / 3  # of a GPU's memory: the rest is for the KV cache and activations
 
 
 @dataclass(frozen=True)
@@ -57,11 +58,7 @@ class Preview:
 
     @property
     def serve_command(self) -> str | None:
-        return (
-            None
-            if self.manifest.unservable
-            else serving.serve_command(self.manifest, str(self.path))
-        )
+        return serve_command(self.manifest, str(self.path))
 
     def to_json(self) -> dict[str, Any]:
         known = ("backend", "arch", "engine", "tp", "dp", "moe_tp", "moe_ep", "layers", "ranks")
@@ -126,9 +123,12 @@ def plan(
     align: int = 1,
     align_hidden: int = 1,
     activation: str | None = None,
+    gpu: str | None = None,
 ) -> Preview | Options:
     """From headers alone: a `Preview` of one degree; or, with none, the `Options`."""
-    request = Request(backend or Request.backend, arch, engine, align, align_hidden, activation)
+    request = Request(
+        backend or DEFAULT_BACKEND, arch, engine, align, align_hidden, activation, gpu
+    )
     parallel = ParallelConfig.typed(tp, dp, ep)
     model = read_model(open_store(source, revision))
     if (tp, dp, ep) == (None, None, None):
@@ -142,7 +142,7 @@ def plan(
     warn(warnings := [*model.left_out, *manifest.warnings])
     return Preview(
         manifest,
-        output_folder(model.store, out, f"{request.backend}-tp{parallel.tp}"),
+        output_folder(model.store, out, f"{manifest.backend}-tp{parallel.tp}"),
         rank_bytes,
         sum(file.nbytes for file in shared_files(planned).values()),
         sum(entry.nbytes for entry in model.weights.tensors.values()),
@@ -164,36 +164,36 @@ def _possible_steps(manifest: Manifest) -> list[PossibleStep]:
 
 def _options(model: Model, request: Request, any_backend: bool) -> Options:
     warn(warnings := [*model.left_out, *source_warnings(model, request.activation)])
+    request = request.with_arch()
     pairs = [
         (backend, arch)
         for backend, arch in workable(model, request)
         if (any_backend or backend == request.backend) and request.arch in (None, arch)
     ]
+    if not pairs:
+        resolve(model, request)  # which says why there are none
     fewest = min(layer.experts for layer in model.layers.values())
-    degrees = [ParallelConfig(n, 1, ep) for n in _RANKS for ep in sorted({1, n}) if ep <= fewest]
-    common = model.common
-    names = [entry.name for entry in common]
-    options = [
-        _option(
-            model,
-            draft_manifest(model, dataclasses.replace(request, backend=b, arch=a), parallel),
-            names,
-        )
-        for b, a in pairs or [(request.backend, choose_arch(model, request))]
-        for parallel in degrees
-    ]
-    if unsupported_source(model, request.activation):
-        options = [dataclasses.replace(option, servable=False) for option in options]
-    rest = sum(entry.nbytes for entry in common)
+    sizes = [ParallelConfig(n, 1, ep) for n in _RANKS for ep in sorted({1, n}) if ep <= fewest]
+    options, refusals = [], []
+    for backend, arch in pairs:
+        asked = dataclasses.replace(request, backend=backend, arch=arch)
+        try:
+            options += [_option(model, draft_manifest(model, asked, size)) for size in sizes]
+        except Refusal as error:  # such as an --align that suits only other backends
+            refusals.append(error)
+    if not options:
+        raise refusals[0]
+    rest = sum(entry.nbytes for entry in model.common)
 
     def cost(option: Option) -> tuple[float, ...]:
-        excess = max(0, option.rank_bytes + rest / option.tp - _ROOM_FOR_WEIGHTS[option.arch])
+        gpu = find_gpu(request.gpu) if request.gpu else usual_gpu(option.arch)
+        excess = max(0, option.rank_bytes + rest / option.tp - _FOR_WEIGHTS * gpu.memory_gb * 1e9)
         return excess, not option.servable, option.may_be_lossy, option.tp, option.padding
 
     return Options(options, min(options, key=cost), warnings)
 
 
-def _option(model: Model, manifest: Manifest, common: list[str]) -> Option:
+def _option(model: Model, manifest: Manifest) -> Option:
     parallel, specs = manifest.parallel, manifest.layers
 
     def cuts_block(spec: LayerSpec) -> bool:
@@ -217,5 +217,5 @@ def _option(model: Model, manifest: Manifest, common: list[str]) -> Option:
         ),
         any(map(cuts_block, specs.values())),
         bool(_possible_steps(manifest)),
-        serving.obstacle(manifest, model.config, common) is None,
+        as_served(model, manifest)[2] is None,
     )

@@ -35,7 +35,7 @@ class Pulled:
 
     @property
     def serve_command(self) -> str | None:
-        return None if self.manifest.unservable else serve_command(self.manifest, str(self.path))
+        return serve_command(self.manifest, str(self.path))
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -38,8 +38,6 @@ class Pushed:
     @property
     def serve_command(self) -> str | None:
         """Names the commit, so that every node loads the same shards."""
-        if self.manifest.unservable:
-            return None
         return serve_command(self.manifest, self.repo, self.commit)
 
     def to_json(self) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from moeconv.checks.source import edited_small_files
 from moeconv.convert.planning import make_plan, output_folder
 from moeconv.convert.prescan import prescan
 from moeconv.convert.stamps import source_stamps
-from moeconv.convert.target_choice import Request
+from moeconv.convert.target_choice import DEFAULT_BACKEND, Request
 from moeconv.engines.serving import serve_command
 from moeconv.errors import system_errors
 from moeconv.parallel import ParallelConfig
@@ -43,7 +43,7 @@ class Sharded:
 
     @property
     def serve_command(self) -> str | None:
-        return None if self.manifest.unservable else serve_command(self.manifest, str(self.path))
+        return serve_command(self.manifest, str(self.path))
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -65,7 +65,7 @@ def shard(
     tp: int | None = None,
     dp: int | None = None,
     ep: int | None = None,
-    backend: str = "trtllm",
+    backend: str = DEFAULT_BACKEND,
     arch: str | None = None,
     engine: str = "vllm",
     revision: str | None = None,
@@ -80,6 +80,7 @@ def shard(
     activation: str | None = None,
     push: str | None = None,
     ray: str | None = None,
+    gpu: str | None = None,
 ) -> Sharded:
     """Convert a folder or a Hub id, check a sample, and write the manifest last.
 
@@ -88,11 +89,11 @@ def shard(
     parallel, workers = ParallelConfig.typed(tp, dp, ep), worker_count(workers)
     chosen = select(range(parallel.ranks) if ranks is None else ranks, parallel.ranks, "rank")
     store = open_store(source, revision)
-    folder = output_folder(store, out, f"{backend}-tp{parallel.tp}")
-    request = Request(backend, arch, engine, align, align_hidden, activation)
+    request = Request(backend, arch, engine, align, align_hidden, activation, gpu)
     model = read_model(store)
     stamps, notes = source_stamps(model), [*model.left_out, *edited_small_files(model)]
     plan = make_plan(model, request, parallel)
+    folder = output_folder(store, out, f"{plan.manifest.backend}-tp{parallel.tp}")
     scan = prescan(plan, allow_lossy)
     warn([*notes, *scan.manifest.warnings], strict)
     if plan.manifest.unservable:

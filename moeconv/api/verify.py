@@ -68,10 +68,10 @@ def verify(
         report.methods, report.failures = ["checksums"], edit
         report.raise_if_failed()
     if "kernel" in chosen:
-        from moeconv.checks.kernel import obstacle
+        from moeconv.checks.kernel import unavailable_reason
 
-        if lack := obstacle(manifest, device, may_compile=True):
-            raise Unavailable(lack)
+        if reason := unavailable_reason(manifest, device, may_compile=True):
+            raise Unavailable(reason)
     if source is None and (chosen != {"checksums"} or device):
         raise Refusal(_NEEDS_SOURCE)
     if "reference" in chosen:
@@ -163,12 +163,12 @@ def check_sample(
     output: Output, sharders: dict[str, LayerSharder], ranks: list[int], workers: int | None
 ) -> Report:
     """A few experts on each rank, by the real kernel too if it can run without a long compile."""
-    from moeconv.checks.kernel import obstacle
+    from moeconv.checks.kernel import unavailable_reason
 
     report = Report("sample", ranks, output.manifest.absent_ranks, methods=["bytes"])
     groups = sample(output, sharders, ranks)
     report.failures += compare_bytes(output, groups, None, workers)
-    ready = obstacle(output.manifest, None, may_compile=False) is None
+    ready = unavailable_reason(output.manifest, None, may_compile=False) is None
     _run(output, groups, {"reference", *(["kernel"] * ready)}, None, workers, report)
     return report
 

@@ -44,7 +44,7 @@ class Model:
         """As the family and the config give it. Asked for every layer, and a config can be long."""
         return self.family.activation(self.config)
 
-    @property
+    @cached_property
     def common(self) -> list[Entry]:
         """Every tensor that is not converted."""
         converted = {entry.name for entry in self.entries()}

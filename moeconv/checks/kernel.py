@@ -28,15 +28,15 @@ DERIVED_MARGIN = 1.5
 _NEGLIGIBLE = 1e-3
 
 
-def obstacle(manifest: Manifest, device: str | None, may_compile: bool) -> str | None:
+def unavailable_reason(manifest: Manifest, device: str | None, may_compile: bool) -> str | None:
     """What the kernel needs and does not have here; None if it can run."""
     needs = f"The {manifest.backend} kernel for these shards needs"
     gpu = _gpu(device)
-    if lack := unsupported_gpu(manifest.arch, gpu):
-        return f"{needs} {lack}. Run this on such a GPU, or leave out --kernel."
+    if missing := unsupported_gpu(manifest.arch, gpu, manifest.runs_on):
+        return f"{needs} {missing}. Run this on such a GPU, or leave out --kernel."
     for call in _calls(manifest):
-        if lack := call.library.lack():
-            return f"{needs} {lack}"
+        if missing := call.library.unavailable_reason():
+            return f"{needs} {missing}"
         if not may_compile and (module := call.library.long_build(gpu)):
             return f"{needs} {call.library.name}'s {module}, which is not installed ready-built."
     return None

@@ -27,10 +27,15 @@ Ep = Annotated[
     int | None, Option(help="Groups of ranks that get whole experts; divides the ranks.")
 ]
 _BACKENDS = "trtllm, cutlass, deepgemm or cutile."
-Backend = Annotated[str, Option(help=_BACKENDS)]
-Arch = Annotated[
-    str | None, Option(help="sm100 or sm90. By default sm100, or the target's only one.")
+Backend = Annotated[
+    str,
+    Option(
+        help=f"{_BACKENDS} By default trtllm, or one that runs on --gpu or --arch.",
+        show_default=False,
+    ),
 ]
+Arch = Annotated[str | None, Option(help="The GPU's architecture, such as sm100, sm90 or sm120.")]
+Gpu = Annotated[str | None, Option(help="A card, such as H200 or B300. It sets --arch.")]
 Engine = Annotated[str, Option(help="vllm or sglang.")]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")]
 Ranks = Annotated[str | None, Option(help="Only these ranks, as in 0,1 or 0-3.")]
@@ -56,7 +61,9 @@ def _examples(*lines: str) -> str:
 
 def _call(name: str, arguments: dict[str, Any]) -> None:
     """Run the library function of this name, whose arguments are named as the command's."""
-    as_json = arguments.pop("as_json")
+    as_json, context = arguments.pop("as_json"), arguments.pop("context", None)
+    if context and context.get_parameter_source("backend").name == "DEFAULT":
+        del arguments["backend"]  # so that the GPU may choose it
     show = getattr(import_module("moeconv.cli.show"), f"show_{name}")
     run(lambda: getattr(moeconv, name)(**arguments), show, as_json)
 
@@ -89,6 +96,7 @@ def _root(
     )
 )
 def shard(
+    context: typer.Context,
     source: Source = ".",
     out: Out = None,
     tp: Tp = None,
@@ -96,6 +104,7 @@ def shard(
     ep: Ep = None,
     backend: Backend = "trtllm",
     arch: Arch = None,
+    gpu: Gpu = None,
     engine: Engine = "vllm",
     revision: Revision = None,
     ranks: Ranks = None,
@@ -157,6 +166,7 @@ def plan(
         str | None, Option(help=f"{_BACKENDS} With a degree, trtllm by default.")
     ] = None,
     arch: Arch = None,
+    gpu: Gpu = None,
     engine: Engine = "vllm",
     revision: Revision = None,
     align: Align = 1,
@@ -183,6 +193,7 @@ def inspect(
 
 @app.command(epilog=_examples("pad ./model --tp 8 --backend trtllm -o padded"))
 def pad(
+    context: typer.Context,
     source: Source = ".",
     out: Out = None,
     tp: Tp = None,
@@ -190,6 +201,7 @@ def pad(
     ep: Ep = None,
     backend: Backend = "trtllm",
     arch: Arch = None,
+    gpu: Gpu = None,
     engine: Engine = "vllm",
     revision: Revision = None,
     workers: Workers = None,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,12 +10,14 @@ from moeconv.checkpoint.config import CONFIG, Config
 from moeconv.checkpoint.families import UNKNOWN
 from moeconv.checkpoint.families.family import Stacking
 from moeconv.checkpoint.guards.activation_settings import unfollowed
-from moeconv.checkpoint.guards.warnings import source_warnings, unsupported_source
+from moeconv.checkpoint.guards.warnings import source_warnings
 from moeconv.checkpoint.model import Location, Model
 from moeconv.convert.copies import Copy
-from moeconv.convert.target_choice import Request, choose_arch, layer_spec
+from moeconv.convert.target_choice import Request, layer_spec, resolve
 from moeconv.convert.widening import widen
-from moeconv.engines import serving
+from moeconv.engines import quant_config
+from moeconv.engines.servability import unservable_reason
+from moeconv.engines.serving import ENGINES
 from moeconv.errors import Refusal
 from moeconv.io import limits
 from moeconv.io.paths import real_path, user_path
@@ -36,10 +39,8 @@ class Plan:
 
 def draft_manifest(model: Model, request: Request, parallel: ParallelConfig) -> Manifest:
     model.require_experts()
-    arch = choose_arch(model, request)
-    layers = {
-        p: layer_spec(model, layer, request, arch, parallel) for p, layer in model.layers.items()
-    }
+    request = resolve(model, request)
+    layers = {p: layer_spec(model, layer, request, parallel) for p, layer in model.layers.items()}
     if parallel.ranks * len(layers) > limits.RANK_LAYERS:
         raise Refusal(
             f"Ranks x layers passes the limit of {limits.RANK_LAYERS:,}. Use fewer ranks."
@@ -62,7 +63,7 @@ def draft_manifest(model: Model, request: Request, parallel: ParallelConfig) -> 
     return Manifest(
         format_version=FORMAT_VERSION,
         backend=request.backend,
-        arch=arch,
+        arch=request.arch or "",
         engine=request.engine,
         tp=parallel.tp,
         dp=parallel.dp,
@@ -77,17 +78,10 @@ def draft_manifest(model: Model, request: Request, parallel: ParallelConfig) -> 
 
 
 def make_plan(model: Model, request: Request, parallel: ParallelConfig) -> Plan:
+    model.require_experts()
+    request = resolve(model, request)
     manifest = draft_manifest(model, request, parallel)
-    config, entries = model.config, model.common
-    common = [Copy(entry, entry.shape) for entry in entries]
-    names = [entry.name for entry in entries]
-    try:  # an engine allocates its experts by config.json, so that must give the padded size
-        size = padded_size(manifest)
-        common, config = widen(model, entries, size), resized(model, size)
-        unservable = serving.obstacle(manifest, config, names)
-        config = serving.engine_config(manifest, config, names)
-    except Refusal as error:
-        unservable = str(error)
+    config, common, unservable = as_served(model, manifest)
     manifest = dataclasses.replace(
         manifest,
         widened={
@@ -95,10 +89,24 @@ def make_plan(model: Model, request: Request, parallel: ParallelConfig) -> Plan:
             for copy in sorted(common, key=lambda c: c.entry.name)
             if copy.resized
         },
-        unservable=unsupported_source(model, request.activation) or unservable,
+        unservable=unservable,
         warnings=warnings_of(model, request, manifest),
     )
     return Plan(model, request, manifest, config, common)
+
+
+def as_served(model: Model, manifest: Manifest) -> tuple[Config, list[Copy], str | None]:
+    """The output's configs and common/, and why its engine could not load them, if it could not."""
+    entries = model.common
+    try:  # an engine allocates its experts by config.json, so that must give the padded size
+        size = padded_size(manifest)
+        common, config = widen(model, entries, size), resized(model, size)
+    except Refusal as error:
+        return model.config, [Copy(entry, entry.shape) for entry in entries], str(error)
+    reason = unservable_reason(ENGINES[manifest.engine], manifest, model, config)
+    with suppress(Refusal):  # there is no name that the engine knows, as `reason` says
+        config = quant_config.renamed(manifest, config, [entry.name for entry in entries])
+    return config, common, reason
 
 
 def padded_size(manifest: Manifest) -> int:

@@ -1,57 +1,95 @@
 """Choosing a target for each layer, or saying which ones would work."""
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from moeconv.checkpoint.describe import activation_of, routing_of
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.model import Model
+from moeconv.engines.serving import ENGINES
 from moeconv.errors import Refusal
 from moeconv.experts import LayerSpec
 from moeconv.parallel import ParallelConfig, round_up
 from moeconv.runtime.spans import whole_number
-from moeconv.targets import ARCHS, BACKENDS, ENGINES, Target, find_target
+from moeconv.targets import BACKENDS, DEFAULT_ARCHS, Target, find_target
+from moeconv.targets.gpus import ARCHS, find_gpu
+
+
+class _Unchosen(str):
+    """A default that can be told from the same text given on purpose."""
+
+
+DEFAULT_BACKEND: str = _Unchosen(BACKENDS[0])
 
 
 @dataclass(frozen=True)
 class Request:
-    """What the user asked for, apart from the degree."""
+    """What the user asked for, apart from the TP and EP sizes."""
 
-    backend: str = "trtllm"
+    backend: str = DEFAULT_BACKEND
     arch: str | None = None
     engine: str = "vllm"
     align: int = 1
     align_hidden: int = 1
     activation: str | None = None
+    gpu: str | None = None
+
+    def with_arch(self) -> "Request":
+        """Checked, and with the architecture that `gpu` implies."""
+        for flag, value, choices in (
+            ("--backend", self.backend, BACKENDS),
+            ("--arch", self.arch or DEFAULT_ARCHS[0], ARCHS),
+            ("--engine", self.engine, ENGINES),
+        ):
+            if value not in choices:
+                raise Refusal(f"{flag} {value[:40]} is unknown. Choose from {', '.join(choices)}.")
+        if self.gpu is None:
+            return self
+        gpu = find_gpu(self.gpu)
+        if self.arch not in (None, gpu.arch, ARCHS[gpu.arch].runs_like):
+            raise Refusal(f"--gpu {gpu.name} is {gpu.arch}, not {self.arch}. Leave out --arch.")
+        return dataclasses.replace(self, arch=gpu.arch)
 
 
-def choose_arch(model: Model, request: Request) -> str:
-    """The architecture asked for; or the first on which the backend takes every layer."""
-    for flag, value, choices in (
-        ("--backend", request.backend, BACKENDS),
-        ("--arch", request.arch or ARCHS[0], ARCHS),
-        ("--engine", request.engine, ENGINES),
-    ):
-        if value not in choices:
-            raise Refusal(f"{flag} {value[:40]} is unknown. Choose from {', '.join(choices)}.")
-    lacks = {
-        arch: lack(model, request, request.backend, arch)
-        for arch in ([request.arch] if request.arch else ARCHS)
+def resolve(model: Model, request: Request) -> Request:
+    """With a backend and an architecture that take every layer.
+
+    Given only a GPU, it is the first backend there that the engine runs, if there is one.
+    """
+    request = request.with_arch()
+    open_choice = request.arch is not None and request.backend is DEFAULT_BACKEND
+    backends = _by_preference(model, request) if open_choice else [request.backend]
+    reasons = {
+        (backend, arch): unsupported_reason(model, request, backend, arch)
+        for backend in backends
+        for arch in ([request.arch] if request.arch else DEFAULT_ARCHS)
     }
-    for arch, found in lacks.items():
-        if found is None:
-            return arch
-    reason = min((found or "" for found in lacks.values()), key=lambda r: r.startswith("There"))
+    for (backend, arch), reason in reasons.items():
+        if reason is None:
+            return dataclasses.replace(request, backend="".join(backend), arch=arch)
+    reason = min(filter(None, reasons.values()), key=lambda r: r.startswith("There"))
+    if open_choice and reason.startswith("There"):
+        formats = sorted({layer.format.name for layer in model.layers.values()})
+        reason = f"No backend has a kernel for {' with '.join(formats)} on {request.arch}."
     raise Refusal(f"{reason} {alternatives(model, request)}")
 
 
-def lack(model: Model, request: Request, backend: str, arch: str) -> str | None:
+def _by_preference(model: Model, request: Request) -> list[str]:
+    bindings = ENGINES[request.engine].bindings
+    formats = {layer.format.name for layer in model.layers.values()}
+    return sorted(BACKENDS, key=lambda b: any((b, format) not in bindings for format in formats))
+
+
+def unsupported_reason(model: Model, request: Request, backend: str, arch: str) -> str | None:
     """Why a backend cannot take this checkpoint on an architecture; None if it can."""
     for prefix, layer in model.layers.items():
         name = layer.format.name
         target = find_target(backend, arch, request.engine, name)
         activation = activation_of(model, layer, request.activation)
         if target is None:
+            if any(find_target(backend, arch, engine, name) for engine in ENGINES):
+                return f"moeconv does not know how {request.engine} lays out {name} for {backend}."
             return f"There is no {backend} kernel for {name} on {arch}."
         kernel = f"The {backend} kernel for {name}"
         if activation.name not in target.activations:
@@ -68,7 +106,9 @@ def lack(model: Model, request: Request, backend: str, arch: str) -> str | None:
 
 def workable(model: Model, request: Request) -> list[tuple[str, str]]:
     """Each backend and architecture that takes this checkpoint, in order of preference."""
-    return [(b, a) for b in BACKENDS for a in ARCHS if lack(model, request, b, a) is None]
+    archs = dict.fromkeys([*DEFAULT_ARCHS, *filter(None, [request.arch])])
+    pairs = [(backend, arch) for backend in BACKENDS for arch in archs]
+    return [pair for pair in pairs if unsupported_reason(model, request, *pair) is None]
 
 
 def alternatives(
@@ -91,9 +131,10 @@ def alternatives(
 
 
 def layer_spec(
-    model: Model, layer: SourceLayer, request: Request, arch: str, parallel: ParallelConfig
+    model: Model, layer: SourceLayer, request: Request, parallel: ParallelConfig
 ) -> LayerSpec:
-    target = find_target(request.backend, arch, request.engine, layer.format.name)
+    """For a request that is resolved."""
+    target = find_target(request.backend, request.arch or "", request.engine, layer.format.name)
     assert target
     own = target.alignment
     intermediate = _raised(own.intermediate(layer.gated), request.align, "--align")

@@ -20,7 +20,8 @@ class BackendBinding:
     hidden_alignment: int = 1  # what it pads the hidden size to
     gated_alignment: int = 1  # what it pads a rank's intermediate size to
     ungated_alignment: int = 1
-    # By architecture: what else the command needs, as arguments and as environment variables.
+    # These three go by a target's first architecture, so a GPU that is added to it needs no entry.
+    # What else the command needs, as arguments and as environment variables:
     arguments: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     environment: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     requantizes: tuple[str, ...] = ()  # the architectures on which its layout step does

@@ -5,13 +5,13 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from unittest import mock
 
 import torch
 
-# Blackwell Ultra runs the sm100 family's kernels. The workstation cards (12.x) do not.
-_ARCHS = {(9, 0): "sm90", (10, 0): "sm100", (10, 3): "sm100"}
-_EXAMPLES = {"sm90": "H100, H200", "sm100": "B200, B300"}
+from moeconv.errors import abbreviate
+from moeconv.targets.gpus import ARCHS, arch_of
+
+_NO_BUILDS = ("FLASHINFER_DISABLE_JIT", "FLASHINFER_NO_DOWNLOAD")
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Library:
     def version(self) -> str:
         return str(importlib.import_module(self.module).__version__)
 
-    def lack(self) -> str | None:
+    def unavailable_reason(self) -> str | None:
         """What stops this library from running here, if anything."""
         try:
             importlib.import_module(self.module)
@@ -48,7 +48,7 @@ class Library:
         from flashinfer.jit import env
 
         major, minor = torch.cuda.get_device_capability(device)
-        name = self.built_module.format(sm=f"{major}{minor}")
+        name = self.built_module.format(sm=120 if major == 12 else f"{major}{minor}")
         return None if env.get_aot_artifacts(name) else name
 
 
@@ -58,19 +58,24 @@ def flashinfer(built_module: str) -> Library:
     )
 
 
-def unsupported_gpu(arch: str, device: torch.device) -> str | None:
-    """What stops `device` from running a kernel for `arch`, if anything."""
-    wanted = f"an {arch} GPU ({_EXAMPLES[arch]})"
+def unsupported_gpu(arch: str, device: torch.device, runs_on: Callable[[str], bool]) -> str | None:
+    """The GPU that shards for `arch` need, unless they run on `device`'s architecture."""
+    wanted = f"an {arch} GPU ({abbreviate(list(ARCHS[arch].cards), 3)})"
     if not torch.cuda.is_available():
         return f"{wanted}, and torch {torch.__version__} finds no GPU"
-    major, minor = capability = torch.cuda.get_device_capability(device)
-    if _ARCHS.get(capability) != arch:
-        return f"{wanted}, and the {torch.cuda.get_device_name(device)} is sm{major}{minor}"
+    if not runs_on(found := arch_of(torch.cuda.get_device_capability(device))):
+        return f"{wanted}, and the {torch.cuda.get_device_name(device)} is {found}"
     return None
 
 
 @contextmanager
 def no_long_builds() -> Iterator[None]:
     """Make FlashInfer raise where it would compile a module or download a kernel."""
-    with mock.patch.dict(os.environ, FLASHINFER_DISABLE_JIT="1", FLASHINFER_NO_DOWNLOAD="1"):
+    before = {name: os.environ.get(name) for name in _NO_BUILDS}
+    os.environ.update(dict.fromkeys(_NO_BUILDS, "1"))
+    try:
         yield
+    finally:
+        for name, value in before.items():
+            del os.environ[name]
+            os.environ.update({} if value is None else {name: value})

@@ -114,6 +114,8 @@ class Manifest:
     def parallel(self) -> ParallelConfig:
         return ParallelConfig(self.tp, self.dp, self.moe_ep)
 
+    degree = parallel  # its first name, which callers may still use
+
     @property
     def present_ranks(self) -> list[int]:
         return sorted({rank for file in self.files if (rank := rank_of(file)) is not None})
@@ -132,6 +134,14 @@ class Manifest:
                 f"does not know. {_UPGRADE}"
             )
         return target
+
+    def runs_on(self, arch: str) -> bool:
+        """Whether the same kernels take the same bytes on that architecture."""
+        return all(
+            find_target(self.backend, arch, self.engine, spec.format, spec.layout_version)
+            is self.target(prefix)
+            for prefix, spec in self.layers.items()
+        )
 
     def rank_tensors(self, prefix: str) -> RankTensors:
         scales = self.input_scales.get(prefix, InputScales())

@@ -1,4 +1,4 @@
-"""The targets. One file holds all that a kernel demands of a format."""
+"""The targets. Each declares the bytes that one kernel takes for one format."""
 
 import copyreg
 
@@ -11,7 +11,8 @@ from moeconv.targets.cutlass import nvfp4 as cutlass_nvfp4
 from moeconv.targets.deepgemm import fp8_block as deepgemm_fp8_block
 from moeconv.targets.deepgemm import mxfp4 as deepgemm_mxfp4
 from moeconv.targets.deepgemm import mxfp8 as deepgemm_mxfp8
-from moeconv.targets.target import ENGINES, Target
+from moeconv.targets.gpus import ARCHS
+from moeconv.targets.target import Target
 from moeconv.targets.trtllm import fp8_block as trtllm_fp8_block
 from moeconv.targets.trtllm import fp8_tensor as trtllm_fp8_tensor
 from moeconv.targets.trtllm import mxfp4 as trtllm_mxfp4
@@ -39,29 +40,30 @@ TARGETS = (
     cutile_nvfp4.TARGET,
 )
 BACKENDS = tuple(dict.fromkeys(target.backend for target in TARGETS))
-ARCHS = tuple(dict.fromkeys(arch for target in TARGETS for arch in target.archs))
+DEFAULT_ARCHS = tuple(dict.fromkeys(target.archs[0] for target in TARGETS))  # if none is asked for
 
-__all__ = ["ARCHS", "BACKENDS", "ENGINES", "TARGETS", "Target", "find_target"]
+__all__ = ["BACKENDS", "DEFAULT_ARCHS", "TARGETS", "Target", "find_target"]
 
 
 def find_target(
     backend: str, arch: str, engine: str, format: str, layout_version: int | None = None
 ) -> Target | None:
     """The target of this layout version, or else the newest, which is the one to write."""
+    alike = ARCHS[arch].runs_like if arch in ARCHS else None
     found = [
         target
         for target in TARGETS
         if (target.backend, target.format.name) == (backend, format)
-        and arch in target.archs
-        and engine in target.engines
+        and (arch in target.archs or alike in target.archs)
+        and (engine in target.engines or not target.engines)
         and layout_version in (None, target.layout_version)
     ]
-    return max(found, key=lambda target: target.layout_version, default=None)
+    return max(found, key=lambda t: (t.layout_version, arch in t.archs), default=None)
 
 
-def _named(name: str) -> Target:
-    return next(target for target in TARGETS if target.name == name)
+def _named(name: str, layout_version: int) -> Target:
+    return next(t for t in TARGETS if (t.name, t.layout_version) == (name, layout_version))
 
 
 # Workers in other processes look a target up, since its functions cannot be pickled.
-copyreg.pickle(Target, lambda target: (_named, (target.name,)))
+copyreg.pickle(Target, lambda target: (_named, (target.name, target.layout_version)))

@@ -10,8 +10,6 @@ from moeconv.formats import Format
 from moeconv.layouts.layout import Chain
 from moeconv.transforms.transform import ValueTransform
 
-ENGINES = ("vllm", "sglang")
-
 _SUFFIXES: dict[Part, str] = {"codes": "weights", "scales": "weights_scale", "bias": "bias"}
 
 
@@ -45,15 +43,16 @@ class Alignment:
 
 @dataclass(frozen=True)
 class Target:
+    name: str  # never changed: the tests pin the bytes under it
     backend: str
     format: Format
-    archs: tuple[str, ...]
+    archs: tuple[str, ...]  # of targets/gpus.py
     alignment: Alignment
     call: str  # "module:object" in moeconv.kernels, which needs torch and is imported on use
     codes: TensorLayout
     scales: TensorLayout | None = None
     bias: TensorLayout | None = None
-    engines: tuple[str, ...] = ENGINES
+    engines: tuple[str, ...] = ()  # those that ask for this layout, if not all do
     activations: tuple[ActivationName, ...] = EVERY_ACTIVATION
     needs_input_scales: bool = False
     # Whether biases, beta and the clamp act on the accumulators before the scalars do.
@@ -61,12 +60,6 @@ class Target:
     one_gemm1_scalar: bool = False  # the kernel applies the gate's scalar to up as well
     transforms: tuple[ValueTransform, ...] = ()
     layout_version: int = 1
-
-    @property
-    def name(self) -> str:
-        engines = () if self.engines == ENGINES else self.engines
-        version = [f"v{self.layout_version}"] * (self.layout_version > 1)
-        return "-".join((self.backend, self.format.name, *self.archs, *engines, *version))
 
     def stored(self, part: Part) -> TensorLayout:
         stored = {"codes": self.codes, "scales": self.scales, "bias": self.bias}[part]

@@ -129,11 +129,12 @@ def test_no_gpu_is_exit_3(sharded, monkeypatch):
 @pytest.mark.parametrize(
     ("capability", "fits"), [((10, 3), True), ((9, 0), False), ((12, 0), False)]
 )
-def test_the_architecture_must_match(monkeypatch, capability, fits):
+def test_the_architecture_must_match(sharded, monkeypatch, capability, fits):
+    manifest = moeconv.plan(sharded(FP8).source, tp=1, backend="trtllm").manifest
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "card")
-    lack = libraries.unsupported_gpu("sm100", torch.device("cuda"))
+    lack = libraries.unsupported_gpu("sm100", torch.device("cuda"), manifest.runs_on)
     assert lack is None if fits else lack.endswith("the card is sm{}{}".format(*capability))
 
 

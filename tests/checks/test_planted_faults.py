@@ -198,7 +198,9 @@ def test_a_layout_that_is_wrong_in_both_directions_fails_the_sample(monkeypatch,
 def test_unequal_scales_left_unmerged_fail_where_the_kernel_has_one(
     monkeypatch, tmp_path, backend, activation
 ):
-    monkeypatch.setattr(kernels, "TARGETS", [dataclasses.replace(t, steps=()) for t in TARGETS])
+    monkeypatch.setattr(
+        kernels, "TARGETS", [dataclasses.replace(t, transforms=()) for t in TARGETS]
+    )
     source = Synthetic("nvfp4", 2, 256, 128, layers=1, up_gain=1.5).write(tmp_path / "source")
     with pytest.raises(moeconv.CheckFailed, match="reference"):
         moeconv.shard(source, tmp_path / "out", backend=backend, activation=activation)

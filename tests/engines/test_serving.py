@@ -10,7 +10,7 @@ import pytest
 
 import moeconv
 from moeconv.engines.serving import ENGINES, serve_command
-from moeconv.targets import TARGETS, find_target
+from moeconv.targets import DEFAULT_ARCHS, TARGETS, find_target
 from tests.engines.harness.models import Recipe, name
 
 NVFP4 = Recipe("nvfp4", intermediate=192, experts=6)
@@ -141,4 +141,5 @@ def test_the_table_in_the_docs_has_a_dash_wherever_there_is_no_route():
         ]
         for t in TARGETS
         for arch in t.archs
+        if arch in DEFAULT_ARCHS
     }

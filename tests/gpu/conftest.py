@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from moeconv.kernels.libraries import unsupported_gpu
+from moeconv.targets.gpus import ARCHS
 
 
 @pytest.fixture(autouse=True)
@@ -10,8 +11,10 @@ def matching_gpu(request):
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     case = getattr(request.node, "callspec", None) and request.node.callspec.params.get("case")
-    if case and (lack := unsupported_gpu(case.arch, torch.device("cuda"))):
-        pytest.skip(f"needs {lack}")
+    if case:
+        alike = [name for name, arch in ARCHS.items() if case.arch in (name, arch.runs_like)]
+        if needed := unsupported_gpu(case.arch, torch.device("cuda"), alike.__contains__):
+            pytest.skip(f"needs {needed}")
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -7,6 +7,7 @@ import xxhash
 
 from moeconv.shards.output import Output, StoredLayer
 from moeconv.targets.target import stored_name
+from tests.outputs import edit_manifest
 
 
 class Victim(StoredLayer):
@@ -34,7 +35,7 @@ def plant(fault, out, prefix, ranks=None):
             manifest["files"][name]["xxh3_128"] = xxhash.xxh3_128_hexdigest(
                 (out / name).read_bytes()
             )
-    (out / "moeconv.json").write_text(json.dumps(manifest))
+    edit_manifest(out, lambda written: written.update(manifest))
 
 
 def _rearrange(layer, arrays, change, parts=None):

@@ -13,7 +13,8 @@ MODEL = "team/model"
 
 
 def contents(folder):
-    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+    files = (p for p in folder.rglob("*") if p.is_file() and p.name != ".moeconv-rank.json")
+    return {str(p.relative_to(folder)): p.read_bytes() for p in files}
 
 
 def flipped(data, position=-1):

@@ -23,7 +23,7 @@ READ_TOKEN = "hf_DummyTokenThatOnlyReads0123456789"
 LICENCES = ("apache-2.0", "mit", "other")
 
 _REPO = r"([^/]+/[^/]+)"
-_BINDINGS = {
+_ROUTES = {
     "create": r"POST /api/repos/create",
     "validate": r"POST /api/validate-yaml",
     "info": rf"GET /api/models/{_REPO}(?:/revision/(.+))?",
@@ -118,7 +118,7 @@ class StandIn:
         return [request for request in self.requests if request.route in routes]
 
     def answer(self, method, path, headers, body):
-        matches = {route: re.fullmatch(p, f"{method} {path}") for route, p in _BINDINGS.items()}
+        matches = {route: re.fullmatch(p, f"{method} {path}") for route, p in _ROUTES.items()}
         route = next((route for route, match in matches.items() if match), None)
         request = Request(method, unquote(path), route, headers, body)
         self.requests.append(request)

@@ -9,7 +9,7 @@ from moeconv.checks.kernel import token_errors
 from moeconv.experts import Routing
 from moeconv.kernels.cutlass import FP8_TENSOR
 from moeconv.kernels.routing import Logits, route
-from moeconv.targets import TARGETS
+from moeconv.targets import DEFAULT_ARCHS, TARGETS
 from tests.gpu.cases import SM90, SM100, Case
 from tests.kernels import standins
 from tests.producers import exported
@@ -33,7 +33,8 @@ def test_sm100_call(case, tmp_path, monkeypatch):
 
 def test_every_target_has_a_case():
     cases = {(c.backend, c.export().format, c.arch) for c in SM90 + SM100 if not c.sizes}
-    assert cases == {(t.backend, t.format.name, arch) for t in TARGETS for arch in t.archs}
+    pairs = ((t, arch) for t in TARGETS for arch in t.archs if arch in DEFAULT_ARCHS)
+    assert cases == {(t.backend, t.format.name, arch) for t, arch in pairs}
 
 
 def _router(export, routing):

@@ -64,7 +64,11 @@ def _plausible(noise, name, dtype):
 def convert(case, folder):
     target, model_type = CASES[case]
     source = write_source(folder / "source", target.format.name, model_type)
-    flags = {"backend": target.backend, "arch": target.archs[0], "engine": target.engines[0]}
+    flags = {
+        "backend": target.backend,
+        "arch": target.archs[0],
+        "engine": (target.engines or ("vllm",))[0],
+    }
     return source, moeconv.shard(
         source, folder / "out", tp=4, ep=2, allow_lossy=True, verify=False, **flags
     ).path

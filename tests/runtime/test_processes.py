@@ -40,7 +40,11 @@ def test_processes_write_and_check_the_same_bytes_as_threads(tmp_path):
 def test_the_checks_of_every_target_reach_a_child(tmp_path, target):
     model_type = "gpt_oss" if target.bias and target.format.name != "fp8_block" else "qwen3_moe"
     source = Synthetic(target.format.name, 2, 256, 128, 1, model_type).write(tmp_path / "source")
-    flags = {"backend": target.backend, "arch": target.archs[0], "engine": target.engines[0]}
+    flags = {
+        "backend": target.backend,
+        "arch": target.archs[0],
+        "engine": (target.engines or ("vllm",))[0],
+    }
     out = moeconv.shard(
         source, tmp_path / "out", allow_lossy=True, verify=False, workers=1, **flags
     ).path

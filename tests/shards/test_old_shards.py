@@ -80,7 +80,7 @@ def test_ranks_are_added_to_a_release_s_output(old, tmp_path):
 
 def test_a_release_s_unfinished_upload_is_still_known_by_its_identity(old, release):
     script = (
-        "import sys; from moeconv.shards.output import Output; from moeconv.shards.partial import "
+        "import sys; from moeconv.shards.output import Output; from moeconv.shards.parts import "
         "identity; print(identity(Output.open(sys.argv[1]).manifest))"
     )
     theirs = released.run_python(release, script, old / "half")

@@ -52,7 +52,11 @@ def test_padded_hidden_sizes_and_ungated_experts_give_flashinfers_bytes(
     format = target.format.name
     hidden = 384 if format == "fp8_block" else 352
     source = Synthetic(format, 2, hidden, 640, 1, model_type).write(tmp_path / "source")
-    flags = {"backend": target.backend, "arch": target.archs[0], "engine": target.engines[-1]}
+    flags = {
+        "backend": target.backend,
+        "arch": target.archs[0],
+        "engine": (target.engines or ("sglang",))[0],
+    }
     sharded = moeconv.shard(source, tmp_path / "out", tp=2, allow_lossy=True, **flags)
     if sharded.manifest.lossy:
         source = moeconv.merge(sharded.path, tmp_path / "merged").path

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 import moeconv
 from moeconv.testing.synthetic import Synthetic
-from tests.outputs import digests, edit_tensors
+from tests.outputs import digests, edit_manifest, edit_tensors
 
 PREFIX = "model.layers.0.mlp.experts"
 FILE = "model-00001-of-00001.safetensors"

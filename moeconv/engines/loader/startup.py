@@ -14,12 +14,14 @@ from moeconv.engines.loader.discovery import find_manifest
 from moeconv.engines.loader.handoff import Handoff
 from moeconv.engines.loader.layers import EngineLayer
 from moeconv.engines.loader.matching import source_prefixes
+from moeconv.engines.servability import served_model, unservable_reason, unsupported_layout
 from moeconv.errors import CheckFailed, Refusal, abbreviate
 from moeconv.hub import fetch_ranks
 from moeconv.shards.load import load_rank
 from moeconv.shards.manifest import COMMON, Manifest
 from moeconv.shards.output import Output
-from moeconv.targets import ARCHS
+from moeconv.targets import TARGETS, find_target
+from moeconv.targets.gpus import arch_of
 
 
 def unsupported(feature: str, remedy: str) -> Refusal:
@@ -42,9 +44,7 @@ class Startup:
         if found is None and is_hub_id(location):
             found = fetch_ranks(location, [], revision) / MANIFEST  # for its account of why not
         startup = cls(engine, location, revision, Output.open(found.parent if found else location))
-        manifest = startup.manifest
-        recorded = manifest.unservable if manifest.engine == engine.name else None
-        if reason := recorded or serving.unsupported_layout(engine, manifest):
+        if reason := unsupported_layout(engine, startup.manifest):
             raise Refusal(f"{location} cannot be served. {reason}")
         return startup
 
@@ -76,6 +76,7 @@ class Startup:
 
     def handoffs(self, layers: Sequence[EngineLayer], whole_model: bool) -> list[Handoff]:
         """One for each converted layer. A pipeline stage does not hold the whole model."""
+        self._require_servable()
         matched = self._match(layers, whole_model)
         for prefix, layer in matched.items():
             self._compare(prefix, layer)
@@ -91,6 +92,24 @@ class Startup:
         )
         bindings = serving.bindings(self.engine, self.manifest)
         return [Handoff(layer, bindings[p], shards, p, remedy) for p, layer in matched.items()]
+
+    def _require_servable(self) -> None:
+        """Decided afresh: this release may serve what the one that wrote the manifest could not."""
+        manifest, arch = self.manifest, arch_of(torch.cuda.get_device_capability())
+        if not manifest.runs_on(arch):
+            flags = f"{manifest.parallel.flags} --arch {arch} --engine {self.engine.name}"
+            remedy = f"Run `moeconv shard {flags}`"
+            if not any(
+                find_target(t.backend, arch, self.engine.name, t.format.name) for t in TARGETS
+            ):
+                remedy = "moeconv has no target for that GPU: serve the source checkpoint"
+            raise Refusal(
+                f"The GPU is {manifest.arch} in {self.location}, but {arch} here. {remedy}."
+            )
+        self.common_tensors()  # which fetches them and the configs
+        model = served_model(self.output)
+        if reason := unservable_reason(self.engine, manifest, model, model.config):
+            raise Refusal(f"{self.location} cannot be served. {reason}")
 
     def _match(self, layers: Sequence[EngineLayer], whole_model: bool) -> dict[str, EngineLayer]:
         matched: dict[str, EngineLayer] = {}
@@ -136,12 +155,8 @@ class Startup:
         )
         backend = self.engine.bindings[manifest.backend, spec.format].backend
         require("the backend", backend, layer.backend, serve)
-        if self.engine.name not in target.engines:
+        if target.engines and self.engine.name not in target.engines:
             require("the engine", manifest.engine, self.engine.name, f"Run {reshard()}")
-        if (arch := f"sm{torch.cuda.get_device_capability()[0]}0") in set(ARCHS) - {*target.archs}:
-            require(
-                "the GPU", manifest.arch, arch, f"Run {reshard(f'{parallel.flags} --arch {arch}')}"
-            )
         config = "Restore the output's config.json, and leave out any override of it"
         require("the number of experts", spec.experts, layer.total_experts, config)
         require(

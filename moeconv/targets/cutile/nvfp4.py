@@ -5,6 +5,7 @@ from moeconv.targets import storage
 from moeconv.targets.target import Alignment, Target
 
 TARGET = Target(
+    name="cutile-nvfp4-sm90",
     backend="cutile",
     format=NVFP4,
     archs=("sm90",),

@@ -6,6 +6,7 @@ from moeconv.targets.target import Alignment, Target
 from moeconv.transforms.scale_floor import FLOOR_SCALES
 
 TARGET = Target(
+    name="cutlass-fp8_block-sm90",
     backend="cutlass",
     format=FP8_BLOCK,
     archs=("sm90",),

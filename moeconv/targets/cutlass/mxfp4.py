@@ -12,9 +12,10 @@ from moeconv.targets import storage
 from moeconv.targets.target import Alignment, Target, TensorLayout
 
 SM100 = Target(
+    name="cutlass-mxfp4-sm100",
     backend="cutlass",
     format=MXFP4,
-    archs=("sm100",),
+    archs=("sm100", "sm120"),
     alignment=Alignment(gated=128, ungated=128, hidden=128),  # the binding's getQuantParams
     call="moeconv.kernels.cutlass:MXFP4_SM100",
     codes=storage.up_first("U8"),
@@ -24,6 +25,7 @@ SM100 = Target(
 
 SM90 = dataclasses.replace(
     SM100,
+    name="cutlass-mxfp4-sm90",
     archs=("sm90",),
     call="moeconv.kernels.cutlass:MXFP4_SM90",
     codes=TensorLayout(

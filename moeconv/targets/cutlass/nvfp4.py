@@ -6,9 +6,10 @@ from moeconv.targets.target import Alignment, Target
 from moeconv.transforms.merge_scales import MERGE_SCALES
 
 TARGET = Target(
+    name="cutlass-nvfp4-sm100",
     backend="cutlass",
     format=NVFP4,
-    archs=("sm100",),
+    archs=("sm100", "sm120"),
     # Scale rows % 128 and scale columns % 4 (the binding's getQuantParams).
     alignment=Alignment(gated=64, ungated=128, hidden=128),
     call="moeconv.kernels.cutlass:NVFP4",

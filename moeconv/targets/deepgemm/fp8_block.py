@@ -13,6 +13,7 @@ from moeconv.targets.target import Alignment, Target, TensorLayout
 from moeconv.transforms.requantize import REQUANTIZE_UE8M0
 
 SM90 = Target(
+    name="deepgemm-fp8_block-sm90",
     backend="deepgemm",
     format=FP8_BLOCK,
     archs=("sm90",),
@@ -25,6 +26,7 @@ SM90 = Target(
 
 SM100 = dataclasses.replace(
     SM90,
+    name="deepgemm-fp8_block-sm100",
     archs=("sm100",),
     call="moeconv.kernels.deepgemm:FP8_BLOCK_SM100",
     scales=TensorLayout(

@@ -5,6 +5,7 @@ from moeconv.targets import storage
 from moeconv.targets.target import Alignment, Target
 
 TARGET = Target(
+    name="deepgemm-mxfp8-sm100",
     backend="deepgemm",
     format=MXFP8,
     archs=("sm100",),

@@ -11,6 +11,7 @@ from moeconv.targets import storage
 from moeconv.targets.target import Alignment, Target, TensorLayout
 
 PLAIN = Target(
+    name="trtllm-fp8_block-sm100-sglang",
     backend="trtllm",
     format=FP8_BLOCK,
     archs=("sm100",),
@@ -24,6 +25,7 @@ PLAIN = Target(
 
 SHUFFLED = dataclasses.replace(
     PLAIN,
+    name="trtllm-fp8_block-sm100-vllm",
     engines=("vllm",),
     codes=TensorLayout(
         "F8_E4M3",

@@ -5,6 +5,7 @@ from moeconv.targets import storage
 from moeconv.targets.target import Alignment, Target
 
 TARGET = Target(
+    name="trtllm-fp8_tensor-sm100",
     backend="trtllm",
     format=FP8_TENSOR,
     archs=("sm100",),

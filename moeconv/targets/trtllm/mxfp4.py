@@ -5,6 +5,7 @@ from moeconv.targets import storage
 from moeconv.targets.target import Alignment, Target
 
 TARGET = Target(
+    name="trtllm-mxfp4-sm100",
     backend="trtllm",
     format=MXFP4,
     archs=("sm100",),

@@ -6,6 +6,7 @@ from moeconv.targets.target import Alignment, Target
 from moeconv.transforms.merge_scales import MERGE_SCALES_IF_CLAMPED
 
 TARGET = Target(
+    name="trtllm-nvfp4-sm100",
     backend="trtllm",
     format=NVFP4,
     archs=("sm100",),

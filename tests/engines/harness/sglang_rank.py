@@ -28,7 +28,7 @@ def install():
     from sglang.srt.distributed import parallel_state
     from sglang.srt.plugins import load_plugins
 
-    parallel_state.GroupCoordinator = device.ExpertGroup
+    parallel_state.GroupCoordinator = device.Group
     install_quantizers()
     load_plugins()
 
@@ -143,10 +143,10 @@ def kernel_call(layer, tokens=4):
     logits = torch.zeros(tokens, layer.num_experts)
     if layer.runner_backend.is_flashinfer_cutlass():
         chosen = torch.arange(layer.top_k, dtype=torch.int32).repeat(tokens, 1)
-        bindings = StandardTopKOutput(torch.ones(chosen.shape), chosen, logits)
+        routes = StandardTopKOutput(torch.ones(chosen.shape), chosen, logits)
     else:
-        bindings = BypassedTopKOutput(x, logits, TopKConfig(layer.top_k))
-    return kernels.catch(lambda: layer.forward_impl(x, bindings))
+        routes = BypassedTopKOutput(x, logits, TopKConfig(layer.top_k))
+    return kernels.catch(lambda: layer.forward_impl(x, routes))
 
 
 def kernel_calls(command, rank, draft=False):

@@ -43,7 +43,7 @@ def install():
     from vllm.distributed import parallel_state
     from vllm.model_executor.models import registry
 
-    parallel_state.GroupCoordinator = device.ExpertGroup
+    parallel_state.GroupCoordinator = device.Group
     parallel_state._node_count = lambda group: 1
     registry._run_in_subprocess = lambda inspect: inspect()  # a child would lack these stand-ins
 

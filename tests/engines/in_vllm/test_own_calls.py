@@ -28,11 +28,11 @@ APART = ("output", "tp_size", "tp_rank")
 def own_call(layer, theirs):
     """moeconv's call of the same entry point, for tokens of the same type."""
     tokens, logits = torch.ones(4, layer.spec.hidden), torch.zeros(4, layer.spec.experts)
-    bindings = torch.tensor([[0, 1]] * 4), torch.ones(4, 2)
+    routes = torch.tensor([[0, 1]] * 4), torch.ones(4, 2)
 
     def run(way):
         if "routed" in theirs.kernel:
-            return kernels.catch(lambda: way(layer, tokens, *bindings))
+            return kernels.catch(lambda: way(layer, tokens, *routes))
         bias = theirs.arguments.get("routing_bias")
         return kernels.catch(lambda: way.from_logits(layer, tokens, logits, bias))
 

@@ -1,7 +1,6 @@
 """A server that was started for other shards stops, and is told what mends it."""
 
 import dataclasses
-import json
 import shutil
 from functools import partial
 
@@ -13,10 +12,12 @@ from vllm.model_executor.models import qwen3_moe
 import moeconv
 from moeconv import CheckFailed, Refusal
 from moeconv.engines.loader.activations import EngineActivation
+from moeconv.engines.loader.startup import Startup
 from moeconv.engines.serving import serve_command
 from tests.engines.harness import device
 from tests.engines.harness.models import Recipe, reconfigured
 from tests.engines.harness.vllm_rank import expert_layers, kernel_calls, started
+from tests.outputs import edit_json, edit_manifest
 
 NVFP4 = Recipe("nvfp4")
 
@@ -157,12 +158,26 @@ def test_common_must_be_as_written(copied):
         kernel_calls(command, rank=0)
 
 
-def test_an_output_that_was_declared_unservable(copied):
+def test_servability_is_decided_afresh(copied):
     folder, command = copied
-    manifest = json.loads((folder / "moeconv.json").read_text()) | {"unservable": "The reason."}
-    (folder / "moeconv.json").write_text(json.dumps(manifest))
-    with pytest.raises(Refusal, match=r"cannot be served\. The reason"):
+    edit_manifest(folder, lambda manifest: manifest.update(unservable="An earlier release's."))
+    assert kernel_calls(command, rank=0)
+    edit_json(folder / "config.json", lambda config: config.update(moe_intermediate_size=192))
+    with pytest.raises(Refusal, match="cannot be served.*size of 192, and they are padded to 256"):
         kernel_calls(command, rank=0)
+
+
+@pytest.mark.parametrize("capability", [(12, 0), (8, 9), (15, 0)])
+def test_a_card_that_the_shards_are_not_for(sharded, monkeypatch, capability):
+    handoffs = Startup.handoffs
+
+    def on_that_card(*arguments, **options):
+        monkeypatch.setattr("torch.cuda.get_device_capability", lambda device=None: capability)
+        return handoffs(*arguments, **options)
+
+    monkeypatch.setattr(Startup, "handoffs", on_that_card)
+    with pytest.raises(Refusal, match="GPU is sm100 .* but sm{}{} here".format(*capability)):
+        kernel_calls(sharded(NVFP4, tp=2).serve_command, rank=0)
 
 
 def test_an_ordinary_checkpoint(model, sharded):
