@@ -37,6 +37,7 @@ class BackendBinding:
 class Engine:
     name: str  # as `--engine` takes it
     title: str
+    tested_releases: tuple[str, ...]  # in any other, the loader warns
     serve: tuple[str, ...]  # the command, up to the model
     shard_arguments: tuple[str, ...]  # what shards need and an ordinary checkpoint does not
     backend_flag: str
@@ -45,3 +46,5 @@ class Engine:
     bindings: Mapping[tuple[str, str], BackendBinding]  # by backend and format
     # The model types whose experts it does not fuse, if ModelOpt exported them.
     unfused_from_modelopt: tuple[str, ...] = ()
+    # Whether it runs ModelOpt's block FP8 outside the routed experts too.
+    modelopt_block_linears: bool = False

@@ -34,7 +34,10 @@ def _register_after(package: str, module: str, function: str) -> None:
         try:
             getattr(import_module(loader), function)()
         except Exception:  # a release that the loader does not fit must still serve other models
-            logging.getLogger("moeconv").exception("%s does not fit this %s", loader, package)
+            from moeconv.engines.loader.releases import unfit
+            from moeconv.engines.serving import ENGINES
+
+            logging.getLogger("moeconv").exception(unfit(ENGINES[module.partition(".")[0]]))
 
     if package in sys.modules:
         register()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from moeconv.checkpoint.config import CONFIG, Config, Json
 from moeconv.checkpoint.dialects import modelopt
+from moeconv.engines.serving import ENGINES
 from moeconv.errors import Refusal, abbreviate
 from moeconv.formats import FP8_BLOCK, MXFP4, Format
 from moeconv.shards.manifest import Manifest
@@ -37,8 +38,10 @@ def renamed(manifest: Manifest, config: Config, common: Sequence[str]) -> Config
     ]
     formats = {spec.format for spec in manifest.layers.values()}
     if algorithm in _BLOCK_FP8:
-        if linears and manifest.engine != "vllm":
-            raise Refusal(_only_experts(algorithm, linears) + " Or serve it with --engine vllm.")
+        able = [name for name, engine in ENGINES.items() if engine.modelopt_block_linears]
+        if linears and manifest.engine not in able:
+            other = f" Or serve it with --engine {' or '.join(able)}."
+            raise Refusal(_only_experts(algorithm, linears) + other)
         return _with_section(config, _as_mixed(config, [*manifest.layers, *linears]))
     if algorithm in _MXFP4:
         if others := linears + [name for name in common if name.endswith(_KV_SCALES)]:

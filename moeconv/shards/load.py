@@ -1,7 +1,7 @@
 """`load_rank`: a rank's layers as torch tensors, and a way to run them."""
 
 import pkgutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +13,12 @@ from moeconv.errors import CheckFailed, Refusal, system_errors
 from moeconv.experts import LayerSpec
 from moeconv.formats.decode import open_device
 from moeconv.io.dtypes import storage_dtype
+from moeconv.io.header import Entry
 from moeconv.kernels.reference import run_expert
 from moeconv.runtime.spans import whole_number
 from moeconv.shards.manifest import Manifest
 from moeconv.shards.output import Output
+from moeconv.shards.transport import FileRead, Transport, thread_count
 from moeconv.targets import Target
 from moeconv.targets.rank_tensors import RankTensors
 from moeconv.targets.target import stored_name
@@ -63,8 +65,8 @@ class RankLayer:
     ) -> torch.Tensor:
         """This rank's share of the layer's output, in float32; the shares of all ranks add up.
 
-        `hidden` is [tokens, spec.hidden], and the routes are [tokens, top_k], with global ids.
-        On a GPU this is the real kernel, and on a CPU the reference.
+        `hidden` is [tokens, spec.hidden], and the ids, which are global, and the weights are
+        [tokens, top_k]. On a GPU this is the real kernel, and on a CPU the reference.
         """
         if self.device.type == "cpu":
             return self.run_reference(hidden, topk_ids, topk_weights)
@@ -76,20 +78,20 @@ class RankLayer:
         """As `run`, but by the float32 reference on any device."""
         hidden, topk_ids, topk_weights = self._inputs(hidden, topk_ids, topk_weights)
         output = torch.zeros(hidden.shape, device=self.device)
-        for expert in self.experts:
-            tokens, slots = torch.where(topk_ids == expert)
+        for slot, expert in enumerate(self.experts):
+            tokens, choices = torch.where(topk_ids == expert)
             if len(tokens):
-                x, weights = hidden[tokens].float(), topk_weights[tokens, slots, None].float()
+                x, weights = hidden[tokens].float(), topk_weights[tokens, choices, None].float()
                 before, after = (weights, 1) if self.spec.routing.weight_on_input else (1, weights)
-                y = run_expert(self.layout, self._stored(expert), x * before)
+                y = run_expert(self.layout, self._stored(slot), x * before)
                 output.index_add_(0, tokens, y * after)
         return output
 
     def _inputs(
         self, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
     ) -> list[torch.Tensor]:
-        routes_fit = ids.ndim == 2 and ids.shape == weights.shape and len(ids) == len(hidden)
-        if hidden.shape[1:] != (self.spec.hidden,) or not routes_fit:
+        top_k_fits = ids.ndim == 2 and ids.shape == weights.shape and len(ids) == len(hidden)
+        if hidden.shape[1:] != (self.spec.hidden,) or not top_k_fits:
             raise Refusal(
                 f"{self.prefix} takes hidden states [tokens, {self.spec.hidden}] with ids and "
                 "weights "
@@ -102,12 +104,12 @@ class RankLayer:
             )
         return [tensor.to(self.device) for tensor in (hidden, ids, weights)]
 
-    def _stored(self, expert: int) -> dict[str, np.ndarray]:
-        """One expert's tensors, as they lie in the file."""
+    def _stored(self, slot: int) -> dict[str, np.ndarray]:
+        """The tensors of the expert in this local slot, as they lie in the file."""
         arrays, transposed = {}, _transposed(self.layout)
         for name, (dtype, _) in self.layout.inventory(1).items():
             tensor = self.tensors[name].mT if name in transposed else self.tensors[name]
-            tensor = tensor[expert - self.experts.start] if tensor.ndim else tensor
+            tensor = tensor[slot] if tensor.ndim else tensor
             raw = tensor.reshape(-1).view(torch.uint8).cpu().numpy()
             arrays[name] = raw.view(storage_dtype(dtype)).reshape(tensor.shape)
         return arrays
@@ -124,13 +126,77 @@ def load_layer(
     """One layer of one rank, or only some of its experts. Checksums are not looked at."""
     stored = output.layer(rank, prefix)
     experts = stored.experts if experts is None else experts
-    tensors, transposed = {}, _transposed(stored.tensors)
-    for name, entry in stored.entries.items():
-        array = stored.read(experts, [name])[name]
-        raw = torch.from_numpy(array.reshape(-1).view(np.uint8)).to(device)
-        tensor = raw.view(TORCH_DTYPES[entry.dtype]).view(array.shape)
-        tensors[name] = tensor.mT if name in transposed else tensor
-    return RankLayer(prefix, rank, output.manifest.arch, experts, stored.tensors, tensors)
+    tensors = {
+        name: _from_array(stored.read(experts, [name])[name], entry.dtype).to(device)
+        for name, entry in stored.entries.items()
+    }
+    return _layer(output, rank, prefix, experts, tensors)
+
+
+def outline_layer(output: Output, rank: int, prefix: str) -> RankLayer:
+    """A layer's scalars, unchecked. Its large tensors are on the meta device: only their forms."""
+    stored = output.layer(rank, prefix)
+    tensors = {
+        name: _empty(entry, torch.device("meta"))
+        if len(entry.shape) > 1
+        else _from_array(stored.read(stored.experts, [name])[name], entry.dtype)
+        for name, entry in stored.entries.items()
+    }
+    return _layer(output, rank, prefix, stored.experts, tensors)
+
+
+def fill_layers(
+    output: Output,
+    rank: int,
+    layers: Mapping[str, Mapping[str, torch.Tensor]],
+    transport: Transport,
+    check: bool = True,
+) -> int:
+    """Read layers into the caller's tensors, by prefix and name, in one pass. Returns the bytes.
+
+    The tensors have the kernel's shapes. If a file is damaged, what they then hold is of no use.
+    """
+    files: dict[str, FileRead] = {}
+    staged = []
+    for prefix, tensors in layers.items():
+        transposed = _transposed(output.manifest.rank_tensors(prefix))
+        for name, entry in output.layer_entries(rank, prefix).items():
+            size = output.manifest.files[entry.file].bytes
+            file = files.setdefault(entry.file, FileRead(output.path / entry.file, size, {}))
+            if name not in tensors:
+                continue
+            tensor = tensors[name].mT if name in transposed else tensors[name]
+            assert tensor.nbytes == entry.nbytes
+            if not tensor.is_contiguous():
+                staged.append((tensor, tensor.new_empty(tensor.shape)))
+                tensor = staged[-1][1]
+            file.destinations[entry.offset] = tensor.view(-1).view(torch.uint8)
+    for name in files:
+        if damage := output.damage(name, hashed=False):
+            raise CheckFailed(damage)
+    for name, checksum in zip(files, transport.read([*files.values()], check), strict=True):
+        if check and checksum != output.manifest.files[name].xxh3_128:
+            raise CheckFailed(f"{name} does not match its checksum. Get the output again.")
+    for tensor, contiguous in staged:
+        tensor.copy_(contiguous)
+    return sum(file.size for file in files.values())
+
+
+def _empty(entry: Entry, device: torch.device) -> torch.Tensor:
+    return torch.empty(entry.shape, dtype=TORCH_DTYPES[entry.dtype], device=device)
+
+
+def _from_array(array: np.ndarray, dtype: str) -> torch.Tensor:
+    raw = torch.from_numpy(array.reshape(-1).view(np.uint8))
+    return raw.view(TORCH_DTYPES[dtype]).view(array.shape)
+
+
+def _layer(
+    output: Output, rank: int, prefix: str, experts: range, stored: dict[str, torch.Tensor]
+) -> RankLayer:
+    layout = output.manifest.rank_tensors(prefix)
+    tensors = stored | {name: stored[name].mT for name in _transposed(layout)}
+    return RankLayer(prefix, rank, output.manifest.arch, experts, layout, tensors)
 
 
 class Rank(Mapping[str, RankLayer]):
@@ -153,12 +219,21 @@ class Rank(Mapping[str, RankLayer]):
     def __contains__(self, prefix: object) -> bool:
         return prefix in self.manifest.layers
 
-    @system_errors()
     def __getitem__(self, prefix: str) -> RankLayer:
-        for file in {e.file for e in self._output.layer_entries(self.rank, prefix).values()}:
-            if damage := self._output.damage(file, hashed=self._check):
-                raise CheckFailed(damage)
-        return load_layer(self._output, self.rank, prefix, self.device)
+        return self.load([prefix])[prefix]
+
+    @system_errors()
+    def load(self, prefixes: Iterable[str] | None = None) -> dict[str, RankLayer]:
+        """These layers, or all. It is faster than looking them up, as files are read together."""
+        output, rank, layers = self._output, self.rank, {}
+        for prefix in self if prefixes is None else prefixes:
+            entries = output.layer_entries(rank, prefix)
+            tensors = {name: _empty(entry, self.device) for name, entry in entries.items()}
+            layers[prefix] = _layer(output, rank, prefix, output.experts(rank, prefix), tensors)
+        with Transport(self.device, thread_count()) as transport:
+            destinations = {prefix: layer.tensors for prefix, layer in layers.items()}
+            fill_layers(output, rank, destinations, transport, self._check)
+        return layers
 
 
 @system_errors()
@@ -178,7 +253,7 @@ def load_rank(
     """
     output = Output.open(out)
     manifest = output.manifest
-    if (backend or manifest.backend, arch or manifest.arch) != (manifest.backend, manifest.arch):
+    if (backend and backend != manifest.backend) or (arch and not manifest.runs_on(arch)):
         flags = f"--backend {backend or manifest.backend}" + (f" --arch {arch}" if arch else "")
         raise Refusal(
             f"{output.path} holds shards for {manifest.backend} on {manifest.arch}. Make others "

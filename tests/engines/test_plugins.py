@@ -29,13 +29,15 @@ def test_an_engine_that_the_loader_does_not_fit_still_imports(tmp_path, imported
     (tmp_path / "vllm/model_executor/model_loader").mkdir(parents=True)
     for folder in list(tmp_path.rglob("*")):
         (folder / "__init__.py").touch()
+    (tmp_path / "vllm-9.9.0.dist-info").mkdir()
+    (tmp_path / "vllm-9.9.0.dist-info/METADATA").write_text("Name: vllm\nVersion: 9.9.0+cu130\n")
     steps = ["register_vllm()", "import vllm.model_executor.model_loader"]
     result = run(
         "from moeconv.engines.plugins import register_vllm\n"
         + "\n".join(reversed(steps) if imported_first else steps),
         tmp_path,
     )
-    assert "vllm.loader does not fit" in result.stderr
+    assert "loader does not work with vLLM 9.9.0. Install vLLM 0." in result.stderr
 
 
 def test_the_harness_refuses_any_host_but_this_one():

@@ -1,7 +1,9 @@
-"""Putting a rank's layer into an engine, in place of the engine's own conversion."""
+"""One layer of a shard beside the engine's: proving that they are laid out alike."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,65 +12,59 @@ from moeconv.engines.engine import BackendBinding
 from moeconv.engines.loader.layers import EngineLayer
 from moeconv.engines.loader.probe import LayoutProbe, stored_bytes
 from moeconv.errors import CheckFailed, Refusal
-from moeconv.shards.load import Rank, RankLayer
+from moeconv.shards.load import RankLayer, load_layer, outline_layer
+from moeconv.shards.output import Output
 
 # Both sides work a scalar out in float32, in their own order of operations.
 _ROUNDING = 3e-7
 # An engine that keeps one global scale for gate and up has this one wrong, by their ratio.
-_MENDED = "output1_scale_scalar"
-_MENDED_ROUNDING = 1e-6  # it has twice the steps of the others
+_FIXED = "output1_scale_scalar"
+_FIXED_ROUNDING = 1e-6  # it has twice the steps of the others
 
 
 @dataclass(frozen=True)
 class Handoff:
     engine: EngineLayer
     binding: BackendBinding
-    shards: Rank
+    output: Output
     prefix: str
     remedy: str  # for when the engine turns out to want other tensors
+
+    @cached_property
+    def outline(self) -> RankLayer:
+        return outline_layer(self.output, self.engine.rank, self.prefix)
 
     @property
     def kind(self) -> tuple[object, ...]:
         """Layers of one kind are laid out alike."""
-        spec = self.shards.manifest.layers[self.prefix]
+        spec, method = self.output.manifest.layers[self.prefix], self.engine.module.quant_method
         sizes = spec.hidden, spec.rank_intermediate, spec.experts
-        return spec.format, spec.layout_version, sizes, spec.activation
+        return type(method), spec.format, spec.layout_version, sizes, spec.biased, spec.activation
 
-    def read(self) -> RankLayer:
-        """Into host memory, and only when the layer's turn has come."""
-        return self.shards[self.prefix]
-
-    def replace_step(self, load: Callable[["Handoff", Callable[[], None]], None]) -> None:
-        """Have the engine call `load(self, step)` where it would call its layout step."""
-        method, module = self.engine.module.quant_method, self.engine.module
-        step = method.process_weights_after_loading
-
-        def first_time(_: object) -> None:
-            method.process_weights_after_loading = refuse_reload
-            load(self, lambda: step(module))
-
-        method.process_weights_after_loading = first_time
-
-    def prove_and_overwrite(self, step: Callable[[], None]) -> None:
-        """Let the engine lay out one expert of the shard. If the bytes agree, copy in the rest."""
-        layer = self.read()
-        probe = LayoutProbe.of(layer, self.binding)
-        probe.give_to(self.engine)
+    def prove(self, step: Callable[[], None]) -> LayoutProbe:
+        """Let the engine lay out one expert of the shard. Its bytes must be the shard's."""
+        first: Any = self.outline.experts[:1]
+        expert = load_layer(self.output, self.engine.rank, self.prefix, torch.device("cpu"), first)
+        probe = LayoutProbe.of(expert, self.binding)
+        probe.give_to(self.engine, self.outline)
         step()
-        for name, (ours, theirs) in self.pairs(layer).items():
-            if ours.ndim > 1:
-                self._compare_bytes(name, probe.expected[name], stored_bytes(theirs))
-                theirs.copy_(ours.view(theirs.dtype))
-        self.settle_scalars(layer)
+        for name, theirs in self.destinations().items():
+            self._compare_bytes(name, probe.expected[name], stored_bytes(theirs))
+        return probe
 
-    def settle_scalars(self, layer: RankLayer) -> None:
+    def destinations(self) -> dict[str, torch.Tensor]:
+        """The large tensors that the engine gives its kernel, once its step has run."""
+        return {name: theirs for name, (ours, theirs) in self._pairs().items() if ours.is_meta}
+
+    def settle_scalars(self) -> None:
         """Keep the engine's scalars where they are the shard's but for rounding."""
-        for name, (ours, theirs) in self.pairs(layer).items():
-            if ours.ndim > 1:
+        layer = self.outline
+        for name, (ours, theirs) in self._pairs().items():
+            if ours.is_meta:
                 continue
             ours = ours.to(theirs.device)
             agree = torch.isclose(theirs, ours, rtol=_ROUNDING, atol=0)
-            explained = agree | _differs_by_up_scale(layer, theirs) if name == _MENDED else agree
+            explained = agree | _differs_by_up_scale(layer, theirs) if name == _FIXED else agree
             if not explained.all():
                 raise CheckFailed(
                     f"{self.engine.name}: the engine works out another {name} than the shards "
@@ -77,11 +73,11 @@ class Handoff:
                 )
             theirs.copy_(torch.where(agree, theirs, ours))
 
-    def pairs(self, layer: RankLayer) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+    def _pairs(self) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
         """Each of the shard's tensors, with the one that the engine gives its kernel for it."""
         pairs = {}
         for name, place in self.binding.param_names.items():
-            ours, theirs = layer.tensors.get(name), self.engine.get(self.engine.find(place))
+            ours, theirs = self.outline.tensors.get(name), self.engine.get(self.engine.find(place))
             if ours is None:  # a bias, in a model without
                 continue
             if theirs is not None and theirs.ndim == 0:  # vLLM squeezes a single expert's scalars
@@ -107,8 +103,8 @@ def _differs_by_up_scale(layer: RankLayer, theirs: torch.Tensor) -> torch.Tensor
     """Where the engine's scalar is the shard's, but with the gate's global scale for up's."""
     tensors = layer.tensors
     with_gates = tensors["output1_scale_gate_scalar"] * tensors["a2_gscale"]
-    expected = with_gates if layer.spec.activation.gated else tensors[_MENDED]
-    return torch.isclose(theirs, expected.to(theirs.device), rtol=_MENDED_ROUNDING, atol=0)
+    expected = with_gates if layer.spec.activation.gated else tensors[_FIXED]
+    return torch.isclose(theirs, expected.to(theirs.device), rtol=_FIXED_ROUNDING, atol=0)
 
 
 def _form(tensor: torch.Tensor) -> str:

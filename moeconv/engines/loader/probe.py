@@ -1,6 +1,6 @@
 """One expert of a shard, taken back to checkpoint form and given to an engine to lay out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -34,9 +34,10 @@ def stored_bytes(tensor: torch.Tensor) -> np.ndarray:
 
 @dataclass(frozen=True)
 class LayoutProbe:
-    layer: RankLayer
     matrices: dict[Gemm, Matrices]
     expected: dict[str, np.ndarray]  # by stored name: the bytes that laying it out must give
+    # By parameter: the expert as the engine's weight loader left it, on the engine's device.
+    loaded: dict[str, torch.Tensor] = field(default_factory=dict)
 
     @classmethod
     def of(cls, layer: RankLayer, binding: BackendBinding) -> "LayoutProbe":
@@ -51,50 +52,56 @@ class LayoutProbe:
         if floor := binding.scale_floor:
             for name in (stored_name(gemm, "scales") for gemm in matrices):
                 expected[name] = np.maximum(stored[name], np.float32(floor)).view(np.uint8)
-        if layer.arch in binding.requantizes:
+        if layer.target.archs[0] in binding.requantizes:
             matrices = {gemm: _requant_fixed_point(each) for gemm, each in matrices.items()}
             for gemm, each in matrices.items():
                 for name, array in layout.lay_out(gemm, each).items():
                     expected[name] = array.flatten().view(np.uint8)
-        return cls(layer, matrices, expected)
+        return cls(matrices, expected)
 
-    def give_to(self, engine: EngineLayer) -> None:
-        """Fill the engine's parameters as a checkpoint would. Every expert gets these matrices."""
-        for gemm, prefix in zip(self.layer.spec.gemms, ("w13_", "w2_"), strict=True):
-            parts, scalars = self.matrices[gemm].parts, self._scalars(gemm)
+    def give_to(self, engine: EngineLayer, layer: RankLayer) -> None:
+        """Fill the engine's parameters as a checkpoint would, for any layer of the probe's kind.
+
+        Every expert gets these matrices, since a layout step may assert on what it is given.
+        """
+        for gemm, prefix in zip(layer.spec.gemms, ("w13_", "w2_"), strict=True):
+            parts, scalars = self.matrices[gemm].parts, _scalars(layer, gemm)
             for name, parameter in engine.module.named_parameters(recurse=False):
                 suffix = name.removeprefix(prefix)
                 if suffix == name or not parameter.numel():
                     continue
                 if (part := _PARTS.get(suffix)) in parts:
-                    _load(engine, name, gemm, part, torch.from_numpy(parts[part].copy())[0])
-                    parameter.data[1:] = parameter.data[:1]
+                    if name not in self.loaded:
+                        _load(engine, name, gemm, part, torch.from_numpy(parts[part].copy())[0])
+                        self.loaded[name] = parameter.data[:1].clone()
+                    parameter.data.copy_(self.loaded[name])
                 elif suffix in scalars:
                     parameter.data.reshape(len(parameter), -1).copy_(scalars[suffix])
                 else:
                     raise Refusal(
-                        f"{engine.name}: the engine wants a {name}, which {self.layer.spec.format} "
+                        f"{engine.name}: the engine wants a {name}, which {layer.spec.format} "
                         "shards do not have. Leave out any option that changes the quantization."
                     )
 
-    def _scalars(self, gemm: Gemm) -> dict[str, torch.Tensor]:
-        """Every expert's own scalars, since the engine derives more from them than we overwrite.
 
-        Up is given the gate's global scale, for engines that keep only one.
-        """
-        if not self.layer.target.format.has_global_scale:
-            return {}
-        down, scales = gemm == DOWN, self.layer.layout.input_scales
-        activations = torch.tensor(scales.a2 if down else scales.a1, dtype=torch.float32)
-        product = "output2_scale_scalar" if down else "output1_scale_gate_scalar"
-        weights = self.layer.tensors[product][:, None] / activations
-        return {
-            "weight_scale": weights,
-            "weight_scale_2": weights,
-            "input_scale": activations,
-            "weight_global_scale": 1 / weights,  # compressed-tensors
-            "input_global_scale": 1 / activations,
-        }
+def _scalars(layer: RankLayer, gemm: Gemm) -> dict[str, torch.Tensor]:
+    """Every expert's own scalars, since the engine derives more from them than we overwrite.
+
+    Up is given the gate's global scale, for engines that keep only one.
+    """
+    if not layer.target.format.has_global_scale:
+        return {}
+    down, scales = gemm == DOWN, layer.layout.input_scales
+    activations = torch.tensor(scales.a2 if down else scales.a1, dtype=torch.float32)
+    product = "output2_scale_scalar" if down else "output1_scale_gate_scalar"
+    weights = layer.tensors[product][:, None] / activations
+    return {
+        "weight_scale": weights,
+        "weight_scale_2": weights,
+        "input_scale": activations,
+        "weight_global_scale": 1 / weights,  # compressed-tensors
+        "input_global_scale": 1 / activations,
+    }
 
 
 def _requant_fixed_point(matrices: Matrices) -> Matrices:
@@ -125,7 +132,7 @@ def _load(engine: EngineLayer, name: str, gemm: Gemm, part: Part, matrices: torc
         return
     shard_ids = ("w2",) if gemm == DOWN else ("w1", "w3")
     for shard_id, matrix in zip(shard_ids, matrices, strict=False):
-        # The loader takes a whole matrix and cuts this rank's part out of it.
+        # The loader takes a whole matrix and slices this rank's part out of it.
         slices = [
             matrix if r == engine.tp_rank else torch.zeros_like(matrix)
             for r in range(engine.moe_tp)

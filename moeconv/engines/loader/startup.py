@@ -17,7 +17,6 @@ from moeconv.engines.loader.matching import source_prefixes
 from moeconv.engines.servability import served_model, unservable_reason, unsupported_layout
 from moeconv.errors import CheckFailed, Refusal, abbreviate
 from moeconv.hub import fetch_ranks
-from moeconv.shards.load import load_rank
 from moeconv.shards.manifest import COMMON, Manifest
 from moeconv.shards.output import Output
 from moeconv.targets import TARGETS, find_target
@@ -84,14 +83,15 @@ class Startup:
         folder = self.fetch(ranks)
         if not matched:
             return []
-        shards = load_rank(folder, ranks[0], check=not is_hub_id(self.location))  # fetching checks
+        output = Output.open(folder) if is_hub_id(self.location) else self.output  # with that rank
+        output.require_rank(ranks[0])
         remedy = (
             f"These shards are for {self.manifest.backend} on {self.manifest.arch}. Serve them "
             f"with `{self._command()}`. If that is how it was started, this release of "
             f"{self.engine.title} wants another layout: serve the output of `moeconv pad`."
         )
         bindings = serving.bindings(self.engine, self.manifest)
-        return [Handoff(layer, bindings[p], shards, p, remedy) for p, layer in matched.items()]
+        return [Handoff(layer, bindings[p], output, p, remedy) for p, layer in matched.items()]
 
     def _require_servable(self) -> None:
         """Decided afresh: this release may serve what the one that wrote the manifest could not."""
@@ -148,7 +148,7 @@ class Startup:
 
         ranks = f"--tp {layer.moe_tp * layer.moe_ep}" + f" --ep {layer.moe_ep}" * (layer.moe_ep > 1)
         require(
-            "the experts' degree",
+            "the experts' parallelism",
             f"TP {parallel.moe_tp} x EP {parallel.ep}",
             f"TP {layer.moe_tp} x EP {layer.moe_ep}",
             f"{serve}, or make other shards with {reshard(ranks)}",

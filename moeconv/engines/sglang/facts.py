@@ -1,4 +1,4 @@
-"""What moeconv knows about SGLang 1.0.
+"""What moeconv knows about SGLang.
 
 Its CUTLASS runner is absent for FP8. Block FP8 falls back to Triton there, and per-tensor FP8 is
 passed gate first to a kernel that wants up first.
@@ -64,6 +64,7 @@ def _parallel_arguments(parallel: ParallelConfig) -> list[str]:
 SGLANG = Engine(
     name="sglang",
     title="SGLang",
+    tested_releases=("1.0.1",),
     serve=("sglang", "serve", "--model-path"),
     shard_arguments=("--disable-shared-experts-fusion",),
     backend_flag="--moe-runner-backend",

@@ -1,5 +1,7 @@
 """SGLang's expert layers: what they were built for, and how they take a shard."""
 
+import logging
+import math
 from typing import Any
 
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
@@ -7,9 +9,10 @@ from sglang.srt.layers.quantization.mxfp4 import Mxfp4MoEMethod
 from sglang.srt.runtime_context import get_exec, get_lora, get_parallel
 
 from moeconv.engines.loader.activations import EngineActivation
-from moeconv.engines.loader.handoff import Handoff
 from moeconv.engines.loader.layers import EngineLayer
+from moeconv.engines.loader.rank_load import RankLoad
 from moeconv.engines.loader.startup import Startup, unsupported
+from moeconv.shards.transport import thread_count
 
 # By its name, and whether there is a gate.
 _ACTIVATIONS = {("silu", True): "swiglu", ("gelu", True): "geglu", ("relu2", False): "relu2"}
@@ -31,11 +34,17 @@ def refuse_unsupported() -> None:
         raise unsupported("LoRA", "Leave out --enable-lora and --lora-paths")
 
 
-def hand_over(startup: Startup, model: Any, draft: bool) -> None:
+def load_threads() -> int:
+    parallel = get_parallel()
+    ranks = parallel.tp_size * parallel.pp_size * parallel.dp_size
+    return thread_count(math.ceil(ranks / parallel.nnodes))
+
+
+def hand_over(startup: Startup, model: Any, draft: bool) -> RankLoad:
     modules = () if draft else model.modules()  # a draft layer's experts are in common/
     layers = [_describe(module) for module in modules if isinstance(module, FusedMoE)]
-    for handoff in startup.handoffs(layers, whole_model=get_parallel().pp_size == 1 and not draft):
-        handoff.replace_step(Handoff.prove_and_overwrite)  # it has no already-processed mode
+    handoffs = startup.handoffs(layers, whole_model=get_parallel().pp_size == 1 and not draft)
+    return RankLoad(handoffs, load_threads(), logging.getLogger("sglang.moeconv"))
 
 
 def _describe(module: Any) -> EngineLayer:
@@ -49,7 +58,7 @@ def _describe(module: Any) -> EngineLayer:
         module,
         module.layer_name,
         module.layer_id,
-        backend.removesuffix("_routed"),  # the same weights, for routes that are given
+        backend.removesuffix("_routed"),  # the same weights, with the routing done beforehand
         moe_tp=module.moe_tp_size,
         tp_rank=module.moe_tp_rank,
         moe_ep=module.moe_ep_size,

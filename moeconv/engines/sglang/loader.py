@@ -8,7 +8,12 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from sglang.srt.model_loader.loader import DefaultModelLoader
+import torch
+from sglang.srt.model_loader.loader import (
+    BaseModelLoader,
+    DefaultModelLoader,
+    RunaiModelStreamerLoader,
+)
 from sglang.srt.model_loader.utils import get_model_architecture
 
 from moeconv.engines.loader.discovery import find_manifest
@@ -22,22 +27,52 @@ def register() -> None:
 def _choose_loader(choose: Callable[..., Any], load_config: Any, model_config: Any = None) -> Any:
     loader = choose(load_config, model_config)
     # Other loaders take their weights from somewhere else than the model's files.
-    if not (isinstance(loader, DefaultModelLoader) and model_config and model_config.quantization):
+    reads_files = isinstance(loader, DefaultModelLoader | RunaiModelStreamerLoader)
+    if not (reads_files and model_config and model_config.quantization):
         return loader
     manifest = find_manifest(model_config.model_path, model_config.revision)
-    return ShardLoader(load_config) if manifest else loader
+    return ShardLoader(load_config, loader) if manifest else loader
 
 
 class ShardLoader(DefaultModelLoader):
-    """SGLang's default loader, pointed at common/, with the experts handed over separately."""
+    """The loader that SGLang chose reads common/, and the experts are handed over separately."""
+
+    def __init__(self, load_config: Any, common_loader: Any) -> None:
+        BaseModelLoader.__init__(self, load_config)  # the other loader has checked its options
+        self.common_loader = common_loader
+
+    def load_model(self, **configs: Any) -> Any:
+        from moeconv.engines.loader.releases import release_checked
+        from moeconv.engines.sglang.facts import SGLANG
+
+        with release_checked(SGLANG):
+            return super().load_model(**configs)
 
     def load_weights(self, *, model: Any, model_config: Any, device_config: Any) -> Any:
         from moeconv.engines.sglang import layers as sglang_layers
 
-        sglang_layers.hand_over(self.startup, model, model_config.is_draft_model)
+        rank_load = sglang_layers.hand_over(self.startup, model, model_config.is_draft_model)
         common = copy.copy(model_config)
         common.model_path = str(self.startup.common_folder())
-        return super().load_weights(model=model, model_config=common, device_config=device_config)
+        if isinstance(self.common_loader, RunaiModelStreamerLoader):  # its `load_model` sets this
+            on_gpu = device_config.device_type == "cuda"
+            self.common_loader.target_device_str = (
+                f"cuda:{device_config.gpu_id}" if on_gpu else "cpu"
+            )
+        model = super().load_weights(model=model, model_config=common, device_config=device_config)
+        rank_load.require_finished()
+        return model
+
+    def _get_all_weights(self, model_config: Any, model: Any) -> Any:
+        return self.common_loader._get_all_weights(model_config, model)
+
+    def load_weights_and_postprocess(self, model: Any, weights: Any, device: torch.device) -> None:
+        from moeconv.engines.loader.common import threaded_copies
+        from moeconv.engines.sglang.layers import load_threads
+
+        with threaded_copies(device, load_threads()):
+            self.load_weights_only(model, weights, device)
+        self.postprocess_weights(model, device)
 
     def construct_model(self, *, model_config: Any, device_config: Any) -> Any:
         from moeconv.engines.loader.startup import Startup

@@ -1,4 +1,4 @@
-"""What moeconv knows about vLLM 0.35."""
+"""What moeconv knows about vLLM."""
 
 from moeconv.engines.engine import BackendBinding, Engine
 from moeconv.parallel import ParallelConfig
@@ -91,10 +91,12 @@ def _parallel_arguments(parallel: ParallelConfig) -> list[str]:
 VLLM = Engine(
     name="vllm",
     title="vLLM",
+    tested_releases=("0.35.0",),
     serve=("vllm", "serve"),
     shard_arguments=("--load-format", "moeconv"),
     backend_flag="--moe-backend",
     parallel_arguments=_parallel_arguments,
     mixes_tp_and_ep=False,  # FusedMoEParallelConfig.make
     bindings=_BINDINGS,
+    modelopt_block_linears=True,
 )

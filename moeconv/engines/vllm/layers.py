@@ -1,15 +1,11 @@
-"""vLLM's expert layers: what they were built for, and how they take a shard."""
+"""vLLM's expert layers, and what they were built for."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.utils import replace_parameter, weights_already_processed
 
 from moeconv.checkpoint.names import layer_number
 from moeconv.engines.loader.activations import EngineActivation
-from moeconv.engines.loader.handoff import Handoff
 from moeconv.engines.loader.layers import EngineLayer
 from moeconv.engines.loader.startup import unsupported
 
@@ -80,40 +76,3 @@ def _backend(method: Any) -> str:
     chosen = (getattr(method, name).name for name in _BACKEND_ATTRIBUTES if hasattr(method, name))
     name = next(chosen, type(method).__name__)
     return next((flag for part, flag in _BACKENDS.items() if part in name), name)
-
-
-def hand_over(handoffs: Sequence[Handoff]) -> None:
-    """The first layer of each kind proves the layout. The rest skip vLLM's step where it allows."""
-    proven: dict[object, Handoff] = {}
-
-    def load(handoff: Handoff, step: Callable[[], None]) -> None:
-        method = handoff.engine.module.quant_method
-        kind = type(method), handoff.kind
-        can_skip = handoff.binding.processed is not None and method.supports_pre_processed_weights
-        if can_skip and kind in proven:
-            _load_processed(handoff, step, proven[kind])
-        else:
-            handoff.prove_and_overwrite(step)
-            proven[kind] = handoff
-
-    for handoff in handoffs:
-        handoff.replace_step(load)
-
-
-def _load_processed(handoff: Handoff, step: Callable[[], None], proven: Handoff) -> None:
-    layer, engine = handoff.read(), handoff.engine
-    device = engine.module.w2_weight.device
-    for name, place in handoff.binding.param_names.items():
-        if (tensor := layer.tensors[name]).ndim > 1:
-            parameter = proven.engine.find(place)
-            dtype = proven.engine.get(parameter).dtype
-            replace_parameter(engine.module, parameter, tensor.view(dtype).to(device))
-    input_scales = {
-        name: torch.full((len(layer.experts),), scale, dtype=torch.float32)
-        for name, scale in vars(layer.layout.input_scales).items()
-    }
-    for parameter, name in (handoff.binding.processed or {}).items():
-        replace_parameter(engine.module, parameter, (layer.tensors | input_scales)[name].to(device))
-    with weights_already_processed():
-        step()
-    handoff.settle_scalars(layer)

@@ -3,10 +3,19 @@
 import copy
 from typing import Any
 
+import torch
 from vllm.config import replace
-from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
+from vllm.logger import init_logger
+from vllm.model_executor.model_loader import (
+    DefaultModelLoader,
+    get_model_loader,
+    register_model_loader,
+)
 
 from moeconv.engines.loader.discovery import find_manifest
+from moeconv.errors import Refusal
+
+_COMMON_FORMATS = ("auto", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer")
 
 
 def register() -> None:
@@ -14,36 +23,62 @@ def register() -> None:
 
 
 class ShardLoader(DefaultModelLoader):
-    """vLLM's default loader, pointed at common/, with the experts handed over separately."""
+    """One of vLLM's own loaders reads common/, and the experts are handed over separately."""
 
     def __init__(self, load_config: Any) -> None:
-        super().__init__(replace(load_config, load_format="auto"))
+        extra = dict(load_config.model_loader_extra_config)
+        if (common_format := extra.pop("common_format", "auto")) not in _COMMON_FORMATS:
+            raise Refusal(
+                f"common_format is {common_format!r} in --model-loader-extra-config. Give one of "
+                f"{', '.join(_COMMON_FORMATS)}."
+            )
+        super().__init__(replace(load_config, load_format="auto", model_loader_extra_config={}))
+        self.common_loader = get_model_loader(
+            replace(load_config, load_format=common_format, model_loader_extra_config=extra)
+        )
         self.startup: Any = None
+        self.rank_load: Any = None
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
-        from moeconv.engines.loader.startup import Startup
-        from moeconv.engines.vllm import layers as vllm_layers
-        from moeconv.engines.vllm.facts import VLLM
-
         # A draft model inherits the load format, but may be an ordinary checkpoint.
         self.draft = model_config.runner_type == "draft"
-        self.whole_model = vllm_config.parallel_config.pipeline_parallel_size == 1
-        if not self.draft or find_manifest(model_config.model, model_config.revision):
+        if self.draft and not find_manifest(model_config.model, model_config.revision):
+            return self.common_loader.load_model(vllm_config, model_config, prefix)
+
+        from moeconv.engines.loader.releases import release_checked
+        from moeconv.engines.vllm.facts import VLLM
+
+        with release_checked(VLLM):
+            from moeconv.engines.loader.startup import Startup
+            from moeconv.engines.vllm import layers as vllm_layers
+
             vllm_layers.refuse_unsupported(vllm_config)
+            self.parallel = vllm_config.parallel_config
+            self.device = torch.device(self.load_config.device or vllm_config.device_config.device)
             self.startup = Startup.open(VLLM, model_config.model, model_config.revision)
-        return super().load_model(vllm_config, model_config, prefix)
+            model = super().load_model(vllm_config, model_config, prefix)
+        self.rank_load.require_finished()
+        return model
 
     def load_weights(self, model: Any, model_config: Any) -> None:
+        from moeconv.engines.loader.common import threaded_copies
+        from moeconv.engines.loader.handoff import refuse_reload
         from moeconv.engines.vllm import layers as vllm_layers
+        from moeconv.engines.vllm.rank_load import VllmRankLoad
+        from moeconv.shards.transport import thread_count
 
-        if self.startup:
-            layers = [] if self.draft else vllm_layers.describe(model)  # a draft's are in common/
-            vllm_layers.hand_over(
-                self.startup.handoffs(layers, self.whole_model and not self.draft)
-            )
-            model_config = copy.copy(model_config)
-            model_config.model = str(self.startup.common_folder())
-        super().load_weights(model, model_config)
+        if not self.startup:  # it is asked to fill a model that it did not build
+            refuse_reload()
+        parallel = self.parallel
+        threads = thread_count(parallel.local_world_size * (parallel.data_parallel_size_local or 1))
+        layers = [] if self.draft else vllm_layers.describe(model)  # a draft's are in common/
+        whole_model = parallel.pipeline_parallel_size == 1 and not self.draft
+        handoffs = self.startup.handoffs(layers, whole_model)
+        self.rank_load = VllmRankLoad(handoffs, threads, init_logger("vllm.moeconv"))
+        common = copy.copy(model_config)
+        common.model = str(self.startup.common_folder())
+        with threaded_copies(self.device, threads):
+            self.common_loader.load_weights(model, common)
 
     def reload_model(self, *_: Any, **__: Any) -> None:
         from moeconv.engines.loader.handoff import refuse_reload

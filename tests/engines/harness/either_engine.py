@@ -2,8 +2,11 @@
 
 import dataclasses
 import json
+import logging
+import re
 import shutil
 from importlib.metadata import requires
+from unittest import mock
 
 import pytest
 import torch
@@ -47,8 +50,29 @@ class LoaderTests:
             calls.append(self.rank.kernel_calls(serve_command(out.manifest, str(folder)), rank))
         assert kernels.error(model(NVFP4), calls) < 1e-5
 
+    @pytest.mark.parametrize("layer", [0, 1], ids=["proved", "not proved"])
+    @pytest.mark.parametrize("offset", [4096, -12], ids=["first expert", "scalar"])
+    def test_damage_stops_the_start_and_is_called_damage(self, sharded, tmp_path, layer, offset):
+        out = sharded(NVFP4, engine=self.engine, tp=2)
+        folder = shutil.copytree(out.path, tmp_path / "copy")
+        file = folder / f"rank-1/layer-00{layer}.safetensors"
+        data = bytearray(file.read_bytes())
+        data[offset : offset + 4] = b"\xff" * 4  # as a float, NaN
+        file.write_bytes(data)
+        with pytest.raises(moeconv.CheckFailed, match=f"{file.name} does not match its checksum"):
+            self.rank.kernel_calls(serve_command(out.manifest, str(folder)), rank=1)
+
+    def test_each_rank_logs_its_load_once(self, sharded):
+        with mock.patch.object(logging.getLogger(f"{self.engine}.moeconv"), "info") as info:
+            self.rank.kernel_calls(sharded(NVFP4, engine=self.engine, tp=2).serve_command, rank=1)
+        ((message, *values),) = (call.args for call in info.call_args_list)
+        assert re.match(
+            r"moeconv: rank 1 read and checked .* GB .* s .* GB/s", message % (*values,)
+        )
+
     def test_the_rest_of_the_model_is_as_a_stock_load_has_it(self, model, sharded):
-        recipe = Recipe("nvfp4", "deepseek_v3", intermediate=256, quantized=())
+        # Its embeddings are large enough for the loader's threads to copy.
+        recipe = Recipe("nvfp4", "deepseek_v3", intermediate=256, vocabulary=20480, quantized=())
         out = sharded(recipe, engine=self.engine, tp=2)
 
         def rest(command):

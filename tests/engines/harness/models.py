@@ -112,6 +112,7 @@ class Recipe:
     intermediate: int = 704
     hidden: int = 256
     experts: int = 8
+    vocabulary: int = 256
     up_to_gate: float = 1.0  # the ratio of their global scales
     draft: bool = False  # whether DeepSeek's last layer is one for multi-token prediction
     quantized: tuple[str, ...] = ("shared_experts",)  # which other linears, by part of their name
@@ -134,6 +135,7 @@ class Model:
 def write_model(folder, recipe):
     torch.manual_seed(0)
     config = family_config(recipe.family, recipe.hidden, recipe.intermediate, recipe.experts)
+    config.get_text_config().vocab_size = recipe.vocabulary
     with torch.device("meta"):
         seeing = hasattr(config, "vision_config")
         kind = (
@@ -168,6 +170,32 @@ def write_model(folder, recipe):
         tensors = {re.sub(r"^model\.", "backbone.", name): t for name, t in tensors.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return Model(folder, tokens, answers)
+
+
+def complete_model(folder, dialect, **settings):
+    """Add to a `Synthetic` checkpoint what an engine needs beside its experts, as zeros."""
+    index_file, config_file = folder / "model.safetensors.index.json", folder / "config.json"
+    index, old = json.loads(index_file.read_text()), json.loads(config_file.read_text())
+    sizes = (old[key] for key in ("hidden_size", "moe_intermediate_size", "num_experts"))
+    known = family_config(old["model_type"], *sizes).to_dict()
+    known.pop("layer_types", None)  # it follows from the number of layers
+    settings["num_hidden_layers"] = old["num_hidden_layers"]
+    config = transformers.AutoConfig.for_model(**known | settings)
+    with torch.device("meta"):
+        skeleton = transformers.AutoModelForCausalLM.from_config(config)
+    others = {name: t for name, t in skeleton.state_dict().items() if ".experts." not in name}
+    added = {
+        name: torch.zeros(tensor.shape, dtype=torch.bfloat16)
+        for name, tensor in others.items()
+        if name not in index["weight_map"]
+    }
+    save_file(added, folder / "rest.safetensors", {"format": "pt"})
+    index["weight_map"] |= dict.fromkeys(added, "rest.safetensors")
+    index_file.write_text(json.dumps(index))
+    config.architectures, config.dtype = [type(skeleton).__name__], "bfloat16"
+    kept = [name.removesuffix(".weight") for name, tensor in others.items() if tensor.ndim == 2]
+    described = {"quantization_config": DIALECTS[dialect][1](kept)}
+    config_file.write_text(json.dumps(json.loads(config.to_json_string()) | described))
 
 
 def reconfigured(model, folder, **settings):

@@ -17,7 +17,7 @@ def every_rank(command, ranks):
     return [kernel_calls(command, rank) for rank in range(ranks)]
 
 
-@pytest.mark.parametrize("degree", [{"tp": 2}, {"tp": 2, "ep": 2}], ids=name)
+@pytest.mark.parametrize("parallel", [{"tp": 2}, {"tp": 2, "ep": 2}], ids=name)
 @pytest.mark.parametrize(
     ("recipe", "backend"),
     [
@@ -31,8 +31,8 @@ def every_rank(command, ranks):
     ],
     ids=name,
 )
-def test_each_target_gives_the_sources_output(model, sharded, recipe, backend, degree):
-    out = sharded(recipe, engine="sglang", backend=backend, **degree)
+def test_each_target_gives_the_sources_output(model, sharded, recipe, backend, parallel):
+    out = sharded(recipe, engine="sglang", backend=backend, **parallel)
     assert kernels.error(model(recipe), every_rank(out.serve_command, 2)) < 1e-5
 
 
@@ -53,19 +53,19 @@ def test_each_target_gives_the_sources_output(model, sharded, recipe, backend, d
     ],
     ids=name,
 )
-def test_other_models_and_degrees(model, sharded, recipe, options):
+def test_other_models_and_parallel_sizes(model, sharded, recipe, options):
     out = sharded(recipe, engine="sglang", **options)
     calls = every_rank(out.serve_command, out.manifest.parallel.ranks)
     assert kernels.error(model(recipe), calls) < 1e-5
 
 
-@pytest.mark.parametrize("degree", [{"tp": 2}, {"tp": 2, "ep": 2}], ids=name)
+@pytest.mark.parametrize("parallel", [{"tp": 2}, {"tp": 2, "ep": 2}], ids=name)
 @pytest.mark.parametrize(
     ("dialect", "backend"), [("nvfp4", "trtllm"), ("nvfp4", "cutlass"), ("fp8_block", "trtllm")]
 )
-def test_arguments_are_those_of_a_stock_load(model, sharded, dialect, backend, degree):
+def test_arguments_are_those_of_a_stock_load(model, sharded, dialect, backend, parallel):
     recipe = Recipe(dialect, intermediate=256)
-    out = sharded(recipe, engine="sglang", backend=backend, **degree)
+    out = sharded(recipe, engine="sglang", backend=backend, **parallel)
     stock = padded_serve_command(out.manifest, str(model(recipe).folder))
     pairs = zip(kernel_calls(out.serve_command, 1), kernel_calls(stock, 1), strict=True)
     assert [kernels.differences(*pair) for pair in pairs] == [[], []]

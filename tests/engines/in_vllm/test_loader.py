@@ -1,8 +1,15 @@
-import pytest
-from vllm.model_executor.layers.quantization import fp8, modelopt
+from glob import glob
+from pathlib import Path
 
-from tests.engines.harness import vllm_rank
-from tests.engines.harness.either_engine import LoaderTests
+import pytest
+from vllm.model_executor.layers.quantization import fp8, modelopt, mxfp4
+from vllm.model_executor.model_loader import base_loader, default_loader, runai_streamer_loader
+
+from moeconv import CheckFailed, Refusal
+from moeconv.engines.loader import rank_load
+from moeconv.engines.vllm.rank_load import VllmRankLoad
+from tests.engines.harness import kernels, vllm_rank
+from tests.engines.harness.either_engine import NVFP4, LoaderTests
 from tests.engines.harness.models import Recipe
 
 
@@ -29,3 +36,66 @@ def test_only_the_first_layer_is_converted_where_vllm_has_an_already_processed_m
     out = sharded(Recipe(dialect, intermediate=256), backend=backend, arch="sm100", tp=2)
     assert len(vllm_rank.kernel_calls(out.serve_command, rank=0)) == 2
     assert len(calls) == layers_converted
+
+
+@pytest.mark.parametrize(
+    ("recipe", "module", "conversion"),
+    [
+        (Recipe("fp8_tensor"), modelopt, "process_fp8_weight_tensor_strategy_moe"),
+        (Recipe("mxfp4", "gpt_oss"), mxfp4, "convert_gpt_oss_weight_to_mxfp4_moe_kernel_format"),
+    ],
+    ids=["fp8_tensor", "gpt-oss"],
+)
+def test_costly_conversions_get_one_expert(sharded, monkeypatch, recipe, module, conversion):
+    convert, experts = getattr(module, conversion), []
+
+    def noting(*arguments, **options):
+        experts.append(len(arguments[0] if arguments else options["w13_weight"]))
+        return convert(*arguments, **options)
+
+    monkeypatch.setattr(module, conversion, noting)
+    vllm_rank.kernel_calls(sharded(recipe, tp=2).serve_command, rank=0)
+    assert experts == [1, 1] and getattr(module, conversion) is noting
+
+
+def test_an_offloaded_layer_is_filled_before_it_is_moved_back(model, sharded, monkeypatch):
+    fill, filled = rank_load.fill_layers, []
+    monkeypatch.setattr(rank_load, "fill_layers", lambda *a: filled.append(len(a[2])) or fill(*a))
+    command = sharded(NVFP4, tp=1).serve_command
+    vllm_rank.kernel_calls(command, rank=0)
+    monkeypatch.setattr(VllmRankLoad, "is_in_host_memory", lambda *_: True)
+    assert kernels.error(model(NVFP4), [vllm_rank.kernel_calls(command, rank=0)]) < 1e-5
+    assert filled == [2, 1, 1]
+
+
+def test_an_engine_that_never_runs_its_step_is_stopped(sharded, monkeypatch):
+    monkeypatch.setattr(base_loader, "process_weights_after_loading", lambda *_: None)
+    with pytest.raises(CheckFailed, match="never ran its layout step for model.layers.0"):
+        vllm_rank.kernel_calls(sharded(NVFP4, tp=2).serve_command, rank=0)
+
+
+@pytest.mark.parametrize("name", ["fastsafetensors", "instanttensor", "runai_streamer"])
+def test_common_can_be_read_by_another_of_vllms_loaders(sharded, monkeypatch, name):
+    """The libraries need a GPU, so vLLM's plain reader answers for them."""
+    owner = runai_streamer_loader if name == "runai_streamer" else default_loader
+    read = []
+
+    def reader(files, *_, **__):
+        read.extend(Path(file).parent.name for file in files)
+        return default_loader.safetensors_weights_iterator(files, False)
+
+    monkeypatch.setattr(
+        owner, f"{name.replace('streamer', 'safetensors')}_weights_iterator", reader
+    )
+    monkeypatch.setattr(
+        runai_streamer_loader, "list_safetensors", lambda path: glob(f"{path}/*.safetensors")
+    )
+    option = f"""--model-loader-extra-config '{{"common_format": "{name}"}}'"""
+    assert vllm_rank.kernel_calls(f"{sharded(NVFP4, tp=2).serve_command} {option}", rank=0)
+    assert set(read) == {"common"}
+
+
+def test_common_is_never_left_unread(sharded):
+    option = """--model-loader-extra-config '{"common_format": "dummy"}'"""
+    with pytest.raises(Refusal, match=r"common_format is 'dummy'.*instanttensor"):
+        vllm_rank.kernel_calls(f"{sharded(NVFP4, tp=2).serve_command} {option}", rank=0)

@@ -76,7 +76,7 @@ def both_calls(out, more=""):
     return own_call(next(iter(moeconv.load_rank(out.path, 1).values())), theirs), theirs
 
 
-@pytest.mark.parametrize("degree", [{"tp": 2}, {"tp": 2, "ep": 2}], ids=name)
+@pytest.mark.parametrize("parallel", [{"tp": 2}, {"tp": 2, "ep": 2}], ids=name)
 @pytest.mark.parametrize(
     ("recipe", "backend"),
     [
@@ -90,14 +90,14 @@ def both_calls(out, more=""):
     ],
     ids=name,
 )
-def test_every_argument_matches(sharded, recipe, backend, degree):
-    assert not differing(*both_calls(sharded(recipe, backend=backend, arch="sm100", **degree)))
+def test_every_argument_matches(sharded, recipe, backend, parallel):
+    assert not differing(*both_calls(sharded(recipe, backend=backend, arch="sm100", **parallel)))
 
 
-@pytest.mark.parametrize("degree", [{"tp": 2}, {"tp": 2, "ep": 2}], ids=name)
+@pytest.mark.parametrize("parallel", [{"tp": 2}, {"tp": 2, "ep": 2}], ids=name)
 @pytest.mark.parametrize("tokens", ["", MXFP8_TOKENS], ids=["bf16", "mxfp8"])
-def test_gpt_oss_differs_only_in_which_comes_first_of_softmax_and_top_k(sharded, tokens, degree):
-    ours, theirs = both_calls(sharded(GPT_OSS, backend="trtllm", arch="sm100", **degree), tokens)
+def test_gpt_oss_differs_only_in_which_comes_first_of_softmax_and_top_k(sharded, tokens, parallel):
+    ours, theirs = both_calls(sharded(GPT_OSS, backend="trtllm", arch="sm100", **parallel), tokens)
     assert differing(ours, theirs) == {"routing_method_type"}
     methods = [RoutingMethodType(c.arguments["routing_method_type"]).name for c in (ours, theirs)]
     assert methods == ["Renormalize", "RenormalizeNaive"]

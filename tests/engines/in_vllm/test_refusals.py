@@ -1,4 +1,4 @@
-"""A server that was started for other shards stops, and is told what mends it."""
+"""A server that was started for other shards stops, and is told what fixes it."""
 
 import dataclasses
 import shutil

@@ -14,7 +14,7 @@ FP8_TENSOR = Recipe("fp8_tensor")
 GPT_OSS = Recipe("mxfp4", "gpt_oss", intermediate=320, hidden=320)
 MXFP8 = Recipe("mxfp8", intermediate=320, quantized=())
 MXFP4 = Recipe("mxfp4_modelopt", intermediate=320, quantized=())
-DEGREES = {"tp": {"tp": 2}, "ep": {"tp": 2, "ep": 2}}
+PARALLEL = {"tp": {"tp": 2}, "ep": {"tp": 2, "ep": 2}}
 
 
 def every_rank(command, manifest):
@@ -22,7 +22,7 @@ def every_rank(command, manifest):
         return [kernel_calls(command, rank) for rank in range(manifest.parallel.ranks)]
 
 
-@pytest.mark.parametrize("degree", DEGREES.values(), ids=DEGREES)
+@pytest.mark.parametrize("parallel", PARALLEL.values(), ids=PARALLEL)
 @pytest.mark.parametrize(
     ("recipe", "backend", "arch"),
     [
@@ -45,8 +45,8 @@ def every_rank(command, manifest):
     ],
     ids=name,
 )
-def test_each_target_gives_the_sources_output(model, sharded, recipe, backend, arch, degree):
-    out = sharded(recipe, backend=backend, arch=arch, **degree)
+def test_each_target_gives_the_sources_output(model, sharded, recipe, backend, arch, parallel):
+    out = sharded(recipe, backend=backend, arch=arch, **parallel)
     assert kernels.error(model(recipe), every_rank(out.serve_command, out.manifest)) < 1e-5
 
 
@@ -79,12 +79,12 @@ def test_each_target_gives_the_sources_output(model, sharded, recipe, backend, a
     ],
     ids=name,
 )
-def test_other_models_and_degrees(model, sharded, recipe, options):
+def test_other_models_and_parallel_sizes(model, sharded, recipe, options):
     out = sharded(recipe, **options)
     assert kernels.error(model(recipe), every_rank(out.serve_command, out.manifest)) < 1e-5
 
 
-@pytest.mark.parametrize("degree", DEGREES.values(), ids=DEGREES)
+@pytest.mark.parametrize("parallel", PARALLEL.values(), ids=PARALLEL)
 @pytest.mark.parametrize(
     ("dialect", "backend", "arch"),
     [
@@ -100,12 +100,12 @@ def test_other_models_and_degrees(model, sharded, recipe, options):
         ("mxfp8", "trtllm", "sm100"),
     ],
 )
-def test_arguments_are_those_of_a_stock_load(model, sharded, dialect, backend, arch, degree):
-    """At 256 columns, vLLM's own conversion is exact and cuts where moeconv does."""
+def test_arguments_are_those_of_a_stock_load(model, sharded, dialect, backend, arch, parallel):
+    """At 256 columns, vLLM's own conversion is exact and slices where moeconv does."""
     recipe = Recipe(dialect, intermediate=256)
     if dialect == "mxfp4":
         recipe = Recipe(dialect, "gpt_oss", intermediate=256, hidden=320)
-    out = sharded(recipe, backend=backend, arch=arch, **degree)
+    out = sharded(recipe, backend=backend, arch=arch, **parallel)
     stock = padded_serve_command(out.manifest, str(model(recipe).folder))
     ranks = zip(
         every_rank(out.serve_command, out.manifest), every_rank(stock, out.manifest), strict=True

@@ -1,0 +1,112 @@
+"""Loading a rank's experts into an engine.
+
+The engine's layout step also builds its kernel objects, so it runs on every layer, but on a
+probe. After the last layer's, the rank's files are read in one pass, straight into the tensors
+that those steps left.
+"""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from moeconv.engines.loader.handoff import Handoff, refuse_reload
+from moeconv.engines.loader.probe import LayoutProbe
+from moeconv.errors import CheckFailed, abbreviate
+from moeconv.shards.load import fill_layers
+from moeconv.shards.transport import Transport
+
+Step = Callable[[], None]
+
+
+@dataclass(frozen=True)
+class Proof:
+    """The first layer of its kind, in which the engine's layout was found to be the shard's."""
+
+    handoff: Handoff
+    probe: LayoutProbe
+
+
+class RankLoad:
+    def __init__(self, handoffs: Sequence[Handoff], threads: int, log: logging.Logger) -> None:
+        self._threads, self._log = threads, log
+        self._proofs: dict[object, Proof] = {}
+        self._waiting = {handoff.engine.name for handoff in handoffs}  # for the engine's step
+        self._unfilled: list[Handoff] = []
+        self._bytes, self._seconds = 0, 0.0
+        for handoff in handoffs:
+            self._replace_step(handoff)
+
+    def prove(self, handoff: Handoff, step: Step) -> Proof:
+        return Proof(handoff, handoff.prove(step))
+
+    def repeat(self, handoff: Handoff, step: Step, proof: Proof) -> None:
+        """Run the engine's step on another layer of a proven kind."""
+        proof.probe.give_to(handoff.engine, handoff.outline)
+        step()
+
+    def is_in_host_memory(self, module: torch.nn.Module) -> bool:
+        """Whether the layer is offloaded to host memory that poses as the GPU's."""
+        return False
+
+    def require_finished(self) -> None:
+        if self._waiting:
+            raise CheckFailed(
+                f"The engine never ran its layout step for {abbreviate(sorted(self._waiting), 2)}, "
+                "so the shards were not loaded. Serve the output of `moeconv pad`."
+            )
+
+    def _replace_step(self, handoff: Handoff) -> None:
+        module = handoff.engine.module
+        method, devices = module.quant_method, _devices(module)
+        step = method.process_weights_after_loading
+
+        def first_time(_: object) -> None:
+            method.process_weights_after_loading = refuse_reload
+            offloaded = _devices(module) != devices or self.is_in_host_memory(module)
+            self._prepare(handoff, lambda: step(module))
+            # An offloaded layer is on the GPU only during this call.
+            if offloaded or not self._waiting:
+                self._fill()
+
+        method.process_weights_after_loading = first_time
+
+    def _prepare(self, handoff: Handoff, step: Step) -> None:
+        try:
+            if proof := self._proofs.get(handoff.kind):
+                self.repeat(handoff, step, proof)
+            else:
+                self._proofs[handoff.kind] = self.prove(handoff, step)
+            handoff.settle_scalars()
+        except Exception:
+            # What was read so far is unchecked, and damage may look like any other fault.
+            with Transport(torch.device("cpu"), self._threads) as transport:
+                fill_layers(handoff.output, handoff.engine.rank, {handoff.prefix: {}}, transport)
+            raise
+        self._waiting.remove(handoff.engine.name)
+        self._unfilled.append(handoff)
+
+    def _fill(self) -> None:
+        start, last = time.perf_counter(), self._unfilled[-1]
+        layers = {handoff.prefix: handoff.destinations() for handoff in self._unfilled}
+        with Transport(layers[last.prefix]["gemm1_weights"].device, self._threads) as transport:
+            self._bytes += fill_layers(last.output, last.engine.rank, layers, transport)
+        self._seconds += time.perf_counter() - start
+        self._unfilled.clear()
+        if not self._waiting:
+            self._proofs.clear()  # they hold GPU memory
+            self._log.info(
+                "moeconv: rank %d read and checked %.2f GB of experts in %.2f s (%.1f GB/s, "
+                "%d threads)",
+                last.engine.rank,
+                self._bytes / 1e9,
+                self._seconds,
+                self._bytes / 1e9 / self._seconds,
+                self._threads,
+            )
+
+
+def _devices(module: torch.nn.Module) -> list[torch.device]:
+    return [parameter.device for parameter in module.parameters()]

@@ -1,0 +1,150 @@
+"""The one-pass reader gives the files' bytes, and notices damage wherever it lies."""
+
+import os
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import moeconv
+from moeconv.engines.loader import common
+from moeconv.shards import transport
+from moeconv.shards.load import fill_layers
+from moeconv.shards.output import Output
+from moeconv.testing.synthetic import Synthetic
+
+PIECE = 50_000  # many to a file, and no tensor starts on one
+PREFIX = "model.layers.1.mlp.experts"
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(transport, "PIECE_BYTES", PIECE)
+    monkeypatch.setattr(common, "PIECE_BYTES", PIECE)
+    monkeypatch.setenv("MOECONV_LOAD_THREADS", "5")
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return torch.device(request.param)
+
+
+@pytest.fixture
+def shards(source, out):
+    return moeconv.shard(source, out, tp=2, verify=False).path
+
+
+def raw(tensor):
+    return tensor.cpu().contiguous().view(-1).view(torch.uint8)
+
+
+def assert_as_stored(folder, layers):
+    stored = {name: t for file in folder.iterdir() for name, t in load_file(file).items()}
+    for prefix, tensors in layers.items():
+        assert tensors
+        for name, tensor in tensors.items():
+            assert torch.equal(raw(tensor), raw(stored[f"{prefix}.{name}"])), name
+
+
+@pytest.mark.parametrize("threads", ["1", "2", "16"])
+def test_every_tensor_is_the_files(shards, device, threads, monkeypatch):
+    monkeypatch.setenv("MOECONV_LOAD_THREADS", threads)
+    rank = moeconv.load_rank(shards, 1, device)
+    layers = rank.load()
+    assert list(layers) == list(rank) and layers[PREFIX].device.type == device.type
+    assert_as_stored(shards / "rank-1", {prefix: each.tensors for prefix, each in layers.items()})
+    assert_as_stored(shards / "rank-1", {PREFIX: rank[PREFIX].tensors})
+
+
+def test_any_architecture_that_runs_the_shards_is_accepted(shards):
+    assert len(moeconv.load_rank(shards, 0, arch="sm103")) == 3
+    with pytest.raises(moeconv.Refusal, match="--arch sm90"):
+        moeconv.load_rank(shards, 0, arch="sm90")
+
+
+def test_each_byte_is_read_once(shards, monkeypatch):
+    read, sizes = transport.read_file_into, []
+    monkeypatch.setattr(transport, "read_file_into", lambda *a: sizes.append(a[2].size) or read(*a))
+    monkeypatch.setattr("moeconv.io.writer.checksum", None)
+    moeconv.load_rank(shards, 0).load()
+    assert sum(sizes) == sum(file.stat().st_size for file in (shards / "rank-0").iterdir())
+
+
+@pytest.mark.parametrize("offset", [4096, PIECE - 1, PIECE, 10 * PIECE + 7, -1])
+def test_a_flipped_bit_is_noticed(shards, device, offset):
+    file = shards / "rank-0/layer-001.safetensors"
+    data = bytearray(file.read_bytes())
+    data[offset] ^= 1
+    file.write_bytes(data)
+    with pytest.raises(moeconv.CheckFailed, match="layer-001.safetensors does not match"):
+        moeconv.load_rank(shards, 0, device).load()
+    assert len(moeconv.load_rank(shards, 0, device, check=False).load()) == 3
+
+
+def test_an_error_in_one_piece_ends_the_load(shards, monkeypatch):
+    read = transport.read_file_into
+
+    def failing(path, offset, buffer):
+        if offset == 3 * PIECE:
+            raise OSError(5, "Input/output error", str(path))
+        read(path, offset, buffer)
+
+    monkeypatch.setattr(transport, "read_file_into", failing)
+    with pytest.raises(moeconv.Unavailable, match="Input/output error"):
+        moeconv.load_rank(shards, 0).load()
+
+
+def test_a_destination_with_gaps_is_filled(tmp_path, device):
+    """As an engine may pad the strides of DeepGEMM's transposed scales."""
+    source = Synthetic("mxfp8", experts=3, hidden=256, intermediate=128).write(tmp_path / "model")
+    out = moeconv.shard(source, tmp_path / "out", backend="deepgemm", verify=False).path
+    want = moeconv.load_rank(out, 0, device)[PREFIX].tensors["gemm1_weights_scale"]
+    got = want.new_zeros((*want.shape[:-1], want.shape[-1] + 3))[..., :-3]
+    with transport.Transport(device, 2) as mover:
+        fill_layers(Output.open(out), 0, {PREFIX: {"gemm1_weights_scale": got}}, mover)
+    assert torch.equal(got, want)
+
+
+@pytest.mark.parametrize(
+    ("take", "dtype", "threaded"),
+    [
+        (lambda matrix: matrix, torch.bfloat16, True),
+        (lambda matrix: matrix[100:500], torch.bfloat16, True),
+        (lambda matrix: matrix[:, 128:256], torch.bfloat16, True),
+        (lambda matrix: matrix.T, torch.bfloat16, False),
+        (lambda matrix: matrix[:3], torch.bfloat16, False),
+        (lambda matrix: matrix.view(3, -1), torch.bfloat16, False),
+        (lambda matrix: matrix, torch.float32, False),
+    ],
+    ids=["whole", "rows", "columns", "transposed", "small", "long rows", "another dtype"],
+)
+def test_an_engines_copies_keep_their_meaning(device, monkeypatch, take, dtype, threaded):
+    copy, calls = transport.Transport.copy, []
+    monkeypatch.setattr(transport.Transport, "copy", lambda *a: calls.append(a) or copy(*a))
+    source = take(torch.randn(600, 384).bfloat16())
+    with torch.inference_mode():
+        destination = torch.zeros(source.shape, dtype=dtype, device=device)
+        with common.threaded_copies(device, 3):
+            assert destination.copy_(source) is destination
+    assert torch.equal(destination.cpu(), source.to(dtype)) and bool(calls) == threaded
+
+
+@pytest.mark.parametrize(
+    ("cores", "quota", "ranks", "threads"),
+    [(16, 99, 1, 16), (16, 99, 8, 2), (2, 99, 8, 1), (192, 999, 8, 16), (192, 24, 8, 3)],
+)
+def test_ranks_share_the_nodes_cores(monkeypatch, cores, quota, ranks, threads):
+    monkeypatch.delenv("MOECONV_LOAD_THREADS")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cores))
+    monkeypatch.setattr(transport, "cpu_quota", lambda: quota)
+    assert transport.thread_count(ranks) == threads
+
+
+@pytest.mark.parametrize("value", ["0", "-1", "many"])
+def test_a_bad_thread_count_is_refused(monkeypatch, value):
+    monkeypatch.setenv("MOECONV_LOAD_THREADS", value)
+    with pytest.raises(moeconv.Refusal, match="MOECONV_LOAD_THREADS is"):
+        transport.thread_count()
