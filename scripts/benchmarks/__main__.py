@@ -25,6 +25,8 @@ from scripts.benchmarks.measure import (
     compare,
     evict,
     folder_bytes,
+    heading,
+    row,
     warm,
 )
 
@@ -79,16 +81,6 @@ class Bench:
         copy = ("cp", "-r", "--reflink=never", source, self.out)
         prepare = evict if cold else warm
         return compare({"cp": copy, **commands}, self.out, self.runs, lambda: prepare(self.folder))
-
-
-def row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def heading(*cells: str) -> None:
-    print()
-    row(*cells)
-    row(*["---"] * len(cells))
 
 
 def seconds(run: Measured) -> str:
@@ -150,7 +142,7 @@ def targets(bench: Bench) -> None:
                     "--allow-lossy",
                     f"--backend={t.backend}",
                     f"--arch={t.archs[0]}",
-                    f"--engine={t.engines[0]}",
+                    *(f"--engine={engine}" for engine in t.engines[:1]),
                 )
                 for t in chosen
             }
@@ -284,6 +276,7 @@ SUITES = {"main": main_job, **{s.__name__: s for s in (targets, cold, checks, pl
 
 def main() -> None:
     epilog = "suites:\n" + "\n".join(f"  {name:9}{suite.__doc__}" for name, suite in SUITES.items())
+    epilog += "\n  load     An engine's load on a GPU. It runs alone, and has its own --help."
     parser = argparse.ArgumentParser(
         "scripts/benchmark",
         description=__doc__,

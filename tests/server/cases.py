@@ -1,0 +1,121 @@
+"""What is served, chosen by the engine and the GPU's architecture."""
+
+import json
+import shlex
+from dataclasses import dataclass, replace
+
+from moeconv.engines.serving import ENGINES
+from moeconv.targets import TARGETS
+from tests.engines.harness.models import Recipe
+
+# No size needs padding at TP 2, so a stock load slices where moeconv does, and rounds as it does.
+RECIPES = {
+    # vLLM runs Triton in DeepGEMM's place unless a rank has over 512 columns.
+    "fp8_block": Recipe("fp8_block", intermediate=1280),
+    "fp8_tensor": Recipe("fp8_tensor", intermediate=512),
+    "mxfp4": Recipe("mxfp4", "gpt_oss", intermediate=512, hidden=320),
+    "mxfp8": Recipe("mxfp8", intermediate=512, quantized=()),
+    "nvfp4": Recipe("nvfp4", intermediate=512),
+}
+
+_NO_TIMING = {"deterministic": True, "combo_kernels": False, "benchmark_combo_kernel": False}
+_SIZES = "--cudagraph-capture-sizes 1 4"
+MODES = {
+    "vllm": {
+        "eager": "--enforce-eager",
+        "graphs": f"{_SIZES} -cc.mode=0 -cc.cudagraph_mode=FULL_DECODE_ONLY",
+        # By default Inductor picks kernels by timing them, and two stock servers differ.
+        "compiled": f"{_SIZES} -cc.inductor_compile_config '{json.dumps(_NO_TIMING)}'",
+        "offload": "--enforce-eager --cpu-offload-gb 1",
+        "mtp": "--enforce-eager --speculative-config "
+        """'{"method": "mtp", "num_speculative_tokens": 1}'""",
+    },
+    "sglang": {
+        "eager": "--disable-decode-cuda-graph",
+        "graphs": "--cuda-graph-bs-decode 1 4",
+        "mtp": "--disable-decode-cuda-graph --speculative-algorithm EAGLE "
+        "--speculative-num-steps 1 --speculative-eagle-topk 1 --speculative-num-draft-tokens 2",
+    },
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    engine: str
+    arch: str
+    backend: str
+    recipe: Recipe
+    mode: str = "eager"
+    tp: int = 1
+    ep: int = 1
+    pp: int = 1
+    # What is served: the shards, or with no plugin the `source` or `moeconv pad`'s output.
+    # `swapped` shards have two experts' down matrices exchanged, and `damaged` ones a flipped bit.
+    weights: str = "shards"
+    common_format: str | None = None
+
+    def __str__(self):
+        sizes = f"ep{self.ep}" if self.ep > 1 else f"pp{self.pp}" if self.pp > 1 else f"tp{self.tp}"
+        model = f"{self.recipe.dialect}_{self.recipe.intermediate}"
+        words = self.backend, model, sizes, self.mode, self.weights, self.common_format
+        return "-".join(filter(None, words))
+
+    @property
+    def ranks(self):
+        return self.tp * self.pp
+
+    @property
+    def flags(self):
+        """Beyond the printed command's."""
+        flags = shlex.split(MODES[self.engine][self.mode])
+        if self.pp > 1:
+            flags += ["--pipeline-parallel-size", str(self.pp)]
+        if self.common_format and self.engine == "vllm":
+            extra = json.dumps({"common_format": self.common_format})
+            flags += ["--model-loader-extra-config", extra]
+        elif self.common_format:
+            flags += ["--load-format", self.common_format]
+        return flags
+
+    def stock(self, weights="source"):
+        return replace(self, weights=weights, common_format=None)
+
+
+def targets(engine, arch):
+    """TP 1, eager, for each target that the engine can also load from the source."""
+    pairs = {(t.backend, t.format.name) for t in TARGETS if arch in t.archs}
+    pairs &= set(ENGINES[engine].bindings)
+    pairs -= {("deepgemm", "mxfp4")}  # gpt-oss has biases, and vLLM reads no other MXFP4 export
+    # The embeddings are large enough for the loader's threads to copy.
+    return [
+        Case(engine, arch, backend, replace(RECIPES[format], vocabulary=16384))
+        for backend, format in sorted(pairs)
+    ]
+
+
+def block_fp8(engine, arch):
+    return next(case for case in targets(engine, arch) if case.recipe.dialect == "fp8_block")
+
+
+def equal_to_stock(engine, arch):
+    """Pairs of servers whose answers must be the same."""
+    cases = [
+        replace(case, mode=mode, **sizes)
+        for case in targets(engine, arch)
+        for sizes in ({}, {"tp": 2}, {"tp": 2, "ep": 2})
+        for mode in ("eager", "graphs")
+    ]
+    one = block_fp8(engine, arch)
+    with_draft = Recipe("fp8_block", "deepseek_v3", intermediate=640, draft=True)
+    cases += [replace(one, pp=2), replace(one, mode="mtp", recipe=with_draft)]
+    cases += [replace(one, mode=mode) for mode in ("compiled", "offload") if mode in MODES[engine]]
+    cases += [replace(one, common_format=name) for name in ("fastsafetensors", "instanttensor")]
+    padded = [
+        replace(case, recipe=replace(case.recipe, intermediate=320))
+        for case in targets(engine, arch)
+        if case.recipe.family == "gpt_oss"
+    ]
+    # At TP 2 an engine slices 320 columns as 160 + 160, and moeconv as 256 + 64. Each rank rounds
+    # its sum to BF16, so only a stock load with moeconv's slices can give the same bits.
+    sliced = [replace(case, tp=2) for case in padded]
+    return [(c, c.stock()) for c in cases + padded] + [(c, c.stock("padded")) for c in sliced]

@@ -1,0 +1,101 @@
+"""How an engine is started for the server tests and the load benchmark. It imports no engine."""
+
+import os
+import shlex
+import socket
+import subprocess
+import threading
+from importlib.util import find_spec
+
+# By default both engines look up their own address by connecting to a public DNS server, and
+# vLLM sends usage statistics.
+LOOPBACK = {
+    "DO_NOT_TRACK": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_OFFLINE": "1",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+}
+
+# Little memory, so that many servers share a GPU; and no choice of kernels by timing.
+SMALL = {
+    "vllm": shlex.split(
+        "--max-model-len 256 --max-num-seqs 4 --max-num-batched-tokens 256 "
+        "--kv-cache-memory-bytes 200000000 --gpu-memory-utilization 0.02 "
+        "--no-enable-prefix-caching --no-enable-flashinfer-autotune"
+    ),
+    "sglang": shlex.split(
+        "--context-length 256 --max-total-tokens 4096 --max-running-requests 4 "
+        "--mem-fraction-static 0.95 --disable-radix-cache --disable-flashinfer-autotune "
+        "--attention-backend triton --sampling-backend pytorch --skip-server-warmup "
+        "--disable-prefill-cuda-graph --enforce-disable-flashinfer-allreduce-fusion"
+    ),
+}
+
+_ports = iter(range(10000 + os.getpid() % 10 * 2000, 32000, 20))  # below the ephemeral ones
+_ports_lock = threading.Lock()
+
+
+def installed_engine():
+    return next((name for name in ("vllm", "sglang") if find_spec(name)), None)
+
+
+def gpus():
+    """Each visible GPU's name and compute capability, without starting CUDA in this process."""
+    query = ["nvidia-smi", "--query-gpu=name,compute_cap", "--format=csv,noheader"]
+    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        query.append(f"--id={visible}")
+    try:
+        lines = subprocess.run(query, capture_output=True, text=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError):
+        return []
+    return [tuple(line.rsplit(", ", 1)) for line in lines.splitlines()]
+
+
+def arch():
+    return f"sm{gpus()[0][1].partition('.')[0]}0"
+
+
+def free_ports():
+    """The first of 20 ports that no other caller is given."""
+    with _ports_lock:
+        return next(port for port in _ports if all(map(_is_free, range(port, port + 20))))
+
+
+def _is_free(port):
+    with socket.socket() as probe:
+        try:
+            probe.bind(("127.0.0.1", port))
+        except OSError:
+            return False
+    return True
+
+
+def split_command(command):
+    """The variables that a printed command sets, and its words."""
+    words = shlex.split(command)
+    program = words.index("serve") - 1
+    return dict(word.split("=", 1) for word in words[:program]), words[program:]
+
+
+def stock_command(command, out, source):
+    """The printed command, for the source checkpoint and without the plugin."""
+    command = command.replace(" --load-format moeconv", "")
+    return command.replace(shlex.quote(str(out)), shlex.quote(str(source)))
+
+
+def as_node(engine, node, nodes, port):
+    """The variables and flags with which ranks share one GPU, each as a node of its own.
+
+    NCCL allows one rank for each GPU of a host, so each claims another host.
+    """
+    variables = {"NCCL_HOSTID": f"node{node}", "NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1"}
+    flags = f"--nnodes {nodes} --node-rank {node} --disable-custom-all-reduce "
+    if engine == "vllm":
+        flags += f"--master-addr 127.0.0.1 --master-port {port}"
+    else:
+        flags += f"--dist-init-addr 127.0.0.1:{port}"
+    return variables, flags.split()
