@@ -1,117 +1,135 @@
-"""Running units of work in child processes, where threads would queue for Python's lock.
+"""Running units of work in worker processes, where threads would contend for the GIL.
 
-Each thread of the pool hands its units to a child of its own, and relays the progress. This is
-not `multiprocessing`, which would import the caller's script again, or fork its threads.
+The pool is loky's. Unlike `multiprocessing`, it neither imports the caller's script again nor
+forks its threads. One connection carries the workers' progress, and ends them if the parent dies.
 """
 
+import multiprocessing
 import os
-import pickle
-import queue
-import subprocess
-import sys
+import signal
+import threading
 import time
-import traceback
-from collections.abc import Sequence
-from contextlib import suppress
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, BrokenExecutor, Future, wait
+from contextlib import contextmanager, suppress
+from multiprocessing import resource_tracker
+from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 from moeconv.errors import Unavailable
-from moeconv.runtime.progress import Advance
+from moeconv.runtime.progress import Advance, log, stage
 from moeconv.runtime.workers import Unit, run_on_threads, worker_count
 
 T = TypeVar("T")
 
-# Up to here threads scale as well, and starting a process would be felt.
+# Up to here threads are as fast, given the time that a process takes to start.
 _MOST_THREADS = 2
 _LEAST_BYTES = 2**29
 _REPORT_EVERY = 0.1  # seconds
+
+# The current folder may be a checkpoint, whose code must not be imported.
+_SAFE_PATH = {"PYTHONSAFEPATH": "1"}
+
+_parent: Connection  # set in each worker
 
 
 def run_in_parallel(description: str, units: Sequence[Unit[T]], workers: int | None) -> list[T]:
     """As `run_on_threads`, for units that can be pickled and that spend their time in Python."""
     count = min(worker_count(workers), len(units))
-    if count <= _MOST_THREADS or sum(unit.nbytes for unit in units) < _LEAST_BYTES:
+    nbytes = sum(unit.nbytes for unit in units)
+    # A daemon may have no children.
+    if count <= _MOST_THREADS or nbytes < _LEAST_BYTES or multiprocessing.current_process().daemon:
         return run_on_threads(description, units, workers)
-    children: list[subprocess.Popen[bytes]] = []
-    idle: queue.SimpleQueue[subprocess.Popen[bytes]] = queue.SimpleQueue()
-
-    def delegate(unit: Unit[T], advance: Advance) -> T:
+    progress, workers_end = multiprocessing.Pipe()
+    with progress, workers_end:
         try:
-            child = idle.get_nowait()
-        except queue.Empty:
-            children.append(child := _start())
-        result = _converse(child, unit, advance)
-        idle.put(child)  # not after an error, when it may be in the middle of its unit
-        return result
+            pool = _make_pool(count, workers_end)
+        except (ImportError, NotImplementedError, OSError) as error:  # as with no /dev/shm
+            log.warning(
+                "Worker processes cannot start (%s). Using threads, which is slower.", error
+            )
+            return run_on_threads(description, units, workers)
+        try:
+            with stage(description, nbytes) as advance:
+                return _collect(_submit(pool, units), progress, advance)
+        except BrokenExecutor as error:
+            raise Unavailable(
+                "A worker process died, perhaps because memory ran out. Run the same command "
+                "again, with fewer --workers."
+            ) from error
+        finally:
+            pool.shutdown(kill_workers=True)
 
+
+def _make_pool(count: int, workers_end: Connection) -> Any:
+    import loky
+
+    # Two helper processes start here. They remove the pool's semaphores if the run is killed, and
+    # would warn of it. loky's `env` does not reach them.
+    with _environment(**_SAFE_PATH, PYTHONWARNINGS="ignore"):
+        resource_tracker.ensure_running()
+        return loky.ProcessPoolExecutor(
+            count,
+            initializer=_start_worker,
+            initargs=(workers_end,),
+            env={**_SAFE_PATH, "OPENBLAS_NUM_THREADS": "1"},
+        )
+
+
+@contextmanager
+def _environment(**variables: str) -> Iterator[None]:
+    earlier = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
     try:
-        relayed = [Unit(partial(delegate, unit), unit.nbytes) for unit in units]
-        return run_on_threads(description, relayed, count)
+        yield
     finally:
-        for child in children:
-            child.kill()
-        for child in children:
-            with suppress(BrokenPipeError), child:  # closes its pipes, and waits
-                pass
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(earlier)
 
 
-def _start() -> "subprocess.Popen[bytes]":
-    path = os.pathsep.join(filter(None, sys.path))
-    return subprocess.Popen(
-        # -P: the current folder may be a checkpoint, whose code must not be imported.
-        [sys.executable, "-P", "-m", __name__],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        env={**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
-        process_group=0,  # Ctrl-C is for the parent
-    )
-
-
-def _converse(child: "subprocess.Popen[bytes]", unit: Unit[T], advance: Advance) -> T:
-    assert child.stdin and child.stdout
+def _submit(pool: Any, units: Sequence[Unit[T]]) -> list[Future[T]]:
+    """The workers start here and inherit the signal mask, so Ctrl-C reaches only the parent."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     try:
-        pickle.dump(unit.run, child.stdin)
-        child.stdin.flush()
-        while (message := pickle.load(child.stdout))[0] == "progress":
-            advance(message[1])
-    except (EOFError, BrokenPipeError):
-        raise Unavailable(
-            f"A worker ended with status {child.wait()}, perhaps for lack of memory. Run the same "
-            "command again, with fewer --workers."
-        ) from None
-    if message[0] == "error":
-        raise message[1]
-    return message[1]
+        return [pool.submit(_run, unit.run) for unit in units]
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _serve() -> None:
-    """The child. If its parent is killed, its next message fails, and it ends."""
-    done, reported = 0, time.monotonic()
-
-    def send(kind: str, value: Any) -> None:
-        try:
-            sys.stdout.buffer.write(pickle.dumps((kind, value)))
-            sys.stdout.buffer.flush()
-        except BrokenPipeError:
-            os._exit(1)
-
-    def advance(nbytes: int, now: bool = False) -> None:
-        nonlocal done, reported
-        done += nbytes
-        if now or time.monotonic() - reported >= _REPORT_EVERY:
-            send("progress", done)
-            done, reported = 0, time.monotonic()
-
-    while True:
-        try:
-            result = pickle.load(sys.stdin.buffer)(advance)
-            advance(0, now=True)
-            send("result", result)
-        except Exception as error:
-            error.add_note(traceback.format_exc())
-            send("error", error)
+def _collect(futures: list[Future[T]], progress: Connection, advance: Advance) -> list[T]:
+    pending = set(futures)
+    while pending:
+        done, pending = wait(pending, _REPORT_EVERY, FIRST_EXCEPTION)
+        while progress.poll():
+            advance(progress.recv())
+        for future in done:
+            future.result()
+    return [future.result() for future in futures]
 
 
-if __name__ == "__main__":
-    _serve()
+def _start_worker(parent: Connection) -> None:
+    global _parent
+    _parent = parent
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    with suppress(EOFError, OSError):
+        _parent.recv()  # nothing is ever sent
+    os._exit(1)
+
+
+def _run(run: Callable[[Advance], T]) -> T:
+    unreported, reported_at = 0, time.monotonic()
+
+    def advance(nbytes: int) -> None:
+        nonlocal unreported, reported_at
+        unreported += nbytes
+        if time.monotonic() - reported_at >= _REPORT_EVERY:
+            _parent.send(unreported)
+            unreported, reported_at = 0, time.monotonic()
+
+    result = run(advance)
+    _parent.send(unreported)
+    return result

@@ -1,5 +1,10 @@
+import multiprocessing
 import os
 import signal
+import subprocess
+import sys
+import time
+from contextlib import nullcontext
 from functools import partial
 
 import psutil
@@ -8,24 +13,31 @@ import torch
 
 import moeconv
 from moeconv.runtime import processes
+from moeconv.runtime.progress import shown_on
 from moeconv.runtime.workers import Unit
 from moeconv.targets import TARGETS
 from moeconv.testing.synthetic import Synthetic
 from tests.outputs import digests, edit_tensors, flip_last_bit
 
 
-@pytest.fixture(autouse=True)
-def started(monkeypatch):
+@pytest.fixture
+def pooled(monkeypatch):
     """Small models get processes too. None may outlive its run."""
-    children, start = [], processes._start
+    started, submit = [], processes._submit
+
+    def noting(pool, units):
+        futures = submit(pool, units)
+        started.extend(pool._processes)
+        return futures
+
     monkeypatch.setattr(processes, "_LEAST_BYTES", 0)
-    monkeypatch.setattr(processes, "_start", lambda: children.append(start()) or children[-1])
+    monkeypatch.setattr(processes, "_submit", noting)
     yield
-    assert children
-    assert not any(psutil.pid_exists(child.pid) for child in children)
+    assert started
+    assert not any(map(psutil.pid_exists, started))
 
 
-def test_processes_write_and_check_the_same_bytes_as_threads(tmp_path):
+def test_processes_write_and_check_the_same_bytes_as_threads(pooled, tmp_path):
     source = Synthetic("fp8_block", 4, 256, 256, layers=4).write(tmp_path / "source")
     options = {"tp": 2, "backend": "deepgemm", "allow_lossy": True, "verify": False}
     for workers in (1, 3):
@@ -37,7 +49,7 @@ def test_processes_write_and_check_the_same_bytes_as_threads(tmp_path):
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
-def test_the_checks_of_every_target_reach_a_child(tmp_path, target):
+def test_the_checks_of_every_target_reach_a_worker(pooled, tmp_path, target):
     model_type = "gpt_oss" if target.bias and target.format.name != "fp8_block" else "qwen3_moe"
     source = Synthetic(target.format.name, 2, 256, 128, 1, model_type).write(tmp_path / "source")
     flags = {
@@ -51,8 +63,8 @@ def test_the_checks_of_every_target_reach_a_child(tmp_path, target):
     assert moeconv.verify(out, source, methods=["bytes"], workers=3).ok
 
 
-def test_a_childs_refusal_arrives_as_it_is_and_the_checkpoints_code_is_not_run(
-    source, out, monkeypatch
+def test_a_workers_refusal_arrives_as_it_is_and_the_checkpoints_code_is_not_run(
+    pooled, source, out, monkeypatch
 ):
     name = "model.layers.2.mlp.experts.9.up_proj.weight_scale"
     edit_tensors(
@@ -69,6 +81,97 @@ def die(number, advance):
     os.kill(os.getpid(), number)
 
 
-def test_a_killed_child_is_reported():
-    with pytest.raises(moeconv.Unavailable, match="status -9"):
+def test_a_killed_worker_exits_3(pooled):
+    with pytest.raises(moeconv.Unavailable, match="worker process died") as caught:
         processes.run_in_parallel("", [Unit(partial(die, signal.SIGKILL), 1)] * 3, 3)
+    assert caught.value.exit_code == 3
+
+
+def count_to(number, advance):
+    for _ in range(number):
+        advance(1)
+        time.sleep(0.01)
+    return number
+
+
+def test_progress_arrives_during_a_unit_and_results_in_order(pooled):
+    shown, numbers = [], [60, 1, 30, 2]
+    with shown_on(lambda description, nbytes: nullcontext(shown.append)):
+        units = [Unit(partial(count_to, number), number) for number in numbers]
+        assert processes.run_in_parallel("", units, 3) == numbers
+    assert sum(shown) == sum(numbers) and len(shown) > len(units)
+
+
+def pid(advance):
+    return os.getpid()
+
+
+@pytest.mark.parametrize("cause", ["no semaphores", "a daemon"])
+def test_threads_do_the_work_where_processes_cannot_start(monkeypatch, caplog, cause):
+    def no_semaphore(*arguments):
+        raise OSError(38, "Function not implemented")
+
+    if cause == "a daemon":
+        monkeypatch.setattr(multiprocessing.current_process(), "daemon", True)
+    else:
+        monkeypatch.setattr("loky.backend.synchronize._SemLock", no_semaphore)
+    environment = dict(os.environ)
+    assert processes.run_in_parallel("", [Unit(pid, 2**30)] * 3, 3) == [os.getpid()] * 3
+    assert ("Using threads" in caplog.text) == (cause == "no semaphores")
+    assert os.environ == environment
+
+
+# A script with no main guard, whose three units run for as many seconds as it is told.
+SCRIPT = """
+import os, signal, sys, time
+from moeconv.cli.running import run
+from moeconv.runtime.processes import run_in_parallel
+from moeconv.runtime.workers import Unit
+
+def work(advance):
+    os.write(1, b"working\\n")
+    time.sleep(float(sys.argv[1]))
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+print("script", flush=True)
+run(lambda: run_in_parallel("", [Unit(work, 2**30)] * 3, 3), lambda results: None, False)
+"""
+
+
+def start_script(tmp_path, seconds):
+    """In a folder whose code must not be imported, as a checkpoint's."""
+    (tmp_path / "script.py").write_text(SCRIPT)
+    (tmp_path / "checkpoint").mkdir()
+    for module in ("loky", "multiprocessing", "signal", "xxhash"):
+        (tmp_path / f"checkpoint/{module}.py").write_text(f"print('imported {module}')")
+    return subprocess.Popen(
+        [sys.executable, tmp_path / "script.py", str(seconds)],
+        cwd=tmp_path / "checkpoint",
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        process_group=0,
+    )
+
+
+def test_neither_the_script_nor_the_current_folder_is_imported(tmp_path):
+    script = start_script(tmp_path, 0)
+    output, progress = script.communicate(timeout=100)
+    assert (output, script.returncode) == ("script\n" + "working\n" * 3, 0)
+    assert all("GB" in line for line in progress.splitlines())  # and no warning
+
+
+@pytest.mark.parametrize(
+    ("kill", "number", "status", "said"),
+    [
+        (os.killpg, signal.SIGINT, 130, ["error: Interrupted"]),  # as a terminal sends Ctrl-C
+        (os.kill, signal.SIGKILL, -signal.SIGKILL, []),
+    ],
+)
+def test_a_stopped_run_leaves_no_process(tmp_path, kill, number, status, said):
+    script = start_script(tmp_path, 100)
+    assert [script.stdout.readline() for _ in range(4)][-1] == "working\n"
+    kill(script.pid, number)
+    _, errors = script.communicate(timeout=30)  # every child holds these pipes until it ends
+    assert script.returncode == status
+    assert [line.partition(".")[0] for line in errors.splitlines()] == said
