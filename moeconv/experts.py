@@ -7,8 +7,8 @@ import numpy as np
 
 Shape = tuple[int, ...]
 
-# What a matrix is made of, besides its scalars.
-Part = Literal["codes", "scales", "bias"]
+# The name of one array of a quantized matrix: "codes", "scales", "bias", or any that a format adds.
+Part = str
 
 ActivationName = Literal["swiglu", "swiglu_clamped", "geglu", "geglu_tanh", "relu2"]
 EVERY_ACTIVATION: tuple[ActivationName, ...] = get_args(ActivationName)

@@ -116,7 +116,7 @@ def _rebuild(output: Output, writer: CheckpointWriter, workers: int | None) -> d
     kept = [
         _copy(output, ORIGIN if name in kinds else COMMON, entry)
         for name, entry in writer.tensors.items()
-        if kinds.get(name) not in ("codes", "scales") and name not in raised
+        if kinds.get(name) in (None, "global_scale", "input_scale", "bias") and name not in raised
     ]
     units = [Unit(partial(writer.write_copies, store, kept), sum(copy.nbytes for copy in kept))]
     parallel = manifest.parallel

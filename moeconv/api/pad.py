@@ -179,7 +179,7 @@ def _fill(
     plain = [copies[e.name] for e in (*model.common, *model.entries("global_scale", "input_scale"))]
     units = [Unit(partial(writer.write_copies, model.store, plain), sum(c.nbytes for c in plain))]
     for prefix, padded in read_model(Folder(writer.folder)).layers.items():
-        nbytes = sum(entry.nbytes for entry in padded.entries("codes", "scales", "bias"))
+        nbytes = sum(entry.nbytes for entry in padded.entries(*padded.format.parts, "bias"))
         units.append(Unit(partial(_pad_layer, model, scalars[prefix], padded, writer), nbytes))
     run_on_threads("Padding", units, workers)
 

@@ -13,7 +13,7 @@ from moeconv.checks.report import Failure, Measurement, Report
 from moeconv.checks.scope import ExpertGroup
 from moeconv.checks.source_output import SourceExpert
 from moeconv.errors import MoeconvError, Unavailable
-from moeconv.formats.decode import open_device
+from moeconv.formats.decode import open_device, token_errors
 from moeconv.kernels.call import Call
 from moeconv.kernels.libraries import Library, no_long_builds, unsupported_gpu
 from moeconv.runtime.progress import Advance, log, stage
@@ -25,7 +25,7 @@ from moeconv.shards.output import Output
 DERIVED_MARGIN = 1.5
 # A token whose output is below this share of the layer's largest, as a dead expert's is, is judged
 # against that share instead of against itself.
-_NEGLIGIBLE = 1e-3
+NEGLIGIBLE = 1e-3
 
 
 def unavailable_reason(manifest: Manifest, device: str | None, may_compile: bool) -> str | None:
@@ -111,7 +111,7 @@ def _check_layer(
     calls = main.ways(sharder.spec.activation.name)
     trial = make_trial(groups, main, gpu, brief=report.scope == "sample")
     want, simulated = answers(trial, main.precision, advance)
-    rounding = float(token_errors(simulated, want).max())
+    rounding = float(token_errors(simulated, want, NEGLIGIBLE).max())
     shares: list[dict[int, Tensor]] = [{} for _ in calls]  # by call, then by rank
     for group in groups:
         for rank in group.ranks:
@@ -125,7 +125,7 @@ def _check_layer(
         if tolerance is None:
             tolerance = DERIVED_MARGIN * rounding
             note += ", derived tolerance"
-        errors = token_errors(sum(by_rank.values(), torch.zeros_like(want)), want)
+        errors = token_errors(sum(by_rank.values(), torch.zeros_like(want)), want, NEGLIGIBLE)
         worst = float(errors.max())
         report.measurements.append(Measurement(prefix, "kernel", worst, tolerance, note))
         if not worst <= tolerance:
@@ -137,13 +137,6 @@ def _check_layer(
             if call is main and rounding > tolerance:
                 message += f" Rounding the activations alone gives {rounding:.3g}."
             report.failures.append(Failure("kernel", message, prefix, rank, expert))
-
-
-def token_errors(got: Tensor, want: Tensor) -> Tensor:
-    """Each token's relative L2 error. A NaN counts as infinite."""
-    distance, size = (got.double() - want).norm(dim=1), want.double().norm(dim=1)
-    errors = torch.where(distance == 0, 0, distance / size.clamp_min(_NEGLIGIBLE * size.max()))
-    return errors.nan_to_num(nan=torch.inf, posinf=torch.inf)
 
 
 def _run(call: Call, layer: RankLayer, trial: Trial) -> Tensor:

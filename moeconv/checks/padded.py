@@ -45,7 +45,7 @@ def check_padded_bytes(
     plain = widen(source, [*source.common, *source.entries("global_scale", "input_scale")], size)
     units = [Unit(partial(_check_copies, source, padded, plain), sum(c.nbytes for c in plain))]
     for prefix, layer in padded.layers.items():
-        nbytes = sum(entry.nbytes for entry in layer.entries("codes", "scales", "bias"))
+        nbytes = sum(entry.nbytes for entry in layer.entries(*layer.format.parts, "bias"))
         units.append(Unit(partial(_check_layer, source, scalars[prefix], padded, prefix), nbytes))
     problems = config_differences(padded.config, source.config, {size})
     if other := _other_small_files(source, padded):

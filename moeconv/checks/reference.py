@@ -8,7 +8,7 @@ import torch
 from moeconv.checks.report import Failure, Measurement, Report
 from moeconv.checks.scope import ExpertGroup
 from moeconv.checks.source_output import SourceExpert
-from moeconv.formats.decode import worst_token_error
+from moeconv.formats.decode import token_errors
 from moeconv.kernels.reference import run_expert
 from moeconv.runtime.progress import Advance
 from moeconv.runtime.workers import Unit, run_on_threads
@@ -58,9 +58,8 @@ def _check_group(
             r: run_expert(layer.tensors, layer.read_expert(expert), x)
             for r, layer in stored.items()
         }
-        error = worst_token_error(
-            sum(shares.values(), torch.zeros_like(x)), source.finish(projected, group.ranks)
-        )
+        total = sum(shares.values(), torch.zeros_like(x))
+        error = float(token_errors(total, source.finish(projected, group.ranks)).max())
         worst = max(worst, error)
         if error > TOLERANCE:
             distance = {r: (y - source.finish(projected, [r])).norm() for r, y in shares.items()}

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
 from moeconv.convert.slicing import LayerSharder
-from moeconv.experts import DOWN, Gemm, Matrices
+from moeconv.experts import DOWN, Gemm, Matrices, Part
 from moeconv.formats.decode import activate, multiply, upload, weight_rows
 from moeconv.shards.changes import Ledger
 from moeconv.transforms.transform import Loss
@@ -77,8 +78,7 @@ class SourceExpert:
 
     def _multiply(self, gemm: Gemm, role: int, x: torch.Tensor) -> torch.Tensor:
         matrices = self._matrices[gemm]
-        scales = matrices.parts["scales"][0, role] if "scales" in matrices.parts else None
-        y = multiply(x, self._sharder.source.format, matrices.parts["codes"][0, role], scales)
+        y = multiply(x, self._sharder.source.format, _matrix(matrices, role))
         return y * float(matrices.global_scale[0, role])
 
     def _bias(self, gemm: Gemm, role: int) -> torch.Tensor | float:
@@ -87,21 +87,18 @@ class SourceExpert:
 
     def _measure(self, before: Matrices, after: Matrices, role: int) -> Loss:
         """From the decoded weights, not from the step's own account."""
-        bands = [
-            weight_rows(
-                self._sharder.source.format,
-                matrices.parts["codes"][0, role],
-                matrices.parts["scales"][0, role] if "scales" in matrices.parts else None,
-                self._device,
-            )
-            for matrices in (before, after)
-        ]
+        format = self._sharder.source.format
+        bands = [weight_rows(format, _matrix(m, role), self._device) for m in (before, after)]
         error = norm = 0.0
         for old, new in zip(*bands, strict=True):
             old = old.double() * float(before.global_scale[0, role])
             error += float((new.double() * float(after.global_scale[0, role]) - old).square().sum())
             norm += float(old.square().sum())
         return Loss(error, norm)
+
+
+def _matrix(matrices: Matrices, role: int) -> dict[Part, np.ndarray]:
+    return {part: array[0, role] for part, array in matrices.parts.items()}
 
 
 def _copy(matrices: Matrices) -> Matrices:

@@ -1,14 +1,14 @@
 """Float32 arithmetic on quantized matrices, in torch, on any device."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
 from moeconv.errors import Refusal, Unavailable
-from moeconv.experts import Activation
+from moeconv.experts import Activation, Part
 from moeconv.formats import FORMATS, Format
 
 
@@ -30,9 +30,9 @@ def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
 
 
 @functools.cache
-def _tables(format: str, device: torch.device) -> list[torch.Tensor | None]:
-    part_formats = FORMATS[format].part_formats(biased=False).values()
-    return [None if e.values is None else upload(e.values, device) for e in part_formats]
+def _table(format: str, part: Part, device: torch.device) -> torch.Tensor | None:
+    values = FORMATS[format].parts[part].values
+    return None if values is None else upload(values, device)
 
 
 def _decode(raw: np.ndarray, table: torch.Tensor | None, device: torch.device) -> torch.Tensor:
@@ -45,26 +45,26 @@ def _decode(raw: np.ndarray, table: torch.Tensor | None, device: torch.device) -
 
 
 def weight_rows(
-    format: Format, codes: np.ndarray, scales: np.ndarray | None, device: torch.device
+    format: Format, matrix: Mapping[Part, np.ndarray], device: torch.device
 ) -> Iterator[torch.Tensor]:
-    """One matrix's codes times their block scales, a band of rows at a time."""
-    tables = _tables(format.name, device)
+    """One matrix's weights, without its global scale, a band of rows at a time."""
+    codes, (_, *others) = matrix["codes"], format.parts.items()
     budget = 2**18 if device.type == "cpu" else 2**26  # bytes of codes: a CPU wants them cached
     band = 128 * max(1, budget // (128 * codes.shape[1]))
     for start in range(0, len(codes), band):
-        values = _decode(codes[start : start + band], tables[0], device)
-        if format.scales and scales is not None:
-            height, width = format.scales.block
-            blocks = _decode(scales[start // height : (start + band) // height], tables[1], device)
-            values.view(len(blocks), height, -1, width).mul_(blocks[:, None, :, None])
+        values = _decode(codes[start : start + band], _table(format.name, "codes", device), device)
+        for part, part_format in others:
+            height, width = part_format.block
+            raw = matrix[part][start // height : (start + band) // height]
+            blocks = _decode(raw, _table(format.name, part, device), device)[:, None, :, None]
+            tiles = values.view(len(blocks), height, -1, min(width, values.shape[1]))
+            getattr(tiles, f"{part_format.combine}_")(blocks)
         yield values
 
 
-def multiply(
-    x: torch.Tensor, format: Format, codes: np.ndarray, scales: np.ndarray | None
-) -> torch.Tensor:
+def multiply(x: torch.Tensor, format: Format, matrix: Mapping[Part, np.ndarray]) -> torch.Tensor:
     """x @ W.T, with no global scale."""
-    return torch.cat([x @ rows.T for rows in weight_rows(format, codes, scales, x.device)], dim=1)
+    return torch.cat([x @ rows.T for rows in weight_rows(format, matrix, x.device)], dim=1)
 
 
 def activate(activation: Activation, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
@@ -80,8 +80,11 @@ def activate(activation: Activation, gate: torch.Tensor, up: torch.Tensor) -> to
     return (up + activation.beta) * gate * torch.sigmoid(activation.alpha * gate)
 
 
-def worst_token_error(got: torch.Tensor, want: torch.Tensor) -> float:
-    """The largest relative L2 error of any row. A NaN counts as infinite."""
+def token_errors(got: torch.Tensor, want: torch.Tensor, negligible: float = 0.0) -> torch.Tensor:
+    """Each token's relative L2 error. A NaN counts as infinite.
+
+    A token whose output is below `negligible` times the largest is judged against that instead.
+    """
     distance, size = (got.double() - want.double()).norm(dim=-1), want.double().norm(dim=-1)
-    errors = torch.where(distance == 0, 0.0, distance / size)
-    return float(errors.nan_to_num(nan=torch.inf, posinf=torch.inf).max())
+    errors = torch.where(distance == 0, 0.0, distance / size.clamp_min(negligible * size.max()))
+    return errors.nan_to_num(nan=torch.inf, posinf=torch.inf)

@@ -2,22 +2,26 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from moeconv.experts import Part
 from moeconv.parallel import ceil_div
 
+WHOLE_ROW = 2**62  # as a block's width: one element a row, whatever the row's length
+
 
 @dataclass(frozen=True)
 class PartFormat:
-    """How one part of a matrix, its codes or its block scales, is held."""
+    """How one part of a quantized matrix, such as its codes or its block scales, is held."""
 
     dtypes: tuple[str, ...]  # as checkpoints type it
     block: tuple[int, int]  # the weights that one element covers
     values: np.ndarray | None  # the meaning of each byte; None where it is held as float32
     pad: float
     valid: Callable[[np.ndarray], bool] | None = None  # None where every element is
+    combine: Literal["multiply", "subtract"] = "multiply"  # with the values so far
 
     @property
     def dtype(self) -> np.dtype:
@@ -36,23 +40,27 @@ def no_e8m0_nan(scales: np.ndarray) -> bool:
     return bool(scales.max() < 0xFF)
 
 
-# One value a row, whatever the row's length.
-BIAS = PartFormat(("BF16", "F32", "F16"), (1, 2**62), None, 0, lambda bias: np.isfinite(bias).all())
+BIAS = PartFormat(
+    ("BF16", "F32", "F16"), (1, WHOLE_ROW), None, 0, lambda bias: np.isfinite(bias).all()
+)
 
 
 @dataclass(frozen=True)
 class Format:
-    """A weight is its code's value, times its block's scale, times the matrix's global scale."""
+    """A weight is its code's value, combined with each further part in order, times the matrix's
+    global scale."""
 
     name: str
-    codes: PartFormat
-    scales: PartFormat | None
+    parts: dict[Part, PartFormat]  # "codes" first; then any of "scales", zero points and the like
     has_global_scale: bool
 
+    @property
+    def codes(self) -> PartFormat:
+        return self.parts["codes"]
+
+    @property
+    def scales(self) -> PartFormat | None:
+        return self.parts.get("scales")
+
     def part_formats(self, biased: bool) -> dict[Part, PartFormat]:
-        parts: dict[Part, PartFormat | None] = {
-            "codes": self.codes,
-            "scales": self.scales,
-            "bias": BIAS if biased else None,
-        }
-        return {part: part_format for part, part_format in parts.items() if part_format}
+        return self.parts | ({"bias": BIAS} if biased else {})

@@ -12,7 +12,11 @@ def _finite_and_unsigned(scales: np.ndarray) -> bool:
 
 FP8_BLOCK = Format(
     name="fp8_block",
-    codes=PartFormat(("F8_E4M3",), (1, 1), E4M3, pad=0, valid=no_e4m3_nan),
-    scales=PartFormat((*FLOATS, "F8_E8M0", "U8"), (128, 128), None, 1.0, _finite_and_unsigned),
+    parts={
+        "codes": PartFormat(("F8_E4M3",), (1, 1), E4M3, pad=0, valid=no_e4m3_nan),
+        "scales": PartFormat(
+            (*FLOATS, "F8_E8M0", "U8"), (128, 128), None, 1.0, _finite_and_unsigned
+        ),
+    },
     has_global_scale=False,
 )

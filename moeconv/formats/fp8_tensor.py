@@ -5,7 +5,8 @@ from moeconv.io.dtypes import E4M3
 
 FP8_TENSOR = Format(
     name="fp8_tensor",
-    codes=PartFormat(("F8_E4M3",), (1, 1), E4M3, pad=0, valid=no_e4m3_nan),
-    scales=None,
+    parts={
+        "codes": PartFormat(("F8_E4M3",), (1, 1), E4M3, pad=0, valid=no_e4m3_nan),
+    },
     has_global_scale=True,
 )

@@ -11,9 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from moeconv.io.dtypes import E2M1_PAIRS
+
 E4M3 = torch.float8_e4m3fn
 E4M3_MAX = 448.0
-E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+E2M1_VALUES = tuple(E2M1_PAIRS[:8, 0].tolist())
 E2M1_MAX = E2M1_VALUES[-1]
 
 

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 from moeconv.experts import Gemm, Part
 from moeconv.formats.decode import activate, multiply, upload
+from moeconv.targets.epilogue import GemmScales
 from moeconv.targets.rank_tensors import RankTensors
 from moeconv.targets.target import stored_name
 
@@ -18,43 +19,29 @@ from moeconv.targets.target import stored_name
 def run_expert(
     layer: RankTensors, stored: Mapping[str, np.ndarray], x: torch.Tensor
 ) -> torch.Tensor:
-    """One rank's share of an expert's output. `stored` holds that expert's tensors alone."""
-    spec, raw = layer.spec, layer.target.raw_epilogue
+    """One rank's term of an expert's output. `stored` holds that expert's tensors alone."""
+    spec = layer.spec
+    arithmetic = layer.target.epilogue.arithmetic(spec, stored)
 
-    def scalar(name: str) -> float:
-        return float(stored.get(name, 1.0))
-
-    def product(gemm: Gemm, x: torch.Tensor, scalars: list[float]) -> list[torch.Tensor]:
+    def product(gemm: Gemm, scales: GemmScales, x: torch.Tensor) -> list[torch.Tensor]:
         parts = {part: _read(layer, gemm, part, stored) for part in layer.part_formats}
         results = []
-        for role, scale in enumerate(scalars):
-            scales = parts["scales"][role] if "scales" in parts else None
-            y = multiply(x, layer.target.format, parts["codes"][role], scales)
-            bias = upload(parts["bias"][role, :, 0], x.device) if "bias" in parts else 0
-            results.append((y + bias) * scale if raw else y * scale + bias)
+        for role in range(len(gemm.roles)):
+            matrix = {part: array[role] for part, array in parts.items()}
+            y = multiply(x * scales.input, layer.target.format, matrix) * scales.output[role]
+            bias = upload(matrix["bias"][:, 0], x.device) if "bias" in matrix else 0
+            results.append(y + bias * scales.bias[role])
         return results
 
-    # The kernel's intermediate values are quantized, so they are a2_gscale times the real ones.
-    gate_scalar, a2_gscale = scalar("output1_scale_gate_scalar"), scalar("a2_gscale")
-    up_scalar = scalar("output1_scale_scalar") / a2_gscale
-    if layer.target.one_gemm1_scalar:
-        up_scalar = gate_scalar if spec.activation.gated else 1.0
-
-    first, second = spec.gemms
-    x = F.pad(x.float(), (0, spec.padded_hidden - spec.hidden)) * scalar("a1_gscale")
-    if not spec.activation.gated:
-        (up,) = product(first, x, [gate_scalar])
-        h = activate(spec.activation, up, up) * up_scalar
-    elif "gemm1_clamp_limit" not in stored:
-        h = activate(spec.activation, *product(first, x, [gate_scalar, up_scalar]))
+    x = F.pad(x.float(), (0, spec.padded_hidden - spec.hidden))
+    projected = product(spec.gemms[0], arithmetic.gemm1, x)
+    gate, up = projected[0], projected[-1]
+    if clamp := arithmetic.clamp:
+        gate, up = gate.clamp(max=clamp.gate_limit), up.clamp(-clamp.up_limit, clamp.up_limit)
+        h = (up + clamp.beta) * gate * torch.sigmoid(clamp.alpha * gate)
     else:
-        gate, up = product(first, x, [gate_scalar, up_scalar])
-        gate_unit, up_unit = (gate_scalar, up_scalar) if raw else (1.0, 1.0)
-        limit = scalar("gemm1_clamp_limit")
-        gate = gate.clamp(max=limit * gate_unit)
-        up = up.clamp(-limit * up_unit, limit * up_unit) + scalar("gemm1_beta") * up_unit
-        h = up * gate * torch.sigmoid(scalar("gemm1_alpha") * gate)
-    (y,) = product(second, h * a2_gscale, [scalar("output2_scale_scalar")])
+        h = activate(spec.activation, gate, up)
+    (y,) = product(spec.gemms[1], arithmetic.gemm2, h)
     return y[:, : spec.hidden]
 
 
@@ -62,6 +49,6 @@ def _read(
     layer: RankTensors, gemm: Gemm, part: Part, stored: Mapping[str, np.ndarray]
 ) -> np.ndarray:
     array = stored[stored_name(gemm, part)]
-    for step in layer.target.stored(part).index_formulas:
-        array = step(array, layer.logical_shape(gemm, part))
+    for formula in layer.target.parts[part].index_formulas:
+        array = formula(array, layer.logical_shape(gemm, part))
     return array

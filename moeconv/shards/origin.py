@@ -16,6 +16,7 @@ from moeconv.checkpoint.recognise import recognise
 from moeconv.checkpoint.small_files import find_small_files
 from moeconv.checkpoint.weights import read_weights
 from moeconv.errors import Refusal
+from moeconv.formats import FORMATS
 from moeconv.io.header import Entry
 from moeconv.io.jsonfile import paused_collector
 from moeconv.io.store import Store
@@ -60,9 +61,8 @@ def source_layers(tensors: Mapping[str, Entry], output: Output) -> dict[str, Sou
     for prefix, spec in output.manifest.layers.items():
         if not groups[prefix]:
             raise Refusal(f"only one of them has quantized experts in {prefix}.")
-        layer = layers[prefix] = recognise(prefix, groups[prefix], stacking)
+        layer = layers[prefix] = recognise(prefix, groups[prefix], stacking, FORMATS[spec.format])
         for key, found, recorded in (
-            ("format", layer.format.name, spec.format),
             ("experts", layer.experts, spec.experts),
             ("hidden", layer.hidden, spec.hidden),
             ("intermediate", layer.intermediate, spec.intermediate),

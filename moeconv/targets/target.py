@@ -8,21 +8,22 @@ import numpy as np
 from moeconv.experts import EVERY_ACTIVATION, ActivationName, Gemm, LayerSpec, Part, Shape
 from moeconv.formats import Format
 from moeconv.layouts.layout import Chain
+from moeconv.targets.epilogue import Epilogue
 from moeconv.transforms.transform import ValueTransform
 
-_SUFFIXES: dict[Part, str] = {"codes": "weights", "scales": "weights_scale", "bias": "bias"}
+_SUFFIXES = {"codes": "weights", "scales": "weights_scale"}  # FlashInfer's; others keep their own
 
 
 def stored_name(gemm: Gemm, part: Part) -> str:
-    return f"{gemm.name}_{_SUFFIXES[part]}"
+    return f"{gemm.name}_{_SUFFIXES.get(part, part)}"
 
 
 @dataclass(frozen=True)
 class TensorLayout:
     """How one part of an expert's matrices is stored.
 
-    `layout` writes it. `reading` says again, in the kernel's own index formulas, how it is read:
-    the reference executor uses that alone, so a mistake in either one fails the check.
+    `layout` writes it. `index_formulas` say again, as the kernel addresses it, how it is read:
+    the reference executor uses those alone, so a mistake in either one fails the check.
     """
 
     dtype: str
@@ -49,22 +50,23 @@ class Target:
     archs: tuple[str, ...]  # of targets/gpus.py
     alignment: Alignment
     call: str  # "module:object" in moeconv.kernels, which needs torch and is imported on use
-    codes: TensorLayout
-    scales: TensorLayout | None = None
-    bias: TensorLayout | None = None
+    parts: dict[Part, TensorLayout]  # each of the format's, and "bias" if the kernel takes one
+    epilogue: Epilogue = Epilogue()  # noqa: RUF009 (it is frozen)
     engines: tuple[str, ...] = ()  # those that ask for this layout, if not all do
     activations: tuple[ActivationName, ...] = EVERY_ACTIVATION
-    needs_input_scales: bool = False
-    # Whether biases, beta and the clamp act on the accumulators before the scalars do.
-    raw_epilogue: bool = False
-    one_gemm1_scalar: bool = False  # the kernel applies the gate's scalar to up as well
     transforms: tuple[ValueTransform, ...] = ()
     layout_version: int = 1
 
+    @property
+    def bias(self) -> TensorLayout | None:
+        return self.parts.get("bias")
+
+    @property
+    def needs_input_scales(self) -> bool:
+        return self.epilogue.needs_input_scales
+
     def stored(self, part: Part) -> TensorLayout:
-        stored = {"codes": self.codes, "scales": self.scales, "bias": self.bias}[part]
-        assert stored, f"{self.name} stores no {part}"
-        return stored
+        return self.parts[part]
 
     def transforms_for(self, spec: LayerSpec) -> list[ValueTransform]:
         return [step for step in self.transforms if step.concerns(spec)]

@@ -1,7 +1,8 @@
 """Requantizing block FP8 so that every scale is a power of two.
 
 The arithmetic is DeepGEMM's `per_block_cast_to_fp8`, in float32. A block whose scale already is
-a power of two keeps its bytes.
+a power of two keeps its bytes. No matrix is dequantized: a block has only 127 magnitudes, so their
+histogram gives its largest value and the exact error, and a table recodes it.
 """
 
 import numpy as np
@@ -19,6 +20,11 @@ def _is_exponent(scales: np.ndarray) -> np.ndarray:
     return (np.frexp(scales)[0] == 0.5) & (scales >= E8M0[0])
 
 
+def _ceil_to_ue8m0(scales: np.ndarray) -> np.ndarray:
+    fraction, exponent = np.frexp(scales)
+    return np.ldexp(np.float32(1), exponent - (fraction == 0.5))
+
+
 def _has_mantissas(matrices: Matrices) -> np.ndarray:
     if "scales" not in matrices.parts:
         return np.zeros(matrices.global_scale.shape, bool)
@@ -30,8 +36,7 @@ def _requantize(matrices: Matrices, expert: int, role: int, format: Format) -> L
     counts = count_magnitudes(codes, scales.shape)
     before = scales[..., None] * MAGNITUDES  # [block rows, block columns, 127]
     amax = np.where(counts > 0, before, 0).max(axis=-1)
-    fraction, exponent = np.frexp(np.maximum(amax, _SMALLEST_AMAX) / np.float32(E4M3_MAX))
-    ceiling = np.ldexp(np.float32(1), exponent - (fraction == 0.5))
+    ceiling = _ceil_to_ue8m0(np.maximum(amax, _SMALLEST_AMAX) / np.float32(E4M3_MAX))
     scales[...] = np.where(_is_exponent(scales), scales, ceiling)
     tables = round_to_e4m3(before / scales[..., None])
     recode(codes, tables)

@@ -127,8 +127,10 @@ def test_packed_integers_are_refused_only_if_no_format_matches(source, monkeypat
     int4 = dataclasses.replace(
         MXFP4,
         name="int4",
-        codes=dataclasses.replace(MXFP4.codes, dtypes=("I32",), block=(1, 8)),
-        scales=dataclasses.replace(MXFP4.scales, dtypes=("BF16",)),
+        parts={
+            "codes": dataclasses.replace(MXFP4.codes, dtypes=("I32",), block=(1, 8)),
+            "scales": dataclasses.replace(MXFP4.scales, dtypes=("BF16",)),
+        },
     )
     monkeypatch.setitem(FORMATS, "int4", int4)
     assert recognised(source) is int4

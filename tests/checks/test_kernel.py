@@ -115,7 +115,7 @@ def test_tokens_reach_every_expert_within_the_input_scales(sharded, a1, a2):
     assert trial.batches[-1].routes.ids.unique().tolist() == list(range(cut.spec.experts))
     exact, rounded = answers(trial, call.precision, ignore)
     assert exact.norm(dim=1).min() > 0
-    assert 0.02 < kernel.token_errors(rounded, exact).max() < 0.06
+    assert 0.02 < kernel.token_errors(rounded, exact, kernel.NEGLIGIBLE).max() < 0.06
 
 
 def test_no_gpu_is_exit_3(sharded, monkeypatch):

@@ -185,7 +185,11 @@ def test_another_model_of_the_same_shape_fails(clean, tmp_path):
 
 def test_a_layout_that_is_wrong_in_both_directions_fails_the_sample(monkeypatch, source, tmp_path):
     gate_first = dataclasses.replace(storage.shuffled("U8"), layout=Chain(GATE_THEN_UP, SHUFFLE_32))
-    monkeypatch.setattr(kernels, "TARGETS", [dataclasses.replace(TARGETS[0], codes=gate_first)])
+    monkeypatch.setattr(
+        kernels,
+        "TARGETS",
+        [dataclasses.replace(TARGETS[0], parts=TARGETS[0].parts | {"codes": gate_first})],
+    )
     with pytest.raises(moeconv.CheckFailed) as raised:
         moeconv.shard(source, tmp_path / "out", tp=2)
     assert {failure.method for failure in raised.value.report.failures} == {"reference"}

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import moeconv
-from moeconv.checks.kernel import token_errors
+from moeconv.checks.kernel import NEGLIGIBLE
+from moeconv.formats.decode import token_errors
 from tests.gpu import faults
 from tests.gpu.cases import SM90, SM100, Case
 
@@ -31,7 +32,7 @@ def test_right_shards(case, tmp_path, record_property):
     inputs = [export.answer[key] for key in ("hidden_states", "topk_ids", "topk_weights")]
     layers = [moeconv.load_rank(out, rank, "cuda")[export.prefix] for rank in report.ranks]
     got = sum(layer.run(*inputs) for layer in layers).cpu()
-    error = float(token_errors(got, export.answer["output"]).max())
+    error = float(token_errors(got, export.answer["output"], NEGLIGIBLE).max())
     record_property("error:against the producer", error)
     # A derived tolerance is for tokens that FP4 holds exactly. These are rounded as well, in both
     # gate and up, which doubles the error.

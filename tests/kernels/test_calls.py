@@ -5,8 +5,9 @@ import torch
 
 import moeconv
 from moeconv.checks import kernel_tokens
-from moeconv.checks.kernel import token_errors
+from moeconv.checks.kernel import NEGLIGIBLE
 from moeconv.experts import Routing
+from moeconv.formats.decode import token_errors
 from moeconv.kernels.cutlass import FP8_TENSOR
 from moeconv.kernels.routing import Logits, route
 from moeconv.targets import DEFAULT_ARCHS, TARGETS
@@ -69,7 +70,7 @@ def test_from_logits(checkpoint, method, tmp_path, monkeypatch):
     routes = export.answer["topk_ids"], export.answer["topk_weights"]
     want = sum(call(layer, hidden, *routes) for layer in layers)  # by the producer's own router
     # Llama 4's weight goes on before the rounding to FP8 with given routes, and after it here.
-    assert token_errors(got, want).max() < (0.08 if method == "Llama4" else 0.01)
+    assert token_errors(got, want, NEGLIGIBLE).max() < (0.08 if method == "Llama4" else 0.01)
 
 
 def test_unknown_routing_is_refused():

@@ -144,8 +144,7 @@ def test_each_layout_version_is_read_by_its_own_target(tmp_path, monkeypatch):
     outs = [moeconv.shard(source, tmp_path / "v1", tp=2).path]
     second = dataclasses.replace(
         first,
-        codes=cutlass_nvfp4.TARGET.codes,
-        scales=cutlass_nvfp4.TARGET.scales,
+        parts=cutlass_nvfp4.TARGET.parts,
         layout_version=2,
     )
     with monkeypatch.context() as patch:

@@ -89,7 +89,7 @@ class ZeroRuns:
         start: int,
         stop: int,
     ) -> int:
-        if group.kind not in ("codes", "scales"):
+        if group.kind not in layer.format.parts:
             return 0
         size = entry.nbytes // (layer.experts if group.pattern.stacked else 1)
         gemm, count = layer.gemms["down" in group.pattern.roles], 0

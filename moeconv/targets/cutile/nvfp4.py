@@ -2,6 +2,7 @@
 
 from moeconv.formats import NVFP4
 from moeconv.targets import storage
+from moeconv.targets.epilogue import OutputScales
 from moeconv.targets.target import Alignment, Target
 
 TARGET = Target(
@@ -11,6 +12,9 @@ TARGET = Target(
     archs=("sm90",),
     alignment=Alignment(gated=64, ungated=64, hidden=64),  # prepare_cutile_nvfp4_weights
     call="moeconv.kernels.cutile:NVFP4",
-    codes=storage.gate_first("U8"),
-    scales=storage.gate_first("F8_E4M3"),
+    parts={
+        "codes": storage.gate_first("U8"),
+        "scales": storage.gate_first("F8_E4M3"),
+    },
+    epilogue=OutputScales(),
 )

@@ -12,8 +12,10 @@ TARGET = Target(
     archs=("sm90",),
     alignment=Alignment(gated=128, ungated=128, hidden=128),  # prepare_cutlass_fp8_block_weights
     call="moeconv.kernels.cutlass:FP8_BLOCK",
-    codes=storage.up_first("F8_E4M3"),
-    scales=storage.up_first("F32"),
-    bias=storage.CUTLASS_BIAS,
+    parts={
+        "codes": storage.up_first("F8_E4M3"),
+        "scales": storage.up_first("F32"),
+        "bias": storage.CUTLASS_BIAS,
+    },
     transforms=(FLOOR_SCALES,),
 )

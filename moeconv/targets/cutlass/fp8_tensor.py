@@ -2,6 +2,7 @@
 
 from moeconv.formats import FP8_TENSOR
 from moeconv.targets import storage
+from moeconv.targets.cutlass.epilogue import OneGemm1Scale
 from moeconv.targets.target import Alignment, Target
 from moeconv.transforms.merge_scales import MERGE_SCALES
 
@@ -12,9 +13,10 @@ TARGET = Target(
     archs=("sm90", "sm100", "sm120"),
     alignment=Alignment(gated=16, ungated=16, hidden=16),  # CutlassMoeFCRunner::runMoe
     call="moeconv.kernels.cutlass:FP8_TENSOR",
-    codes=storage.up_first("F8_E4M3"),
-    bias=storage.CUTLASS_BIAS,
-    needs_input_scales=True,
-    one_gemm1_scalar=True,
+    parts={
+        "codes": storage.up_first("F8_E4M3"),
+        "bias": storage.CUTLASS_BIAS,
+    },
+    epilogue=OneGemm1Scale(),
     transforms=(MERGE_SCALES,),
 )

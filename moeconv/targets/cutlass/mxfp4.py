@@ -18,9 +18,11 @@ SM100 = Target(
     archs=("sm100", "sm120"),
     alignment=Alignment(gated=128, ungated=128, hidden=128),  # the binding's getQuantParams
     call="moeconv.kernels.cutlass:MXFP4_SM100",
-    codes=storage.up_first("U8"),
-    scales=storage.up_first_swizzled("U8"),
-    bias=storage.CUTLASS_BIAS,
+    parts={
+        "codes": storage.up_first("U8"),
+        "scales": storage.up_first_swizzled("U8"),
+        "bias": storage.CUTLASS_BIAS,
+    },
 )
 
 SM90 = dataclasses.replace(
@@ -28,8 +30,11 @@ SM90 = dataclasses.replace(
     name="cutlass-mxfp4-sm90",
     archs=("sm90",),
     call="moeconv.kernels.cutlass:MXFP4_SM90",
-    codes=TensorLayout(
-        "U8", Chain(UP_THEN_GATE, InterleaveBits()), (read.bit_interleaved, read.up_first)
-    ),
-    scales=TensorLayout("U8", Chain(UP_THEN_GATE, FOLD_64X4), (read.folded, read.up_first)),
+    parts=SM100.parts
+    | {
+        "codes": TensorLayout(
+            "U8", Chain(UP_THEN_GATE, InterleaveBits()), (read.bit_interleaved, read.up_first)
+        ),
+        "scales": TensorLayout("U8", Chain(UP_THEN_GATE, FOLD_64X4), (read.folded, read.up_first)),
+    },
 )

@@ -11,7 +11,9 @@ TARGET = Target(
     archs=("sm100",),
     alignment=Alignment(gated=128, ungated=128, hidden=128),  # the binding's getQuantParams
     call="moeconv.kernels.cutlass:MXFP8",
-    codes=storage.up_first("F8_E4M3"),
-    scales=storage.up_first_swizzled("U8"),
-    bias=storage.CUTLASS_BIAS,
+    parts={
+        "codes": storage.up_first("F8_E4M3"),
+        "scales": storage.up_first_swizzled("U8"),
+        "bias": storage.CUTLASS_BIAS,
+    },
 )

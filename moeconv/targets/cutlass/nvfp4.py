@@ -2,6 +2,7 @@
 
 from moeconv.formats import NVFP4
 from moeconv.targets import storage
+from moeconv.targets.cutlass.epilogue import OneGemm1Scale
 from moeconv.targets.target import Alignment, Target
 from moeconv.transforms.merge_scales import MERGE_SCALES
 
@@ -13,10 +14,11 @@ TARGET = Target(
     # Scale rows % 128 and scale columns % 4 (the binding's getQuantParams).
     alignment=Alignment(gated=64, ungated=128, hidden=128),
     call="moeconv.kernels.cutlass:NVFP4",
-    codes=storage.up_first("U8"),
-    scales=storage.up_first_swizzled("F8_E4M3"),
-    bias=storage.CUTLASS_BIAS,
-    needs_input_scales=True,
-    one_gemm1_scalar=True,
+    parts={
+        "codes": storage.up_first("U8"),
+        "scales": storage.up_first_swizzled("F8_E4M3"),
+        "bias": storage.CUTLASS_BIAS,
+    },
+    epilogue=OneGemm1Scale(),
     transforms=(MERGE_SCALES,),
 )

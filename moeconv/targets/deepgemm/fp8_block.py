@@ -19,9 +19,11 @@ SM90 = Target(
     archs=("sm90",),
     alignment=Alignment(gated=128, ungated=128, hidden=128),  # DeepGEMM's check_sf_layout
     call="moeconv.kernels.deepgemm:FP8_BLOCK_SM90",
-    codes=storage.gate_first("F8_E4M3"),
-    scales=storage.gate_first("F32"),
-    bias=storage.DEEPGEMM_BIAS,
+    parts={
+        "codes": storage.gate_first("F8_E4M3"),
+        "scales": storage.gate_first("F32"),
+        "bias": storage.DEEPGEMM_BIAS,
+    },
 )
 
 SM100 = dataclasses.replace(
@@ -29,11 +31,14 @@ SM100 = dataclasses.replace(
     name="deepgemm-fp8_block-sm100",
     archs=("sm100",),
     call="moeconv.kernels.deepgemm:FP8_BLOCK_SM100",
-    scales=TensorLayout(
-        "I32",
-        Chain(GATE_THEN_UP, Narrow("F8_E8M0"), PackExponents(repeat=128)),
-        (read.packed_exponents, read.exponents, read.gate_first),
-        transposed=True,
-    ),
+    parts=SM90.parts
+    | {
+        "scales": TensorLayout(
+            "I32",
+            Chain(GATE_THEN_UP, Narrow("F8_E8M0"), PackExponents(repeat=128)),
+            (read.packed_exponents, read.exponents, read.gate_first),
+            transposed=True,
+        ),
+    },
     transforms=(REQUANTIZE_UE8M0,),
 )

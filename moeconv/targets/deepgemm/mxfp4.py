@@ -11,7 +11,9 @@ TARGET = Target(
     archs=("sm100",),
     alignment=Alignment(gated=128, ungated=128, hidden=128),  # DeepGEMM's check_sf_layout
     call="moeconv.kernels.deepgemm:MXFP4",
-    codes=storage.gate_first("U8"),
-    scales=storage.DEEPGEMM_MX_SCALES,
-    bias=storage.DEEPGEMM_BIAS,
+    parts={
+        "codes": storage.gate_first("U8"),
+        "scales": storage.DEEPGEMM_MX_SCALES,
+        "bias": storage.DEEPGEMM_BIAS,
+    },
 )

@@ -18,8 +18,10 @@ PLAIN = Target(
     engines=("sglang",),
     alignment=Alignment(gated=128, ungated=128, hidden=128),  # Fp8BlockScaleLauncher::check_moe
     call="moeconv.kernels.trtllm:FP8_BLOCK",
-    codes=storage.up_first("F8_E4M3"),
-    scales=storage.up_first("F32"),
+    parts={
+        "codes": storage.up_first("F8_E4M3"),
+        "scales": storage.up_first("F32"),
+    },
     activations=("swiglu", "swiglu_clamped"),
 )
 
@@ -27,9 +29,12 @@ SHUFFLED = dataclasses.replace(
     PLAIN,
     name="trtllm-fp8_block-sm100-vllm",
     engines=("vllm",),
-    codes=TensorLayout(
-        "F8_E4M3",
-        Chain(UP_THEN_GATE, SHUFFLE_16, BLOCK_MAJOR_K),
-        (read.block_major_k, read.shuffled_16, read.up_first),
-    ),
+    parts=PLAIN.parts
+    | {
+        "codes": TensorLayout(
+            "F8_E4M3",
+            Chain(UP_THEN_GATE, SHUFFLE_16, BLOCK_MAJOR_K),
+            (read.block_major_k, read.shuffled_16, read.up_first),
+        ),
+    },
 )

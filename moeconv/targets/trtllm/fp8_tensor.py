@@ -2,6 +2,7 @@
 
 from moeconv.formats import FP8_TENSOR
 from moeconv.targets import storage
+from moeconv.targets.epilogue import StaticInputScales
 from moeconv.targets.target import Alignment, Target
 
 TARGET = Target(
@@ -12,7 +13,9 @@ TARGET = Target(
     # Rows % 128 and K % tileK (trtllm-gen's checkAndUpdateBatchedGemmOptions).
     alignment=Alignment(gated=64, ungated=128, hidden=128),
     call="moeconv.kernels.trtllm:FP8_TENSOR",
-    codes=storage.shuffled("F8_E4M3"),
+    parts={
+        "codes": storage.shuffled("F8_E4M3"),
+    },
+    epilogue=StaticInputScales(),
     activations=("swiglu", "relu2"),
-    needs_input_scales=True,
 )

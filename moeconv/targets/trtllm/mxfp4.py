@@ -12,7 +12,11 @@ TARGET = Target(
     # K % (4 x scale block) and K % tileK (trtllm-gen's checkAndUpdateBatchedGemmOptions).
     alignment=Alignment(gated=128, ungated=128, hidden=256),
     call="moeconv.kernels.trtllm:MXFP4",
-    codes=storage.shuffled("U8"),
-    scales=storage.shuffled_swizzled("F8_E4M3"),  # exponents; the launcher wants them typed so
-    bias=storage.TRTLLM_BIAS,
+    parts={
+        "codes": storage.shuffled("U8"),
+        "scales": storage.shuffled_swizzled(
+            "F8_E4M3"
+        ),  # exponents; the launcher wants them typed so
+        "bias": storage.TRTLLM_BIAS,
+    },
 )

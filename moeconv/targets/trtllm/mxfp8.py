@@ -12,6 +12,8 @@ TARGET = Target(
     # K % (4 x scale block) and K % tileK (trtllm-gen's checkAndUpdateBatchedGemmOptions).
     alignment=Alignment(gated=128, ungated=128, hidden=256),
     call="moeconv.kernels.trtllm:MXFP8",
-    codes=storage.shuffled("F8_E4M3"),
-    scales=storage.shuffled_swizzled("U8"),
+    parts={
+        "codes": storage.shuffled("F8_E4M3"),
+        "scales": storage.shuffled_swizzled("U8"),
+    },
 )

@@ -3,6 +3,7 @@
 from moeconv.formats import NVFP4
 from moeconv.targets import storage
 from moeconv.targets.target import Alignment, Target
+from moeconv.targets.trtllm.epilogue import BiasBeforeScales
 from moeconv.transforms.merge_scales import MERGE_SCALES_IF_CLAMPED
 
 TARGET = Target(
@@ -14,10 +15,11 @@ TARGET = Target(
     # hidden % 256 (FlashInfer's _validate_fp4_nvfp4_hidden_size).
     alignment=Alignment(gated=64, ungated=128, hidden=256),
     call="moeconv.kernels.trtllm:NVFP4",
-    codes=storage.shuffled("U8"),
-    scales=storage.shuffled_swizzled("F8_E4M3"),
-    bias=storage.TRTLLM_BIAS,
-    needs_input_scales=True,
-    raw_epilogue=True,
+    parts={
+        "codes": storage.shuffled("U8"),
+        "scales": storage.shuffled_swizzled("F8_E4M3"),
+        "bias": storage.TRTLLM_BIAS,
+    },
+    epilogue=BiasBeforeScales(),
     transforms=(MERGE_SCALES_IF_CLAMPED,),
 )
