@@ -18,7 +18,7 @@ def round_up(size: int, step: int) -> int:
 
 @dataclass(frozen=True)
 class ParallelConfig:
-    """Parallel degrees, as the engines take them."""
+    """TP, DP and EP sizes, as the engines take them."""
 
     tp: int = 1
     dp: int = 1
@@ -26,7 +26,7 @@ class ParallelConfig:
 
     @classmethod
     def typed(cls, tp: int | None, dp: int | None, ep: int | None) -> "ParallelConfig":
-        """The degree that these flags mean. A bare `--ep` also sets the number of ranks."""
+        """The sizes that these flags mean. A bare `--ep` also sets the number of ranks."""
         ep = 1 if ep is None else whole_number(ep, "ep")
         if tp is None:
             tp = ep if dp is None else 1
@@ -68,15 +68,18 @@ class ParallelConfig:
     def rank_intermediate(self, intermediate: int, alignment: int) -> int:
         return round_up(ceil_div(intermediate, self.moe_tp), alignment)
 
-    def experts(self, rank: int, spec: LayerSpec) -> range:
-        """Experts are dealt in order, and the first ranks take the remainder."""
+    def experts(self, rank: int, spec: LayerSpec) -> list[int]:
+        """The expert in each of the rank's slots. Nothing else knows how they are assigned.
+
+        They are assigned in order, and the first ranks take the remainder.
+        """
         share, extra = divmod(spec.experts, self.ep)
         index = self.ep_rank(rank)
         start = index * share + min(index, extra)
-        return range(start, start + share + (index < extra))
+        return list(range(start, start + share + (index < extra)))
 
     def window(self, rank: int, spec: LayerSpec) -> range:
-        """The rank's stretch of the padded intermediate dimension."""
+        """The rank's slice of the padded intermediate dimension."""
         start = self.tp_rank(rank) * spec.rank_intermediate
         return range(start, start + spec.rank_intermediate)
 

@@ -1,5 +1,7 @@
 """What docs/extending.md promises: a new format or placement needs no change to shared code."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -12,10 +14,13 @@ from moeconv.checkpoint.dialects import SUFFIXES
 from moeconv.checkpoint.dialects.dialect import Suffix
 from moeconv.formats import FORMATS, Format, PartFormat
 from moeconv.formats.format import WHOLE_ROW
+from moeconv.parallel import ParallelConfig
 from moeconv.targets import storage
 from moeconv.targets.target import Alignment, Target
 from moeconv.testing.synthetic import Synthetic
+from tests.conversions import TOLERANCE, error_of
 from tests.outputs import digests
+from tests.producers import exported
 
 PREFIX = "model.layers.0.mlp.experts"
 
@@ -85,3 +90,34 @@ def test_a_format_with_a_part_of_its_own_converts_verifies_and_merges(affine, ou
     routes = torch.ones(4, 1, dtype=torch.int32), torch.ones(4, 1)
     got = sum(moeconv.load_rank(out, rank)[PREFIX].run(x, *routes) for rank in range(2))
     assert ((got - want).norm(dim=1) / want.norm(dim=1)).max() < 1e-5
+
+
+@pytest.fixture
+def round_robin(monkeypatch):
+    def experts(parallel, rank, spec):
+        return list(range(parallel.ep_rank(rank), spec.experts, parallel.ep))
+
+    monkeypatch.setattr(ParallelConfig, "experts", experts)
+
+
+def test_another_placement_converts_verifies_merges_and_runs(round_robin, out, tmp_path):
+    case = exported("qwen3_moe-nvfp4")
+    sharded = moeconv.shard(case.path, out, tp=6, ep=3)
+    held = sharded.manifest.to_json()["ranks"]["2"]["layers"][case.prefix]["slots"]
+    assert held[:2] == [1, 4] and moeconv.load_rank(out, 2)[case.prefix].experts == held
+    assert error_of(sharded, case.prefix, case.answer) < TOLERANCE
+    moeconv.verify(out, case.path)
+    assert digests(moeconv.merge(out, tmp_path / "merged").path) == digests(case.path)
+
+
+def test_a_kernel_is_given_consecutive_ids_whatever_the_placement(round_robin, source, out):
+    moeconv.shard(source, out, ep=3, verify=False)
+    layer, seen = moeconv.load_rank(out, 1)[PREFIX], []
+
+    def launch(layer, tokens, routes):
+        seen.append((layer.experts, routes.ids.tolist()))
+        return tokens.values
+
+    call = dataclasses.replace(layer.call, launch=launch)
+    call(layer, torch.ones(1, 256), torch.tensor([[7, 0, 1, 9]]), torch.ones(1, 4))
+    assert layer.experts == [1, 4, 7] and seen == [(range(3), [[2, 3, 0, 9]])]

@@ -2,24 +2,18 @@
 
 import dataclasses
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from moeconv.api.sources import open_store
-from moeconv.checkpoint.config import Config
+from moeconv.api.sources import open_checkpoint
 from moeconv.checkpoint.describe import fingerprint
-from moeconv.checkpoint.layer import SourceLayer
-from moeconv.checkpoint.matrices import MatrixReader, padded_parts
-from moeconv.checkpoint.model import Location, Model, read_model
+from moeconv.checkpoint.model import Location, read_model
 from moeconv.checkpoint.scalars import Scalars, read_scalars
-from moeconv.checkpoint.weights import INDEX
 from moeconv.checks.padded import check_padded_bytes, check_padded_files
 from moeconv.checks.source import edited_small_files, examine_weights
-from moeconv.convert.checkpoint_writer import CheckpointWriter
-from moeconv.convert.copies import Copy
+from moeconv.convert.padded import PaddedCheckpoint
 from moeconv.convert.planning import (
     common_alignment,
     draft_manifest,
@@ -29,20 +23,15 @@ from moeconv.convert.planning import (
     warnings_of,
 )
 from moeconv.convert.stamps import changed_under_run, is_as_planned, source_stamps, touched_files
-from moeconv.convert.target_choice import DEFAULT_BACKEND, Request, resolve
-from moeconv.convert.widening import widen
+from moeconv.convert.target_choice import DEFAULT_BACKEND, DEFAULT_ENGINE, Request, resolve
+from moeconv.convert.write import write_checkpoint
 from moeconv.engines.servability import unservable_reason, unsupported_padded
 from moeconv.engines.serving import ENGINES, padded_serve_command
 from moeconv.errors import CheckFailed, Refusal, system_errors
-from moeconv.io.header import build_header
-from moeconv.io.jsonfile import dump
-from moeconv.io.store import Folder, read_whole
-from moeconv.io.writer import checksum
 from moeconv.parallel import ParallelConfig
-from moeconv.runtime.progress import Advance, warn
+from moeconv.runtime.progress import ignore, warn
 from moeconv.runtime.spans import to_spans, whole_number
-from moeconv.runtime.workers import Unit, run_on_threads, worker_count
-from moeconv.shards.manifest import FileRecord
+from moeconv.runtime.workers import worker_count
 from moeconv.shards.new_checkpoint import clear_unfinished, new_checkpoint
 from moeconv.shards.pad_record import PAD_RECORD, PadRecord
 from moeconv.shards.workspace import require_space
@@ -75,7 +64,7 @@ def pad(
     ep: int | None = None,
     backend: str = DEFAULT_BACKEND,
     arch: str | None = None,
-    engine: str = "vllm",
+    engine: str = DEFAULT_ENGINE,
     revision: str | None = None,
     workers: int | None = None,
     strict: bool = False,
@@ -88,10 +77,11 @@ def pad(
     If `out` already holds that checkpoint, it is checked and nothing is written.
     """
     parallel, workers = ParallelConfig.typed(tp, dp, ep), worker_count(workers)
-    store = open_store(source, revision)
+    store = open_checkpoint(source, revision, workers)
     model = read_model(store)
     model.require_experts()
-    request = resolve(model, Request(backend, arch, engine, align, activation=activation, gpu=gpu))
+    request = Request(backend, arch, engine, align, activation=activation, gpu=gpu)
+    request = resolve(model, request.continuing(store))
     folder = output_folder(store, out, f"padded-{request.backend}-tp{parallel.tp}")
     stamps, notes = source_stamps(model), [*model.left_out, *edited_small_files(model)]
     alignment = common_alignment(draft_manifest(model, request, parallel))
@@ -117,24 +107,20 @@ def pad(
             raise _other_checkpoint(folder, f", or the source has changed ({failures[0]})")
         written = 0
     else:
-        copies = {c.entry.name: c for c in widen(model, model.weights.tensors.values(), size)}
-        headers, small = _headers(model, copies), _small_files(model, config, copies)
-        with new_checkpoint(folder, [*small, *headers, PAD_RECORD]) as staging:
-            writer = CheckpointWriter(staging, headers)
-            written = sum(writer.sizes.values()) + sum(map(len, small.values()))
-            require_space(folder, written)
+        padded = PaddedCheckpoint(model, scalars, config, size)
+        names = [*padded.small_files, *padded.headers]
+        with new_checkpoint(folder, [*names, PAD_RECORD]) as output_dir:
+            require_space(folder, written := sum(padded.size(name) or 0 for name in names))
             examine()
-            writer.create(small)
-            _fill(writer, model, scalars, copies, workers)
+            files = write_checkpoint(padded, output_dir, "Padding", workers)
             if touched := touched_files(stamps, source_stamps(model)):
                 planned = is_as_planned(model, record.fingerprint or "")
-                if not planned or check_padded_bytes(staging, model, scalars, workers):
+                if not planned or check_padded_bytes(output_dir.root, model, scalars, workers):
                     raise changed_under_run(model, touched)
-            files = _checksums(staging, sorted([*small, *headers]), workers)
-            (staging / PAD_RECORD).write_bytes(dataclasses.replace(record, files=files).to_bytes())
-            writer.sync()
-    unservable = unservable_reason(ENGINES[engine], manifest, model, config)
-    unservable = unservable or unsupported_padded(ENGINES[engine], config)
+            record = dataclasses.replace(record, files=files)
+            output_dir.write_bytes(PAD_RECORD, record.to_bytes(), ignore)
+    unservable = unservable_reason(ENGINES[request.engine], manifest, model, config)
+    unservable = unservable or unsupported_padded(ENGINES[request.engine], config)
     command = None if unservable else padded_serve_command(manifest, str(folder))
     return Padded(folder, origin, old, size, written, warnings, command, unservable)
 
@@ -158,45 +144,6 @@ def _other_checkpoint(folder: Path, more: str) -> Refusal:
     return Refusal(f"{folder} was padded from another source{more}. Give -o a new or empty folder.")
 
 
-def _small_files(model: Model, config: Config, copies: dict[str, Copy]) -> dict[str, bytes]:
-    names = (name for name in model.small_files if name.lower() not in (*config.files, PAD_RECORD))
-    small = {name: read_whole(model.store, name) for name in names}
-    small |= {name: dump(document) for name, document in config.files.items()}
-    if model.weights.index or len(model.weights.headers) > 1:
-        total = sum(copy.nbytes for copy in copies.values())
-        weight_map = {name: copies[name].entry.file for name in sorted(copies)}
-        small[INDEX] = dump({"metadata": {"total_size": total}, "weight_map": weight_map})
-    return small
-
-
-def _fill(
-    writer: CheckpointWriter,
-    model: Model,
-    scalars: dict[str, Scalars],
-    copies: dict[str, Copy],
-    workers: int,
-) -> None:
-    plain = [copies[e.name] for e in (*model.common, *model.entries("global_scale", "input_scale"))]
-    units = [Unit(partial(writer.write_copies, model.store, plain), sum(c.nbytes for c in plain))]
-    for prefix, padded in read_model(Folder(writer.folder)).layers.items():
-        nbytes = sum(entry.nbytes for entry in padded.entries(*padded.format.parts, "bias"))
-        units.append(Unit(partial(_pad_layer, model, scalars[prefix], padded, writer), nbytes))
-    run_on_threads("Padding", units, workers)
-
-
-def _checksums(folder: Path, names: list[str], workers: int) -> dict[str, FileRecord]:
-    units = [Unit(partial(checksum, folder / n), (folder / n).stat().st_size) for n in names]
-    return dict(zip(names, run_on_threads("Checksums", units, workers), strict=True))
-
-
-def _headers(model: Model, copies: dict[str, Copy]) -> dict[str, bytes]:
-    """The source's files, each with the same tensors in the same order."""
-    files: dict[str, dict] = {file: {} for file in model.weights.headers}
-    for name, copy in copies.items():
-        files[copy.entry.file][name] = copy.entry.dtype, copy.shape
-    return {file: build_header(tensors) for file, tensors in files.items()}
-
-
 def _scale_warnings(scalars: dict[str, Scalars]) -> list[str]:
     untied = (
         "gate and up have different global scales, which padding cannot mend and an engine may "
@@ -212,17 +159,3 @@ def _scale_warnings(scalars: dict[str, Scalars]) -> list[str]:
             if experts := np.flatnonzero(np.hstack([*masks]).any(axis=1)).tolist():
                 warnings.append(f"{prefix}, expert {to_spans(experts)}: {reason}.")
     return warnings
-
-
-def _pad_layer(
-    model: Model, scalars: Scalars, padded: SourceLayer, writer: CheckpointWriter, advance: Advance
-) -> None:
-    layer = model.layers[padded.prefix]
-    for gemm in layer.gemms:
-        parts = padded_parts(layer, gemm, 1, layer.hidden, padded.intermediate)
-        reader = MatrixReader(model.store, layer, scalars, gemm, parts)
-        for expert in range(layer.experts):
-            one = range(expert, expert + 1)
-            writer.write_experts(
-                padded, gemm, one, reader.read(one, range(layer.intermediate)).parts, advance
-            )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from moeconv.api.sources import open_store
+from moeconv.api.sources import open_checkpoint
 from moeconv.checkpoint.guards.warnings import source_warnings
 from moeconv.checkpoint.model import Location, Model, read_model
 from moeconv.convert.planning import (
@@ -16,7 +16,13 @@ from moeconv.convert.planning import (
     output_folder,
     padding_of,
 )
-from moeconv.convert.target_choice import DEFAULT_BACKEND, Request, resolve, workable
+from moeconv.convert.target_choice import (
+    DEFAULT_BACKEND,
+    DEFAULT_ENGINE,
+    Request,
+    resolve,
+    workable,
+)
 from moeconv.convert.write import rank_files, shared_files
 from moeconv.engines.serving import serve_command
 from moeconv.errors import Refusal, system_errors
@@ -118,7 +124,7 @@ def plan(
     ep: int | None = None,
     backend: str | None = None,
     arch: str | None = None,
-    engine: str = "vllm",
+    engine: str = DEFAULT_ENGINE,
     revision: str | None = None,
     align: int = 1,
     align_hidden: int = 1,
@@ -130,10 +136,13 @@ def plan(
         backend or DEFAULT_BACKEND, arch, engine, align, align_hidden, activation, gpu
     )
     parallel = ParallelConfig.typed(tp, dp, ep)
-    model = read_model(open_store(source, revision))
+    model = read_model(open_checkpoint(source, revision))
     if (tp, dp, ep) == (None, None, None):
+        request = dataclasses.replace(
+            request.continuing(model.store), backend=request.backend, arch=arch
+        )
         return _options(model, request, any_backend=backend is None)
-    planned = make_plan(model, request, parallel)
+    planned = make_plan(model, request.continuing(model.store), parallel)
     manifest = planned.manifest
     rank_bytes = [0] * parallel.ranks
     for _, files in rank_files(manifest, list(range(parallel.ranks))):

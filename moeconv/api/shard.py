@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from moeconv.api.existing_output import remember_source, require_same
 from moeconv.api.shard_run import Run
-from moeconv.api.sources import open_store
+from moeconv.api.sources import open_checkpoint
 from moeconv.checkpoint.model import MANIFEST, Location, read_model
 from moeconv.checks.report import Report
 from moeconv.checks.source import edited_small_files
 from moeconv.convert.planning import make_plan, output_folder
 from moeconv.convert.prescan import prescan
 from moeconv.convert.stamps import source_stamps
-from moeconv.convert.target_choice import DEFAULT_BACKEND, Request
+from moeconv.convert.target_choice import DEFAULT_BACKEND, DEFAULT_ENGINE, Request
 from moeconv.engines.serving import serve_command
 from moeconv.errors import system_errors
 from moeconv.parallel import ParallelConfig
@@ -67,7 +67,7 @@ def shard(
     ep: int | None = None,
     backend: str = DEFAULT_BACKEND,
     arch: str | None = None,
-    engine: str = "vllm",
+    engine: str = DEFAULT_ENGINE,
     revision: str | None = None,
     ranks: str | int | Iterable[int] | None = None,
     workers: int | None = None,
@@ -88,8 +88,8 @@ def shard(
     """
     parallel, workers = ParallelConfig.typed(tp, dp, ep), worker_count(workers)
     chosen = select(range(parallel.ranks) if ranks is None else ranks, parallel.ranks, "rank")
-    store = open_store(source, revision)
-    request = Request(backend, arch, engine, align, align_hidden, activation, gpu)
+    store = open_checkpoint(source, revision, workers)
+    request = Request(backend, arch, engine, align, align_hidden, activation, gpu).continuing(store)
     model = read_model(store)
     stamps, notes = source_stamps(model), [*model.left_out, *edited_small_files(model)]
     plan = make_plan(model, request, parallel)

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
@@ -227,7 +228,7 @@ class Run:
             copied.append(name)
         return copied
 
-    def _units(self, output_dir: OutputDir, names: Collection[str]) -> list[Unit[None]]:
+    def _units(self, output_dir: OutputDir, names: Collection[str]) -> list[Unit[Any]]:
         """The work that gives these files. The files of a rank's layer are made together."""
         which = all if output_dir.comparing else any
         shared = [file for name, file in self._shared.items() if name in names]

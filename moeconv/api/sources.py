@@ -1,10 +1,30 @@
 """Finding a checkpoint by what the user typed."""
 
-from moeconv.checkpoint.model import Location, is_hub_id
+import shlex
+
+from moeconv.checkpoint.model import MANIFEST, Location, is_hub_id
 from moeconv.checkpoint.weights import UNREADABLE
+from moeconv.convert.shard_store import ShardStore
 from moeconv.errors import Refusal
 from moeconv.io.paths import user_path
 from moeconv.io.store import Folder, Store
+from moeconv.shards.output import Output
+
+
+def open_checkpoint(
+    location: Location, revision: str | None = None, workers: int | None = None
+) -> Store:
+    """A checkpoint; or shards, which are read as the checkpoint that they were made of."""
+    store = open_store(location, revision)
+    if MANIFEST not in store.names():
+        return store
+    if not isinstance(store, Folder):
+        at = f" --revision {shlex.quote(revision)}" if revision else ""
+        raise Refusal(
+            f"{store.label} holds shards, which are only read from a folder. Get them with "
+            f"`moeconv pull {location}{at} -o shards`, and give that folder."
+        )
+    return ShardStore(Output.open(location), workers)
 
 
 def open_store(location: Location, revision: str | None = None) -> Store:

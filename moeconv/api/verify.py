@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from moeconv.api.sources import open_store
+from moeconv.api.sources import open_checkpoint
 from moeconv.checkpoint.model import MANIFEST, Location, Model, is_hub_id, read_model
 from moeconv.checkpoint.scalars import read_scalars
 from moeconv.checks.bytes import copied_units, expert_units, other_small_files
@@ -102,7 +102,7 @@ def _open_source(
 ) -> Store:
     """A Hub id means the commit that was converted, unless another is asked for."""
     same = revision is None and is_hub_id(source) and source == repo
-    return open_store(source, commit if same else revision)
+    return open_checkpoint(source, commit if same else revision)
 
 
 def _check_values(

@@ -47,6 +47,9 @@ class SourceLayer:
     def gemms(self) -> tuple[Gemm, Gemm]:
         return gemms(self.gated)
 
+    def gemm_of(self, group: TensorGroup) -> Gemm:
+        return self.gemms["down" in group.pattern.roles]
+
     def has(self, kind: Kind) -> bool:
         return any(group.kind == kind for group in self.tensor_groups)
 

@@ -1,12 +1,12 @@
 """Reading experts from the source into padded arrays, and checking every value on the way."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from moeconv.checkpoint.layer import SourceLayer
+from moeconv.checkpoint.layer import SourceLayer, TensorGroup
 from moeconv.checkpoint.scalars import Scalars
 from moeconv.errors import Refusal
 from moeconv.experts import Gemm, Matrices, Part
@@ -30,23 +30,34 @@ class ByteRange:
 def window_of(gemm: Gemm, part_format: PartFormat, window: range) -> tuple[Any, ...]:
     """The index into a part that covers these intermediate columns."""
     step = part_format.block[gemm.split_axis]
-    cut = slice(window.start // step, ceil_div(window.stop, step))
-    return (..., cut, slice(None)) if gemm.split_axis == -2 else (..., cut)
+    span = slice(window.start // step, ceil_div(window.stop, step))
+    return (..., span, slice(None)) if gemm.split_axis == -2 else (..., span)
+
+
+def padded_part(
+    layer: SourceLayer, gemm: Gemm, part: Part, experts: int, hidden: int, intermediate: int
+) -> np.ndarray:
+    """An array that is all padding. Gate and up each have theirs after their own last row."""
+    part_format = layer.format.part_formats(biased=True)[part]
+    shape = (experts, len(gemm.roles), *part_format.shape(*gemm.size(hidden, intermediate)))
+    array = np.zeros(shape, part_format.dtype)  # pages that are never touched cost nothing
+    if part_format.pad:
+        array.fill(part_format.pad)
+    return array
 
 
 def padded_parts(
     layer: SourceLayer, gemm: Gemm, experts: int, hidden: int, intermediate: int
 ) -> dict[Part, np.ndarray]:
-    """Arrays that are all padding. Gate and up each have theirs after their own last row."""
-    parts = {}
-    for part, part_format in layer.format.part_formats(layer.has("bias")).items():
-        shape = (experts, len(gemm.roles), *part_format.shape(*gemm.size(hidden, intermediate)))
-        parts[part] = np.zeros(
-            shape, part_format.dtype
-        )  # pages that are never touched cost nothing
-        if part_format.pad:
-            parts[part].fill(part_format.pad)
-    return parts
+    parts = layer.format.part_formats(layer.has("bias"))
+    return {part: padded_part(layer, gemm, part, experts, hidden, intermediate) for part in parts}
+
+
+def as_stored(layer: SourceLayer, group: TensorGroup, padded: np.ndarray) -> np.ndarray:
+    """The view of one expert's [roles, rows, columns] that a tensor holds, in the file's order."""
+    gemm, part_format = layer.gemm_of(group), layer.format.part_formats(biased=True)[group.kind]
+    rows, columns = part_format.shape(*gemm.size(layer.hidden, layer.intermediate))
+    return padded[group.roles_in(gemm), :rows, :columns].transpose(group.order)
 
 
 def byte_ranges(
@@ -54,19 +65,13 @@ def byte_ranges(
 ) -> Iterator[ByteRange]:
     """Where the source holds one expert's [roles, rows, columns], or at least their `window`."""
     part_format = layer.format.part_formats(biased=True)[part]
-    rows, columns = part_format.shape(*gemm.size(layer.hidden, layer.intermediate))
     for group in layer.find(gemm, part):
         entry, offset = group.locate(expert)
-        view = padded[group.roles_in(gemm), :rows, :columns].transpose(group.order)
-        cut = group.order.index(gemm.split_axis % 3)
-        if all(length == 1 for length in view.shape[:cut]):  # then the window is one run of bytes
-            view, step = view[(0,) * cut], part_format.block[gemm.split_axis]
-            offset += (
-                window.start
-                // step
-                * (view.size // len(view))
-                * storage_dtype(entry.dtype).itemsize
-            )
+        view, axis = as_stored(layer, group, padded), group.order.index(gemm.split_axis % 3)
+        if all(length == 1 for length in view.shape[:axis]):  # then the window's bytes are adjacent
+            view, step = view[(0,) * axis], part_format.block[gemm.split_axis]
+            row_bytes = view.size // len(view) * storage_dtype(entry.dtype).itemsize
+            offset += window.start // step * row_bytes
             view = view[window.start // step : ceil_div(window.stop, step)]
         if view.size:
             yield ByteRange(entry, offset, view)
@@ -88,9 +93,9 @@ class MatrixReader:
         self._part_formats = layer.format.part_formats(layer.has("bias"))
         self._scratch = np.empty(CHUNK, np.uint8)
 
-    def read(self, experts: range, window: range) -> Matrices:
+    def read(self, experts: Sequence[int], window: range) -> Matrices:
         """These experts, of which only the intermediate columns in `window` need be right."""
-        gemm, chosen = self._gemm, slice(experts.start, experts.stop)
+        gemm, chosen = self._gemm, list(experts)
         parts = {part: array[: len(experts)] for part, array in self._parts.items()}
         all_zero = self._scalars.all_zero[gemm][chosen]
         for part, array in parts.items():

@@ -84,17 +84,8 @@ def is_hub_id(location: Location) -> bool:
     return isinstance(location, str) and bool(looks_like_one) and not os.path.lexists(location)
 
 
-def refuse_output(store: Store) -> None:
-    if MANIFEST in store.names():
-        raise Refusal(
-            f"{store.label} is an output of moeconv, not a checkpoint. Give the source, or rebuild "
-            "it with `moeconv merge`."
-        )
-
-
 @paused_collector()
 def read_model(store: Store) -> Model:
-    refuse_output(store)
     weights = read_weights(store)
     config = Config.read(store)
     family = find_family(config)

@@ -200,7 +200,7 @@ def _fits(layer: SourceLayer, group: TensorGroup, entry: Entry) -> bool:
     if group.kind == "global_scale" or group.kind == "input_scale":
         return entry.dtype in FLOATS and _holds_scalars(group, entry, layer.experts)
     part_format = layer.format.part_formats(biased=True)[group.kind]
-    size = layer.gemms["down" in group.pattern.roles].size(layer.hidden, layer.intermediate)
+    size = layer.gemm_of(group).size(layer.hidden, layer.intermediate)
     return (
         entry.dtype in part_format.dtypes
         and _matrix_shape(group, entry) == part_format.shape(*size)

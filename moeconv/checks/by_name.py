@@ -8,6 +8,7 @@ is transposed. A dialect that declares one wrongly is caught only by its produce
 
 import re
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -35,7 +36,7 @@ def check_by_name(
         parts = padded_parts(layer, gemm, 1, layer.hidden, layer.intermediate)
         reader = MatrixReader(store, layer, scalars, gemm, parts)
         for expert in experts:
-            read = reader.read(range(expert, expert + 1), range(layer.intermediate))
+            read = reader.read([expert], range(layer.intermediate))
             for name, kind, role, named in _named(store, layer, stacking, gemm, expert):
                 if not _agrees(named, kind, read, scalars, gemm, expert, role):
                     message = f"{name} was not read as the safetensors library reads it."
@@ -73,7 +74,8 @@ def _named(
     """The name, kind, role and value, [rows, columns] or a scalar, of each part of an expert."""
     for group in layer.tensor_groups:
         entry = group.entries.get(0 if group.pattern.stacked else expert)
-        if entry is None:  # an idle expert may have no input scale
+        # An idle expert may have no input scale, and shards as a source have no such files.
+        if entry is None or not (path := store.path_of(entry.file)):
             continue
         match = _PROJECTION.search(entry.name)
         assert match and match[1] in (None, str(expert)), entry.name
@@ -82,7 +84,7 @@ def _named(
             continue
         suffix, stacked = SUFFIXES[match[3][1:]], match[1] is None
         scalar = group.kind in ("global_scale", "input_scale")
-        tensor = _load(store, entry.file, entry.name, expert if stacked and not scalar else None)
+        tensor = _load(path, entry.name, expert if stacked and not scalar else None)
         if scalar:
             table = tensor.float().reshape(min(tensor.numel(), layer.experts), -1)
             values = table.expand(layer.experts, len(roles))[expert]
@@ -97,9 +99,9 @@ def _named(
             yield entry.name, group.kind, gemm.roles.index(role), piece
 
 
-def _load(store: Store, file: str, name: str, index: int | None) -> torch.Tensor:
+def _load(path: Path, name: str, index: int | None) -> torch.Tensor:
     try:
-        with safe_open(store.path_of(file), framework="pt") as tensors:
+        with safe_open(path, framework="pt") as tensors:
             return tensors.get_tensor(name) if index is None else tensors.get_slice(name)[index]
     except SafetensorError as error:
-        raise Refusal(f"The safetensors library cannot read {name} in {file}: {error}.") from None
+        raise Refusal(f"The safetensors library cannot read {name} in {path}: {error}.") from None

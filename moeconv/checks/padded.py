@@ -90,7 +90,7 @@ def _check_layer(
             theirs = MatrixReader(source.store, old, scalars, gemm, parts())
             ours = MatrixReader(padded.store, new, own_scalars, gemm, parts())
             for expert in range(old.experts):
-                one = range(expert, expert + 1)
+                one = [expert]
                 wanted = theirs.read(one, range(old.intermediate)).parts
                 for part, array in ours.read(one, range(new.intermediate)).parts.items():
                     if not np.array_equal(array, wanted[part]):

@@ -17,7 +17,7 @@ class ExpertGroup:
 
     sharder: LayerSharder
     ranks: list[int]
-    experts: range
+    experts: list[int]
 
     @property
     def prefix(self) -> str:
@@ -29,7 +29,7 @@ class ExpertGroup:
 
 
 def sharders_for(output: Output, model: Model) -> dict[str, LayerSharder]:
-    """The cuts that the output should hold. Their input scales come from the source."""
+    """What the output should hold. Their input scales come from the source."""
     manifest, sharders = output.manifest, {}
     for prefix, spec in manifest.layers.items():
         layer, target = model.layers[prefix], manifest.target(prefix)
@@ -65,11 +65,11 @@ def sample(
     groups = []
     for group in every_expert({prefix: sharders[prefix] for prefix in kinds.values()}, ranks):
         chosen = {group.experts[-1]}
-        if group.experts.start == 0:
-            chosen |= {0, len(group.experts) // 2}
+        if 0 in group.experts:
+            chosen |= {0, group.experts[len(group.experts) // 2]}
         for change in changes:
             if (change.layer, change.rank) == (group.prefix, group.ranks[0]):
                 spans = next(iter(change.experts.values()))
-                chosen.add(select(spans, group.experts.stop, "expert")[-1])
-        groups += [ExpertGroup(group.sharder, group.ranks, range(e, e + 1)) for e in sorted(chosen)]
+                chosen.add(select(spans, group.sharder.spec.experts, "expert")[-1])
+        groups += [ExpertGroup(group.sharder, group.ranks, [e]) for e in sorted(chosen)]
     return groups

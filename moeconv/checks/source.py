@@ -45,7 +45,9 @@ def examine_weights(
 
 def _differs(store: Store, name: str, advance: Advance) -> bool:
     digest = noted_digest(store, name)
-    return digest is not None and digest not in file_digests(store.path_of(name), advance)
+    return bool(
+        digest and (path := store.path_of(name)) and digest not in file_digests(path, advance)
+    )
 
 
 def _require_digest(store: Store, name: str, advance: Advance) -> None:

@@ -26,7 +26,7 @@ class SourceExpert:
     ) -> None:
         self._sharder, self._device = sharder, device
         self._matrices: dict[Gemm, Matrices] = {}
-        one = range(expert, expert + 1)
+        one = [expert]
         first, last = (
             sharder.parallel.window(rank, sharder.spec) for rank in (ranks[0], ranks[-1])
         )

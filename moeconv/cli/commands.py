@@ -16,7 +16,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 
-Source = Annotated[str, Argument(metavar="[SRC]", help="A checkpoint's folder or Hub id.")]
+Source = Annotated[
+    str, Argument(metavar="[SRC]", help="A checkpoint's folder or Hub id, or a folder of shards.")
+]
 Shards = Annotated[str, Argument(metavar="OUT", help="A folder that `shard` or `pull` wrote.")]
 Repo = Annotated[str, Argument(metavar="REPO", help="A repository on the Hub, as owner/name.")]
 Out = Annotated[str | None, Option("--output", "-o", help="The folder to write.")]
@@ -62,8 +64,9 @@ def _examples(*lines: str) -> str:
 def _call(name: str, arguments: dict[str, Any]) -> None:
     """Run the library function of this name, whose arguments are named as the command's."""
     as_json, context = arguments.pop("as_json"), arguments.pop("context", None)
-    if context and context.get_parameter_source("backend").name == "DEFAULT":
-        del arguments["backend"]  # so that the GPU may choose it
+    for flag in ("backend", "engine") if context else ():
+        if context.get_parameter_source(flag).name == "DEFAULT":
+            del arguments[flag]  # so that the GPU, or the shards that are the source, may choose it
     show = getattr(import_module("moeconv.cli.show"), f"show_{name}")
     run(lambda: getattr(moeconv, name)(**arguments), show, as_json)
 
@@ -93,6 +96,7 @@ def _root(
         "shard ./model --tp 4 --backend trtllm",
         "shard owner/model --dp 4 --ep 4 --backend cutlass -o shards",
         "shard ./model --tp 16 --ranks 8-15 -o /local/shards",
+        "shard shards-tp4 --tp 2 -o shards-tp2",
     )
 )
 def shard(
@@ -155,6 +159,7 @@ def verify(
 
 @app.command(epilog=_examples("plan owner/model", "plan ./model --tp 8 --ep 2 --backend cutlass"))
 def plan(
+    context: typer.Context,
     source: Source = ".",
     out: Annotated[
         str | None, Option("--output", "-o", help="The folder that `shard` would write.")

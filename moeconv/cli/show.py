@@ -295,7 +295,8 @@ def _passed_through(modules: Mapping[str, str]) -> None:
 def _lossy(manifest: Manifest) -> None:
     if manifest.lossy:
         rows = [
-            (step.layer, step.step, f"{100 * step.relative_error:.3g}%") for step in manifest.lossy
+            (s.layer, s.step + " (inherited)" * s.inherited, f"{100 * s.relative_error:.3g}%")
+            for s in manifest.lossy
         ]
         table(("Layer", "Lossy step", "Weight error"), rows)
 

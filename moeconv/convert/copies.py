@@ -19,7 +19,7 @@ _SMALL = 1024
 
 @dataclass(frozen=True, slots=True)
 class Copy:
-    """`entry` becomes `shape`: it is `runs` equal runs of bytes, and each is extended or cut."""
+    """`entry` becomes `shape`: each of its equal `segments` of bytes is extended or trimmed."""
 
     entry: Entry
     shape: Shape
@@ -43,7 +43,9 @@ def stream(store: Store, copies: list[Copy]) -> Iterator[tuple[Copy, np.ndarray]
         if copy.entry in small and not copy.resized:
             yield copy, np.frombuffer(small[copy.entry], np.uint8)
         else:
-            yield from ((copy, piece) for piece in _pieces(store, copy, buffer))
+            for start in range(0, copy.nbytes, CHUNK):
+                read_copy(store, copy, start, piece := buffer[: copy.nbytes - start])
+                yield copy, piece
 
 
 def without_nans(pieces: Iterator[tuple[Copy, np.ndarray]]) -> Iterator[tuple[Copy, np.ndarray]]:
@@ -68,25 +70,24 @@ def without_nans(pieces: Iterator[tuple[Copy, np.ndarray]]) -> Iterator[tuple[Co
         yield copy, piece
 
 
-def _pieces(store: Store, copy: Copy, buffer: np.ndarray) -> Iterator[np.ndarray]:
+def read_copy(store: Store, copy: Copy, start: int, buffer: np.ndarray) -> None:
+    """Fill `buffer` with the copy's bytes from `start` on."""
     entry = copy.entry
+    if not copy.resized:
+        return store.read_into(entry.file, entry.offset + start, buffer)
     old, new = entry.nbytes // copy.segments, copy.nbytes // copy.segments
-    kept = min(old, new)
-    if copy.segments > 1 and (step := CHUNK // max(old, new)):
-        rows = _filled(copy.fill, min(step, copy.segments) * new).reshape(-1, new)
-        for run in range(0, copy.segments, step):
-            raw = buffer[: min(step, copy.segments - run) * old].reshape(-1, old)
-            store.read_into(entry.file, entry.offset + run * old, raw)
-            rows[: len(raw), :kept] = raw[:, :kept]
-            yield rows[: len(raw)].reshape(-1)
-        return
-    for run in range(copy.segments):
-        for start in range(0, kept, CHUNK):
-            store.read_into(entry.file, entry.offset + run * old + start, buffer[: kept - start])
-            yield buffer[: kept - start]
-        for start in range(kept, new, CHUNK):
-            yield _filled(copy.fill, min(CHUNK, new - start))
-
-
-def _filled(part_format: bytes, size: int) -> np.ndarray:
-    return np.frombuffer(bytearray(part_format) * (size // len(part_format)), np.uint8)
+    while buffer.size:
+        segment, within = divmod(start, new)
+        offset = entry.offset + segment * old + within
+        if not within and (whole := min(len(buffer) // new, CHUNK // old)):  # many in one read
+            rows, raw = buffer[: whole * new].reshape(whole, new), np.empty((whole, old), np.uint8)
+            store.read_into(entry.file, offset, raw)
+        else:
+            rows = buffer[None, : new - within]
+            raw = rows[:, : max(old - within, 0)]
+            store.read_into(entry.file, offset, raw[0])
+        kept = min(raw.shape[1], rows.shape[1])
+        rows[:, :kept] = raw[:, :kept]
+        positions = np.arange(within + kept, within + rows.shape[1])
+        rows[:, kept:] = np.frombuffer(copy.fill, np.uint8)[positions % len(copy.fill)]
+        buffer, start = buffer[rows.size :], start + rows.size

@@ -13,6 +13,7 @@ from moeconv.checkpoint.guards.activation_settings import unfollowed
 from moeconv.checkpoint.guards.warnings import source_warnings
 from moeconv.checkpoint.model import Location, Model
 from moeconv.convert.copies import Copy
+from moeconv.convert.shard_store import ShardStore
 from moeconv.convert.target_choice import Request, layer_spec, resolve
 from moeconv.convert.widening import widen
 from moeconv.engines import quant_config
@@ -23,7 +24,9 @@ from moeconv.io import limits
 from moeconv.io.paths import real_path, user_path
 from moeconv.io.store import Folder, Store
 from moeconv.parallel import ParallelConfig
+from moeconv.shards.lossy_record import inherited_steps
 from moeconv.shards.manifest import FORMAT_VERSION, Manifest, Source
+from moeconv.shards.repairs import warnings_about_values
 
 _COSTLY_PADDING = 0.25
 
@@ -89,6 +92,7 @@ def make_plan(model: Model, request: Request, parallel: ParallelConfig) -> Plan:
             for copy in sorted(common, key=lambda c: c.entry.name)
             if copy.resized
         },
+        lossy=inherited_steps(model.store),
         unservable=unservable,
         warnings=warnings_of(model, request, manifest),
     )
@@ -148,6 +152,8 @@ def empty_ranks(manifest: Manifest) -> int:
 
 def warnings_of(model: Model, request: Request, manifest: Manifest) -> list[str]:
     warnings = source_warnings(model, request.activation)
+    if isinstance(model.store, ShardStore):
+        warnings += warnings_about_values(model.store.output.manifest)
     if model.family is UNKNOWN and request.activation is None:
         taken = next(iter(manifest.layers.values())).activation
         limit = f" with limit {taken.limit:g}" if taken.limit else ""
@@ -182,11 +188,12 @@ def _cheaper(model: Model, request: Request, manifest: Manifest) -> str:
 
 def output_folder(store: Store, out: Location | None, suffix: str) -> Path:
     """By default `<name>-<suffix>`, here or, if this is the source's folder, beside it."""
-    source = store.path if isinstance(store, Folder) else None
-    if out is None:
-        name = f"{Path(store.id or source or '').name}-{suffix}"
-        return source.parent / name if source and Path.cwd().is_relative_to(source) else Path(name)
-    folder = user_path(out)
+    source = store.path if isinstance(store, Folder | ShardStore) else None
+    name = Path(store.id or source or "").name
+    if isinstance(store, ShardStore):
+        name = name.removesuffix(f"-{store.output.manifest.backend}-tp{store.output.manifest.tp}")
+    beside = source.parent if source and Path.cwd().is_relative_to(source) else Path()
+    folder = beside / f"{name}-{suffix}" if out is None else user_path(out)
     if source and real_path(folder).is_relative_to(source):
         raise Refusal(f"{folder} is inside the source, which is only ever read. Give another -o.")
     return folder

@@ -23,7 +23,7 @@ class Prescan:
 
     def refuse_forbidden(self, manifest: Manifest) -> None:
         for step in manifest.lossy:
-            if step.step in self.forbidden:
+            if step.step in self.forbidden and not step.inherited:
                 raise Refusal(f"{step.layer}: {self.forbidden[step.step]}")
 
 

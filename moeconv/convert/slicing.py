@@ -24,7 +24,7 @@ class RankSlice:
 
     rank: int
     gemm: Gemm
-    experts: range
+    experts: list[int]
     matrices: Matrices
 
 
@@ -46,7 +46,7 @@ class LayerSharder:
         parts = padded_parts(self.source, gemm, batch, self.spec.padded_hidden, width)
         return MatrixReader(self.store, self.source, self.scalars, gemm, parts)
 
-    def rank_slice(self, rank: int, gemm: Gemm, experts: range, whole: Matrices) -> RankSlice:
+    def rank_slice(self, rank: int, gemm: Gemm, experts: list[int], whole: Matrices) -> RankSlice:
         window = self.parallel.window(rank, self.spec)
         parts = {
             part: whole.parts[part][window_of(gemm, part_format, window)]
@@ -56,7 +56,7 @@ class LayerSharder:
             parts["bias"] = np.zeros_like(parts["bias"])  # the ranks' outputs are summed
         return RankSlice(rank, gemm, experts, Matrices(parts, whole.global_scale.copy()))
 
-    def rank_slices(self, ranks: Sequence[int], experts: range) -> Iterator[RankSlice]:
+    def rank_slices(self, ranks: Sequence[int], experts: list[int]) -> Iterator[RankSlice]:
         """The shares of neighbouring ranks, in the order of their files."""
         first, last = (self.parallel.window(rank, self.spec) for rank in (ranks[0], ranks[-1]))
         for gemm in self.spec.gemms:

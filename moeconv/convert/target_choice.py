@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from moeconv.checkpoint.describe import activation_of, routing_of
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.model import Model
+from moeconv.convert.shard_store import ShardStore
 from moeconv.engines.serving import ENGINES
 from moeconv.errors import Refusal
 from moeconv.experts import LayerSpec
+from moeconv.io.store import Store
 from moeconv.parallel import ParallelConfig, round_up
 from moeconv.runtime.spans import whole_number
 from moeconv.targets import BACKENDS, DEFAULT_ARCHS, Target, find_target
@@ -21,6 +23,7 @@ class _Unchosen(str):
 
 
 DEFAULT_BACKEND: str = _Unchosen(BACKENDS[0])
+DEFAULT_ENGINE: str = _Unchosen(next(iter(ENGINES)))
 
 
 @dataclass(frozen=True)
@@ -29,11 +32,22 @@ class Request:
 
     backend: str = DEFAULT_BACKEND
     arch: str | None = None
-    engine: str = "vllm"
+    engine: str = DEFAULT_ENGINE
     align: int = 1
     align_hidden: int = 1
     activation: str | None = None
     gpu: str | None = None
+
+    def continuing(self, source: Store) -> "Request":
+        """If the source is shards, with their choices wherever this request makes none."""
+        if not isinstance(source, ShardStore):
+            return self
+        old, request = source.output.manifest, self
+        if self.backend is DEFAULT_BACKEND and self.arch is None and self.gpu is None:
+            request = dataclasses.replace(self, backend=old.backend, arch=old.arch)
+        engine = old.engine if self.engine is DEFAULT_ENGINE else self.engine
+        activation = self.activation or old.activation_override
+        return dataclasses.replace(request, engine=engine, activation=activation)
 
     def with_arch(self) -> "Request":
         """Checked, and with the architecture that `gpu` implies."""
@@ -67,7 +81,8 @@ def resolve(model: Model, request: Request) -> Request:
     }
     for (backend, arch), reason in reasons.items():
         if reason is None:
-            return dataclasses.replace(request, backend="".join(backend), arch=arch)
+            backend, engine = "".join(backend), "".join(request.engine)  # no longer `_Unchosen`
+            return dataclasses.replace(request, backend=backend, arch=arch, engine=engine)
     reason = min(filter(None, reasons.values()), key=lambda r: r.startswith("There"))
     if open_choice and reason.startswith("There"):
         formats = sorted({layer.format.name for layer in model.layers.values()})

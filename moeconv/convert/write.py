@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from moeconv.checkpoint.names import layer_number
+from moeconv.convert.assembled import AssembledCheckpoint
 from moeconv.convert.copies import Copy, stream, without_nans
 from moeconv.convert.planning import Plan
 from moeconv.convert.slicing import LayerSharder
@@ -18,8 +19,9 @@ from moeconv.io.dtypes import BITS
 from moeconv.io.header import Inventory
 from moeconv.io.jsonfile import dump
 from moeconv.io.store import Store, read_whole
-from moeconv.io.writer import LARGEST_FILE, file_size, pack
+from moeconv.io.writer import LARGEST_FILE, FileRecord, file_size, pack
 from moeconv.runtime.progress import Advance
+from moeconv.runtime.workers import Unit, run_on_threads
 from moeconv.shards.changes import Ledger
 from moeconv.shards.manifest import (
     COMMON,
@@ -43,7 +45,7 @@ class SharedFile:
     """A file that every rank has."""
 
     nbytes: int
-    write: Callable[[OutputDir, Advance], None]
+    write: Callable[[OutputDir, Advance], object]
 
 
 def shared_files(plan: Plan) -> dict[str, SharedFile]:
@@ -92,23 +94,44 @@ def _blob_inventory(blobs: dict[str, bytes]) -> Inventory:
     return {key: ("U8", (len(blob),)) for key, blob in blobs.items()}
 
 
-def _write_bytes(name: str, data: bytes, output_dir: OutputDir, advance: Advance) -> None:
-    output_dir.write_bytes(name, data, advance)
+def write_checkpoint(
+    checkpoint: AssembledCheckpoint, output_dir: OutputDir, description: str, workers: int | None
+) -> dict[str, FileRecord]:
+    """Write out a checkpoint's files, or compare them with those that are there."""
+    units = {
+        name: Unit(partial(output_dir.write_bytes, name, data), len(data))
+        for name, data in checkpoint.small_files.items()
+    }
+    for name, entries in checkpoint.files.items():
+        copies, header = [Copy(entry, entry.shape) for entry in entries], checkpoint.headers[name]
+        write = partial(_write_copies, name, checkpoint, copies, output_dir, header=header)
+        units[name] = Unit(write, checkpoint.size(name) or 0)
+    records = run_on_threads(description, list(units.values()), workers)
+    return dict(sorted(zip(units, records, strict=True)))
+
+
+def _write_bytes(name: str, data: bytes, output_dir: OutputDir, advance: Advance) -> FileRecord:
+    return output_dir.write_bytes(name, data, advance)
 
 
 def _write_file(
     name: str, store: Store, source: str, output_dir: OutputDir, advance: Advance
-) -> None:
-    output_dir.write_bytes(name, read_whole(store, source), advance)
+) -> FileRecord:
+    return output_dir.write_bytes(name, read_whole(store, source), advance)
 
 
 def _write_copies(
-    name: str, store: Store, copies: list[Copy], output_dir: OutputDir, advance: Advance
-) -> None:
-    with output_dir.writer(name, _copy_inventory(copies), advance) as writer:
+    name: str,
+    store: Store,
+    copies: list[Copy],
+    output_dir: OutputDir,
+    advance: Advance,
+    header: bytes | None = None,
+) -> FileRecord:
+    with output_dir.writer(name, _copy_inventory(copies), advance, header) as writer:
         for copy, piece in without_nans(stream(store, copies)):
             writer.append(copy.entry.name, piece)
-        output_dir.commit(writer, name)
+        return output_dir.commit(writer, name)
 
 
 def _write_headers(headers: dict[str, bytes], output_dir: OutputDir, advance: Advance) -> None:
@@ -166,9 +189,7 @@ def write_layer(
 
         for rank_slice in sharder.rank_slices(ranks, experts):
             roles = rank_slice.gemm.roles
-            all_zero = sharder.scalars.all_zero[rank_slice.gemm][
-                rank_slice.experts.start : rank_slice.experts.stop
-            ]
+            all_zero = sharder.scalars.all_zero[rank_slice.gemm][rank_slice.experts]
             for index, role in np.argwhere(all_zero).tolist():
                 ledger.add(
                     rank_slice.rank, ZERO_MATRIX, roles[role], rank_slice.experts[index], Loss()

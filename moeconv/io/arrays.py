@@ -69,6 +69,23 @@ def copy(target: np.ndarray, source: np.ndarray) -> None:
         _copy_items(target, source)
 
 
+def copy_span(target: np.ndarray, source: np.ndarray, start: int) -> None:
+    """`target[:] = source.ravel()[start:][:len(target)]`, without a copy of all of `source`."""
+    if source.ndim == 1:
+        target[:] = source[start : start + len(target)]
+        return
+    item = source.size // len(source)
+    while target.size:
+        index, within = divmod(start, item)
+        if within or len(target) < item:
+            count = min(item - within, len(target))
+            copy_span(target[:count], source[index], within)
+        else:
+            whole = source[index : index + len(target) // item]
+            copy(target[: (count := whole.size)].reshape(whole.shape), whole)
+        target, start = target[count:], start + count
+
+
 def _copy_items(target: np.ndarray, source: np.ndarray) -> None:
     size = source.itemsize
     gatherable = target.flags.c_contiguous and not any(stride % size for stride in source.strides)

@@ -15,7 +15,7 @@ from moeconv.io.paths import real_path
 
 
 class Store(Protocol):
-    """A folder or a Hub repository. It is only read, from any thread, and can be pickled."""
+    """A folder, a Hub repository or shards. Only read, from any thread; it can be pickled."""
 
     label: str  # for messages
     id: str | None  # on the Hub, if known
@@ -35,8 +35,8 @@ class Store(Protocol):
     def fetch(self, names: Iterable[str]) -> None:
         """Prepare to read most of these files."""
 
-    def path_of(self, name: str) -> Path:
-        """Where a file that has been fetched lies."""
+    def path_of(self, name: str) -> Path | None:
+        """Where a file that has been fetched lies; None if its bytes are made as they are read."""
 
     def stamp(self, name: str) -> str:
         """Text that changes whenever a file's bytes do, and perhaps at other times."""
@@ -102,7 +102,7 @@ class Folder:
 
 
 def leads_elsewhere(store: Store, name: str) -> bool:
-    """Whether a file is a link to an unrelated one, such as a key that a stranger would like.
+    """Whether a file is a link to an unrelated one, such as a secret that would be published.
 
     The Hub cache's blobs are related, and so is another checkpoint's file of the same name.
     """

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +14,16 @@ from moeconv.io.dtypes import nbytes
 from moeconv.io.header import Inventory, build_header
 from moeconv.io.store import FileDiffers, Folder, file_holds, read_file_into
 from moeconv.runtime.progress import Advance, ignore
-from moeconv.shards.manifest import FileRecord
 
 LARGEST_FILE = 20 * 10**9
 _MOST_TENSORS = 100_000  # in a file: keeps its header well under the limit
 _WRITEBACK_BYTES = 4 * 2**20
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    bytes: int
+    xxh3_128: str
 
 
 def pack(tensors: Inventory, limit: int) -> list[Inventory]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -42,6 +42,8 @@ class Call:
     ) -> Tensor:
         """This rank's share of the layer's output, as float32 [tokens, hidden]."""
         weights = topk_weights.float()
+        if not isinstance(layer.experts, range):
+            layer, topk_ids = _numbered_by_slot(layer, topk_ids)
         if layer.spec.routing.weight_on_input:
             # One token per route, since each of a token's experts gets another input.
             inputs = (hidden[:, None].float() * weights[..., None]).flatten(0, 1)
@@ -55,7 +57,7 @@ class Call:
     ) -> Tensor:
         """The same from router logits: routed by the kernel where it can, and otherwise here."""
         router = Logits(logits.float().contiguous(), bias)
-        if self.routes_itself(layer.spec):
+        if self.routes_itself(layer.spec) and isinstance(layer.experts, range):
             return self._run(layer, hidden, router)
         return self(layer, hidden, *route(layer.spec.routing, router))
 
@@ -73,3 +75,10 @@ class Call:
         tokens = precision.quantize(padded, layer.tensors.get("a1_gscale"))
         with torch.cuda.device(hidden.device) if hidden.is_cuda else nullcontext():
             return self.launch(layer, tokens, routing)[:, : spec.hidden].float()
+
+
+def _numbered_by_slot(layer: RankLayer, ids: Tensor) -> tuple[RankLayer, Tensor]:
+    """Kernels take a rank's experts to be consecutive: number them from 0, and the others after."""
+    others = sorted(set(range(layer.spec.experts)) - set(layer.experts))
+    new_ids = torch.tensor([*layer.experts, *others], device=ids.device).argsort()
+    return replace(layer, experts=range(len(layer.experts))), new_ids[ids.long()]

@@ -45,8 +45,8 @@ def _nvfp4(layer: RankLayer, tokens: Quantized, routes: TopK) -> Tensor:
         },
     )
     # The kernel knows no expert parallelism: other ranks' routes stay here, with no weight.
-    is_held = (routes.ids >= held.start) & (routes.ids < held.stop)
-    inputs = (tokens.codes, (routes.ids - held.start) % len(held), routes.weights * is_held)
+    is_held = (routes.ids >= held[0]) & (routes.ids <= held[-1])
+    inputs = (tokens.codes, (routes.ids - held[0]) % len(held), routes.weights * is_held)
     batches = zip(*(tensor.split(_MAX_TOKENS) for tensor in inputs), strict=True)
     return torch.cat([moe(api.MoEActivationPack(x, None, *r), weights) for x, *r in batches])
 

@@ -84,11 +84,11 @@ def _launch(
     from flashinfer import fused_moe
 
     stored = layer.tensors
-    # The kernel takes rank r to hold experts [r * n, (r + 1) * n). Where they were dealt unevenly,
+    # The kernel takes rank r to hold experts [r * n, (r + 1) * n). If they are assigned unevenly,
     # shifting the ids makes that true of this rank. Otherwise the shift is 0.
     held = len(layer.experts)
-    ep_rank = ceil(layer.experts.start / held)
-    shift = ep_rank * held - layer.experts.start
+    ep_rank = ceil(layer.experts[0] / held)
+    shift = ep_rank * held - layer.experts[0]
     output = tokens.values.new_zeros(tokens.values.shape, dtype=torch.bfloat16)
     # tp_rank stays 0. Any other makes the kernel skip the down bias, and would hide a wrong one.
     fused_moe.cutlass_fused_moe(

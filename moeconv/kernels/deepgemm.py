@@ -73,10 +73,10 @@ def _experts(
     weight_block: tuple[int, int],
 ) -> Tensor:
     held, output = layer.experts, torch.zeros_like(tokens.values)
-    token, slot = torch.where((routes.ids >= held.start) & (routes.ids < held.stop))
+    token, slot = torch.where((routes.ids >= held[0]) & (routes.ids <= held[-1]))
     if len(token) == 0:
         return output
-    expert, order = (routes.ids[token, slot].long() - held.start).sort(stable=True)
+    expert, order = (routes.ids[token, slot].long() - held[0]).sort(stable=True)
     token, slot = token[order], slot[order]
     counts = torch.bincount(expert, minlength=len(held))
     grouping = group(counts)

@@ -139,7 +139,7 @@ def _launch(
         gemm2_weights=layer.tensors["gemm2_weights"],
         num_experts=layer.spec.experts,
         intermediate_size=layer.spec.rank_intermediate,
-        local_expert_offset=layer.experts.start,
+        local_expert_offset=layer.experts[0],
         local_num_experts=len(layer.experts),
         activation_type=fused_moe.ActivationType[_ACTIVATIONS[layer.spec.activation.name]].value,
         do_finalize=True,

@@ -1,7 +1,7 @@
 """Sets of ranks or experts, written as in "0,2-5"."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 from numbers import Integral
 from typing import Any
@@ -22,6 +22,12 @@ def to_spans(numbers: Iterable[int]) -> str:
     runs = groupby(enumerate(sorted(set(numbers))), key=lambda pair: pair[1] - pair[0])
     members = [[number for _, number in run] for _, run in runs]
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in members)
+
+
+def as_range(numbers: Sequence[int]) -> Sequence[int]:
+    """A range if they are consecutive and rising, and otherwise as they are."""
+    span = range(numbers[0], numbers[0] + len(numbers))
+    return span if list(span) == list(numbers) else numbers
 
 
 def select(chosen: str | int | Iterable[int], count: int, what: str) -> list[int]:

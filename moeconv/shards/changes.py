@@ -29,6 +29,7 @@ class LossyStep:
     layer: str
     step: str
     relative_error: float  # L2, of the weights, over the matrices that changed
+    inherited: bool = False  # it was applied in making the source, which was shards or their merge
 
 
 class Ledger:

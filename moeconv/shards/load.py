@@ -1,7 +1,7 @@
 """`load_rank`: a rank's layers as torch tensors, and a way to run them."""
 
 import pkgutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from moeconv.formats.decode import open_device
 from moeconv.io.dtypes import storage_dtype
 from moeconv.io.header import Entry
 from moeconv.kernels.reference import run_expert
-from moeconv.runtime.spans import whole_number
+from moeconv.runtime.spans import as_range, whole_number
 from moeconv.shards.manifest import Manifest
 from moeconv.shards.output import Output
 from moeconv.shards.transport import FileRead, Transport, thread_count
@@ -39,7 +39,7 @@ class RankLayer:
     prefix: str
     rank: int
     arch: str
-    experts: range  # the global ids of those it holds
+    experts: Sequence[int]  # the global id in each slot: a range, if they are consecutive
     layout: RankTensors
     tensors: dict[str, torch.Tensor]
 
@@ -121,7 +121,7 @@ def _transposed(layout: RankTensors) -> set[str]:
 
 
 def load_layer(
-    output: Output, rank: int, prefix: str, device: torch.device, experts: range | None = None
+    output: Output, rank: int, prefix: str, device: torch.device, experts: list[int] | None = None
 ) -> RankLayer:
     """One layer of one rank, or only some of its experts. Checksums are not looked at."""
     stored = output.layer(rank, prefix)
@@ -192,11 +192,11 @@ def _from_array(array: np.ndarray, dtype: str) -> torch.Tensor:
 
 
 def _layer(
-    output: Output, rank: int, prefix: str, experts: range, stored: dict[str, torch.Tensor]
+    output: Output, rank: int, prefix: str, experts: list[int], stored: dict[str, torch.Tensor]
 ) -> RankLayer:
     layout = output.manifest.rank_tensors(prefix)
     tensors = stored | {name: stored[name].mT for name in _transposed(layout)}
-    return RankLayer(prefix, rank, output.manifest.arch, experts, layout, tensors)
+    return RankLayer(prefix, rank, output.manifest.arch, as_range(experts), layout, tensors)
 
 
 class Rank(Mapping[str, RankLayer]):

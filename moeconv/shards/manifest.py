@@ -14,8 +14,9 @@ from moeconv.experts import InputScales, LayerSpec
 from moeconv.io import limits
 from moeconv.io.jsonfile import decode, dump, parse_object, paused_collector
 from moeconv.io.store import is_inner_path
+from moeconv.io.writer import FileRecord
 from moeconv.parallel import ParallelConfig
-from moeconv.runtime.spans import parse_spans
+from moeconv.runtime.spans import as_range, parse_spans
 from moeconv.shards.changes import Change, LossyStep
 from moeconv.shards.seal import RECORDS, SEAL, is_sealed, seal
 from moeconv.shards.unknown_keys import KeyPath, holds, put_back, unknown_keys
@@ -50,12 +51,6 @@ def is_output_file(name: str) -> bool:
     """Whether moeconv could have written a file of this name."""
     reserved = name in (MANIFEST, COMMON, ORIGIN) or re.fullmatch(r"rank-[0-9]+", name)
     return is_inner_path(name) and bool(_FILE.fullmatch(name)) and not reserved
-
-
-@dataclass(frozen=True)
-class FileRecord:
-    bytes: int
-    xxh3_128: str
 
 
 @dataclass(frozen=True)
@@ -156,7 +151,7 @@ class Manifest:
                 "tp_rank": parallel.tp_rank(rank),
                 "layers": {
                     prefix: {
-                        "experts": [(held := parallel.experts(rank, spec)).start, held.stop],
+                        **_slots_as_json(parallel.experts(rank, spec)),
                         "columns": [(real := parallel.columns(rank, spec)).start, real.stop],
                     }
                     for prefix, spec in self.layers.items()
@@ -179,6 +174,11 @@ class Manifest:
 
     def to_bytes(self) -> bytes:
         return dump(self.to_json())
+
+
+def _slots_as_json(experts: list[int]) -> dict[str, list[int]]:
+    held = as_range(experts)
+    return {"experts": [held.start, held.stop]} if isinstance(held, range) else {"slots": experts}
 
 
 def parse_manifest(data: bytes, placed: bool = True) -> Manifest:
@@ -227,9 +227,9 @@ def _decode(document: dict[str, Any]) -> Manifest:
                 f"{MANIFEST}: {key[:60]} passes the limit of {limits.MANIFEST_RECORDS:,}."
             )
     manifest = decode(Manifest, document | {"carried": {}}, MANIFEST)
-    _require(min(manifest.tp, manifest.dp, manifest.moe_ep) > 0, "the degree")
+    _require(min(manifest.tp, manifest.dp, manifest.moe_ep) > 0, "tp, dp or moe_ep")
     ranks = manifest.tp * manifest.dp
-    _require(ranks <= limits.RANKS and ranks % manifest.moe_ep == 0, "the degree")
+    _require(ranks <= limits.RANKS and ranks % manifest.moe_ep == 0, "tp, dp or moe_ep")
     _require(manifest.format_version >= 1, "format_version")
     _require(manifest.moe_tp == manifest.parallel.moe_tp, "moe_tp")
     _require(0 < len(manifest.layers) <= limits.LAYERS, "layers")

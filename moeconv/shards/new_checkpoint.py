@@ -8,6 +8,7 @@ from moeconv.checkpoint.config import CONFIG
 from moeconv.checkpoint.model import MANIFEST
 from moeconv.errors import Refusal
 from moeconv.io.store import is_inner_path
+from moeconv.shards.output_dir import OutputDir
 from moeconv.shards.workspace import WORK, claim
 
 _IDENTITY = "checkpoint"  # of every such run: an unfinished one is begun again
@@ -32,13 +33,13 @@ def clear_unfinished(folder: Path) -> None:
 
 
 @contextmanager
-def new_checkpoint(folder: Path, files: list[str]) -> Iterator[Path]:
+def new_checkpoint(folder: Path, files: list[str]) -> Iterator[OutputDir]:
     """A place to write a checkpoint, from which it moves to `folder` only if all goes well."""
     require_plain_names(files)
     with claim(folder) as workspace:
         output_dir = workspace.begin(_IDENTITY, files, staged=True, restart=False)
         try:
-            yield output_dir.root
+            yield output_dir
             workspace.install(last=CONFIG)  # without which no engine loads it
         except BaseException:
             workspace.abandon()

@@ -10,7 +10,7 @@ from moeconv.checkpoint.config import Config
 from moeconv.checkpoint.families import find_family
 from moeconv.checkpoint.families.family import Stacking
 from moeconv.checkpoint.layer import SourceLayer
-from moeconv.checkpoint.model import Model, refuse_output
+from moeconv.checkpoint.model import Model
 from moeconv.checkpoint.names import split_prefix
 from moeconv.checkpoint.recognise import recognise
 from moeconv.checkpoint.small_files import find_small_files
@@ -40,7 +40,6 @@ def stacking_of(output: Output) -> Stacking:
 
 @paused_collector()
 def read_source(store: Store, output: Output) -> Model:
-    refuse_output(store)
     weights, config = read_weights(store), Config.read(store)
     try:
         layers = source_layers(weights.tensors, output)

@@ -1,6 +1,6 @@
 """Reading an output."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -113,7 +113,7 @@ class Output:
             raise CheckFailed(str(error)) from None
         return Config(files)
 
-    def experts(self, rank: int, prefix: str) -> range:
+    def experts(self, rank: int, prefix: str) -> list[int]:
         return self.manifest.parallel.experts(rank, self.manifest.layers[prefix])
 
     def layer_entries(self, rank: int, prefix: str) -> dict[str, Entry]:
@@ -145,26 +145,27 @@ class StoredLayer:
         self.entries = output.layer_entries(rank, prefix)
         self._store = output.store
 
-    def read(self, experts: range, names: Iterable[str] | None = None) -> dict[str, np.ndarray]:
-        """Stored tensors, or those named, cut to these experts."""
-        assert self.experts.start <= experts.start and experts.stop <= self.experts.stop
+    def read(
+        self, experts: Sequence[int], names: Iterable[str] | None = None
+    ) -> dict[str, np.ndarray]:
+        """Stored tensors, or those named, for these experts, which lie in adjacent slots."""
+        slot = self.experts.index(experts[0])
+        assert self.experts[slot : slot + len(experts)] == list(experts)
         arrays = {}
         for name in self.entries if names is None else names:
             entry = self.entries[name]
             shape = (len(experts), *entry.shape[1:]) if entry.shape else ()
-            skipped = (experts.start - self.experts.start) * entry.nbytes // len(self.experts)
+            skipped = slot * entry.nbytes // len(self.experts) if shape else 0
             arrays[name] = np.empty(shape, storage_dtype(entry.dtype))
-            self._store.read_into(
-                entry.file, entry.offset + (skipped if shape else 0), arrays[name]
-            )
+            self._store.read_into(entry.file, entry.offset + skipped, arrays[name])
         return arrays
 
     def read_expert(self, expert: int) -> dict[str, np.ndarray]:
-        arrays = self.read(range(expert, expert + 1))
+        arrays = self.read([expert])
         return {name: array[0] if array.ndim else array for name, array in arrays.items()}
 
-    def undo(self, experts: range) -> tuple[Matrices, Matrices]:
-        """Both GEMMs' matrices in checkpoint order, still cut and padded for this rank."""
+    def undo(self, experts: Sequence[int]) -> tuple[Matrices, Matrices]:
+        """Both GEMMs' matrices in checkpoint order, still sliced and padded for this rank."""
         arrays = self.read(experts)
         first, second = self.tensors.spec.gemms
         return self.tensors.restore(first, arrays), self.tensors.restore(second, arrays)

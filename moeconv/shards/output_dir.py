@@ -15,10 +15,9 @@ from moeconv.io.dtypes import nbytes
 from moeconv.io.header import Inventory, build_header
 from moeconv.io.jsonfile import decode, dump, parse_object
 from moeconv.io.paths import real_path
-from moeconv.io.writer import FileComparer, FileWriter, checksum
+from moeconv.io.writer import FileComparer, FileRecord, FileWriter, checksum
 from moeconv.runtime.progress import Advance
 from moeconv.shards.changes import Change
-from moeconv.shards.manifest import FileRecord
 
 
 @dataclass(frozen=True)
@@ -41,24 +40,27 @@ class OutputDir:
     def temporary(self) -> Path:
         return self.work / f"{uuid.uuid4().hex}.part"
 
-    def writer(self, name: str, tensors: Inventory, advance: Advance) -> FileWriter:
+    def writer(
+        self, name: str, tensors: Inventory, advance: Advance, header: bytes | None = None
+    ) -> FileWriter:
         sections = {tensor: nbytes(*form) for tensor, form in tensors.items()}
-        return self._open(name, build_header(tensors), sections, advance)
+        return self._open(name, header or build_header(tensors), sections, advance)
 
-    def write_bytes(self, name: str, data: bytes, advance: Advance) -> None:
+    def write_bytes(self, name: str, data: bytes, advance: Advance) -> FileRecord:
         with self._open(name, data, {}, advance) as writer:
-            self.commit(writer, name)
+            return self.commit(writer, name)
 
-    def commit(self, writer: FileWriter, name: str, changes: Sequence[Change] = ()) -> None:
+    def commit(self, writer: FileWriter, name: str, changes: Sequence[Change] = ()) -> FileRecord:
         record, path = writer.finish(), inside(self.root, name)
         if writer.path != path:
             path.parent.mkdir(parents=True, exist_ok=True)
             writer.path.replace(path)
         self.mark_done(name, record, changes)
+        return record
 
     def mark_done(self, name: str, record: FileRecord, changes: Sequence[Change] = ()) -> None:
         done_marker = DoneMarker(record, (self.root / name).stat().st_mtime_ns, [*changes])
-        # Not synced: if the receipt is lost or torn, the file is only written again.
+        # Not synced: if the marker is lost or torn, the file is only written again.
         self._marker_path(name).write_bytes(dump(dataclasses.asdict(done_marker)))
 
     def done_marker(self, name: str) -> DoneMarker | None:

@@ -19,6 +19,7 @@ from moeconv.io.header import Entry
 from moeconv.io.store import read
 from moeconv.runtime.progress import Advance
 
+ZERO_RUN = "zero bytes in a row"  # in the warning, which shards made of shards inherit
 LEAST = 2**14  # bytes of weights in a run that is reported
 _PROBES = 2048  # in a file, at most: a run that is shorter than their spacing can be missed
 _PROBE = 64  # bytes; fewer zeros than this occur in trained weights
@@ -31,7 +32,9 @@ class ZeroRuns:
     def first_in(self, file: str, advance: Advance) -> str | None:
         """A warning about the first run in a fetched file that no padding explains."""
         entries: list[Entry] = []
-        with open(self._model.store.path_of(file), "rb", buffering=0) as handle:
+        if not (path := self._model.store.path_of(file)):  # shards, whose source was scanned
+            return None
+        with open(path, "rb", buffering=0) as handle:
             for run in _zero_runs(handle.fileno(), len(self._model.weights.headers[file])):
                 entries = entries or self._entries(file)
                 first, last = (
@@ -42,7 +45,7 @@ class ZeroRuns:
                 if sum(lost.values()) >= LEAST:
                     name = next(entry.name for entry, count in lost.items() if count)
                     return (
-                        f"{file} has {len(run):,} zero bytes in a row, from {name} on. No trained "
+                        f"{file} has {len(run):,} {ZERO_RUN}, from {name} on. No trained "
                         "model does: if its download or copy was interrupted, get it again."
                     )
                 advance(0)
@@ -92,7 +95,7 @@ class ZeroRuns:
         if group.kind not in layer.format.parts:
             return 0
         size = entry.nbytes // (layer.experts if group.pattern.stacked else 1)
-        gemm, count = layer.gemms["down" in group.pattern.roles], 0
+        gemm, count = layer.gemm_of(group), 0
         declared_zero = self._scalars[layer.prefix].all_zero[gemm][:, group.roles_in(gemm)]
         for index in range(start // size, -(-stop // size)):
             expert = first + index

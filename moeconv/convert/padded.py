@@ -1,0 +1,62 @@
+"""A source with zeros after its intermediate columns, in its own dialect: what `pad` writes."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import numpy as np
+
+from moeconv.checkpoint.config import Config
+from moeconv.checkpoint.layer import SourceLayer
+from moeconv.checkpoint.matrices import MatrixReader, padded_part
+from moeconv.checkpoint.model import Model
+from moeconv.checkpoint.scalars import Scalars
+from moeconv.checkpoint.weights import INDEX
+from moeconv.convert.assembled import AssembledCheckpoint
+from moeconv.convert.copies import Copy
+from moeconv.convert.widening import widen
+from moeconv.experts import Gemm, Part
+from moeconv.io.header import build_header
+from moeconv.io.jsonfile import dump
+from moeconv.io.store import read_whole
+from moeconv.shards.pad_record import PAD_RECORD
+
+
+class PaddedCheckpoint(AssembledCheckpoint):
+    def __init__(
+        self, model: Model, scalars: Mapping[str, Scalars], config: Config, intermediate: int
+    ) -> None:
+        copies = {
+            c.entry.name: c for c in widen(model, model.weights.tensors.values(), intermediate)
+        }
+        super().__init__(model.store, _headers(model, copies), _small_files(model, config, copies))
+        self._model, self._scalars = model, scalars
+        plain = (*model.common, *model.entries("global_scale", "input_scale"))
+        self.copies = {entry.name: copies[entry.name] for entry in plain}
+        self.add_layers(
+            dataclasses.replace(layer, intermediate=intermediate) for layer in model.layers.values()
+        )
+
+    def read_expert(self, layer: SourceLayer, gemm: Gemm, part: Part, expert: int) -> np.ndarray:
+        source, scalars = self._model.layers[layer.prefix], self._scalars[layer.prefix]
+        padded = padded_part(source, gemm, part, 1, layer.hidden, layer.intermediate)
+        reader = MatrixReader(self.origin, source, scalars, gemm, {part: padded})
+        return reader.read([expert], range(source.intermediate)).parts[part][0]
+
+
+def _headers(model: Model, copies: dict[str, Copy]) -> dict[str, bytes]:
+    """The source's files, each with the same tensors in the same order."""
+    files: dict[str, dict] = {file: {} for file in model.weights.headers}
+    for name, copy in copies.items():
+        files[copy.entry.file][name] = copy.entry.dtype, copy.shape
+    return {file: build_header(tensors) for file, tensors in files.items()}
+
+
+def _small_files(model: Model, config: Config, copies: dict[str, Copy]) -> dict[str, bytes]:
+    names = (name for name in model.small_files if name.lower() not in (*config.files, PAD_RECORD))
+    small = {name: read_whole(model.store, name) for name in names}
+    small |= {name: dump(document) for name, document in config.files.items()}
+    if model.weights.index or len(model.weights.headers) > 1:
+        total = sum(copy.nbytes for copy in copies.values())
+        weight_map = {name: copies[name].entry.file for name in sorted(copies)}
+        small[INDEX] = dump({"metadata": {"total_size": total}, "weight_map": weight_map})
+    return small

@@ -1,0 +1,188 @@
+"""An output, read as the checkpoint that it was made of: the source of `merge` and of resharding.
+
+It has the source's files byte for byte, except where a transform changed values.
+"""
+
+import functools
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from moeconv.checkpoint.config import CONFIG, QUANT_CONFIG
+from moeconv.checkpoint.layer import SourceLayer
+from moeconv.checkpoint.matrices import padded_part, window_of
+from moeconv.checkpoint.model import MANIFEST
+from moeconv.checkpoint.scalars import locate_scalar
+from moeconv.convert.assembled import AssembledCheckpoint
+from moeconv.convert.copies import Copy
+from moeconv.errors import CheckFailed, Refusal
+from moeconv.experts import Gemm, Part
+from moeconv.io.arrays import copy
+from moeconv.io.dtypes import from_float32, storage_dtype, to_float32
+from moeconv.io.header import Entry
+from moeconv.io.store import read, read_whole
+from moeconv.runtime.spans import select, to_spans
+from moeconv.runtime.workers import Unit, run_on_threads
+from moeconv.shards.changes import Change
+from moeconv.shards.lossy_record import LOSSY_RECORD, lossy_record
+from moeconv.shards.manifest import COMMON, ORIGIN, ORIGIN_FILES, edit_message
+from moeconv.shards.origin import source_layers
+from moeconv.shards.output import Output
+from moeconv.targets.target import stored_name
+
+
+class ShardStore(AssembledCheckpoint):
+    def __init__(self, output: Output, workers: int | None = None) -> None:
+        require_every_rank(output)
+        self.output, self.path, self._workers = output, output.store.path, workers
+        manifest = output.manifest
+        if manifest.edited_keys:
+            raise CheckFailed(edit_message(manifest))
+        self._checked: set[str] = set()
+        self._check([name for name in manifest.files if "/" not in name or name.startswith(ORIGIN)])
+        super().__init__(output.store, output.source_headers(), _small_files(output))
+        self.id, self.commit = manifest.source.id, manifest.source.commit
+        self.layers = source_layers(self.tensors, output)
+        self.add_layers(self.layers.values())
+        for name, entry in self.tensors.items():
+            layer, group, _ = self.matrices.get(name, (None, None, 0))
+            if not (layer and group and group.kind in layer.format.parts):
+                self.copies[name] = _copy(output, ORIGIN if layer else COMMON, entry)
+        self._raised: dict[str, np.ndarray] = {}
+        for change in manifest.changes:
+            if "global_scale" in change.parts:
+                self._raise_scales(change)
+        self._stored = functools.cache(output.layer)
+        self._holders = functools.cache(self._find_holders)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A worker opens it again, once: its tables are too long to send with every unit."""
+        return _reopen, (self.path, self._stamp([]))
+
+    def read_expert(self, layer: SourceLayer, gemm: Gemm, part: Part, expert: int) -> np.ndarray:
+        parallel, spec = self.output.manifest.parallel, self.output.manifest.layers[layer.prefix]
+        width = parallel.moe_tp * spec.rank_intermediate
+        whole = padded_part(layer, gemm, part, 1, spec.padded_hidden, width)
+        for rank in self._holders(layer.prefix)[expert]:
+            stored = self._stored(rank, layer.prefix)
+            (data,) = stored.read([expert], [stored_name(gemm, part)]).values()
+            window = window_of(gemm, layer.format.parts[part], parallel.window(rank, spec))
+            copy(whole[window], stored.tensors.undo(gemm, part, data))
+        return whole[0]
+
+    def fetch(self, names: Iterable[str]) -> None:
+        """Shards are only read once they match their checksums."""
+        self._check(self._inputs(names))
+
+    def stamp(self, name: str) -> str:
+        if name in self.small_files:
+            return xxhash.xxh3_128_hexdigest(self.small_files[name])
+        return self._stamp(self._inputs([name]))
+
+    def changed_tensors(self) -> dict[str, str]:
+        """Each tensor that is not the source's, and the transform that changed it."""
+        return {
+            group.entries[0 if group.pattern.stacked else expert].name: change.step
+            for change in self.output.manifest.changes
+            for role, experts in change.experts.items()
+            for group in self.layers[change.layer].tensor_groups
+            if group.kind in change.parts and role in group.pattern.roles
+            for expert in select(experts, self.layers[change.layer].experts, "expert")
+        }
+
+    def _read_some(self, entry: Entry, start: int, buffer: np.ndarray) -> int:
+        if entry.name not in self._raised:
+            return super()._read_some(entry, start, buffer)
+        data = self._raised[entry.name].view(np.uint8)[start:][: len(buffer)]
+        buffer[: len(data)] = data
+        return len(data)
+
+    def _find_holders(self, prefix: str) -> dict[int, list[int]]:
+        """The ranks that hold a slice of each expert."""
+        holders: dict[int, list[int]] = {}
+        for rank in range(self.output.manifest.parallel.ranks):
+            for expert in self.output.experts(rank, prefix):
+                holders.setdefault(expert, []).append(rank)
+        return holders
+
+    def _inputs(self, names: Iterable[str]) -> list[str]:
+        """The output's files from which these weight files are put together."""
+        tensors = [entry.name for name in names for entry in self.files[name]]
+        files = {self.copies[name].entry.file for name in tensors if name in self.copies}
+        for prefix in {self.matrices[n][0].prefix for n in tensors if n not in self.copies}:
+            for rank in range(self.output.manifest.parallel.ranks):
+                files |= {entry.file for entry in self._stored(rank, prefix).entries.values()}
+        return sorted(files)
+
+    def _stamp(self, files: list[str]) -> str:
+        stamps = map(self.origin.stamp, [MANIFEST, *files])
+        return xxhash.xxh3_128_hexdigest(" ".join(stamps).encode())
+
+    def _check(self, files: list[str]) -> None:
+        output, unchecked = self.output, [name for name in files if name not in self._checked]
+        units = [
+            Unit(functools.partial(output.damage, name), output.manifest.files[name].bytes)
+            for name in unchecked
+        ]
+        for problem in filter(None, run_on_threads("Checksums", units, self._workers)):
+            raise CheckFailed(f"{output.path} is damaged: {problem} Get or make it again.")
+        self._checked.update(unchecked)
+
+    def _raise_scales(self, change: Change) -> None:
+        """Give each changed matrix the larger of its GEMM's global scales, as the transform did."""
+
+        def stored(entry: Entry) -> np.ndarray:
+            held = self.copies[entry.name].entry
+            data = read(self.origin, held.file, held.offset, held.nbytes)
+            return np.frombuffer(data, storage_dtype(entry.dtype)).copy()
+
+        layer = self.layers[change.layer]
+        for gemm in layer.gemms if layer.format.has_global_scale else ():
+            for role, name in enumerate(gemm.roles):
+                spans = change.experts.get(name)
+                for expert in select(spans, layer.experts, "expert") if spans else ():
+                    at = [locate_scalar(layer, gemm, expert, r) for r in range(len(gemm.roles))]
+                    values = np.hstack([to_float32(stored(e)[i, None], e.dtype) for e, i in at])
+                    divisors = layer.find(gemm, "global_scale")[0].pattern.reciprocal
+                    larger = values.min(keepdims=True) if divisors else values.max(keepdims=True)
+                    entry, index = at[role]
+                    array = self._raised.setdefault(entry.name, stored(entry))
+                    array[index] = from_float32(larger, entry.dtype)[0]
+
+
+def require_every_rank(output: Output) -> None:
+    if absent := output.manifest.absent_ranks:
+        raise Refusal(
+            f"The whole model needs every rank, and {output.path} lacks {to_spans(absent)}. Add "
+            "them with `pull --ranks` or `shard --ranks`."
+        )
+
+
+@functools.lru_cache(1)
+def _reopen(path: Path, stamp: str) -> ShardStore:
+    return ShardStore(Output.open(path), workers=1)
+
+
+def _small_files(output: Output) -> dict[str, bytes]:
+    names = {}
+    for name in output.manifest.files:
+        folder, _, base = name.rpartition("/")
+        if folder == ORIGIN_FILES or (not folder and name not in (CONFIG, QUANT_CONFIG)):
+            names[base] = name
+    files = {base: read_whole(output.store, name) for base, name in names.items()}
+    if lossy := output.manifest.lossy:
+        files[LOSSY_RECORD] = lossy_record(lossy)
+    return files
+
+
+def _copy(output: Output, folder: str, wanted: Entry) -> Copy:
+    held = output.entries(folder).get(wanted.name)
+    segments = output.manifest.widened.get(wanted.name)
+    if held and held.dtype == wanted.dtype:
+        if held.shape == wanted.shape:
+            return Copy(held, wanted.shape)
+        if segments and wanted.nbytes and held.nbytes % segments == wanted.nbytes % segments == 0:
+            return Copy(held, wanted.shape, segments)
+    raise CheckFailed(f"{folder}/ does not hold {wanted.name} as the source had it.")
