@@ -14,6 +14,14 @@ ActivationName = Literal["swiglu", "swiglu_clamped", "geglu", "geglu_tanh", "rel
 EVERY_ACTIVATION: tuple[ActivationName, ...] = get_args(ActivationName)
 
 
+def ceil_div(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+def round_up(size: int, step: int) -> int:
+    return ceil_div(size, step) * step
+
+
 @dataclass(frozen=True)
 class Activation:
     """`swiglu_clamped` is (clamp(up) + beta) * g * sigmoid(alpha * g), g = min(gate, limit)."""

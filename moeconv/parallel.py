@@ -3,17 +3,9 @@
 from dataclasses import dataclass
 
 from moeconv.errors import Refusal
-from moeconv.experts import LayerSpec
+from moeconv.experts import LayerSpec, ceil_div, round_up
 from moeconv.io import limits
 from moeconv.runtime.spans import whole_number
-
-
-def ceil_div(size: int, step: int) -> int:
-    return -(-size // step)
-
-
-def round_up(size: int, step: int) -> int:
-    return ceil_div(size, step) * step
 
 
 @dataclass(frozen=True)

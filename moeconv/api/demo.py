@@ -8,10 +8,9 @@ from typing import Any
 
 from moeconv.api.shard import shard
 from moeconv.api.verify import verify
-from moeconv.checkpoint.model import Location
 from moeconv.checks.report import Report
 from moeconv.errors import Refusal, system_errors
-from moeconv.io.paths import user_path
+from moeconv.io.paths import Location, user_path
 from moeconv.shards.manifest import Manifest
 from moeconv.testing.synthetic import Synthetic
 

@@ -7,13 +7,12 @@ from pathlib import Path
 
 import xxhash
 
-from moeconv.api.verify import compare_bytes, files_needed
-from moeconv.checkpoint.model import MANIFEST, Model
+from moeconv.checkpoint.model import Model
 from moeconv.checkpoint.small_files import is_read_by_engines
-from moeconv.checks.bytes import other_small_files
+from moeconv.checks.bytes import compare_bytes, other_small_files
 from moeconv.checks.checksums import check_checksums, check_unlisted
 from moeconv.checks.report import Failure
-from moeconv.checks.scope import every_expert
+from moeconv.checks.scope import every_expert, files_needed
 from moeconv.convert.planning import Plan
 from moeconv.convert.prescan import Prescan
 from moeconv.convert.stamps import Stamps
@@ -22,7 +21,7 @@ from moeconv.experts import LayerSpec, Routing
 from moeconv.io.jsonfile import dump
 from moeconv.runtime.progress import warn
 from moeconv.runtime.spans import select, to_spans
-from moeconv.shards.manifest import Manifest, edit_message, rank_of
+from moeconv.shards.manifest import MANIFEST, Manifest, edit_message, rank_of
 from moeconv.shards.output import Output
 
 # The manifest holds nothing local, so the source's stamps are an attribute of its file. Where that

@@ -10,13 +10,14 @@ from moeconv.checkpoint.families import UNKNOWN
 from moeconv.checkpoint.guards.activation_settings import surely_changes, unfollowed
 from moeconv.checkpoint.guards.warnings import source_warnings
 from moeconv.checkpoint.layer import SourceLayer
-from moeconv.checkpoint.model import MANIFEST, Location, Model, read_model
+from moeconv.checkpoint.model import Model, read_model
 from moeconv.checkpoint.weights import read_json_bytes
 from moeconv.errors import Refusal, system_errors
 from moeconv.experts import Activation, Routing
+from moeconv.io.paths import Location
 from moeconv.io.store import Folder
 from moeconv.runtime.progress import warn
-from moeconv.shards.manifest import Manifest, parse_manifest
+from moeconv.shards.manifest import MANIFEST, Manifest, parse_manifest
 from moeconv.shards.output import Output
 
 

@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from moeconv.checkpoint.model import Location
 from moeconv.checks.checksums import check_checksums, check_inventory
 from moeconv.checks.report import Failure, Report
 from moeconv.convert.shard_store import ShardStore, require_every_rank
 from moeconv.convert.write import write_checkpoint
 from moeconv.errors import CheckFailed, Refusal, abbreviate, system_errors
-from moeconv.io.paths import real_path, user_path
+from moeconv.io.paths import Location, real_path, user_path
 from moeconv.io.store import FileDiffers, Folder, file_holds
 from moeconv.runtime.progress import warn
 from moeconv.shards.manifest import ORIGIN_HEADERS, edit_message

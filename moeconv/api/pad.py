@@ -9,7 +9,7 @@ import numpy as np
 
 from moeconv.api.sources import open_checkpoint
 from moeconv.checkpoint.describe import fingerprint
-from moeconv.checkpoint.model import Location, read_model
+from moeconv.checkpoint.model import read_model
 from moeconv.checkpoint.scalars import Scalars, read_scalars
 from moeconv.checks.padded import check_padded_bytes, check_padded_files
 from moeconv.checks.source import edited_small_files, examine_weights
@@ -28,6 +28,7 @@ from moeconv.convert.write import write_checkpoint
 from moeconv.engines.servability import unservable_reason, unsupported_padded
 from moeconv.engines.serving import ENGINES, padded_serve_command
 from moeconv.errors import CheckFailed, Refusal, system_errors
+from moeconv.io.paths import Location
 from moeconv.parallel import ParallelConfig
 from moeconv.runtime.progress import ignore, warn
 from moeconv.runtime.spans import to_spans, whole_number

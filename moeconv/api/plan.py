@@ -7,7 +7,7 @@ from typing import Any
 
 from moeconv.api.sources import open_checkpoint
 from moeconv.checkpoint.guards.warnings import source_warnings
-from moeconv.checkpoint.model import Location, Model, read_model
+from moeconv.checkpoint.model import Model, read_model
 from moeconv.convert.planning import (
     as_served,
     draft_manifest,
@@ -29,6 +29,7 @@ from moeconv.errors import Refusal, system_errors
 from moeconv.experts import LayerSpec
 from moeconv.formats import FORMATS
 from moeconv.io.jsonfile import paused_collector
+from moeconv.io.paths import Location
 from moeconv.io.writer import file_size
 from moeconv.parallel import ParallelConfig
 from moeconv.runtime.progress import warn

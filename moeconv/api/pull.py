@@ -9,17 +9,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from moeconv.checkpoint.model import MANIFEST, Location
 from moeconv.engines.serving import serve_command
 from moeconv.errors import CheckFailed, Refusal, system_errors
 from moeconv.hub.client import TRANSFERS
 from moeconv.hub.download import download
 from moeconv.hub.shards import choose_ranks, matches, read_manifest, require_files
 from moeconv.hub.snapshot import Snapshot
-from moeconv.io.paths import user_path
+from moeconv.io.paths import Location, user_path
 from moeconv.runtime.progress import Advance, ignore
 from moeconv.runtime.workers import Unit, run_on_threads, worker_count
-from moeconv.shards.manifest import Manifest
+from moeconv.shards.manifest import MANIFEST, Manifest
 from moeconv.shards.output import Output
 from moeconv.shards.output_dir import OutputDir, inside
 from moeconv.shards.partial import belong_together, identity, joined, with_ranks

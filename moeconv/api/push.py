@@ -10,17 +10,17 @@ from urllib.parse import quote
 from huggingface_hub import HfApi, get_token
 from huggingface_hub.utils import disable_progress_bars
 
-from moeconv.api.model_card import CARD, Card
-from moeconv.checkpoint.model import MANIFEST, Location
+from moeconv.api.model_card import Card
 from moeconv.engines.serving import serve_command
 from moeconv.errors import CheckFailed, Refusal, system_errors
-from moeconv.hub.branch import Branch
+from moeconv.hub.branch import CARD, Branch
 from moeconv.hub.client import LOG_IN, TRANSFERS, NoRepository, NoRevision, call, connect
 from moeconv.hub.upload import Upload
 from moeconv.io.digests import file_digests
+from moeconv.io.paths import Location
 from moeconv.runtime.progress import Advance, warn
 from moeconv.runtime.workers import Unit, run_on_threads, worker_count
-from moeconv.shards.manifest import Manifest
+from moeconv.shards.manifest import MANIFEST, Manifest
 from moeconv.shards.output import Output
 from moeconv.shards.partial import conversion
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from moeconv.api.existing_output import remember_source, require_same
 from moeconv.api.shard_run import Run
 from moeconv.api.sources import open_checkpoint
-from moeconv.checkpoint.model import MANIFEST, Location, read_model
+from moeconv.checkpoint.model import read_model
 from moeconv.checks.report import Report
 from moeconv.checks.source import edited_small_files
 from moeconv.convert.planning import make_plan, output_folder
@@ -18,12 +18,13 @@ from moeconv.convert.stamps import source_stamps
 from moeconv.convert.target_choice import DEFAULT_BACKEND, DEFAULT_ENGINE, Request
 from moeconv.engines.serving import serve_command
 from moeconv.errors import system_errors
+from moeconv.io.paths import Location
 from moeconv.parallel import ParallelConfig
 from moeconv.runtime.progress import log, warn
 from moeconv.runtime.spans import select, to_spans
 from moeconv.runtime.workers import worker_count
 from moeconv.shards.joining import rank_manifests
-from moeconv.shards.manifest import Manifest
+from moeconv.shards.manifest import MANIFEST, Manifest
 from moeconv.shards.output import Output
 from moeconv.shards.partial import unchecked_ranks
 from moeconv.shards.workspace import WORK, claim

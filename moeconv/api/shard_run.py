@@ -10,12 +10,11 @@ from typing import Any
 import xxhash
 
 from moeconv import __version__
-from moeconv.api.verify import check_sample, files_needed
-from moeconv.checkpoint.model import MANIFEST
 from moeconv.checkpoint.small_files import is_read_by_engines
 from moeconv.checks.report import Report
-from moeconv.checks.scope import every_expert
+from moeconv.checks.scope import every_expert, files_needed
 from moeconv.checks.source import examine_weights
+from moeconv.checks.values import check_sample
 from moeconv.convert.planning import Plan
 from moeconv.convert.prescan import Prescan
 from moeconv.convert.stamps import (
@@ -41,7 +40,7 @@ from moeconv.runtime.progress import ignore, warn
 from moeconv.runtime.ray import run_on_ray
 from moeconv.runtime.spans import to_spans
 from moeconv.runtime.workers import Unit
-from moeconv.shards.manifest import Manifest, rank_of
+from moeconv.shards.manifest import MANIFEST, Manifest, rank_of
 from moeconv.shards.output import Output
 from moeconv.shards.output_dir import OutputDir
 from moeconv.shards.partial import conversion, unchecked_ranks, with_files, with_records

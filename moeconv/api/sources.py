@@ -2,12 +2,12 @@
 
 import shlex
 
-from moeconv.checkpoint.model import MANIFEST, Location, is_hub_id
 from moeconv.checkpoint.weights import UNREADABLE
 from moeconv.convert.shard_store import ShardStore
 from moeconv.errors import Refusal
-from moeconv.io.paths import user_path
+from moeconv.io.paths import Location, is_hub_id, user_path
 from moeconv.io.store import Folder, Store
+from moeconv.shards.manifest import MANIFEST
 from moeconv.shards.output import Output
 
 

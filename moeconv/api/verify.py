@@ -4,23 +4,20 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from moeconv.api.sources import open_checkpoint
-from moeconv.checkpoint.model import MANIFEST, Location, Model, is_hub_id, read_model
+from moeconv.checkpoint.model import read_model
 from moeconv.checkpoint.scalars import read_scalars
-from moeconv.checks.bytes import copied_units, expert_units, other_small_files
 from moeconv.checks.checksums import check_files, check_inventory
-from moeconv.checks.configs import check_configs, require_same_maths
+from moeconv.checks.configs import check_configs
 from moeconv.checks.padded import check_padded_bytes, check_padded_files
 from moeconv.checks.report import Failure, Report
-from moeconv.checks.scope import ExpertGroup, every_expert, sample, sharders_for
-from moeconv.checks.source import edited_small_files, examine_weights
-from moeconv.convert.slicing import LayerSharder
-from moeconv.errors import Refusal, Unavailable, abbreviate, system_errors
-from moeconv.io.paths import user_path
+from moeconv.checks.source import examine_weights
+from moeconv.checks.values import check_values
+from moeconv.errors import Refusal, Unavailable, system_errors
+from moeconv.io.paths import Location, is_hub_id, user_path
 from moeconv.io.store import Store
-from moeconv.runtime.processes import run_in_parallel
 from moeconv.runtime.progress import warn
-from moeconv.shards.manifest import edit_message
-from moeconv.shards.origin import read_source, stacking_of
+from moeconv.shards.manifest import MANIFEST, edit_message
+from moeconv.shards.origin import read_source
 from moeconv.shards.output import Output
 from moeconv.shards.pad_record import PAD_RECORD, PadRecord
 from moeconv.shards.partial import with_records
@@ -88,7 +85,7 @@ def verify(
         report.failures += misshapen
     elif source is not None and chosen != {"checksums"}:
         store = _open_source(source, revision, manifest.source.id, manifest.source.commit)
-        _check_values(output, read_source(store, output), chosen, device, workers, report)
+        check_values(output, read_source(store, output), chosen, device, workers, report)
     if not report.failures and ("checksums" in chosen or record):  # else they say what was edited
         report.failures += edit
     report.raise_if_failed()
@@ -103,33 +100,6 @@ def _open_source(
     """A Hub id means the commit that was converted, unless another is asked for."""
     same = revision is None and is_hub_id(source) and source == repo
     return open_checkpoint(source, commit if same else revision)
-
-
-def _check_values(
-    output: Output,
-    model: Model,
-    chosen: set[str],
-    device: str | None,
-    workers: int | None,
-    report: Report,
-) -> None:
-    require_same_maths(output, model.config, model.store.label)
-    sharders = sharders_for(output, model)
-    groups = every_expert(sharders, report.ranks)
-    scalars = {prefix: sharder.scalars for prefix, sharder in sharders.items()}
-    warn(edited_small_files(model))
-    warn(examine_weights(model, scalars, files_needed(model, groups), workers))
-    if "bytes" in chosen:
-        report.methods.append("bytes")
-        report.failures += compare_bytes(output, groups, model, workers)
-        if other := other_small_files(output, model):
-            warn(
-                [
-                    "These files of the source are not those that were converted: "
-                    f"{abbreviate(other)}."
-                ]
-            )
-    _run(output, groups, chosen, device, workers, report)
 
 
 def _verify_padded(
@@ -157,66 +127,6 @@ def _verify_padded(
         report.failures += check_padded_bytes(folder, model, scalars, workers)
     report.raise_if_failed()
     return report
-
-
-def check_sample(
-    output: Output, sharders: dict[str, LayerSharder], ranks: list[int], workers: int | None
-) -> Report:
-    """A few experts on each rank, by the real kernel too if it can run without a long compile."""
-    from moeconv.checks.kernel import unavailable_reason
-
-    report = Report("sample", ranks, output.manifest.absent_ranks, methods=["bytes"])
-    groups = sample(output, sharders, ranks)
-    report.failures += compare_bytes(output, groups, None, workers)
-    ready = unavailable_reason(output.manifest, None, may_compile=False) is None
-    _run(output, groups, {"reference", *(["kernel"] * ready)}, None, workers, report)
-    return report
-
-
-def compare_bytes(
-    output: Output, groups: list[ExpertGroup], model: Model | None, workers: int | None
-) -> list[Failure]:
-    """These experts; and, given the model, every tensor that was only copied."""
-    units = (copied_units(output, model) if model else []) + expert_units(output, groups)
-    return [failure for found in run_in_parallel("Bytes", units, workers) for failure in found]
-
-
-def files_needed(model: Model, groups: list[ExpertGroup]) -> set[str]:
-    """The source's files that hold these experts, or anything that every rank has."""
-    files = {entry.file for entry in model.common}
-    for group in groups:
-        for tensors in group.sharder.source.tensor_groups:
-            numbers = [0] if tensors.pattern.stacked else group.experts
-            files |= {tensors.entries[n].file for n in numbers if n in tensors.entries}
-    return files
-
-
-def _run(
-    output: Output,
-    groups: list[ExpertGroup],
-    chosen: set[str],
-    device: str | None,
-    workers: int | None,
-    report: Report,
-) -> None:
-    """The methods that compute, and so import torch."""
-    if "reference" in chosen:
-        from moeconv.checks.by_name import check_by_name
-        from moeconv.checks.reference import check_reference
-        from moeconv.formats.decode import open_device
-
-        report.methods.append("reference")
-        check_reference(output, groups, open_device(device or "cpu"), workers, report)
-        for group in sample(output, {g.prefix: g.sharder for g in groups}, report.ranks):
-            sharder, stacking = group.sharder, stacking_of(output)
-            report.failures += check_by_name(
-                sharder.store, sharder.source, sharder.scalars, stacking, group.experts
-            )
-    if "kernel" in chosen:
-        from moeconv.checks.kernel import check_kernel
-
-        report.methods.append("kernel")
-        check_kernel(output, groups, device, report)
 
 
 def _record(output: Output, report: Report) -> None:

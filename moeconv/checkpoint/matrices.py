@@ -9,13 +9,12 @@ import numpy as np
 from moeconv.checkpoint.layer import SourceLayer, TensorGroup
 from moeconv.checkpoint.scalars import Scalars
 from moeconv.errors import Refusal
-from moeconv.experts import Gemm, Matrices, Part
+from moeconv.experts import Gemm, Matrices, Part, ceil_div
 from moeconv.formats import PartFormat
 from moeconv.io.arrays import CHUNK, chunks, copy
 from moeconv.io.dtypes import storage_dtype, to_float32
 from moeconv.io.header import Entry
 from moeconv.io.store import Store
-from moeconv.parallel import ceil_div
 
 
 @dataclass(frozen=True)

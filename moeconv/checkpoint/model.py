@@ -1,6 +1,5 @@
 """A whole source checkpoint, described from its configs and headers."""
 
-import os
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,10 +21,6 @@ from moeconv.io.dtypes import FLOATS
 from moeconv.io.header import Entry
 from moeconv.io.jsonfile import paused_collector
 from moeconv.io.store import Store
-
-MANIFEST = "moeconv.json"
-
-Location = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -77,11 +72,6 @@ class Model:
             "moeconv does not quantize. Export the model to NVFP4, MXFP4, MXFP8 or FP8 first, "
             "for example with NVIDIA ModelOpt, or take a quantized release of it."
         )
-
-
-def is_hub_id(location: Location) -> bool:
-    looks_like_one = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(location), re.ASCII)
-    return isinstance(location, str) and bool(looks_like_one) and not os.path.lexists(location)
 
 
 @paused_collector()

@@ -17,12 +17,21 @@ from moeconv.io.arrays import contiguous
 from moeconv.io.dtypes import from_float32
 from moeconv.io.header import Entry
 from moeconv.io.store import Store, read_whole
+from moeconv.runtime.processes import run_in_parallel
 from moeconv.runtime.progress import Advance
 from moeconv.runtime.workers import Unit
 from moeconv.shards.manifest import COMMON, ORIGIN, ORIGIN_FILES
 from moeconv.shards.output import Output, StoredLayer
 from moeconv.targets.rank_tensors import RankTensors
 from moeconv.targets.target import stored_name
+
+
+def compare_bytes(
+    output: Output, groups: list[ExpertGroup], model: Model | None, workers: int | None
+) -> list[Failure]:
+    """These experts; and, given the model, every tensor that was only copied."""
+    units = (copied_units(output, model) if model else []) + expert_units(output, groups)
+    return [failure for found in run_in_parallel("Bytes", units, workers) for failure in found]
 
 
 def expert_units(output: Output, groups: list[ExpertGroup]) -> list[Unit[list[Failure]]]:

@@ -8,9 +8,9 @@ from moeconv.checkpoint.small_files import TEMPLATES, is_read_by_engines
 from moeconv.checks.report import Failure
 from moeconv.errors import CheckFailed
 from moeconv.io.store import Folder
-from moeconv.io.writer import damage
+from moeconv.io.writer import FileRecord, damage
 from moeconv.runtime.workers import Unit, run_on_threads
-from moeconv.shards.manifest import COMMON, ORIGIN_HEADERS, FileRecord, rank_folder, rank_of
+from moeconv.shards.manifest import COMMON, ORIGIN_HEADERS, rank_folder, rank_of
 from moeconv.shards.output import Output
 
 _WEIGHTS = ("*.safetensors", "*.index.json", "*.bin", "*.pt", f"{COMMON}/*.safetensors")

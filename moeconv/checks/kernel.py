@@ -16,8 +16,9 @@ from moeconv.errors import MoeconvError, Unavailable
 from moeconv.formats.decode import open_device, token_errors
 from moeconv.kernels.call import Call
 from moeconv.kernels.libraries import Library, no_long_builds, unsupported_gpu
+from moeconv.kernels.rank_layer import RankLayer
 from moeconv.runtime.progress import Advance, log, stage
-from moeconv.shards.load import RankLayer, load_layer
+from moeconv.shards.load import load_layer
 from moeconv.shards.manifest import Manifest
 from moeconv.shards.output import Output
 

@@ -73,3 +73,13 @@ def sample(
                 chosen.add(select(spans, group.sharder.spec.experts, "expert")[-1])
         groups += [ExpertGroup(group.sharder, group.ranks, [e]) for e in sorted(chosen)]
     return groups
+
+
+def files_needed(model: Model, groups: list[ExpertGroup]) -> set[str]:
+    """The source's files that hold these experts, or anything that every rank has."""
+    files = {entry.file for entry in model.common}
+    for group in groups:
+        for tensors in group.sharder.source.tensor_groups:
+            numbers = [0] if tensors.pattern.stacked else group.experts
+            files |= {tensors.entries[n].file for n in numbers if n in tensors.entries}
+    return files

@@ -11,7 +11,7 @@ from moeconv.checkpoint.families import UNKNOWN
 from moeconv.checkpoint.families.family import Stacking
 from moeconv.checkpoint.guards.activation_settings import unfollowed
 from moeconv.checkpoint.guards.warnings import source_warnings
-from moeconv.checkpoint.model import Location, Model
+from moeconv.checkpoint.model import Model
 from moeconv.convert.copies import Copy
 from moeconv.convert.shard_store import ShardStore
 from moeconv.convert.target_choice import Request, layer_spec, resolve
@@ -21,7 +21,7 @@ from moeconv.engines.servability import unservable_reason
 from moeconv.engines.serving import ENGINES
 from moeconv.errors import Refusal
 from moeconv.io import limits
-from moeconv.io.paths import real_path, user_path
+from moeconv.io.paths import Location, real_path, user_path
 from moeconv.io.store import Folder, Store
 from moeconv.parallel import ParallelConfig
 from moeconv.shards.lossy_record import inherited_steps

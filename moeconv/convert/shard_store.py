@@ -13,7 +13,6 @@ import xxhash
 from moeconv.checkpoint.config import CONFIG, QUANT_CONFIG
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.matrices import padded_part, window_of
-from moeconv.checkpoint.model import MANIFEST
 from moeconv.checkpoint.scalars import locate_scalar
 from moeconv.convert.assembled import AssembledCheckpoint
 from moeconv.convert.copies import Copy
@@ -27,7 +26,7 @@ from moeconv.runtime.spans import select, to_spans
 from moeconv.runtime.workers import Unit, run_on_threads
 from moeconv.shards.changes import Change
 from moeconv.shards.lossy_record import LOSSY_RECORD, lossy_record
-from moeconv.shards.manifest import COMMON, ORIGIN, ORIGIN_FILES, edit_message
+from moeconv.shards.manifest import COMMON, MANIFEST, ORIGIN, ORIGIN_FILES, edit_message
 from moeconv.shards.origin import source_layers
 from moeconv.shards.output import Output
 from moeconv.targets.target import stored_name

@@ -10,9 +10,9 @@ from moeconv.checkpoint.model import Model
 from moeconv.convert.shard_store import ShardStore
 from moeconv.engines.serving import ENGINES
 from moeconv.errors import Refusal
-from moeconv.experts import LayerSpec
+from moeconv.experts import LayerSpec, round_up
 from moeconv.io.store import Store
-from moeconv.parallel import ParallelConfig, round_up
+from moeconv.parallel import ParallelConfig
 from moeconv.runtime.spans import whole_number
 from moeconv.targets import BACKENDS, DEFAULT_ARCHS, Target, find_target
 from moeconv.targets.gpus import ARCHS, find_gpu

@@ -16,10 +16,10 @@ from moeconv.checkpoint.names import NamePattern, parse, split_prefix
 from moeconv.checkpoint.towers import is_beside, stack_of, tower_of
 from moeconv.convert.copies import Copy
 from moeconv.errors import Refusal
+from moeconv.experts import ceil_div
 from moeconv.formats import FORMATS
 from moeconv.io.dtypes import FLOATS, from_float32
 from moeconv.io.header import Entry
-from moeconv.parallel import ceil_div
 
 _SHARED = re.compile(r".*\.shared_experts?\.(.+)")
 _DENSE = re.compile(r".*\.[0-9]+\.(?:mlp|feed_forward)\.((?:gate|up|gate_up|down)_proj\..+)")

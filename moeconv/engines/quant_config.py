@@ -4,7 +4,7 @@ import copy
 from collections.abc import Sequence
 
 from moeconv.checkpoint.config import CONFIG, Config, Json
-from moeconv.checkpoint.dialects import modelopt
+from moeconv.checkpoint.dialects import modelopt, openai
 from moeconv.engines.serving import ENGINES
 from moeconv.errors import Refusal, abbreviate
 from moeconv.formats import FP8_BLOCK, MXFP4, Format
@@ -46,7 +46,7 @@ def renamed(manifest: Manifest, config: Config, common: Sequence[str]) -> Config
     if algorithm in _MXFP4:
         if others := linears + [name for name in common if name.endswith(_KV_SCALES)]:
             raise Refusal(_only_experts(algorithm, others))
-        return _with_section(config, {"quant_method": "mxfp4"})
+        return _with_section(config, {"quant_method": openai.DIALECT.methods[0]})
     if algorithm == "MIXED_PRECISION" and MXFP4.name in formats:
         raise Refusal(
             "the engines take no MXFP4 experts in a MIXED_PRECISION checkpoint. Export those "

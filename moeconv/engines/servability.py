@@ -12,9 +12,8 @@ from moeconv.engines import quant_config
 from moeconv.engines.engine import BackendBinding, Engine
 from moeconv.engines.serving import ENGINES, bindings
 from moeconv.errors import Refusal
-from moeconv.experts import LayerSpec
+from moeconv.experts import LayerSpec, round_up
 from moeconv.formats import FORMATS
-from moeconv.parallel import round_up
 from moeconv.shards.manifest import COMMON, Manifest
 from moeconv.shards.output import Output
 

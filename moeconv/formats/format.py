@@ -6,8 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from moeconv.experts import Part
-from moeconv.parallel import ceil_div
+from moeconv.experts import Part, ceil_div
 
 WHOLE_ROW = 2**62  # as a block's width: one element a row, whatever the row's length
 

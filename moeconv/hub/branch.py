@@ -4,16 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from moeconv.api.model_card import CARD
-from moeconv.checkpoint.model import MANIFEST
 from moeconv.errors import CheckFailed, Refusal, abbreviate
 from moeconv.hub.shards import UNFINISHED
 from moeconv.hub.snapshot import Snapshot
 from moeconv.io.jsonfile import decode, dump, parse_object, refuse_oversized
-from moeconv.shards.manifest import Manifest, is_output_file, parse_manifest, rank_of
+from moeconv.shards.manifest import MANIFEST, Manifest, is_output_file, parse_manifest, rank_of
 from moeconv.shards.partial import belong_together, identity
 
 T = TypeVar("T")
+
+CARD = "README.md"
 
 
 @dataclass(frozen=True)

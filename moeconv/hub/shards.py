@@ -6,7 +6,6 @@ from pathlib import Path
 
 from huggingface_hub import constants, hf_hub_download
 
-from moeconv.checkpoint.model import MANIFEST
 from moeconv.errors import CheckFailed, Refusal, Unavailable, system_errors
 from moeconv.hub.cache import cached, is_hash
 from moeconv.hub.client import TRANSFERS, call, connect
@@ -18,7 +17,7 @@ from moeconv.io.writer import checksum
 from moeconv.runtime.progress import Advance
 from moeconv.runtime.spans import select, to_spans
 from moeconv.runtime.workers import Unit, run_on_threads
-from moeconv.shards.manifest import ORIGIN, Manifest, parse_manifest, rank_of
+from moeconv.shards.manifest import MANIFEST, ORIGIN, Manifest, parse_manifest, rank_of
 from moeconv.shards.output import Output
 
 UNFINISHED = ".moeconv-upload.json"  # lies on a branch until its first manifest does

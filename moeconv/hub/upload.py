@@ -8,23 +8,30 @@ or that another has overtaken, therefore only has to look at the branch again.
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Protocol
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
-from moeconv.api.model_card import CARD, Card
-from moeconv.checkpoint.model import MANIFEST
 from moeconv.errors import CheckFailed, abbreviate
-from moeconv.hub.branch import Branch, Unfinished
+from moeconv.hub.branch import CARD, Branch, Unfinished
 from moeconv.hub.client import BranchMoved, CardRejected, call
 from moeconv.hub.shards import UNFINISHED
 from moeconv.io.digests import hub_digests
 from moeconv.runtime.progress import Advance, stage, warn
-from moeconv.shards.manifest import Manifest
+from moeconv.shards.manifest import MANIFEST, Manifest
 from moeconv.shards.output import Output
 from moeconv.shards.partial import joined
 
 _COMMIT_FILES = 100  # the Hub's advice, as a commit request has 60 s
 _COMMIT_BYTES = 50 * 10**9
+
+
+class Card(Protocol):
+    """A model card."""
+
+    def to_bytes(self, manifest: Manifest, repo: str, revision: str, /) -> bytes: ...
+
+    def without_metadata(self) -> "Card": ...
 
 
 @dataclass

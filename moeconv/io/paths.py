@@ -2,19 +2,27 @@
 
 import errno
 import os
+import re
 from pathlib import Path
 
 from moeconv.errors import Refusal
 
+Location = str | os.PathLike[str]  # a folder, or a Hub id
 
-def user_path(location: str | os.PathLike[str]) -> Path:
+
+def is_hub_id(location: Location) -> bool:
+    looks_like_one = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(location), re.ASCII)
+    return isinstance(location, str) and bool(looks_like_one) and not os.path.lexists(location)
+
+
+def user_path(location: Location) -> Path:
     """With `~` expanded. As in a shell, a `~name` that is no user's stays as it is."""
     path = Path(os.path.expanduser(location))
     try:
         path.stat()
     except OSError as error:
         if error.errno == errno.ELOOP:
-            raise Refusal(f"{path} leads through links that form a loop. Mend them.") from None
+            raise Refusal(f"{path} leads through links that form a loop. Fix them.") from None
     return path
 
 

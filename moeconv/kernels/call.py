@@ -16,7 +16,7 @@ from moeconv.kernels.precision import BF16, Precision, Quantized
 from moeconv.kernels.routing import Logits, TopK, route
 
 if TYPE_CHECKING:
-    from moeconv.shards.load import RankLayer
+    from moeconv.kernels.rank_layer import RankLayer
 
 
 @dataclass(frozen=True)

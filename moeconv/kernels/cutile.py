@@ -16,7 +16,7 @@ from moeconv.kernels.routing import TopK
 
 if TYPE_CHECKING:
     from moeconv.experts import Activation
-    from moeconv.shards.load import RankLayer
+    from moeconv.kernels.rank_layer import RankLayer
 
 _MAX_TOKENS = 8192  # the ceiling of FlashInfer's ExecutionConfig
 

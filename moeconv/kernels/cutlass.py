@@ -15,7 +15,7 @@ from moeconv.kernels.precision import Quantized, exponent_bytes
 from moeconv.kernels.routing import TopK
 
 if TYPE_CHECKING:
-    from moeconv.shards.load import RankLayer
+    from moeconv.kernels.rank_layer import RankLayer
 
 _ACTIVATIONS = {
     "swiglu": "Swiglu",

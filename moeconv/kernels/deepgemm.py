@@ -22,7 +22,7 @@ from moeconv.kernels.precision import Precision, Quantized
 from moeconv.kernels.routing import TopK
 
 if TYPE_CHECKING:
-    from moeconv.shards.load import RankLayer
+    from moeconv.kernels.rank_layer import RankLayer
 
 
 @dataclass(frozen=True)

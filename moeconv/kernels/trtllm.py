@@ -15,7 +15,7 @@ from moeconv.kernels.precision import E4M3, Quantized, exponent_bytes
 from moeconv.kernels.routing import Logits, TopK
 
 if TYPE_CHECKING:
-    from moeconv.shards.load import RankLayer
+    from moeconv.kernels.rank_layer import RankLayer
 
 # trtllm-gen has a single GeGLU, which the engines use for either form of GELU.
 _ACTIVATIONS = {

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from moeconv.experts import Shape
+from moeconv.experts import Shape, ceil_div
 from moeconv.layouts.layout import dense
-from moeconv.parallel import ceil_div
 
 
 @dataclass(frozen=True)

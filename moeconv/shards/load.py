@@ -1,27 +1,19 @@
-"""`load_rank`: a rank's layers as torch tensors, and a way to run them."""
+"""`load_rank`: a rank's layers as torch tensors."""
 
-import pkgutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 import torch
 
-from moeconv.checkpoint.model import Location
 from moeconv.errors import CheckFailed, Refusal, system_errors
-from moeconv.experts import LayerSpec
 from moeconv.formats.decode import open_device
-from moeconv.io.dtypes import storage_dtype
 from moeconv.io.header import Entry
-from moeconv.kernels.reference import run_expert
+from moeconv.io.paths import Location
+from moeconv.kernels.rank_layer import RankLayer
 from moeconv.runtime.spans import as_range, whole_number
 from moeconv.shards.manifest import Manifest
 from moeconv.shards.output import Output
 from moeconv.shards.transport import FileRead, Transport, thread_count
-from moeconv.targets import Target
-from moeconv.targets.rank_tensors import RankTensors
-from moeconv.targets.target import stored_name
 
 TORCH_DTYPES = {
     "U8": torch.uint8,
@@ -30,94 +22,6 @@ TORCH_DTYPES = {
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
 }
-
-
-@dataclass(frozen=True)
-class RankLayer:
-    """One layer of one rank. `tensors` has the kernel's dtypes and strides."""
-
-    prefix: str
-    rank: int
-    arch: str
-    experts: Sequence[int]  # the global id in each slot: a range, if they are consecutive
-    layout: RankTensors
-    tensors: dict[str, torch.Tensor]
-
-    @property
-    def spec(self) -> LayerSpec:
-        return self.layout.spec
-
-    @property
-    def target(self) -> Target:
-        return self.layout.target
-
-    @property
-    def device(self) -> torch.device:
-        return self.tensors["gemm1_weights"].device
-
-    @property
-    def call(self) -> Any:
-        """The target's real kernel call."""
-        return pkgutil.resolve_name(self.target.call)
-
-    def run(
-        self, hidden: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor
-    ) -> torch.Tensor:
-        """This rank's share of the layer's output, in float32; the shares of all ranks add up.
-
-        `hidden` is [tokens, spec.hidden], and the ids, which are global, and the weights are
-        [tokens, top_k]. On a GPU this is the real kernel, and on a CPU the reference.
-        """
-        if self.device.type == "cpu":
-            return self.run_reference(hidden, topk_ids, topk_weights)
-        return self.call(self, *self._inputs(hidden, topk_ids, topk_weights))
-
-    def run_reference(
-        self, hidden: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor
-    ) -> torch.Tensor:
-        """As `run`, but by the float32 reference on any device."""
-        hidden, topk_ids, topk_weights = self._inputs(hidden, topk_ids, topk_weights)
-        output = torch.zeros(hidden.shape, device=self.device)
-        for slot, expert in enumerate(self.experts):
-            tokens, choices = torch.where(topk_ids == expert)
-            if len(tokens):
-                x, weights = hidden[tokens].float(), topk_weights[tokens, choices, None].float()
-                before, after = (weights, 1) if self.spec.routing.weight_on_input else (1, weights)
-                y = run_expert(self.layout, self._stored(slot), x * before)
-                output.index_add_(0, tokens, y * after)
-        return output
-
-    def _inputs(
-        self, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
-    ) -> list[torch.Tensor]:
-        top_k_fits = ids.ndim == 2 and ids.shape == weights.shape and len(ids) == len(hidden)
-        if hidden.shape[1:] != (self.spec.hidden,) or not top_k_fits:
-            raise Refusal(
-                f"{self.prefix} takes hidden states [tokens, {self.spec.hidden}] with ids and "
-                "weights "
-                f"[tokens, top_k], not {list(hidden.shape)}, {list(ids.shape)} and "
-                f"{list(weights.shape)}."
-            )
-        if ids.numel() and not 0 <= int(ids.min()) <= int(ids.max()) < self.spec.experts:
-            raise Refusal(
-                f"{self.prefix} has experts 0 to {self.spec.experts - 1}; an id is not one."
-            )
-        return [tensor.to(self.device) for tensor in (hidden, ids, weights)]
-
-    def _stored(self, slot: int) -> dict[str, np.ndarray]:
-        """The tensors of the expert in this local slot, as they lie in the file."""
-        arrays, transposed = {}, _transposed(self.layout)
-        for name, (dtype, _) in self.layout.inventory(1).items():
-            tensor = self.tensors[name].mT if name in transposed else self.tensors[name]
-            tensor = tensor[slot] if tensor.ndim else tensor
-            raw = tensor.reshape(-1).view(torch.uint8).cpu().numpy()
-            arrays[name] = raw.view(storage_dtype(dtype)).reshape(tensor.shape)
-        return arrays
-
-
-def _transposed(layout: RankTensors) -> set[str]:
-    parts = [part for part in layout.part_formats if layout.target.stored(part).transposed]
-    return {stored_name(gemm, part) for gemm in layout.spec.gemms for part in parts}
 
 
 def load_layer(
@@ -159,7 +63,7 @@ def fill_layers(
     files: dict[str, FileRead] = {}
     staged = []
     for prefix, tensors in layers.items():
-        transposed = _transposed(output.manifest.rank_tensors(prefix))
+        transposed = output.manifest.rank_tensors(prefix).transposed
         for name, entry in output.layer_entries(rank, prefix).items():
             size = output.manifest.files[entry.file].bytes
             file = files.setdefault(entry.file, FileRead(output.path / entry.file, size, {}))
@@ -194,9 +98,9 @@ def _from_array(array: np.ndarray, dtype: str) -> torch.Tensor:
 def _layer(
     output: Output, rank: int, prefix: str, experts: list[int], stored: dict[str, torch.Tensor]
 ) -> RankLayer:
-    layout = output.manifest.rank_tensors(prefix)
-    tensors = stored | {name: stored[name].mT for name in _transposed(layout)}
-    return RankLayer(prefix, rank, output.manifest.arch, as_range(experts), layout, tensors)
+    rank_tensors = output.manifest.rank_tensors(prefix)
+    tensors = stored | {name: stored[name].mT for name in rank_tensors.transposed}
+    return RankLayer(prefix, rank, output.manifest.arch, as_range(experts), rank_tensors, tensors)
 
 
 class Rank(Mapping[str, RankLayer]):

@@ -8,7 +8,6 @@ from typing import Any
 
 from moeconv.checkpoint.describe import can_route
 from moeconv.checkpoint.families.family import Stacking
-from moeconv.checkpoint.model import MANIFEST
 from moeconv.errors import CheckFailed, Damaged, Refusal
 from moeconv.experts import InputScales, LayerSpec
 from moeconv.io import limits
@@ -25,6 +24,7 @@ from moeconv.targets.rank_tensors import RankTensors
 
 FORMAT_VERSION = 1
 
+MANIFEST = "moeconv.json"
 COMMON = "common"
 ORIGIN = "origin"
 ORIGIN_HEADERS = f"{ORIGIN}/headers.safetensors"

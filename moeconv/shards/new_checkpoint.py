@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from moeconv.checkpoint.config import CONFIG
-from moeconv.checkpoint.model import MANIFEST
 from moeconv.errors import Refusal
 from moeconv.io.store import is_inner_path
+from moeconv.shards.manifest import MANIFEST
 from moeconv.shards.output_dir import OutputDir
 from moeconv.shards.workspace import WORK, claim
 

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 
 from moeconv.checkpoint.config import CONFIG, QUANT_CONFIG, Config
-from moeconv.checkpoint.model import MANIFEST, Location
 from moeconv.checkpoint.weights import read_json_bytes
 from moeconv.errors import CheckFailed, Refusal
 from moeconv.experts import Matrices
@@ -14,13 +13,14 @@ from moeconv.io import limits
 from moeconv.io.dtypes import storage_dtype
 from moeconv.io.header import Entry, read_entries
 from moeconv.io.jsonfile import parse_object
-from moeconv.io.paths import user_path
+from moeconv.io.paths import Location, user_path
 from moeconv.io.store import Folder, read
 from moeconv.io.writer import damage
 from moeconv.runtime.progress import Advance, ignore
 from moeconv.runtime.spans import to_spans
 from moeconv.shards.joining import with_ranks_found
 from moeconv.shards.manifest import (
+    MANIFEST,
     ORIGIN,
     ORIGIN_FILES,
     ORIGIN_HEADERS,

@@ -8,7 +8,7 @@ from moeconv.checkpoint.weights import read_json_bytes
 from moeconv.errors import Damaged, Refusal
 from moeconv.io.jsonfile import decode, dump, parse_object
 from moeconv.io.store import Folder, is_inner_path
-from moeconv.shards.manifest import FileRecord
+from moeconv.io.writer import FileRecord
 
 PAD_RECORD = "moeconv-pad.json"
 

@@ -6,9 +6,10 @@ from collections.abc import Iterable
 import xxhash
 
 from moeconv.io.jsonfile import dump
+from moeconv.io.writer import FileRecord
 from moeconv.runtime.spans import select, to_spans
 from moeconv.shards.changes import Change, lossy_steps
-from moeconv.shards.manifest import FileRecord, Manifest, Verification, rank_of
+from moeconv.shards.manifest import Manifest, Verification, rank_of
 from moeconv.shards.repairs import repair_warnings
 
 

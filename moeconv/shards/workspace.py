@@ -25,17 +25,16 @@ from pathlib import Path
 
 import xxhash
 
-from moeconv.checkpoint.model import MANIFEST
 from moeconv.checkpoint.small_files import is_log
 from moeconv.errors import Damaged, Refusal, Unavailable, abbreviate
 from moeconv.io.jsonfile import decode, dump, parse_object
 from moeconv.io.locks import Lock
 from moeconv.io.paths import real_path
 from moeconv.io.store import is_inner_path
-from moeconv.io.writer import checksum
+from moeconv.io.writer import FileRecord, checksum
 from moeconv.runtime.progress import size_text, warn
 from moeconv.shards.joining import rank_manifests, with_ranks_found, write_rank_manifests
-from moeconv.shards.manifest import FileRecord, Manifest, parse_edited_manifest, rank_of
+from moeconv.shards.manifest import MANIFEST, Manifest, parse_edited_manifest, rank_of
 from moeconv.shards.output_dir import OutputDir, inside, replace_file, sync_folder
 
 WORK = ".moeconv-work"

@@ -25,6 +25,12 @@ class RankTensors:
     def part_formats(self) -> dict[Part, PartFormat]:
         return self.target.format.part_formats(self.spec.biased)
 
+    @property
+    def transposed(self) -> set[str]:
+        """The tensors that the kernel takes as a view with the last two axes swapped."""
+        parts = [part for part in self.part_formats if self.target.stored(part).transposed]
+        return {stored_name(gemm, part) for gemm in self.spec.gemms for part in parts}
+
     def logical_shape(self, gemm: Gemm, part: Part) -> Shape:
         """[roles, rows, columns] of one expert on one rank, before any layout."""
         size = gemm.size(self.spec.padded_hidden, self.spec.rank_intermediate)

@@ -15,8 +15,8 @@ from flashinfer import fused_moe
 
 from moeconv.checks import kernel
 from moeconv.experts import Routing
+from moeconv.kernels.rank_layer import RankLayer
 from moeconv.kernels.routing import Logits, route
-from moeconv.shards.load import RankLayer
 from moeconv.shards.output import Output
 from tests.kernels import launchers
 from tests.kernels.launchers import E4M3

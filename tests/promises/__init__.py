@@ -15,7 +15,7 @@ import typer
 
 import moeconv
 from moeconv.cli import app
-from moeconv.shards.load import RankLayer
+from moeconv.kernels.rank_layer import RankLayer
 from moeconv.targets import TARGETS
 from moeconv.testing.synthetic import Synthetic
 

@@ -12,7 +12,8 @@ from moeconv.engines.engine import BackendBinding
 from moeconv.engines.loader.layers import EngineLayer
 from moeconv.engines.loader.probe import LayoutProbe, stored_bytes
 from moeconv.errors import CheckFailed, Refusal
-from moeconv.shards.load import RankLayer, load_layer, outline_layer
+from moeconv.kernels.rank_layer import RankLayer
+from moeconv.shards.load import load_layer, outline_layer
 from moeconv.shards.output import Output
 
 # Both sides work a scalar out in float32, in their own order of operations.

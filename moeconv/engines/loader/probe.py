@@ -11,7 +11,7 @@ from moeconv.engines.loader.layers import EngineLayer
 from moeconv.errors import Refusal
 from moeconv.experts import DOWN, Gemm, Matrices, Part
 from moeconv.io.dtypes import E4M3, storage_dtype
-from moeconv.shards.load import RankLayer
+from moeconv.kernels.rank_layer import RankLayer
 from moeconv.targets.target import stored_name
 
 # What the engines' parameters hold, by the part of their name after `w13_` or `w2_`.
@@ -41,7 +41,7 @@ class LayoutProbe:
 
     @classmethod
     def of(cls, layer: RankLayer, binding: BackendBinding) -> "LayoutProbe":
-        layout = layer.layout
+        layout = layer.rank_tensors
         expected = {name: stored_bytes(t) for name, t in layer.tensors.items() if t.ndim}
         stored = {
             name: expected[name].view(storage_dtype(dtype)).reshape(shape)
@@ -91,7 +91,7 @@ def _scalars(layer: RankLayer, gemm: Gemm) -> dict[str, torch.Tensor]:
     """
     if not layer.target.format.has_global_scale:
         return {}
-    down, scales = gemm == DOWN, layer.layout.input_scales
+    down, scales = gemm == DOWN, layer.rank_tensors.input_scales
     activations = torch.tensor(scales.a2 if down else scales.a1, dtype=torch.float32)
     product = "output2_scale_scalar" if down else "output1_scale_gate_scalar"
     weights = layer.tensors[product][:, None] / activations

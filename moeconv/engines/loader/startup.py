@@ -6,7 +6,6 @@ from pathlib import Path
 
 import torch
 
-from moeconv.checkpoint.model import MANIFEST, is_hub_id
 from moeconv.engines import serving
 from moeconv.engines.engine import Engine
 from moeconv.engines.loader.activations import EngineActivation
@@ -17,7 +16,8 @@ from moeconv.engines.loader.matching import source_prefixes
 from moeconv.engines.servability import served_model, unservable_reason, unsupported_layout
 from moeconv.errors import CheckFailed, Refusal, abbreviate
 from moeconv.hub import fetch_ranks
-from moeconv.shards.manifest import COMMON, Manifest
+from moeconv.io.paths import is_hub_id
+from moeconv.shards.manifest import COMMON, MANIFEST, Manifest
 from moeconv.shards.output import Output
 from moeconv.targets import TARGETS, find_target
 from moeconv.targets.gpus import arch_of

@@ -44,7 +44,7 @@ def _shape_as_processed(handoff: Handoff, proven: Handoff) -> None:
                 replace_parameter(module, parameter, torch.empty_like(model.data, device=device))
     input_scales = {
         name: torch.full((len(layer.experts),), scale, dtype=torch.float32)
-        for name, scale in vars(layer.layout.input_scales).items()
+        for name, scale in vars(layer.rank_tensors.input_scales).items()
     }
     for parameter, name in (handoff.binding.processed or {}).items():
         replace_parameter(module, parameter, (layer.tensors | input_scales)[name].to(device))

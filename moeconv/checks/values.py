@@ -1,0 +1,82 @@
+"""The checks that need the source: of every expert, or of the sample that ends `shard`."""
+
+from moeconv.checkpoint.model import Model
+from moeconv.checks.bytes import compare_bytes, other_small_files
+from moeconv.checks.configs import require_same_maths
+from moeconv.checks.report import Report
+from moeconv.checks.scope import ExpertGroup, every_expert, files_needed, sample, sharders_for
+from moeconv.checks.source import edited_small_files, examine_weights
+from moeconv.convert.slicing import LayerSharder
+from moeconv.errors import abbreviate
+from moeconv.runtime.progress import warn
+from moeconv.shards.origin import stacking_of
+from moeconv.shards.output import Output
+
+
+def check_values(
+    output: Output,
+    model: Model,
+    chosen: set[str],
+    device: str | None,
+    workers: int | None,
+    report: Report,
+) -> None:
+    require_same_maths(output, model.config, model.store.label)
+    sharders = sharders_for(output, model)
+    groups = every_expert(sharders, report.ranks)
+    scalars = {prefix: sharder.scalars for prefix, sharder in sharders.items()}
+    warn(edited_small_files(model))
+    warn(examine_weights(model, scalars, files_needed(model, groups), workers))
+    if "bytes" in chosen:
+        report.methods.append("bytes")
+        report.failures += compare_bytes(output, groups, model, workers)
+        if other := other_small_files(output, model):
+            warn(
+                [
+                    "These files of the source are not those that were converted: "
+                    f"{abbreviate(other)}."
+                ]
+            )
+    _run(output, groups, chosen, device, workers, report)
+
+
+def check_sample(
+    output: Output, sharders: dict[str, LayerSharder], ranks: list[int], workers: int | None
+) -> Report:
+    """A few experts on each rank, by the real kernel too if it can run without a long compile."""
+    from moeconv.checks.kernel import unavailable_reason
+
+    report = Report("sample", ranks, output.manifest.absent_ranks, methods=["bytes"])
+    groups = sample(output, sharders, ranks)
+    report.failures += compare_bytes(output, groups, None, workers)
+    ready = unavailable_reason(output.manifest, None, may_compile=False) is None
+    _run(output, groups, {"reference", *(["kernel"] * ready)}, None, workers, report)
+    return report
+
+
+def _run(
+    output: Output,
+    groups: list[ExpertGroup],
+    chosen: set[str],
+    device: str | None,
+    workers: int | None,
+    report: Report,
+) -> None:
+    """The methods that compute, and so import torch."""
+    if "reference" in chosen:
+        from moeconv.checks.by_name import check_by_name
+        from moeconv.checks.reference import check_reference
+        from moeconv.formats.decode import open_device
+
+        report.methods.append("reference")
+        check_reference(output, groups, open_device(device or "cpu"), workers, report)
+        for group in sample(output, {g.prefix: g.sharder for g in groups}, report.ranks):
+            sharder, stacking = group.sharder, stacking_of(output)
+            report.failures += check_by_name(
+                sharder.store, sharder.source, sharder.scalars, stacking, group.experts
+            )
+    if "kernel" in chosen:
+        from moeconv.checks.kernel import check_kernel
+
+        report.methods.append("kernel")
+        check_kernel(output, groups, device, report)
