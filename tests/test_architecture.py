@@ -1,69 +1,170 @@
-"""The rules of docs/architecture.md."""
+"""The rules of docs/architecture.md. Each is shown to catch a planted violation."""
 
 import ast
+import graphlib
 from pathlib import Path
+
+import pytest
 
 import moeconv
 from moeconv.checkpoint.families import FAMILIES
+from moeconv.engines.serving import ENGINES
 from moeconv.formats import FORMATS
 from moeconv.targets import BACKENDS
+from moeconv.targets.gpus import ARCHS
 
 PACKAGE = Path(moeconv.__file__).parent
 
-# A module may import its own package, and anything on an earlier line.
-LAYERS = [
-    "errors limits",
-    "dtypes experts arrays progress spans jsonfile paths",
-    "partition workers",
-    "formats layouts cluster processes",
-    "steps values",
-    "kernels checkpoint",
-    "cutting",
-    "shards",
-    "calls engines",
-    "hub",
-    "sources",
-    "checks",
-    "convert",
-    "cli",
-    "__init__ __main__",
-]
-LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names.split()}
-# The plugins fetch from the Hub, and a model card prints their serve command.
-EXCEPTIONS = {("engines", "hub")}
+# A module may import from its own part, and from any part on an earlier line.
+ORDER = """
+    errors experts
+    runtime
+    io
+    parallel formats layouts
+    transforms checkpoint
+    targets testing
+    kernels
+    shards
+    hub engines.engine
+    engines.facts
+    engines
+    engines.loader convert
+    engines.in_server checks
+    engines.plugins api
+    cli
+    __init__ __main__
+"""
+LEVEL = {part: level for level, line in enumerate(ORDER.splitlines()) for part in line.split()}
+
+NAMES = {*FORMATS, *BACKENDS, *ARCHS, *ENGINES, *(t for f in FAMILIES for t in f.model_types)}
+# Where those names are declared, or must be spelled as another program spells them.
+DECLARATIONS = (
+    *(f"formats.{name}" for name in FORMATS),
+    *(f"{folder}.{name}" for name in BACKENDS for folder in ("targets", "kernels")),
+    *(f"engines.{name}" for name in ENGINES),
+    "targets.gpus",
+    "checkpoint.dialects",
+    "checkpoint.families",
+    "testing",
+)
+# These hold a default or a table, and may still compare nothing with a name.
+TABLES = ("cli.commands", "api.demo", "shards.origin", "kernels.libraries")
 
 
-def modules():
-    for path in sorted(PACKAGE.rglob("*.py")):
-        yield path.relative_to(PACKAGE), ast.parse(path.read_text())
+def sources(planted=None):
+    found = {
+        ".".join(path.relative_to(PACKAGE).with_suffix("").parts): path.read_text()
+        for path in PACKAGE.rglob("*.py")
+    }
+    for module, text in (planted or {}).items():
+        found[module] += f"\n{text}\n"
+    return {module: ast.parse(text) for module, text in found.items()}
 
 
-def imported_parts(tree):
-    for node in ast.walk(tree):
-        if isinstance(node, ast.ImportFrom) and node.module == "moeconv":
-            yield from (alias.name for alias in node.names if alias.name in LEVEL)
-        elif isinstance(node, ast.ImportFrom) and node.module.startswith("moeconv."):
-            yield node.module.split(".")[1]
+def part_of(module):
+    first, second, third, *_ = [*module.split("."), "", ""]
+    if first == "engines" and second in ENGINES:
+        return "engines.facts" if third in ("facts", "__init__") else "engines.in_server"
+    return f"{first}.{second}" if f"{first}.{second}" in LEVEL else first
+
+
+def imports(modules):
+    """The modules that each one imports: at its top, in a function, or only for its types."""
+    graph = {}
+    for module, tree in modules.items():
+        names = []
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Import):
+                names += [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                assert not node.level, f"{module} has a relative import"
+                names += [f"{node.module}.{alias.name}" for alias in node.names]
+        graph[module] = set()
+        for name in (n.removeprefix("moeconv.") for n in names if n.startswith("moeconv.")):
+            owner = name.rpartition(".")[0]
+            candidates = (name, f"{name}.__init__", owner, f"{owner}.__init__")
+            graph[module].update([c for c in candidates if c in modules][:1])
+    return graph
+
+
+def upward_imports(modules):
+    return [
+        f"{module} imports {other}"
+        for module, others in imports(modules).items()
+        for other in others
+        if part_of(other) != part_of(module) and LEVEL[part_of(other)] >= LEVEL[part_of(module)]
+    ]
+
+
+def uses_of_names(modules):
+    found = []
+    for module, tree in modules.items():
+        if module.startswith(DECLARATIONS):
+            continue
+        nodes = [tree]
+        if module in TABLES:
+            nodes = [n for n in ast.walk(tree) if isinstance(n, ast.Compare | ast.match_case)]
+        found += [
+            f"{module}:{leaf.lineno} has {leaf.value!r}"
+            for node in nodes
+            for leaf in ast.walk(node)
+            if isinstance(leaf, ast.Constant) and leaf.value in NAMES
+        ]
+    return found
+
+
+def test_the_top_of_the_package_is_folders():
+    assert len(list(PACKAGE.glob("*.py"))) <= 5
 
 
 def test_imports_point_one_way():
-    upward = {
-        (own, other)
-        for path, tree in modules()
-        for other in imported_parts(tree)
-        if other != (own := Path(path.parts[0]).stem) and LEVEL[other] >= LEVEL[own]
-    }
-    assert upward <= EXCEPTIONS
+    assert upward_imports(sources()) == []
 
 
-def test_shared_code_compares_nothing_with_the_name_of_a_family_format_or_backend():
-    names = {*FORMATS, *BACKENDS, *(name for family in FAMILIES for name in family.model_types)}
-    branches = [
-        f"{path}:{node.lineno}"
-        for path, tree in modules()
-        if path.parts[0] != "engines" and path.name != "synthetic.py"  # these imitate others' code
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Compare)
-        and any(isinstance(leaf, ast.Constant) and leaf.value in names for leaf in ast.walk(node))
-    ]
-    assert branches == []
+@pytest.mark.parametrize(
+    ("module", "line"),
+    [
+        ("layouts.tiles", "import moeconv.cli.commands"),
+        ("layouts.tiles", "from moeconv import targets"),
+        ("formats.nvfp4", "def late():\n    from moeconv.layouts.tiles import VECTOR"),
+        ("hub.upload", "from moeconv.engines.serving import serve_command"),
+        ("engines.vllm.facts", "from moeconv.engines.loader import startup"),
+        ("convert.planning", "from moeconv.engines.vllm import loader"),
+    ],
+)
+def test_an_upward_import_is_caught(module, line):
+    (found,) = upward_imports(sources({module: line}))
+    assert found.startswith(module)
+
+
+def test_no_modules_import_each_other():
+    graphlib.TopologicalSorter(imports(sources())).prepare()
+    planted = sources({"io.store": "from moeconv.io.writer import pack"})
+    with pytest.raises(graphlib.CycleError):
+        graphlib.TopologicalSorter(imports(planted)).prepare()
+
+
+def test_shared_code_names_no_family_format_backend_gpu_or_engine():
+    assert uses_of_names(sources()) == []
+
+
+@pytest.mark.parametrize("module", ["layouts.tiles", "engines.loader.startup"])
+@pytest.mark.parametrize(
+    "code",
+    [
+        "match backend:\n    case 'trtllm':\n        pass",
+        "backend.startswith('cutlass')",
+        "arch == 'sm100'",
+        "engine != 'vllm'",
+        "{'nvfp4': 16}[format]",
+        "model_type in ('gpt_oss',)",
+    ],
+)
+def test_a_branch_on_a_name_is_caught(module, code):
+    (found,) = uses_of_names(sources({module: code}))
+    assert found.startswith(module)
+
+
+def test_the_product_needs_no_test_library():
+    for path in PACKAGE.rglob("*.py"):
+        assert "unittest" not in path.read_text(), path
