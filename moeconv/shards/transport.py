@@ -1,29 +1,33 @@
 """Moving bytes to a device in one pass, on threads.
 
-Each thread has one pinned buffer. It reads a piece of a file into it, queues the copy to the
-device, and hashes the piece while that copy runs. A checksum takes a file's pieces in order, so
-the threads are given pieces of different files in turn, and seldom wait for each other.
+Each thread has one pinned buffer. It reads a piece of a file into it, copies it to the device and
+hashes it, while the other threads do the same. A checksum takes a file's pieces in order, so the
+threads are given pieces of different files in turn, and seldom wait for each other.
+
+Every call into torch or the system hands the GIL to another thread, which is slow enough to set
+the rate. So the work is planned beforehand, and a piece takes three such calls.
 """
 
 import math
 import os
-import queue
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
+from itertools import zip_longest
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 
 from moeconv.errors import Refusal
-from moeconv.io.store import read_file_into
 from moeconv.runtime.workers import cpu_quota
 
-PIECE_BYTES = 4 * 2**20
+PIECE_BYTES = 8 * 2**20
 THREADS_VARIABLE = "MOECONV_LOAD_THREADS"
 _MOST_THREADS = 16
 
@@ -46,114 +50,135 @@ class FileRead:
 
 
 class _Buffer:
-    """Host memory for one piece, which knows when the device has finished reading it."""
+    """Host memory for one piece."""
 
-    def __init__(self, memory: torch.Tensor, stream: torch.cuda.Stream | None) -> None:
-        self.memory, self.array, self._stream = memory, memory.numpy(), stream
-        self._sent = torch.cuda.Event() if stream else None
+    def __init__(self, memory: torch.Tensor) -> None:
+        self._memory, self.array = memory, memory.numpy()
 
     def send(self, start: int, destination: torch.Tensor) -> None:
-        stop = start + len(destination)
+        """Returns once the bytes have arrived."""
+        size = destination.nbytes
         if destination.is_cpu:  # torch would start a team of threads under each of ours
-            destination.numpy()[:] = self.array[start:stop]
-            return
-        destination.copy_(self.memory[start:stop], non_blocking=bool(self._sent))
-        if self._sent:
-            self._sent.record(self._stream)
+            destination.numpy()[:] = self.array[start : start + size]
+        elif size == self.array.size:
+            destination.copy_(self._memory)
+        else:
+            destination.copy_(self._memory[start : start + size])
 
-    def wait(self) -> None:
-        if self._sent:
-            self._sent.synchronize()
+
+_Move = Callable[[_Buffer], None]
 
 
 class Transport:
     """Its copies join the caller's CUDA stream, so they follow whatever was queued before."""
 
     def __init__(self, device: torch.device, threads: int) -> None:
-        self.threads = threads
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         memory = torch.empty(
             (threads, PIECE_BYTES), dtype=torch.uint8, device="cpu", pin_memory=bool(self._stream)
         )
-        self._free: queue.SimpleQueue[_Buffer] = queue.SimpleQueue()
-        for row in memory:
-            self._free.put(_Buffer(row, self._stream))
+        self._buffers = [_Buffer(row) for row in memory]
         self._pool = ThreadPoolExecutor(threads, "moeconv-load", self._join_stream)
 
     def __enter__(self) -> "Transport":
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._pool.shutdown(cancel_futures=True)
-        if self._stream:
-            self._stream.synchronize()
+        self._pool.shutdown()
 
     def read(self, files: Sequence[FileRead], hashed: bool) -> list[str | None]:
         """Fill the destinations, and return each file's checksum."""
         digests = [xxhash.xxh3_128() if hashed else None for _ in files]
-        latest: dict[int, Future[None]] = {}
-        pieces = []
-        for offset in range(0, max((file.size for file in files), default=0), PIECE_BYTES):
-            for n, file in enumerate(files):
-                if offset < file.size:
-                    latest[n] = self._submit(_read_piece, file, offset, digests[n], latest.get(n))
-                    pieces.append(latest[n])
-        for piece in pieces:
-            piece.result()
+        with ExitStack() as stack:
+            pieces = [
+                _pieces(file, stack.enter_context(open(file.path, "rb", 0)).fileno(), digest)
+                for file, digest in zip(files, digests, strict=True)
+            ]
+            self._run(piece.move for turn in zip_longest(*pieces) for piece in turn if piece)
         return [digest.hexdigest() if digest else None for digest in digests]
 
     def copy(self, destination: torch.Tensor, source: torch.Tensor) -> None:
         """Matrices of bytes. The source's rows may lie apart, and each must fit in a piece."""
         step, rows = PIECE_BYTES // source.shape[1], source.numpy()
-        pieces = [
-            self._submit(_copy_piece, destination[row : row + step], rows[row : row + step])
+        self._run(
+            partial(_copy_rows, destination[row : row + step].view(-1), rows[row : row + step])
             for row in range(0, len(rows), step)
-        ]
-        for piece in pieces:
-            piece.result()
+        )
 
     def _join_stream(self) -> None:
         if self._stream:
             torch.cuda.set_device(self._stream.device)
             torch.cuda.set_stream(self._stream)
 
-    def _submit(self, move: Callable[..., None], *arguments: Any) -> Future[None]:
-        def run() -> None:
-            # The mode lets a thread write to tensors that an engine made in it.
-            with self._buffer() as buffer, torch.inference_mode():
-                move(buffer, *arguments)
-
-        return self._pool.submit(run)
-
-    @contextmanager
-    def _buffer(self) -> Iterator[_Buffer]:
-        buffer = self._free.get()
+    def _run(self, moves: Iterable[_Move]) -> None:
+        """They start in order. After an error or an interrupt, no more do."""
+        waiting = deque(moves)
+        workers = [self._pool.submit(_work, waiting, b) for b in self._buffers[: len(waiting)]]
         try:
-            buffer.wait()
-            yield buffer
+            wait(workers, return_when=FIRST_EXCEPTION)
         finally:
-            self._free.put(buffer)
+            waiting.clear()
+            wait(workers)
+        for worker in workers:
+            worker.result()
 
 
-def _read_piece(
-    buffer: _Buffer,
-    file: FileRead,
-    offset: int,
-    digest: xxhash.xxh3_128 | None,
-    previous: Future[None] | None,
-) -> None:
-    piece = buffer.array[: file.size - offset]
-    read_file_into(file.path, offset, piece)
-    for start, destination in file.destinations.items():
-        first, stop = max(start, offset), min(start + len(destination), offset + len(piece))
-        if first < stop:
-            buffer.send(first - offset, destination[first - start : stop - start])
-    if digest:
-        if previous:  # it was submitted earlier, so it has a thread already
-            previous.result()
-        digest.update(piece.data)
+def _work(waiting: deque[_Move], buffer: _Buffer) -> None:
+    with torch.inference_mode():  # it lets a thread write to tensors that an engine made in it
+        while True:
+            try:
+                move = waiting.popleft()
+            except IndexError:
+                return
+            move(buffer)
 
 
-def _copy_piece(buffer: _Buffer, destination: torch.Tensor, rows: np.ndarray) -> None:
+def _copy_rows(destination: torch.Tensor, rows: np.ndarray, buffer: _Buffer) -> None:
     buffer.array[: rows.size].reshape(rows.shape)[:] = rows
-    buffer.send(0, destination.view(-1))
+    buffer.send(0, destination)
+
+
+@dataclass(frozen=True)
+class _Piece:
+    file: FileRead
+    descriptor: int
+    offset: int
+    destinations: list[tuple[int, torch.Tensor]]  # each with its offset in the piece
+    digest: xxhash.xxh3_128 | None
+    previous: threading.Event | None  # set once the file's piece before this one is done
+    done: threading.Event
+
+    def move(self, buffer: _Buffer) -> None:
+        try:
+            data = buffer.array[: self.file.size - self.offset]
+            self._read(data)
+            for start, destination in self.destinations:
+                buffer.send(start, destination)
+            if self.digest:
+                if self.previous:  # it started earlier, so it has a thread
+                    self.previous.wait()
+                self.digest.update(data.data)
+        finally:
+            self.done.set()
+
+    def _read(self, data: np.ndarray) -> None:
+        filled = 0
+        while filled < data.size:
+            count = os.preadv(self.descriptor, [data[filled:].data], self.offset + filled)
+            if not count:
+                path = self.file.path
+                raise Refusal(f"{path} ended while it was being read. Get the file again.")
+            filled += count
+
+
+def _pieces(file: FileRead, descriptor: int, digest: xxhash.xxh3_128 | None) -> Iterator[_Piece]:
+    previous = None
+    for offset in range(0, file.size, PIECE_BYTES):
+        destinations = []
+        for start, tensor in file.destinations.items():
+            first, stop = max(start, offset), min(start + tensor.nbytes, offset + PIECE_BYTES)
+            if first < stop:
+                destinations.append((first - offset, tensor[first - start : stop - start]))
+        done = threading.Event()
+        yield _Piece(file, descriptor, offset, destinations, digest, previous, done)
+        previous = done

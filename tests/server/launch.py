@@ -1,10 +1,10 @@
 """How an engine is started for the server tests and the load benchmark. It imports no engine."""
 
+import contextlib
 import os
 import shlex
 import socket
 import subprocess
-import threading
 from importlib.util import find_spec
 
 # By default both engines look up their own address by connecting to a public DNS server, and
@@ -35,8 +35,7 @@ SMALL = {
     ),
 }
 
-_ports = iter(range(10000 + os.getpid() % 10 * 2000, 32000, 20))  # below the ephemeral ones
-_ports_lock = threading.Lock()
+_reserved = []
 
 
 def installed_engine():
@@ -60,18 +59,16 @@ def arch():
 
 
 def free_ports():
-    """The first of 20 ports that no other caller is given."""
-    with _ports_lock:
-        return next(port for port in _ports if all(map(_is_free, range(port, port + 20))))
-
-
-def _is_free(port):
-    with socket.socket() as probe:
-        try:
-            probe.bind(("127.0.0.1", port))
-        except OSError:
-            return False
-    return True
+    """The first of 19 free ports. The 20th stays bound, so no other caller is given them."""
+    for first in range(10000, 32000, 20):  # below the ephemeral ones
+        with contextlib.ExitStack() as stack:
+            probes = [stack.enter_context(socket.socket()) for _ in range(20)]
+            with contextlib.suppress(OSError):
+                for n, probe in enumerate(probes):
+                    probe.bind(("127.0.0.1", first + 19 - n))
+                _reserved.append(probes[0].dup())
+                return first
+    raise RuntimeError("No 20 ports in a row are free.")
 
 
 def split_command(command):

@@ -22,6 +22,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 def small_pieces(monkeypatch):
     monkeypatch.setattr(transport, "PIECE_BYTES", PIECE)
     monkeypatch.setattr(common, "PIECE_BYTES", PIECE)
+    monkeypatch.setattr(common, "_LARGE", PIECE)
     monkeypatch.setenv("MOECONV_LOAD_THREADS", "5")
 
 
@@ -66,10 +67,10 @@ def test_any_architecture_that_runs_the_shards_is_accepted(shards):
 
 
 def test_each_byte_is_read_once(shards, monkeypatch):
-    read, sizes = transport.read_file_into, []
-    monkeypatch.setattr(transport, "read_file_into", lambda *a: sizes.append(a[2].size) or read(*a))
-    monkeypatch.setattr("moeconv.io.writer.checksum", None)
-    moeconv.load_rank(shards, 0).load()
+    rank, read, sizes = moeconv.load_rank(shards, 0), os.preadv, []
+    rank.load()  # the headers are read once, and kept
+    monkeypatch.setattr(os, "preadv", lambda *a: sizes.append(a[1][0].nbytes) or read(*a))
+    rank.load()
     assert sum(sizes) == sum(file.stat().st_size for file in (shards / "rank-0").iterdir())
 
 
@@ -85,16 +86,31 @@ def test_a_flipped_bit_is_noticed(shards, device, offset):
 
 
 def test_an_error_in_one_piece_ends_the_load(shards, monkeypatch):
-    read = transport.read_file_into
+    read = os.preadv
 
-    def failing(path, offset, buffer):
+    def failing(descriptor, buffers, offset):
         if offset == 3 * PIECE:
-            raise OSError(5, "Input/output error", str(path))
-        read(path, offset, buffer)
+            raise OSError(5, "Input/output error")
+        return read(descriptor, buffers, offset)
 
-    monkeypatch.setattr(transport, "read_file_into", failing)
+    monkeypatch.setattr(os, "preadv", failing)
     with pytest.raises(moeconv.Unavailable, match="Input/output error"):
         moeconv.load_rank(shards, 0).load()
+
+
+def test_short_reads_are_continued(shards, monkeypatch):
+    read = os.preadv
+    monkeypatch.setattr(os, "preadv", lambda file, into, at: read(file, [into[0][:9999]], at))
+    assert_as_stored(shards / "rank-0", {PREFIX: moeconv.load_rank(shards, 0)[PREFIX].tensors})
+
+
+def test_a_file_that_shrinks_is_refused(tmp_path):
+    (tmp_path / "file").write_bytes(bytes(3 * PIECE))
+    with (
+        transport.Transport(torch.device("cpu"), 4) as mover,
+        pytest.raises(moeconv.Refusal, match="ended while it was being read"),
+    ):
+        mover.read([transport.FileRead(tmp_path / "file", 9 * PIECE, {})], hashed=True)
 
 
 def test_a_destination_with_gaps_is_filled(tmp_path, device):
