@@ -171,7 +171,7 @@ def write_layer(
     output_dir: OutputDir,
     advance: Advance,
 ) -> None:
-    """One layer for neighbouring ranks. `forbidden` has the refusal for each step not allowed."""
+    """One layer for neighbouring ranks. `forbidden` has the refusal for each lossy transform."""
     prefix, ranks = sharder.source.prefix, list(files)
     experts = sharder.parallel.experts(ranks[0], sharder.spec)
     ledger, scratch = Ledger(prefix, sharder.source.format), np.empty(CHUNK, np.uint8)
@@ -200,7 +200,11 @@ def write_layer(
                         f"{prefix}, expert {rank_slice.experts[index]}: {forbidden[step.name]}"
                     )
                 ledger.add(rank_slice.rank, step, roles[role], rank_slice.experts[index], loss)
-            append(rank_slice.rank, sharder.tensors.lay_out(rank_slice.gemm, rank_slice.matrices))
+            try:
+                laid_out = sharder.tensors.lay_out(rank_slice.gemm, rank_slice.matrices)
+            except Refusal as error:  # which knows no names
+                raise Refusal(f"{prefix}, {' and '.join(roles)}: {error}") from None
+            append(rank_slice.rank, laid_out)
         for rank in ranks:
             append(rank, sharder.tensors.layer_scalars())
             for number, name in enumerate(files[rank]):

@@ -26,7 +26,7 @@ class Call:
     kernel: str
     library: Library
     precision: Precision  # of the activations, at the input of both GEMMs
-    # (layer, tokens [T, padded_hidden], Routes or Logits) -> [T, padded_hidden]
+    # (layer, tokens [T, padded_hidden], TopK or Logits) -> [T, padded_hidden]
     launch: Callable[[RankLayer, Quantized, Any], Tensor]
     # Whether `launch` takes this layer's Logits, and routes in the kernel.
     routes_itself: Callable[[LayerSpec], bool] = lambda spec: False
@@ -40,12 +40,12 @@ class Call:
     def __call__(
         self, layer: RankLayer, hidden: Tensor, topk_ids: Tensor, topk_weights: Tensor
     ) -> Tensor:
-        """This rank's share of the layer's output, as float32 [tokens, hidden]."""
+        """This rank's partial output, as float32 [tokens, hidden]."""
         weights = topk_weights.float()
         if not isinstance(layer.experts, range):
             layer, topk_ids = _numbered_by_slot(layer, topk_ids)
         if layer.spec.routing.weight_on_input:
-            # One token per route, since each of a token's experts gets another input.
+            # One row for each token and expert, since each expert gets another input.
             inputs = (hidden[:, None].float() * weights[..., None]).flatten(0, 1)
             ids = topk_ids.int().reshape(-1, 1).contiguous()
             outputs = self._run(layer, inputs, TopK(ids, torch.ones_like(weights).reshape(-1, 1)))
@@ -53,10 +53,15 @@ class Call:
         return self._run(layer, hidden, TopK(topk_ids.int().contiguous(), weights.contiguous()))
 
     def from_logits(
-        self, layer: RankLayer, hidden: Tensor, logits: Tensor, bias: Tensor | None = None
+        self,
+        layer: RankLayer,
+        hidden: Tensor,
+        logits: Tensor,
+        bias: Tensor | None = None,
+        expert_scale: Tensor | None = None,
     ) -> Tensor:
         """The same from router logits: routed by the kernel where it can, and otherwise here."""
-        router = Logits(logits.float().contiguous(), bias)
+        router = Logits(logits.float().contiguous(), bias, expert_scale)
         if self.routes_itself(layer.spec) and isinstance(layer.experts, range):
             return self._run(layer, hidden, router)
         return self(layer, hidden, *route(layer.spec.routing, router))

@@ -1,4 +1,4 @@
-"""From router logits to routes, as a layer's manifest entry describes it."""
+"""From router logits to top-k ids and weights, as a layer's manifest entry describes it."""
 
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ class TopK(NamedTuple):
 class Logits(NamedTuple):
     logits: Tensor  # float32 [tokens, experts]
     bias: Tensor | None  # [experts]; it helps to choose experts, and never weighs them
+    expert_scale: Tensor | None = None  # [experts]; it multiplies their weights
 
 
 def route(routing: Routing, router: Logits) -> TopK:
@@ -25,9 +26,15 @@ def route(routing: Routing, router: Logits) -> TopK:
             "This layer's routing is unknown, so router logits cannot be used. "
             "Pass each token's experts and weights instead.",
         )
+    if routing.expert_scale and router.expert_scale is None:
+        raise Refusal(
+            f"This layer's routing needs {routing.expert_scale}. Pass it as expert_scale."
+        )
     weights, ids = _METHODS[routing.method](routing, routing.top_k, router)
     if routing.renormalize:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    if router.expert_scale is not None:
+        weights = weights * router.expert_scale.float()[ids]
     return TopK(ids.int(), weights * routing.scale)
 
 
@@ -45,7 +52,9 @@ def _sigmoid_topk(routing: Routing, top_k: int, router: Logits) -> tuple[Tensor,
     merit = scores if router.bias is None else scores + router.bias
     if routing.groups > 1:
         grouped = merit.unflatten(-1, (routing.groups, -1))
-        best = grouped.topk(2).values.sum(-1).topk(routing.top_groups).indices
+        best = (
+            grouped.topk(min(2, grouped.shape[-1])).values.sum(-1).topk(routing.top_groups).indices
+        )
         kept = torch.zeros_like(grouped[..., 0], dtype=torch.bool).scatter(-1, best, True)
         merit = grouped.masked_fill(~kept[..., None], -torch.inf).flatten(-2)
     ids = merit.topk(top_k).indices

@@ -148,12 +148,12 @@ def _launch(
     return result if isinstance(result, Tensor) else result[0]
 
 
-def _given_routes(routes: TopK) -> dict[str, Any]:
+def _given_routes(topk: TopK) -> dict[str, Any]:
     from flashinfer.fused_moe import RoutingMethodType
 
     return {
-        "topk_ids": tuple(routes),
-        "top_k": routes.ids.shape[1],
+        "topk_ids": tuple(topk),
+        "top_k": topk.ids.shape[1],
         "routing_bias": None,
         "n_group": None,
         "topk_group": None,
@@ -188,6 +188,7 @@ def _can_route(spec: LayerSpec, weighs_input: bool = False) -> bool:
     return (
         method is not None
         and routing.top_k is not None
+        and routing.expert_scale is None
         and (routing.scale == 1 or method in _BIASED_AND_SCALED)
         and (weighs_input or not routing.weight_on_input)
         # The limits in Fp8BlockScaleLauncher::check_routing.

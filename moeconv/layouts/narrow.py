@@ -21,8 +21,8 @@ class Narrow:
         inexact = to_float32(narrowed, self.dtype) != batch
         if inexact.any():
             raise Refusal(
-                f"This kernel takes {self.dtype} where the checkpoint has {batch[inexact][0]}, "
-                f"which {self.dtype} cannot hold. Choose another --backend."
+                f"this kernel takes {self.dtype} biases, which cannot hold the checkpoint's "
+                f"{batch[inexact][0]}. Choose another --backend."
             )
         return narrowed
 
