@@ -1,4 +1,4 @@
-"""Quantized Mixture-of-Experts checkpoints as checked, kernel-ready shards."""
+"""Quantized Mixture-of-Experts checkpoints as verified, kernel-ready shards."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

@@ -75,10 +75,10 @@ def gemms(gated: bool) -> tuple[Gemm, Gemm]:
 
 @dataclass(frozen=True)
 class Matrices:
-    """The matrices of one GEMM for a run of experts, in checkpoint order.
+    """The matrices of one GEMM for a batch of experts, in checkpoint order.
 
     Each part is [experts, roles, rows, columns]: gate and up lie on an axis of their own, so
-    they are cut and padded separately until a layout joins them. A bias has one column.
+    they are sliced and padded separately until a layout joins them. A bias has one column.
     """
 
     parts: dict[Part, np.ndarray]

@@ -65,10 +65,10 @@ class ParallelConfig:
 
         They are assigned in order, and the first ranks take the remainder.
         """
-        share, extra = divmod(spec.experts, self.ep)
+        each, extra = divmod(spec.experts, self.ep)
         index = self.ep_rank(rank)
-        start = index * share + min(index, extra)
-        return list(range(start, start + share + (index < extra)))
+        start = index * each + min(index, extra)
+        return list(range(start, start + each + (index < extra)))
 
     def window(self, rank: int, spec: LayerSpec) -> range:
         """The rank's slice of the padded intermediate dimension."""

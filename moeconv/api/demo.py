@@ -30,7 +30,8 @@ class Demo:
 def demo(out: Location | None = None) -> Demo:
     """Write an NVFP4 checkpoint with intermediate size 704, shard it at TP 4, and verify it.
 
-    Both are kept in `out`, if it is given.
+    Args:
+        out: A new folder in which to keep both. By default they are deleted.
     """
     with ExitStack() as stack:
         folder = user_path(

@@ -67,7 +67,12 @@ class OutputSummary:
 def inspect(
     path: Location = ".", *, revision: str | None = None
 ) -> CheckpointSummary | OutputSummary:
-    """Describe a folder or a Hub id. No weights are read."""
+    """Describe a checkpoint or shards. No weights are read.
+
+    Args:
+        path: A folder or a Hub id.
+        revision: A branch, tag or commit of a Hub id.
+    """
     store = open_store(path, revision)
     if MANIFEST in store.names():
         if isinstance(store, Folder):  # where ranks that were copied in count too

@@ -27,7 +27,7 @@ class Merged:
     path: Path
     tensors: int
     bytes_written: int
-    differing: dict[str, str]  # each tensor that is not the source's, and the step that changed it
+    differing: dict[str, str]  # each tensor that is not the source's, with its transform
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -80,8 +80,8 @@ class Card:
         parts = [
             f"---\n{yaml.safe_dump(front, sort_keys=False)}---",
             f"# {_code(repo)}",
-            "A quantized Mixture-of-Experts checkpoint, cut by moeconv into the tensors that each "
-            "rank's kernel takes. It loads only through moeconv; `moeconv merge` rebuilds an "
+            "A quantized Mixture-of-Experts checkpoint, sharded by moeconv into the tensors that "
+            "each rank's kernel takes. It loads only through moeconv; `moeconv merge` rebuilds an "
             f"ordinary checkpoint. `{MANIFEST}` has the checksums and every detail.",
             *(f"## {title}\n\n{text}" for title, text in sections.items() if text),
         ]
@@ -98,7 +98,7 @@ class Card:
             f"Kernel: {_code(manifest.backend)} on {_code(manifest.arch)}, for "
             f"{_code(manifest.engine)}",
             f"Experts: {', '.join(map(_code, formats))}, in {len(manifest.layers)} layers",
-            f"Degree: `{manifest.parallel.flags}` (MoE TP {manifest.moe_tp}, EP {manifest.moe_ep})",
+            f"Sizes: `{manifest.parallel.flags}` (MoE TP {manifest.moe_tp}, EP {manifest.moe_ep})",
             f"Ranks here: {to_spans(manifest.present_ranks)}, of {manifest.parallel.ranks}",
         ]
 

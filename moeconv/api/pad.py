@@ -1,4 +1,4 @@
-"""`pad`: an ordinary checkpoint, padded so that an unmodified engine splits it rightly."""
+"""`pad`: an ordinary checkpoint, padded so that an unmodified engine shards it correctly."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -75,7 +75,11 @@ def pad(
 ) -> Padded:
     """Write the source again, in its own dialect, with zeros after its intermediate columns.
 
-    If `out` already holds that checkpoint, it is checked and nothing is written.
+    Args:
+        source: A checkpoint's folder or Hub id, or a folder of shards.
+        out: The folder to write. If it already holds that checkpoint, it is only checked.
+        tp, dp, ep, backend, arch, gpu, engine: How it will be served, as for `shard`.
+        revision, workers, strict, align, activation: As for `shard`.
     """
     parallel, workers = ParallelConfig.typed(tp, dp, ep), worker_count(workers)
     store = open_checkpoint(source, revision, workers)
@@ -147,7 +151,7 @@ def _other_checkpoint(folder: Path, more: str) -> Refusal:
 
 def _scale_warnings(scalars: dict[str, Scalars]) -> list[str]:
     untied = (
-        "gate and up have different global scales, which padding cannot mend and an engine may "
+        "gate and up have different global scales, which padding cannot fix and an engine may "
         "merge wrongly; `moeconv shard` keeps both"
     )
     warnings = []

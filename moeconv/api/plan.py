@@ -1,4 +1,4 @@
-"""`plan`: what `shard` would do and cost, or the degrees and backends to choose from."""
+"""`plan`: what `shard` would do and cost, or the TP and EP sizes and backends to choose from."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -42,7 +42,7 @@ _FOR_WEIGHTS = 2 / 3  # of a GPU's memory: the rest is for the KV cache and acti
 
 @dataclass(frozen=True)
 class PossibleStep:
-    """A lossy step that the target has. Only the values, not the headers, say if it is needed."""
+    """A lossy transform of the target's. Only the values, not the headers, say if it is needed."""
 
     step: str
     reason: str
@@ -108,7 +108,7 @@ class Option:
 class Options:
     options: list[Option]
     recommended: Option
-    warnings: list[str] = dataclasses.field(default_factory=list)  # of the source, at any degree
+    warnings: list[str] = dataclasses.field(default_factory=list)  # of the source, at any size
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -132,7 +132,17 @@ def plan(
     activation: str | None = None,
     gpu: str | None = None,
 ) -> Preview | Options:
-    """From headers alone: a `Preview` of one degree; or, with none, the `Options`."""
+    """From headers alone, what `shard` would do and cost.
+
+    With `tp`, `dp` or `ep` the result is a `Preview`. With none, it is a table of `Options`.
+
+    Args:
+        source: A checkpoint's folder or Hub id, or a folder of shards.
+        out: The folder that `shard` would write, for the serve command.
+        backend: As for `shard`; but `Options` has every backend unless one is given.
+        gpu: A card, such as "H200". It sets `arch`, and the memory that `Options` sizes for.
+        tp, dp, ep, arch, engine, revision, align, align_hidden, activation: As for `shard`.
+    """
     request = Request(
         backend or DEFAULT_BACKEND, arch, engine, align, align_hidden, activation, gpu
     )
@@ -206,7 +216,7 @@ def _options(model: Model, request: Request, any_backend: bool) -> Options:
 def _option(model: Model, manifest: Manifest) -> Option:
     parallel, specs = manifest.parallel, manifest.layers
 
-    def cuts_block(spec: LayerSpec) -> bool:
+    def splits_block(spec: LayerSpec) -> bool:
         scales = FORMATS[spec.format].scales
         return bool(
             scales
@@ -225,7 +235,7 @@ def _option(model: Model, manifest: Manifest) -> Option:
             manifest.rank_tensors(p).nbytes(len(parallel.experts(0, spec)))
             for p, spec in specs.items()
         ),
-        any(map(cuts_block, specs.values())),
+        any(map(splits_block, specs.values())),
         bool(_possible_steps(manifest)),
         as_served(model, manifest)[2] is None,
     )

@@ -57,9 +57,17 @@ def pull(
     overwrite: bool = False,
     workers: int | None = None,
 ) -> Pulled:
-    """Download the files of one commit, check them, and write their manifest last.
+    """Download the shards of one commit, check them, and write their manifest last.
 
-    An unfinished pull is resumed. Other ranks of the shards that `out` holds are added to them.
+    An unfinished pull is resumed.
+
+    Args:
+        repo: The Hub repository, as "owner/name".
+        out: The folder to write. If it holds other ranks of these shards, they are kept.
+        ranks: Only these, as numbers or as in "0,2-5".
+        revision: A branch, tag or commit.
+        overwrite: Replace other or damaged shards in `out`.
+        workers: How many files are downloaded at once.
     """
     folder = user_path(out)
     workers = TRANSFERS if workers is None else worker_count(workers)
@@ -111,7 +119,7 @@ def _require_same(output: Output, manifest: Manifest, repo: str, workers: int) -
         )
     units = [Unit(partial(output.damage, n), f.bytes) for n, f in output.manifest.files.items()]
     for damage in filter(None, run_on_threads("Checksums", units, workers)):
-        raise CheckFailed(f"{output.path} is damaged: {damage} Add --overwrite to mend it.")
+        raise CheckFailed(f"{output.path} is damaged: {damage} Add --overwrite to fix it.")
 
 
 def _offer_earlier_files(folder: Path, output_dir: OutputDir, manifest: Manifest) -> None:

@@ -57,7 +57,7 @@ def preflight(repo: str, draft: Manifest) -> None:
     """Refuse now what `push` would refuse after the conversion. This creates the repository."""
     api = _log_in(repo)
     branch = _open_branch(api, repo, MAIN, public=False)
-    with suppress(NoRepository):  # it exists, so the server lacks this route
+    with suppress(NoRepository):  # it exists, so the server lacks this endpoint
         call(repo, lambda: api.auth_check(repo, write=True))
     if branch.unreadable or (branch.manifest and conversion(branch.manifest) != conversion(draft)):
         raise branch.taken()
@@ -74,9 +74,18 @@ def push(
     overwrite: bool = False,
     workers: int | None = None,
 ) -> Pushed:
-    """Check an output, and upload what its manifest lists, a model card, and the manifest last.
+    """Check shards, and upload what their manifest lists, a model card, and the manifest last.
 
-    An unfinished push is resumed. Other ranks of the shards on the branch are added to them.
+    An unfinished push is resumed.
+
+    Args:
+        out: The folder of shards. If the branch holds other ranks of them, those are kept.
+        repo: The Hub repository, as "owner/name". It is created if need be.
+        revision: The branch, which is created if need be.
+        public: Make a new repository public.
+        base_model: The source's Hub id for the model card, if the manifest has none.
+        overwrite: Replace other shards on that branch.
+        workers: How many files are hashed or uploaded at once.
     """
     output, name = Output.open(out), revision or MAIN
     if CARD in output.manifest.files:

@@ -83,9 +83,33 @@ def shard(
     ray: str | None = None,
     gpu: str | None = None,
 ) -> Sharded:
-    """Convert a folder or a Hub id, check a sample, and write the manifest last.
+    """Convert a checkpoint to kernel-ready shards, check a sample, and write the manifest last.
 
-    An unfinished run of the same conversion is resumed. The arguments are the command's flags.
+    An unfinished run of the same conversion is resumed.
+
+    Args:
+        source: A checkpoint's folder or Hub id. A folder of shards is resharded, and keeps its
+            backend, architecture, engine and activation unless others are given.
+        out: The folder to write; by default `<name>-<backend>-tp<N>`.
+        tp: The engine's tensor-parallel size.
+        dp: Its data-parallel size. There are `tp * dp` ranks.
+        ep: Its expert-parallel size, which divides the ranks. Alone, it is also their number.
+        backend: The kernel family. By default trtllm, or one that runs on `gpu` or `arch`.
+        arch: The GPU's architecture, such as "sm90"; by default sm100, or the target's only one.
+        engine: "vllm" or "sglang".
+        revision: A branch, tag or commit of a Hub id.
+        ranks: Only these, as numbers or as in "0,2-5". A later run can add the others.
+        workers: How many layers are converted at once; by default, one for each core.
+        verify: Whether to end with a check of a sample of experts.
+        allow_lossy: Allow transforms that change values. Their error is measured and recorded.
+        strict: Raise `Refusal` on any warning.
+        overwrite: Replace an output of another conversion.
+        align: Raise the alignment of a rank's intermediate size to this.
+        align_hidden: The same for the hidden size.
+        activation: The experts' activation, such as "swiglu", if the config does not give it.
+        push: A Hub repository to upload the shards to.
+        ray: The address of a Ray cluster to convert on.
+        gpu: A card, such as "H200". It sets `arch`.
     """
     parallel, workers = ParallelConfig.typed(tp, dp, ep), worker_count(workers)
     chosen = select(range(parallel.ranks) if ranks is None else ranks, parallel.ranks, "rank")

@@ -1,4 +1,4 @@
-"""One run of `shard`: the files that it lacks are written, and those that it finds are compared."""
+"""One run of `shard`: missing files are written, and those that it finds are compared."""
 
 import dataclasses
 from collections.abc import Collection
@@ -126,9 +126,9 @@ class Run:
 
     def _write(self, output_dir: OutputDir, staged: bool) -> Manifest:
         model, sharders, found = self.plan.model, self.scan.sharders, self.workspace.run.found
-        lacking = set(self._tensor_files) - self._finished(output_dir) - set(found)
+        missing = set(self._tensor_files) - self._finished(output_dir) - set(found)
         require_space(
-            output_dir.root, sum(unit.nbytes for unit in self._units(output_dir, lacking))
+            output_dir.root, sum(unit.nbytes for unit in self._units(output_dir, missing))
         )
         needed = files_needed(model, every_expert(sharders, self.ranks))
         scalars = {prefix: sharder.scalars for prefix, sharder in sharders.items()}

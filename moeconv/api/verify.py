@@ -40,10 +40,17 @@ def verify(
     workers: int | None = None,
     record: bool = False,
 ) -> Report:
-    """Check every layer, rank and expert of an output, or of a checkpoint that `pad` wrote.
+    """Check every layer, rank and expert. A failure raises `CheckFailed`, with a `report`.
 
-    With no `source`, no value is checked. `record` notes a pass in the manifest.
-    A failure raises `CheckFailed`, whose `report` has the details.
+    Args:
+        out: A folder of shards, or a checkpoint that `pad` wrote.
+        source: What it was made of. Without it, only checksums are checked.
+        revision: Of a Hub id; by default, the commit that was converted.
+        kernel: Also run the real kernel, which needs a GPU of the shards' architecture.
+        device: Where to compute: "cpu", "cuda" or "cuda:N".
+        methods: Only these of "checksums", "bytes", "reference" and "kernel".
+        workers: How many layers are checked at once; by default, one for each core.
+        record: Note a pass in the manifest.
     """
     folder, asked = user_path(out), {*(methods or ()), *(["kernel"] * kernel)}
     if unknown := sorted(asked - set(METHODS)):

@@ -24,8 +24,8 @@ from moeconv.shards.output import Output
 
 # A derived tolerance is this many times the worst error that simulated rounding gives.
 DERIVED_MARGIN = 1.5
-# A token whose output is below this share of the layer's largest, as a dead expert's is, is judged
-# against that share instead of against itself.
+# A token whose output is below this fraction of the layer's largest, as a dead expert's is, is
+# judged against that instead of against itself.
 NEGLIGIBLE = 1e-3
 
 
@@ -113,15 +113,15 @@ def _check_layer(
     trial = make_trial(groups, main, gpu, brief=report.scope == "sample")
     want, simulated = answers(trial, main.precision, advance)
     rounding = float(token_errors(simulated, want, NEGLIGIBLE).max())
-    shares: list[dict[int, Tensor]] = [{} for _ in calls]  # by call, then by rank
+    partials: list[dict[int, Tensor]] = [{} for _ in calls]  # by call, then by rank
     for group in groups:
         for rank in group.ranks:
             layer = load_layer(output, rank, prefix, gpu, group.experts)
-            for call, by_rank in zip(calls, shares, strict=True):
+            for call, by_rank in zip(calls, partials, strict=True):
                 by_rank[rank] = by_rank.get(rank, 0) + _run(call, layer, trial)
             del layer  # before the next is loaded: the GPU need hold only one
 
-    for call, by_rank in zip(calls, shares, strict=True):
+    for call, by_rank in zip(calls, partials, strict=True):
         note, tolerance = f"{call.kernel}, {call.precision.name} input", call.precision.tolerance
         if tolerance is None:
             tolerance = DERIVED_MARGIN * rounding
@@ -144,20 +144,20 @@ def _run(call: Call, layer: RankLayer, trial: Trial) -> Tensor:
     outputs = [
         call.from_logits(layer, trial.hidden[batch.rows], *batch.router)
         if batch.router
-        else call(layer, trial.hidden[batch.rows], *batch.routes)
+        else call(layer, trial.hidden[batch.rows], *batch.topk)
         for batch in trial.batches
     ]
     return torch.cat(outputs)
 
 
 def _blame(
-    trial: Trial, shares: dict[int, Tensor], errors: Tensor, tolerance: float
+    trial: Trial, partials: dict[int, Tensor], errors: Tensor, tolerance: float
 ) -> tuple[int, int | None]:
-    """The rank whose share of a failed token is furthest off, and the token's expert there."""
+    """The rank whose output for a failed token is furthest off, and the token's expert there."""
     alone = trial.batches[-1].rows
     first = alone.start if errors[alone].max() > tolerance else 0
     token = first + int(errors[first:].argmax())
-    residuals = {rank: share[token].clone() for rank, share in shares.items()}
+    residuals = {rank: partial[token].clone() for rank, partial in partials.items()}
     experts: dict[int, int] = {}
     for group in trial.groups:
         for expert in (e for e in group.experts if trial.weights[token, e]):

@@ -18,14 +18,14 @@ BATCH_SIZES = (1, 7, 300)  # kernels choose their tiles by the number of tokens
 _ALONE = 256  # at least so many more tokens go to one expert each, where no other dilutes a fault
 _FROM_LOGITS = 32
 _MOST_GAIN = 1e4  # a dead expert's weights would call for tokens that overflow
-# A static input scale suits values whose peak is this share of the largest that it can hold.
+# A static input scale suits values whose peak is this fraction of the largest that it can hold.
 _LOWEST_PEAK, _HIGHEST_PEAK = 1 / 256, 1 / 2
 
 
 @dataclass(frozen=True)
 class Batch:
     rows: slice  # of the trial's tokens
-    routes: TopK
+    topk: TopK
     router: Logits | None = None  # if the kernel is to find these routes itself
 
 
@@ -66,7 +66,7 @@ def make_trial(
     spec, random = groups[0].sharder.spec, torch.Generator().manual_seed(0)
     experts = torch.tensor([expert for group in groups for expert in group.experts])
     plans: list[tuple[TopK, Logits | None]] = [
-        (_random_routes(spec, experts, size, random), None) for size in BATCH_SIZES if not brief
+        (_random_topk(spec, experts, size, random), None) for size in BATCH_SIZES if not brief
     ]
     if call.routes_itself(spec) and not brief:
         router = _clear_logits(spec, random)
@@ -76,12 +76,12 @@ def make_trial(
     plans.append((TopK(alone.int(), torch.ones(alone.shape)), None))
 
     batches, count = [], 0
-    for routes, logits in plans:
-        rows = slice(count, count := count + len(routes.ids))
-        batches.append(Batch(rows, TopK(*(t.to(device) for t in routes)), logits))
+    for topk, logits in plans:
+        rows = slice(count, count := count + len(topk.ids))
+        batches.append(Batch(rows, TopK(*(t.to(device) for t in topk)), logits))
     weights = torch.zeros(count, spec.experts, device=device)
     for batch in batches:
-        weights[batch.rows].scatter_(1, batch.routes.ids.long(), batch.routes.weights)
+        weights[batch.rows].scatter_(1, batch.topk.ids.long(), batch.topk.weights)
     noise = torch.randn(count, spec.hidden, generator=random).to(device)
     trial = Trial(groups, batches, weights, noise)
     hidden = (noise * _gains(trial, call.precision)).bfloat16()
@@ -103,7 +103,7 @@ def answers(trial: Trial, precision: Precision, advance: Advance) -> tuple[Tenso
     return exact, rounded
 
 
-def _random_routes(spec: LayerSpec, experts: Tensor, tokens: int, random: torch.Generator) -> TopK:
+def _random_topk(spec: LayerSpec, experts: Tensor, tokens: int, random: torch.Generator) -> TopK:
     top_k = min(spec.routing.top_k or 2, len(experts))
     chosen = torch.rand(tokens, len(experts), generator=random).topk(top_k).indices
     weights = 0.25 + 0.75 * torch.rand(tokens, top_k, generator=random)

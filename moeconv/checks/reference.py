@@ -16,7 +16,7 @@ from moeconv.shards.changes import Ledger, lossy_steps
 from moeconv.shards.output import Output
 
 TOLERANCE = 1e-5
-_RECORD_PRECISION = 1e-4  # a step and this check round their sums differently
+_RECORD_PRECISION = 1e-4  # a transform and this check round their sums differently
 
 # Each token's spread before the activation. The last ones pass gpt-oss's clamp of 7.
 _SPREADS = (0.25, 0.5, 1.0, 1.0, 2.0, 3.0, 5.0, 8.0)
@@ -54,15 +54,15 @@ def _check_group(
     for expert in group.experts:
         source = SourceExpert(group.sharder, expert, group.ranks, device, ledger)
         x, projected = _tokens(source, group, expert, device)
-        shares = {
+        partials = {
             r: run_expert(layer.tensors, layer.read_expert(expert), x)
             for r, layer in stored.items()
         }
-        total = sum(shares.values(), torch.zeros_like(x))
+        total = sum(partials.values(), torch.zeros_like(x))
         error = float(token_errors(total, source.finish(projected, group.ranks)).max())
         worst = max(worst, error)
         if error > TOLERANCE:
-            distance = {r: (y - source.finish(projected, [r])).norm() for r, y in shares.items()}
+            distance = {r: (y - source.finish(projected, [r])).norm() for r, y in partials.items()}
             rank = max(distance, key=lambda r: float(distance[r].nan_to_num(torch.inf)))
             message = (
                 f"the worst token's relative error is {error:.3g}; the limit is {TOLERANCE:g}."
@@ -101,6 +101,6 @@ def _hold_to_record(output: Output, prefix: str, ledger: Ledger, report: Report)
         ):
             message = (
                 f"{step.step} moves the weights by {step.relative_error:.4g}; the manifest records "
-                f"{recorded.get(step.step, 'no such step')}."
+                f"{recorded.get(step.step, 'no such transform')}."
             )
             report.failures.append(Failure("reference", message, prefix))

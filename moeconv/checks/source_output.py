@@ -14,7 +14,7 @@ from moeconv.transforms.transform import Loss
 
 
 class SourceExpert:
-    """One expert, with the target's value-changing steps applied on `ranks`, and measured."""
+    """One expert, with the target's transforms applied on `ranks`, and measured."""
 
     def __init__(
         self,
@@ -33,9 +33,7 @@ class SourceExpert:
         for gemm in sharder.spec.gemms:
             whole = sharder.reader(gemm, 1).read(one, range(first.start, last.stop))
             for rank in ranks:
-                rank_slice = sharder.rank_slice(
-                    rank, gemm, one, whole
-                )  # views, so steps change `whole` too
+                rank_slice = sharder.rank_slice(rank, gemm, one, whole)  # views into `whole`
                 steps = sharder.tensors.target.transforms_for(sharder.spec)
                 measured = ledger and any(step.touches(rank_slice.matrices).any() for step in steps)
                 before = _copy(rank_slice.matrices) if measured else rank_slice.matrices
@@ -86,7 +84,7 @@ class SourceExpert:
         return upload(parts["bias"][0, role, :, 0], self._device) if "bias" in parts else 0.0
 
     def _measure(self, before: Matrices, after: Matrices, role: int) -> Loss:
-        """From the decoded weights, not from the step's own account."""
+        """From the decoded weights, not from the transform's own account."""
         format = self._sharder.source.format
         bands = [weight_rows(format, _matrix(m, role), self._device) for m in (before, after)]
         error = norm = 0.0

@@ -25,9 +25,7 @@ Out = Annotated[str | None, Option("--output", "-o", help="The folder to write."
 NeededOut = Annotated[str, Option("--output", "-o", help="The folder to write.")]
 Tp = Annotated[int | None, Option(help="Tensor-parallel size, as given to the engine.")]
 Dp = Annotated[int | None, Option(help="Data-parallel size. Ranks = tp x dp.")]
-Ep = Annotated[
-    int | None, Option(help="Groups of ranks that get whole experts; divides the ranks.")
-]
+Ep = Annotated[int | None, Option(help="Expert-parallel size. It must divide tp x dp.")]
 _BACKENDS = "trtllm, cutlass, deepgemm or cutile."
 Backend = Annotated[
     str,
@@ -41,9 +39,7 @@ Gpu = Annotated[str | None, Option(help="A card, such as H200 or B300. It sets -
 Engine = Annotated[str, Option(help="vllm or sglang.")]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")]
 Ranks = Annotated[str | None, Option(help="Only these ranks, as in 0,1 or 0-3.")]
-Workers = Annotated[
-    int | None, Option(help="How many work at once. By default, the cores at hand.")
-]
+Workers = Annotated[int | None, Option(help="Parallel workers. By default, one for each core.")]
 Strict = Annotated[bool, Option("--strict", help="Fail on any warning.")]
 Align = Annotated[
     int, Option(help="Raise the alignment of a rank's intermediate size.", show_default=False)
@@ -79,7 +75,7 @@ def _root(
     context: typer.Context,
     version: Annotated[bool, Option("--version", help="Print the version.")] = False,
 ) -> None:
-    """Cut quantized Mixture-of-Experts checkpoints into checked, kernel-ready shards.
+    """Convert quantized Mixture-of-Experts checkpoints into verified, kernel-ready shards.
 
     Exit status: 0 done, 1 a check failed, 2 usage or input refused, 3 the environment.
     """
@@ -115,7 +111,7 @@ def shard(
     workers: Workers = None,
     verify: Annotated[bool, Option(help="End with a check of a sample.")] = True,
     allow_lossy: Annotated[
-        bool, Option("--allow-lossy", help="Allow steps that change values.")
+        bool, Option("--allow-lossy", help="Allow transforms that change values.")
     ] = False,
     strict: Strict = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier output.")] = False,
@@ -168,7 +164,7 @@ def plan(
     dp: Dp = None,
     ep: Ep = None,
     backend: Annotated[
-        str | None, Option(help=f"{_BACKENDS} With a degree, trtllm by default.")
+        str | None, Option(help=f"{_BACKENDS} With --tp or --ep, trtllm by default.")
     ] = None,
     arch: Arch = None,
     gpu: Gpu = None,
@@ -181,7 +177,7 @@ def plan(
 ) -> None:
     """Show what `shard` would do and cost, from headers alone.
 
-    With no degree, compare the degrees and backends.
+    With no --tp, --dp or --ep, compare the sizes and backends.
     """
     _call("plan", locals())
 
@@ -215,7 +211,7 @@ def pad(
     activation: ActivationName = None,
     as_json: Json = False,
 ) -> None:
-    """Write an ordinary checkpoint that an unmodified engine splits rightly."""
+    """Pad a checkpoint so that an unmodified engine shards it correctly."""
     _call("pad", locals())
 
 

@@ -93,7 +93,7 @@ def show_plan(result: Preview | Options) -> None:
             "yellow",
         )
     if not result.lossy_steps:
-        say("No step is lossy.")
+        say("No transform is lossy.")
     _serve(result.serve_command, manifest.unservable)
 
 
@@ -108,7 +108,7 @@ def _options(result: Options) -> None:
         return ", ".join(note for note, holds in facts.items() if holds)
 
     table(
-        ("Backend", "Arch", "TP", "EP", "Padding", "Experts a rank", "Unmodified engine", ""),
+        ("Backend", "Arch", "TP", "EP", "Padding", "Experts per rank", "Unmodified engine", ""),
         (
             (
                 o.backend,
@@ -117,7 +117,7 @@ def _options(result: Options) -> None:
                 o.ep,
                 f"{o.padding:.0%}",
                 size_text(o.rank_bytes),
-                "cuts a scale block" * o.engine_cuts_block,
+                "splits a scale block" * o.engine_cuts_block,
                 notes(o),
             )
             for o in result.options
@@ -160,8 +160,7 @@ def show_inspect(result: CheckpointSummary | OutputSummary) -> None:
         extras = "".join([", biases"] * layer.biased + [", input scales"] * layer.input_scales)
         say(
             f"{_layers(prefixes)}: {layer.experts} {layer.format} experts of {layer.intermediate} "
-            "x "
-            f"{layer.hidden}, {activation}, {layer.routing.method} routing{extras}."
+            f"x {layer.hidden}, {activation}, {layer.routing.method} routing{extras}."
         )
     say(f"Quantized routed experts: {size_text(result.expert_bytes) if result.layers else 'none'}.")
     _passed_through(result.passed_through)
@@ -182,7 +181,7 @@ def show_pad(result: Padded) -> None:
 
 def show_merge(result: Merged) -> None:
     if result.differing:
-        table(("Differs from the source", "Step"), result.differing.items())
+        table(("Differs from the source", "Transform"), result.differing.items())
     outcome = (
         f"{len(result.differing):,} differ from the source's"
         if result.differing
@@ -261,9 +260,8 @@ def _ranks(manifest: Manifest, ranks: list[int], nbytes: list[int] | None = None
         for rank in ranks:
             columns = parallel.columns(rank, spec)
             filled = round(_BAR * len(columns) / spec.rank_intermediate)
-            bar = (real * filled).ljust(
-                _BAR, padding
-            ) + f" {len(columns)} + {spec.rank_intermediate - len(columns)}"
+            bar = (real * filled).ljust(_BAR, padding)
+            bar += f" {len(columns)} + {spec.rank_intermediate - len(columns)}"
             size = size_text(nbytes[rank]) if nbytes else ""
             rows.append(
                 (
@@ -298,12 +296,12 @@ def _lossy(manifest: Manifest) -> None:
             (s.layer, s.step + " (inherited)" * s.inherited, f"{100 * s.relative_error:.3g}%")
             for s in manifest.lossy
         ]
-        table(("Layer", "Lossy step", "Weight error"), rows)
+        table(("Layer", "Lossy transform", "Weight error"), rows)
 
 
-def _serve(command: str | None, obstacle: str | None) -> None:
+def _serve(command: str | None, reason: str | None) -> None:
     if command:
         say("Serve with:")
         say(f"  {command}")
     else:
-        say(f"The engine cannot load this: {obstacle}", "yellow")
+        say(f"The engine cannot load this: {reason}", "yellow")

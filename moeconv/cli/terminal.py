@@ -13,7 +13,7 @@ _LOG_EVERY = 10.0  # seconds
 
 
 def printable(text: object) -> str:
-    """Names come from strangers: control characters are shown, never obeyed."""
+    """Names are untrusted: control characters are shown, never obeyed."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 

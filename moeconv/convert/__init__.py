@@ -1,1 +1,1 @@
-"""The verbs: plan, shard, pad, merge, inspect and demo."""
+"""The pipeline: planning, prescan, slicing and write, in that order; and what they use."""

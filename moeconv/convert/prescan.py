@@ -1,4 +1,4 @@
-"""What a plan's scalars say: input scales, and the steps that will change values."""
+"""What a plan's scalars say: input scales, and the transforms that will change values."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from moeconv.transforms.transform import ValueTransform
 class Prescan:
     manifest: Manifest  # the draft, now with its input scales and its source's fingerprint
     sharders: dict[str, LayerSharder]
-    forbidden: dict[str, str]  # the lossy steps that were not allowed, each with its refusal
+    forbidden: dict[str, str]  # the refusal for each lossy transform that was not allowed
 
     def refuse_forbidden(self, manifest: Manifest) -> None:
         for step in manifest.lossy:

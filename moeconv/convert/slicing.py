@@ -1,4 +1,4 @@
-"""A source layer on its way to a target: read once, padded, and cut into each rank's share."""
+"""A source layer on its way to a target: read once, padded, and sliced by rank."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -57,7 +57,7 @@ class LayerSharder:
         return RankSlice(rank, gemm, experts, Matrices(parts, whole.global_scale.copy()))
 
     def rank_slices(self, ranks: Sequence[int], experts: list[int]) -> Iterator[RankSlice]:
-        """The shares of neighbouring ranks, in the order of their files."""
+        """The slices of neighbouring ranks, in the order of their files."""
         first, last = (self.parallel.window(rank, self.spec) for rank in (ranks[0], ranks[-1]))
         for gemm in self.spec.gemms:
             per_expert = np.prod(self.tensors.logical_shape(gemm, "codes")) * self.parallel.moe_tp
@@ -70,14 +70,14 @@ class LayerSharder:
                     yield self.rank_slice(rank, gemm, batch, whole)
 
     def foreseen_transforms(self) -> Iterator[tuple[ValueTransform, list[int]]]:
-        """The steps that the scalars alone call for, and the experts that they touch."""
+        """The transforms that the scalars alone call for, and the experts that they touch."""
         for step in self.tensors.target.transforms_for(self.spec):
             touched = [step.touches(Matrices({}, s)) for s in self.scalars.global_scale.values()]
             if experts := np.flatnonzero(np.hstack(touched).any(axis=1)).tolist():
                 yield step, experts
 
     def adjust(self, rank_slice: RankSlice) -> Iterator[tuple[ValueTransform, int, int, Loss]]:
-        """Apply the target's steps in place. Yields each changed matrix's index and role."""
+        """Apply the target's transforms in place. Yields each changed matrix's index and role."""
         for step in self.tensors.target.transforms_for(self.spec):
             for index, role in np.argwhere(step.touches(rank_slice.matrices)).tolist():
                 yield (

@@ -124,7 +124,7 @@ def _refusal(repo: str, reply: errors.HfHubHTTPError) -> MoeconvError | None:
         return NoRevision(f"{repo} has no such branch, tag or commit (404). Check --revision.")
     if isinstance(reply, errors.EntryNotFoundError):
         return Refusal(f"A file is missing from {repo} ({status}){_reason(reply)}.")
-    # To a stranger, the Hub answers 401 whether a repository is private or absent.
+    # To a user with no access, the Hub answers 401 whether a repository is private or absent.
     if status == 404 or (status == 401 and "authorization" not in reply.response.request.headers):
         return NoRepository(
             f"The Hub shows no repository {repo} ({status}). Check the name. If it is private, a "

@@ -28,8 +28,8 @@ def local_failure(error: BaseException) -> OSError | None:
 
 def denial(error: BaseException) -> HfHubHTTPError | None:
     """The Hub's answer, if it denied a Xet token. hf_xet drops its reason, so ask once more."""
-    route = re.escape(constants.ENDPOINT) + r"/api/models/\S+/xet-(?:read|write)-token/\S+"
-    if status(error) in (401, 403) and (url := re.search(route, str(error))):
+    endpoint = re.escape(constants.ENDPOINT) + r"/api/models/\S+/xet-(?:read|write)-token/\S+"
+    if status(error) in (401, 403) and (url := re.search(endpoint, str(error))):
         with suppress(Exception), time_limit():  # the status alone is then reported
             try:
                 hf_raise_for_status(get_session().get(url[0], headers=build_hf_headers()))

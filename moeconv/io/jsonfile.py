@@ -1,4 +1,4 @@
-"""JSON from strangers: bounded parsing, and typed decoding into dataclasses."""
+"""Untrusted JSON: bounded parsing, and typed decoding into dataclasses."""
 
 import codecs
 import dataclasses

@@ -1,4 +1,4 @@
-"""What moeconv accepts of files from strangers. docs/checkpoints.md states these."""
+"""What moeconv accepts of untrusted files. docs/checkpoints.md states these."""
 
 JSON_BYTES = 64 * 2**20  # a safetensors header, an index or a manifest
 JSON_VALUES = 2_000_000  # bounds what parsing can allocate

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _MAX_TOKENS = 8192  # the ceiling of FlashInfer's ExecutionConfig
 
 
-def _nvfp4(layer: RankLayer, tokens: Quantized, routes: TopK) -> Tensor:
+def _nvfp4(layer: RankLayer, tokens: Quantized, topk: TopK) -> Tensor:
     from flashinfer.fused_moe import api
 
     stored, spec, held = layer.tensors, layer.spec, layer.experts
@@ -30,7 +30,7 @@ def _nvfp4(layer: RankLayer, tokens: Quantized, routes: TopK) -> Tensor:
     if spec.activation.gated:
         first = torch.stack([first, stored["output1_scale_scalar"]], dim=1)
     moe = _moe_layer(
-        len(held), routes.ids.shape[1], spec.rank_intermediate, spec.activation, first.device
+        len(held), topk.ids.shape[1], spec.rank_intermediate, spec.activation, first.device
     )
     weights = api.MoEWeightPack()
     weights.prepare_for(
@@ -45,8 +45,8 @@ def _nvfp4(layer: RankLayer, tokens: Quantized, routes: TopK) -> Tensor:
         },
     )
     # The kernel knows no expert parallelism: other ranks' routes stay here, with no weight.
-    is_held = (routes.ids >= held[0]) & (routes.ids <= held[-1])
-    inputs = (tokens.codes, (routes.ids - held[0]) % len(held), routes.weights * is_held)
+    is_held = (topk.ids >= held[0]) & (topk.ids <= held[-1])
+    inputs = (tokens.codes, (topk.ids - held[0]) % len(held), topk.weights * is_held)
     batches = zip(*(tensor.split(_MAX_TOKENS) for tensor in inputs), strict=True)
     return torch.cat([moe(api.MoEActivationPack(x, None, *r), weights) for x, *r in batches])
 

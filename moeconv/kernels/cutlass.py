@@ -26,7 +26,7 @@ _ACTIVATIONS = {
 }
 
 
-def _nvfp4(layer: RankLayer, tokens: Quantized, routes: TopK) -> Tensor:
+def _nvfp4(layer: RankLayer, tokens: Quantized, topk: TopK) -> Tensor:
     assert tokens.scales is not None
     stored = layer.tensors
     first, second = _block_scales(layer, torch.int32)
@@ -34,17 +34,17 @@ def _nvfp4(layer: RankLayer, tokens: Quantized, routes: TopK) -> Tensor:
         *(stored["a1_gscale"], first, stored["output1_scale_gate_scalar"]),
         *(stored["a2_gscale"], second, stored["output2_scale_scalar"]),
     ]
-    return _launch(layer, tokens, routes, scales, torch.int64, input_sf=_tiled(tokens.scales))
+    return _launch(layer, tokens, topk, scales, torch.int64, input_sf=_tiled(tokens.scales))
 
 
-def _mx(layer: RankLayer, tokens: Quantized, routes: TopK, weights_as: torch.dtype) -> Tensor:
+def _mx(layer: RankLayer, tokens: Quantized, topk: TopK, weights_as: torch.dtype) -> Tensor:
     assert tokens.scales is not None
     first, second = _block_scales(layer, torch.int32)
     ones = torch.ones(len(layer.experts), device=first.device)
     return _launch(
         layer,
         tokens,
-        routes,
+        topk,
         [first, ones, second, ones],
         weights_as,
         input_sf=_tiled(exponent_bytes(tokens.scales)),
@@ -52,17 +52,17 @@ def _mx(layer: RankLayer, tokens: Quantized, routes: TopK, weights_as: torch.dty
     )
 
 
-def _mxfp4_bf16(layer: RankLayer, tokens: Quantized, routes: TopK) -> Tensor:
+def _mxfp4_bf16(layer: RankLayer, tokens: Quantized, topk: TopK) -> Tensor:
     scales = _block_scales(layer, torch.int32)
-    return _launch(layer, tokens, routes, scales, torch.uint8, use_w4_group_scaling=True)
+    return _launch(layer, tokens, topk, scales, torch.uint8, use_w4_group_scaling=True)
 
 
-def _fp8_block(layer: RankLayer, tokens: Quantized, routes: TopK) -> Tensor:
+def _fp8_block(layer: RankLayer, tokens: Quantized, topk: TopK) -> Tensor:
     scales = _block_scales(layer, torch.float32)
-    return _launch(layer, tokens, routes, scales, precision.E4M3, use_deepseek_fp8_block_scale=True)
+    return _launch(layer, tokens, topk, scales, precision.E4M3, use_deepseek_fp8_block_scale=True)
 
 
-def _fp8_tensor(layer: RankLayer, tokens: Quantized, routes: TopK) -> Tensor:
+def _fp8_tensor(layer: RankLayer, tokens: Quantized, topk: TopK) -> Tensor:
     stored = layer.tensors
     scales = [
         stored["output1_scale_gate_scalar"],
@@ -70,13 +70,13 @@ def _fp8_tensor(layer: RankLayer, tokens: Quantized, routes: TopK) -> Tensor:
         stored["output2_scale_scalar"],
         1 / stored["a1_gscale"],
     ]
-    return _launch(layer, tokens, routes, scales, precision.E4M3)
+    return _launch(layer, tokens, topk, scales, precision.E4M3)
 
 
 def _launch(
     layer: RankLayer,
     tokens: Quantized,
-    routes: TopK,
+    topk: TopK,
     quant_scales: list[Tensor],
     weights_as: torch.dtype,
     **arguments: Any,
@@ -93,8 +93,8 @@ def _launch(
     # tp_rank stays 0. Any other makes the kernel skip the down bias, and would hide a wrong one.
     fused_moe.cutlass_fused_moe(
         input=tokens.codes,
-        token_selected_experts=routes.ids + shift,
-        token_final_scales=routes.weights,
+        token_selected_experts=topk.ids + shift,
+        token_final_scales=topk.weights,
         fc1_expert_weights=stored["gemm1_weights"].view(weights_as),
         fc2_expert_weights=stored["gemm2_weights"].view(weights_as),
         fc1_expert_biases=stored.get("gemm1_bias"),

@@ -66,17 +66,17 @@ def _masked(counts: Tensor) -> Grouping:
 def _experts(
     layer: RankLayer,
     tokens: Quantized,
-    routes: TopK,
+    topk: TopK,
     *,
     group: Callable[[Tensor], Grouping],
     activations: Precision,
     weight_block: tuple[int, int],
 ) -> Tensor:
     held, output = layer.experts, torch.zeros_like(tokens.values)
-    token, slot = torch.where((routes.ids >= held[0]) & (routes.ids <= held[-1]))
+    token, slot = torch.where((topk.ids >= held[0]) & (topk.ids <= held[-1]))
     if len(token) == 0:
         return output
-    expert, order = (routes.ids[token, slot].long() - held[0]).sort(stable=True)
+    expert, order = (topk.ids[token, slot].long() - held[0]).sort(stable=True)
     token, slot = token[order], slot[order]
     counts = torch.bincount(expert, minlength=len(held))
     grouping = group(counts)
@@ -106,7 +106,7 @@ def _experts(
     first, activation = project("gemm1", tokens.values[token]), layer.spec.activation
     gate, up = first.chunk(2, dim=1) if activation.gated else (first, first)
     second = project("gemm2", activate(activation, gate, up))
-    return output.index_add_(0, token, second * routes.weights[token, slot, None])
+    return output.index_add_(0, token, second * topk.weights[token, slot, None])
 
 
 def _call(activations: Precision, weight_block: tuple[int, int]) -> Call:

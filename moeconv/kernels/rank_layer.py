@@ -52,7 +52,7 @@ class RankLayer:
     def run(
         self, hidden: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor
     ) -> torch.Tensor:
-        """This rank's share of the layer's output, in float32; the shares of all ranks add up.
+        """This rank's partial output, in float32. The layer's is the sum over all ranks.
 
         `hidden` is [tokens, spec.hidden], and the ids, which are global, and the weights are
         [tokens, top_k]. On a GPU this is the real kernel, and on a CPU the reference.

@@ -27,7 +27,7 @@ def ignore(nbytes: int) -> None:
 
 
 def stage(description: str, nbytes: int) -> AbstractContextManager[Advance]:
-    """A stretch of work of known size. Its `Advance` may be called from any thread."""
+    """A stage of work of known size. Its `Advance` may be called from any thread."""
     display = _display.get()
     return display(description, nbytes) if display else nullcontext(ignore)
 

@@ -12,7 +12,7 @@ from moeconv.transforms.transform import Loss, ValueTransform
 
 @dataclass(frozen=True)
 class Change:
-    """What one step did to one layer on one rank."""
+    """What one transform did to one layer on one rank."""
 
     layer: str
     rank: int

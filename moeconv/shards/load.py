@@ -150,10 +150,15 @@ def load_rank(
     arch: str | None = None,
     check: bool = True,
 ) -> Rank:
-    """A rank's layers, ready for the kernel.
+    """A rank's layers by prefix, ready for the kernel.
 
-    `backend` and `arch`, if given, are what the caller will run: other shards are refused.
-    With `check`, each layer's file is compared with its checksum as it is loaded.
+    Args:
+        out: The folder of shards.
+        rank: Counted over `tp * dp`.
+        device: Where to put the tensors.
+        backend: What the caller will run. Shards for another are refused.
+        arch: The caller's architecture. Shards that do not run there are refused.
+        check: Compare each layer's file with its checksum as it is loaded.
     """
     output = Output.open(out)
     manifest = output.manifest

@@ -85,7 +85,7 @@ class Manifest:
     activation_override: str | None = None
     input_scales: dict[str, InputScales] = field(default_factory=dict)
     passed_through: dict[str, str] = field(default_factory=dict)
-    widened: dict[str, int] = field(default_factory=dict)  # tensors of common/: their `runs`
+    widened: dict[str, int] = field(default_factory=dict)  # tensors of common/: their `segments`
     lossy: list[LossyStep] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
     unservable: str | None = None  # why the engine cannot load these shards

@@ -1,4 +1,4 @@
-"""The steps that a conversion may take, and the warnings for those that it took unasked."""
+"""The transforms that a conversion may apply, and the warnings for those that need no flag."""
 
 import re
 
@@ -11,7 +11,7 @@ from moeconv.transforms.zero_matrix import ZERO_MATRIX
 
 
 def repair_warnings(manifest: Manifest, changes: list[Change]) -> list[str]:
-    """One warning for each layer and step that changed values without --allow-lossy."""
+    """One warning for each layer and transform that changed values without --allow-lossy."""
     reasons = {step.name: step.reason for step in (ZERO_MATRIX, *possible_transforms(manifest))}
     touched: dict[tuple[str, str], set[int]] = {}
     for change in changes:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-# The way to a key. An item of a list goes by its known content, since lists are cut and joined.
+# The way to a key. An item of a list goes by its known content, since lists are split and joined.
 KeyPath = tuple[str, ...]
 
 

@@ -4,7 +4,7 @@ Everything temporary lies in one hidden folder, which goes when the last run suc
 
     lock        held by one run alone, or shared by runs that each add ranks of their own
     run.json    what the unfinished run is, and the files that it may have written
-    *.receipt   one for each finished file
+    *.receipt   a `DoneMarker` for each finished file
     next/       the new files, while an output that they replace is still whole
     old.json    that output's manifest, while the two are being swapped
     ranks-*/    the same again, for each run that makes only some ranks
@@ -76,7 +76,7 @@ def refuse_extra_files(folder: Path) -> None:
 
 
 def _is_ours(folder: Path, name: str, record: FileRecord) -> bool:
-    """A manifest may be a stranger's, and list any file; and people edit the small ones."""
+    """A manifest is untrusted, and may list any file; and people edit the small ones."""
     path = inside(folder, name)
     if _OWN_NAME.fullmatch(name) or not os.path.lexists(path):
         return True

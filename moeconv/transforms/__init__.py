@@ -1,1 +1,1 @@
-"""The only code that changes values. Each step has a name, and is measured and recorded."""
+"""Changes to the values of weights. Each has a name, and is measured and recorded."""

@@ -1,4 +1,4 @@
-"""What a step declares."""
+"""What a transform declares."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

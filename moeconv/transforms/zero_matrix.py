@@ -1,7 +1,7 @@
 """ModelOpt's all-zero matrix: NaN bytes beside a global scale of 0.
 
-The reader makes this repair, for every target, before it looks for NaNs. This `Step` is in no
-target's list: it names and describes the repair for the manifest.
+The reader makes this repair, for every target, before it looks for NaNs. This is in no target's
+list: it names and describes the repair for the manifest.
 """
 
 from moeconv.transforms.transform import Loss, ValueTransform

@@ -112,7 +112,7 @@ def test_tokens_reach_every_expert_within_the_input_scales(sharded, a1, a2):
     scales = dataclasses.replace(scales, a1=scales.a1 * a1, a2=scales.a2 * a2)
     cut = dataclasses.replace(cut, tensors=dataclasses.replace(cut.tensors, input_scales=scales))
     trial = make_trial(every_expert({shards.prefix: cut}, [0]), call, torch.device("cpu"))
-    assert trial.batches[-1].routes.ids.unique().tolist() == list(range(cut.spec.experts))
+    assert trial.batches[-1].topk.ids.unique().tolist() == list(range(cut.spec.experts))
     exact, rounded = answers(trial, call.precision, ignore)
     assert exact.norm(dim=1).min() > 0
     assert 0.02 < kernel.token_errors(rounded, exact, kernel.NEGLIGIBLE).max() < 0.06

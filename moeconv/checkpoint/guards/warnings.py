@@ -35,7 +35,7 @@ def source_warnings(model: Model, override: str | None = None) -> list[str]:
 
 
 def unsupported_source(model: Model, override: str | None = None) -> str | None:
-    """Why no engine could serve this source's output, whatever the target and the degree."""
+    """Why no engine could serve this source's output, whatever the target and the TP size."""
     return other_activation(model, override) or unexcluded_experts(model)
 
 
