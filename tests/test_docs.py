@@ -4,8 +4,11 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 import typer
+from safetensors.torch import load_file
 
+import moeconv
 from moeconv.cli import app
 from moeconv.experts import EVERY_ACTIVATION
 from moeconv.targets import TARGETS
@@ -63,3 +66,29 @@ def test_the_gpu_table_lists_every_card():
     text = (ROOT / "docs/targets.md").read_text()
     for name, arch in ARCHS.items():
         assert f"| {name} | {', '.join(f'{c} {gb}' for c, gb in arch.cards.items())} |" in text
+
+
+def test_the_worked_example_has_the_demos_shapes_and_row_order(tmp_path):
+    text = (ROOT / "docs/architecture.md").read_text()
+    moeconv.demo(tmp_path)
+    source = load_file(tmp_path / "checkpoint/model-00001-of-00002.safetensors")
+    stored = load_file(tmp_path / "shards/rank-3/layer-000.safetensors")
+    prefix = "model.layers.0.mlp.experts"
+    for tensors, names in (
+        (source, [f"0.{p}_proj.weight{s}" for p in ("gate", "down") for s in ("", "_scale")]),
+        (stored, [f"gemm{n}_weights{s}" for n in (1, 2) for s in ("", "_scale")]),
+    ):
+        assert " | ".join(f"`{list(tensors[f'{prefix}.{n}'].shape)}`" for n in names) in text
+    assert "u576 u578 u580 ... u590 g576 g578 ... g590 u577" in text
+    gate, up = (source[f"{prefix}.0.{role}_proj.weight"] for role in ("gate", "up"))
+    rows = torch.cat([up[576:591:2], gate[576:591:2], up[577:578]])
+    assert torch.equal(stored[f"{prefix}.gemm1_weights"][0, :17], rows)
+
+
+@pytest.mark.parametrize("page", ["architecture.md", "extending.md"])
+def test_paths_within_the_package_exist(page):
+    text = (ROOT / "docs" / page).read_text()
+    paths = re.findall(r"`([a-z_]+/[a-z_/0-9]*(?:\.py)?)`", text)
+    roots = (ROOT, ROOT / "moeconv", ROOT / "moeconv/checkpoint", ROOT / "moeconv/engines")
+    missing = {path for path in paths if not any((root / path).exists() for root in roots)}
+    assert len(paths) > 20 and missing <= {"origin/"}
