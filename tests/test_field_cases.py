@@ -301,10 +301,10 @@ def test_deepgemm_scales_load_with_their_strides_and_only_for_known_gpus(synthet
     )
 
 
-def test_shards_are_neither_converted_again_nor_loaded_for_another_kernel(synthetic, out):
+def test_shards_are_neither_shuffled_twice_nor_loaded_for_another_kernel(synthetic, out):
     moeconv.shard(synthetic(), out)
-    with pytest.raises(moeconv.Refusal, match="moeconv merge"):
-        moeconv.shard(out, out.with_name("again"))
+    again = moeconv.shard(out, out.with_name("again"))
+    assert again.manifest.files == moeconv.inspect(out).manifest.files
     for other in ({"backend": "cutlass"}, {"arch": "sm90"}):
         with pytest.raises(moeconv.Refusal, match="holds shards for trtllm on sm100"):
             moeconv.load_rank(out, 0, **other)

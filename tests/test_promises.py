@@ -34,7 +34,8 @@ def test_shards_with_a_manifest_as_version_1_wrote_it_open_whole(tmp_path):
     (out / "moeconv.json").write_text(json.dumps(PINNED["manifest"]))
     assert moeconv.verify(out, source).methods == ["checksums", "bytes", "reference"]
     assert list(moeconv.load_rank(out, 3)["model.layers.0.mlp.experts"].experts) == [2]
-    assert digests(moeconv.merge(out, tmp_path / "merged").path).keys() == digests(source).keys()
+    merged = moeconv.merge(out, tmp_path / "merged").path
+    assert digests(merged).keys() == {*digests(source), "moeconv-lossy.json"}
 
 
 def test_the_interface_keeps_all_that_it_had_and_pins_all_that_it_has(tmp_path):

@@ -89,7 +89,7 @@ def test_degrees_mean_what_they_mean_to_an_engine(flags, moe_tp, ranks):
         ({"tp": 0}, "--tp is 0"),
         ({"tp": 10**9}, "the limit is 1024"),
         ({"backend": "marlin"}, "--backend marlin is unknown"),
-        ({"backend": "cutlass", "arch": "sm121"}, "--arch sm121 is unknown"),
+        ({"backend": "cutlass", "arch": "sm75"}, "--arch sm75 is unknown"),
         ({"backend": "deepgemm"}, "no deepgemm kernel for nvfp4.*trtllm.*cutlass.*cutile"),
         ({"tp": 2, "ranks": "1-2"}, "no rank 2"),
         ({"align": 96}, "--align is 96.*multiple of 64"),

@@ -1,5 +1,6 @@
 """Checkpoints as people really have them give the same shards as a clean one, and merge back."""
 
+import hashlib
 import json
 import shutil
 
@@ -22,9 +23,9 @@ def in_the_hub_cache(source):
     folder = repository / "snapshots" / ("a" * 40)
     folder.mkdir(parents=True)
     (repository / "blobs").mkdir()
-    for number, file in enumerate(sorted(source.path.iterdir())):
-        file.rename(repository / "blobs" / f"{number:064}")
-        (folder / file.name).symlink_to(f"../../blobs/{number:064}")
+    for file in sorted(source.path.iterdir()):
+        blob = file.rename(repository / "blobs" / hashlib.sha256(file.read_bytes()).hexdigest())
+        (folder / file.name).symlink_to(f"../../blobs/{blob.name}")
     source.path = folder
 
 

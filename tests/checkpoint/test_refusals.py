@@ -246,10 +246,6 @@ def test_an_expert_tensor_that_has_no_place_or_no_value(source, name, tensor, ca
     assert_says(source.refusal(), name, cause)
 
 
-def test_an_output_as_a_source(source):
-    assert_says(Source(source.shard().path).refusal(), "moeconv merge")
-
-
 @pytest.mark.parametrize(
     "name",
     ["../x.safetensors", "{outside}", "a/../../x.safetensors", "..\\x", "", "a\0", "x" * 300],

@@ -169,8 +169,10 @@ def every_expert(suffix, change):
 def test_weights_of_a_size_that_no_training_gives_are_named(tmp_path, verb, format, change):
     source = make(tmp_path / "model", format)
     edit_tensors(source / FILE, change)
-    with pytest.raises(moeconv.Refusal, match=f"--strict.*{PREFIX}, expert .* typical size"):
+    with pytest.raises(moeconv.Refusal, match=f"--strict.*{PREFIX}, expert "):
         verb(source, tmp_path / "out", strict=True)
+    warnings = verb(source, tmp_path / "out").warnings
+    assert [w for w in warnings if w.startswith(f"{PREFIX}, expert ") and "typical size" in w]
 
 
 def test_one_expert_that_decayed_is_no_damage(tmp_path):

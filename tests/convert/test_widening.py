@@ -13,6 +13,11 @@ HIDDEN, OLD, NEW = 64, 96, 128  # at TP 2
 THINKER = "thinker.model.layers.1.mlp"
 
 
+@pytest.fixture
+def source(tmp_path):
+    return Source.make(tmp_path / "source")
+
+
 def filled(dtype, *shape):
     return dtype, list(shape), b"\x3c" * len(zeros(dtype, *shape)[2])
 
