@@ -27,7 +27,7 @@ import xxhash
 from moeconv.errors import Refusal
 from moeconv.runtime.workers import cpu_quota
 
-PIECE_BYTES = 8 * 2**20
+PIECE_BYTES = 4 * 2**20
 THREADS_VARIABLE = "MOECONV_LOAD_THREADS"
 _MOST_THREADS = 16
 

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from multiprocessing import forkserver
 from pathlib import Path
 
 from scripts.benchmarks.load_ranks import CORES, PROCESSES, Loaded, Ranks
@@ -261,6 +262,7 @@ def main() -> None:
     PROCESSES.set_forkserver_preload(
         ["vllm.v1.engine.async_llm" if bench.engine == "vllm" else "torch"]
     )
+    forkserver.ensure_running()  # it imports while the first model is written
     print(f"{bench.engine}, {len(launch.gpus())} x {launch.gpus()[0][0]}, {CORES} cores")
     for name in parts:
         PARTS[name](bench)

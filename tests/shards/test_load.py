@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 import moeconv
-from moeconv.engines.loader import common
+from moeconv.engines.loader import common, read_ahead
 from moeconv.shards import transport
 from moeconv.shards.load import fill_layers
 from moeconv.shards.output import Output
@@ -22,7 +22,6 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 def small_pieces(monkeypatch):
     monkeypatch.setattr(transport, "PIECE_BYTES", PIECE)
     monkeypatch.setattr(common, "PIECE_BYTES", PIECE)
-    monkeypatch.setattr(common, "_LARGE", PIECE)
     monkeypatch.setenv("MOECONV_LOAD_THREADS", "5")
 
 
@@ -96,6 +95,16 @@ def test_an_error_in_one_piece_ends_the_load(shards, monkeypatch):
     monkeypatch.setattr(os, "preadv", failing)
     with pytest.raises(moeconv.Unavailable, match="Input/output error"):
         moeconv.load_rank(shards, 0).load()
+
+
+@pytest.mark.parametrize(("rank", "folders"), [(1, ["common", "rank-1"]), (None, ["common"])])
+def test_reading_ahead_covers_what_a_rank_will_open(shards, monkeypatch, rank, folders):
+    send, sizes = os.sendfile, []
+    monkeypatch.setattr(read_ahead, "_STEP", PIECE)
+    monkeypatch.setattr(os, "sendfile", lambda *a: sizes.append(send(*a)))
+    for thread in read_ahead.ReadAhead(Output.open(shards), rank).threads:
+        thread.join()
+    assert sum(sizes) == sum(f.stat().st_size for n in folders for f in (shards / n).iterdir())
 
 
 def test_short_reads_are_continued(shards, monkeypatch):

@@ -13,8 +13,6 @@ import torch
 
 from moeconv.shards.transport import PIECE_BYTES, Transport
 
-_LARGE = 4 * 2**20  # bytes
-
 
 @contextmanager
 def threaded_copies(device: torch.device, threads: int) -> Iterator[None]:
@@ -45,6 +43,5 @@ class _ThreadedCopies(torch.overrides.TorchFunctionMode):
             and source.ndim == 2
             and source.stride(1) == 1
             and destination.is_contiguous()
-            and source.nbytes > _LARGE
-            and source.nbytes // len(source) <= PIECE_BYTES
+            and source.nbytes > PIECE_BYTES >= source.nbytes // len(source)
         )

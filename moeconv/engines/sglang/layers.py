@@ -40,6 +40,12 @@ def load_threads() -> int:
     return thread_count(math.ceil(ranks / parallel.nnodes))
 
 
+def expected_rank() -> int | None:
+    """Before the layers are built. None for a pipeline stage, which needs only some files."""
+    parallel = get_parallel()
+    return parallel.tp_rank if parallel.pp_size == 1 else None
+
+
 def hand_over(startup: Startup, model: Any, draft: bool) -> RankLoad:
     modules = () if draft else model.modules()  # a draft layer's experts are in common/
     layers = [_describe(module) for module in modules if isinstance(module, FusedMoE)]

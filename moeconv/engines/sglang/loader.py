@@ -72,15 +72,19 @@ class ShardLoader(DefaultModelLoader):
 
         with threaded_copies(device, load_threads()):
             self.load_weights_only(model, weights, device)
+        self.read_ahead.stop()
         self.postprocess_weights(model, device)
 
     def construct_model(self, *, model_config: Any, device_config: Any) -> Any:
+        from moeconv.engines.loader.read_ahead import ReadAhead
         from moeconv.engines.loader.startup import Startup
         from moeconv.engines.sglang import layers as sglang_layers
         from moeconv.engines.sglang.facts import SGLANG
 
         sglang_layers.refuse_unsupported()
         self.startup = Startup.open(SGLANG, model_config.model_path, model_config.revision)
+        rank = None if model_config.is_draft_model else sglang_layers.expected_rank()
+        self.read_ahead = ReadAhead(self.startup.output, rank)
         with contextlib.ExitStack() as stack:
             # Llama 4 builds its vision tower only if it finds that in the checkpoint's index.
             if hasattr(get_model_architecture(model_config)[0], "_has_vision_weights"):

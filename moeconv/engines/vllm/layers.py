@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
 from moeconv.checkpoint.names import layer_number
@@ -29,6 +30,14 @@ def refuse_unsupported(config: Any) -> None:
         raise unsupported("EPLB", "Leave out --enable-eplb")
     if config.lora_config is not None:
         raise unsupported("LoRA", "Leave out --enable-lora")
+
+
+def expected_rank(parallel: Any) -> int | None:
+    """Before the layers are built. None for a pipeline stage, which needs only some files."""
+    if parallel.pipeline_parallel_size > 1:
+        return None
+    tp_rank = get_tensor_model_parallel_rank()
+    return parallel.data_parallel_rank * parallel.tensor_parallel_size + tp_rank
 
 
 def describe(model: Any) -> list[EngineLayer]:

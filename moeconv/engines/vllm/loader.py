@@ -49,6 +49,7 @@ class ShardLoader(DefaultModelLoader):
         from moeconv.engines.vllm.facts import VLLM
 
         with release_checked(VLLM):
+            from moeconv.engines.loader.read_ahead import ReadAhead
             from moeconv.engines.loader.startup import Startup
             from moeconv.engines.vllm import layers as vllm_layers
 
@@ -56,6 +57,8 @@ class ShardLoader(DefaultModelLoader):
             self.parallel = vllm_config.parallel_config
             self.device = torch.device(self.load_config.device or vllm_config.device_config.device)
             self.startup = Startup.open(VLLM, model_config.model, model_config.revision)
+            rank = None if self.draft else vllm_layers.expected_rank(self.parallel)
+            self.read_ahead = ReadAhead(self.startup.output, rank)
             model = super().load_model(vllm_config, model_config, prefix)
         self.rank_load.require_finished()
         return model
@@ -79,6 +82,7 @@ class ShardLoader(DefaultModelLoader):
         common.model = str(self.startup.common_folder())
         with threaded_copies(self.device, threads):
             self.common_loader.load_weights(model, common)
+        self.read_ahead.stop()
 
     def reload_model(self, *_: Any, **__: Any) -> None:
         from moeconv.engines.loader.handoff import refuse_reload
