@@ -98,8 +98,11 @@ def test_another_towers_quantized_experts_are_never_padded(omni):
     experts = {n: t for n, t in omni.tensors().items() if n.startswith(f"{THINKER}.experts")}
     talkers = {name.replace("thinker", "talker"): tensor for name, tensor in experts.items()}
     omni.change(talkers)
+    padded = tensors_in(moeconv.pad(omni.path, omni.path.with_name("padded"), tp=2).path)
+    assert {name: padded[name] for name in talkers} == talkers
+    omni.configure(talker_config=None)  # then nothing says which size is the talker's
     with pytest.raises(Refusal, match=r"talker\.model\.layers\.1.* no part of the language model"):
-        moeconv.pad(omni.path, omni.path.with_name("padded"), tp=2)
+        moeconv.pad(omni.path, omni.path.with_name("again"), tp=2)
 
 
 @pytest.mark.parametrize(
