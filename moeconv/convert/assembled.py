@@ -95,6 +95,8 @@ class AssembledCheckpoint(ABC):
         if view.dtype == np.float32:
             view = from_float32(contiguous(view), entry.dtype).reshape(-1).view(np.uint8)
         copy_span(buffer := buffer[: size - start], view, start)
+        if start + len(buffer) == size and group.pattern.roles[-1] != "gate":
+            del vars(self._recent)[group.kind]  # it has been read to its end
         return len(buffer)
 
     def _expert(self, layer: SourceLayer, group: TensorGroup, expert: int) -> np.ndarray:

@@ -18,7 +18,6 @@ from moeconv.convert.assembled import AssembledCheckpoint
 from moeconv.convert.copies import Copy
 from moeconv.errors import CheckFailed, Refusal
 from moeconv.experts import Gemm, Part
-from moeconv.io.arrays import copy
 from moeconv.io.dtypes import from_float32, storage_dtype, to_float32
 from moeconv.io.header import Entry
 from moeconv.io.store import read, read_whole
@@ -68,7 +67,7 @@ class ShardStore(AssembledCheckpoint):
             stored = self._stored(rank, layer.prefix)
             (data,) = stored.read([expert], [stored_name(gemm, part)]).values()
             window = window_of(gemm, layer.format.parts[part], parallel.window(rank, spec))
-            copy(whole[window], stored.tensors.undo(gemm, part, data))
+            stored.tensors.undo_into(whole[window], gemm, part, data)
         return whole[0]
 
     def fetch(self, names: Iterable[str]) -> None:

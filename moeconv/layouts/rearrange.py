@@ -74,11 +74,11 @@ def split_axes(batch: np.ndarray, shape: Shape) -> tuple[np.ndarray, tuple[range
 @functools.lru_cache(4096)
 def _refine(held: Shape, wanted: Shape) -> tuple[Shape, tuple[range, ...]] | None:
     """The coarsest shape that splits both, if there is one."""
-    held_cuts, wanted_cuts = (list(accumulate(shape, mul, initial=1)) for shape in (held, wanted))
-    sharders = sorted({*held_cuts, *wanted_cuts})
-    if any(high % low for low, high in pairwise(sharders)):
+    held_bounds, wanted_bounds = (list(accumulate(shape, mul, initial=1)) for shape in (held, wanted))
+    bounds = sorted({*held_bounds, *wanted_bounds})
+    if any(high % low for low, high in pairwise(bounds)):
         return None
     axes = tuple(
-        range(sharders.index(a) + 1, sharders.index(b) + 1) for a, b in pairwise(wanted_cuts)
+        range(bounds.index(a) + 1, bounds.index(b) + 1) for a, b in pairwise(wanted_bounds)
     )
-    return tuple(high // low for low, high in pairwise(sharders)), axes
+    return tuple(high // low for low, high in pairwise(bounds)), axes

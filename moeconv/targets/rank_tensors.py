@@ -7,8 +7,10 @@ import numpy as np
 
 from moeconv.experts import Gemm, InputScales, LayerSpec, Matrices, Part, Shape
 from moeconv.formats import PartFormat
+from moeconv.io.arrays import copy
 from moeconv.io.dtypes import nbytes
 from moeconv.layouts.layout import dense
+from moeconv.layouts.rearrange import split_axes
 from moeconv.targets.epilogue import Arrays
 from moeconv.targets.target import Target, stored_name
 
@@ -77,6 +79,12 @@ class RankTensors:
         """[experts, roles, rows, columns] again, from a slice of a stored tensor."""
         shape = self.logical_shape(gemm, part)
         return dense(self.target.stored(part).layout.undo(stored, shape), shape)
+
+    def undo_into(self, target: np.ndarray, gemm: Gemm, part: Part, stored: np.ndarray) -> None:
+        """As `undo`, with no array in between."""
+        shape = self.logical_shape(gemm, part)
+        view, _ = split_axes(self.target.stored(part).layout.undo(stored, shape), shape)
+        copy(split_axes(target, view.shape[1:])[0], view)
 
     def restore(self, gemm: Gemm, tensors: Mapping[str, np.ndarray]) -> Matrices:
         """The inverse of `lay_out`. Global scales and scaled biases are exact only to rounding."""

@@ -5,6 +5,7 @@ import statistics
 import subprocess
 import time
 from collections.abc import Callable
+from multiprocessing import Pool
 from pathlib import Path
 
 import moeconv
@@ -24,7 +25,8 @@ def guards(bench: Bench) -> None:
     heading("Experts", "Conversion", "Of which guards", "Share", "Digests, one core")
     for name, model in SHAPES.items():
         with bench.source(bench.sized(model)) as source:
-            runs = [_time_guards(source, bench.out) for _ in range(bench.runs)]
+            with Pool(1) as pool:  # not here: a child's peak memory starts from its parent's
+                runs = [pool.apply(_time_guards, (source, bench.out)) for _ in range(bench.runs)]
             whole, guarding, digests = map(statistics.median, zip(*runs, strict=True))
             rate = f"{folder_bytes(source) / digests / 1e9:.2f} GB/s"
         row(name, f"{whole:.2f} s", f"{guarding:.3f} s", f"{guarding / whole:.1%}", rate)
