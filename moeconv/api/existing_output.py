@@ -96,9 +96,9 @@ def _require_whole(output: Output, ranks: list[int], workers: int) -> None:
     problems = problems or [f.message for f in check_checksums(output.store, hashed, workers)]
     if problems:
         kept = {*manifest.present_ranks, *ranks}
-        which = f" and --ranks {to_spans(kept)}, or ranks are lost," * (kept != set(ranks))
+        which = f" and --ranks {to_spans(kept)}" * (kept != set(ranks))
         raise CheckFailed(
-            f"{output.path} is damaged: {problems[0]} Give --overwrite{which} to write it again."
+            f"{output.path} is damaged: {problems[0]} To write it again, give --overwrite{which}."
         )
 
 

@@ -1,6 +1,6 @@
 """`merge`: the source checkpoint again, from the shards."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,6 +15,8 @@ from moeconv.errors import CheckFailed, Refusal, abbreviate, system_errors
 from moeconv.io.paths import Location, real_path, user_path
 from moeconv.io.store import FileDiffers, Folder, file_holds
 from moeconv.runtime.progress import warn
+from moeconv.shards.changes import LossyStep
+from moeconv.shards.lossy_record import describe_inherited
 from moeconv.shards.manifest import ORIGIN_HEADERS, edit_message
 from moeconv.shards.new_checkpoint import clear_unfinished, new_checkpoint, require_plain_names
 from moeconv.shards.output import Output
@@ -28,14 +30,16 @@ class Merged:
     tensors: int
     bytes_written: int
     differing: dict[str, str]  # each tensor that is not the source's, with its transform
+    inherited: list[LossyStep]  # what had already changed that source
 
     def to_json(self) -> dict[str, Any]:
         return {
             "output": str(self.path),
             "tensors": self.tensors,
             "bytes_written": self.bytes_written,
-            "exact": not self.differing,
+            "exact": not (self.differing or self.inherited),
             "differing": self.differing,
+            "inherited": [asdict(step) for step in self.inherited],
         }
 
 
@@ -68,7 +72,8 @@ def merge(out: Location, destination: Location, *, workers: int | None = None) -
     if differing := dict(sorted(source.changed_tensors().items())):
         steps, names = abbreviate(sorted(set(differing.values()))), abbreviate(list(differing))
         warn([f"{len(differing):,} tensors differ from the source's, after {steps}: {names}."])
-    return Merged(folder, len(source.tensors), written, differing)
+    warn(describe_inherited(inherited := output.manifest.inherited))
+    return Merged(folder, len(source.tensors), written, differing, inherited)
 
 
 def _is_begun(folder: Path, headers: dict[str, bytes]) -> bool:

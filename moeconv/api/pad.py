@@ -12,7 +12,7 @@ from moeconv.checkpoint.describe import fingerprint
 from moeconv.checkpoint.model import read_model
 from moeconv.checkpoint.scalars import Scalars, read_scalars
 from moeconv.checks.padded import check_padded_bytes, check_padded_files
-from moeconv.checks.source import edited_small_files, examine_weights
+from moeconv.checks.source import examine_weights, file_warnings
 from moeconv.convert.padded import PaddedCheckpoint
 from moeconv.convert.planning import (
     common_alignment,
@@ -33,6 +33,7 @@ from moeconv.parallel import ParallelConfig
 from moeconv.runtime.progress import ignore, warn
 from moeconv.runtime.spans import to_spans, whole_number
 from moeconv.runtime.workers import worker_count
+from moeconv.shards.lossy_record import describe_inherited, inherited_steps
 from moeconv.shards.new_checkpoint import clear_unfinished, new_checkpoint
 from moeconv.shards.pad_record import PAD_RECORD, PadRecord
 from moeconv.shards.workspace import require_space
@@ -88,7 +89,7 @@ def pad(
     request = Request(backend, arch, engine, align, activation=activation, gpu=gpu)
     request = resolve(model, request.continuing(store))
     folder = output_folder(store, out, f"padded-{request.backend}-tp{parallel.tp}")
-    stamps, notes = source_stamps(model), [*model.left_out, *edited_small_files(model)]
+    stamps, notes = source_stamps(model), file_warnings(model)
     alignment = common_alignment(draft_manifest(model, request, parallel))
     alignment = max(alignment, whole_number(align, "--align"))
     manifest = draft_manifest(model, dataclasses.replace(request, align=alignment), parallel)
@@ -96,6 +97,7 @@ def pad(
     config = resized(model, size)
     scalars = {prefix: read_scalars(store, layer) for prefix, layer in model.layers.items()}
     warnings = [*notes, *warnings_of(model, request, manifest), *_scale_warnings(scalars)]
+    warnings = list(dict.fromkeys(warnings + describe_inherited(inherited_steps(store))))
     warn(warnings, strict)
     origin = {"id": store.id, "commit": store.commit}
     record = PadRecord(origin, old, size, fingerprint(model, scalars))

@@ -71,7 +71,7 @@ class Preview:
         known = ("backend", "arch", "engine", "tp", "dp", "moe_tp", "moe_ep", "layers", "ranks")
         draft = self.manifest.to_json()
         return {
-            **{key: draft[key] for key in (*known, "passed_through", "unservable")},
+            **{key: draft[key] for key in (*known, "passed_through", "unservable", "lossy")},
             "source": {"id": self.manifest.source.id, "commit": self.manifest.source.commit},
             "output": str(self.path),
             "padding": padding_of(self.manifest),
@@ -148,12 +148,10 @@ def plan(
     )
     parallel = ParallelConfig.typed(tp, dp, ep)
     model = read_model(open_checkpoint(source, revision))
+    request = request.continuing(model.store)
     if (tp, dp, ep) == (None, None, None):
-        request = dataclasses.replace(
-            request.continuing(model.store), backend=request.backend, arch=arch
-        )
         return _options(model, request, any_backend=backend is None)
-    planned = make_plan(model, request.continuing(model.store), parallel)
+    planned = make_plan(model, request, parallel)
     manifest = planned.manifest
     rank_bytes = [0] * parallel.ranks
     for _, files in rank_files(manifest, list(range(parallel.ranks))):

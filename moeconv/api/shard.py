@@ -11,7 +11,7 @@ from moeconv.api.shard_run import Run
 from moeconv.api.sources import open_checkpoint
 from moeconv.checkpoint.model import read_model
 from moeconv.checks.report import Report
-from moeconv.checks.source import edited_small_files
+from moeconv.checks.source import file_warnings
 from moeconv.convert.planning import make_plan, output_folder
 from moeconv.convert.prescan import prescan
 from moeconv.convert.stamps import source_stamps
@@ -116,7 +116,7 @@ def shard(
     store = open_checkpoint(source, revision, workers)
     request = Request(backend, arch, engine, align, align_hidden, activation, gpu).continuing(store)
     model = read_model(store)
-    stamps, notes = source_stamps(model), [*model.left_out, *edited_small_files(model)]
+    stamps, notes = source_stamps(model), file_warnings(model)
     plan = make_plan(model, request, parallel)
     folder = output_folder(store, out, f"{plan.manifest.backend}-tp{parallel.tp}")
     scan = prescan(plan, allow_lossy)

@@ -14,8 +14,9 @@ from moeconv.checks.source import examine_weights
 from moeconv.checks.values import check_values
 from moeconv.errors import Refusal, Unavailable, system_errors
 from moeconv.io.paths import Location, is_hub_id, user_path
-from moeconv.io.store import Store
+from moeconv.io.store import Folder, Store
 from moeconv.runtime.progress import warn
+from moeconv.shards.lossy_record import inherited_steps, require_same_history
 from moeconv.shards.manifest import MANIFEST, edit_message
 from moeconv.shards.origin import read_source
 from moeconv.shards.output import Output
@@ -131,7 +132,9 @@ def _verify_padded(
         scalars = {p: read_scalars(model.store, layer) for p, layer in model.layers.items()}
         warn(examine_weights(model, scalars, set(model.weights.headers), workers))
         report.methods.append("bytes")
-        report.failures += check_padded_bytes(folder, model, scalars, workers)
+        if (failures := check_padded_bytes(folder, model, scalars, workers)) and report.ok:
+            require_same_history(inherited_steps(Folder(folder)), model.store, folder)
+        report.failures += failures
     report.raise_if_failed()
     return report
 

@@ -30,18 +30,22 @@ def check_checksums(
     ]
 
 
-def check_unlisted(store: Folder, files: Mapping[str, FileRecord]) -> list[Failure]:
-    """An engine reads whatever lies there, listed or not."""
+def unlisted_files(store: Folder, files: Mapping[str, FileRecord]) -> list[str]:
+    """Those that an engine would read: it takes whatever lies there, listed or not."""
     patterns = (*_WEIGHTS, f"{TEMPLATES}/*.jinja")
     paths = (path for pattern in patterns for path in store.path.glob(pattern))
     read = {str(path.relative_to(store.path)) for path in paths if path.name[0] != "."}
     read |= set(filter(is_read_by_engines, store.names()))
+    return sorted(read - set(files))
+
+
+def check_unlisted(store: Folder, files: Mapping[str, FileRecord]) -> list[Failure]:
     return [
         Failure(
             "checksums",
             f"{name} is no part of this output, but an engine would read it. Move it away.",
         )
-        for name in sorted(read - set(files))
+        for name in unlisted_files(store, files)
     ]
 
 

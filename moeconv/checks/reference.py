@@ -88,8 +88,8 @@ def _tokens(
 
 def _hold_to_record(output: Output, prefix: str, ledger: Ledger, report: Report) -> None:
     """The weights differ from the source's by no more than the manifest admits."""
-    own = (step for step in output.manifest.lossy if step.layer == prefix and not step.inherited)
-    recorded = {step.step: step.relative_error for step in own}
+    # An inherited record comes first, so one of this conversion's own replaces it.
+    recorded = {s.step: s.relative_error for s in output.manifest.lossy if s.layer == prefix}
     for step in lossy_steps(change for rank in report.ranks for change in ledger.changes(rank)):
         allowed = recorded.get(step.step, 0.0)
         report.measurements.append(

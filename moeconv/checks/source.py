@@ -7,11 +7,23 @@ from moeconv.checkpoint.guards.magnitudes import implausible_size
 from moeconv.checkpoint.guards.zero_runs import ZeroRuns
 from moeconv.checkpoint.model import Model
 from moeconv.checkpoint.scalars import Scalars
+from moeconv.checks.checksums import unlisted_files
+from moeconv.convert.shard_store import ShardStore
 from moeconv.errors import Refusal, abbreviate
 from moeconv.io.digests import file_digests, noted_digest
 from moeconv.io.store import Store
 from moeconv.runtime.progress import Advance, ignore
 from moeconv.runtime.workers import Unit, run_on_threads
+
+
+def file_warnings(model: Model) -> list[str]:
+    """Of the files that a conversion leaves out, or that were edited."""
+    warnings = [*model.left_out, *edited_small_files(model)]
+    if isinstance(model.store, ShardStore):
+        output = model.store.output
+        if added := unlisted_files(output.store, output.manifest.files):
+            warnings.append(f"Left out {abbreviate(added)}: the shards' manifest does not list it.")
+    return warnings
 
 
 def edited_small_files(model: Model) -> list[str]:

@@ -9,6 +9,7 @@ from moeconv.checks.source import edited_small_files, examine_weights
 from moeconv.convert.slicing import LayerSharder
 from moeconv.errors import abbreviate
 from moeconv.runtime.progress import warn
+from moeconv.shards.lossy_record import require_same_history
 from moeconv.shards.origin import stacking_of
 from moeconv.shards.output import Output
 
@@ -38,6 +39,8 @@ def check_values(
                 ]
             )
     _run(output, groups, chosen, device, workers, report)
+    if report.failures and all(failure.method != "checksums" for failure in report.failures):
+        require_same_history(output.manifest.inherited, model.store, output.path)
 
 
 def check_sample(

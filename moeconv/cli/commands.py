@@ -19,7 +19,7 @@ app = typer.Typer(
 Source = Annotated[
     str, Argument(metavar="[SRC]", help="A checkpoint's folder or Hub id, or a folder of shards.")
 ]
-Shards = Annotated[str, Argument(metavar="OUT", help="A folder that `shard` or `pull` wrote.")]
+Shards = Annotated[str, Argument(metavar="OUT", help="A folder of shards, from `shard` or `pull`.")]
 Repo = Annotated[str, Argument(metavar="REPO", help="A repository on the Hub, as owner/name.")]
 Out = Annotated[str | None, Option("--output", "-o", help="The folder to write.")]
 NeededOut = Annotated[str, Option("--output", "-o", help="The folder to write.")]
@@ -30,22 +30,23 @@ _BACKENDS = "trtllm, cutlass, deepgemm or cutile."
 Backend = Annotated[
     str,
     Option(
-        help=f"{_BACKENDS} By default trtllm, or one that runs on --gpu or --arch.",
+        help=f"{_BACKENDS} By default trtllm, or one that runs on --gpu or --arch. "
+        "Resharding keeps the old one.",
         show_default=False,
     ),
 ]
 Arch = Annotated[str | None, Option(help="The GPU's architecture, such as sm100, sm90 or sm120.")]
-Gpu = Annotated[str | None, Option(help="A card, such as H200 or B300. It sets --arch.")]
-Engine = Annotated[str, Option(help="vllm or sglang.")]
+Gpu = Annotated[str | None, Option(help="A GPU, such as H200 or B300. It sets --arch.")]
+Engine = Annotated[str, Option(help="vllm or sglang. Resharding keeps the old one.")]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")]
 Ranks = Annotated[str | None, Option(help="Only these ranks, as in 0,1 or 0-3.")]
 Workers = Annotated[int | None, Option(help="Parallel workers. By default, one for each core.")]
 Strict = Annotated[bool, Option("--strict", help="Fail on any warning.")]
 Align = Annotated[
-    int, Option(help="Raise the alignment of a rank's intermediate size.", show_default=False)
+    int, Option(help="Pad each rank's intermediate size to a multiple of this.", show_default=False)
 ]
 AlignHidden = Annotated[
-    int, Option(help="Raise the alignment of the hidden size.", show_default=False)
+    int, Option(help="Pad the hidden size to a multiple of this.", show_default=False)
 ]
 ActivationName = Annotated[
     str | None, Option(help="swiglu, swiglu_clamped, geglu, geglu_tanh or relu2.")
@@ -109,12 +110,12 @@ def shard(
     revision: Revision = None,
     ranks: Ranks = None,
     workers: Workers = None,
-    verify: Annotated[bool, Option(help="End with a check of a sample.")] = True,
+    verify: Annotated[bool, Option(help="End by verifying a few experts of each rank.")] = True,
     allow_lossy: Annotated[
         bool, Option("--allow-lossy", help="Allow transforms that change values.")
     ] = False,
     strict: Strict = False,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier output.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace other shards there.")] = False,
     align: Align = 1,
     align_hidden: AlignHidden = 1,
     activation: ActivationName = None,
@@ -122,7 +123,7 @@ def shard(
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Convert on a Ray cluster.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Convert a checkpoint to shards, then check a sample."""
+    """Shard a checkpoint, or reshard, then verify a few experts."""
     _call("shard", locals())
 
 
@@ -134,9 +135,13 @@ def shard(
     )
 )
 def verify(
-    out: Shards,
+    out: Annotated[str, Argument(metavar="OUT", help="A folder of shards, or what `pad` wrote.")],
     source: Annotated[
-        str | None, Option(metavar="SRC", help="Without it, only checksums are checked.")
+        str | None,
+        Option(
+            metavar="SRC",
+            help="The checkpoint or shards that it was made of. Without it, only checksums.",
+        ),
     ] = None,
     revision: Revision = None,
     kernel: Annotated[bool, Option("--kernel", help="Also run the real kernel, on a GPU.")] = False,
@@ -146,7 +151,7 @@ def verify(
         Option("--method", help="Only these of checksums, bytes, reference and kernel."),
     ] = None,
     workers: Workers = None,
-    record: Annotated[bool, Option("--record", help="Note a pass in the manifest.")] = False,
+    record: Annotated[bool, Option("--record", help="Record the result in moeconv.json.")] = False,
     as_json: Json = False,
 ) -> None:
     """Check every layer, rank and expert."""
@@ -188,7 +193,7 @@ def inspect(
     revision: Revision = None,
     as_json: Json = False,
 ) -> None:
-    """Show what a checkpoint or an output holds."""
+    """Show what a checkpoint or a folder of shards holds."""
     _call("inspect", locals())
 
 
@@ -232,7 +237,7 @@ def push(
     out: Shards,
     repo: Repo,
     revision: Annotated[
-        str | None, Option(help="The branch for this variant; made if need be.")
+        str | None, Option(help="The branch to push to; it is created if need be.")
     ] = None,
     public: Annotated[bool, Option("--public", help="Make a new repository public.")] = False,
     base_model: Annotated[
@@ -254,7 +259,7 @@ def pull(
     out: NeededOut,
     ranks: Ranks = None,
     revision: Revision = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier output.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace other shards there.")] = False,
     workers: Workers = None,
     as_json: Json = False,
 ) -> None:

@@ -57,10 +57,12 @@ def show_report(report: Report) -> None:
         table(("Layer", "Method", "Worst error", "Limit", ""), rows)
     if report.absent_ranks:
         say(f"Ranks {to_spans(report.absent_ranks)} are absent, and were not checked.", "yellow")
-    scope = "everything" if report.scope == "all" else "a sample"
+    scope = "all" if report.scope == "all" else "a sample"
+    failed = {failure.method for failure in report.failures}
+    methods = [method for method in report.methods if method in failed] or report.methods
     outcome = "Passed" if report.ok else "Failed"
     whole = f"ranks {to_spans(report.ranks)}" if report.ranks else "the padded checkpoint"
-    say(f"{outcome}: {', '.join(report.methods)}, on {scope} of {whole}.", "bold")
+    say(f"{outcome}: {', '.join(methods)}, on {scope} of {whole}.", "bold")
     if "kernel" in report.methods:
         libraries = ", ".join(f"{name} {version}" for name, version in report.libraries.items())
         say(f"The real kernel ran on {report.gpu} ({libraries}).")
@@ -87,13 +89,14 @@ def show_plan(result: Preview | Options) -> None:
         f"Disk: {size_text(result.disk_bytes)}, of which every rank needs "
         f"{size_text(result.common_bytes)}. The source has {size_text(result.source_bytes)}."
     )
+    _lossy(manifest)
     for step in result.lossy_steps:
         say(
             f"Lossy, if the values call for it (--allow-lossy): {step.step}, when {step.reason}.",
             "yellow",
         )
     if not result.lossy_steps:
-        say("No transform is lossy.")
+        say(f"No {'further ' * bool(manifest.lossy)}transform is lossy.")
     _serve(result.serve_command, manifest.unservable)
 
 
@@ -123,6 +126,8 @@ def _options(result: Options) -> None:
             for o in result.options
         ),
     )
+    if not result.recommended.servable:
+        say("The engine cannot load the best of these. `moeconv.load_rank` can.", "yellow")
     say(f"Recommended: {result.recommended.flags}", "bold green")
     say("It is the fewest ranks, with the least padding, that leave a third of each GPU free.")
 
@@ -181,12 +186,14 @@ def show_pad(result: Padded) -> None:
 
 def show_merge(result: Merged) -> None:
     if result.differing:
-        table(("Differs from the source", "Transform"), result.differing.items())
+        table(("Transform", "Tensors changed"), Counter(result.differing.values()).items())
     outcome = (
         f"{len(result.differing):,} differ from the source's"
         if result.differing
         else "all are the source's, byte for byte"
     )
+    if result.inherited:
+        outcome += ", but that source had already been through a lossy transform"
     done = "Wrote {:,} tensors to {}" if result.bytes_written else "Found {:,} tensors in {}"
     say(f"{done.format(result.tensors, result.path)}; {outcome}.", "bold green")
 
@@ -228,7 +235,7 @@ def _heading(manifest: Manifest) -> None:
         "bold",
     )
     if manifest.files and (absent := manifest.absent_ranks):
-        say(f"Holds ranks {to_spans(manifest.present_ranks)}; ranks {to_spans(absent)} are absent.")
+        say(f"Ranks here: {to_spans(manifest.present_ranks)}. Absent: {to_spans(absent)}.")
 
 
 def _alike(layers: Mapping[str, Any]) -> list[tuple[Any, list[str]]]:

@@ -39,6 +39,7 @@ class ShardStore(AssembledCheckpoint):
         if manifest.edited_keys:
             raise CheckFailed(edit_message(manifest))
         self._checked: set[str] = set()
+        self._refuse_damage(output.damage(name, hashed=False) for name in manifest.files)
         self._check([name for name in manifest.files if "/" not in name or name.startswith(ORIGIN)])
         super().__init__(output.store, output.source_headers(), _small_files(output))
         self.id, self.commit = manifest.source.id, manifest.source.commit
@@ -124,9 +125,12 @@ class ShardStore(AssembledCheckpoint):
             Unit(functools.partial(output.damage, name), output.manifest.files[name].bytes)
             for name in unchecked
         ]
-        for problem in filter(None, run_on_threads("Checksums", units, self._workers)):
-            raise CheckFailed(f"{output.path} is damaged: {problem} Get or make it again.")
+        self._refuse_damage(run_on_threads("Checksums", units, self._workers))
         self._checked.update(unchecked)
+
+    def _refuse_damage(self, problems: Iterable[str | None]) -> None:
+        for problem in filter(None, problems):
+            raise CheckFailed(f"{self.output.path} is damaged: {problem} Get or make it again.")
 
     def _raise_scales(self, change: Change) -> None:
         """Give each changed matrix the larger of its GEMM's global scales, as the transform did."""
@@ -153,8 +157,8 @@ class ShardStore(AssembledCheckpoint):
 def require_every_rank(output: Output) -> None:
     if absent := output.manifest.absent_ranks:
         raise Refusal(
-            f"The whole model needs every rank, and {output.path} lacks {to_spans(absent)}. Add "
-            "them with `pull --ranks` or `shard --ranks`."
+            f"The whole model needs every rank, and {output.path} lacks rank {to_spans(absent)}. "
+            "`pull --ranks` or `shard --ranks` adds it."
         )
 
 

@@ -43,9 +43,11 @@ class Request:
         if not isinstance(source, ShardStore):
             return self
         old, request = source.output.manifest, self
-        if self.backend is DEFAULT_BACKEND and self.arch is None and self.gpu is None:
-            request = dataclasses.replace(self, backend=old.backend, arch=old.arch)
         engine = old.engine if self.engine is DEFAULT_ENGINE else self.engine
+        if self.arch is None and self.gpu is None:
+            backend = old.backend if self.backend is DEFAULT_BACKEND else self.backend
+            if all(find_target(backend, old.arch, engine, s.format) for s in old.layers.values()):
+                request = dataclasses.replace(self, backend=backend, arch=old.arch)
         activation = self.activation or old.activation_override
         return dataclasses.replace(request, engine=engine, activation=activation)
 

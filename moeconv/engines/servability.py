@@ -16,6 +16,7 @@ from moeconv.experts import LayerSpec, round_up
 from moeconv.formats import FORMATS
 from moeconv.shards.manifest import COMMON, Manifest
 from moeconv.shards.output import Output
+from moeconv.targets import find_target
 
 
 def unservable_reason(
@@ -70,7 +71,11 @@ def unsupported_layout(engine: Engine, manifest: Manifest) -> str | None:
         )
     for spec in dict.fromkeys(manifest.layers.values()):
         binding = engine.bindings.get((manifest.backend, spec.format))
-        reason = _mismatch(binding, spec, manifest) if binding else _other_backends(engine, spec)
+        reason = (
+            _mismatch(binding, spec, manifest)
+            if binding
+            else _other_backends(engine, spec, manifest.arch)
+        )
         if reason:
             experts = f"these {spec.format} experts on {manifest.backend}"
             return f"{engine.title} cannot run {experts}: {reason}"
@@ -99,10 +104,12 @@ def _unsupported_config(engine: Engine, manifest: Manifest, config: Config) -> s
     return None
 
 
-def _other_backends(engine: Engine, spec: LayerSpec) -> str:
+def _other_backends(engine: Engine, spec: LayerSpec, arch: str) -> str:
     backends = [backend for backend, format in engine.bindings if format == spec.format]
-    remedy = f"--backend {' or '.join(backends)}" if backends else "another --engine"
-    return f"its loader does not support that backend. Give {remedy}."
+    here = [b for b in backends if find_target(b, arch, engine.name, spec.format)]
+    remedy = f"--backend {' or '.join(here or backends)}" if backends else "another --engine"
+    elsewhere = f", for a GPU that is not {arch}" if backends and not here else ""
+    return f"its loader does not support that backend. Give {remedy}{elsewhere}."
 
 
 def _mismatch(binding: BackendBinding, spec: LayerSpec, manifest: Manifest) -> str | None:

@@ -74,7 +74,9 @@ def split_axes(batch: np.ndarray, shape: Shape) -> tuple[np.ndarray, tuple[range
 @functools.lru_cache(4096)
 def _refine(held: Shape, wanted: Shape) -> tuple[Shape, tuple[range, ...]] | None:
     """The coarsest shape that splits both, if there is one."""
-    held_bounds, wanted_bounds = (list(accumulate(shape, mul, initial=1)) for shape in (held, wanted))
+    held_bounds, wanted_bounds = (
+        list(accumulate(shape, mul, initial=1)) for shape in (held, wanted)
+    )
     bounds = sorted({*held_bounds, *wanted_bounds})
     if any(high % low for low, high in pairwise(bounds)):
         return None

@@ -5,8 +5,10 @@ It travels with the checkpoint's small files, so that shards made of it still sa
 
 import dataclasses
 from dataclasses import dataclass
+from pathlib import Path
 
 from moeconv.checkpoint.weights import read_json_bytes
+from moeconv.errors import Refusal, abbreviate
 from moeconv.io.jsonfile import decode, dump, parse_object
 from moeconv.io.store import Store
 from moeconv.shards.changes import LossyStep
@@ -28,6 +30,27 @@ def inherited_steps(store: Store) -> list[LossyStep]:
         return []
     document = parse_object(read_json_bytes(store, LOSSY_RECORD), LOSSY_RECORD)
     return _as_inherited(decode(_Record, document, LOSSY_RECORD).lossy)
+
+
+def require_same_history(made_of: list[LossyStep], source: Store, output: Path) -> None:
+    """For a failed comparison. No one is at fault if only one side has had a lossy transform."""
+    if other := {step.step for step in set(made_of) ^ set(inherited_steps(source))}:
+        raise Refusal(
+            f"{source.label} is not the source of {output}: they differ by an earlier "
+            f"{abbreviate(sorted(other))}, which changed values. Give --source the very shards or "
+            "checkpoint that it was made of."
+        )
+
+
+def describe_inherited(steps: list[LossyStep]) -> list[str]:
+    """A warning, for a result that has no manifest to show them in."""
+    if not steps:
+        return []
+    names, worst = sorted({step.step for step in steps}), max(s.relative_error for s in steps)
+    return [
+        f"These weights are not the original's: an earlier {abbreviate(names)} changed them by up "
+        f"to {worst:.2%}. {LOSSY_RECORD} records it."
+    ]
 
 
 def _as_inherited(steps: list[LossyStep]) -> list[LossyStep]:

@@ -112,6 +112,10 @@ class Manifest:
     degree = parallel  # its first name, which callers may still use
 
     @property
+    def inherited(self) -> list[LossyStep]:
+        return [step for step in self.lossy if step.inherited]
+
+    @property
     def present_ranks(self) -> list[int]:
         return sorted({rank for file in self.files if (rank := rank_of(file)) is not None})
 

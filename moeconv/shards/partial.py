@@ -44,7 +44,7 @@ def with_files(manifest: Manifest, files: dict[str, FileRecord], changes: list[C
         manifest,
         files=dict(sorted(files.items())),
         changes=changes,
-        lossy=[step for step in manifest.lossy if step.inherited] + lossy_steps(changes),
+        lossy=manifest.inherited + lossy_steps(changes),
         warnings=list(dict.fromkeys(general + repair_warnings(manifest, changes))),
     )
 

@@ -110,7 +110,7 @@ def test_merge_names_the_tensors_of_a_repaired_expert(tmp_path):
 
 def test_merge_needs_every_rank_undamaged(source, out, tmp_path):
     moeconv.shard(source, out, tp=2, ranks="0", verify=False)
-    with pytest.raises(moeconv.Refusal, match="lacks 1"):
+    with pytest.raises(moeconv.Refusal, match="lacks rank 1"):
         moeconv.merge(out, tmp_path / "merged")
     moeconv.shard(source, out, tp=2, verify=False)
     flip_last_bit(out / "rank-1/layer-002.safetensors", back=5000)

@@ -84,7 +84,37 @@ def test_a_lossy_record_is_inherited_directly_and_through_merge(tmp_path, name, 
         assert tensor_files(new.path) == tensor_files(direct.path)
         moeconv.verify(new.path, origin, record=True)
         assert moeconv.shard(origin, new.path, tp=3, **options).manifest.lossy == new.manifest.lossy
-    assert "(inherited)" in run("inspect", new.path).stdout
+    assert "(inherited)" in run("plan", old.path, "--tp", 1).stdout
+    assert moeconv.merge(new.path, tmp_path / "again").to_json()["exact"] is False
+    assert "not the original's" in moeconv.pad(old.path, tmp_path / "p", **options).warnings[-1]
+
+
+def test_verify_tells_an_inherited_loss_from_a_fault(tmp_path):
+    source = exported("qwen3_moe-fp8_block").path
+    old = moeconv.shard(source, tmp_path / "old", tp=2, backend="deepgemm", allow_lossy=True).path
+    moeconv.verify(moeconv.shard(old, tmp_path / "same", tp=1).path, source)
+    for other in (
+        moeconv.shard(old, tmp_path / "other", backend="trtllm").path,
+        moeconv.pad(old, tmp_path / "padded", tp=5).path,
+    ):
+        with pytest.raises(moeconv.Refusal, match="differ by an earlier requantize_ue8m0"):
+            moeconv.verify(other, source)
+        moeconv.verify(other, old)
+
+
+def test_the_architecture_is_kept_wherever_the_backend_runs_on_it(tmp_path, out):
+    source = Synthetic("fp8_block", experts=2, hidden=256, intermediate=256).write(tmp_path / "m")
+    moeconv.shard(source, out, gpu="H200", backend="deepgemm", verify=False)
+    for backend, arch in {"deepgemm": "sm90", "cutlass": "sm90", "trtllm": "sm100"}.items():
+        assert moeconv.plan(out, tp=2, backend=backend).manifest.arch == arch
+    assert moeconv.plan(out).recommended.arch == "sm90"
+
+
+def test_a_file_that_was_added_to_the_shards_is_named(source, out, tmp_path):
+    moeconv.shard(source, out, verify=False)
+    (out / "chat_template.jinja").write_text("{{ messages }}")
+    with pytest.raises(moeconv.Refusal, match=r"Left out chat_template\.jinja"):
+        moeconv.shard(out, tmp_path / "new", strict=True)
 
 
 def test_a_warning_about_the_source_is_inherited(source, out, tmp_path):
@@ -110,7 +140,7 @@ def test_damaged_shards_are_not_resharded(source, out, tmp_path, file):
 
 def test_resharding_needs_every_rank(source, out, tmp_path):
     moeconv.shard(source, out, tp=2, ranks=0, verify=False)
-    with pytest.raises(moeconv.Refusal, match="lacks 1"):
+    with pytest.raises(moeconv.Refusal, match="lacks rank 1"):
         moeconv.shard(out, tmp_path / "new", tp=4)
 
 
