@@ -1,16 +1,14 @@
 """Untrusted JSON: bounded parsing, and typed decoding into dataclasses."""
 
 import codecs
-import dataclasses
-import functools
 import gc
 import json
 import re
-import reprlib
-import types
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Any, TypeVar
+
+import msgspec
 
 from moeconv.errors import Refusal
 from moeconv.io import limits
@@ -129,47 +127,21 @@ def dump(value: Any) -> bytes:
     return (json.dumps(value, indent=2) + "\n").encode()
 
 
+def as_json(value: Any) -> Any:
+    """Dataclasses as objects, with every field in order. Many times quicker than `asdict`."""
+
+    def members(instance: Any) -> dict[str, Any]:
+        return {name: getattr(instance, name) for name in instance.__dataclass_fields__}
+
+    return json.loads(json.dumps(value, default=members))
+
+
 def decode(kind: type[T], value: Any, where: str) -> T:
     """Build the dataclass `kind` from JSON, checking every type. Unknown keys are ignored."""
-    return _decode(kind, value, where)
-
-
-@functools.cache
-def _dissect(kind: Any) -> tuple[Any, tuple[Any, ...]]:
-    """A generic type's origin and arguments, or each field's name, type and need."""
-    if not dataclasses.is_dataclass(kind):
-        return get_origin(kind), get_args(kind)
-    hints, missing = get_type_hints(kind), dataclasses.MISSING
-    return dataclasses.dataclass, tuple(
-        (field.name, hints[field.name], field.default is field.default_factory is missing)
-        for field in dataclasses.fields(kind)
-    )
-
-
-def _decode(kind: Any, value: Any, where: str) -> Any:
-    if kind is float and type(value) in (int, float) and abs(value) < 1e300:
-        return float(value)
-    if type(value) is kind and kind is not float:
-        return value
-    origin, arguments = _dissect(kind)
-    if origin in (Union, types.UnionType):  # always `X | None`
-        return None if value is None else _decode(arguments[0], value, where)
-    if origin is Literal and isinstance(value, str):
-        if value not in arguments:
-            raise Refusal(
-                f"{where} is {value[:60]!r}, which this release does not know. Upgrade moeconv."
-            )
-        return value
-    if origin is list and isinstance(value, list):
-        return [_decode(arguments[0], item, f"{where}[{i}]") for i, item in enumerate(value)]
-    if origin is dict and isinstance(value, dict):
-        return {k: _decode(arguments[1], item, f"{where}.{k[:200]}") for k, item in value.items()}
-    if origin is dataclasses.dataclass and isinstance(value, dict):
-        members = {}
-        for name, member, needed in arguments:
-            if name in value:
-                members[name] = _decode(member, value[name], f"{where}.{name}")
-            elif needed:
-                raise Refusal(f"{where}.{name} is missing. Get the file again.")
-        return kind(**members)
-    raise Refusal(f"{where} cannot be {reprlib.repr(value)[:60]}. Get the file again.")
+    try:
+        json.dumps(value, allow_nan=False)  # msgspec would take NaN and infinity as floats
+        return msgspec.convert(value, kind)
+    except (ValueError, msgspec.ValidationError) as error:
+        newer = str(error).startswith("Invalid enum value")
+        remedy = "Upgrade moeconv." if newer else "Get the file again."
+        raise Refusal(f"{where} cannot be read: {error!s:.200}. {remedy}") from None

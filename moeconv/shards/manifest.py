@@ -1,7 +1,6 @@
 """moeconv.json. docs/format.md describes every key."""
 
 import dataclasses
-import json
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +10,7 @@ from moeconv.checkpoint.families.family import Stacking
 from moeconv.errors import CheckFailed, Damaged, Refusal
 from moeconv.experts import InputScales, LayerSpec
 from moeconv.io import limits
-from moeconv.io.jsonfile import decode, dump, parse_object, paused_collector
+from moeconv.io.jsonfile import as_json, decode, dump, parse_object, paused_collector
 from moeconv.io.store import is_inner_path
 from moeconv.io.writer import FileRecord
 from moeconv.parallel import ParallelConfig
@@ -166,8 +165,9 @@ class Manifest:
 
     def known_keys(self) -> dict[str, Any]:
         """The fields as JSON, and nothing that is derived from them."""
-        fields = {key: value for key, value in vars(self).items() if key != "carried"}
-        return json.loads(json.dumps(fields, default=vars))  # many times quicker than `asdict`
+        document = as_json(dataclasses.replace(self, carried={}))
+        del document["carried"]
+        return document
 
     def to_json(self, placed: bool = True) -> dict[str, Any]:
         document = self.known_keys()
@@ -256,8 +256,8 @@ def _decode(document: dict[str, Any]) -> Manifest:
 
 
 def _check_change(change: Change, spec: LayerSpec | None, ranks: int) -> None:
-    smallest = min(change.squared_error, change.squared_norm)
-    _require(spec and smallest >= 0 and 0 <= change.rank < ranks, "changes")
+    summable = all(0 <= value < 1e300 for value in (change.squared_error, change.squared_norm))
+    _require(spec and summable and 0 <= change.rank < ranks, "changes")
     assert spec
     for role, spans in change.experts.items():
         try:

@@ -65,7 +65,12 @@ def test_a_newer_manifest_is_refused_with_the_remedy_whatever_it_holds(tmp_path)
 
 @pytest.mark.parametrize(
     ("keys", "value"),
-    [(("backend",), "future"), ((*LAYER, "format"), "fp2"), ((*LAYER, "layout_version"), 99)],
+    [
+        (("backend",), "future"),
+        ((*LAYER, "format"), "fp2"),
+        ((*LAYER, "layout_version"), 99),
+        ((*LAYER, "activation", "name"), "future"),
+    ],
 )
 def test_a_newer_target_is_refused_with_the_remedy(document, keys, value):
     put(document, keys, value)
