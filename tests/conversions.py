@@ -64,7 +64,7 @@ class Pair:
         return moeconv.shard(self.case.path, out, **{"verify": False} | flags | options)
 
     def awkward_tp(self):
-        """The lowest degree at which an even split would cut a scale block."""
+        """The lowest TP size at which an even split would fall inside a scale block."""
         case = self.case
         intermediate = read_layer(case.path, case.prefix, case.format).up.codes.shape[1]
         block = {"fp8_block": 128, "mxfp4": 32, "mxfp8": 32}.get(case.format, 16)
@@ -105,10 +105,10 @@ def differences_from_upstream(sharded, prefix, layer):
 
     manifest, differing = sharded.manifest, []
     target = manifest.backend, manifest.arch, manifest.engine
-    degree = {"moe_tp": manifest.moe_tp, "moe_ep": manifest.moe_ep}
+    parallel = {"moe_tp": manifest.moe_tp, "moe_ep": manifest.moe_ep}
     for rank in range(manifest.moe_tp * manifest.moe_ep):
         found = moeconv.load_rank(sharded.path, rank)[prefix].tensors
-        wanted = expected_tensors(layer, *target, rank=rank, **degree)
+        wanted = expected_tensors(layer, *target, rank=rank, **parallel)
         for name in sorted(found.keys() | wanted.keys()):
             a, b = found.get(name), wanted.get(name)
             if a is None or b is None or not same_bytes(a, b) or _strides(a) != _strides(b):
@@ -129,7 +129,7 @@ def write_variant(source, folder, tensors):
 
 
 def plant(out, rank, prefix, replacements):
-    """Replace stored tensors (None removes one) and mend the checksum, as a faulty writer would."""
+    """Replace stored tensors (None removes one) and redo the checksum, as a faulty writer would."""
     replacements = {f"{prefix}.{name}": tensor for name, tensor in replacements.items()}
     (file,) = (f for f in out.glob(f"rank-{rank}/*") if replacements.keys() <= load_file(f).keys())
     tensors = load_file(file) | replacements

@@ -82,9 +82,9 @@ class TestGemma4Nvfp4:
 class TestGptOssMxfp4:
     model = model_fixture("gpt_oss", "mxfp4", hidden=2880, intermediate=2880, experts=2)
 
-    @pytest.mark.parametrize(("degree", "width"), [({"tp": 2}, 1536), ({"dp": 2, "ep": 2}, 2944)])
-    def test_two_ranks(self, model, out, backend, arch, hidden, degree, width):
-        sharded = moeconv.shard(model.path, out, backend=backend, arch=arch, **degree)
+    @pytest.mark.parametrize(("parallel", "width"), [({"tp": 2}, 1536), ({"dp": 2, "ep": 2}, 2944)])
+    def test_two_ranks(self, model, out, backend, arch, hidden, parallel, width):
+        sharded = moeconv.shard(model.path, out, backend=backend, arch=arch, **parallel)
         assert_right(sharded, model, hidden=hidden, width=width)
 
 

@@ -36,8 +36,8 @@ def test_every_target_has_an_export_that_it_takes_exactly():
 @pytest.mark.parametrize("split", ["whole", "tp", "ep"])
 def test_ranks_sum_to_the_producers_answer_and_merge_to_its_files(pair, split, tmp_path):
     case = pair.case
-    degree = {"whole": {"tp": 1}, "tp": {"tp": pair.awkward_tp()}, "ep": {"ep": 3}}[split]
-    sharded = pair.shard(tmp_path / "out", **degree)
+    parallel = {"whole": {"tp": 1}, "tp": {"tp": pair.awkward_tp()}, "ep": {"ep": 3}}[split]
+    sharded = pair.shard(tmp_path / "out", **parallel)
     assert error_of(sharded, case.prefix, case.answer) < TOLERANCE
     assert not sharded.manifest.changes
     assert not moeconv.merge(sharded.path, tmp_path / "merged").differing
@@ -53,7 +53,7 @@ def test_verify_accepts_what_the_producer_agrees_with(pair, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "degree", "moe_tp", "moe_ep", "width"),
+    ("name", "parallel", "moe_tp", "moe_ep", "width"),
     [
         ("gemma4-nvfp4", {"tp": 1}, 1, 1, 704),
         ("gemma4-nvfp4", {"tp": 2}, 2, 1, 384),
@@ -67,9 +67,9 @@ def test_verify_accepts_what_the_producer_agrees_with(pair, tmp_path):
     ],
     ids=str,
 )
-def test_nvfp4_on_trtllm_at_any_degree(name, degree, moe_tp, moe_ep, width, tmp_path):
+def test_nvfp4_on_trtllm_at_any_size(name, parallel, moe_tp, moe_ep, width, tmp_path):
     case = exported(name)
-    sharded = moeconv.shard(case.path, tmp_path / "out", backend="trtllm", **degree)
+    sharded = moeconv.shard(case.path, tmp_path / "out", backend="trtllm", **parallel)
     assert (sharded.manifest.moe_tp, sharded.manifest.moe_ep) == (moe_tp, moe_ep)
     assert sharded.manifest.layers[case.prefix].rank_intermediate == width
     assert error_of(sharded, case.prefix, case.answer) < TOLERANCE
@@ -105,8 +105,8 @@ def test_a_lossy_step_needs_its_flag(pair, tmp_path):
 @pytest.mark.parametrize("split", ["whole", "tp", "ep"])
 def test_a_lossy_step_records_its_true_error(pair, split, tmp_path):
     case = pair.case
-    degree = {"whole": {"tp": 1}, "tp": {"tp": pair.awkward_tp()}, "ep": {"ep": 3}}[split]
-    sharded = pair.shard(tmp_path / "out", allow_lossy=True, **degree)
+    parallel = {"whole": {"tp": 1}, "tp": {"tp": pair.awkward_tp()}, "ep": {"ep": 3}}[split]
+    sharded = pair.shard(tmp_path / "out", allow_lossy=True, **parallel)
     assert [step.layer for step in sharded.manifest.lossy] == list(sharded.manifest.layers)
     assert moeconv.merge(sharded.path, tmp_path / "merged").differing
     before = read_layer(case.path, case.prefix, case.format)

@@ -1,4 +1,4 @@
-"""For any geometry, dialect, target and degree: a refusal with cause, or the source's layer."""
+"""For any geometry, dialect, target and split: a refusal with cause, or the source's layer."""
 
 import json
 import tempfile
@@ -45,14 +45,14 @@ def conversions(draw, target):
     return layer, {"tp": tp, "dp": dp, "ep": ep}
 
 
-def causes_for_refusal(layer, target, degree):
+def causes_for_refusal(layer, target, parallel):
     """Words of which a refusal must have one. With none, the conversion must succeed."""
     family, producer = layer.family, layer.producer
     activation = _ACTIVATIONS.get(layer.model_type, "swiglu")
     split_block = family.interleaved or layer.intermediate % 128
     causes = {
-        "does not divide": degree["tp"] * degree["dp"] % degree["ep"],
-        "exceeds": degree["ep"] > layer.experts,
+        "does not divide": parallel["tp"] * parallel["dp"] % parallel["ep"],
+        "exceeds": parallel["ep"] > layer.experts,
         activation: activation not in target.activations,
         "biases": family.biased and not target.bias,
         "input scales": target.needs_input_scales and not producer.input_scale,
@@ -62,14 +62,14 @@ def causes_for_refusal(layer, target, degree):
     return [words for words, holds in causes.items() if holds]
 
 
-def shard(layer, folder, target, degree):
+def shard(layer, folder, target, parallel):
     source = layer.write(folder / "source")
     flags = {
         "backend": target.backend,
         "arch": target.archs[0],
         "engine": (target.engines or ("vllm",))[0],
     }
-    return moeconv.shard(source, folder / "out", verify=False, workers=1, **flags, **degree)
+    return moeconv.shard(source, folder / "out", verify=False, workers=1, **flags, **parallel)
 
 
 def check_ranks(layer, out):
@@ -106,13 +106,13 @@ def test_a_conversion_is_refused_for_a_cause_or_is_the_source_again(target):
     )
     @given(conversions(target))
     def check(conversion):
-        layer, degree = conversion
+        layer, parallel = conversion
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             try:
-                out = shard(layer, folder, target, degree).path
+                out = shard(layer, folder, target, parallel).path
             except Refusal as error:
-                causes = causes_for_refusal(layer, target, degree)
+                causes = causes_for_refusal(layer, target, parallel)
                 assert any(words in str(error) for words in causes), (causes, error)
                 assert not (folder / "out").exists()
                 return

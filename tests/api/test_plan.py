@@ -20,7 +20,7 @@ def test_the_table_marks_the_degrees_that_an_engine_cuts_inside_a_block(source):
         ("cutile", "sm90"),
     }
     trtllm = {(o.tp, o.ep): o for o in options if o.backend == "trtllm"}
-    assert [degree for degree, option in trtllm.items() if option.engine_cuts_block] == [
+    assert [parallel for parallel, option in trtllm.items() if option.engine_cuts_block] == [
         (8, 1),
         (16, 1),
     ]

@@ -77,8 +77,8 @@ def test_experts_are_dealt_in_order_and_every_rank_has_the_largest_input_scale(s
     ],
 )
 def test_degrees_mean_what_they_mean_to_an_engine(flags, moe_tp, ranks):
-    degree = ParallelConfig.typed(*flags)
-    assert (degree.moe_tp, degree.ranks) == (moe_tp, ranks)
+    parallel = ParallelConfig.typed(*flags)
+    assert (parallel.moe_tp, parallel.ranks) == (moe_tp, ranks)
 
 
 @pytest.mark.parametrize(
@@ -216,10 +216,12 @@ def test_each_source_byte_is_read_once(tmp_path, bytes_read, model_type):
     assert 0 <= bytes_read[weights.name] - weights.stat().st_size < again
 
 
-@pytest.mark.parametrize(("degree", "share"), [({"ep": 4}, 1 / 4), ({"tp": 4}, 2 / 3 / 4 + 1 / 3)])
-def test_one_rank_reads_only_its_experts_and_its_rows(tmp_path, bytes_read, degree, share):
+@pytest.mark.parametrize(
+    ("parallel", "share"), [({"ep": 4}, 1 / 4), ({"tp": 4}, 2 / 3 / 4 + 1 / 3)]
+)
+def test_one_rank_reads_only_its_experts_and_its_rows(tmp_path, bytes_read, parallel, share):
     source = Synthetic(hidden=2048, intermediate=768, layers=1).write(tmp_path / "source")
-    moeconv.shard(source, tmp_path / "out", ranks=[1], workers=1, verify=False, **degree)
+    moeconv.shard(source, tmp_path / "out", ranks=[1], workers=1, verify=False, **parallel)
     (weights,) = source.glob("*.safetensors")
     assert bytes_read[weights.name] / weights.stat().st_size == pytest.approx(share, abs=0.01)
 

@@ -105,14 +105,16 @@ def test_a_cpu_catches_what_fitting_checksums_hide(sharded, fault):
 @pytest.mark.parametrize(("a1", "a2"), [(1, 1), (1e-2, 1e-4), (1, 1e-3), (1e2, 1e3)])
 def test_tokens_reach_every_expert_within_the_input_scales(sharded, a1, a2):
     shards, call = sharded(FP8, standin=False), cutlass.FP8_TENSOR
-    cut = sharders_for(Output.open(shards.out), read_model(open_store(shards.source)))[
+    sharder = sharders_for(Output.open(shards.out), read_model(open_store(shards.source)))[
         shards.prefix
     ]
-    scales = cut.tensors.input_scales
+    scales = sharder.tensors.input_scales
     scales = dataclasses.replace(scales, a1=scales.a1 * a1, a2=scales.a2 * a2)
-    cut = dataclasses.replace(cut, tensors=dataclasses.replace(cut.tensors, input_scales=scales))
-    trial = make_trial(every_expert({shards.prefix: cut}, [0]), call, torch.device("cpu"))
-    assert trial.batches[-1].topk.ids.unique().tolist() == list(range(cut.spec.experts))
+    sharder = dataclasses.replace(
+        sharder, tensors=dataclasses.replace(sharder.tensors, input_scales=scales)
+    )
+    trial = make_trial(every_expert({shards.prefix: sharder}, [0]), call, torch.device("cpu"))
+    assert trial.batches[-1].topk.ids.unique().tolist() == list(range(sharder.spec.experts))
     exact, rounded = answers(trial, call.precision, ignore)
     assert exact.norm(dim=1).min() > 0
     assert 0.02 < kernel.token_errors(rounded, exact, kernel.NEGLIGIBLE).max() < 0.06
@@ -134,8 +136,8 @@ def test_the_architecture_must_match(sharded, monkeypatch, capability, fits):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "card")
-    lack = libraries.unsupported_gpu("sm100", torch.device("cuda"), manifest.runs_on)
-    assert lack is None if fits else lack.endswith("the card is sm{}{}".format(*capability))
+    reason = libraries.unsupported_gpu("sm100", torch.device("cuda"), manifest.runs_on)
+    assert reason is None if fits else reason.endswith("the card is sm{}{}".format(*capability))
 
 
 def test_a_missing_library_is_named(sharded, monkeypatch):

@@ -1,4 +1,4 @@
-"""A manifest comes from a stranger: it is safe to act on, or it is refused."""
+"""A manifest is untrusted: it is safe to act on, or it is refused."""
 
 import json
 

@@ -23,7 +23,7 @@ from tests.promises import released
 
 PREFIX = "model.layers.0.mlp.experts"
 
-# Between them: every stacking, a padded shared expert, renamed configs, and both kinds of degree.
+# Between them: every stacking, a padded shared expert, renamed configs, and both TP and EP.
 CONVERSIONS = {
     "gpt_oss-mxfp4": {"tp": 2, "backend": "cutlass", "arch": "sm90"},
     "llama4-fp8": {"tp": 2, "ep": 2},

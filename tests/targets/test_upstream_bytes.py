@@ -27,8 +27,8 @@ def differences(sharded, source):
 @for_each(EXACT)
 @pytest.mark.parametrize("split", ["whole", "tp and ep"])
 def test_exports_give_flashinfers_bytes(pair, split, tmp_path):
-    degree = {} if split == "whole" else {"tp": pair.awkward_tp(), "dp": 3, "ep": 3}
-    assert differences(pair.shard(tmp_path / "out", **degree), pair.case.path) == []
+    parallel = {} if split == "whole" else {"tp": pair.awkward_tp(), "dp": 3, "ep": 3}
+    assert differences(pair.shard(tmp_path / "out", **parallel), pair.case.path) == []
 
 
 @for_each(LOSSY)
