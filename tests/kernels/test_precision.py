@@ -1,6 +1,7 @@
 """Activations are rounded as the producer rounds the same formats."""
 
 import pytest
+import setuptools  # noqa: F401  (for ModelOpt; it cannot be imported once pip has been)
 import torch
 from flashinfer.fused_moe.prepare import _swizzle_cutile_fp4_scales
 

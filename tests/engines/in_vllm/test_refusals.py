@@ -163,7 +163,7 @@ def test_servability_is_decided_afresh(copied):
     edit_manifest(folder, lambda manifest: manifest.update(unservable="An earlier release's."))
     assert kernel_calls(command, rank=0)
     edit_json(folder / "config.json", lambda config: config.update(moe_intermediate_size=192))
-    with pytest.raises(Refusal, match="cannot be served.*size of 192, and they are padded to 256"):
+    with pytest.raises(Refusal, match="cannot be served.*size of 192, and they are padded to 768"):
         kernel_calls(command, rank=0)
 
 
