@@ -10,8 +10,25 @@ Shape = tuple[int, ...]
 # The name of one array of a quantized matrix: "codes", "scales", "bias", or any that a format adds.
 Part = str
 
-ActivationName = Literal["swiglu", "swiglu_clamped", "geglu", "geglu_tanh", "relu2"]
+ActivationName = Literal[
+    "swiglu",
+    "swiglu_clamped",
+    "geglu",
+    "geglu_tanh",
+    "relu2",
+    "situ",
+    "swiglu_step",
+    "unknown",  # only the engine can compute these two
+    "unknown_ungated",
+]
 EVERY_ACTIVATION: tuple[ActivationName, ...] = get_args(ActivationName)
+USUAL_ACTIVATIONS = EVERY_ACTIVATION[:5]  # those that most kernels have, and `--activation` takes
+
+_CONSTANTS = {
+    "swiglu_clamped": {"alpha", "beta", "limit"},
+    "situ": {"beta", "linear_beta"},
+    "swiglu_step": {"limit"},
+}
 
 
 def ceil_div(size: int, step: int) -> int:
@@ -24,16 +41,43 @@ def round_up(size: int, step: int) -> int:
 
 @dataclass(frozen=True)
 class Activation:
-    """`swiglu_clamped` is (clamp(up) + beta) * g * sigmoid(alpha * g), g = min(gate, limit)."""
+    """docs/format.md has the formulas."""
 
     name: ActivationName
     alpha: float | None = None
     beta: float | None = None
     limit: float | None = None
+    linear_beta: float | None = None
+
+    @classmethod
+    def unknown(cls, gated: bool) -> "Activation":
+        return cls("unknown" if gated else "unknown_ungated")
+
+    @property
+    def known(self) -> bool:
+        return self != self.unknown(self.gated)
 
     @property
     def gated(self) -> bool:
-        return self.name != "relu2"
+        return self.name not in ("relu2", "unknown_ungated")
+
+    @property
+    def scales_with_up(self) -> bool:
+        """Whether a kernel can leave up's scale until after the activation."""
+        return self.gated and self.name != "situ"
+
+    @property
+    def constants(self) -> dict[str, float]:
+        return {k: value for k, value in vars(self).items() if k != "name" and value is not None}
+
+    @property
+    def is_well_formed(self) -> bool:
+        divisors = (self.limit, *((self.beta, self.linear_beta) if self.name == "situ" else ()))
+        return (
+            set(self.constants) == _CONSTANTS.get(self.name, set())
+            and all(0 <= value < 2**31 for value in self.constants.values())
+            and 0 not in divisors
+        )
 
 
 @dataclass(frozen=True)
@@ -107,6 +151,7 @@ class LayerSpec:
     activation: Activation
     routing: Routing
     layout_version: int
+    scale_dtype: str | None = None  # the source's, where the target keeps that
 
     @property
     def gemms(self) -> tuple[Gemm, Gemm]:

@@ -26,6 +26,7 @@ _REFUSED = {
 }
 _LOSSY = {
     ("mixtral-fp8_legacy", "cutlass-fp8_tensor-sm90-sm100"),  # gate and up scales differ
+    ("mixtral-fp8_legacy", "portable-fp8_tensor"),
     ("deepseek_v3-fp8_native", "deepgemm-fp8_block-sm100"),  # scales are not powers of two
     ("qwen3_moe-fp8_block", "deepgemm-fp8_block-sm100"),
     ("qwen3_moe-fp8_block_legacy", "deepgemm-fp8_block-sm100"),
@@ -34,7 +35,7 @@ _LOSSY = {
 
 
 def usual_arch(target):
-    return [arch for arch in target.archs if arch in DEFAULT_ARCHS][-1]
+    return [arch for arch in target.archs if arch in (*DEFAULT_ARCHS, "any")][-1]
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,9 @@ class Pair:
         """The lowest TP size at which an even split would fall inside a scale block."""
         case = self.case
         intermediate = read_layer(case.path, case.prefix, case.format).up.codes.shape[1]
-        block = {"fp8_block": 128, "mxfp4": 32, "mxfp8": 32}.get(case.format, 16)
+        block = {"fp8_block": 128, "int4_g128": 128, "int4": 32, "mxfp4": 32, "mxfp8": 32}.get(
+            case.format, 16
+        )
         return next(tp for tp in range(2, 9) if intermediate % (tp * block))
 
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import moeconv
 from moeconv.cli import app
-from moeconv.experts import EVERY_ACTIVATION
+from moeconv.experts import USUAL_ACTIVATIONS
 from moeconv.targets import TARGETS
 from moeconv.targets.gpus import ARCHS
 
@@ -20,14 +20,14 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def support_row(target):
     engines = f" for {', '.join(target.engines)}" if target.engines else ""
-    every = target.activations == EVERY_ACTIVATION
+    listed = ", ".join(target.activations).replace(", ".join(USUAL_ACTIVATIONS), "usual")
     ungated = target.alignment.ungated if "relu2" in target.activations else "-"
     cells = (
         target.format.name,
         target.backend + engines,
         ", ".join(target.archs),
         f"{target.alignment.gated} / {ungated} / {target.alignment.hidden}",
-        "all" if every else ", ".join(target.activations),
+        listed,
         "yes" if target.bias else "no",
         "needed" if target.needs_input_scales else "-",
     )
@@ -35,9 +35,9 @@ def support_row(target):
 
 
 def test_the_support_table_lists_exactly_the_targets():
-    support = (ROOT / "docs/targets.md").read_text().split("## GPUs")[0]
+    support = (ROOT / "docs/targets.md").read_text().split("## Portable")[0]
     rows = [line for line in support.splitlines() if line.startswith("| ")][1:]
-    assert sorted(rows) == sorted(map(support_row, TARGETS))
+    assert sorted(rows) == sorted(support_row(t) for t in TARGETS if t.kernel_ready)
 
 
 def test_the_command_reference_has_every_command_and_flag():

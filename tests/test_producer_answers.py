@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import moeconv
+from moeconv.convert.target_choice import target_flags
+from moeconv.experts import Activation
 from moeconv.targets import TARGETS
 from tests.conversions import (
     EXACT,
@@ -29,7 +31,8 @@ def files_of(folder):
 
 
 def test_every_target_has_an_export_that_it_takes_exactly():
-    assert {pair.target.name for pair in EXACT} == {target.name for target in TARGETS}
+    other_groups = {f"portable-int4_g{size}" for size in (16, 64, 256)}  # the same code
+    assert {pair.target.name for pair in EXACT} == {t.name for t in TARGETS} - other_groups
 
 
 @for_each(EXACT)
@@ -90,7 +93,7 @@ def test_a_kernel_that_cannot_take_an_export_names_those_that_can(pair, tmp_path
     with pytest.raises(moeconv.Refusal, match=pair.refusal) as refused:
         pair.shard(tmp_path / "out")
     for target in (other.target for other in EXACT if other.name == pair.name):
-        assert f"--backend {target.backend} --arch {usual_arch(target)}" in str(refused.value)
+        assert target_flags(target.backend, usual_arch(target)) in str(refused.value)
     assert not (tmp_path / "out").exists()
 
 
@@ -145,6 +148,11 @@ def test_an_export_blocked_along_the_wrong_axis_is_refused(pair, tmp_path):
         pair.shard(tmp_path / "out")
 
 
+def test_an_export_with_zero_points_is_refused_by_name(tmp_path):
+    with pytest.raises(moeconv.Refusal, match="weight_zero_point holds zero points"):
+        moeconv.shard(exported("qwen3_moe-int4_asymmetric").path, tmp_path / "out")
+
+
 def route(routing, logits, tensors):
     """[tokens, experts] weights, zero where not chosen, by the formulas of docs/format.md."""
     scores = {
@@ -179,11 +187,11 @@ def test_the_manifest_describes_the_producers_routing_and_activation(pair, tmp_p
 
     family = pair.name.partition("-")[0]
     activation = {
-        "gemma4": ("geglu_tanh", None, None, None),
-        "gpt_oss": ("swiglu_clamped", 1.702, 1, 7),
-        "nemotron_h": ("relu2", None, None, None),
-    }.get(family, ("swiglu", None, None, None))
-    assert dataclasses.astuple(spec.activation) == activation
+        "gemma4": Activation("geglu_tanh"),
+        "gpt_oss": Activation("swiglu_clamped", 1.702, 1, 7),
+        "nemotron_h": Activation("relu2"),
+    }
+    assert spec.activation == activation.get(family, Activation("swiglu"))
     assert spec.routing.weight_on_input == (family == "llama4")
     assert spec.format == case.format
 

@@ -19,6 +19,7 @@ EXAMPLES = 10  # for each target
 
 _ACTIVATIONS = {
     "gemma4": "geglu_tanh",
+    "kimi_linear": "situ",
     "nemotron_h": "relu2",
     "not_yet_released": "geglu",
     **dict.fromkeys(("deepseek_v4", "minimax_m3_vl", "gpt_oss"), "swiglu_clamped"),
@@ -33,7 +34,11 @@ def conversions(draw, target):
     producer = chance.choice([name for name, p in PRODUCERS.items() if p.format == format])
     model_type = "gpt_oss" if producer == "openai mxfp4" else chance.choice(list(FAMILIES))
     block = BLOCKS.get(format, (1, 16))[1]
-    unit = block if producer == "openai mxfp4" else chance.choice([2, block, block])
+    unit = (
+        block
+        if producer == "openai mxfp4" or "int4" in format
+        else chance.choice([2, block, block])
+    )
     hidden, intermediate = (unit * chance.randint(1, most // unit) for most in (300, 640))
     experts, plain = chance.randint(1, 5), chance.random() < 0.7
     layer = Layer(
@@ -56,6 +61,8 @@ def causes_for_refusal(layer, target, parallel):
         activation: activation not in target.activations,
         "biases": family.biased and not target.bias,
         "input scales": target.needs_input_scales and not producer.input_scale,
+        "BF16 scales": target.kernel_ready and producer.scale_dtype == torch.float16,
+        "transposed stack": "int4" in producer.format and family.transposed,
         "--allow-lossy": not layer.plain,
         "both gate and up": producer.format == "fp8_block" and family.stacked and split_block,
     }
@@ -69,6 +76,8 @@ def shard(layer, folder, target, parallel):
         "arch": target.archs[0],
         "engine": (target.engines or ("vllm",))[0],
     }
+    if layer.model_type == "not_yet_released" and not target.kernel_ready:
+        flags["activation"] = "geglu"  # or else it is left to the engine
     return moeconv.shard(source, folder / "out", verify=False, workers=1, **flags, **parallel)
 
 

@@ -90,9 +90,10 @@ def pad(
     request = resolve(model, request.continuing(store))
     folder = output_folder(store, out, f"padded-{request.backend}-tp{parallel.tp}")
     stamps, notes = source_stamps(model), file_warnings(model)
-    alignment = common_alignment(draft_manifest(model, request, parallel))
-    alignment = max(alignment, whole_number(align, "--align"))
-    manifest = draft_manifest(model, dataclasses.replace(request, align=alignment), parallel)
+    manifest = draft_manifest(model, request, parallel)
+    if manifest.kernel_ready or align == 1:  # one that suits every layer
+        alignment = max(common_alignment(manifest), whole_number(align, "--align"))
+        manifest = draft_manifest(model, dataclasses.replace(request, align=alignment), parallel)
     old, size = next(iter(model.layers.values())).intermediate, padded_size(manifest)
     config = resized(model, size)
     scalars = {prefix: read_scalars(store, layer) for prefix, layer in model.layers.items()}

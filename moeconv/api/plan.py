@@ -21,6 +21,7 @@ from moeconv.convert.target_choice import (
     DEFAULT_ENGINE,
     Request,
     resolve,
+    target_flags,
     workable,
 )
 from moeconv.convert.write import rank_files, shared_files
@@ -34,7 +35,7 @@ from moeconv.io.writer import file_size
 from moeconv.parallel import ParallelConfig
 from moeconv.runtime.progress import warn
 from moeconv.shards.manifest import Manifest
-from moeconv.targets.gpus import find_gpu, usual_gpu
+from moeconv.targets.gpus import ANY_ARCH, find_gpu, usual_gpu
 
 _RANKS = (1, 2, 4, 8, 16)
 _FOR_WEIGHTS = 2 / 3  # of a GPU's memory: the rest is for the KV cache and activations
@@ -101,7 +102,7 @@ class Option:
     @property
     def flags(self) -> str:
         sizes = ParallelConfig(self.tp, 1, self.ep).flags
-        return f"{sizes} --backend {self.backend} --arch {self.arch}"
+        return f"{sizes} {target_flags(self.backend, self.arch)}"
 
 
 @dataclass(frozen=True)
@@ -181,20 +182,23 @@ def _possible_steps(manifest: Manifest) -> list[PossibleStep]:
 
 
 def _options(model: Model, request: Request, any_backend: bool) -> Options:
-    warn(warnings := [*model.left_out, *source_warnings(model, request.activation)])
+    model.require_experts()
     request = request.with_arch()
     pairs = [
         (backend, arch)
         for backend, arch in workable(model, request)
-        if (any_backend or backend == request.backend) and request.arch in (None, arch)
+        if (any_backend or backend == request.backend)
+        and (arch == ANY_ARCH or request.arch in (None, arch))
     ]
     if not pairs:
         resolve(model, request)  # which says why there are none
+    kernel_ready = any(arch != ANY_ARCH for _, arch in pairs)
+    warn(warnings := [*model.left_out, *source_warnings(model, request.activation, kernel_ready)])
     fewest = min(layer.experts for layer in model.layers.values())
     sizes = [ParallelConfig(n, 1, ep) for n in _RANKS for ep in sorted({1, n}) if ep <= fewest]
     options, refusals = [], []
     for backend, arch in pairs:
-        asked = dataclasses.replace(request, backend=backend, arch=arch)
+        asked = dataclasses.replace(request, backend=backend, arch=arch, gpu=None)
         try:
             options += [_option(model, draft_manifest(model, asked, size)) for size in sizes]
         except Refusal as error:  # such as an --align that suits only other backends
@@ -204,9 +208,11 @@ def _options(model: Model, request: Request, any_backend: bool) -> Options:
     rest = sum(entry.nbytes for entry in model.common)
 
     def cost(option: Option) -> tuple[float, ...]:
-        gpu = find_gpu(request.gpu) if request.gpu else usual_gpu(option.arch)
+        gpu = find_gpu(request.gpu) if request.gpu else usual_gpu(request.arch or option.arch)
         excess = max(0, option.rank_bytes + rest / option.tp - _FOR_WEIGHTS * gpu.memory_gb * 1e9)
-        return excess, not option.servable, option.may_be_lossy, option.tp, option.padding
+        # Portable shards are smaller by their scalars alone, which must not decide.
+        flaws = not option.servable, option.arch == ANY_ARCH, option.may_be_lossy
+        return round(excess / 1e9) + (excess > 0), *flaws, option.tp, option.padding
 
     return Options(options, min(options, key=cost), warnings)
 

@@ -5,6 +5,7 @@ import json
 import xxhash
 
 from moeconv.checkpoint.config import CONFIG, Config
+from moeconv.checkpoint.families import UNKNOWN
 from moeconv.checkpoint.families.family import ACTIVATION_KEYS, named_activation, unread_settings
 from moeconv.checkpoint.guards.activation_settings import (
     cannot_compute,
@@ -17,10 +18,10 @@ from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.model import Model
 from moeconv.checkpoint.scalars import Scalars
 from moeconv.errors import Refusal
-from moeconv.experts import EVERY_ACTIVATION, Activation, Routing
+from moeconv.experts import USUAL_ACTIVATIONS, Activation, Routing
 from moeconv.io.store import read
 
-_CHOICES = ", ".join(EVERY_ACTIVATION)
+_CHOICES = ", ".join(USUAL_ACTIVATIONS)
 _SAMPLED_COMMON, _SAMPLED_CODES = 64, 16  # on the Hub, each is a request
 
 
@@ -47,14 +48,27 @@ def activation_of(model: Model, layer: SourceLayer, override: str | None) -> Act
     return activation
 
 
-def _no_activation(config: Config) -> Refusal:
-    """`--activation` is advised only where one of its choices can be the model's function."""
+def activation_if_known(model: Model, layer: SourceLayer, override: str | None) -> Activation:
+    """For shards whose bytes do not depend on it. It is known only if nothing leaves a doubt."""
+    own = None if model.family is UNKNOWN else model.activation
+    if override is None and (own is None or unfollowed(model.config, own)):
+        return Activation.unknown(layer.gated)
+    return activation_of(model, layer, override)
+
+
+def unread(config: Config) -> list[Setting]:
+    """The settings that keep a config's activation from being read."""
     keys = unread_settings(config)
     if (word := config.word(*ACTIVATION_KEYS)) and not named_activation(word, config):
         keys.append(config.key(*ACTIVATION_KEYS) or "")
+    return [Setting(key, config.text[key]) for key in keys]
+
+
+def _no_activation(config: Config) -> Refusal:
+    """`--activation` is advised only where one of its choices can be the model's function."""
     beyond = [s for s in unfollowed(config, None) if surely_changes(s) or names_a_function(s)]
-    if beyond or keys:
-        return cannot_compute(beyond or [Setting(key, config.text[key]) for key in keys])
+    if settings := beyond or unread(config):
+        return cannot_compute(settings)
     cause = f"{CONFIG} names no activation in hidden_act, and its model_type is unknown"
     if config.number("swiglu_limit"):  # --activation has only gpt-oss's way to clamp
         return Refusal(

@@ -50,6 +50,12 @@ class SourceLayer:
     def gemm_of(self, group: TensorGroup) -> Gemm:
         return self.gemms["down" in group.pattern.roles]
 
+    @property
+    def scale_dtype(self) -> str:
+        """The narrowest type that holds all of its float scales."""
+        dtypes = {entry.dtype for entry in self.entries("scales")}
+        return dtypes.pop() if len(dtypes) == 1 else "F32"
+
     def has(self, kind: Kind) -> bool:
         return any(group.kind == kind for group in self.tensor_groups)
 

@@ -59,6 +59,11 @@ def as_stored(layer: SourceLayer, group: TensorGroup, padded: np.ndarray) -> np.
     return padded[group.roles_in(gemm), :rows, :columns].transpose(group.order)
 
 
+def _as_read(entry: Entry, part_format: PartFormat) -> np.dtype:
+    """Codes are read as bytes, whatever words they are packed in."""
+    return storage_dtype(entry.dtype) if part_format.values is None else part_format.dtype
+
+
 def byte_ranges(
     layer: SourceLayer, gemm: Gemm, part: Part, expert: int, padded: np.ndarray, window: range
 ) -> Iterator[ByteRange]:
@@ -69,7 +74,7 @@ def byte_ranges(
         view, axis = as_stored(layer, group, padded), group.order.index(gemm.split_axis % 3)
         if all(length == 1 for length in view.shape[:axis]):  # then the window's bytes are adjacent
             view, step = view[(0,) * axis], part_format.block[gemm.split_axis]
-            row_bytes = view.size // len(view) * storage_dtype(entry.dtype).itemsize
+            row_bytes = view.size // len(view) * _as_read(entry, part_format).itemsize
             offset += window.start // step * row_bytes
             view = view[window.start // step : ceil_div(window.stop, step)]
         if view.size:
@@ -118,7 +123,7 @@ class MatrixReader:
 
     def _fill(self, byte_range: ByteRange, part_format: PartFormat) -> None:
         entry, offset = byte_range.entry, byte_range.offset
-        stored = storage_dtype(entry.dtype)
+        stored = _as_read(entry, part_format)
         if byte_range.view.flags.c_contiguous and stored == part_format.dtype:
             self._store.read_into(entry.file, offset, byte_range.view)
             return

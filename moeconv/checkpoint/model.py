@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import chain
 
 from moeconv.checkpoint.config import CONFIG, Config
+from moeconv.checkpoint.dialects.dialect import WHOLE_MATRIX_KINDS
 from moeconv.checkpoint.families import UNKNOWN, Family, find_family
 from moeconv.checkpoint.guards.crosscheck import cross_check, require_every_layer
 from moeconv.checkpoint.layer import SourceLayer
@@ -48,7 +49,7 @@ class Model:
     @property
     def small_expert_tensors(self) -> list[Entry]:
         """The converted layers' scalars and biases, which kernels take only in derived forms."""
-        return self.entries("global_scale", "input_scale", "bias")
+        return self.entries(*WHOLE_MATRIX_KINDS, "bias")
 
     def entries(self, *kinds: Kind) -> list[Entry]:
         """The converted layers' tensors of these kinds, or all of them."""
@@ -69,7 +70,7 @@ class Model:
         entry = next(e for n, e in self.weights.tensors.items() if n.startswith(f"{prefix}."))
         raise Refusal(
             f"{self.store.label} is not quantized: {entry.name} in {entry.file} is {entry.dtype}. "
-            "moeconv does not quantize. Export the model to NVFP4, MXFP4, MXFP8 or FP8 first, "
+            "moeconv does not quantize. Export the model to an FP4, FP8 or INT4 format first, "
             "for example with NVIDIA ModelOpt, or take a quantized release of it."
         )
 

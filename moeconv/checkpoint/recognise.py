@@ -35,9 +35,14 @@ def recognise(
         intermediate, hidden = _sizes(up, down)
         format = _format(_only(prefix, groups, "up", "scales"), up, intermediate, hidden, expected)
     except Refusal as error:
-        raise Refusal(hints.packed_integers(tensors.values()) or str(error)) from None
+        raise Refusal(hints.other_integers(tensors.values()) or str(error)) from None
     if expected and format is not expected:
         raise Refusal(f"{prefix} has format {format.name}, not {expected.name}.")
+    if up.order[0] == 2 and format.codes.packing(up.dtype) > 1:
+        raise Refusal(
+            f"{_first(up).name} is a transposed stack of packed words, which moeconv does not "
+            "read. Export it with a tensor for each projection."
+        )
     height = format.scales.block[0] if format.scales else 1
     interleaved = up.order.index(0) > up.order.index(1)
     if len(up.pattern.roles) > 1 and height > 1 and (interleaved or intermediate % height):
@@ -98,12 +103,11 @@ def _matrix_shape(group: TensorGroup, entry: Entry | None = None) -> Shape:
     """[rows, columns] of one role of one expert, whatever the order and the spare axes."""
     entry = entry or _first(group)
     shape = entry.shape[group.pattern.stacked :]
-    if group.kind == "bias" and len(shape) == 1:
-        shape = (*shape, 1)
-    if len(shape) < 2 or not all(entry.shape):
+    by_row = group.kind != "codes" and len(shape) == 1  # a bias, or a scale for each row
+    if len(shape) + by_row < 2 or not all(entry.shape):
         raise Refusal(f"{entry.name} has shape {list(entry.shape)}, not a matrix's. {_AGAIN}")
     rows, columns = shape[0], math.prod(shape[1:])
-    if group.order[0] == 2:
+    if group.order[0] == 2 and not by_row:
         rows, columns = columns, rows
     rows, odd = divmod(rows, len(group.pattern.roles))
     if odd:
@@ -132,9 +136,15 @@ def _format(
     # A stack's scalars may be [experts, 1, 1], and no block can cover both gate and up.
     stored = scales_entry.shape[scales.pattern.stacked :]
     is_matrix = len(stored) >= 2 and math.prod(stored) >= len(scales.pattern.roles)
-    grid = _matrix_shape(scales) if is_matrix else None
+    by_row = stored == (rows * len(scales.pattern.roles),)
+    grid = _matrix_shape(scales) if is_matrix or by_row else None
     for format in filter(None, (preferred, *FORMATS.values())):
         if codes_entry.dtype not in format.codes.dtypes:
+            continue
+        in_words = format.codes.packing(codes_entry.dtype) > 1  # which may hold other widths too
+        if in_words and _matrix_shape(up) != format.codes.stored_shape(
+            codes_entry.dtype, rows, columns
+        ):
             continue
         if format.scales:
             fits = scales_entry.dtype in format.scales.dtypes
@@ -143,8 +153,7 @@ def _format(
             fits = scales_entry.dtype in FLOATS and _holds_scalars(scales, scales_entry, experts)
         if fits:
             return format
-    per_row = grid == (rows, 1) or stored == (rows * len(scales.pattern.roles),)
-    raise Refusal(hints.unknown_format(codes_entry, scales_entry, (rows, columns), per_row))
+    raise Refusal(hints.unknown_format(codes_entry, scales_entry, (rows, columns)))
 
 
 def _holds_scalars(group: TensorGroup, entry: Entry, experts: int) -> bool:
@@ -176,7 +185,7 @@ def _check_complete(layer: SourceLayer) -> None:
             for kind in (*needed, "input_scale") if calibrated else needed:
                 _only(layer.prefix, list(layer.tensor_groups), role, kind)
     for group in layer.tensor_groups:
-        if group.kind not in (*needed, "input_scale"):
+        if group.kind not in (*needed, "input_scale", "shape"):
             raise Refusal(f"{_first(group).name} has no meaning in {layer.format.name}. {_AGAIN}")
         if (
             not group.pattern.stacked
@@ -199,10 +208,13 @@ def _check_complete(layer: SourceLayer) -> None:
 def _fits(layer: SourceLayer, group: TensorGroup, entry: Entry) -> bool:
     if group.kind == "global_scale" or group.kind == "input_scale":
         return entry.dtype in FLOATS and _holds_scalars(group, entry, layer.experts)
+    if group.kind == "shape":
+        return entry.dtype in ("I32", "I64") and entry.shape[group.pattern.stacked :] == (2,)
     part_format = layer.format.part_formats(biased=True)[group.kind]
     size = layer.gemm_of(group).size(layer.hidden, layer.intermediate)
     return (
         entry.dtype in part_format.dtypes
-        and _matrix_shape(group, entry) == part_format.shape(*size)
+        and _matrix_shape(group, entry) == part_format.stored_shape(entry.dtype, *size)
+        and not part_format.shape(*size)[1] % part_format.packing(entry.dtype)
         and (not group.pattern.stacked or entry.shape[0] == layer.experts)
     )

@@ -62,7 +62,7 @@ def _agrees(
         return float(named) == read.global_scale[0, role]
     matrix = next(array for part, array in read.parts.items() if part == kind)[0, role]
     if matrix.dtype == np.uint8:
-        named = named.view(torch.uint8)
+        named = named.contiguous().view(torch.uint8)
     elif named.element_size() == 1:  # exponents
         named = torch.exp2(named.view(torch.uint8).double() - 127)
     return np.array_equal(named.to(torch.from_numpy(matrix).dtype).numpy(), matrix)
@@ -75,7 +75,7 @@ def _named(
     for group in layer.tensor_groups:
         entry = group.entries.get(0 if group.pattern.stacked else expert)
         # An idle expert may have no input scale, and shards as a source have no such files.
-        if entry is None or not (path := store.path_of(entry.file)):
+        if entry is None or group.kind == "shape" or not (path := store.path_of(entry.file)):
             continue
         match = _PROJECTION.search(entry.name)
         assert match and match[1] in (None, str(expert)), entry.name
@@ -91,7 +91,7 @@ def _named(
             pieces = (1 / values if suffix.reciprocal else values).unbind()
         else:
             matrix = tensor.reshape(len(tensor), -1)
-            if stacked and stacking.transposed and suffix.transposable:
+            if stacked and stacking.transposed and suffix.transposable and tensor.ndim > 1:
                 matrix = matrix.T
             alternating = tuple(matrix[first :: len(roles)] for first in range(len(roles)))
             pieces = alternating if stacking.interleaved else matrix.chunk(len(roles))

@@ -84,7 +84,7 @@ def _differences(
         found = layer.read(rank_slice.experts, [name])[name]
         pairs.append((name, tensors.undo(gemm, part, found), source))
         if found.nbytes != source.nbytes:  # the layout adds or repeats bytes, which undoing drops
-            laid_out = tensors.target.stored(part).layout.apply(source, source.shape[1:])
+            laid_out = tensors.stored(part).layout.apply(source, source.shape[1:])
             pairs.append((name, found, contiguous(laid_out).reshape(found.shape)))
         advance(found.nbytes)
     return [
@@ -123,6 +123,8 @@ def _as_recorded(output: Output, entry: Entry, held: Entry | None) -> Copy:
         return Copy(entry, entry.shape)
     is_scale = "scale" in entry.name.rpartition(".")[2] and entry.dtype != "F8_E4M3"
     fill = from_float32(np.ones(1, np.float32), entry.dtype).tobytes() if is_scale else b"\0"
+    if entry.dtype == "I32" and entry.name.endswith("weight_packed"):
+        fill = b"\x88"  # two INT4 zeros
     return Copy(entry, held.shape if held.nbytes > entry.nbytes else entry.shape, runs, fill)
 
 

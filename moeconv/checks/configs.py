@@ -92,7 +92,7 @@ def _other_activation(manifest: Manifest, config: Config) -> list[str]:
     """An earlier release may not have known the family, so its reading only gets a warning."""
     own = _or_none(lambda: find_family(config).activation(config))
     for taken in dict.fromkeys(spec.activation for spec in manifest.layers.values()):
-        if taken == own:
+        if taken == own or not taken.known:
             continue
         if override := manifest.activation_override:
             named = _or_none(lambda: named_activation(override.strip().lower(), config))
@@ -126,7 +126,5 @@ def _or_none(read: Callable[[], T]) -> T | None:
 
 
 def _text(activation: Activation) -> str:
-    constants = [
-        f"{key} {value:g}" for key, value in vars(activation).items() if type(value) is float
-    ]
+    constants = [f"{key} {value:g}" for key, value in activation.constants.items()]
     return activation.name + (f" ({', '.join(constants)})" if constants else "")

@@ -31,6 +31,8 @@ NEGLIGIBLE = 1e-3
 
 def unavailable_reason(manifest: Manifest, device: str | None, may_compile: bool) -> str | None:
     """What the kernel needs and does not have here; None if it can run."""
+    if not manifest.kernel_ready:
+        return f"{manifest.backend} shards name no kernel: an engine picks one. Leave out --kernel."
     needs = f"The {manifest.backend} kernel for these shards needs"
     gpu = _gpu(device)
     if missing := unsupported_gpu(manifest.arch, gpu, manifest.runs_on):
@@ -87,7 +89,7 @@ def _gpu(device: str | None) -> torch.device:
 
 
 def _calls(manifest: Manifest) -> list[Call]:
-    names = {manifest.target(prefix).call for prefix in manifest.layers}
+    names = {manifest.target(prefix).call or "" for prefix in manifest.layers}
     return [pkgutil.resolve_name(name) for name in sorted(names)]
 
 
@@ -108,7 +110,7 @@ def _check_layer(
     output: Output, groups: list[ExpertGroup], gpu: torch.device, advance: Advance, report: Report
 ) -> None:
     prefix, sharder = groups[0].prefix, groups[0].sharder
-    main: Call = pkgutil.resolve_name(sharder.tensors.target.call)
+    main: Call = pkgutil.resolve_name(sharder.tensors.target.call or "")
     calls = main.ways(sharder.spec.activation.name)
     trial = make_trial(groups, main, gpu, brief=report.scope == "sample")
     want, simulated = answers(trial, main.precision, advance)

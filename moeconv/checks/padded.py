@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from moeconv.checkpoint.dialects.dialect import WHOLE_MATRIX_KINDS
 from moeconv.checkpoint.matrices import MatrixReader, padded_parts
 from moeconv.checkpoint.model import Model, read_model
 from moeconv.checkpoint.scalars import Scalars, read_scalars
@@ -14,7 +15,7 @@ from moeconv.checks.checksums import check_checksums, check_unlisted
 from moeconv.checks.configs import config_differences
 from moeconv.checks.report import Failure
 from moeconv.convert.copies import Copy
-from moeconv.convert.widening import widen
+from moeconv.convert.widening import widen_whole
 from moeconv.errors import Refusal, abbreviate
 from moeconv.io.store import Folder, read_whole
 from moeconv.runtime.progress import Advance
@@ -42,7 +43,8 @@ def check_padded_bytes(
     if _outline(padded) != _outline(source):
         raise Refusal(f"{source.store.label} is not the source of {folder}: their tensors differ.")
     size = next(iter(padded.layers.values())).intermediate
-    plain = widen(source, [*source.common, *source.entries("global_scale", "input_scale")], size)
+    copies = widen_whole(source, size)
+    plain = [copies[e.name] for e in (*source.common, *source.entries(*WHOLE_MATRIX_KINDS))]
     units = [Unit(partial(_check_copies, source, padded, plain), sum(c.nbytes for c in plain))]
     for prefix, layer in padded.layers.items():
         nbytes = sum(entry.nbytes for entry in layer.entries(*layer.format.parts, "bias"))

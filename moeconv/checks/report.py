@@ -47,6 +47,8 @@ class Report:
     failures: list[Failure] = field(default_factory=list)
     gpu: str | None = None  # on which the kernel ran
     libraries: dict[str, str] = field(default_factory=dict)
+    # The layers whose activation is unknown, so that their values were checked by bytes alone.
+    bytes_only: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:

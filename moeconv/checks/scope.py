@@ -34,7 +34,9 @@ def sharders_for(output: Output, model: Model) -> dict[str, LayerSharder]:
     for prefix, spec in manifest.layers.items():
         layer, target = model.layers[prefix], manifest.target(prefix)
         scalars = read_scalars(model.store, layer)
-        scales = layer_input_scales(layer, scalars)[0] if target.needs_input_scales else None
+        scales = (
+            layer_input_scales(layer, scalars)[0] if target.epilogue.takes_input_scales else None
+        )
         tensors = RankTensors(target, spec, scales or InputScales())
         sharders[prefix] = LayerSharder(model.store, layer, scalars, tensors, manifest.parallel)
     return sharders

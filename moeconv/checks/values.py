@@ -7,7 +7,7 @@ from moeconv.checks.report import Report
 from moeconv.checks.scope import ExpertGroup, every_expert, files_needed, sample, sharders_for
 from moeconv.checks.source import edited_small_files, examine_weights
 from moeconv.convert.slicing import LayerSharder
-from moeconv.errors import abbreviate
+from moeconv.errors import Refusal, abbreviate
 from moeconv.runtime.progress import warn
 from moeconv.shards.lossy_record import require_same_history
 from moeconv.shards.origin import stacking_of
@@ -66,13 +66,20 @@ def _run(
     report: Report,
 ) -> None:
     """The methods that compute, and so import torch."""
+    report.bytes_only = [p for p, s in output.manifest.layers.items() if not s.activation.known]
+    if report.bytes_only and "bytes" not in report.methods:
+        raise Refusal(
+            f"The activation of {report.bytes_only[0]} is unknown, so there is no reference to "
+            "run. Give --method bytes."
+        )
     if "reference" in chosen:
         from moeconv.checks.by_name import check_by_name
         from moeconv.checks.reference import check_reference
         from moeconv.formats.decode import open_device
 
-        report.methods.append("reference")
-        check_reference(output, groups, open_device(device or "cpu"), workers, report)
+        if computable := [group for group in groups if group.sharder.spec.activation.known]:
+            report.methods.append("reference")
+            check_reference(output, computable, open_device(device or "cpu"), workers, report)
         for group in sample(output, {g.prefix: g.sharder for g in groups}, report.ranks):
             sharder, stacking = group.sharder, stacking_of(output)
             report.failures += check_by_name(

@@ -26,11 +26,11 @@ NeededOut = Annotated[str, Option("--output", "-o", help="The folder to write.")
 Tp = Annotated[int | None, Option(help="Tensor-parallel size, as given to the engine.")]
 Dp = Annotated[int | None, Option(help="Data-parallel size. Ranks = tp x dp.")]
 Ep = Annotated[int | None, Option(help="Expert-parallel size. It must divide tp x dp.")]
-_BACKENDS = "trtllm, cutlass, deepgemm or cutile."
+_BACKENDS = "trtllm, cutlass, deepgemm, cutile, or portable for any kernel and GPU."
 Backend = Annotated[
     str,
     Option(
-        help=f"{_BACKENDS} By default trtllm, or one that runs on --gpu or --arch. "
+        help=f"{_BACKENDS} By default the first that takes the model, on --gpu or --arch. "
         "Resharding keeps the old one.",
         show_default=False,
     ),

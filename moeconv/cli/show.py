@@ -63,6 +63,12 @@ def show_report(report: Report) -> None:
     outcome = "Passed" if report.ok else "Failed"
     whole = f"ranks {to_spans(report.ranks)}" if report.ranks else "the padded checkpoint"
     say(f"{outcome}: {', '.join(methods)}, on {scope} of {whole}.", "bold")
+    if report.bytes_only:
+        say(
+            f"The activation of {_layers(report.bytes_only)} is unknown, so the values were "
+            "checked by bytes alone.",
+            "yellow",
+        )
     if "kernel" in report.methods:
         libraries = ", ".join(f"{name} {version}" for name, version in report.libraries.items())
         say(f"The real kernel ran on {report.gpu} ({libraries}).")
@@ -231,7 +237,9 @@ def _written(nbytes: int, path: Path) -> None:
 def _heading(manifest: Manifest) -> None:
     say(
         f"Shards for {manifest.backend} on {manifest.arch}, for {manifest.engine}: "
-        f"{manifest.parallel.flags}",
+        f"{manifest.parallel.flags}"
+        if manifest.kernel_ready
+        else f"Portable shards, for any kernel in {manifest.engine}: {manifest.parallel.flags}",
         "bold",
     )
     if manifest.files and (absent := manifest.absent_ranks):

@@ -25,6 +25,7 @@ class Copy:
     shape: Shape
     segments: int = 1
     fill: bytes = b"\0"  # one element
+    data: bytes | None = None  # what it holds instead of the entry's bytes
 
     @property
     def resized(self) -> bool:
@@ -40,7 +41,7 @@ def stream(store: Store, copies: list[Copy]) -> Iterator[tuple[Copy, np.ndarray]
     small = dict(read_small(store, (c.entry for c in copies if c.entry.nbytes <= _SMALL)))
     buffer = np.empty(CHUNK, np.uint8)
     for copy in copies:
-        if copy.entry in small and not copy.resized:
+        if copy.entry in small and not copy.resized and not copy.data:
             yield copy, np.frombuffer(small[copy.entry], np.uint8)
         else:
             for start in range(0, copy.nbytes, CHUNK):
@@ -73,6 +74,9 @@ def without_nans(pieces: Iterator[tuple[Copy, np.ndarray]]) -> Iterator[tuple[Co
 def read_copy(store: Store, copy: Copy, start: int, buffer: np.ndarray) -> None:
     """Fill `buffer` with the copy's bytes from `start` on."""
     entry = copy.entry
+    if copy.data:
+        buffer[:] = np.frombuffer(copy.data, np.uint8)[start:][: len(buffer)]
+        return None
     if not copy.resized:
         return store.read_into(entry.file, entry.offset + start, buffer)
     old, new = entry.nbytes // copy.segments, copy.nbytes // copy.segments

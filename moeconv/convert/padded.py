@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from moeconv.checkpoint.config import Config
+from moeconv.checkpoint.dialects.dialect import WHOLE_MATRIX_KINDS
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.matrices import MatrixReader, padded_part
 from moeconv.checkpoint.model import Model
@@ -13,7 +14,7 @@ from moeconv.checkpoint.scalars import Scalars
 from moeconv.checkpoint.weights import INDEX
 from moeconv.convert.assembled import AssembledCheckpoint
 from moeconv.convert.copies import Copy
-from moeconv.convert.widening import widen
+from moeconv.convert.widening import widen_whole
 from moeconv.experts import Gemm, Part
 from moeconv.io.header import build_header
 from moeconv.io.jsonfile import dump
@@ -25,12 +26,10 @@ class PaddedCheckpoint(AssembledCheckpoint):
     def __init__(
         self, model: Model, scalars: Mapping[str, Scalars], config: Config, intermediate: int
     ) -> None:
-        copies = {
-            c.entry.name: c for c in widen(model, model.weights.tensors.values(), intermediate)
-        }
+        copies = widen_whole(model, intermediate)
         super().__init__(model.store, _headers(model, copies), _small_files(model, config, copies))
         self._model, self._scalars = model, scalars
-        plain = (*model.common, *model.entries("global_scale", "input_scale"))
+        plain = (*model.common, *model.entries(*WHOLE_MATRIX_KINDS))
         self.copies = {entry.name: copies[entry.name] for entry in plain}
         self.add_layers(
             dataclasses.replace(layer, intermediate=intermediate) for layer in model.layers.values()

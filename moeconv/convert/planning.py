@@ -10,11 +10,11 @@ from moeconv.checkpoint.config import CONFIG, Config
 from moeconv.checkpoint.families import UNKNOWN
 from moeconv.checkpoint.families.family import Stacking
 from moeconv.checkpoint.guards.activation_settings import unfollowed
-from moeconv.checkpoint.guards.warnings import source_warnings
+from moeconv.checkpoint.guards.warnings import source_warnings, unknown_activation
 from moeconv.checkpoint.model import Model
 from moeconv.convert.copies import Copy
 from moeconv.convert.shard_store import ShardStore
-from moeconv.convert.target_choice import Request, layer_spec, resolve
+from moeconv.convert.target_choice import Request, layer_spec, resolve, stored_arch
 from moeconv.convert.widening import widen
 from moeconv.engines import quant_config
 from moeconv.engines.servability import unservable_reason
@@ -66,7 +66,7 @@ def draft_manifest(model: Model, request: Request, parallel: ParallelConfig) -> 
     return Manifest(
         format_version=FORMAT_VERSION,
         backend=request.backend,
-        arch=request.arch or "",
+        arch=stored_arch(request),
         engine=request.engine,
         tp=parallel.tp,
         dp=parallel.dp,
@@ -125,11 +125,10 @@ def padded_size(manifest: Manifest) -> int:
 
 
 def common_alignment(manifest: Manifest) -> int:
+    used = [(manifest.target(prefix), spec) for prefix, spec in manifest.layers.items()]
     return math.lcm(
-        *(
-            manifest.target(p).alignment.intermediate(s.activation.gated)
-            for p, s in manifest.layers.items()
-        )
+        *(target.alignment.intermediate(s.activation.gated) for target, s in used),
+        *(target.safe_alignment for target, _ in used),
     )
 
 
@@ -151,10 +150,10 @@ def empty_ranks(manifest: Manifest) -> int:
 
 
 def warnings_of(model: Model, request: Request, manifest: Manifest) -> list[str]:
-    warnings = source_warnings(model, request.activation)
+    warnings = source_warnings(model, request.activation, manifest.kernel_ready)
     if isinstance(model.store, ShardStore):
         warnings += warnings_about_values(model.store.output.manifest)
-    if model.family is UNKNOWN and request.activation is None:
+    if model.family is UNKNOWN and request.activation is None and manifest.kernel_ready:
         taken = next(iter(manifest.layers.values())).activation
         limit = f" with limit {taken.limit:g}" if taken.limit else ""
         # No choice follows a setting that this one does not.
@@ -163,6 +162,8 @@ def warnings_of(model: Model, request: Request, manifest: Manifest) -> list[str]
             f"The model_type {str(manifest.source.model_type)[:60]!r} is unknown. Its activation "
             f"was taken from {CONFIG} as {taken.name}{limit}{advice}."
         )
+    if not all(spec.activation.known for spec in manifest.layers.values()):
+        warnings.append(unknown_activation(model))
     if not model.config.quantization():
         warnings.append("No config describes the quantization, and an engine needs one that does.")
     padding, empty = padding_of(manifest), empty_ranks(manifest)
@@ -179,6 +180,7 @@ def _cheaper(model: Model, request: Request, manifest: Manifest) -> str:
         ep: padding_of(draft_manifest(model, request, ParallelConfig(parallel.tp, parallel.dp, ep)))
         for ep in range(1, min(parallel.ranks, fewest) + 1)
         if parallel.ranks % ep == 0
+        and (ep in (1, parallel.ranks) or ENGINES[manifest.engine].mixes_tp_and_ep)
     }
     best = min(costs, key=lambda ep: costs[ep])
     if costs[best] >= padding_of(manifest):

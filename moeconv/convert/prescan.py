@@ -33,16 +33,19 @@ def prescan(plan: Plan, allow_lossy: bool) -> Prescan:
     scalars = {prefix: read_scalars(model.store, layer) for prefix, layer in model.layers.items()}
     input_scales, warnings = {}, list(draft.warnings)
     for prefix, layer in model.layers.items():
-        if draft.target(prefix).needs_input_scales:
+        if draft.target(prefix).epilogue.takes_input_scales and layer.has("input_scale"):
             found, more = layer_input_scales(layer, scalars[prefix])
-            if found is None:
-                others = alternatives(model, plan.request, lambda t, _: not t.needs_input_scales)
+            if found:
+                input_scales[prefix] = found
+                warnings += more
+            elif layer.format.has_global_scale:
+                others = alternatives(
+                    model, plan.request, lambda t, _: not t.epilogue.takes_input_scales
+                )
                 raise Refusal(
                     f"Every input_scale of a GEMM of {prefix} is zero, denormal or not finite, and "
                     f"this kernel needs one. Calibrate the model again. {others}"
                 )
-            input_scales[prefix] = found
-            warnings += more
     source = dataclasses.replace(draft.source, fingerprint=fingerprint(model, scalars))
     manifest = dataclasses.replace(
         draft, source=source, input_scales=input_scales, warnings=warnings

@@ -4,18 +4,20 @@ import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from moeconv.checkpoint.describe import activation_of, routing_of
+from moeconv.checkpoint.describe import activation_if_known, activation_of, routing_of
+from moeconv.checkpoint.guards.activation_settings import require_followed
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.model import Model
 from moeconv.convert.shard_store import ShardStore
 from moeconv.engines.serving import ENGINES
 from moeconv.errors import Refusal
-from moeconv.experts import LayerSpec, round_up
+from moeconv.experts import Activation, LayerSpec, round_up
 from moeconv.io.store import Store
 from moeconv.parallel import ParallelConfig
 from moeconv.runtime.spans import whole_number
 from moeconv.targets import BACKENDS, DEFAULT_ARCHS, Target, find_target
-from moeconv.targets.gpus import ARCHS, find_gpu
+from moeconv.targets.gpus import ANY_ARCH, ARCHS, find_gpu
+from moeconv.targets.portable import PORTABLE
 
 
 class _Unchosen(str):
@@ -55,7 +57,7 @@ class Request:
         """Checked, and with the architecture that `gpu` implies."""
         for flag, value, choices in (
             ("--backend", self.backend, BACKENDS),
-            ("--arch", self.arch or DEFAULT_ARCHS[0], ARCHS),
+            ("--arch", self.arch or ANY_ARCH, (*ARCHS, ANY_ARCH)),
             ("--engine", self.engine, ENGINES),
         ):
             if value not in choices:
@@ -63,7 +65,7 @@ class Request:
         if self.gpu is None:
             return self
         gpu = find_gpu(self.gpu)
-        if self.arch not in (None, gpu.arch, ARCHS[gpu.arch].runs_like):
+        if self.arch not in (None, ANY_ARCH, gpu.arch, ARCHS[gpu.arch].runs_like):
             raise Refusal(f"--gpu {gpu.name} is {gpu.arch}, not {self.arch}. Leave out --arch.")
         return dataclasses.replace(self, arch=gpu.arch)
 
@@ -71,25 +73,32 @@ class Request:
 def resolve(model: Model, request: Request) -> Request:
     """With a backend and an architecture that take every layer.
 
-    Given only a GPU, it is the first backend there that the engine runs, if there is one.
+    With no backend given, it is the first on that GPU that the engine runs, if there is one. With
+    no GPU either, it is the default backend, or else portable.
     """
     request = request.with_arch()
-    open_choice = request.arch is not None and request.backend is DEFAULT_BACKEND
-    backends = _by_preference(model, request) if open_choice else [request.backend]
-    reasons = {
-        (backend, arch): unsupported_reason(model, request, backend, arch)
-        for backend in backends
-        for arch in ([request.arch] if request.arch else DEFAULT_ARCHS)
-    }
-    for (backend, arch), reason in reasons.items():
-        if reason is None:
-            backend, engine = "".join(backend), "".join(request.engine)  # no longer `_Unchosen`
-            return dataclasses.replace(request, backend=backend, arch=arch, engine=engine)
-    reason = min(filter(None, reasons.values()), key=lambda r: r.startswith("There"))
-    if open_choice and reason.startswith("There"):
-        formats = sorted({layer.format.name for layer in model.layers.values()})
-        reason = f"No backend has a kernel for {' with '.join(formats)} on {request.arch}."
-    raise Refusal(f"{reason} {alternatives(model, request)}")
+    backends = [request.backend]
+    if request.backend is DEFAULT_BACKEND:
+        backends = _by_preference(model, request) if request.arch else [*backends, PORTABLE]
+    reasons = []
+    for backend in backends:
+        for arch in [request.arch] if request.arch else _archs_of(backend):
+            if (reason := unsupported_reason(model, request, backend, arch)) is None:
+                backend, engine = "".join(backend), "".join(request.engine)  # not `_Unchosen`
+                return dataclasses.replace(request, backend=backend, arch=arch, engine=engine)
+            reasons.append(reason)
+    reason = min(reasons, key=lambda r: r.startswith("There"))
+    advised = target_flags(PORTABLE, ANY_ARCH) in reason
+    raise Refusal(reason if advised else f"{reason} {alternatives(model, request)}")
+
+
+def stored_arch(request: Request) -> str:
+    """For a request that is resolved: the architecture that its shards are for."""
+    return ANY_ARCH if request.backend == PORTABLE else request.arch or ""
+
+
+def _archs_of(backend: str) -> tuple[str, ...]:
+    return (ANY_ARCH,) if backend == PORTABLE else DEFAULT_ARCHS
 
 
 def _by_preference(model: Model, request: Request) -> list[str]:
@@ -103,16 +112,24 @@ def unsupported_reason(model: Model, request: Request, backend: str, arch: str) 
     for prefix, layer in model.layers.items():
         name = layer.format.name
         target = find_target(backend, arch, request.engine, name)
-        activation = activation_of(model, layer, request.activation)
         if target is None:
             if any(find_target(backend, arch, engine, name) for engine in ENGINES):
                 return f"moeconv does not know how {request.engine} lays out {name} for {backend}."
             return f"There is no {backend} kernel for {name} on {arch}."
         kernel = f"The {backend} kernel for {name}"
+        try:
+            activation = _activation(model, layer, request, target)
+        except Refusal as error:
+            if request.activation or not target.kernel_ready:
+                raise
+            return str(error)
         if activation.name not in target.activations:
             return f"{kernel} has no {activation.name} activation, which {prefix} uses."
         if layer.has("bias") and not target.bias:
             return f"{kernel} takes no biases, and {prefix} has them."
+        scales = target.parts.get("scales")
+        if scales and scales.dtype == "BF16" != layer.scale_dtype:
+            return f"{kernel} takes BF16 scales, and those of {prefix} are {layer.scale_dtype}."
         if target.needs_input_scales and not all(layer.find(g, "input_scale") for g in layer.gemms):
             return (
                 f"{kernel} needs input scales, and {prefix} has no input_scale: it is weight-only "
@@ -121,11 +138,29 @@ def unsupported_reason(model: Model, request: Request, backend: str, arch: str) 
     return None
 
 
+def _activation(model: Model, layer: SourceLayer, request: Request, target: Target) -> Activation:
+    if not target.kernel_ready:
+        return activation_if_known(model, layer, request.activation)
+    activation = activation_of(model, layer, request.activation)
+    if request.activation is None:
+        require_followed(model.config, activation)
+    return activation
+
+
 def workable(model: Model, request: Request) -> list[tuple[str, str]]:
     """Each backend and architecture that takes this checkpoint, in order of preference."""
-    archs = dict.fromkeys([*DEFAULT_ARCHS, *filter(None, [request.arch])])
-    pairs = [(backend, arch) for backend in BACKENDS for arch in archs]
+    others = [request.arch] if request.arch not in (None, ANY_ARCH, *DEFAULT_ARCHS) else []
+    pairs = [
+        (backend, arch)
+        for backend in BACKENDS
+        for arch in (*_archs_of(backend), *(others if backend != PORTABLE else ()))
+        if arch
+    ]
     return [pair for pair in pairs if unsupported_reason(model, request, *pair) is None]
+
+
+def target_flags(backend: str, arch: str) -> str:
+    return f"--backend {backend}" + (f" --arch {arch}" if arch != ANY_ARCH else "")
 
 
 def alternatives(
@@ -136,7 +171,7 @@ def alternatives(
 ) -> str:
     """A sentence that names the workable targets of which each layer's `suits`."""
     flags = [
-        f"--backend {backend} --arch {arch}"
+        target_flags(backend, arch)
         for backend, arch in workable(model, request)
         if all(
             suits(target, prefix)
@@ -154,7 +189,8 @@ def layer_spec(
     target = find_target(request.backend, request.arch or "", request.engine, layer.format.name)
     assert target
     own = target.alignment
-    intermediate = _raised(own.intermediate(layer.gated), request.align, "--align")
+    align = target.safe_alignment if request.align == 1 else request.align
+    intermediate = _raised(own.intermediate(layer.gated), align, "--align")
     return LayerSpec(
         format=layer.format.name,
         experts=layer.experts,
@@ -165,9 +201,10 @@ def layer_spec(
         intermediate=layer.intermediate,
         rank_intermediate=parallel.rank_intermediate(layer.intermediate, intermediate),
         biased=layer.has("bias"),
-        activation=activation_of(model, layer, request.activation),
+        activation=_activation(model, layer, request, target),
         routing=routing_of(model, layer),
         layout_version=target.layout_version,
+        scale_dtype=layer.scale_dtype if target.keeps_scale_dtype else None,
     )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from moeconv.checkpoint.config import CONFIG, INTERMEDIATE_KEYS
 from moeconv.checkpoint.dialects import SUFFIXES
+from moeconv.checkpoint.dialects.dialect import WHOLE_MATRIX_KINDS
 from moeconv.checkpoint.families.family import Stacking
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.model import Model
@@ -17,8 +18,8 @@ from moeconv.checkpoint.towers import is_beside, stack_of, tower_of
 from moeconv.convert.copies import Copy
 from moeconv.errors import Refusal
 from moeconv.experts import ceil_div
-from moeconv.formats import FORMATS
-from moeconv.io.dtypes import FLOATS, from_float32
+from moeconv.formats import FORMATS, INT4, Format
+from moeconv.io.dtypes import FLOATS, from_float32, storage_dtype
 from moeconv.io.header import Entry
 
 _SHARED = re.compile(r".*\.shared_experts?\.(.+)")
@@ -66,6 +67,18 @@ def widen(model: Model, entries: Iterable[Entry], size: int) -> list[Copy]:
     ]
 
 
+def widen_whole(model: Model, size: int) -> dict[str, Copy]:
+    """Every tensor by name, for an ordinary checkpoint. Only its readers heed a stated shape."""
+    copies = {copy.entry.name: copy for copy in widen(model, model.weights.tensors.values(), size)}
+    for name, copy in copies.items():
+        packed = name.endswith(".weight_shape") and copies.get(f"{name[:-5]}packed")
+        if packed and packed.resized:
+            *experts, rows, words = packed.shape
+            shape = np.full((*experts, 2), (rows, 8 * words), storage_dtype(copy.entry.dtype))
+            copies[name] = Copy(copy.entry, copy.shape, data=shape.tobytes())
+    return copies
+
+
 def _require_one_tower(model: Model) -> None:
     """Only the language model's size is rewritten, so no other tower's experts may be padded."""
     own = stack_of(min(model.layers, key=lambda prefix: len(tower_of(prefix))))
@@ -92,7 +105,7 @@ def _widen(
         raise cannot_widen
     pattern, shape = parsed[0], list(entry.shape)
     down, first, roles = pattern.roles == ("down",), int(pattern.stacked), len(pattern.roles)
-    if not _has_intermediate_axis(pattern, entry, layer.hidden):
+    if not _has_intermediate_axis(pattern, entry, layer):
         return Copy(entry, entry.shape)
     stacking = stacking if stacking and pattern.stacked else Stacking()
     axis = first + (down != (pattern.order(stacking)[0] == 2))
@@ -102,7 +115,11 @@ def _widen(
         axis *= 2
     if axis >= len(shape):
         raise cannot_widen
-    steps = [s for s in _steps(pattern, entry.dtype) if roles * ceil_div(old, s) == shape[axis]]
+    steps = [
+        s
+        for s in _steps(pattern, entry.dtype, layer.format)
+        if roles * ceil_div(old, s) == shape[axis]
+    ]
     if not steps and pattern.kind == "scales" and shape[axis] == 1:  # one for the whole axis
         return Copy(entry, entry.shape)
     if not steps or not entry.nbytes:
@@ -112,30 +129,37 @@ def _widen(
     fill = b"\0"
     if pattern.kind == "scales" and entry.dtype in (*FLOATS, "U8", "F8_E8M0"):
         fill = from_float32(np.ones(1, np.float32), entry.dtype).tobytes()
+    elif entry.dtype == "I32":  # INT4, unless a row has too many words for that
+        if pattern.kind != "codes" or not (down or 8 * shape[-1] == layer.hidden):
+            raise cannot_widen
+        fill = bytes([int(INT4.codes.pad)])
     return Copy(entry, tuple(shape), segments, fill)
 
 
-def _has_intermediate_axis(pattern: NamePattern, entry: Entry, hidden: int) -> bool:
+def _has_intermediate_axis(pattern: NamePattern, entry: Entry, layer: SourceLayer) -> bool:
     """Scalars have none, nor do down's bias and per-row scales."""
     down, shape = pattern.roles == ("down",), entry.shape[pattern.stacked :]
-    if pattern.kind in ("global_scale", "input_scale"):
+    if pattern.kind in WHOLE_MATRIX_KINDS:
         return False
     if pattern.kind != "scales":
         return not (down and pattern.kind == "bias")
     if len(shape) < 2:
         return not down and math.prod(shape) > len(pattern.roles)
-    return not (down and entry.dtype in FLOATS and sorted(shape) == [1, hidden])
+    scales = layer.format.scales
+    if scales and scales.block == (1, layer.intermediate):  # one group, which only looks per-row
+        return True
+    return not (down and entry.dtype in FLOATS and sorted(shape) == [1, layer.hidden])
 
 
-def _steps(pattern: NamePattern, dtype: str) -> tuple[int, ...]:
+def _steps(pattern: NamePattern, dtype: str, likeliest: Format) -> tuple[int, ...]:
     """How much of the intermediate size one index of such a tensor can cover."""
-    parts = (item for format in FORMATS.values() for item in format.part_formats(False).items())
+    parts = (item for format in (likeliest, *FORMATS.values()) for item in format.parts.items())
     known = [part_format for part, part_format in parts if part == pattern.kind]
     if pattern.roles != ("down",):  # the intermediate size counts its rows
         return (1, *(part.block[0] for part in known))
     if block := SUFFIXES[pattern.suffix].block:
         return (block,)
-    widths = tuple(part.block[1] for part in known if dtype in part.dtypes)
+    widths = tuple(part.block[1] * part.packing(dtype) for part in known if dtype in part.dtypes)
     if pattern.kind == "scales" and (dtype in FLOATS or not widths):
         return (*widths, *_FLOAT_SCALE_BLOCKS)
     return widths or (1,)

@@ -4,7 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from moeconv.experts import LayerSpec
+from moeconv.formats import FORMATS, MXFP4
 from moeconv.parallel import ParallelConfig
+from moeconv.targets.portable import PORTABLE
 
 # For each stored tensor, the attribute of the engine's layer that its kernel is given.
 # "a|b" means the first of the two that exists: the engines' names vary with the dialect.
@@ -15,7 +17,7 @@ ParamNames = Mapping[str, str]
 class BackendBinding:
     """How an engine runs one format on one backend."""
 
-    backend: str  # its name for the backend
+    backend: str | None  # its name for the backend; None if it may choose any
     param_names: ParamNames
     hidden_alignment: int = 1  # what it pads the hidden size to
     gated_alignment: int = 1  # what it pads a rank's intermediate size to
@@ -33,6 +35,12 @@ class BackendBinding:
     processed: Mapping[str, str] | None = None
 
 
+def portable_bindings() -> dict[tuple[str, str], BackendBinding]:
+    """An engine's own step lays these out, so only biases are in doubt: it takes gpt-oss's."""
+    biases = {MXFP4.name: {"gemm1_bias": "w13_bias", "gemm2_bias": "w2_bias"}}
+    return {(PORTABLE, name): BackendBinding(None, biases.get(name, {})) for name in FORMATS}
+
+
 @dataclass(frozen=True)
 class Engine:
     name: str  # as `--engine` takes it
@@ -48,3 +56,6 @@ class Engine:
     unfused_from_modelopt: tuple[str, ...] = ()
     # Whether it runs ModelOpt's block FP8 outside the routed experts too.
     modelopt_block_linears: bool = False
+    # Given a layer, the backend that runs it and whether it has input scales: how that backend is
+    # known to compute something else, and what to do about it.
+    wrong_result: Callable[[LayerSpec, str, bool], str | None] = lambda *_: None

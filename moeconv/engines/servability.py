@@ -107,9 +107,7 @@ def _unsupported_config(engine: Engine, manifest: Manifest, config: Config) -> s
 def _other_backends(engine: Engine, spec: LayerSpec, arch: str) -> str:
     backends = [backend for backend, format in engine.bindings if format == spec.format]
     here = [b for b in backends if find_target(b, arch, engine.name, spec.format)]
-    remedy = f"--backend {' or '.join(here or backends)}" if backends else "another --engine"
-    elsewhere = f", for a GPU that is not {arch}" if backends and not here else ""
-    return f"its loader does not support that backend. Give {remedy}{elsewhere}."
+    return f"its loader does not support that backend. Give --backend {' or '.join(here)}."
 
 
 def _mismatch(binding: BackendBinding, spec: LayerSpec, manifest: Manifest) -> str | None:
@@ -117,7 +115,8 @@ def _mismatch(binding: BackendBinding, spec: LayerSpec, manifest: Manifest) -> s
         return f"{reason}. Give another --engine."
     if spec.biased and "gemm1_bias" not in binding.param_names:
         return "it would leave out their biases."
-    if (hidden := round_up(spec.hidden, binding.hidden_alignment)) != spec.padded_hidden:
+    hidden = round_up(spec.hidden, binding.hidden_alignment)
+    if binding.backend and hidden != spec.padded_hidden:
         return (
             f"it gives the kernel a hidden size of {hidden}, not {spec.padded_hidden}. Give "
             "another --backend, or leave out --align-hidden."

@@ -41,7 +41,7 @@ def command(
         *([f"--revision={revision}"] if revision else []),
         *more,
         *engine.parallel_arguments(manifest.parallel),
-        *(engine.backend_flag, used[0][0].backend),
+        *([engine.backend_flag, backend] if (backend := used[0][0].backend) else []),
         *dict.fromkeys(word for b, arch in used for word in b.arguments.get(arch, ())),
     ]
     return " ".join(map(_quoted, words))

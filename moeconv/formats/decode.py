@@ -75,9 +75,23 @@ def activate(activation: Activation, gate: torch.Tensor, up: torch.Tensor) -> to
         return F.silu(gate) * up
     if activation.name in ("geglu", "geglu_tanh"):
         return F.gelu(gate, approximate="tanh" if activation.name == "geglu_tanh" else "none") * up
+    if activation.name == "situ":
+        assert activation.beta and activation.linear_beta
+        return situ(gate, up, activation.beta, activation.linear_beta)
+    if activation.name == "swiglu_step":
+        assert activation.limit
+        limit = activation.limit
+        return F.silu(gate).clamp(max=limit) * up.clamp(-limit, limit)
+    if not activation.known:
+        raise Refusal("moeconv does not know this model's activation: only an engine can run it.")
     assert activation.alpha is not None and activation.beta is not None and activation.limit
     gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
     return (up + activation.beta) * gate * torch.sigmoid(activation.alpha * gate)
+
+
+def situ(gate: torch.Tensor, up: torch.Tensor, beta: float, linear_beta: float) -> torch.Tensor:
+    gated = beta * torch.tanh(gate / beta) * torch.sigmoid(gate)
+    return gated * linear_beta * torch.tanh(up / linear_beta)
 
 
 def token_errors(got: torch.Tensor, want: torch.Tensor, negligible: float = 0.0) -> torch.Tensor:

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from moeconv.experts import Part, ceil_div
+from moeconv.io.dtypes import storage_dtype
 
 WHOLE_ROW = 2**62  # as a block's width: one element a row, whatever the row's length
 
@@ -29,6 +30,22 @@ class PartFormat:
     def shape(self, rows: int, columns: int) -> tuple[int, int]:
         return ceil_div(rows, self.block[0]), ceil_div(columns, self.block[1])
 
+    def packing(self, dtype: str) -> int:
+        """How many of the held elements lie in one of a checkpoint's: bytes, in a wider word."""
+        return 1 if self.values is None else storage_dtype(dtype).itemsize
+
+    def stored_shape(self, dtype: str, rows: int, columns: int) -> tuple[int, int]:
+        rows, columns = self.shape(rows, columns)
+        return rows, ceil_div(columns, self.packing(dtype))
+
+
+def finite(values: np.ndarray) -> bool:
+    return bool(np.isfinite(values).all())
+
+
+def finite_and_unsigned(scales: np.ndarray) -> bool:
+    return bool(((scales >= 0) & (scales < np.inf)).all())
+
 
 def no_e4m3_nan(codes: np.ndarray) -> bool:
     # The NaNs 0xFF and 0x7F are the largest unsigned and signed bytes; a maximum makes no copy.
@@ -39,9 +56,7 @@ def no_e8m0_nan(scales: np.ndarray) -> bool:
     return bool(scales.max() < 0xFF)
 
 
-BIAS = PartFormat(
-    ("BF16", "F32", "F16"), (1, WHOLE_ROW), None, 0, lambda bias: np.isfinite(bias).all()
-)
+BIAS = PartFormat(("BF16", "F32", "F16"), (1, WHOLE_ROW), None, 0, finite)
 
 
 @dataclass(frozen=True)

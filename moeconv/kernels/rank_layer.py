@@ -47,6 +47,8 @@ class RankLayer:
     @property
     def call(self) -> Any:
         """The target's real kernel call."""
+        if self.target.call is None:
+            raise Refusal(f"{self.target.backend} shards name no kernel: an engine picks one.")
         return pkgutil.resolve_name(self.target.call)
 
     def run(
@@ -55,9 +57,10 @@ class RankLayer:
         """This rank's partial output, in float32. The layer's is the sum over all ranks.
 
         `hidden` is [tokens, spec.hidden], and the ids, which are global, and the weights are
-        [tokens, top_k]. On a GPU this is the real kernel, and on a CPU the reference.
+        [tokens, top_k]. On a GPU this is the real kernel. On a CPU, or with no kernel named, it is
+        the reference.
         """
-        if self.device.type == "cpu":
+        if self.device.type == "cpu" or not self.target.kernel_ready:
             return self.run_reference(hidden, topk_ids, topk_weights)
         return self.call(self, *self._inputs(hidden, topk_ids, topk_weights))
 

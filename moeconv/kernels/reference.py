@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 
 from moeconv.experts import Gemm, Part
-from moeconv.formats.decode import activate, multiply, upload
-from moeconv.targets.epilogue import GemmScales
+from moeconv.formats.decode import activate, multiply, situ, upload
+from moeconv.targets.epilogue import GemmScales, SoftClamp
 from moeconv.targets.rank_tensors import RankTensors
 from moeconv.targets.target import stored_name
 
@@ -36,7 +36,9 @@ def run_expert(
     x = F.pad(x.float(), (0, spec.padded_hidden - spec.hidden))
     projected = product(spec.gemms[0], arithmetic.gemm1, x)
     gate, up = projected[0], projected[-1]
-    if clamp := arithmetic.clamp:
+    if isinstance(clamp := arithmetic.clamp, SoftClamp):
+        h = situ(gate, up, clamp.gate_limit, clamp.up_limit)
+    elif clamp:
         gate, up = gate.clamp(max=clamp.gate_limit), up.clamp(-clamp.up_limit, clamp.up_limit)
         h = (up + clamp.beta) * gate * torch.sigmoid(clamp.alpha * gate)
     else:
@@ -49,6 +51,6 @@ def _read(
     layer: RankTensors, gemm: Gemm, part: Part, stored: Mapping[str, np.ndarray]
 ) -> np.ndarray:
     array = stored[stored_name(gemm, part)]
-    for formula in layer.target.parts[part].index_formulas:
+    for formula in layer.stored(part).index_formulas:
         array = formula(array, layer.logical_shape(gemm, part))
     return array

@@ -24,6 +24,7 @@ _ACTIVATIONS = {
     "geglu": "Geglu",
     "geglu_tanh": "Geglu",
     "relu2": "Relu2",
+    "situ": "Situ",
 }
 # By (method, renormalize), from FlashInfer's trtllm_fused_moe_routing_runner.cu.
 _ROUTING = {
@@ -122,6 +123,18 @@ def _fp8_tensor(layer: RankLayer, tokens: Quantized, routing: TopK | Logits) -> 
     )
 
 
+def _int4(layer: RankLayer, tokens: Quantized, routing: TopK | Logits) -> Tensor:
+    return _launch(
+        "trtllm_mxint4_block_scale",
+        layer,
+        tokens,
+        routing,
+        gemm1_weights_scale=layer.tensors["gemm1_weights_scale"],
+        gemm2_weights_scale=layer.tensors["gemm2_weights_scale"],
+        **dict.fromkeys(_CLAMP),
+    )
+
+
 def _launch(
     entry: str, layer: RankLayer, tokens: Quantized, routing: TopK | Logits, **arguments: Any
 ) -> Tensor:
@@ -133,6 +146,13 @@ def _launch(
     else:
         kernel = getattr(fused_moe, f"{entry}_moe")
         arguments |= _router(layer, routing)
+    if "mxint4" not in entry:
+        activation = fused_moe.ActivationType[_ACTIVATIONS[layer.spec.activation.name]]
+        arguments["activation_type"] = activation.value
+    elif isinstance(routing, TopK):  # it has only SwiGLU, and takes routes only in packed form
+        del arguments["routing_bias"]
+        weights = routing.weights.bfloat16().view(torch.int16).int() & 0xFFFF
+        arguments["topk_ids"] = routing.ids << 16 | weights
     result = kernel(
         hidden_states=tokens.codes,
         gemm1_weights=layer.tensors["gemm1_weights"],
@@ -141,7 +161,6 @@ def _launch(
         intermediate_size=layer.spec.rank_intermediate,
         local_expert_offset=layer.experts[0],
         local_num_experts=len(layer.experts),
-        activation_type=fused_moe.ActivationType[_ACTIVATIONS[layer.spec.activation.name]].value,
         do_finalize=True,
         **arguments,
     )
@@ -212,6 +231,7 @@ MXFP4 = _call(
     "trtllm_fp4_block_scale_moe", precision=precision.MXFP8, launch=_fp4, alternatives=(MXFP4_BF16,)
 )
 MXFP8 = _call("trtllm_fp8_block_scale_moe", precision=precision.MXFP8, launch=_mxfp8)
+INT4 = _call("trtllm_mxint4_block_scale_moe", precision=precision.BF16, launch=_int4)
 FP8_BLOCK = _call("trtllm_fp8_block_scale_moe", precision=precision.FP8_BLOCK, launch=_fp8_block)
 FP8_TENSOR = _call(
     "trtllm_fp8_per_tensor_scale_moe",

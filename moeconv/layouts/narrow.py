@@ -21,7 +21,7 @@ class Narrow:
         inexact = to_float32(narrowed, self.dtype) != batch
         if inexact.any():
             raise Refusal(
-                f"this kernel takes {self.dtype} biases, which cannot hold the checkpoint's "
+                f"this kernel takes {self.dtype} values, which cannot hold the checkpoint's "
                 f"{batch[inexact][0]}. Choose another --backend."
             )
         return narrowed

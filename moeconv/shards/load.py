@@ -20,6 +20,7 @@ TORCH_DTYPES = {
     "I32": torch.int32,
     "F32": torch.float32,
     "BF16": torch.bfloat16,
+    "F16": torch.float16,
     "F8_E4M3": torch.float8_e4m3fn,
 }
 

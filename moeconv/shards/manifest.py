@@ -10,6 +10,7 @@ from moeconv.checkpoint.families.family import Stacking
 from moeconv.errors import CheckFailed, Damaged, Refusal
 from moeconv.experts import InputScales, LayerSpec
 from moeconv.io import limits
+from moeconv.io.dtypes import FLOATS
 from moeconv.io.jsonfile import as_json, decode, dump, parse_object, paused_collector
 from moeconv.io.store import is_inner_path
 from moeconv.io.writer import FileRecord
@@ -132,6 +133,11 @@ class Manifest:
                 f"does not know. {_UPGRADE}"
             )
         return target
+
+    @property
+    def kernel_ready(self) -> bool:
+        """False if the engine lays the weights out itself."""
+        return all(self.target(prefix).kernel_ready for prefix in self.layers)
 
     def runs_on(self, arch: str) -> bool:
         """Whether the same kernels take the same bytes on that architecture."""
@@ -271,7 +277,6 @@ def _check_layer(manifest: Manifest, prefix: str) -> None:
     spec, where = manifest.layers[prefix], f"layers.{prefix[:200]}"
     _require(0 < spec.layout_version < 2**31, where)
     target, activation = manifest.target(prefix), spec.activation
-    clamp = (activation.alpha, activation.beta, activation.limit)
     alignment = target.alignment.intermediate(activation.gated)
     width = spec.rank_intermediate * manifest.moe_tp
     scales = manifest.input_scales.get(prefix)
@@ -286,10 +291,9 @@ def _check_layer(manifest: Manifest, prefix: str) -> None:
         and spec.rank_intermediate % alignment == 0
         and (target.bias or not spec.biased)
         and activation.name in target.activations
-        and all((value is None) == (activation.name != "swiglu_clamped") for value in clamp)
-        and all(value is None or 0 <= value < 2**31 for value in clamp)
-        and activation.limit != 0
-        and (scales is not None) == target.needs_input_scales
+        and activation.is_well_formed
+        and spec.scale_dtype in (FLOATS if target.keeps_scale_dtype else (None,))
+        and (target.epilogue.takes_input_scales if scales else not target.needs_input_scales)
         and (scales is None or all(1e-38 < scale < 1e38 for scale in (scales.a1, scales.a2))),
         where,
     )

@@ -2,6 +2,7 @@
 
 import copyreg
 
+from moeconv.targets import portable
 from moeconv.targets.cutile import nvfp4 as cutile_nvfp4
 from moeconv.targets.cutlass import fp8_block as cutlass_fp8_block
 from moeconv.targets.cutlass import fp8_tensor as cutlass_fp8_tensor
@@ -11,10 +12,11 @@ from moeconv.targets.cutlass import nvfp4 as cutlass_nvfp4
 from moeconv.targets.deepgemm import fp8_block as deepgemm_fp8_block
 from moeconv.targets.deepgemm import mxfp4 as deepgemm_mxfp4
 from moeconv.targets.deepgemm import mxfp8 as deepgemm_mxfp8
-from moeconv.targets.gpus import ARCHS
+from moeconv.targets.gpus import ANY_ARCH, ARCHS
 from moeconv.targets.target import Target
 from moeconv.targets.trtllm import fp8_block as trtllm_fp8_block
 from moeconv.targets.trtllm import fp8_tensor as trtllm_fp8_tensor
+from moeconv.targets.trtllm import int4 as trtllm_int4
 from moeconv.targets.trtllm import mxfp4 as trtllm_mxfp4
 from moeconv.targets.trtllm import mxfp8 as trtllm_mxfp8
 from moeconv.targets.trtllm import nvfp4 as trtllm_nvfp4
@@ -27,6 +29,7 @@ TARGETS = (
     trtllm_fp8_block.SHUFFLED,
     trtllm_fp8_block.PLAIN,
     trtllm_fp8_tensor.TARGET,
+    trtllm_int4.TARGET,
     cutlass_nvfp4.TARGET,
     cutlass_mxfp4.SM100,
     cutlass_mxfp4.SM90,
@@ -38,9 +41,11 @@ TARGETS = (
     deepgemm_fp8_block.SM100,
     deepgemm_fp8_block.SM90,
     cutile_nvfp4.TARGET,
+    *portable.TARGETS,
 )
 BACKENDS = tuple(dict.fromkeys(target.backend for target in TARGETS))
-DEFAULT_ARCHS = tuple(dict.fromkeys(target.archs[0] for target in TARGETS))  # if none is asked for
+# If none is asked for.
+DEFAULT_ARCHS = tuple(dict.fromkeys(target.archs[0] for target in TARGETS if target.kernel_ready))
 
 __all__ = ["BACKENDS", "DEFAULT_ARCHS", "TARGETS", "Target", "find_target"]
 
@@ -54,7 +59,7 @@ def find_target(
         target
         for target in TARGETS
         if (target.backend, target.format.name) == (backend, format)
-        and (arch in target.archs or alike in target.archs)
+        and {arch, alike, ANY_ARCH} & set(target.archs)
         and (engine in target.engines or not target.engines)
         and layout_version in (None, target.layout_version)
     ]

@@ -24,6 +24,14 @@ class Clamp:
 
 
 @dataclass(frozen=True)
+class SoftClamp:
+    """SiTU's two limits, which each apply through a tanh."""
+
+    gate_limit: float
+    up_limit: float
+
+
+@dataclass(frozen=True)
 class GemmScales:
     """output[role] = (input * `input`) @ weights[role].T * `output`[role] + bias * `bias`[role]"""
 
@@ -38,13 +46,14 @@ class Arithmetic:
 
     gemm1: GemmScales
     gemm2: GemmScales
-    clamp: Clamp | None
+    clamp: Clamp | SoftClamp | None
 
 
 @dataclass(frozen=True)
 class Epilogue:
-    """For formats with no global scale: it stores only the clamped SwiGLU's constants."""
+    """For formats with no global scale: it stores only the activation's constants."""
 
+    takes_input_scales = False  # the layer's, if the source has them
     needs_input_scales = False
 
     def layer_scalars(self, inputs: InputScales) -> Arrays:
@@ -56,9 +65,14 @@ class Epilogue:
     ) -> Arrays:
         """The float32 [experts] tensors that follow from one GEMM's [experts, roles] scales."""
         activation = spec.activation
-        if gemm == DOWN or activation.limit is None:
+        if gemm == DOWN or not activation.constants:
             return {}
         unit = self.bias_unit(gemm, global_scale, inputs)
+        if activation.linear_beta:  # SiTU's act on real values
+            return {
+                "gemm1_alpha": np.full(len(unit), activation.beta, np.float32),
+                "gemm1_beta": np.full(len(unit), activation.linear_beta, np.float32),
+            }
         return {
             "gemm1_alpha": np.full(len(unit), activation.alpha, np.float32),
             "gemm1_beta": np.float32(activation.beta) / unit[:, -1],
@@ -70,10 +84,10 @@ class Epilogue:
         return np.ones_like(global_scale)
 
     def global_scale(
-        self, gemm: Gemm, stored: Mapping[str, np.ndarray], experts: int, inputs: InputScales
+        self, spec: LayerSpec, gemm: Gemm, stored: Mapping[str, np.ndarray], inputs: InputScales
     ) -> np.ndarray:
         """The inverse of `expert_scalars`, exact only to rounding."""
-        return np.ones((experts, len(gemm.roles)), np.float32)
+        return np.ones((len(stored["gemm1_weights"]), len(gemm.roles)), np.float32)
 
     def arithmetic(self, spec: LayerSpec, stored: Mapping[str, np.ndarray]) -> Arithmetic:
         return Arithmetic(GemmScales(), GemmScales(), read_clamp(stored))
@@ -81,9 +95,11 @@ class Epilogue:
 
 def read_clamp(
     stored: Mapping[str, np.ndarray], gate_unit: float = 1.0, up_unit: float = 1.0
-) -> Clamp | None:
-    if "gemm1_clamp_limit" not in stored:
+) -> Clamp | SoftClamp | None:
+    if "gemm1_alpha" not in stored:
         return None
+    if "gemm1_clamp_limit" not in stored:
+        return SoftClamp(float(stored["gemm1_alpha"]), float(stored["gemm1_beta"]))
     alpha, beta, limit = (float(stored[f"gemm1_{n}"]) for n in ("alpha", "beta", "clamp_limit"))
     return Clamp(alpha, beta * up_unit, limit * gate_unit, limit * up_unit)
 
@@ -102,7 +118,7 @@ class OutputScales(Epilogue):
     ) -> Arrays:
         with np.errstate(all="ignore"):
             real = dequantize(gemm, global_scale, inputs)
-            linear = real[:, -1] if spec.activation.gated else np.ones_like(real[:, -1])
+            linear = real[:, -1] if spec.activation.scales_with_up else np.ones_like(real[:, -1])
             first = {
                 "output1_scale_scalar": linear * (1 / np.float32(inputs.a2)),
                 "output1_scale_gate_scalar": real[:, 0],
@@ -117,25 +133,25 @@ class OutputScales(Epilogue):
         return scalars | super().expert_scalars(spec, gemm, global_scale, inputs)
 
     def global_scale(
-        self, gemm: Gemm, stored: Mapping[str, np.ndarray], experts: int, inputs: InputScales
+        self, spec: LayerSpec, gemm: Gemm, stored: Mapping[str, np.ndarray], inputs: InputScales
     ) -> np.ndarray:
-        real = np.ones((experts, len(gemm.roles)), np.float32)
+        real = np.ones((len(stored["gemm1_weights"]), len(gemm.roles)), np.float32)
         if gemm == DOWN:
             real[:, 0] = stored["output2_scale_scalar"]
         else:
-            real[:, -1] = stored["output1_scale_scalar"] * np.float32(inputs.a2)
-            real[:, 0] = stored["output1_scale_gate_scalar"]
+            real[:] = stored["output1_scale_gate_scalar"][:, None]
+            if spec.activation.scales_with_up:
+                real[:, 1] = stored["output1_scale_scalar"] * np.float32(inputs.a2)
         return real / dequantize(gemm, np.ones_like(real), inputs)
 
     def arithmetic(self, spec: LayerSpec, stored: Mapping[str, np.ndarray]) -> Arithmetic:
         # The second GEMM's input is quantized: `output1_scale_scalar` includes `a2_gscale`.
         a1, a2 = (float(stored.get(name, 1.0)) for name in ("a1_gscale", "a2_gscale"))
         gate, linear = (float(stored[f"output1_scale{n}_scalar"]) for n in ("_gate", ""))
+        up, between = (linear / a2, a2) if spec.activation.scales_with_up else (gate, linear)
         return Arithmetic(
-            GemmScales(a1, (gate, linear / a2)),
-            GemmScales(
-                a2 if spec.activation.gated else linear, (float(stored["output2_scale_scalar"]),)
-            ),
+            GemmScales(a1, (gate, up)),
+            GemmScales(between, (float(stored["output2_scale_scalar"]),)),
             read_clamp(stored),
         )
 
@@ -144,7 +160,7 @@ class OutputScales(Epilogue):
 class StaticInputScales(OutputScales):
     """The same, for a kernel that quantizes each GEMM's input by one calibrated scale."""
 
-    needs_input_scales = True
+    takes_input_scales = needs_input_scales = True
 
     def layer_scalars(self, inputs: InputScales) -> Arrays:
         reciprocals = 1 / np.array([inputs.a1, inputs.a2], np.float32)

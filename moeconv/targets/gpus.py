@@ -13,6 +13,8 @@ class Arch:
     runs_like: str | None = None  # takes that architecture's targets, where it has none of its own
 
 
+ANY_ARCH = "any"  # of a target that names no kernel
+
 ARCHS = {
     "sm100": Arch({"B200": 180, "B100": 180, "GB200": 186}),
     "sm103": Arch({"B300": 270, "GB300": 279}, runs_like="sm100"),
@@ -43,7 +45,7 @@ def arch_of(capability: tuple[int, int]) -> str:
 
 
 def usual_gpu(arch: str) -> Gpu:
-    return next(gpu for gpu in GPUS if gpu.arch == arch)
+    return next(gpu for gpu in GPUS if arch in (gpu.arch, ANY_ARCH))
 
 
 def find_gpu(text: str) -> Gpu:

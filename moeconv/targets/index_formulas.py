@@ -29,6 +29,11 @@ def exponents(stored: np.ndarray, shape: Shape) -> np.ndarray:
     return np.ldexp(np.float32(1), stored.astype(np.int32) - 127)
 
 
+def signed_nibbles(stored: np.ndarray, shape: Shape) -> np.ndarray:
+    low, high = (stored << 4).view(np.int8) >> 4, stored.view(np.int8) >> 4
+    return (low + 8).astype(np.uint8) | (high + 8).astype(np.uint8) << 4
+
+
 def swizzled(stored: np.ndarray, shape: Shape) -> np.ndarray:
     r, c, _, columns = _grid(shape)
     down = r // 128 * 128 * columns + r % 32 * 16 + r % 128 // 32 * 4

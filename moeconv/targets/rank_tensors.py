@@ -12,7 +12,7 @@ from moeconv.io.dtypes import nbytes
 from moeconv.layouts.layout import dense
 from moeconv.layouts.rearrange import split_axes
 from moeconv.targets.epilogue import Arrays
-from moeconv.targets.target import Target, stored_name
+from moeconv.targets.target import Target, TensorLayout, stored_name
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,11 @@ class RankTensors:
     @property
     def transposed(self) -> set[str]:
         """The tensors that the kernel takes as a view with the last two axes swapped."""
-        parts = [part for part in self.part_formats if self.target.stored(part).transposed]
+        parts = [part for part in self.part_formats if self.stored(part).transposed]
         return {stored_name(gemm, part) for gemm in self.spec.gemms for part in parts}
+
+    def stored(self, part: Part) -> TensorLayout:
+        return self.target.stored(part, self.spec.scale_dtype)
 
     def logical_shape(self, gemm: Gemm, part: Part) -> Shape:
         """[roles, rows, columns] of one expert on one rank, before any layout."""
@@ -42,7 +45,7 @@ class RankTensors:
         """Each tensor's dtype and shape, in the order of the file: the largest first."""
         tensors = {}
         for part in self.part_formats:
-            stored = self.target.stored(part)
+            stored = self.stored(part)
             for gemm in self.spec.gemms:
                 shape = stored.layout.shape(self.logical_shape(gemm, part))
                 tensors[stored_name(gemm, part)] = stored.dtype, (experts, *shape)
@@ -70,7 +73,7 @@ class RankTensors:
     def lay_out(self, gemm: Gemm, matrices: Matrices) -> Arrays:
         """Views that, read in C order, are these experts' slice of each stored tensor."""
         laid_out = {
-            stored_name(gemm, part): self.target.stored(part).layout.apply(array, array.shape[1:])
+            stored_name(gemm, part): self.stored(part).layout.apply(array, array.shape[1:])
             for part, array in self.in_kernel_units(gemm, matrices).items()
         }
         return laid_out | self.expert_scalars(gemm, matrices.global_scale)
@@ -78,19 +81,20 @@ class RankTensors:
     def undo(self, gemm: Gemm, part: Part, stored: np.ndarray) -> np.ndarray:
         """[experts, roles, rows, columns] again, from a slice of a stored tensor."""
         shape = self.logical_shape(gemm, part)
-        return dense(self.target.stored(part).layout.undo(stored, shape), shape)
+        return dense(self.stored(part).layout.undo(stored, shape), shape)
 
     def undo_into(self, target: np.ndarray, gemm: Gemm, part: Part, stored: np.ndarray) -> None:
         """As `undo`, with no array in between."""
         shape = self.logical_shape(gemm, part)
-        view, _ = split_axes(self.target.stored(part).layout.undo(stored, shape), shape)
+        view, _ = split_axes(self.stored(part).layout.undo(stored, shape), shape)
         copy(split_axes(target, view.shape[1:])[0], view)
 
     def restore(self, gemm: Gemm, tensors: Mapping[str, np.ndarray]) -> Matrices:
         """The inverse of `lay_out`. Global scales and scaled biases are exact only to rounding."""
         parts = {p: self.undo(gemm, p, tensors[stored_name(gemm, p)]) for p in self.part_formats}
-        experts = len(parts["codes"])
-        global_scale = self.target.epilogue.global_scale(gemm, tensors, experts, self.input_scales)
+        global_scale = self.target.epilogue.global_scale(
+            self.spec, gemm, tensors, self.input_scales
+        )
         if "bias" in parts:
             parts["bias"] = parts["bias"] * self._bias_unit(gemm, global_scale)
         return Matrices(parts, global_scale)

@@ -40,8 +40,7 @@ CUTLASS_BIAS = TensorLayout(
     (read.bfloat16, read.row_major, read.up_first),
 )
 
-# DeepGEMM only multiplies: its caller adds these.
-DEEPGEMM_BIAS = TensorLayout("F32", Chain(GATE_THEN_UP, VECTOR), (read.gate_first,))
+PLAIN_BIAS = TensorLayout("F32", Chain(GATE_THEN_UP, VECTOR), (read.gate_first,))
 
 DEEPGEMM_MX_SCALES = TensorLayout(
     "I32",

@@ -5,13 +5,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from moeconv.experts import EVERY_ACTIVATION, ActivationName, Gemm, LayerSpec, Part, Shape
+from moeconv.experts import USUAL_ACTIVATIONS, ActivationName, Gemm, LayerSpec, Part, Shape
 from moeconv.formats import Format
+from moeconv.io.dtypes import to_float32
 from moeconv.layouts.layout import Chain
+from moeconv.layouts.narrow import Narrow
 from moeconv.targets.epilogue import Epilogue
 from moeconv.transforms.transform import ValueTransform
 
 _SUFFIXES = {"codes": "weights", "scales": "weights_scale"}  # FlashInfer's; others keep their own
+
+AS_SOURCE = "as in the source"  # as a dtype: the layer's `scale_dtype`
 
 
 def stored_name(gemm: Gemm, part: Part) -> str:
@@ -31,6 +35,14 @@ class TensorLayout:
     index_formulas: tuple[Callable[[np.ndarray, Shape], np.ndarray], ...]
     transposed: bool = False  # the kernel takes a view with the last two axes swapped
 
+    def narrowed(self, dtype: str) -> "TensorLayout":
+        """Floats, in a type that holds them exactly."""
+
+        def widen(stored: np.ndarray, shape: Shape) -> np.ndarray:
+            return to_float32(stored, dtype)
+
+        return TensorLayout(dtype, Chain(Narrow(dtype), self.layout), (widen, *self.index_formulas))
+
 
 @dataclass(frozen=True)
 class Alignment:
@@ -49,13 +61,16 @@ class Target:
     format: Format
     archs: tuple[str, ...]  # of targets/gpus.py
     alignment: Alignment
-    call: str  # "module:object" in moeconv.kernels, which needs torch and is imported on use
+    # "module:object" in moeconv.kernels, which needs torch and is imported on use. None: the engine
+    # picks the kernel, and lays the weights out for it.
+    call: str | None
     parts: dict[Part, TensorLayout]  # each of the format's, and "bias" if the kernel takes one
     epilogue: Epilogue = Epilogue()  # noqa: RUF009 (it is frozen)
     engines: tuple[str, ...] = ()  # those that ask for this layout, if not all do
-    activations: tuple[ActivationName, ...] = EVERY_ACTIVATION
+    activations: tuple[ActivationName, ...] = USUAL_ACTIVATIONS
     transforms: tuple[ValueTransform, ...] = ()
     layout_version: int = 1
+    safe_alignment: int = 1  # of a rank's intermediate size, unless `--align` gives one
 
     @property
     def bias(self) -> TensorLayout | None:
@@ -65,8 +80,17 @@ class Target:
     def needs_input_scales(self) -> bool:
         return self.epilogue.needs_input_scales
 
-    def stored(self, part: Part) -> TensorLayout:
-        return self.parts[part]
+    @property
+    def kernel_ready(self) -> bool:
+        return self.call is not None
+
+    @property
+    def keeps_scale_dtype(self) -> bool:
+        return any(part.dtype == AS_SOURCE for part in self.parts.values())
+
+    def stored(self, part: Part, scale_dtype: str | None = None) -> TensorLayout:
+        stored = self.parts[part]
+        return stored.narrowed(scale_dtype or "F32") if stored.dtype == AS_SOURCE else stored
 
     def transforms_for(self, spec: LayerSpec) -> list[ValueTransform]:
         return [step for step in self.transforms if step.concerns(spec)]

@@ -117,7 +117,7 @@ class Synthetic:
             if kind not in parts:
                 yield suffix, "F32", (), typical[kind] ** (-1 if SUFFIXES[suffix].reciprocal else 1)
                 continue
-            shape: Shape = parts[kind].shape(rows, columns)
+            shape: Shape = parts[kind].stored_shape(parts[kind].dtypes[0], rows, columns)
             if block := SUFFIXES[suffix].block:
                 shape = (rows, columns // block, block // parts[kind].block[1])
             yield suffix, parts[kind].dtypes[0], shape, typical.get(kind)
@@ -138,7 +138,7 @@ class Synthetic:
 def _random(
     random: np.random.Generator, dtype: str, shape: Shape, typical: float | None
 ) -> np.ndarray:
-    count = int(np.prod(shape))
+    count = int(np.prod(shape)) * (4 if dtype == "I32" else 1)
     if typical is not None and dtype in ("F32", "BF16"):
         if not shape:
             return np.array([typical], np.float32)
@@ -146,7 +146,7 @@ def _random(
         return from_float32((typical * values).astype(np.float32), dtype)
     data = random.bit_generator.random_raw(count // 8 + 1).view(np.uint8)[:count]
     if typical is None:
-        return data if dtype == "U8" else data - ((data & 127) == 127)  # no NaN
+        return data if dtype != "F8_E4M3" else data - ((data & 127) == 127)  # no NaN
     if dtype == "U8":  # an exponent
         return (data & 1) + np.uint8(127 + np.floor(np.log2(typical)))
     return (data & 15) + np.uint8(8 * (6 + np.log2(typical)))

@@ -60,6 +60,6 @@ MERGE_SCALES = ValueTransform(
 
 MERGE_SCALES_IF_CLAMPED = dataclasses.replace(
     MERGE_SCALES,
-    reason="gate and up have different global scales, and this kernel clamps both to one limit",
-    concerns=lambda spec: spec.activation.limit is not None,
+    reason="gate and up have different global scales, and this kernel clamps both in one unit",
+    concerns=lambda spec: bool(spec.activation.constants),
 )

@@ -12,12 +12,13 @@ def test_a_plan_foretells_the_layers_and_the_bytes(source, out):
     assert preview.disk_bytes == sum(record.bytes for record in result.manifest.files.values())
 
 
-def test_the_table_marks_the_degrees_that_an_engine_cuts_inside_a_block(source):
+def test_the_table_marks_the_sizes_that_an_engine_splits_inside_a_block(source):
     options = moeconv.plan(source).options
     assert {(o.backend, o.arch) for o in options} == {
         ("trtllm", "sm100"),
         ("cutlass", "sm100"),
         ("cutile", "sm90"),
+        ("portable", "any"),
     }
     trtllm = {(o.tp, o.ep): o for o in options if o.backend == "trtllm"}
     assert [parallel for parallel, option in trtllm.items() if option.engine_cuts_block] == [

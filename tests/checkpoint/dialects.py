@@ -12,6 +12,8 @@ from safetensors.torch import save_file
 
 PREFIX = "model.layers.0.mlp.experts"
 BLOCKS = {"nvfp4": (1, 16), "mxfp4": (1, 32), "mxfp8": (1, 32), "fp8_block": (128, 128)}
+INT4_GROUPS = {"int4": 32} | {f"int4_g{size}": size for size in (16, 64, 128, 256)}
+BLOCKS |= {name: (1, size) for name, size in INT4_GROUPS.items()}
 
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
@@ -30,6 +32,7 @@ class Producer:
     fp4_dtype: torch.dtype = torch.uint8
     reciprocal: bool = False
     spare_axes: bool = False
+    flat_scales: bool = False
 
 
 def _modelopt(format, algo, **suffixes):
@@ -79,6 +82,15 @@ PRODUCERS = {
     "deepseek e8m0 block": Producer("fp8_block", _NATIVE, scale="scale", scale_dtype=_E8M0),
     "modelopt block": _modelopt("fp8_block", "FP8_PB_WO", spare_axes=True),
     "compressed block": _compressed("fp8_block", "float-quantized", scale_dtype=torch.bfloat16),
+    "modelopt channel": _modelopt("fp8_channel", "FP8_PER_CHANNEL_PER_TOKEN", flat_scales=True),
+    "compressed channel": _compressed("fp8_channel", "float-quantized", scale_dtype=torch.bfloat16),
+    **{
+        f"compressed {name} {dtype}": _compressed(
+            name, "pack-quantized", weight="weight_packed", scale_dtype=dtype
+        )
+        for name in INT4_GROUPS
+        for dtype in (torch.bfloat16, torch.float16)
+    },
     "modelopt fp8": _modelopt("fp8_tensor", "FP8", **_FP8),
     "transformers static fp8": Producer(
         "fp8_tensor",
@@ -101,6 +113,10 @@ def _clamped(alpha, beta, limit):
         return (up.clamp(-limit, limit) + beta) * gate * torch.sigmoid(alpha * gate)
 
     return activation
+
+
+def _situ(gate, up):
+    return 2 * torch.tanh(gate / 2) * torch.sigmoid(gate) * 1.5 * torch.tanh(up / 1.5)
 
 
 @dataclass(frozen=True)
@@ -130,6 +146,11 @@ FAMILIES = {
     "minimax_m3_vl": Family(
         {"hidden_act": "silu", "swiglu_alpha": 1.702, "swiglu_limit": 2},
         _clamped(1.702, 1, 2),
+        _W132,
+    ),
+    "kimi_linear": Family(
+        {"hidden_act": "situ", "activation_situ_beta": 2, "activation_situ_linear_beta": 1.5},
+        _situ,
         _W132,
     ),
     "qwen3_5_moe": Family({"hidden_act": "silu"}, stacked=True),
@@ -170,12 +191,16 @@ class Layer:
             nibbles = torch.randint(16, shape, generator=self._random, dtype=_U8)
             codes = (nibbles[..., ::2] | nibbles[..., 1::2] << 4).view(producer.fp4_dtype)
             values = _E2M1[nibbles.long()]
+        elif producer.format in INT4_GROUPS:
+            nibbles = torch.randint(16, shape, generator=self._random, dtype=torch.int32)
+            codes = sum(nibbles[..., n::8] << 4 * n for n in range(8))
+            values = nibbles - 8.0
         else:
             codes = (3 * torch.randn(shape, generator=self._random)).to(_E4M3)
             values = codes.float()
         stored, size = {producer.weight: codes}, 1 / (3 * columns**0.5)
         if producer.scale:
-            height, width = BLOCKS[producer.format]
+            height, width = BLOCKS.get(producer.format, (1, columns))
             grid = (self.experts, -(-rows // height), -(-columns // width))
             scales = 0.5 + torch.rand(grid, generator=self._random) * 2
             scales *= 1 if producer.global_scale else size
@@ -185,6 +210,8 @@ class Layer:
             stored[producer.scale] = (scales := scales.to(dtype)).view(producer.scale_dtype)
             wide = scales.float().repeat_interleave(height, 1).repeat_interleave(width, 2)
             values = values * wide[:, :rows, :columns]
+        if producer.flat_scales:
+            stored[producer.scale] = stored[producer.scale][..., 0]
         scalars = {producer.global_scale: gain * size, producer.input_scale: gain / 100}
         for suffix, scalar in scalars.items():
             if suffix:

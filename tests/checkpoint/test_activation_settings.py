@@ -42,10 +42,14 @@ def planned(source, **options):
 )
 def test_a_function_that_moeconv_lacks_is_refused_with_no_override_advised(source, settings, named):
     source.configure(**settings)
-    refusal = source.refusal()
+    refusal = source.refusal(backend="trtllm")
     assert named in refusal and "--activation" not in refusal
     summary = moeconv.inspect(source.path)
     assert (summary.layers[EXPERTS].activation, summary.warnings) == (None, [refusal])
+    assert "--backend portable" in refusal
+    result = source.shard(backend="portable", verify=True)
+    assert result.serve_command and named in result.warnings[0]
+    assert (result.report.methods, result.report.bytes_only[-1]) == (["bytes"], EXPERTS)
 
 
 @pytest.mark.parametrize(("settings", "named"), BEYOND_EVERY_CHOICE)
@@ -133,10 +137,10 @@ def test_settings_of_other_parts_and_those_that_are_off_pass_in_silence(source):
 
 def test_the_advice_for_a_config_that_names_no_activation_works(source):
     source.configure(**NEW)
-    assert "--activation" in source.refusal()
+    assert "--activation" in source.refusal(backend="trtllm")
     assert planned(source, activation="swiglu").warnings == []
     source.configure(swiglu_limit=10)
-    assert 'hidden_act: "silu"' in source.refusal()
+    assert 'hidden_act: "silu"' in source.refusal(backend="trtllm")
     source.configure(hidden_act="silu")
     assert planned(source).manifest.layers[EXPERTS].activation == Activation(
         "swiglu_clamped", 1, 0, 10

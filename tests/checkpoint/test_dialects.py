@@ -18,7 +18,7 @@ from moeconv.checkpoint.weights import read_weights
 from moeconv.formats import FORMATS, MXFP4, NVFP4
 from moeconv.io.store import Folder
 from moeconv.shards.output import Output
-from tests.checkpoint.folders import EXPERTS, Source, zeros
+from tests.checkpoint.folders import EXPERTS, Source
 
 ACME = """
 from moeconv.checkpoint.dialects.dialect import Dialect, Example, Suffix
@@ -82,7 +82,7 @@ def test_a_new_dialect_is_one_file_and_one_line(tmp_path):
     ("dialect", "format"), [(name, f) for name, d in DIALECTS.items() for f in d.examples]
 )
 def test_every_example_is_read_as_its_format_with_no_warning(tmp_path, dialect, format):
-    source = Source.make(tmp_path, format, hidden=128, intermediate=128, dialect=dialect)
+    source = Source.make(tmp_path, format, hidden=512, intermediate=256, dialect=dialect)
     plan = moeconv.plan(source.path, tp=1)
     assert {layer.format for layer in plan.manifest.layers.values()} == {format}
     assert plan.warnings == []
@@ -111,26 +111,3 @@ def test_a_format_added_later_cannot_claim_a_layer_of_a_given_format(source, mon
     assert recognised(source, NVFP4) is NVFP4
     with pytest.raises(moeconv.Refusal, match="has format later, not mxfp4"):
         recognised(source, MXFP4)
-
-
-def test_packed_integers_are_refused_only_if_no_format_matches(source, monkeypatch):
-    stems = {name.rpartition(".")[0] for name in source.tensors() if name.startswith(EXPERTS)}
-    changes = {name: None for name in source.tensors() if name.startswith(EXPERTS)}
-    for stem in stems:
-        rows, columns = (64, 96) if "down" in stem else (96, 64)
-        changes[f"{stem}.weight_packed"] = zeros("I32", rows, columns // 8)
-        changes[f"{stem}.weight_scale"] = zeros("BF16", rows, columns // 32)
-    source.change(changes)
-    with pytest.raises(moeconv.Refusal, match="INT4"):
-        recognised(source)
-
-    int4 = dataclasses.replace(
-        MXFP4,
-        name="int4",
-        parts={
-            "codes": dataclasses.replace(MXFP4.codes, dtypes=("I32",), block=(1, 8)),
-            "scales": dataclasses.replace(MXFP4.scales, dtypes=("BF16",)),
-        },
-    )
-    monkeypatch.setitem(FORMATS, "int4", int4)
-    assert recognised(source) is int4

@@ -86,7 +86,8 @@ def test_naming_the_models_own_activation_keeps_its_constants(source):
 )
 def test_an_activation_is_never_guessed(source, settings, cause):
     source.configure(model_type="not_yet_released", **settings)
-    assert cause in source.refusal()
+    assert cause in source.refusal(backend="trtllm")
+    assert moeconv.plan(source.path, tp=2).manifest.layers[EXPERTS].activation.name == "unknown"
     assert layer_of(source, activation="geglu").activation == Activation("geglu")
 
 

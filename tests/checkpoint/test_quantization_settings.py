@@ -46,7 +46,7 @@ def warnings(source):
         ({"quantized_layers": {"layers.0.mlp.experts": {"weight_scale_encoding": "x"}}}, "encod"),
         (group(actorder="group"), "config_groups.*.weights.actorder"),
         (group(symmetric=False), "symmetric"),
-        (group("re:.*(o_proj|down_proj)", type="int"), "weights.type"),
+        (group("re:.*(o_proj|down_proj)", symmetric=False), "weights.symmetric"),
         (group("re:.*self_attn.*", codebook="nf4"), "codebook"),
         ({"global_quant_config": {"weight": [QUARK_FP4 | {"shuffled": True}]}}, "weight.shuffled"),
         ({"export": {"weight_format": "fake_quantized"}}, "export.weight_format"),

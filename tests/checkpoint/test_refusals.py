@@ -178,9 +178,9 @@ def replace_experts(source, **suffixes):
             {
                 "weight_packed": lambda n, k: zeros("I32", n, k // 8),
                 "weight_scale": lambda n, k: zeros("BF16", n, k // 32),
-                "weight_shape": lambda n, k: zeros("I32", 2),
+                "weight_g_idx": lambda n, k: zeros("I32", k),
             },
-            "INT4",
+            "weight_g_idx reorders the groups",
         ),
         (
             {
@@ -191,17 +191,24 @@ def replace_experts(source, **suffixes):
         ),
         (
             {
-                "weight": lambda n, k: zeros("F8_E4M3", n, k),
-                "weight_scale": lambda n, k: zeros("BF16", n, 1),
+                "weight_packed": lambda n, k: zeros("I32", n, k // 4),
+                "weight_scale": lambda n, k: zeros("BF16", n, k // 32),
             },
-            "a scale for each row",
+            "packs INT8",
+        ),
+        (
+            {
+                "weight_packed": lambda n, k: zeros("I32", n, k // 8),
+                "weight_scale": lambda n, k: zeros("BF16", n, k // 8),
+            },
+            "not in groups of",
         ),
     ],
-    ids=["bf16", "gptq", "kimi int4", "modelopt int4", "fp8 dynamic"],
+    ids=["bf16", "gptq", "actorder", "modelopt int4", "int8", "small groups"],
 )
 def test_another_quantization_or_none(source, suffixes, cause):
     replace_experts(source, **suffixes)
-    assert_says(source.refusal(), "model.safetensors", cause)
+    assert_says(source.refusal(), ".mlp.experts.", cause)
 
 
 def test_a_dense_model(source):

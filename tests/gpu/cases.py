@@ -112,6 +112,8 @@ SM100 = [
     ),
     Case("sm100", "trtllm", "gpt_oss-nvfp4", {"tp": 2}),
     Case("sm100", "cutlass", "gpt_oss-nvfp4", {"tp": 2}),
+    Case("sm100", "trtllm", "deepseek_v3-int4", {"tp": 2}),
+    Case("sm100", "trtllm", "qwen3_moe-int4", {"ep": 3}),
     *_block_fp8("sm100", "trtllm"),
     Case("sm100", "trtllm", "qwen3_moe-fp8_block", {"tp": 2, "engine": "sglang"}),
     *_block_fp8("sm100", "deepgemm", allow_lossy=True),

@@ -60,6 +60,14 @@ def check_trtllm(name, a):
             trtllm(_is(value, torch.float32, held), " must have shape [local_num_experts")
     if "fp4" in name:
         _check_fp4(a, sizes)
+    elif "mxint4" in name:
+        trtllm(a.hidden_states.dtype == torch.bfloat16, "Only Bfloat16 is supported by MxInt4")
+        for gemm, (rows, columns) in sizes.items():
+            weights, scales = getattr(a, f"{gemm}_weights"), getattr(a, f"{gemm}_weights_scale")
+            blocks = (held, columns // 256, rows, 128)
+            trtllm(_is(weights, torch.uint8, *blocks), f"{gemm}_weights must be uint8.")
+            count = rows * columns // 32
+            trtllm(_is(scales, torch.bfloat16, held, count), f"{gemm}_weights_scale must be bf16.")
     elif "block" in name:
         _check_fp8_block(a, sizes)
     else:

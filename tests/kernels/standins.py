@@ -31,7 +31,13 @@ ROUTING = {
     "MiniMax2": ("sigmoid_topk", True),
     "Llama4": ("top1_sigmoid", False),
 }
-ACTIVATIONS = {"Swiglu": "swiglu", "Geglu": "geglu", "GegluTanh": "geglu_tanh", "Relu2": "relu2"}
+ACTIVATIONS = {
+    "Swiglu": "swiglu",
+    "Geglu": "geglu",
+    "GegluTanh": "geglu_tanh",
+    "Relu2": "relu2",
+    "Situ": "situ",
+}
 
 
 def install(monkeypatch, out, prefix):
@@ -50,7 +56,12 @@ def install(monkeypatch, out, prefix):
         monkeypatch.setattr(fused_moe, name, function)
 
     replace("cutlass_fused_moe", _cutlass)
-    for entry in ("fp4_block_scale", "fp8_block_scale", "fp8_per_tensor_scale"):
+    for entry in (
+        "fp4_block_scale",
+        "fp8_block_scale",
+        "fp8_per_tensor_scale",
+        "mxint4_block_scale",
+    ):
         replace(f"trtllm_{entry}_moe", _trtllm)
         replace(f"trtllm_{entry}_routed_moe", _trtllm)
     monkeypatch.setitem(sys.modules, "deep_gemm", _deep_gemm(seen))
@@ -62,6 +73,10 @@ def install(monkeypatch, out, prefix):
 
 
 def _trtllm(name, a, layout):
+    if "mxint4" in name:  # it has only SwiGLU, and takes an id and a BF16 weight in one word
+        a.activation_type = fused_moe.ActivationType.Swiglu
+        if "routed" in name:
+            a.topk_ids = a.topk_ids >> 16, (a.topk_ids << 16).view(torch.float32)
     launchers.check_trtllm(name, a)
     # The per-tensor entry point spells its scalars with a plural.
     tensors = {key.replace("_scales_", "_scale_"): value for key, value in vars(a).items()}

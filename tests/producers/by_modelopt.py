@@ -52,6 +52,8 @@ def dequantize(parts, shape):
         return decode(qtensor.MXFP4QTensor, scale=scale, block_sizes={-1: 32})
     if scale.dtype == torch.uint8:
         return decode(qtensor.MXFP8QTensor, scale=scale)
+    if scale.ndim == 1:
+        return decode(qtensor.FP8QTensor, scale=scale[:, None])
     if scale.ndim:
         grid = scale.reshape(shape[0] // 128, shape[1] // 128)
         return decode(qtensor.FP8QTensor, scale=grid, block_sizes={-2: 128, -1: 128})

@@ -26,10 +26,16 @@ def _native_fp8(scheme, *, options=None, **model):
     return Recipe(scheme, "fp8_block", "transformers", model=model, options=options or {})
 
 
+def _compressed(scheme, format, *, options=None, **model):
+    return Recipe(scheme, format, "llmcompressor", "llmcompressor", model, options or {})
+
+
 _TEXT_ONLY = {"skip": ["*vision*", "*multi_modal_projector*"]}
 
 _SOUND = {
     "deepseek_v3-fp8_native": _native_fp8("float"),
+    # Its shared expert is INT4 too, and grows with the padding.
+    "deepseek_v3-int4": _compressed("W4A16", "int4", options={"group_size": 32}, intermediate=320),
     "deepseek_v3-nvfp4": _modelopt("NVFP4_MLP_ONLY", "nvfp4"),
     "gemma4-nvfp4": _modelopt("NVFP4_EXPERTS_ONLY", "nvfp4"),
     "glm4_moe-nvfp4": _modelopt("NVFP4_DEFAULT", "nvfp4"),
@@ -48,10 +54,14 @@ _SOUND = {
     "qwen3_moe-fp8": _modelopt("FP8_DEFAULT", "fp8_tensor"),
     "qwen3_moe-fp8_block": _modelopt("FP8_2D_BLOCKWISE_WEIGHT_ONLY", "fp8_block"),
     "qwen3_moe-fp8_block_legacy": _old_modelopt("FP8_2D_BLOCKWISE_WEIGHT_ONLY", "fp8_block"),
+    "qwen3_moe-fp8_channel": _modelopt("FP8_PER_CHANNEL_PER_TOKEN", "fp8_channel"),
+    "qwen3_moe-fp8_channel_ct": _compressed("FP8_DYNAMIC", "fp8_channel"),
     "qwen3_moe-fp8_native": _native_fp8("float", intermediate=768),
     # Power-of-two scales, stored as F32 (DeepSeek-V3.2) and as F8_E8M0.
     "qwen3_moe-fp8_native_ue8m0": _native_fp8("ue8m0", options={"float_scales": True}),
     "qwen3_moe-fp8_native_e8m0": _native_fp8("ue8m0"),
+    "qwen3_moe-int4": _compressed("W4A16", "int4", options={"group_size": 32}),
+    "qwen3_moe-int4_g128": _compressed("W4A16", "int4_g128"),
     # Layer 0 is per-tensor FP8.
     "qwen3_moe-mixed": _modelopt(
         "FP8_DEFAULT", "nvfp4", options={"nvfp4": "*layers.1.mlp.experts.*"}
@@ -60,7 +70,7 @@ _SOUND = {
     "qwen3_moe-mxfp8": _modelopt("MXFP8_DEFAULT", "mxfp8"),
     # Indexed, with layers spread over files.
     "qwen3_moe-nvfp4": _modelopt("NVFP4_DEFAULT", "nvfp4", experts=8, options={"file_size": "1MB"}),
-    "qwen3_moe-nvfp4_ct": Recipe("NVFP4", "nvfp4", "llmcompressor", "llmcompressor"),
+    "qwen3_moe-nvfp4_ct": _compressed("NVFP4", "nvfp4"),
     "qwen3_moe-nvfp4_legacy": _old_modelopt("NVFP4_DEFAULT", "nvfp4", experts=8, intermediate=128),
     "qwen3_moe-w4a16_nvfp4": _modelopt("W4A16_NVFP4", "nvfp4", intermediate=128),
     "qwen3_moe-w4a8_mxfp4_fp8": _modelopt("W4A8_MXFP4_FP8", "mxfp4", intermediate=128),
@@ -69,6 +79,8 @@ _SOUND = {
 _DEFECTIVE = {
     # ModelOpt blocks stacked MXFP4 experts along their output axis. This one has no answer.
     "llama4-mxfp4": _modelopt("MXFP4_DEFAULT", "mxfp4", options=_TEXT_ONLY),
+    # Nor has this one, which has zero points.
+    "qwen3_moe-int4_asymmetric": _compressed("W4A16_ASYM", "int4_g128", intermediate=128),
     # ModelOpt exports an all-zero matrix as NaN. The answer is the model's: that expert gives 0.
     "qwen3_moe-fp8_dead_expert": _modelopt(
         "FP8_DEFAULT", "fp8_tensor", zero_expert=True, intermediate=128

@@ -22,6 +22,7 @@ from moeconv.testing.synthetic import Synthetic
 FORMAT = Path(__file__).with_name("format_v1.json")
 INTERFACE = Path(__file__).with_name("interface.json")
 
+_WITH_BIASES = ("nvfp4", "mxfp4", "mxfp8", "fp8_tensor")
 # Between them: a gate and none, biases with the clamp, and padding of both sizes.
 CASES = {
     f"{target.name} {model_type}": (target, model_type)
@@ -29,9 +30,9 @@ CASES = {
     for model_type, suits in (
         ("qwen3_moe", True),
         ("nemotron_h", "relu2" in target.activations),
-        ("gpt_oss", target.bias and target.format.name != "fp8_block"),
+        ("gpt_oss", target.bias and target.format.name in _WITH_BIASES),
     )
-    if suits
+    if suits and target.format.name not in ("int4_g128", "int4_g256", "int4_g64")
 }
 WHOLE_MANIFEST = "cutlass-nvfp4-sm100 qwen3_moe"
 
@@ -58,7 +59,7 @@ def _plausible(noise, name, dtype):
         return noise.view("<u2") & 0x80FF | 0x3E00
     if "scale" in name:
         return noise & 3 | 120 if dtype == "U8" else noise & 0x3F
-    return noise if dtype == "U8" else noise & 0xF7
+    return noise if dtype in ("U8", "I32") else noise & 0xF7
 
 
 def convert(case, folder):

@@ -32,7 +32,7 @@ def test_a_card_is_found_as_people_name_it(text, found):
 
 
 def test_every_target_s_architectures_are_in_the_table():
-    assert {arch for target in TARGETS for arch in target.archs} <= set(ARCHS)
+    assert {arch for target in TARGETS for arch in target.archs} <= {*ARCHS, "any"}
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,10 @@ def test_every_target_s_architectures_are_in_the_table():
     [
         ("nvfp4", {"gpu": "B300"}, ("trtllm", "sm103")),
         ("nvfp4", {"arch": "sm121"}, ("cutlass", "sm121")),
-        ("nvfp4", {"gpu": "H100"}, ("cutile", "sm90")),
+        ("nvfp4", {"gpu": "H100"}, ("portable", "any")),  # no engine runs cutile
+        ("nvfp4", {"gpu": "A100"}, ("portable", "any")),
+        ("mxfp8", {"arch": "sm120"}, ("portable", "any")),
+        ("fp8_channel", {}, ("portable", "any")),
         ("fp8_block", {"gpu": "H200"}, ("cutlass", "sm90")),
         ("fp8_block", {"gpu": "H200", "engine": "sglang"}, ("deepgemm", "sm90")),
         ("fp8_block", {"gpu": "H200", "backend": "deepgemm"}, ("deepgemm", "sm90")),
@@ -61,8 +64,7 @@ def test_the_commands_tell_a_backend_that_was_asked_for_from_the_default(tmp_pat
 @pytest.mark.parametrize(
     ("format", "options", "message"),
     [
-        ("nvfp4", {"gpu": "A100"}, "No backend has a kernel for nvfp4 on sm80"),
-        ("mxfp8", {"arch": "sm120"}, "No backend has a kernel for mxfp8 on sm120"),
+        ("nvfp4", {"gpu": "A100", "backend": "cutlass"}, "no cutlass kernel for nvfp4 on sm80"),
         ("nvfp4", {"gpu": "H1000"}, "unknown. Choose from B200"),
         ("nvfp4", {"gpu": "H100", "arch": "sm100"}, "H100 is sm90"),
     ],

@@ -50,8 +50,10 @@ def test_padded_hidden_sizes_and_ungated_experts_give_flashinfers_bytes(
     target, model_type, tmp_path
 ):
     format = target.format.name
-    hidden = 384 if format == "fp8_block" else 352
-    source = Synthetic(format, 2, hidden, 640, 1, model_type).write(tmp_path / "source")
+    hidden = {"fp8_block": 384}.get(format, 768 if "int4_g" in format else 352)
+    source = Synthetic(format, 2, hidden, 768 if "g256" in format else 640, 1, model_type).write(
+        tmp_path / "source"
+    )
     flags = {
         "backend": target.backend,
         "arch": target.archs[0],

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 _BYTES = torch.arange(256)
 _E2M1_PAIRS = torch.stack([_E2M1[_BYTES % 16], _E2M1[_BYTES // 16]], dim=1)
+_INT4_PAIRS = torch.stack([_BYTES % 16, _BYTES // 16], dim=1) - 8.0
 _E4M3 = _BYTES.byte().view(torch.float8_e4m3fn).float()[:, None]
 _E8M0 = _BYTES.byte().view(torch.float8_e8m0fnu).float()[:, None]
 
@@ -27,10 +28,11 @@ _ACTIVATIONS = {
 
 def weights(format, projection, expert):
     """One matrix, in float32."""
-    values = _look_up(_E2M1_PAIRS if "fp4" in format else _E4M3, projection.codes[expert])
+    table = _E2M1_PAIRS if "fp4" in format else _INT4_PAIRS if "int4" in format else _E4M3
+    values = _look_up(table, projection.codes[expert])
     if projection.scales is not None:
         scales = projection.scales[expert]
-        if format != "fp8_block":
+        if scales.dtype == torch.uint8:
             scales = _look_up(_E4M3 if format == "nvfp4" else _E8M0, scales)
         blocks = values.view(len(scales), len(values) // len(scales), scales.shape[1], -1)
         blocks *= scales[:, None, :, None]

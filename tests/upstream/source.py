@@ -15,6 +15,9 @@ _BLOCKS = {
     "mxfp8": (1, 1, 32, 127),
     "fp8_block": (1, 128, 128, 1.0),
     "fp8_tensor": (1, None, None, None),
+    "fp8_channel": (1, 1, None, 1.0),
+    "int4": (2, 1, 32, 1.0),
+    **{f"int4_g{size}": (2, 1, size, 1.0) for size in (16, 64, 128, 256)},
 }
 
 
@@ -23,7 +26,7 @@ class Projection:
     """Gate, up or down. Every tensor has the experts on its first axis."""
 
     codes: torch.Tensor  # uint8 [E, out, in or in / 2]
-    scales: torch.Tensor | None = None  # uint8, or float32 for block FP8
+    scales: torch.Tensor | None = None  # uint8, or floats for FP8 and INT4
     multiplier: torch.Tensor | None = None
     input_scale: torch.Tensor | None = None
     bias: torch.Tensor | None = None
@@ -62,9 +65,11 @@ class Layer:
 
     def _cut(self, projection, rows, columns):
         per_byte, height, width, fill = _BLOCKS[self.format]
-        parts = {"codes": _window(projection.codes, 0, (rows, 1), (columns, per_byte))}
+        zero = 0x88 if "int4" in self.format else 0
+        parts = {"codes": _window(projection.codes, zero, (rows, 1), (columns, per_byte))}
         if projection.scales is not None:
-            parts["scales"] = _window(projection.scales, fill, (rows, height), (columns, width))
+            across = (columns, width) if width else (range(1), 1)
+            parts["scales"] = _window(projection.scales, fill, (rows, height), across)
         if projection.bias is not None:
             parts["bias"] = _window(projection.bias, 0, (rows, 1))
         return replace(projection, **parts)
@@ -125,8 +130,9 @@ def _stacked(tensors, stem, format):
 
 
 def _projection(parts, format):
-    if "weight_packed" in parts:  # compressed-tensors stores reciprocals
+    if "weight_packed" in parts:
         parts["weight"] = parts["weight_packed"]
+    if "weight_global_scale" in parts:  # compressed-tensors stores reciprocals
         parts["weight_scale_2"] = 1 / parts["weight_global_scale"].flatten()
         parts["input_scale"] = 1 / parts["input_global_scale"].flatten()
     codes = parts["weight"].view(torch.uint8)
@@ -136,7 +142,9 @@ def _projection(parts, format):
         scales, multiplier = None, scales
     elif format == "fp8_block":
         scales = scales.float().reshape(len(codes), codes.shape[1] // 128, -1)
-    else:
+    elif format == "fp8_channel":
+        scales = scales.float().reshape(len(codes), -1, 1)
+    elif "int4" not in format:
         scales = scales.view(torch.uint8)
     return Projection(codes, scales, multiplier, parts.get("input_scale"), parts.get("bias"))
 

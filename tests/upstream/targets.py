@@ -1,6 +1,7 @@
 """What each kernel takes, under the names of a rank's tensors."""
 
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import torch
@@ -42,6 +43,29 @@ def _trtllm_fp8_block(layer, arch, engine):
     tensors = _joined(layer, layer.up, layer.gate)
     if engine == "vllm":
         return _applying(arrange.shuffled_block_major, "weights", tensors)
+    return tensors
+
+
+def _trtllm_int4(layer, arch, engine):
+    tensors = _joined(layer, layer.up, layer.gate)
+    for name, tensor in tensors.items():
+        block = 32 if name.endswith("scale") else None
+        rows = partial(arrange.gemm1_rows, gated=True) if "gemm1" in name else arrange.gemm2_rows
+        tensor = rows(tensor, values_per_scale=block)
+        if block:
+            tensors[name] = arrange.swizzled(tensor).flatten(1)
+        else:
+            signed = (tensor - 8) & 15 | (tensor & 240) - 128
+            tensors[name] = torch.stack([core.convert_to_block_layout(m, 128) for m in signed])
+    return tensors
+
+
+def _portable(layer, arch, engine):
+    """No upstream function makes these: tests/engines holds them to the engines' own loaders."""
+    tensors = _joined(layer, layer.gate, layer.up, torch.float32)
+    if layer.up.multiplier is not None:
+        tensors["gemm1_global_scale"] = layer.up.multiplier
+        tensors["gemm2_global_scale"] = layer.down.multiplier
     return tensors
 
 
@@ -157,6 +181,7 @@ _TARGETS = {
     ("trtllm", "mxfp8"): (_trtllm, 128, 128, 256),
     ("trtllm", "fp8_block"): (_trtllm_fp8_block, 128, None, 128),
     ("trtllm", "fp8_tensor"): (_trtllm, 64, 128, 128),
+    ("trtllm", "int4"): (_trtllm_int4, 256, None, 256),
     ("cutlass", "nvfp4"): (_cutlass, 64, 128, 128),
     ("cutlass", "mxfp4"): (_cutlass, 128, 128, 128),
     ("cutlass", "mxfp8"): (_cutlass, 128, 128, 128),
@@ -166,4 +191,15 @@ _TARGETS = {
     ("deepgemm", "mxfp8"): (_deepgemm, 128, 128, 128),
     ("deepgemm", "fp8_block"): (_deepgemm, 128, 128, 128),
     ("cutile", "nvfp4"): (_cutile, 64, 64, 64),
+    ("portable", "nvfp4"): (_portable, 128, 128, 16),
+    ("portable", "mxfp4"): (_portable, 128, 128, 32),
+    ("portable", "mxfp8"): (_portable, 128, 128, 32),
+    ("portable", "fp8_block"): (_portable, 128, 128, 128),
+    ("portable", "fp8_tensor"): (_portable, 128, 128, 1),
+    ("portable", "fp8_channel"): (_portable, 128, 128, 1),
+    ("portable", "int4"): (_portable, 256, 256, 32),
+    ("portable", "int4_g16"): (_portable, 128, 128, 16),
+    ("portable", "int4_g64"): (_portable, 128, 128, 64),
+    ("portable", "int4_g128"): (_portable, 128, 128, 128),
+    ("portable", "int4_g256"): (_portable, 256, 256, 256),
 }

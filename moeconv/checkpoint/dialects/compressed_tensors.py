@@ -3,9 +3,10 @@
 from moeconv.checkpoint.dialects.dialect import Dialect, Example, Exclusions, Suffix
 from moeconv.checkpoint.dialects.modelopt import MODULE_SETTINGS
 from moeconv.checkpoint.dialects.rules import FORMAT_NAME, ByModule, any_value, object_with
+from moeconv.formats.int4 import EVERY_INT4
 
 _TENSOR = {
-    "type": ("float",),
+    "type": ("float", "int"),  # the tensors tell which integers, and any but INT4 are refused
     "symmetric": (True,),
     "actorder": (False, "weight", "static"),  # "group" permutes the columns
     **any_value("num_bits group_size strategy block_structure dynamic scale_dtype zp_dtype"),
@@ -34,6 +35,7 @@ DIALECT = Dialect(
         "weight_packed": Suffix("codes"),
         "weight_scale": Suffix("scales"),
         "weight_global_scale": Suffix("global_scale", reciprocal=True),
+        "weight_shape": Suffix("shape"),
         "input_scale": Suffix("input_scale"),
         "input_global_scale": Suffix("input_scale", reciprocal=True),
     },
@@ -41,7 +43,8 @@ DIALECT = Dialect(
         "nvfp4-pack-quantized": ("nvfp4",),
         "mxfp4-pack-quantized": ("mxfp4",),
         "mxfp8-quantized": ("mxfp8",),
-        "float-quantized": ("fp8_block", "fp8_tensor"),
+        "float-quantized": ("fp8_block", "fp8_tensor", "fp8_channel"),
+        "pack-quantized": tuple(format.name for format in EVERY_INT4),
         **dict.fromkeys(("mixed-precision", "naive-quantized"), ()),
     },
     format_keys=("format",),
@@ -62,6 +65,17 @@ DIALECT = Dialect(
                 "global_scale": "weight_global_scale",
                 "input_scale": "input_global_scale",
             },
-        )
+        ),
+        "fp8_channel": Example(
+            {"quant_method": "compressed-tensors", "format": "float-quantized"},
+            {"codes": "weight", "scales": "weight_scale"},
+        ),
+        **{
+            format.name: Example(
+                {"quant_method": "compressed-tensors", "format": "pack-quantized"},
+                {"codes": "weight_packed", "scales": "weight_scale"},
+            )
+            for format in EVERY_INT4
+        },
     },
 )

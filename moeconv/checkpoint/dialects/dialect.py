@@ -7,7 +7,9 @@ from typing import Any, Literal
 from moeconv.checkpoint.dialects.rules import FORMAT_NAME, any_value
 from moeconv.experts import Part
 
-Kind = Part | Literal["global_scale", "input_scale"]
+# "shape" is a packed matrix's [rows, columns].
+Kind = Part | Literal["global_scale", "input_scale", "shape"]
+WHOLE_MATRIX_KINDS = ("global_scale", "input_scale", "shape")  # no row or column axis to slice
 
 
 @dataclass(frozen=True)

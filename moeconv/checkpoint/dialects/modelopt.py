@@ -31,6 +31,7 @@ DIALECT = Dialect(
         **dict.fromkeys(("fp8_pb_wo", "fp8_block_scales"), ("fp8_block",)),
         "mxfp8": ("mxfp8",),
         "fp8": ("fp8_tensor",),
+        "fp8_per_channel_per_token": ("fp8_channel",),
         **dict.fromkeys(("mixed_precision", "w4a16_mxfp4", "w4a8_nvfp4_fp8"), ()),
     },
     format_keys=("quant_algo",),

@@ -5,6 +5,7 @@ from moeconv.checkpoint.families.deepseek import DEEPSEEK, DEEPSEEK_V4, NEMOTRON
 from moeconv.checkpoint.families.family import Family, stated_activation, unknown_routing
 from moeconv.checkpoint.families.gemma import GEMMA4
 from moeconv.checkpoint.families.gpt_oss import GPT_OSS
+from moeconv.checkpoint.families.kimi import KIMI_LINEAR
 from moeconv.checkpoint.families.llama4 import LLAMA4
 from moeconv.checkpoint.families.minimax import MINIMAX, MINIMAX_M3
 from moeconv.checkpoint.families.mixtral import MIXTRAL
@@ -15,6 +16,7 @@ FAMILIES = (
     DEEPSEEK_V4,
     GEMMA4,
     GPT_OSS,
+    KIMI_LINEAR,
     LLAMA4,
     MINIMAX,
     MINIMAX_M3,

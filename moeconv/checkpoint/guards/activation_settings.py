@@ -58,10 +58,17 @@ def names_a_function(setting: Setting) -> bool:
     return words and bool(_FUNCTION.search(_snake(setting.path)))
 
 
+def require_followed(config: Config, taken: Activation) -> None:
+    dropped = unfollowed(config, taken)
+    if any(map(surely_changes, dropped)):
+        raise cannot_compute(sorted(dropped, key=surely_changes, reverse=True))
+
+
 def cannot_compute(settings: list[Setting]) -> Refusal:
     return Refusal(
         f"{CONFIG} sets {abbreviate(settings)}. No activation that moeconv computes follows that, "
-        "so it cannot convert this model. Serve the checkpoint as it is."
+        "so it cannot lay this model out for a kernel. Give --backend portable, which leaves the "
+        "activation to the engine."
     )
 
 
@@ -86,6 +93,8 @@ def _is_followed(key: str, value: Any, taken: Activation | None) -> bool:
         return all(_is_followed(key, item, taken) for item in items)
     if value is True:  # such as use_swiglu
         value = key.removeprefix("use_")
+    if taken and taken.name == "situ" and key.startswith(("hidden_act", "activation_situ_")):
+        return bool(value == vars(taken).get(key.removeprefix("activation_situ_"), taken.name))
     if isinstance(value, str) and value:
         name = activation_name(value.strip().lower())
         # Configs call a clamped SwiGLU `silu` too.

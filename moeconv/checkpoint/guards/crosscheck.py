@@ -15,8 +15,9 @@ from moeconv.checkpoint.dialects import FORMAT_KEYS, FORMAT_NAMES
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.names import layer_number
 from moeconv.errors import Refusal
+from moeconv.formats.format import WHOLE_ROW
 
-_INTEGER_SCHEMES = ("int4", "int8", "awq", "gptq", "bitsandbytes", "pack-quantized")
+_OTHER_PACKINGS = ("int4_", "int8", "awq", "gptq", "bitsandbytes")
 _FIX = "Get the configs and the weights from one revision."
 
 
@@ -71,11 +72,16 @@ def _contradictions(section: Json, layer: SourceLayer) -> Iterator[tuple[str, ob
     name = section[key][:100].strip().lower() if isinstance(section.get(key), str) else ""
     formats = FORMAT_NAMES.get(name, ())
     if layer.format.name not in formats:
-        if formats or name.startswith(_INTEGER_SCHEMES):
+        if formats or name.startswith(_OTHER_PACKINGS):
             yield key, section[key]
         return
     block = layer.format.scales.block if layer.format.scales else None
-    if block and block[0] == 1 and section.get("group_size") not in (None, block[1]):
+    if (
+        block
+        and block[0] == 1
+        and block[1] != WHOLE_ROW
+        and section.get("group_size") not in (None, block[1])
+    ):
         yield "group_size", section["group_size"]
     if key == "quant_method" and section.get("weight_block_size") not in (None, list(block or ())):
         yield "weight_block_size", section["weight_block_size"]

@@ -4,11 +4,11 @@
 """
 
 from moeconv.checkpoint.config import CONFIG
-from moeconv.checkpoint.describe import activation_of
+from moeconv.checkpoint.describe import activation_of, unread
 from moeconv.checkpoint.families import UNKNOWN
 from moeconv.checkpoint.guards.activation_settings import (
-    cannot_compute,
     names_a_function,
+    require_followed,
     surely_changes,
     unfollowed,
 )
@@ -19,19 +19,35 @@ from moeconv.checkpoint.model import Model
 from moeconv.errors import abbreviate
 
 
-def source_warnings(model: Model, override: str | None = None) -> list[str]:
+def source_warnings(
+    model: Model, override: str | None = None, kernel_ready: bool = True
+) -> list[str]:
     """Whatever may make the output another model; refuses what surely would.
 
-    `override` is what `--activation` said. Only configs and headers are looked at.
+    `override` is what `--activation` said. Unless the output is `kernel_ready`, the engine
+    computes the activation. Only configs and headers are looked at.
     """
     model.require_experts()
     warnings = [
         *quantization_warnings(model.config),
-        _activation_warning(model, override),
+        _activation_warning(model, override) if kernel_ready or override else None,
         completeness_warning(model),
         unexcluded_experts(model),
     ]
     return [warning for warning in warnings if warning]
+
+
+def unknown_activation(model: Model) -> str:
+    """For shards that leave the activation to the engine."""
+    dropped = unfollowed(model.config, model.activation)
+    dropped = dropped or ([] if model.activation else unread(model.config))
+    cause = f"{CONFIG} sets {abbreviate(dropped)}"
+    if not dropped:
+        cause = f"the model_type {next(iter(model.config.model_types), '')[:60]!r} is unknown"
+    return (
+        f"moeconv does not know the experts' activation: {cause}. The engine computes it, and the "
+        "values are checked by bytes alone."
+    )
 
 
 def unsupported_source(model: Model, override: str | None = None) -> str | None:
@@ -65,8 +81,7 @@ def _activation_warning(model: Model, override: str | None) -> str | None:
             f"--activation {taken.name} drops {what}. If the model's experts follow that, the "
             "output is wrong and no check will show it."
         )
-    if any(map(surely_changes, dropped)):
-        raise cannot_compute(sorted(dropped, key=surely_changes, reverse=True))
+    require_followed(model.config, taken)
     if dropped:
         return (
             f"{CONFIG} sets {abbreviate(dropped, 20)}, which moeconv does not apply: it takes the "

@@ -104,7 +104,7 @@ def _differs_by_up_scale(layer: RankLayer, theirs: torch.Tensor) -> torch.Tensor
     """Where the engine's scalar is the shard's, but with the gate's global scale for up's."""
     tensors = layer.tensors
     with_gates = tensors["output1_scale_gate_scalar"] * tensors["a2_gscale"]
-    expected = with_gates if layer.spec.activation.gated else tensors[_FIXED]
+    expected = with_gates if layer.spec.activation.scales_with_up else tensors[_FIXED]
     return torch.isclose(theirs, expected.to(theirs.device), rtol=_FIXED_ROUNDING, atol=0)
 
 

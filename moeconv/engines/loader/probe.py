@@ -8,21 +8,19 @@ import torch
 
 from moeconv.engines.engine import BackendBinding
 from moeconv.engines.loader.layers import EngineLayer
-from moeconv.errors import Refusal
+from moeconv.engines.loader.parameters import (
+    PARTS,
+    PREFIXES,
+    UNUSED,
+    load_expert,
+    scalar_values,
+    unknown_parameter,
+)
 from moeconv.experts import DOWN, Gemm, Matrices, Part
 from moeconv.io.dtypes import E4M3, storage_dtype
 from moeconv.kernels.rank_layer import RankLayer
 from moeconv.targets.target import stored_name
 
-# What the engines' parameters hold, by the part of their name after `w13_` or `w2_`.
-_PARTS: dict[str, Part] = {
-    "weight": "codes",
-    "weight_packed": "codes",
-    "weight_scale": "scales",  # or the global scale, in a format with no block scales
-    "weight_scale_inv": "scales",
-    "bias": "bias",
-    "weight_bias": "bias",
-}
 _LARGEST_E4M3 = 0x7E
 
 
@@ -64,13 +62,13 @@ class LayoutProbe:
 
         Every expert gets these matrices, since a layout step may assert on what it is given.
         """
-        for gemm, prefix in zip(layer.spec.gemms, ("w13_", "w2_"), strict=True):
+        for gemm, prefix in zip(layer.spec.gemms, PREFIXES, strict=True):
             parts, scalars = self.matrices[gemm].parts, _scalars(layer, gemm)
             for name, parameter in engine.module.named_parameters(recurse=False):
                 suffix = name.removeprefix(prefix)
-                if suffix == name or not parameter.numel():
+                if suffix == name or suffix in UNUSED or not parameter.numel():
                     continue
-                if (part := _PARTS.get(suffix)) in parts:
+                if (part := PARTS.get(suffix)) in parts:
                     if name not in self.loaded:
                         _load(engine, name, gemm, part, torch.from_numpy(parts[part].copy())[0])
                         self.loaded[name] = parameter.data[:1].clone()
@@ -78,10 +76,7 @@ class LayoutProbe:
                 elif suffix in scalars:
                     parameter.data.reshape(len(parameter), -1).copy_(scalars[suffix])
                 else:
-                    raise Refusal(
-                        f"{engine.name}: the engine wants a {name}, which {layer.spec.format} "
-                        "shards do not have. Leave out any option that changes the quantization."
-                    )
+                    raise unknown_parameter(engine, name, layer.spec.format)
 
 
 def _scalars(layer: RankLayer, gemm: Gemm) -> dict[str, torch.Tensor]:
@@ -94,14 +89,7 @@ def _scalars(layer: RankLayer, gemm: Gemm) -> dict[str, torch.Tensor]:
     down, scales = gemm == DOWN, layer.rank_tensors.input_scales
     activations = torch.tensor(scales.a2 if down else scales.a1, dtype=torch.float32)
     product = "output2_scale_scalar" if down else "output1_scale_gate_scalar"
-    weights = layer.tensors[product][:, None] / activations
-    return {
-        "weight_scale": weights,
-        "weight_scale_2": weights,
-        "input_scale": activations,
-        "weight_global_scale": 1 / weights,  # compressed-tensors
-        "input_global_scale": 1 / activations,
-    }
+    return scalar_values(gemm, layer.tensors[product][:, None] / activations, scales)
 
 
 def _requant_fixed_point(matrices: Matrices) -> Matrices:
@@ -120,22 +108,14 @@ def _requant_fixed_point(matrices: Matrices) -> Matrices:
 
 
 def _load(engine: EngineLayer, name: str, gemm: Gemm, part: Part, matrices: torch.Tensor) -> None:
-    """Put [roles, rows, columns] in the first local expert, by the engine's own weight loader."""
+    """Put [roles, rows, columns] in the first local expert, as a checkpoint's would be."""
     parameter: Any = getattr(engine.module, name)
+    if matrices.dtype == torch.uint8:
+        matrices = matrices.view(parameter.dtype)
     room = parameter.shape[1:] if part != "bias" else (parameter.shape[1], 1)
     # The engine may pad the hidden size only later, in its layout step.
     matrices = matrices[:, : room[0]] if gemm == DOWN else matrices[..., : room[1]]
-    if matrices.dtype == torch.uint8:
-        matrices = matrices.view(parameter.dtype)
     if engine.interleaved:
         parameter.data[0] = matrices.transpose(0, 1).reshape(parameter.shape[1:])
-        return
-    shard_ids = ("w2",) if gemm == DOWN else ("w1", "w3")
-    for shard_id, matrix in zip(shard_ids, matrices, strict=False):
-        # The loader takes a whole matrix and slices this rank's part out of it.
-        slices = [
-            matrix if r == engine.tp_rank else torch.zeros_like(matrix)
-            for r in range(engine.moe_tp)
-        ]
-        whole = torch.cat(slices, gemm.split_axis)
-        parameter.weight_loader(parameter, whole, name, shard_id, engine.experts[0])
+    else:
+        load_expert(engine, name, gemm, matrices)

@@ -1,8 +1,8 @@
 """Loading a rank's experts into an engine.
 
-The engine's layout step also builds its kernel objects, so it runs on every layer, but on a
-probe. After the last layer's, the rank's files are read in one pass, straight into the tensors
-that those steps left.
+The engine's layout step also builds its kernel objects, so it runs on every layer. For kernel-ready
+shards it runs on a probe. After the last layer's, the rank's files are read in one pass, straight
+into the tensors that those steps left. Portable shards are read first, and the step runs on them.
 """
 
 import logging
@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import torch
 
 from moeconv.engines.loader.handoff import Handoff, refuse_reload
+from moeconv.engines.loader.portable import load_portable
 from moeconv.engines.loader.probe import LayoutProbe
 from moeconv.errors import CheckFailed, abbreviate
 from moeconv.shards.load import fill_layers
@@ -33,10 +34,17 @@ class RankLoad:
     def __init__(self, handoffs: Sequence[Handoff], threads: int, log: logging.Logger) -> None:
         self._threads, self._log = threads, log
         self._proofs: dict[object, Proof] = {}
-        self._waiting = {handoff.engine.name for handoff in handoffs}  # for the engine's step
+        self._waiting: set[str] = set()  # for the engine's step
         self._unfilled: list[Handoff] = []
         self._bytes, self._seconds = 0, 0.0
+        if handoffs and not handoffs[0].output.manifest.kernel_ready:
+            start = time.perf_counter()
+            self._bytes = load_portable(handoffs, threads)
+            self._seconds = time.perf_counter() - start
+            self._report(handoffs[0].engine.rank)
+            return
         for handoff in handoffs:
+            self._waiting.add(handoff.engine.name)
             self._replace_step(handoff)
 
     def prove(self, handoff: Handoff, step: Step) -> Proof:
@@ -97,15 +105,18 @@ class RankLoad:
         self._unfilled.clear()
         if not self._waiting:
             self._proofs.clear()  # they hold GPU memory
-            self._log.info(
-                "moeconv: rank %d read and checked %.2f GB of experts in %.2f s (%.1f GB/s, "
-                "%d threads)",
-                last.engine.rank,
-                self._bytes / 1e9,
-                self._seconds,
-                self._bytes / 1e9 / self._seconds,
-                self._threads,
-            )
+            self._report(last.engine.rank)
+
+    def _report(self, rank: int) -> None:
+        self._log.info(
+            "moeconv: rank %d read and checked %.2f GB of experts in %.2f s (%.1f GB/s, "
+            "%d threads)",
+            rank,
+            self._bytes / 1e9,
+            self._seconds,
+            self._bytes / 1e9 / self._seconds,
+            self._threads,
+        )
 
 
 def _devices(module: torch.nn.Module) -> list[torch.device]:

@@ -19,8 +19,8 @@ from moeconv.hub import fetch_ranks
 from moeconv.io.paths import is_hub_id
 from moeconv.shards.manifest import COMMON, MANIFEST, Manifest
 from moeconv.shards.output import Output
-from moeconv.targets import TARGETS, find_target
-from moeconv.targets.gpus import arch_of
+from moeconv.targets.gpus import ARCHS, arch_of
+from moeconv.targets.portable import PORTABLE
 
 
 def unsupported(feature: str, remedy: str) -> Refusal:
@@ -97,14 +97,11 @@ class Startup:
         """Decided afresh: this release may serve what the one that wrote the manifest could not."""
         manifest, arch = self.manifest, arch_of(torch.cuda.get_device_capability())
         if not manifest.runs_on(arch):
-            flags = f"{manifest.parallel.flags} --arch {arch} --engine {self.engine.name}"
-            remedy = f"Run `moeconv shard {flags}`"
-            if not any(
-                find_target(t.backend, arch, self.engine.name, t.format.name) for t in TARGETS
-            ):
-                remedy = "moeconv has no target for that GPU: serve the source checkpoint"
+            where = f"--arch {arch}" if arch in ARCHS else f"--backend {PORTABLE}"
+            flags = f"{manifest.parallel.flags} {where} --engine {self.engine.name}"
             raise Refusal(
-                f"The GPU is {manifest.arch} in {self.location}, but {arch} here. {remedy}."
+                f"The GPU is {manifest.arch} in {self.location}, but {arch} here. Run "
+                f"`moeconv shard {flags}`."
             )
         self.common_tensors()  # which fetches them and the configs
         model = served_model(self.output)
@@ -153,15 +150,19 @@ class Startup:
             f"TP {layer.moe_tp} x EP {layer.moe_ep}",
             f"{serve}, or make other shards with {reshard(ranks)}",
         )
-        backend = self.engine.bindings[manifest.backend, spec.format].backend
-        require("the backend", backend, layer.backend, serve)
+        if backend := self.engine.bindings[manifest.backend, spec.format].backend:
+            require("the backend", backend, layer.backend, serve)
+        elif reason := self.engine.wrong_result(
+            spec, layer.backend, prefix in manifest.input_scales
+        ):
+            raise Refusal(f"{layer.name}: {self.engine.title}'s {layer.backend} backend {reason}")
         if target.engines and self.engine.name not in target.engines:
             require("the engine", manifest.engine, self.engine.name, f"Run {reshard()}")
         config = "Restore the output's config.json, and leave out any override of it"
         require("the number of experts", spec.experts, layer.total_experts, config)
-        require(
-            "a rank's intermediate size", spec.rank_intermediate, layer.rank_intermediate, config
-        )
+        if target.kernel_ready or layer.rank_intermediate < spec.rank_intermediate:
+            size = "a rank's intermediate size"
+            require(size, spec.rank_intermediate, layer.rank_intermediate, config)
         require(
             f"the placement of rank {layer.rank}'s experts",
             list(parallel.experts(layer.rank, spec)),
@@ -169,14 +170,15 @@ class Startup:
             f"{serve}, and no option that places experts",
         )
         # The scalars and the padding are right only for the function that they were made for.
-        if not layer.activation.computes(wanted := EngineActivation.wanted_by(spec.activation)):
+        wanted = EngineActivation.wanted_by(spec.activation)
+        if target.kernel_ready and not layer.activation.computes(wanted):
             require(
                 "the activation",
                 wanted,
                 layer.activation,
                 "Leave out any override of the model's config. If there is none, "
                 f"{self.engine.title} computes another function than these shards were made for: "
-                "serve the source checkpoint",
+                f"make others with --backend {PORTABLE}",
             )
 
     def _command(self) -> str:

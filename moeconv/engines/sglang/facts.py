@@ -4,7 +4,7 @@ Its CUTLASS runner is absent for FP8. Block FP8 falls back to Triton there, and 
 passed gate first to a kernel that wants up first.
 """
 
-from moeconv.engines.engine import BackendBinding, Engine
+from moeconv.engines.engine import BackendBinding, Engine, portable_bindings
 from moeconv.experts import LayerSpec
 from moeconv.parallel import ParallelConfig
 
@@ -46,9 +46,22 @@ _BINDINGS = {
         ungated_alignment=128,
         requantizes=("sm100",),
     ),
+    ("trtllm", "int4"): BackendBinding(
+        "flashinfer_trtllm",
+        _BLOCKS | {"gemm1_weights": "w13_weight_packed", "gemm2_weights": "w2_weight_packed"},
+    ),
     ("cutlass", "nvfp4"): BackendBinding("flashinfer_cutlass", _BLOCKS | _ALPHAS),
     ("deepgemm", "fp8_block"): BackendBinding("deep_gemm", _BLOCKS, requantizes=("sm100",)),
 }
+
+
+def _wrong_result(spec: LayerSpec, backend: str, calibrated: bool) -> str | None:
+    if (spec.format, backend) == ("fp8_tensor", "flashinfer_cutlass") and spec.activation.gated:
+        return "takes gate for up in per-tensor FP8. Give --moe-runner-backend triton."
+    quantizes_inputs = backend in ("flashinfer_trtllm", "flashinfer_cutlass")
+    if spec.format == "nvfp4" and not calibrated and quantizes_inputs:
+        return "needs input scales, and this checkpoint has none. Give --moe-runner-backend marlin."
+    return None
 
 
 def _parallel_arguments(parallel: ParallelConfig) -> list[str]:
@@ -70,6 +83,7 @@ SGLANG = Engine(
     backend_flag="--moe-runner-backend",
     parallel_arguments=_parallel_arguments,
     mixes_tp_and_ep=True,
-    bindings=_BINDINGS,
+    bindings=_BINDINGS | portable_bindings(),
+    wrong_result=_wrong_result,
     unfused_from_modelopt=("mixtral",),  # get_model_architecture
 )

@@ -59,7 +59,8 @@ def _describe(module: Any) -> EngineLayer:
     slots = {
         module._map_global_expert_id_to_local_expert_id(e): e for e in range(module.num_experts)
     }
-    backend = getattr(module.runner_backend, "value", "none")
+    chosen = getattr(module.quant_method, "_moe_runner_backend", module.runner_backend)
+    backend = getattr(chosen, "value", "none")
     return EngineLayer(
         module,
         module.layer_name,
@@ -73,13 +74,15 @@ def _describe(module: Any) -> EngineLayer:
         experts=[slots[slot] for slot in range(module.num_local_experts)],
         rank_intermediate=module.intermediate_size_per_partition,
         activation=_activation(module.moe_runner_config),
-        interleaved=isinstance(module.quant_method, Mxfp4MoEMethod),
+        interleaved=isinstance(module.quant_method, Mxfp4MoEMethod) and module.with_bias,
     )
 
 
 def _activation(config: Any) -> EngineActivation:
     name = _ACTIVATIONS.get((config.activation, config.is_gated), f"SGLang's {config.activation}")
     alpha, beta = config.gemm1_alpha, config.gemm1_beta
+    if config.activation == "situ":  # its constants go under the names of gpt-oss's
+        return EngineActivation.of("situ", beta=alpha, linear_beta=config.gemm1_clamp_limit)
     limit = config.gemm1_clamp_limit or config.swiglu_limit or None
     # With no alpha, gemm1_clamp_limit clamps after the SiLU, which is another function.
     if name == "swiglu" and (alpha is not None or config.swiglu_limit):

@@ -1,6 +1,7 @@
 """What moeconv knows about vLLM."""
 
-from moeconv.engines.engine import BackendBinding, Engine
+from moeconv.engines.engine import BackendBinding, Engine, portable_bindings
+from moeconv.experts import LayerSpec
 from moeconv.parallel import ParallelConfig
 
 _CODES = {"gemm1_weights": "w13_weight", "gemm2_weights": "w2_weight"}
@@ -46,6 +47,11 @@ _BINDINGS = {
         },
         requantizes=("sm100",),
     ),
+    ("trtllm", "int4"): BackendBinding(
+        "flashinfer_trtllm",
+        _BLOCKS | {"gemm1_weights": "w13_weight_packed", "gemm2_weights": "w2_weight_packed"},
+        environment={"sm100": ("VLLM_USE_FLASHINFER_MOE_INT4=1",)},
+    ),
     ("cutlass", "nvfp4"): BackendBinding("flashinfer_cutlass", _BLOCKS | _ALPHAS),
     ("cutlass", "mxfp4"): BackendBinding(
         "flashinfer_cutlass",
@@ -79,6 +85,12 @@ _BINDINGS = {
 }
 
 
+def _wrong_result(spec: LayerSpec, backend: str, calibrated: bool) -> str | None:
+    if spec.format == "nvfp4" and not calibrated and backend not in ("marlin", "humming", "b12x"):
+        return "needs input scales, and this checkpoint has none. Give --moe-backend marlin."
+    return None
+
+
 def _parallel_arguments(parallel: ParallelConfig) -> list[str]:
     arguments = ["--tensor-parallel-size", str(parallel.tp)]
     if parallel.dp > 1:
@@ -97,6 +109,7 @@ VLLM = Engine(
     backend_flag="--moe-backend",
     parallel_arguments=_parallel_arguments,
     mixes_tp_and_ep=False,  # FusedMoEParallelConfig.make
-    bindings=_BINDINGS,
+    bindings=_BINDINGS | portable_bindings(),
+    wrong_result=_wrong_result,
     modelopt_block_linears=True,
 )

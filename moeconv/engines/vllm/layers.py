@@ -10,12 +10,19 @@ from moeconv.engines.loader.activations import EngineActivation
 from moeconv.engines.loader.layers import EngineLayer
 from moeconv.engines.loader.startup import unsupported
 
-_BACKEND_ATTRIBUTES = ("nvfp4_backend", "mxfp4_backend", "mxfp8_backend", "fp8_backend")
+_BACKEND_ATTRIBUTES = (
+    "nvfp4_backend",
+    "mxfp4_backend",
+    "mxfp8_backend",
+    "fp8_backend",
+    "wna16_backend",
+)
 # A part of the name of each chosen backend, and the --moe-backend that asks for it.
 _BACKENDS = {
     "FLASHINFER_TRTLLM": "flashinfer_trtllm",
     "FLASHINFER_CUTLASS": "flashinfer_cutlass",
     "DEEPGEMM": "deep_gemm",
+    "MARLIN": "marlin",
 }
 _ACTIVATIONS = {
     "silu": "swiglu",
@@ -62,13 +69,18 @@ def _describe(module: Any) -> EngineLayer:
         experts=[slots[slot] for slot in range(module.local_num_experts)],
         rank_intermediate=module.intermediate_size_per_partition,
         activation=_activation(config),
-        interleaved=getattr(module.quant_method, "weight_dtype", None) == "gpt_oss_mxfp4",
+        interleaved=getattr(module.quant_method, "weight_dtype", None) == "gpt_oss_mxfp4"
+        or config.activation.value == "swigluoai",
     )
 
 
 def _activation(config: Any) -> EngineActivation:
     name, limit = config.activation.value, config.swiglu_limit or None
     alpha, beta = config.swiglu_alpha, config.swiglu_beta
+    if name == "situ":
+        return EngineActivation.of(
+            name, beta=config.activation_situ_beta, linear_beta=config.activation_situ_linear_beta
+        )
     if name == "swigluoai":  # gpt-oss's constants are in its quantization method, not its config
         return EngineActivation.of("swiglu_clamped", alpha=1.702, beta=1, limit=limit or 7)
     if name == "swigluoai_uninterleave" or (name == "silu" and limit):
@@ -84,4 +96,4 @@ def _activation(config: Any) -> EngineActivation:
 def _backend(method: Any) -> str:
     chosen = (getattr(method, name).name for name in _BACKEND_ATTRIBUTES if hasattr(method, name))
     name = next(chosen, type(method).__name__)
-    return next((flag for part, flag in _BACKENDS.items() if part in name), name)
+    return next((flag for part, flag in _BACKENDS.items() if part in name), name.lower())

@@ -22,7 +22,7 @@ SM90 = Target(
     parts={
         "codes": storage.gate_first("F8_E4M3"),
         "scales": storage.gate_first("F32"),
-        "bias": storage.DEEPGEMM_BIAS,
+        "bias": storage.PLAIN_BIAS,
     },
 )
 

@@ -14,6 +14,6 @@ TARGET = Target(
     parts={
         "codes": storage.gate_first("F8_E4M3"),
         "scales": storage.DEEPGEMM_MX_SCALES,
-        "bias": storage.DEEPGEMM_BIAS,
+        "bias": storage.PLAIN_BIAS,
     },
 )

@@ -1,5 +1,6 @@
 """MXFP4 weights for `trtllm_fp4_block_scale_moe`, with BF16 or MXFP8 activations alike."""
 
+from moeconv.experts import USUAL_ACTIVATIONS
 from moeconv.formats import MXFP4
 from moeconv.targets import storage
 from moeconv.targets.target import Alignment, Target
@@ -14,9 +15,9 @@ TARGET = Target(
     call="moeconv.kernels.trtllm:MXFP4",
     parts={
         "codes": storage.shuffled("U8"),
-        "scales": storage.shuffled_swizzled(
-            "F8_E4M3"
-        ),  # exponents; the launcher wants them typed so
+        # Exponents, though the launcher wants them typed so.
+        "scales": storage.shuffled_swizzled("F8_E4M3"),
         "bias": storage.TRTLLM_BIAS,
     },
+    activations=(*USUAL_ACTIVATIONS, "situ"),
 )

@@ -1,5 +1,6 @@
 """NVFP4 weights and activations, for FlashInfer's `trtllm_fp4_block_scale_moe`."""
 
+from moeconv.experts import USUAL_ACTIVATIONS
 from moeconv.formats import NVFP4
 from moeconv.targets import storage
 from moeconv.targets.target import Alignment, Target
@@ -22,4 +23,5 @@ TARGET = Target(
     },
     epilogue=BiasBeforeScales(),
     transforms=(MERGE_SCALES_IF_CLAMPED,),
+    activations=(*USUAL_ACTIVATIONS, "situ"),
 )
