@@ -80,19 +80,29 @@ class Activation:
         )
 
 
+ROUTING_CONSTANTS = ("renormalize", "groups", "top_groups", "scale", "weight_on_input")
+
+
 @dataclass(frozen=True)
 class Routing:
     """How router logits become expert ids and weights. docs/format.md has the formulas."""
 
     method: str  # a name that is not known here counts as "unknown"
     top_k: int | None = None
-    renormalize: bool = False
-    groups: int = 1
-    top_groups: int = 1
-    scale: float = 1.0
-    weight_on_input: bool = False
+    # These five are None if, and only if, the method is "unknown".
+    renormalize: bool | None = False
+    groups: int | None = 1
+    top_groups: int | None = 1
+    scale: float | None = 1.0
+    weight_on_input: bool | None = False
     bias: str | None = None  # the tensor that is added to the scores to choose experts
     expert_scale: str | None = None  # the tensor that multiplies each expert's weight
+    hash_layers: int | None = None  # how many of the model's layers have a `hash_table`
+    hash_table: str | None = None  # the tensor that gives each token id its experts
+
+    def __post_init__(self) -> None:
+        for name in ROUTING_CONSTANTS if self.method == "unknown" else ():
+            object.__setattr__(self, name, None)
 
 
 @dataclass(frozen=True)

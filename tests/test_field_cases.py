@@ -115,7 +115,7 @@ def test_no_cut_splits_a_group_of_sixteen(synthetic, out):
 
 
 def test_ranks_left_empty_by_whole_blocks_warn_of_a_cheaper_ep(synthetic, out):
-    sharded, spec = round_trip(synthetic("fp8_block", 1536), out, tp=8)
+    sharded, spec = round_trip(synthetic("fp8_block", 1536), out, tp=8, engine="sglang")
     assert spec.rank_intermediate == 256
     assert any("2 of 8 ranks are empty" in w and "--ep 2" in w for w in sharded.warnings)
 

@@ -6,8 +6,9 @@ from typing import Any
 
 from moeconv.api.sources import open_store
 from moeconv.checkpoint.describe import activation_of, routing_of
+from moeconv.checkpoint.diagnosis import may_have_experts
 from moeconv.checkpoint.families import UNKNOWN
-from moeconv.checkpoint.guards.activation_settings import surely_changes, unfollowed
+from moeconv.checkpoint.guards.activation_settings import surely_changes
 from moeconv.checkpoint.guards.warnings import source_warnings
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.model import Model, read_model
@@ -79,7 +80,6 @@ def inspect(
             return OutputSummary(Output.open(path).manifest)
         return OutputSummary(parse_manifest(read_json_bytes(store, MANIFEST)))
     model = read_model(store)
-    computable = not any(map(surely_changes, unfollowed(model.config, model.activation)))
     warn(warnings := [*model.left_out, *_doubts(model)])
     return CheckpointSummary(
         store.id,
@@ -90,7 +90,7 @@ def inspect(
         len(model.weights.tensors),
         sum(entry.nbytes for entry in model.weights.tensors.values()),
         sum(entry.nbytes for entry in model.entries()),
-        {prefix: _summarize(model, layer, computable) for prefix, layer in model.layers.items()},
+        {prefix: _summarize(model, layer) for prefix, layer in model.layers.items()},
         model.passed_through,
         warnings,
     )
@@ -98,13 +98,18 @@ def inspect(
 
 def _doubts(model: Model) -> list[str]:
     """What `shard` would warn of, or refuse the source for."""
+    plain = "unquantized" in model.passed_through.values()
+    if not model.layers and (plain or not may_have_experts(model.config, model.common)):
+        return []
     try:
-        return source_warnings(model) if model.layers else []
+        return source_warnings(model)
     except Refusal as refusal:
         return [str(refusal)]
 
 
-def _summarize(model: Model, layer: SourceLayer, computable: bool) -> LayerSummary:
+def _summarize(model: Model, layer: SourceLayer) -> LayerSummary:
+    maths = model.maths[layer.prefix]
+    computable = not any(map(surely_changes, maths.unfollowed(maths.activation)))
     try:
         activation = activation_of(model, layer, None) if computable else None
     except Refusal:

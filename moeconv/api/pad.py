@@ -18,7 +18,7 @@ from moeconv.convert.planning import (
     common_alignment,
     draft_manifest,
     output_folder,
-    padded_size,
+    padded_sizes,
     resized,
     warnings_of,
 )
@@ -29,6 +29,7 @@ from moeconv.engines.servability import unservable_reason, unsupported_padded
 from moeconv.engines.serving import ENGINES, padded_serve_command
 from moeconv.errors import CheckFailed, Refusal, system_errors
 from moeconv.io.paths import Location
+from moeconv.io.store import Folder
 from moeconv.parallel import ParallelConfig
 from moeconv.runtime.progress import ignore, warn
 from moeconv.runtime.spans import to_spans, whole_number
@@ -44,7 +45,7 @@ from moeconv.transforms.zero_matrix import ZERO_MATRIX
 class Padded:
     path: Path
     source: dict[str, str | None]  # its Hub id and commit, if known
-    intermediate: int
+    intermediate: int  # both of the first layer, if layers differ
     padded_intermediate: int
     bytes_written: int
     warnings: list[str]
@@ -94,8 +95,8 @@ def pad(
     if manifest.kernel_ready or align == 1:  # one that suits every layer
         alignment = max(common_alignment(manifest), whole_number(align, "--align"))
         manifest = draft_manifest(model, dataclasses.replace(request, align=alignment), parallel)
-    old, size = next(iter(model.layers.values())).intermediate, padded_size(manifest)
-    config = resized(model, size)
+    sizes, first = padded_sizes(model, manifest), next(iter(model.layers.values()))
+    old, size, config = first.intermediate, sizes[first.prefix], resized(model, sizes)
     scalars = {prefix: read_scalars(store, layer) for prefix, layer in model.layers.items()}
     warnings = [*notes, *warnings_of(model, request, manifest), *_scale_warnings(scalars)]
     warnings = list(dict.fromkeys(warnings + describe_inherited(inherited_steps(store))))
@@ -109,13 +110,13 @@ def pad(
 
     clear_unfinished(folder)
     if (folder / PAD_RECORD).exists():
-        _require_same(folder, record, workers)
+        _require_same(folder, record, sizes, workers)
         examine()
         if failures := check_padded_bytes(folder, model, scalars, workers):
             raise _other_checkpoint(folder, f", or the source has changed ({failures[0]})")
         written = 0
     else:
-        padded = PaddedCheckpoint(model, scalars, config, size)
+        padded = PaddedCheckpoint(model, scalars, config, sizes)
         names = [*padded.small_files, *padded.headers]
         with new_checkpoint(folder, [*names, PAD_RECORD]) as output_dir:
             require_space(folder, written := sum(padded.size(name) or 0 for name in names))
@@ -133,7 +134,7 @@ def pad(
     return Padded(folder, origin, old, size, written, warnings, command, unservable)
 
 
-def _require_same(folder: Path, record: PadRecord, workers: int) -> None:
+def _require_same(folder: Path, record: PadRecord, sizes: dict[str, int], workers: int) -> None:
     earlier = PadRecord.read(folder)
     if earlier.files and (failures := check_padded_files(folder, earlier, workers)):
         raise CheckFailed(
@@ -146,6 +147,10 @@ def _require_same(folder: Path, record: PadRecord, workers: int) -> None:
             f"{folder} is padded to {earlier.padded_intermediate}, not to "
             f"{record.padded_intermediate}. Give -o a new or empty folder."
         )
+    if len(set(sizes.values())) > 1:  # the record has only the first layer's
+        layers = read_model(Folder(folder)).layers
+        if sizes != {prefix: layer.intermediate for prefix, layer in layers.items()}:
+            raise Refusal(f"{folder} is padded to other sizes. Give -o a new or empty folder.")
 
 
 def _other_checkpoint(folder: Path, more: str) -> Refusal:

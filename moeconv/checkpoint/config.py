@@ -1,11 +1,15 @@
 """A checkpoint's configs. They are a cross-check: the tensors decide."""
 
-import copy
+import dataclasses
+import functools
 import reprlib
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
-from moeconv.checkpoint.weights import find_name, read_json_bytes
+from moeconv.checkpoint.dialects import mistral
+from moeconv.checkpoint.weights import find_name, is_consolidated, read_json_bytes
 from moeconv.errors import Refusal
 from moeconv.io import limits
 from moeconv.io.jsonfile import parse_object
@@ -48,19 +52,44 @@ def _read(store: Store, name: str) -> Json:
 
 @dataclass(frozen=True)
 class Config:
-    files: dict[str, Json]  # config.json, and hf_quant_config.json if there is one
+    files: dict[str, Json]  # config.json or params.json, and hf_quant_config.json if there is one
+    # These two make it a view. They bear on `key`, `value` and the typed readers, not on `text`.
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # for omitted keys
+    layer: int | None = None  # whose entry to take of a setting that is given by layer
 
     @classmethod
-    def read(cls, store: Store) -> "Config":
-        names = {wanted: find_name(store, wanted) for wanted in (CONFIG, QUANT_CONFIG)}
-        if not names[CONFIG]:
-            raise Refusal(f"{store.label} has no {CONFIG}. Put the model's beside its weights.")
+    def read(cls, store: Store, main: str | None = None) -> "Config":
+        """`main` is the file to read; by default, the one that goes with the weights."""
+        if main is None:
+            native = find_name(store, mistral.PARAMS) and is_consolidated(store)
+            main = mistral.PARAMS if native else CONFIG
+        names = {wanted: find_name(store, wanted) for wanted in (main, QUANT_CONFIG)}
+        if not names[main]:
+            absent = f"{CONFIG} or {mistral.PARAMS}" if is_consolidated(store) else main
+            raise Refusal(f"{store.label} has no {absent}. Put the model's beside its weights.")
         return cls({wanted: _read(store, name) for wanted, name in names.items() if name})
+
+    @property
+    def name(self) -> str:
+        """Of the main file."""
+        return mistral.PARAMS if mistral.PARAMS in self.files else CONFIG
+
+    @property
+    def weights_stem(self) -> str:
+        """What an engine expects the names of the weight files to start with."""
+        return "model" if self.name == CONFIG else mistral.STEM
+
+    @cached_property
+    def root(self) -> Json:
+        """The main file, with its settings under transformers' names."""
+        return (
+            self.files[CONFIG] if self.name == CONFIG else mistral.as_config(self.files[self.name])
+        )
 
     @property
     def text(self) -> Json:
         """The language model's settings, which a multimodal model nests."""
-        scope = self.files[CONFIG]
+        scope = self.root
         for key in _NESTING_KEYS:
             if scope.get(key) and isinstance(scope[key], dict):
                 scope = scope[key]
@@ -69,13 +98,18 @@ class Config:
     @property
     def model_types(self) -> list[str]:
         """The whole model's type, then its language model's."""
-        types = (scope.get("model_type") for scope in (self.files[CONFIG], self.text))
+        types = (scope.get("model_type") for scope in (self.root, self.text))
         return list(dict.fromkeys(_word(t) for t in types if isinstance(t, str)))
+
+    def at(self, layer: int | None) -> "Config":
+        view = dataclasses.replace(self, layer=layer)
+        vars(view)["root"] = self.root
+        return view
 
     @property
     def other_towers(self) -> set[str]:
         """The parts that have settings of their own: `talker`, given a `talker_config`."""
-        scopes = (self.files[CONFIG], self.files[CONFIG].get(_NESTING_KEYS[0]))
+        scopes = (self.root, self.root.get(_NESTING_KEYS[0]))
         keys = (key for scope in scopes for key, value in _lowered(scope).items() if value)
         own = (key for key in keys if key.endswith("_config") and key not in _NESTING_KEYS)
         return {key.removesuffix("_config") for key in own}
@@ -99,8 +133,46 @@ class Config:
         )
 
     def key(self, *keys: str) -> str | None:
-        """The first of these keys that is set."""
-        return next((key for key in keys if self.text.get(key) is not None), None)
+        """The first of these keys that is set; or, if all are omitted, that has a default."""
+        own, text = self._overrides(), self.text
+        if any(key in own or key in text for key in keys):
+            return next((key for key in keys if own.get(key, text.get(key)) is not None), None)
+        return next((key for key in keys if key in self.defaults), None)
+
+    def value(self, *keys: str) -> Any:
+        if (key := self.key(*keys)) is None:
+            return None
+        holder, place = self._place(key)
+        return holder[place] if isinstance(holder, list) or key in holder else self.defaults[key]
+
+    def is_by_layer(self, key: str) -> bool:
+        return self._place(key)[0] is not self.text
+
+    def put(self, key: str, value: Any) -> None:
+        """Change `files`, at the place from which `value` reads this key."""
+        holder, place = self._place(key)
+        holder[place] = value
+        if self.name != CONFIG and holder is self.text:  # which is only a translation
+            *owners, own = mistral.PLACES.get(key, (key,))
+            functools.reduce(dict.__getitem__, owners, self.files[self.name])[own] = value
+
+    def _overrides(self) -> Json:
+        """What transformers' `per_layer_config` gives this layer. Its keys have leading zeros."""
+        by_layer = self.text.get("per_layer_config")
+        if self.layer is None or not isinstance(by_layer, dict):
+            return {}
+        found = (by_layer.get(f"{self.layer:0{width}}") for width in (1, 2, 3, 4))
+        return next((own for own in found if isinstance(own, dict)), {})
+
+    def _place(self, key: str) -> tuple[Any, Any]:
+        if key in (own := self._overrides()):
+            return own, key
+        value, count = self.text.get(key), self.text.get("num_hidden_layers")
+        # A shorter list counts something else: the MoE layers alone, or Ernie's two modalities.
+        whole = isinstance(value, list) and type(count) is int and count <= len(value)
+        if whole and self.layer is not None and self.layer < len(self.text[key]):
+            return value, self.layer
+        return self.text, key
 
     def integer(self, *keys: str) -> int | None:
         value = self.number(*keys)
@@ -109,48 +181,41 @@ class Config:
         return None if value is None else int(value)
 
     def number(self, *keys: str) -> float | None:
-        key = self.key(*keys)
-        value = self.text[key] if key else None
-        if isinstance(value, list) and 0 < len(value) <= limits.LAYERS:  # Hunyuan's are by layer
+        value = self.value(*keys)
+        if isinstance(value, list) and 0 < len(value) <= limits.LAYERS:
             value = value[0] if value.count(value[0]) == len(value) else value
+        if isinstance(value, list) and self.layer is None and keys[-1] in INTERMEDIATE_KEYS:
+            return None  # the model has no one size: sizes.py reads each layer's
         if value is not None and not (type(value) in (int, float) and 0 <= value < 2**31):
             raise self._bad(keys, "a number, from 0 to 2**31")
         return None if value is None else float(value)
 
-    def flag(self, key: str, default: bool) -> bool:
-        value = self.text.get(key)
+    def flag(self, *keys: str, default: bool) -> bool:
+        value = self.value(*keys)
         if value not in (None, True, False):
-            raise self._bad((key,), "true or false")
+            raise self._bad(keys, "true or false")
         return default if value is None else bool(value)
 
     def word(self, *keys: str) -> str | None:
-        key = self.key(*keys)
-        return _word(self.text[key]) if key else None
+        value = self.value(*keys)
+        return None if value is None else _word(value)
 
     def quantization(self) -> list[tuple[str, Json]]:
         """Each section that describes the quantization, with the file that it is in."""
         separate = _lowered(self.files.get(QUANT_CONFIG))
         sections = [
             (QUANT_CONFIG, separate.get("quantization", separate)),
-            (CONFIG, _lowered(self.files[CONFIG]).get("quantization_config")),
-            (CONFIG, _lowered(self.text).get("quantization_config")),
+            (self.name, _lowered(self.root).get("quantization_config")),
+            (self.name, _lowered(self.text).get("quantization_config")),
         ]
         return [(file, lowered) for file, section in sections if (lowered := _lowered(section))]
 
-    def with_intermediate(self, size: int) -> "Config":
-        """A copy that gives the experts this intermediate size."""
-        key = self.key(*INTERMEDIATE_KEYS)
-        if key is None:
-            raise Refusal(f"{CONFIG} does not give the experts' size. Add {INTERMEDIATE_KEYS[0]}.")
-        changed = Config(copy.deepcopy(self.files))
-        for name in {key, *(alias for alias in INTERMEDIATE_KEYS[:-1] if self.key(alias))}:
-            changed.text[name] = size
-        if self.repeats_shared_size:
-            changed.text[SHARED_SIZE_KEY] = size * self.shared_experts
-        return changed
-
     def _bad(self, keys: tuple[str, ...], wanted: str) -> Refusal:
-        key = self.key(*keys) or ""
+        shown = reprlib.repr(self.value(*keys))[:60]
         return Refusal(
-            f"{CONFIG}: {key} is {reprlib.repr(self.text[key])[:60]}; it must be {wanted}."
+            f"{self.name}: {self.spelling(self.key(*keys) or '')} is {shown}; it must be {wanted}."
         )
+
+    def spelling(self, key: str) -> str:
+        """A key of `text` as its file has it."""
+        return key if self.name == CONFIG else ".".join(mistral.PLACES.get(key, (key,)))

@@ -1,32 +1,45 @@
 """What a source says of itself beyond its shapes: its maths, and its identity."""
 
+import dataclasses
 import json
 
 import xxhash
 
-from moeconv.checkpoint.config import CONFIG, Config
-from moeconv.checkpoint.families import UNKNOWN
+from moeconv.checkpoint.config import Config
+from moeconv.checkpoint.families import UNKNOWN, Family
 from moeconv.checkpoint.families.family import ACTIVATION_KEYS, named_activation, unread_settings
+from moeconv.checkpoint.finding import block_of
 from moeconv.checkpoint.guards.activation_settings import (
     cannot_compute,
     names_a_function,
     surely_changes,
-    unfollowed,
 )
+from moeconv.checkpoint.guards.crosscheck import disagreement
 from moeconv.checkpoint.guards.settings import Setting
 from moeconv.checkpoint.layer import SourceLayer
+from moeconv.checkpoint.maths import Maths
 from moeconv.checkpoint.model import Model
+from moeconv.checkpoint.names import layer_number
 from moeconv.checkpoint.scalars import Scalars
 from moeconv.errors import Refusal
-from moeconv.experts import USUAL_ACTIVATIONS, Activation, Routing
+from moeconv.experts import ROUTING_CONSTANTS, USUAL_ACTIVATIONS, Activation, Routing
 from moeconv.io.store import read
 
 _CHOICES = ", ".join(USUAL_ACTIVATIONS)
+# Where the bias of one router lies depends on the tool that saved the model.
+_BIASES = (
+    "gate.e_score_correction_bias",
+    "e_score_correction_bias",
+    "gate.bias",
+    "gate.expert_bias",
+    "router_bias",
+)
 _SAMPLED_COMMON, _SAMPLED_CODES = 64, 16  # on the Hub, each is a request
 
 
 def activation_of(model: Model, layer: SourceLayer, override: str | None) -> Activation:
-    config, stated = model.config, model.activation
+    maths = model.maths[layer.prefix]
+    config, stated = maths.config, maths.activation
     named = None if override is None else named_activation(override.strip().lower(), config)
     # Naming the activation that the model has anyway must not reset its constants.
     agree = stated and named and stated.name == named.name
@@ -34,7 +47,7 @@ def activation_of(model: Model, layer: SourceLayer, override: str | None) -> Act
     if override is not None and activation is None:
         raise Refusal(f"--activation {override[:60]} is unknown. Choose from {_CHOICES}.")
     if activation is None:
-        raise _no_activation(config)
+        raise _no_activation(maths)
     if activation.gated != layer.gated:
         remedy = (
             "Either a tensor is missing, or moeconv cannot compute this model's activation."
@@ -50,8 +63,9 @@ def activation_of(model: Model, layer: SourceLayer, override: str | None) -> Act
 
 def activation_if_known(model: Model, layer: SourceLayer, override: str | None) -> Activation:
     """For shards whose bytes do not depend on it. It is known only if nothing leaves a doubt."""
-    own = None if model.family is UNKNOWN else model.activation
-    if override is None and (own is None or unfollowed(model.config, own)):
+    maths = model.maths[layer.prefix]
+    own = None if model.family is UNKNOWN else maths.activation
+    if override is None and (own is None or maths.unfollowed(own)):
         return Activation.unknown(layer.gated)
     return activation_of(model, layer, override)
 
@@ -61,15 +75,16 @@ def unread(config: Config) -> list[Setting]:
     keys = unread_settings(config)
     if (word := config.word(*ACTIVATION_KEYS)) and not named_activation(word, config):
         keys.append(config.key(*ACTIVATION_KEYS) or "")
-    return [Setting(key, config.text[key]) for key in keys]
+    return [Setting(key, config.value(key)) for key in keys]
 
 
-def _no_activation(config: Config) -> Refusal:
+def _no_activation(maths: Maths) -> Refusal:
     """`--activation` is advised only where one of its choices can be the model's function."""
-    beyond = [s for s in unfollowed(config, None) if surely_changes(s) or names_a_function(s)]
+    config = maths.config
+    beyond = [s for s in maths.unfollowed(None) if surely_changes(s) or names_a_function(s)]
     if settings := beyond or unread(config):
-        return cannot_compute(settings)
-    cause = f"{CONFIG} names no activation in hidden_act, and its model_type is unknown"
+        return cannot_compute(config, settings)
+    cause = f"{config.name} names no activation in hidden_act, and its model_type is unknown"
     if config.number("swiglu_limit"):  # --activation has only gpt-oss's way to clamp
         return Refusal(
             f'{cause}. Add hidden_act: "silu" if it applies swiglu_limit as DeepSeek-V4 does, or '
@@ -78,23 +93,33 @@ def _no_activation(config: Config) -> Refusal:
     return Refusal(f"{cause}. If its code computes one of {_CHOICES}, give that as --activation.")
 
 
+def stated_routing(family: Family, config: Config, prefix: str) -> Routing:
+    return family.routing(family.view(config, layer_number(prefix)), block_of(prefix))
+
+
 def routing_of(model: Model, layer: SourceLayer) -> Routing:
-    routing = model.family.routing(model.config, layer.prefix.removesuffix(".experts"))
+    routing = stated_routing(model.family, model.config, layer.prefix)
     if not can_route(routing, layer.experts):
-        raise Refusal(
-            f"{CONFIG} contradicts the tensors: it takes the top {routing.top_k} from "
-            f"{routing.top_groups} of {routing.groups} equal groups, but {layer.prefix} has "
-            f"{layer.experts} experts. Get the config and the weights from one revision."
-        )
-    return routing
+        bare = dataclasses.replace(model.family, defaults={})
+        routing = stated_routing(bare, model.config, layer.prefix)
+        if can_route(routing, layer.experts):  # only the defaults for omitted keys do not fit
+            return Routing("unknown", routing.top_k)
+        groups = f" from {routing.top_groups} of {routing.groups} equal groups"
+        claim = f"the router takes the top {routing.top_k}{groups * bool(routing.groups)}"
+        fact = f"has {layer.experts} experts"
+        raise disagreement(model.config, model.config.name, claim, layer, fact)
+    names = (routing.bias, *(f"{block_of(layer.prefix)}.{name}" for name in _BIASES))
+    found = next((name for name in names if name in model.weights.tensors), routing.bias)
+    return dataclasses.replace(routing, bias=found) if routing.bias else routing
 
 
 def can_route(routing: Routing, experts: int) -> bool:
-    return (
-        0 < routing.top_groups <= routing.groups
-        and experts % routing.groups == 0
-        and (routing.top_k is None or 0 < routing.top_k <= experts)
-    )
+    if routing.top_k is not None and not 0 < routing.top_k <= experts:
+        return False
+    if None in (getattr(routing, name) for name in ROUTING_CONSTANTS):
+        return routing.method == "unknown"
+    assert routing.groups is not None and routing.top_groups is not None
+    return 0 < routing.top_groups <= routing.groups and experts % routing.groups == 0
 
 
 def fingerprint(model: Model, scalars: dict[str, Scalars]) -> str:

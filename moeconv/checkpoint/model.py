@@ -5,18 +5,22 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 
-from moeconv.checkpoint.config import CONFIG, Config
+from moeconv.checkpoint.config import Config
+from moeconv.checkpoint.diagnosis import UnknownLayout, explained, no_experts
 from moeconv.checkpoint.dialects.dialect import WHOLE_MATRIX_KINDS
 from moeconv.checkpoint.families import UNKNOWN, Family, find_family
+from moeconv.checkpoint.families.family import Stacking
+from moeconv.checkpoint.finding import by_rest, find_experts
 from moeconv.checkpoint.guards.crosscheck import cross_check, require_every_layer
 from moeconv.checkpoint.layer import SourceLayer
-from moeconv.checkpoint.names import Kind, layer_number, split_prefix
+from moeconv.checkpoint.maths import Maths, maths_by_layer
+from moeconv.checkpoint.names import Kind, layer_number
 from moeconv.checkpoint.recognise import is_unquantized, recognise
 from moeconv.checkpoint.small_files import find_small_files
+from moeconv.checkpoint.stacks import find_stacking, is_fused
 from moeconv.checkpoint.towers import tower_of
 from moeconv.checkpoint.weights import Weights, read_weights
 from moeconv.errors import Refusal, abbreviate
-from moeconv.experts import Activation
 from moeconv.io import limits
 from moeconv.io.dtypes import FLOATS
 from moeconv.io.header import Entry
@@ -34,17 +38,18 @@ class Model:
     passed_through: dict[str, str]  # the other experts, by prefix: why they are not converted
     small_files: list[str]  # configs, tokenizer, licence
     left_out: list[str]  # warnings about files that are neither weights nor small files
+    stacking: Stacking | None = None  # None if nothing says how a stack would be ordered
 
     @cached_property
-    def activation(self) -> Activation | None:
-        """As the family and the config give it. Asked for every layer, and a config can be long."""
-        return self.family.activation(self.config)
+    def maths(self) -> dict[str, Maths]:
+        """By prefix."""
+        return maths_by_layer(self.family, self.config, self.layers)
 
     @cached_property
     def common(self) -> list[Entry]:
         """Every tensor that is not converted."""
-        converted = {entry.name for entry in self.entries()}
-        return [entry for name, entry in self.weights.tensors.items() if name not in converted]
+        converted = set(map(id, self.entries()))  # a name's hash would be a cache miss
+        return [entry for entry in self.weights.tensors.values() if id(entry) not in converted]
 
     @property
     def small_expert_tensors(self) -> list[Entry]:
@@ -60,14 +65,10 @@ class Model:
         if self.layers:
             return
         if "unquantized" not in self.passed_through.values():
-            raise Refusal(
-                f"{self.store.label} has no routed experts: no tensor of "
-                f"{abbreviate(list(self.weights.headers), 1)} "
-                "is named like `<layer>.experts.<n>.up_proj.weight`. Give a quantized "
-                "Mixture-of-Experts checkpoint."
-            )
+            raise Refusal(no_experts(self.store.label, self.config, self.common))
         prefix = next(p for p, reason in self.passed_through.items() if reason == "unquantized")
-        entry = next(e for n, e in self.weights.tensors.items() if n.startswith(f"{prefix}."))
+        found = find_experts(self.common)[0].get(prefix)
+        entry = found[0] if found else self.weights.tensors[f"{prefix}.weight"]
         raise Refusal(
             f"{self.store.label} is not quantized: {entry.name} in {entry.file} is {entry.dtype}. "
             "moeconv does not quantize. Export the model to an FP4, FP8 or INT4 format first, "
@@ -80,40 +81,61 @@ def read_model(store: Store) -> Model:
     weights = read_weights(store)
     config = Config.read(store)
     family = find_family(config)
-    layers, passed_through = _sort_experts(weights, config, family)
-    common = len(weights.tensors) - sum(len(layer.entries()) for layer in layers.values())
+    groups, others = find_experts(weights.tensors.values())
+    quantized, passed_through = _sort_experts(groups, others, config)
+    layers, stacking = _recognise_all(quantized, config, family)
+    common = len(weights.tensors) - sum(map(len, quantized.values()))
     if layers and common > limits.COMMON_TENSORS:
         raise Refusal(
             f"{common:,} tensors would go to common/; the limit is {limits.COMMON_TENSORS:,}."
         )
     cross_check(config, layers.values())
     if layers and family is not UNKNOWN:  # other models may count their layers in other ways
-        others = (name for name in weights.tensors if ".experts." not in name)
-        require_every_layer(config, chain(layers, passed_through, others))
+        require_every_layer(config, chain(layers, passed_through, (e.name for e in others)))
     small_files, left_out = find_small_files(store, weights)
     if weights.extra_files:
         left_out.append(
             f"Left out, as no part of the model's weights: {abbreviate(weights.extra_files)}."
         )
-    return Model(store, config, weights, family, layers, passed_through, small_files, left_out)
+    return Model(
+        store, config, weights, family, layers, passed_through, small_files, left_out, stacking
+    )
 
 
-_SHARED = re.compile(r"\.shared_(?:experts?|mlp)\.")
+_SHARED = re.compile(r"\.shared?_(?:experts?|mlp)\.")
 # Granite's routed experts, before a quantizer gives each its own tensors.
 _UNQUANTIZED_STACKS = (".input_linear.weight", ".output_linear.weight")
 
 
+def _recognise_all(
+    groups: dict[str, list[Entry]], config: Config, family: Family
+) -> tuple[dict[str, SourceLayer], Stacking | None]:
+    layers: dict[str, SourceLayer] = {}
+    stacking, experts = family.stacking, 0
+    for prefix, entries in groups.items():
+        tensors = by_rest(prefix, entries)
+        try:
+            if not layers:
+                stacking = find_stacking(family, config, prefix, tensors)
+            ordered = family.stacking or not is_fused(tensors)
+            layers[prefix] = recognise(prefix, tensors, stacking if ordered else None)
+        except UnknownLayout as error:
+            raise explained(error, config, entries) from None
+        experts += layers[prefix].experts
+    if experts > limits.ALL_EXPERTS:
+        raise Refusal(f"There are {experts:,} experts in all; the limit is {limits.ALL_EXPERTS:,}.")
+    return layers, stacking
+
+
 def _sort_experts(
-    weights: Weights, config: Config, family: Family
-) -> tuple[dict[str, SourceLayer], dict[str, str]]:
-    groups: dict[str, dict[str, Entry]] = {}
+    groups: dict[str, list[Entry]], others: list[Entry], config: Config
+) -> tuple[dict[str, list[Entry]], dict[str, str]]:
+    """The layers to convert, in order; and the other experts, with the reason."""
     passed_through = {}
-    for name, entry in weights.tensors.items():
-        if parts := split_prefix(name):
-            groups.setdefault(parts[0], {})[parts[1]] = entry
-        elif match := _SHARED.search(name):
+    for name, dtype, shape, *_ in others:
+        if match := _SHARED.search(name):
             passed_through[name[: match.end() - 1]] = "shared"
-        elif name.endswith(_UNQUANTIZED_STACKS) and len(entry.shape) == 3 and entry.dtype in FLOATS:
+        elif name.endswith(_UNQUANTIZED_STACKS) and len(shape) == 3 and dtype in FLOATS:
             passed_through[name.removesuffix(".weight")] = "unquantized"
     for what, count in (("", len(groups)), ("shared or other ", len(passed_through))):
         if count > limits.LAYERS:
@@ -122,16 +144,14 @@ def _sort_experts(
             )
     layers, drafts = {}, _numbered_drafts(config)
     for prefix in sorted(groups, key=_by_number):
-        if _is_draft(prefix, drafts):
+        if _is_draft(prefix, drafts, config):
             passed_through[prefix] = "draft"
-        elif is_unquantized(groups[prefix]):
+        elif is_unquantized(prefix, groups[prefix]):
             passed_through[prefix] = "unquantized"
         elif {word.partition("_")[0] for word in tower_of(prefix)} & config.other_towers:
             passed_through[prefix] = "other_tower"
         else:
-            layers[prefix] = recognise(prefix, groups[prefix], family.stacking)
-    if (count := sum(layer.experts for layer in layers.values())) > limits.ALL_EXPERTS:
-        raise Refusal(f"There are {count:,} experts in all; the limit is {limits.ALL_EXPERTS:,}.")
+            layers[prefix] = groups[prefix]
     return layers, {p: passed_through[p] for p in sorted(passed_through, key=_by_number)}
 
 
@@ -153,7 +173,7 @@ def _numbered_drafts(config: Config) -> range | None:
     return range(count, count + max(stated, default=0))
 
 
-def _is_draft(prefix: str, drafts: range | None) -> bool:
+def _is_draft(prefix: str, drafts: range | None, config: Config) -> bool:
     if any(word.startswith("mtp") for word in prefix.split(".")):
         return True
     number = layer_number(prefix)
@@ -161,7 +181,7 @@ def _is_draft(prefix: str, drafts: range | None) -> bool:
         return False
     if number not in drafts:
         raise Refusal(
-            f"{CONFIG} contradicts the tensors: num_hidden_layers is {drafts.start}, but there is "
-            f"a {prefix}. If that is a draft layer, count it in num_nextn_predict_layers."
+            f"In {config.name}, {config.spelling('num_hidden_layers')} is {drafts.start}, but "
+            f"there is a {prefix}. If it is a draft layer, count it in num_nextn_predict_layers."
         )
     return True

@@ -19,6 +19,9 @@ _ROLES = {
 }
 
 _NAME = re.compile(rf"(?:(0|[1-9][0-9]{{0,8}})\.)?({'|'.join(_ROLES)})(?:[._](\w+))?")
+_WITH_MODULE = re.compile(
+    rf"(.+?)(?<!layers)(?<!blocks)(?<!\.h)\.((?:[0-9]+\.)?(?:{'|'.join(_ROLES)})(?:[._].+)?)"
+)
 _LAYER = re.compile(r"\.(?:layers|h|blocks)\.([0-9]{1,9})\.")
 
 
@@ -48,13 +51,13 @@ class NamePattern(NamedTuple):
         return (2, *outputs) if transposed else (*outputs, 2)
 
 
-def split_prefix(name: str) -> tuple[str, str] | None:
-    """A routed expert's tensor as its layer's prefix, which ends in `.experts`, and the rest."""
-    block, found, rest = name.partition(".experts.")
-    return (f"{block}.experts", rest) if found else None
+def split_projection(name: str) -> tuple[str, str] | None:
+    """A name as its module, and the rest from an expert's number or else from the projection."""
+    match = _WITH_MODULE.fullmatch(name)
+    return (match[1], match[2]) if match else None
 
 
-@functools.lru_cache(maxsize=2**14)  # every layer has the same names
+@functools.lru_cache(maxsize=2**17)  # every layer has the same names
 def parse(rest: str) -> tuple[NamePattern, int] | None:
     """The pattern and the expert (0 if stacked) of what follows the prefix, if it is known."""
     match = _NAME.fullmatch(rest)

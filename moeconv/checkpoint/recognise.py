@@ -2,9 +2,12 @@
 
 import dataclasses
 import math
+from collections import defaultdict
 
 from moeconv.checkpoint import hints
+from moeconv.checkpoint.diagnosis import UnknownLayout, WrongAxis
 from moeconv.checkpoint.families.family import Stacking
+from moeconv.checkpoint.finding import within
 from moeconv.checkpoint.layer import SourceLayer, TensorGroup
 from moeconv.checkpoint.names import Kind, NamePattern, parse
 from moeconv.errors import Refusal
@@ -17,8 +20,8 @@ from moeconv.io.header import Entry
 _AGAIN = "Get or export the checkpoint again."
 
 
-def is_unquantized(tensors: dict[str, Entry]) -> bool:
-    return all(entry.dtype in FLOATS and "scale" not in rest for rest, entry in tensors.items())
+def is_unquantized(prefix: str, entries: list[Entry]) -> bool:
+    return all(e.dtype in FLOATS and "scale" not in within(prefix, e.name) for e in entries)
 
 
 def recognise(
@@ -34,8 +37,10 @@ def recognise(
         up, down = (_only(prefix, groups, role, "codes") for role in ("up", "down"))
         intermediate, hidden = _sizes(up, down)
         format = _format(_only(prefix, groups, "up", "scales"), up, intermediate, hidden, expected)
-    except Refusal as error:
-        raise Refusal(hints.other_integers(tensors.values()) or str(error)) from None
+    except Refusal:
+        if hint := hints.other_integers(tensors.values()):
+            raise Refusal(hint) from None
+        raise
     if expected and format is not expected:
         raise Refusal(f"{prefix} has format {format.name}, not {expected.name}.")
     if up.order[0] == 2 and format.codes.packing(up.dtype) > 1:
@@ -63,25 +68,28 @@ def recognise(
 
 
 def _group(prefix: str, tensors: dict[str, Entry], stacking: Stacking | None) -> list[TensorGroup]:
-    groups: dict[NamePattern, dict[int, Entry]] = {}
-    for rest, entry in sorted(tensors.items()):
+    groups: dict[NamePattern, dict[int, Entry]] = defaultdict(dict)
+    for rest, entry in tensors.items():
         if not (parsed := parse(rest)):
-            raise Refusal(
+            raise UnknownLayout(
                 f"{entry.name} in {entry.file} is an unknown expert tensor, and leaving it out "
-                "could change the model. Remove it if it is unused, or export without it."
+                "could change the model."
             )
         pattern, expert = parsed
-        if (first := groups.setdefault(pattern, {}).setdefault(expert, entry)) is not entry:
+        if (first := groups[pattern].setdefault(expert, entry)) is not entry:
             raise Refusal(f"{first.name} and {entry.name} name the same tensor. {_AGAIN}")
     stacked = {pattern.stacked for pattern in groups}
     if len(stacked) > 1:
-        raise Refusal(f"{prefix} has both stacked and per-expert tensors. {_AGAIN}")
+        raise UnknownLayout(f"{prefix} has both stacked and per-expert tensors.")
     if stacking is None and any(p.stacked or len(p.roles) > 1 for p in groups):
-        raise Refusal(
-            f"{prefix} stacks its matrices, and the model_type is unknown, so nothing says how "
-            "they are ordered. Export it with a tensor for each matrix, or add its family."
+        raise UnknownLayout(
+            f"{prefix} stacks or fuses its matrices, and the model_type is unknown, so nothing "
+            "says how they are ordered."
         )
-    return [TensorGroup(p, p.kind, p.order(stacking or Stacking()), e) for p, e in groups.items()]
+    return [
+        TensorGroup(p, p.kind, p.order(stacking or Stacking()), e)
+        for p, e in sorted(groups.items())
+    ]
 
 
 def _first(group: TensorGroup) -> Entry:
@@ -92,10 +100,10 @@ def _only(prefix: str, groups: list[TensorGroup], role: str, kind: Kind) -> Tens
     found = [g for g in groups if g.kind == kind and role in g.pattern.roles]
     if not found:
         what = {"codes": "weights", "scales": "weight_scale"}.get(kind, kind.replace("_", " "))
-        raise Refusal(f"{prefix} is missing the {what} of its {role} projections. {_AGAIN}")
+        raise UnknownLayout(f"moeconv finds no {what} for the {role} projections of {prefix}.")
     if len(found) > 1:
         names = " and ".join(_first(g).name for g in found[:2])
-        raise Refusal(f"{names} both hold the {kind} of {role} projections. {_AGAIN}")
+        raise UnknownLayout(f"{names} both hold the {kind} of {role} projections.")
     return found[0]
 
 
@@ -105,13 +113,13 @@ def _matrix_shape(group: TensorGroup, entry: Entry | None = None) -> Shape:
     shape = entry.shape[group.pattern.stacked :]
     by_row = group.kind != "codes" and len(shape) == 1  # a bias, or a scale for each row
     if len(shape) + by_row < 2 or not all(entry.shape):
-        raise Refusal(f"{entry.name} has shape {list(entry.shape)}, not a matrix's. {_AGAIN}")
+        raise UnknownLayout(f"{entry.name} has shape {list(entry.shape)}, not a matrix's.")
     rows, columns = shape[0], math.prod(shape[1:])
     if group.order[0] == 2 and not by_row:
         rows, columns = columns, rows
     rows, odd = divmod(rows, len(group.pattern.roles))
     if odd:
-        raise Refusal(f"{entry.name} has an odd number of rows for gate and up. {_AGAIN}")
+        raise UnknownLayout(f"{entry.name} has an odd number of rows for gate and up.")
     return rows, columns
 
 
@@ -119,10 +127,9 @@ def _sizes(up: TensorGroup, down: TensorGroup) -> tuple[int, int]:
     """The intermediate and hidden sizes. They are counted in rows, which are never packed."""
     (intermediate, up_columns), (hidden, down_columns) = _matrix_shape(up), _matrix_shape(down)
     if up.pattern.stacked and (up_columns, down_columns) == (2 * hidden, 2 * intermediate):
-        raise Refusal(
-            f"{_first(up).name} is packed and block-scaled along the output axis, not the input "
-            "axis, as ModelOpt 0.49 exports stacked MXFP4 experts. No kernel reads that, and no "
-            "reordering fixes it: quantize the model again, to NVFP4 or FP8."
+        raise WrongAxis(
+            f"{_first(up).name} has the shape of a stack that is packed along the output axis, not "
+            "the input axis."
         )
     return intermediate, hidden
 
@@ -153,7 +160,7 @@ def _format(
             fits = scales_entry.dtype in FLOATS and _holds_scalars(scales, scales_entry, experts)
         if fits:
             return format
-    raise Refusal(hints.unknown_format(codes_entry, scales_entry, (rows, columns)))
+    raise UnknownLayout(hints.unknown_format(codes_entry, scales_entry, (rows, columns)))
 
 
 def _holds_scalars(group: TensorGroup, entry: Entry, experts: int) -> bool:
@@ -186,7 +193,7 @@ def _check_complete(layer: SourceLayer) -> None:
                 _only(layer.prefix, list(layer.tensor_groups), role, kind)
     for group in layer.tensor_groups:
         if group.kind not in (*needed, "input_scale", "shape"):
-            raise Refusal(f"{_first(group).name} has no meaning in {layer.format.name}. {_AGAIN}")
+            raise UnknownLayout(f"{_first(group).name} has no meaning in {layer.format.name}.")
         if (
             not group.pattern.stacked
             and group.kind in needed
@@ -198,10 +205,10 @@ def _check_complete(layer: SourceLayer) -> None:
         # One tensor of each dtype and shape is enough to check.
         for entry in {(e.dtype, e.shape): e for e in group.entries.values()}.values():
             if not _fits(layer, group, entry):
-                raise Refusal(
+                raise UnknownLayout(
                     f"{entry.name} in {entry.file} is {entry.dtype} {list(entry.shape)}, which "
                     f"does not fit {layer.format.name} experts of {layer.intermediate} x "
-                    f"{layer.hidden}. {_AGAIN}"
+                    f"{layer.hidden}."
                 )
 
 

@@ -3,18 +3,19 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, groupby
+from itertools import groupby
 
+from moeconv.checkpoint.dialects import mistral
+from moeconv.checkpoint.index import INDEX, read_index, refuse_too_many_files
 from moeconv.errors import Refusal, abbreviate
 from moeconv.io import limits
 from moeconv.io.header import Entry, parse_header, read_header
-from moeconv.io.jsonfile import count_bytes, count_values, parse_object, refuse_oversized
-from moeconv.io.store import Store, is_inner_path, read
+from moeconv.io.jsonfile import count_bytes, count_values, refuse_oversized
+from moeconv.io.store import Store, read
 
-INDEX = "model.safetensors.index.json"
-
+_HELD_UNMEASURED = 2**28  # bytes of headers; any more are read twice
 _NUMBERED = re.compile(r"model(?:\.safetensors)?-([0-9]{1,6})-of-([0-9]{1,6})\.safetensors")
-_NOT_THE_MODEL = ("mtp", "consolidated", "adapter")
+_NOT_THE_MODEL = ("mtp", mistral.STEM, "adapter")
 _UNFINISHED = (".incomplete", ".part", ".partial", ".aria2", ".crdownload", ".download", ".tmp")
 UNREADABLE = {".gguf": "GGUF", **dict.fromkeys((".bin", ".pt", ".pth", ".ckpt", ".pkl"), "pickle")}
 _OTHER_WEIGHTS = (".index.json", ".onnx", ".h5", ".msgpack", ".npz", *UNREADABLE)
@@ -48,82 +49,70 @@ def find_name(store: Store, wanted: str) -> str | None:
 
 
 def read_weights(store: Store) -> Weights:
-    index = find_name(store, INDEX)
-    weight_map = parse_index(read_json_bytes(store, index), index) if index else None
-    files = sorted(set(weight_map.values())) if weight_map else _files_without_index(store)
+    index = _find_index(store)
+    unseen = read_index(store, index) if index else {}
+    files = sorted(set(unseen.values())) if index else _files_without_index(store)
     headers = _read_headers(store, files)
     tensors: dict[str, Entry] = {}
+    misplaced = None
     for file, header in headers.items():
         for entry in parse_header(header, file, store.size(file)):
-            if (first := tensors.setdefault(entry.name, entry)) is not entry:
+            name = entry.name
+            if (first := tensors.setdefault(name, entry)) is not entry:
                 raise Refusal(
-                    f"{entry.name} is in both {first.file} and {file}. Move the file that is not "
+                    f"{name} is in both {first.file} and {file}. Move the file that is not "
                     "part of this model out of the folder."
                 )
-        if len(tensors) > limits.TENSORS:
-            raise Refusal(f"With {file}, the tensors pass the limit of {limits.TENSORS:,}.")
-    if weight_map:
-        _check_index(weight_map, tensors)
+            # The index shrinks as the tensors grow, so the two are never held whole together.
+            if index and (listed := unseen.pop(name, "no file")) != file:
+                misplaced = misplaced or (name, listed, file)
+        _refuse_too_many_tensors(len(tensors), file)
+    if wrong := misplaced or next(((*item, "none of them") for item in unseen.items()), None):
+        raise Refusal(
+            f"{index} disagrees with its files: it puts {wrong[0][:200]} in {wrong[1]}, but it is "
+            f"in {wrong[2]}. Get the index and the weights from one revision."
+        )
     extra_files = [n for n in store.names() if n.endswith(".safetensors") and n not in headers]
     return Weights(tensors, headers, index, [name for name in extra_files if name[0] != "."])
 
 
+def is_consolidated(store: Store) -> bool:
+    """Whether the only weights are in Mistral's own format. A release may have both kinds."""
+    names = [name.lower() for name in store.names() if ".safetensors" in name.lower()]
+    others = [name for name in names if not name.startswith((".", *_NOT_THE_MODEL))]
+    return not others and any(name.startswith(mistral.STEM) for name in names)
+
+
+def _find_index(store: Store) -> str | None:
+    return find_name(store, mistral.INDEX if is_consolidated(store) else INDEX)
+
+
 def _read_headers(store: Store, files: list[str]) -> dict[str, bytes]:
-    """All are measured before any is parsed, so that a refusal is quick."""
+    """All are measured before any is parsed, so that a refusal is quick and holds little."""
     names = set(store.names())
-    headers, size, values = {}, 0, 0
-    _refuse_too_many(len(files), store.label)
+    headers, size, values, tensors = {}, 0, 0, 0
+    refuse_too_many_files(len(files), store.label)
     for file in files:
         for marker in (file + ending for ending in _UNFINISHED):
             # aria2 gives a file its full size at once, so only its marker tells.
             if marker in names and (file not in names or marker.endswith(".aria2")):
                 raise Refusal(f"{file} is an unfinished download ({marker}). Finish it.")
-        header = headers[file] = read_header(store, file)
+        header = read_header(store, file)
         size, values = size + count_bytes(header[8:]), values + count_values(header)
         if size > limits.HEADER_BYTES or values > limits.HEADER_VALUES:
             raise Refusal(
                 f"With {file}, the headers pass the limit of {limits.HEADER_BYTES:,} bytes or "
                 f"{limits.HEADER_VALUES:,} JSON values."
             )
-    return headers
+        _refuse_too_many_tensors(tensors := tensors + header.count(b'"data_offsets":'), file)
+        if size <= _HELD_UNMEASURED:
+            headers[file] = header
+    return {file: headers.get(file) or read_header(store, file) for file in files}
 
 
-def _refuse_too_many(files: int, where: str) -> None:
-    if files > limits.WEIGHT_FILES:
-        raise Refusal(f"{where} has {files:,} weight files; the limit is {limits.WEIGHT_FILES:,}.")
-
-
-def parse_index(data: bytes, name: str) -> dict[str, str]:
-    """Each tensor's file."""
-    weight_map = parse_object(data, name).get("weight_map")
-    if (
-        not weight_map
-        or type(weight_map) is not dict
-        or not all(type(f) is str for f in weight_map.values())
-    ):
-        raise Refusal(f"{name} has no weight_map of tensors to files. Get the file again.")
-    if len(weight_map) > limits.TENSORS:
-        raise Refusal(f"{name} lists {len(weight_map):,} tensors; the limit is {limits.TENSORS:,}.")
-    plain = {file: file.removeprefix("./") for file in set(weight_map.values())}
-    _refuse_too_many(len(plain), name)
-    for file in sorted(plain):
-        if not is_inner_path(plain[file]):
-            raise Refusal(
-                f"{name} names {file[:200]!r}, which is outside its folder, or is no plain file "
-                "name. Get the checkpoint from a source that you trust."
-            )
-    return {tensor: plain[file] for tensor, file in weight_map.items()}
-
-
-def _check_index(weight_map: dict[str, str], tensors: dict[str, Entry]) -> None:
-    found = {name: entry.file for name, entry in tensors.items()}
-    if found != weight_map:
-        name = next(n for n in chain(weight_map, found) if weight_map.get(n) != found.get(n))
-        raise Refusal(
-            f"{INDEX} disagrees with its files: it puts {name[:200]} in "
-            f"{weight_map.get(name, 'no file')}, but it is in {found.get(name, 'none of them')}. "
-            "Get the index and the weights from one revision."
-        )
+def _refuse_too_many_tensors(count: int, file: str) -> None:
+    if count > limits.TENSORS:
+        raise Refusal(f"With {file}, the tensors pass the limit of {limits.TENSORS:,}.")
 
 
 def _files_without_index(store: Store) -> list[str]:

@@ -24,7 +24,7 @@ from moeconv.errors import Refusal
 from moeconv.experts import Gemm, Matrices
 from moeconv.io.store import Store
 
-_PROJECTION = re.compile(r"\.experts\.(?:([0-9]+)\.)?(gate_up|gate|up|down|w[123])(?:_proj)?(.*)")
+_PROJECTION = re.compile(r"\.(?:([0-9]+)\.)?(gate_up|gate|up|down|w[123])(?:_proj)?(.*)")
 _NUMBERED = {"w1": "gate", "w2": "down", "w3": "up"}
 
 
@@ -77,7 +77,7 @@ def _named(
         # An idle expert may have no input scale, and shards as a source have no such files.
         if entry is None or group.kind == "shape" or not (path := store.path_of(entry.file)):
             continue
-        match = _PROJECTION.search(entry.name)
+        match = _PROJECTION.search(entry.name, len(layer.prefix.rpartition(".")[0]))
         assert match and match[1] in (None, str(expert)), entry.name
         roles = _NUMBERED.get(match[2], match[2]).split("_")
         if roles[0] not in gemm.roles:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from functools import partial
 
-from moeconv.checkpoint.config import CONFIG
 from moeconv.checkpoint.small_files import TEMPLATES, is_read_by_engines
 from moeconv.checks.report import Failure
 from moeconv.errors import CheckFailed
@@ -51,7 +50,7 @@ def check_unlisted(store: Folder, files: Mapping[str, FileRecord]) -> list[Failu
 
 def check_files(output: Output, workers: int | None) -> list[Failure]:
     files = output.manifest.files
-    unlisted = [name for name in (CONFIG, ORIGIN_HEADERS) if name not in files]
+    unlisted = [name for name in (output.config_name, ORIGIN_HEADERS) if name not in files]
     return [
         *check_checksums(output.store, files, workers),
         *(Failure("checksums", f"The manifest lists no {name}.") for name in unlisted),

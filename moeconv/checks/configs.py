@@ -1,15 +1,19 @@
 """The configs that an engine will read, and the manifest's maths, are those of the source."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from moeconv.checkpoint.config import CONFIG, INTERMEDIATE_KEYS, SHARED_SIZE_KEY, Config
-from moeconv.checkpoint.families import UNKNOWN, find_family
+from moeconv.checkpoint.config import SHARED_SIZE_KEY, Config
+from moeconv.checkpoint.describe import stated_routing
+from moeconv.checkpoint.families import UNKNOWN, Family, find_family
 from moeconv.checkpoint.families.family import named_activation
+from moeconv.checkpoint.names import layer_number
+from moeconv.checkpoint.sizes import INTERMEDIATE, Sizes
 from moeconv.checks.report import Failure
 from moeconv.engines import quant_config as naming
 from moeconv.errors import CheckFailed, Refusal, abbreviate
-from moeconv.experts import Activation
+from moeconv.experts import Activation, Routing
 from moeconv.runtime.progress import warn
 from moeconv.shards.manifest import COMMON, Manifest
 from moeconv.shards.output import Output
@@ -29,9 +33,7 @@ def check_configs(output: Output) -> list[Failure]:
             original = naming.renamed(manifest, original, list(output.entries(COMMON)))
         sizes = {manifest.moe_tp * spec.rank_intermediate for spec in manifest.layers.values()}
         problems = config_differences(served, original, sizes)
-        stated = served.integer(*INTERMEDIATE_KEYS)
-        if not manifest.unservable and stated is not None and {stated} != sizes:
-            problems.append(f"{CONFIG} gives an intermediate size of {stated}, not {min(sizes)}.")
+        problems += [] if manifest.unservable else _other_size(manifest, served)
         problems += _other_activation(manifest, original)
     except (CheckFailed, Refusal) as error:
         problems = [str(error)]
@@ -42,39 +44,55 @@ def check_configs(output: Output) -> list[Failure]:
 
 def require_same_maths(output: Output, source: Config, label: str) -> None:
     """Both configs are read by today's rules, so what a release has learned does not count."""
-    prefix = next(iter(output.manifest.layers)).removesuffix(".experts")
-
-    def maths(config: Config) -> dict[str, object]:
-        family = find_family(config)
-        return {
-            "activation": _or_none(lambda: family.activation(config)),
-            "routing": _or_none(lambda: family.routing(config, prefix)),
-        }
-
     try:
-        ours, theirs = maths(output.source_config()), maths(source)
+        original = output.source_config()
     except CheckFailed:  # the other checks report that
         return
-    for key in (key for key in ours if ours[key] != theirs[key]):
-        raise Refusal(
-            f"{label} is not the source of {output.path}: its {CONFIG} gives the {key} "
-            f"{theirs[key]}, not {ours[key]}."
-        )
+    for prefix in output.manifest.layers:
+        for what, read in (("activation", _activation), ("routing", _routing)):
+            ours, theirs = (read(find_family(c), c, prefix) for c in (original, source))
+            if ours != theirs:
+                raise Refusal(
+                    f"{label} is not the source of {output.path}: its {source.name} gives the "
+                    f"{what} {theirs}, not {ours}."
+                )
+
+
+def _activation(family: Family, config: Config, prefix: str) -> Activation | None:
+    return _or_none(lambda: family.activation(family.view(config, layer_number(prefix))))
+
+
+def _routing(family: Family, config: Config, prefix: str) -> Routing | None:
+    return _or_none(lambda: stated_routing(family, config, prefix))
+
+
+def _other_size(manifest: Manifest, served: Config) -> list[str]:
+    sizes = Sizes(served)
+    for prefix, spec in manifest.layers.items():
+        padded = manifest.moe_tp * spec.rank_intermediate
+        if (stated := sizes.stated(INTERMEDIATE, prefix, padded)) not in (None, padded):
+            return [f"{served.name} gives an intermediate size of {stated}, not {padded}."]
+    return []
 
 
 def config_differences(served: Config, original: Config, padded_sizes: set[int]) -> list[str]:
-    allowed = dict.fromkeys(INTERMEDIATE_KEYS, padded_sizes)
-    if original.repeats_shared_size:
-        allowed[SHARED_SIZE_KEY] = {size * original.shared_experts for size in padded_sizes}
+    def is_padding(key: str, value: Any) -> bool:
+        if key == SHARED_SIZE_KEY and original.repeats_shared_size:
+            return value in {size * original.shared_experts for size in padded_sizes}
+        names_size = INTERMEDIATE.may_be(key) or key == original.spelling("intermediate_size")
+        return names_size and value in padded_sizes
+
     problems = [f"{name} is missing." for name in original.files if name not in served.files]
     for name, document in served.files.items():
         keys = [
             ".".join(path)[:80]
             for path, value in _differences(document, original.files.get(name, {}))
-            if not (type(value) is int and value in allowed.get(path[-1], ()))
+            if not (type(value) is int and is_padding(path[-1], value))
         ]
         if keys:
-            problems.append(f"{name} differs from the source's in {abbreviate(keys)}.")
+            problems.append(
+                f"{name} differs from the source's in {abbreviate([*dict.fromkeys(keys)])}."
+            )
     return problems
 
 
@@ -84,23 +102,28 @@ def _differences(
     if isinstance(found, dict) and isinstance(wanted, dict):
         for key in found | wanted:
             yield from _differences(found.get(key, _ABSENT), wanted.get(key, _ABSENT), (*path, key))
+    elif isinstance(found, list) and isinstance(wanted, list) and len(found) == len(wanted):
+        for item, other in zip(found, wanted, strict=True) if found != wanted else ():
+            yield from _differences(item, other, path)
     elif found != wanted and repr(found) != repr(wanted):  # a NaN is not equal to itself
         yield path, found
 
 
 def _other_activation(manifest: Manifest, config: Config) -> list[str]:
     """An earlier release may not have known the family, so its reading only gets a warning."""
-    own = _or_none(lambda: find_family(config).activation(config))
-    for taken in dict.fromkeys(spec.activation for spec in manifest.layers.values()):
+    family = find_family(config)
+    earlier = (UNKNOWN, dataclasses.replace(family, defaults={}))
+    pairs = {(s.activation, _activation(family, config, p)): p for p, s in manifest.layers.items()}
+    for (taken, own), prefix in pairs.items():
         if taken == own or not taken.known:
             continue
         if override := manifest.activation_override:
             named = _or_none(lambda: named_activation(override.strip().lower(), config))
             explained = named is None or named.name == taken.name
         else:
-            explained = own is None or taken == _or_none(lambda: UNKNOWN.activation(config))
+            explained = own is None or taken in (_activation(f, config, prefix) for f in earlier)
         difference = (
-            f"The shards' activation is {_text(taken)}, and {CONFIG} gives "
+            f"The shards' activation is {_text(taken)}, and {config.name} gives "
             f"{_text(own) if own else 'one that moeconv cannot read in full'}."
         )
         if not explained:
@@ -112,10 +135,13 @@ def _other_activation(manifest: Manifest, config: Config) -> list[str]:
 def _advise_on_routing(manifest: Manifest, config: Config) -> None:
     """It changes no byte of the shards, and an engine takes it from the config."""
     prefix, spec = next(iter(manifest.layers.items()))
-    today = _or_none(lambda: find_family(config).routing(config, prefix.removesuffix(".experts")))
-    known = today and "unknown" not in (today.method, spec.routing.method)
-    if known and today != spec.routing:
-        warn([f"The manifest's routing is {spec.routing}, but {CONFIG} is now read as {today}."])
+    today = _routing(find_family(config), config, prefix)
+    if today is None or "unknown" in (today.method, spec.routing.method):
+        return
+    if dataclasses.replace(today, bias=spec.routing.bias) != spec.routing:  # the tensors name that
+        warn(
+            [f"The manifest's routing is {spec.routing}, but {config.name} is now read as {today}."]
+        )
 
 
 def _or_none(read: Callable[[], T]) -> T | None:

@@ -27,8 +27,8 @@ def check_padded_files(folder: Path, record: PadRecord, workers: int | None) -> 
     store = Folder(folder)
     failures = check_checksums(store, record.files, workers) + check_unlisted(store, record.files)
     if not failures:
-        sizes = {layer.intermediate for layer in read_model(store).layers.values()}
-        if sizes != {record.padded_intermediate}:
+        sizes = [layer.intermediate for layer in read_model(store).layers.values()]
+        if sizes[:1] != [record.padded_intermediate]:
             failures.append(Failure("checksums", f"{PAD_RECORD} gives another intermediate size."))
     return failures
 
@@ -42,14 +42,14 @@ def check_padded_bytes(
         return [Failure("bytes", str(error))]
     if _outline(padded) != _outline(source):
         raise Refusal(f"{source.store.label} is not the source of {folder}: their tensors differ.")
-    size = next(iter(padded.layers.values())).intermediate
-    copies = widen_whole(source, size)
+    sizes = {prefix: layer.intermediate for prefix, layer in padded.layers.items()}
+    copies = widen_whole(source, sizes)
     plain = [copies[e.name] for e in (*source.common, *source.entries(*WHOLE_MATRIX_KINDS))]
     units = [Unit(partial(_check_copies, source, padded, plain), sum(c.nbytes for c in plain))]
     for prefix, layer in padded.layers.items():
         nbytes = sum(entry.nbytes for entry in layer.entries(*layer.format.parts, "bias"))
         units.append(Unit(partial(_check_layer, source, scalars[prefix], padded, prefix), nbytes))
-    problems = config_differences(padded.config, source.config, {size})
+    problems = config_differences(padded.config, source.config, set(sizes.values()))
     if other := _other_small_files(source, padded):
         problems.append(f"These files are not the source's: {abbreviate(other)}.")
     found = [

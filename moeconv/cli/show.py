@@ -166,14 +166,15 @@ def show_inspect(result: CheckpointSummary | OutputSummary) -> None:
     if result.id:
         say(f"{result.id} at {result.commit}")
     say(f"{result.tensors:,} tensors in {result.files} files, {size_text(result.bytes)}.")
-    for layer, prefixes in _alike(result.layers):
+    for layer, prefixes in _alike(result.layers, maths=True):
         activation = layer.activation.name if layer.activation else "an unknown activation"
         extras = "".join([", biases"] * layer.biased + [", input scales"] * layer.input_scales)
         say(
             f"{_layers(prefixes)}: {layer.experts} {layer.format} experts of {layer.intermediate} "
             f"x {layer.hidden}, {activation}, {layer.routing.method} routing{extras}."
         )
-    say(f"Quantized routed experts: {size_text(result.expert_bytes) if result.layers else 'none'}.")
+    found = size_text(result.expert_bytes) if result.layers else "none found"
+    say(f"Quantized routed experts: {found}.")
     _passed_through(result.passed_through)
 
 
@@ -246,12 +247,13 @@ def _heading(manifest: Manifest) -> None:
         say(f"Ranks here: {to_spans(manifest.present_ranks)}. Absent: {to_spans(absent)}.")
 
 
-def _alike(layers: Mapping[str, Any]) -> list[tuple[Any, list[str]]]:
-    """Layers, grouped by format and sizes."""
+def _alike(layers: Mapping[str, Any], maths: bool = False) -> list[tuple[Any, list[str]]]:
+    """Layers, grouped by format and sizes, and perhaps by their maths."""
     groups: dict[tuple[object, ...], tuple[Any, list[str]]] = {}
     for prefix, layer in layers.items():
         key = layer.format, layer.experts, layer.hidden, layer.intermediate
-        groups.setdefault(key, (layer, []))[1].append(prefix)
+        more = (layer.activation, layer.routing.method) if maths else ()
+        groups.setdefault((*key, *more), (layer, []))[1].append(prefix)
     return list(groups.values())
 
 

@@ -11,7 +11,6 @@ from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.matrices import MatrixReader, padded_part
 from moeconv.checkpoint.model import Model
 from moeconv.checkpoint.scalars import Scalars
-from moeconv.checkpoint.weights import INDEX
 from moeconv.convert.assembled import AssembledCheckpoint
 from moeconv.convert.copies import Copy
 from moeconv.convert.widening import widen_whole
@@ -24,15 +23,15 @@ from moeconv.shards.pad_record import PAD_RECORD
 
 class PaddedCheckpoint(AssembledCheckpoint):
     def __init__(
-        self, model: Model, scalars: Mapping[str, Scalars], config: Config, intermediate: int
+        self, model: Model, scalars: Mapping[str, Scalars], config: Config, sizes: Mapping[str, int]
     ) -> None:
-        copies = widen_whole(model, intermediate)
+        copies = widen_whole(model, sizes)
         super().__init__(model.store, _headers(model, copies), _small_files(model, config, copies))
         self._model, self._scalars = model, scalars
         plain = (*model.common, *model.entries(*WHOLE_MATRIX_KINDS))
         self.copies = {entry.name: copies[entry.name] for entry in plain}
         self.add_layers(
-            dataclasses.replace(layer, intermediate=intermediate) for layer in model.layers.values()
+            dataclasses.replace(layer, intermediate=sizes[p]) for p, layer in model.layers.items()
         )
 
     def read_expert(self, layer: SourceLayer, gemm: Gemm, part: Part, expert: int) -> np.ndarray:
@@ -57,5 +56,7 @@ def _small_files(model: Model, config: Config, copies: dict[str, Copy]) -> dict[
     if model.weights.index or len(model.weights.headers) > 1:
         total = sum(copy.nbytes for copy in copies.values())
         weight_map = {name: copies[name].entry.file for name in sorted(copies)}
-        small[INDEX] = dump({"metadata": {"total_size": total}, "weight_map": weight_map})
+        small[f"{config.weights_stem}.safetensors.index.json"] = dump(
+            {"metadata": {"total_size": total}, "weight_map": weight_map}
+        )
     return small

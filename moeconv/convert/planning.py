@@ -6,12 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from moeconv.checkpoint.config import CONFIG, Config
+from moeconv.checkpoint.config import Config
 from moeconv.checkpoint.families import UNKNOWN
 from moeconv.checkpoint.families.family import Stacking
-from moeconv.checkpoint.guards.activation_settings import unfollowed
 from moeconv.checkpoint.guards.warnings import source_warnings, unknown_activation
 from moeconv.checkpoint.model import Model
+from moeconv.checkpoint.sizes import Sizes, with_intermediates
 from moeconv.convert.copies import Copy
 from moeconv.convert.shard_store import ShardStore
 from moeconv.convert.target_choice import Request, layer_spec, resolve, stored_arch
@@ -76,7 +76,7 @@ def draft_manifest(model: Model, request: Request, parallel: ParallelConfig) -> 
         layers=layers,
         activation_override=request.activation,
         passed_through=model.passed_through,
-        stacking=model.family.stacking or Stacking(),
+        stacking=model.stacking or Stacking(),
     )
 
 
@@ -103,8 +103,8 @@ def as_served(model: Model, manifest: Manifest) -> tuple[Config, list[Copy], str
     """The output's configs and common/, and why its engine could not load them, if it could not."""
     entries = model.common
     try:  # an engine allocates its experts by config.json, so that must give the padded size
-        size = padded_size(manifest)
-        common, config = widen(model, entries, size), resized(model, size)
+        sizes = padded_sizes(model, manifest)
+        config, common = resized(model, sizes), widen(model, entries, sizes)
     except Refusal as error:
         return model.config, [Copy(entry, entry.shape) for entry in entries], str(error)
     reason = unservable_reason(ENGINES[manifest.engine], manifest, model, config)
@@ -113,15 +113,19 @@ def as_served(model: Model, manifest: Manifest) -> tuple[Config, list[Copy], str
     return config, common, reason
 
 
-def padded_size(manifest: Manifest) -> int:
-    """The one intermediate size that a config can give for all layers."""
-    specs = manifest.layers.values()
-    if len({(spec.intermediate, spec.rank_intermediate) for spec in specs}) > 1:
-        raise Refusal(
-            f"{CONFIG} has one intermediate size, but these layers are padded to different ones. "
-            f"Add --align {common_alignment(manifest)}."
-        )
-    return manifest.moe_tp * next(iter(specs)).rank_intermediate
+def padded_sizes(model: Model, manifest: Manifest) -> dict[str, int]:
+    """Each layer's intermediate size. Layers that share a setting in the config must agree."""
+    padded = {p: manifest.moe_tp * spec.rank_intermediate for p, spec in manifest.layers.items()}
+    pairs = {(layer.intermediate, padded[prefix]) for prefix, layer in model.layers.items()}
+    if len(pairs) > len(dict(pairs)):
+        sizes = Sizes(model.config)
+        shared = [p for p, x in model.layers.items() if not sizes.is_by_layer(p, x.intermediate)]
+        if len({padded[prefix] for prefix in shared}) > 1:
+            raise Refusal(
+                f"{model.config.name} has one intermediate size, but these layers are padded to "
+                f"different ones. Add --align {common_alignment(manifest)}."
+            )
+    return padded
 
 
 def common_alignment(manifest: Manifest) -> int:
@@ -132,9 +136,9 @@ def common_alignment(manifest: Manifest) -> int:
     )
 
 
-def resized(model: Model, size: int) -> Config:
-    unchanged = size == next(iter(model.layers.values())).intermediate
-    return model.config if unchanged else model.config.with_intermediate(size)
+def resized(model: Model, sizes: dict[str, int]) -> Config:
+    changes = {p: (layer.intermediate, sizes[p]) for p, layer in model.layers.items()}
+    return with_intermediates(model.config, changes)
 
 
 def padding_of(manifest: Manifest) -> float:
@@ -154,16 +158,19 @@ def warnings_of(model: Model, request: Request, manifest: Manifest) -> list[str]
     if isinstance(model.store, ShardStore):
         warnings += warnings_about_values(model.store.output.manifest)
     if model.family is UNKNOWN and request.activation is None and manifest.kernel_ready:
-        taken = next(iter(manifest.layers.values())).activation
+        prefix = next(iter(manifest.layers))
+        taken = manifest.layers[prefix].activation
         limit = f" with limit {taken.limit:g}" if taken.limit else ""
         # No choice follows a setting that this one does not.
-        advice = "" if unfollowed(model.config, taken) else "; if that is wrong, give --activation"
+        advice = (
+            "" if model.maths[prefix].unfollowed(taken) else "; if that is wrong, give --activation"
+        )
         warnings.append(
             f"The model_type {str(manifest.source.model_type)[:60]!r} is unknown. Its activation "
-            f"was taken from {CONFIG} as {taken.name}{limit}{advice}."
+            f"was taken from {model.config.name} as {taken.name}{limit}{advice}."
         )
-    if not all(spec.activation.known for spec in manifest.layers.values()):
-        warnings.append(unknown_activation(model))
+    if unknown := [p for p, spec in manifest.layers.items() if not spec.activation.known]:
+        warnings.append(unknown_activation(model, unknown[0]))
     if not model.config.quantization():
         warnings.append("No config describes the quantization, and an engine needs one that does.")
     padding, empty = padding_of(manifest), empty_ranks(manifest)

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from moeconv.checkpoint.config import CONFIG, QUANT_CONFIG
+from moeconv.checkpoint.config import QUANT_CONFIG
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.matrices import padded_part, window_of
 from moeconv.checkpoint.scalars import locate_scalar
@@ -168,10 +168,10 @@ def _reopen(path: Path, stamp: str) -> ShardStore:
 
 
 def _small_files(output: Output) -> dict[str, bytes]:
-    names = {}
+    names, rewritten = {}, (output.config_name, QUANT_CONFIG)
     for name in output.manifest.files:
         folder, _, base = name.rpartition("/")
-        if folder == ORIGIN_FILES or (not folder and name not in (CONFIG, QUANT_CONFIG)):
+        if folder == ORIGIN_FILES or (not folder and name not in rewritten):
             names[base] = name
     files = {base: read_whole(output.store, name) for base, name in names.items()}
     if lossy := output.manifest.lossy:

@@ -124,7 +124,9 @@ def unsupported_reason(model: Model, request: Request, backend: str, arch: str) 
                 raise
             return str(error)
         if activation.name not in target.activations:
-            return f"{kernel} has no {activation.name} activation, which {prefix} uses."
+            keys = [key for key in model.family.own_keys[:1] if model.config.key(key)]
+            cause = f", as {model.config.name} sets {keys[0]}" if keys else ""
+            return f"{kernel} has no {activation.name} activation, which {prefix} uses{cause}."
         if layer.has("bias") and not target.bias:
             return f"{kernel} takes no biases, and {prefix} has them."
         scales = target.parts.get("scales")
@@ -143,7 +145,7 @@ def _activation(model: Model, layer: SourceLayer, request: Request, target: Targ
         return activation_if_known(model, layer, request.activation)
     activation = activation_of(model, layer, request.activation)
     if request.activation is None:
-        require_followed(model.config, activation)
+        require_followed(model.config, model.maths[layer.prefix].unfollowed(activation))
     return activation
 
 

@@ -1,19 +1,20 @@
-"""Which tensors grow, and how, when config.json gives the experts a larger intermediate size."""
+"""Which tensors grow, and how, when the config gives the experts a larger intermediate size."""
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from moeconv.checkpoint.config import CONFIG, INTERMEDIATE_KEYS
 from moeconv.checkpoint.dialects import SUFFIXES
 from moeconv.checkpoint.dialects.dialect import WHOLE_MATRIX_KINDS
 from moeconv.checkpoint.families.family import Stacking
+from moeconv.checkpoint.finding import find_experts, within
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.model import Model
-from moeconv.checkpoint.names import NamePattern, parse, split_prefix
+from moeconv.checkpoint.names import NamePattern, layer_number, parse
+from moeconv.checkpoint.sizes import INTERMEDIATE, Sizes
 from moeconv.checkpoint.towers import is_beside, stack_of, tower_of
 from moeconv.convert.copies import Copy
 from moeconv.errors import Refusal
@@ -24,6 +25,7 @@ from moeconv.io.header import Entry
 
 _SHARED = re.compile(r".*\.shared_experts?\.(.+)")
 _DENSE = re.compile(r".*\.[0-9]+\.(?:mlp|feed_forward)\.((?:gate|up|gate_up|down)_proj\..+)")
+_SIZE_KEY = re.compile("intermediate_size|share.*(?:size|dim)")
 
 # Float scales may belong to a shared expert or a dense MLP in a format that moeconv only copies.
 _FLOAT_SCALE_BLOCKS = (128, 32, 16)
@@ -37,39 +39,52 @@ class _Growth:
     multiple: int = 1  # of the intermediate size: DeepSeek fuses its shared experts
 
 
-def widen(model: Model, entries: Iterable[Entry], size: int) -> list[Copy]:
-    """Copies of these tensors for a config whose language model has this intermediate size."""
-    layer = next(iter(model.layers.values()))
-    if size == layer.intermediate:
+def widen(model: Model, entries: Collection[Entry], sizes: Mapping[str, int]) -> list[Copy]:
+    """Copies of these tensors for a config that gives the converted layers these sizes."""
+    grown = [layer for prefix, layer in model.layers.items() if sizes[prefix] != layer.intermediate]
+    if not grown:
         return [Copy(entry, entry.shape) for entry in entries]
     _require_one_tower(model)
-    config = model.config
-    own_keys = [key for key in config.text if "intermediate_size" in key and config.key(key)]
-    shared_follows = config.repeats_shared_size or not any("shared" in key for key in own_keys)
-    dense_follows = config.key(*INTERMEDIATE_KEYS) == "intermediate_size" and not any(
-        "mlp" in key or "dense" in key for key in own_keys
+    config, stated = model.config, Sizes(model.config)
+    # A layer with an entry of its own in the config leaves the other layers as they are.
+    own = {
+        layer_number(p): x for p, x in model.layers.items() if stated.is_by_layer(p, x.intermediate)
+    }
+    general = next((x for x in grown if own.get(layer_number(x.prefix)) is not x), None)
+    keys = stated.keys_giving(INTERMEDIATE, grown[0].prefix, grown[0].intermediate)
+    size_keys = [key for key in config.text if _SIZE_KEY.search(key) and config.key(key)]
+    shared_follows = stated.at(grown[0].prefix).repeats_shared_size or not any(
+        "share" in key for key in size_keys
     )
+    dense_follows = keys == [INTERMEDIATE.general] and not any(
+        "mlp" in key or "dense" in key for key in size_keys
+    )
+    routed = {e.name: p for p, found in find_experts(entries)[0].items() for e in found}
 
     def growth(name: str) -> _Growth | None:
-        if routed := split_prefix(name):
-            return _Growth(routed[1])
+        if prefix := routed.get(name):
+            return _Growth(within(prefix, name))
         if shared_follows and (match := _SHARED.fullmatch(name)):
             return _Growth(f"0.{match[1]}", config.shared_experts)
         if dense_follows and (match := _DENSE.fullmatch(name)):
             return _Growth(f"0.{match[1]}")
         return None
 
-    return [
-        _widen(entry, found, model.family.stacking, layer, size)
-        if (found := growth(entry.name)) and is_beside(entry.name, layer.prefix)
-        else Copy(entry, entry.shape)
-        for entry in entries
-    ]
+    def copy_of(entry: Entry) -> Copy:
+        if found := growth(entry.name):
+            draft = any(word.startswith("mtp") for word in entry.name.split("."))
+            layer = general if draft else own.get(layer_number(entry.name), general)
+            grows = layer and sizes[layer.prefix] != layer.intermediate
+            if layer and grows and is_beside(entry.name, layer.prefix):
+                return _widen(model, entry, found, layer, sizes[layer.prefix])
+        return Copy(entry, entry.shape)
+
+    return list(map(copy_of, entries))
 
 
-def widen_whole(model: Model, size: int) -> dict[str, Copy]:
+def widen_whole(model: Model, sizes: Mapping[str, int]) -> dict[str, Copy]:
     """Every tensor by name, for an ordinary checkpoint. Only its readers heed a stated shape."""
-    copies = {copy.entry.name: copy for copy in widen(model, model.weights.tensors.values(), size)}
+    copies = {copy.entry.name: copy for copy in widen(model, model.weights.tensors.values(), sizes)}
     for name, copy in copies.items():
         packed = name.endswith(".weight_shape") and copies.get(f"{name[:-5]}packed")
         if packed and packed.resized:
@@ -88,26 +103,25 @@ def _require_one_tower(model: Model) -> None:
         if stack_of(prefix) != own or words & others:
             raise Refusal(
                 f"{prefix} is quantized, but is no part of the language model, and moeconv can "
-                f"give a padded size in {CONFIG} only to that. {_NO_PADDING}"
+                f"give a padded size in {model.config.name} only to that. {_NO_PADDING}"
             )
 
 
-def _widen(
-    entry: Entry, growth: _Growth, stacking: Stacking | None, layer: SourceLayer, size: int
-) -> Copy:
+def _widen(model: Model, entry: Entry, growth: _Growth, layer: SourceLayer, size: int) -> Copy:
     old, new = layer.intermediate * growth.multiple, size * growth.multiple
     cannot_widen = Refusal(
         f"{entry.name} ({entry.dtype} {list(entry.shape)}) must grow with the intermediate size "
-        f"in {CONFIG}, from {old} to {new}, and moeconv cannot tell how. {_NO_PADDING}"
+        f"in {model.config.name}, from {old} to {new}, and moeconv cannot tell how. {_NO_PADDING}"
     )
     parsed = parse(growth.rest)
-    if not parsed or (parsed[0].stacked and stacking is None):
+    unordered = parsed and len(parsed[0].roles) > 1 and model.family.stacking is None
+    if not parsed or (parsed[0].stacked and (model.stacking is None or unordered)):
         raise cannot_widen
     pattern, shape = parsed[0], list(entry.shape)
     down, first, roles = pattern.roles == ("down",), int(pattern.stacked), len(pattern.roles)
     if not _has_intermediate_axis(pattern, entry, layer):
         return Copy(entry, entry.shape)
-    stacking = stacking if stacking and pattern.stacked else Stacking()
+    stacking = model.stacking if model.stacking and pattern.stacked else Stacking()
     axis = first + (down != (pattern.order(stacking)[0] == 2))
     if len(shape) == first + 1 and not down:  # a value for each row
         axis = first
@@ -156,7 +170,8 @@ def _steps(pattern: NamePattern, dtype: str, likeliest: Format) -> tuple[int, ..
     parts = (item for format in (likeliest, *FORMATS.values()) for item in format.parts.items())
     known = [part_format for part, part_format in parts if part == pattern.kind]
     if pattern.roles != ("down",):  # the intermediate size counts its rows
-        return (1, *(part.block[0] for part in known))
+        square = _FLOAT_SCALE_BLOCKS if dtype == "F8_E8M0" else ()  # DeepSeek-V4.1's are 32 x 32
+        return (1, *(part.block[0] for part in known), *square)
     if block := SUFFIXES[pattern.suffix].block:
         return (block,)
     widths = tuple(part.block[1] * part.packing(dtype) for part in known if dtype in part.dtypes)

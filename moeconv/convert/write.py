@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
+from operator import attrgetter
 
 import numpy as np
 
@@ -16,7 +18,7 @@ from moeconv.convert.slicing import LayerSharder
 from moeconv.errors import Refusal
 from moeconv.io.arrays import CHUNK
 from moeconv.io.dtypes import BITS
-from moeconv.io.header import Inventory
+from moeconv.io.header import Entry, Inventory
 from moeconv.io.jsonfile import dump
 from moeconv.io.store import Store, read_whole
 from moeconv.io.writer import LARGEST_FILE, FileRecord, file_size, pack
@@ -56,18 +58,19 @@ def shared_files(plan: Plan) -> dict[str, SharedFile]:
         files[name] = SharedFile(len(data), partial(_write_bytes, name, data))
     for name, source in _verbatim_files(plan).items():
         files[name] = SharedFile(store.size(source) or 0, partial(_write_file, name, store, source))
-    kept = [Copy(entry, entry.shape) for entry in model.small_expert_tensors]
-    for stem, copies in ((f"{COMMON}/model", plan.common), (f"{ORIGIN}/scalars", kept)):
+    grown = {copy.entry.name: copy for copy in plan.common if copy.resized}
+
+    for stem, entries in (
+        (f"{COMMON}/{model.config.weights_stem}", model.common),
+        (f"{ORIGIN}/scalars", model.small_expert_tensors),
+    ):
         # Wide dtypes first, so that every tensor is aligned.
-        by_name = {
-            c.entry.name: c
-            for c in sorted(copies, key=lambda c: (-BITS[c.entry.dtype], c.entry.name))
-        }
-        for number, tensors in enumerate(
-            pack(_copy_inventory([*by_name.values()]), _COMMON_FILE_BYTES), 1
-        ):
+        ordered = sorted(sorted(entries, key=attrgetter("name")), key=lambda e: -BITS[e.dtype])
+        inventory = {e.name: (e.dtype, grown.get(e.name, e).shape) for e in ordered}
+        rest = iter(ordered)
+        for number, tensors in enumerate(pack(inventory, _COMMON_FILE_BYTES), 1):
             name = f"{stem}-{number:05}.safetensors"
-            write = partial(_write_copies, name, store, [by_name[tensor] for tensor in tensors])
+            write = partial(_write_entries, name, store, [*islice(rest, len(tensors))], grown)
             files[name] = SharedFile(file_size(tensors), write)
     headers = model.weights.headers
     files[ORIGIN_HEADERS] = SharedFile(
@@ -118,6 +121,18 @@ def _write_file(
     name: str, store: Store, source: str, output_dir: OutputDir, advance: Advance
 ) -> FileRecord:
     return output_dir.write_bytes(name, read_whole(store, source), advance)
+
+
+def _write_entries(
+    name: str,
+    store: Store,
+    entries: list[Entry],
+    grown: dict[str, Copy],
+    output_dir: OutputDir,
+    advance: Advance,
+) -> FileRecord:
+    copies = [grown.get(entry.name) or Copy(entry, entry.shape) for entry in entries]
+    return _write_copies(name, store, copies, output_dir, advance)
 
 
 def _write_copies(

@@ -20,5 +20,5 @@ def cached(repo: str, name: str, revision: str | None) -> Path | None:
 
 def holds_checkpoint(repo: str, revision: str | None) -> bool:
     """Whether weights lie beside this revision's config, as they never do in an output."""
-    config = cached(repo, "config.json", revision)
+    config = cached(repo, "config.json", revision) or cached(repo, "params.json", revision)
     return config is not None and any(p.suffix in _WEIGHTS for p in config.parent.iterdir())

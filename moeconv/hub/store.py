@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from moeconv.checkpoint.weights import INDEX
+from moeconv.checkpoint.index import INDEX
 from moeconv.errors import Refusal, Unavailable
 from moeconv.hub.client import LOG_IN, NoRepository
 from moeconv.hub.download import download_to_cache

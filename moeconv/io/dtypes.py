@@ -1,5 +1,6 @@
 """safetensors dtypes, and the narrow floats that NumPy lacks."""
 
+import functools
 import math
 
 import numpy as np
@@ -38,6 +39,7 @@ E8M0 = np.append(2.0 ** np.arange(-127, 128), np.nan).astype(np.float32)
 E2M1_PAIRS = _e2m1_pairs()  # [256, 2]: the low nibble comes first
 
 
+@functools.lru_cache
 def nbytes(dtype: str, shape: tuple[int, ...]) -> int:
     return math.prod(shape) * BITS[dtype] // 8
 

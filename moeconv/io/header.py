@@ -5,22 +5,33 @@ random. It stays the judge of what is valid: the tests and the fuzzer compare wi
 """
 
 import functools
-import json
 import math
+import re
 from collections.abc import Mapping
+from json.encoder import encode_basestring_ascii as _quoted
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import msgspec
 
 from moeconv.errors import Refusal
 from moeconv.experts import Shape
 from moeconv.io import limits
 from moeconv.io.dtypes import BITS, nbytes
-from moeconv.io.jsonfile import parse_object, refuse_lfs_pointer, refuse_oversized
+from moeconv.io.jsonfile import (
+    count_of,
+    count_values,
+    parse_object,
+    refuse_lfs_pointer,
+    refuse_oversized,
+)
 from moeconv.io.store import Store, read
 
 Inventory = Mapping[str, tuple[str, Shape]]  # each tensor's dtype and shape
 
 _AGAIN = "Get the file again."
+_INVALID = f"has no valid dtype, shape and offsets. {_AGAIN}"
+_METADATA = re.compile(rb'(\{"__metadata__":\{(?:"[^"]*":"[^"]*",?){0,100}\}),(?=")')
 _OTHER_FORMATS = {b"GGUF": "GGUF", b"PK\x03\x04": "pickle", b"\x80": "pickle"}
 
 
@@ -57,15 +68,10 @@ def read_header(store: Store, file: str) -> bytes:
 
 def parse_header(header: bytes, file: str, size: int | None) -> list[Entry]:
     """The tensors of a file of `size` bytes, in the order in which they lie."""
-    if not header[8:].strip(b"\0"):
+    if not header[8:].lstrip(b"\0"):
         raise Refusal(f"{file} starts with zeros, as an unfinished download does. {_AGAIN}")
-    table = parse_object(header[8:], f"The header of {file}", strict=True)
-    metadata = table.pop("__metadata__", None)
-    if metadata is not None and not (
-        type(metadata) is dict and all(type(value) is str for value in metadata.values())
-    ):
-        raise Refusal(f"{file} has metadata that is not text. {_AGAIN}")
-    entries = [_entry(name, fields, file, len(header)) for name, fields in table.items()]
+    table = _usual_table(header[8:], file) or _any_table(header[8:], file)
+    entries = _entries(table, file, len(header))
     entries.sort(key=attrgetter("offset", "nbytes"))
     end = len(header)
     for entry in entries:
@@ -82,47 +88,86 @@ def read_entries(store: Store, file: str) -> list[Entry]:
     return parse_header(read_header(store, file), file, store.size(file))
 
 
-def _entry(name: str, fields: Any, file: str, start: int) -> Entry:
-    if len(name) > limits.NAME_LENGTH:
+class _Fields(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    dtype: str
+    shape: Shape
+    data_offsets: tuple[int, int]
+
+
+def _any_table(text: bytes, file: str) -> dict[str, _Fields]:
+    table = parse_object(text, f"The header of {file}", strict=True)
+    metadata = table.pop("__metadata__", None)
+    if metadata is not None and not (
+        type(metadata) is dict and all(type(value) is str for value in metadata.values())
+    ):
+        raise Refusal(f"{file} has metadata that is not text. {_AGAIN}")
+    for name, fields in table.items():
+        try:
+            table[name] = msgspec.convert(fields, _Fields)
+        except msgspec.ValidationError:
+            raise Refusal(f"{file}: {name[: limits.NAME_LENGTH]} {_INVALID}") from None
+    return table
+
+
+def _usual_table(text: bytes, file: str) -> dict[str, _Fields] | None:
+    """The same in a fifth of the time, if the header is spelled as every writer spells it."""
+    if not text.isascii() or b"\\" in text or count_values(text) > limits.JSON_VALUES:
+        return None
+    if metadata := _METADATA.match(text):
+        _any_table(metadata[1] + b"}", file)
+        text = b"{" + text[metadata.end() :]
+    try:
+        table = msgspec.json.decode(text, type=dict[str, _Fields])
+    except msgspec.DecodeError:
+        return None
+    # msgspec lets a key recur, and takes -0 for 0. A tensor has five strings.
+    unique = count_of(text, b'"') == 10 * len(table) and "__metadata__" not in table
+    return table if unique and not (b"-" in text and b"-0" in text) else None
+
+
+def _entries(table: dict[str, _Fields], file: str, start: int) -> list[Entry]:
+    if len(name := max(table, key=len, default="")) > limits.NAME_LENGTH:
         raise Refusal(
             f"{file}: the name {name[:60]!r} passes the limit of {limits.NAME_LENGTH:,} characters."
         )
-    try:
-        shape, (begin, end) = fields["shape"], fields["data_offsets"]
-        if not (len(fields) == 3 and type(shape) is list and type(begin) is type(end) is int):
-            raise TypeError
-        if len(shape) > limits.AXES:
-            raise Refusal(f"has {len(shape):,} axes; the limit is {limits.AXES}.")
-        dtype, shape, size = _measure(fields["dtype"], *shape)
-    except (TypeError, KeyError, ValueError):
-        raise Refusal(f"{file}: {name} has no valid dtype, shape and offsets. {_AGAIN}") from None
-    except Refusal as error:
-        raise Refusal(f"{file}: {name} {error}") from None
-    if end - begin != size:
-        raise Refusal(f"{file}: {name} has offsets that do not fit {dtype} {list(shape)}. {_AGAIN}")
-    return Entry(name, dtype, shape, file, start + begin, size)
+    entries, new = [], tuple.__new__  # a NamedTuple's own constructor takes twice as long
+    for name, fields in table.items():
+        try:
+            dtype, shape, size = _measure(fields.dtype, fields.shape)
+        except Refusal as error:
+            raise Refusal(f"{file}: {name} {error}") from None
+        begin, end = fields.data_offsets
+        if end - begin != size:
+            raise Refusal(
+                f"{file}: {name} has offsets that do not fit {dtype} {list(shape)}. {_AGAIN}"
+            )
+        entries.append(new(Entry, (name, dtype, shape, file, start + begin, size)))
+    return entries
 
 
-# Thousands of tensors share each answer, in time and in memory. `typed` tells 1 from 1.0 and true.
-@functools.lru_cache(typed=True)
-def _measure(dtype: str, *shape: int) -> tuple[str, Shape, int]:
-    if not all(type(length) is int and length >= 0 for length in shape):
-        raise TypeError
+@functools.lru_cache  # thousands of tensors share each answer, in time and in memory
+def _measure(dtype: str, shape: Shape) -> tuple[str, Shape, int]:
+    if len(shape) > limits.AXES:
+        raise Refusal(f"has {len(shape):,} axes; the limit is {limits.AXES}.")
+    if dtype not in BITS or min(shape, default=0) < 0 or math.prod(shape) * BITS[dtype] % 8:
+        raise Refusal(_INVALID)
     if math.prod(filter(None, shape)) > limits.TENSOR_VALUES:
         raise Refusal(f"has more values than the limit of {limits.TENSOR_VALUES:,}.")
-    if math.prod(shape) * BITS[dtype] % 8:
-        raise ValueError
     return dtype, shape, nbytes(dtype, shape)
 
 
 def build_header(tensors: Inventory) -> bytes:
     """A header for tensors in this order, padded so that the data starts on a page."""
-    table: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    offset = 0
-    for name, (dtype, shape) in tensors.items():
-        end = offset + nbytes(dtype, shape)
-        table[name] = {"dtype": dtype, "shape": shape, "data_offsets": (offset, end)}
-        offset = end
-    text = json.dumps(table, separators=(",", ":")).encode()
+    members, end = ['"__metadata__":{"format":"pt"}'], 0
+    for name, tensor in tensors.items():
+        fields, size = _spelled(*tensor)
+        members.append(f'{_quoted(name)}:{{{fields},"data_offsets":[{end},{end + size}]}}')
+        end += size
+    text = f"{{{','.join(members)}}}".encode()
     text += b" " * (-(8 + len(text)) % 4096)
     return len(text).to_bytes(8, "little") + text
+
+
+@functools.lru_cache
+def _spelled(dtype: str, shape: Shape) -> tuple[str, int]:
+    return f'"dtype":"{dtype}","shape":[{",".join(map(str, shape))}]', nbytes(dtype, shape)

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
 
 from moeconv.errors import Refusal
 from moeconv.io import limits
@@ -32,15 +33,23 @@ def refuse_oversized(size: int, name: str, limit: int = limits.JSON_BYTES) -> No
         raise Refusal(f"{name} has {size:,} bytes of JSON; the limit is {limit:,}.")
 
 
-def count_bytes(data: bytes) -> int:
+def count_bytes(data: bytes | bytearray) -> int:
     """One emoji makes Python hold a whole string at four bytes a character."""
-    plain = data.removeprefix(codecs.BOM_UTF8).isascii() and b"\\u" not in data
+    ascii = data.isascii() or (data.startswith(codecs.BOM_UTF8) and data[3:].isascii())
+    plain = ascii and (b"\\" not in data or b"\\u" not in data)  # one byte is quicker to seek
     return len(data) if plain else 4 * len(data)
 
 
-def count_values(data: bytes) -> int:
+def count_values(data: bytes | bytearray) -> int:
     """No fewer than the JSON holds, and known before anything is allocated for them."""
-    return sum(map(data.count, (b",", b"[", b"{")))
+    return count_of(data, b",[{")
+
+
+def count_of(data: bytes | bytearray, characters: bytes) -> int:
+    """Several times quicker than `bytes.count`."""
+    array = np.frombuffer(data, np.uint8)
+    pieces = (array[start : start + 2**18] for start in range(0, len(array), 2**18))
+    return sum(int(np.count_nonzero(piece == byte)) for piece in pieces for byte in characters)
 
 
 def parse_object(

@@ -1,14 +1,19 @@
-"""What moeconv accepts of untrusted files. docs/checkpoints.md states these."""
+"""What moeconv accepts of untrusted files. docs/checkpoints.md states these.
 
-JSON_BYTES = 64 * 2**20  # a safetensors header, an index or a manifest
+Each is at least four times what the largest published model needs. That is Kimi-K3 in NVFP4:
+990,000 tensors, 82,000 experts, 116 MB of index and 141 MB of headers.
+"""
+
+JSON_BYTES = 64 * 2**20  # a safetensors header or a manifest
 JSON_VALUES = 2_000_000  # bounds what parsing can allocate
 JSON_DEPTH = 32
 CONFIG_BYTES = 24 * 2**20  # MIXED_PRECISION can give a line to every matrix
 CONFIG_VALUES = 400_000
-HEADER_BYTES = 128 * 2**20  # of all the headers together
-HEADER_VALUES = 5_000_000  # the same; a tensor takes about 8
-TENSORS = 600_000  # Kimi-K2 in NVFP4 has 280,000, and Kimi-K3 in MXFP4 500,000
-COMMON_TENSORS = 150_000  # those that are not converted
+INDEX_BYTES = 512 * 2**20
+HEADER_BYTES = 640 * 2**20  # of all the headers together
+HEADER_VALUES = 32_000_000  # the same; a tensor takes about 8
+TENSORS = 4_000_000
+COMMON_TENSORS = 1_000_000  # those that are not converted
 WEIGHT_FILES = 10_000
 SMALL_FILES = 1000
 NAME_LENGTH = 1024
@@ -16,7 +21,7 @@ AXES = 8
 TENSOR_VALUES = 2**48  # of any tensor; an axis of length 0 counts as 1
 LAYERS = 1024
 EXPERTS = 16_384  # of one layer
-ALL_EXPERTS = 250_000  # of all layers; Kimi-K3 has 82,000
+ALL_EXPERTS = 400_000  # of all layers
 WIDTH = 2**17  # a hidden or intermediate size, or an alignment
 MATRIX_VALUES = 2**29  # of one expert's matrix; Grok-1's has 2**27.6
 PADDED_MATRIX_VALUES = 2**31  # the same, padded, over all ranks

@@ -48,6 +48,13 @@ def read(store: Store, name: str, offset: int, size: int) -> bytes:
     return buffer.tobytes()
 
 
+def read_large(store: Store, name: str) -> bytearray:
+    """A whole file, with no second copy of it."""
+    data = bytearray(store.size(name) or 0)
+    store.read_into(name, 0, np.frombuffer(data, np.uint8))
+    return data
+
+
 def read_whole(store: Store, name: str) -> bytes:
     return read(store, name, 0, store.size(name) or 0)
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import starmap
 from pathlib import Path
 
 import numpy as np
@@ -30,8 +31,8 @@ def pack(tensors: Inventory, limit: int) -> list[Inventory]:
     """Tensors, in order, in files of at most `limit` bytes; a larger one gets a file to itself."""
     files: list[dict] = []
     used = 0
-    for name, (dtype, shape) in tensors.items():
-        size = nbytes(dtype, shape) + len(name) + 200  # with its line in the header
+    for name, tensor in tensors.items():
+        size = nbytes(*tensor) + len(name) + 200  # with its line in the header
         if size + 4096 > LARGEST_FILE:
             raise Refusal(
                 f"{name} would fill {size:,} bytes; no file may pass {LARGEST_FILE:,}. Use more "
@@ -40,13 +41,13 @@ def pack(tensors: Inventory, limit: int) -> list[Inventory]:
         if not files or used + size > limit or len(files[-1]) == _MOST_TENSORS:
             files.append({})
             used = 4096
-        files[-1][name] = dtype, shape
+        files[-1][name] = tensor
         used += size
     return [*files]
 
 
 def file_size(tensors: Inventory) -> int:
-    return len(build_header(tensors)) + sum(nbytes(*tensor) for tensor in tensors.values())
+    return len(build_header(tensors)) + sum(starmap(nbytes, tensors.values()))
 
 
 def checksum(path: Path, advance: Advance = ignore) -> FileRecord:

@@ -59,9 +59,10 @@ class Call:
         logits: Tensor,
         bias: Tensor | None = None,
         expert_scale: Tensor | None = None,
+        chosen: Tensor | None = None,
     ) -> Tensor:
         """The same from router logits: routed by the kernel where it can, and otherwise here."""
-        router = Logits(logits.float().contiguous(), bias, expert_scale)
+        router = Logits(logits.float().contiguous(), bias, expert_scale, chosen)
         if self.routes_itself(layer.spec) and isinstance(layer.experts, range):
             return self._run(layer, hidden, router)
         return self(layer, hidden, *route(layer.spec.routing, router))

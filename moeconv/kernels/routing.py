@@ -18,6 +18,7 @@ class Logits(NamedTuple):
     logits: Tensor  # float32 [tokens, experts]
     bias: Tensor | None  # [experts]; it helps to choose experts, and never weighs them
     expert_scale: Tensor | None = None  # [experts]; it multiplies their weights
+    chosen: Tensor | None = None  # [tokens, top_k]: in a hash layer, hash_table[token ids]
 
 
 def route(routing: Routing, router: Logits) -> TopK:
@@ -30,6 +31,12 @@ def route(routing: Routing, router: Logits) -> TopK:
         raise Refusal(
             f"This layer's routing needs {routing.expert_scale}. Pass it as expert_scale."
         )
+    if routing.hash_table and router.chosen is None:
+        raise Refusal(
+            f"This layer takes each token's experts from {routing.hash_table}. Pass that table's "
+            "rows for the token ids as chosen."
+        )
+    assert routing.scale is not None
     weights, ids = _METHODS[routing.method](routing, routing.top_k, router)
     if routing.renormalize:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
@@ -50,7 +57,7 @@ def _topk_softmax(routing: Routing, top_k: int, router: Logits) -> tuple[Tensor,
 def _sigmoid_topk(routing: Routing, top_k: int, router: Logits) -> tuple[Tensor, Tensor]:
     scores = router.logits.sigmoid()
     merit = scores if router.bias is None else scores + router.bias
-    if routing.groups > 1:
+    if routing.groups and routing.top_groups and routing.groups > 1:
         grouped = merit.unflatten(-1, (routing.groups, -1))
         best = (
             grouped.topk(min(2, grouped.shape[-1])).values.sum(-1).topk(routing.top_groups).indices
@@ -58,6 +65,15 @@ def _sigmoid_topk(routing: Routing, top_k: int, router: Logits) -> tuple[Tensor,
         kept = torch.zeros_like(grouped[..., 0], dtype=torch.bool).scatter(-1, best, True)
         merit = grouped.masked_fill(~kept[..., None], -torch.inf).flatten(-2)
     ids = merit.topk(top_k).indices
+    return scores.gather(-1, ids), ids
+
+
+def _sqrtsoftplus_topk(routing: Routing, top_k: int, router: Logits) -> tuple[Tensor, Tensor]:
+    scores = torch.nn.functional.softplus(router.logits).sqrt()
+    if routing.hash_table and router.chosen is not None:
+        ids = router.chosen.long()
+    else:
+        ids = (scores if router.bias is None else scores + router.bias).topk(top_k).indices
     return scores.gather(-1, ids), ids
 
 
@@ -71,5 +87,6 @@ _METHODS = {
     "topk_softmax": _topk_softmax,
     "grouped_sigmoid": _sigmoid_topk,
     "sigmoid_topk": _sigmoid_topk,
+    "sqrtsoftplus_topk": _sqrtsoftplus_topk,
     "top1_sigmoid": _top1_sigmoid,
 }

@@ -186,7 +186,7 @@ def _router(layer: RankLayer, router: Logits) -> dict[str, Any]:
     from flashinfer.fused_moe import RoutingMethodType
 
     routing = layer.spec.routing
-    method = _ROUTING[routing.method, routing.renormalize]
+    method = _ROUTING[routing.method, bool(routing.renormalize)]
     bias, biased, grouped = router.bias, method in _BIASED_AND_SCALED, method == "DeepSeekV3"
     if bias is None:
         bias = torch.zeros_like(router.logits[0])
@@ -203,7 +203,8 @@ def _router(layer: RankLayer, router: Logits) -> dict[str, Any]:
 
 def _can_route(spec: LayerSpec, weighs_input: bool = False) -> bool:
     routing, experts = spec.routing, spec.experts
-    method = _ROUTING.get((routing.method, routing.renormalize))
+    method = _ROUTING.get((routing.method, bool(routing.renormalize)))
+    groups, top_groups = routing.groups or 1, routing.top_groups or 1
     return (
         method is not None
         and routing.top_k is not None
@@ -212,8 +213,8 @@ def _can_route(spec: LayerSpec, weighs_input: bool = False) -> bool:
         and (weighs_input or not routing.weight_on_input)
         # The limits in Fp8BlockScaleLauncher::check_routing.
         and experts % 4 == 0
-        and routing.top_groups <= 4
-        and routing.top_k < routing.top_groups * experts // routing.groups
+        and top_groups <= 4
+        and routing.top_k < top_groups * experts // groups
     )
 
 

@@ -11,7 +11,6 @@ from pathlib import Path
 from moeconv.checkpoint.small_files import is_read_by_engines
 from moeconv.checkpoint.weights import read_json_bytes
 from moeconv.errors import MoeconvError
-from moeconv.io.jsonfile import dump
 from moeconv.io.store import Folder
 from moeconv.runtime.progress import warn
 from moeconv.runtime.spans import to_spans
@@ -69,10 +68,8 @@ def _without_notes(manifest: Manifest) -> Manifest:
 
 def write_rank_manifests(manifest: Manifest, ranks: Iterable[int], output_dir: OutputDir) -> None:
     for rank in ranks:
-        document = with_ranks(manifest, [rank]).to_json(placed=False)  # `ranks` is long
-        replace_file(
-            inside(output_dir.root, rank_manifest(rank)), dump(document), output_dir.temporary()
-        )
+        document = with_ranks(manifest, [rank]).to_bytes(placed=False)  # `ranks` is long
+        replace_file(inside(output_dir.root, rank_manifest(rank)), document, output_dir.temporary())
 
 
 def rank_manifests(folder: Path) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 from moeconv.checkpoint.describe import can_route
 from moeconv.checkpoint.families.family import Stacking
 from moeconv.errors import CheckFailed, Damaged, Refusal
-from moeconv.experts import InputScales, LayerSpec
+from moeconv.experts import ROUTING_CONSTANTS, InputScales, LayerSpec
 from moeconv.io import limits
 from moeconv.io.dtypes import FLOATS
 from moeconv.io.jsonfile import as_json, decode, dump, parse_object, paused_collector
@@ -182,8 +182,13 @@ class Manifest:
         put_back(document, self.carried)
         return document
 
-    def to_bytes(self) -> bytes:
-        return dump(self.to_json())
+    def to_bytes(self, placed: bool = True) -> bytes:
+        document = self.to_json(placed)
+        for layer in document["layers"].values():  # the first release would refuse nulls here
+            for key in ROUTING_CONSTANTS:
+                if layer["routing"][key] is None:
+                    del layer["routing"][key]
+        return dump(document)
 
 
 def _slots_as_json(experts: list[int]) -> dict[str, list[int]]:

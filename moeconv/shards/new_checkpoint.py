@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from moeconv.checkpoint.config import CONFIG
+from moeconv.checkpoint.dialects.mistral import PARAMS
 from moeconv.errors import Refusal
 from moeconv.io.store import is_inner_path
 from moeconv.shards.manifest import MANIFEST
@@ -40,7 +41,8 @@ def new_checkpoint(folder: Path, files: list[str]) -> Iterator[OutputDir]:
         output_dir = workspace.begin(_IDENTITY, files, staged=True, restart=False)
         try:
             yield output_dir
-            workspace.install(last=CONFIG)  # without which no engine loads it
+            # Without its config, no engine loads it.
+            workspace.install(last=CONFIG if CONFIG in files else PARAMS)
         except BaseException:
             workspace.abandon()
             raise

@@ -9,12 +9,12 @@ from collections.abc import Mapping
 from moeconv.checkpoint.config import Config
 from moeconv.checkpoint.families import find_family
 from moeconv.checkpoint.families.family import Stacking
+from moeconv.checkpoint.finding import by_rest, find_experts
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.model import Model
-from moeconv.checkpoint.names import split_prefix
 from moeconv.checkpoint.recognise import recognise
 from moeconv.checkpoint.small_files import find_small_files
-from moeconv.checkpoint.weights import read_weights
+from moeconv.checkpoint.weights import find_name, read_weights
 from moeconv.errors import Refusal
 from moeconv.formats import FORMATS
 from moeconv.io.header import Entry
@@ -40,27 +40,37 @@ def stacking_of(output: Output) -> Stacking:
 
 @paused_collector()
 def read_source(store: Store, output: Output) -> Model:
-    weights, config = read_weights(store), Config.read(store)
+    main = output.config_name if find_name(store, output.config_name) else None
+    weights, config = read_weights(store), Config.read(store, main)
     try:
         layers = source_layers(weights.tensors, output)
     except Refusal as error:
         raise Refusal(f"{store.label} is not the source of {output.path}: {error}") from None
     family, passed_through = find_family(config), output.manifest.passed_through
     small_files, left_out = find_small_files(store, weights)
-    return Model(store, config, weights, family, layers, passed_through, small_files, left_out)
+    return Model(
+        store,
+        config,
+        weights,
+        family,
+        layers,
+        passed_through,
+        small_files,
+        left_out,
+        stacking_of(output),
+    )
 
 
 def source_layers(tensors: Mapping[str, Entry], output: Output) -> dict[str, SourceLayer]:
     """The layers that the manifest lists, among a checkpoint's tensors."""
-    groups: dict[str, dict[str, Entry]] = {prefix: {} for prefix in output.manifest.layers}
-    for name, entry in tensors.items():
-        if (parts := split_prefix(name)) and parts[0] in groups:
-            groups[parts[0]][parts[1]] = entry
+    groups, _ = find_experts(tensors.values())
     layers, stacking = {}, stacking_of(output)
     for prefix, spec in output.manifest.layers.items():
-        if not groups[prefix]:
+        if prefix not in groups:
             raise Refusal(f"only one of them has quantized experts in {prefix}.")
-        layer = layers[prefix] = recognise(prefix, groups[prefix], stacking, FORMATS[spec.format])
+        layer = layers[prefix] = recognise(
+            prefix, by_rest(prefix, groups[prefix]), stacking, FORMATS[spec.format]
+        )
         for key, found, recorded in (
             ("experts", layer.experts, spec.experts),
             ("hidden", layer.hidden, spec.hidden),

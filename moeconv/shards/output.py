@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from moeconv.checkpoint.config import CONFIG, QUANT_CONFIG, Config
+from moeconv.checkpoint.dialects.mistral import PARAMS
 from moeconv.checkpoint.weights import read_json_bytes
 from moeconv.errors import CheckFailed, Refusal
 from moeconv.experts import Matrices
@@ -92,6 +93,12 @@ class Output:
             entry.name: read(self.store, entry.file, entry.offset, entry.nbytes) for entry in kept
         }
 
+    @property
+    def config_name(self) -> str:
+        """The source's main config. It is params.json only if origin/ has the original of that."""
+        native = f"{ORIGIN_FILES}/{PARAMS}" in map(str.lower, self.manifest.files)
+        return PARAMS if native else CONFIG
+
     def served_config(self) -> Config:
         return self._config("")
 
@@ -100,9 +107,9 @@ class Output:
 
     def _config(self, folder: str) -> Config:
         listed = {name.lower(): name for name in self.manifest.files}
-        if folder + CONFIG not in listed:
-            raise CheckFailed(f"The manifest lists no {folder}{CONFIG}.")
-        names = {wanted: listed.get(folder + wanted) for wanted in (CONFIG, QUANT_CONFIG)}
+        if folder + (main := self.config_name) not in listed:
+            raise CheckFailed(f"The manifest lists no {folder}{main}.")
+        names = {wanted: listed.get(folder + wanted) for wanted in (main, QUANT_CONFIG)}
         try:
             files = {
                 wanted: parse_object(read_json_bytes(self.store, name), name)

@@ -11,6 +11,9 @@ from moeconv.runtime.spans import select, to_spans
 from moeconv.shards.changes import Change, lossy_steps
 from moeconv.shards.manifest import Manifest, Verification, rank_of
 from moeconv.shards.repairs import repair_warnings
+from moeconv.shards.seal import with_placeholders
+
+_ADDED_KEYS = {"scale_dtype", "linear_beta", "hash_layers", "hash_table"}  # since the first release
 
 
 def conversion(manifest: Manifest) -> Manifest:
@@ -25,6 +28,12 @@ def identity(manifest: Manifest) -> str:
     part = dataclasses.replace(conversion(manifest), files=_files(manifest, set()))
     document = part.known_keys() | {"ranks": part.placement()}
     del document["stacking"]
+    for layer in document["layers"].values():
+        layer["routing"] = with_placeholders(layer["routing"])
+        for owner in (layer, layer["activation"], layer["routing"]):
+            for key in _ADDED_KEYS & owner.keys():
+                if owner[key] is None:
+                    del owner[key]
     document["files"] = dict(sorted(document["files"].items()))
     return xxhash.xxh3_128_hexdigest(dump(document))
 

@@ -65,4 +65,12 @@ def _covered(value: Any, keys: dict[str, Any] | None) -> Any:
         return [_covered(item, keys) for item in value]
     if "*" in keys:
         return {name: _covered(item, keys["*"]) for name, item in value.items()}
-    return {key: _covered(value[key], below) for key, below in keys.items()}
+    return {key: _covered(with_placeholders(value)[key], below) for key, below in keys.items()}
+
+
+def with_placeholders(value: dict[str, Any]) -> dict[str, Any]:
+    """An unknown routing as the first release wrote it, and as it reads one without these keys."""
+    if value.get("method") != "unknown":
+        return value
+    usual = {"renormalize": False, "groups": 1, "top_groups": 1, "scale": 1.0}
+    return value | usual | {"weight_on_input": False}

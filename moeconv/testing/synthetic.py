@@ -12,7 +12,7 @@ from moeconv.checkpoint.dialects import DIALECTS, SUFFIXES
 from moeconv.checkpoint.dialects.dialect import Example, Kind
 from moeconv.checkpoint.families import FAMILIES
 from moeconv.checkpoint.families.family import Stacking
-from moeconv.checkpoint.weights import INDEX
+from moeconv.checkpoint.index import INDEX
 from moeconv.experts import Shape, gemms
 from moeconv.formats import FORMATS
 from moeconv.io.dtypes import from_float32, nbytes
@@ -36,6 +36,7 @@ class Synthetic:
     seed: int = 0
     up_gain: float = 1.0  # scales per-expert up matrices, so their global scales differ from gate's
     dialect: str | None = None  # by default the model's own, or the first that writes the format
+    block: str = "model.layers.{}.mlp"  # the name of what holds a layer's experts
 
     def write(self, folder: Path, *, sparse: bool = False) -> Path:
         """One file a layer. `sparse` leaves the data as holes, for work on headers alone."""
@@ -84,7 +85,7 @@ class Synthetic:
         return next((e for e in examples if e.model_type == self.model_type), examples[0])
 
     def _tensors(self, layer: int) -> Iterator[_Tensor]:
-        block = f"model.layers.{layer}.mlp"
+        block = self.block.format(layer)
         yield f"{block}.gate.weight", "BF16", (self.experts, self.hidden), self.hidden**-0.5
         stacked = any(
             self.model_type in f.model_types and f.stacking != Stacking() for f in FAMILIES

@@ -10,7 +10,8 @@ import re
 import numpy as np
 import safetensors
 
-from moeconv.checkpoint.weights import INDEX, read_weights
+from moeconv.checkpoint.index import INDEX
+from moeconv.checkpoint.weights import read_weights
 from moeconv.errors import Refusal
 from moeconv.io import limits
 from moeconv.io.header import read_entries

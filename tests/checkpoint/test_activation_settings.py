@@ -12,7 +12,7 @@ NEW = {"model_type": "not_yet_released"}
 BEYOND_EVERY_CHOICE = [
     (NEW | {"hidden_act": "situ", "activation_situ_beta": 4.0}, "activation_situ_beta = 4.0"),
     ({"hidden_act": "xielu"}, "xielu"),
-    ({"hidden_act": ["silu", "gelu"]}, "hidden_act"),
+    ({"hidden_act": ["silu", "xielu"]}, "hidden_act"),
     (NEW | {"activation_function": "poly_norm"}, "poly_norm"),
     (NEW | {"hidden_act": "silu", "expert_swiglu_limit_list": [0, 4]}, "expert_swiglu_limit_list"),
     ({"activation_clamp_value": 4.0}, "activation_clamp_value"),

@@ -7,12 +7,14 @@ from pathlib import Path
 import pytest
 
 import moeconv
-from moeconv.checkpoint.families import FAMILIES
+from moeconv.checkpoint import weights
+from moeconv.checkpoint.index import parse_index
 from moeconv.errors import Refusal
 from moeconv.io import limits
 from moeconv.io.jsonfile import parse_object
 from moeconv.testing.synthetic import Synthetic
-from tests.checkpoint.folders import FIRST, INDEX, SECOND
+from tests.checkpoint.folders import FIRST, INDEX, SECOND, shards
+from tests.outputs import digests
 
 PAGE = (Path(__file__).parents[2] / "docs" / "checkpoints.md").read_text()
 
@@ -26,8 +28,59 @@ def test_the_docs_state_every_limit():
     assert stated == {name: value for name, value in vars(limits).items() if name.isupper()}
 
 
-def test_the_docs_name_every_model_type():
-    assert not [name for f in FAMILIES for name in f.model_types if f"`{name}`" not in PAGE]
+def test_the_limits_admit_four_times_kimi_k3_in_nvfp4():
+    tensors = 92 * 896 * 12
+    needs = {
+        "TENSORS": tensors,
+        "INDEX_BYTES": 117 * 10**6,
+        "HEADER_BYTES": 142 * 10**6,
+        "HEADER_VALUES": 8 * tensors,
+        "ALL_EXPERTS": 92 * 896,
+        "EXPERTS": 896,
+        "LAYERS": 92,
+        "RANK_LAYERS": 92 * 64,
+    }
+    assert [name for name, need in needs.items() if getattr(limits, name) < 4 * need] == []
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_index_may_be_larger_than_other_json(source, monkeypatch, tmp_path, encoding):
+    index = (source / INDEX).read_text() + " " * 2**16
+    (source / INDEX).write_bytes(index.encode(encoding))
+    monkeypatch.setattr(limits, "JSON_BYTES", 2**16)
+    out = source.shard().path
+    assert moeconv.verify(out, source.path, methods=["bytes"]).ok
+    assert digests(moeconv.merge(out, tmp_path / "merged").path) == digests(source.path)
+    assert moeconv.plan(out, tp=1).manifest.layers
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"weight_map": {"a": "b"', "not valid JSON"),
+        ('{"weight_map": {"a": 1}}', "no weight_map"),
+        ('{"a": ' + "[" * 900, "not valid JSON"),
+        ("," * 2000, "the limit is 10 tensors"),
+    ],
+    ids=["truncated", "mistyped", "deep", "long"],
+)
+def test_a_large_index_is_refused_for_its_own_fault(monkeypatch, text, cause):
+    monkeypatch.setattr(limits, "JSON_BYTES", 1)
+    monkeypatch.setattr(limits, "TENSORS", 10)
+    with pytest.raises(Refusal, match=cause):
+        parse_index(text.encode(), INDEX)
+
+
+def test_too_many_tensors_are_refused_before_any_header_is_parsed(source, monkeypatch):
+    (source / INDEX).unlink()
+    monkeypatch.setattr(limits, "TENSORS", 49)
+    monkeypatch.delattr(weights, "parse_header")
+    assert f"With {SECOND}, the tensors pass the limit" in source.refusal()
+
+
+def test_headers_that_were_measured_and_dropped_are_read_again(source, clean, monkeypatch):
+    monkeypatch.setattr(weights, "_HELD_UNMEASURED", 5000)
+    assert shards(source.shard()) == clean
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,24 @@ def layer_of(source, **options):
             "deepseek_v4",
             {"hidden_act": "silu", "swiglu_limit": 10.0},
             Activation("swiglu_clamped", 1, 0, 10),
-            Routing("unknown", 2),
+            Routing(
+                "sqrtsoftplus_topk",
+                2,
+                True,
+                scale=1.5,
+                hash_layers=3,
+                hash_table=f"{BLOCK}.gate.tid2eid",
+            ),
+        ),
+        # The class's default is 8 groups, which 2 experts cannot have. The config is not to blame.
+        ("deepseek_v3", {}, SWIGLU, Routing("unknown", 2)),
+        (
+            "deepseek_v41",
+            {},
+            Activation("swiglu_clamped", 1, 0, 10),
+            Routing(
+                "sqrtsoftplus_topk", 2, True, scale=1.5, bias=f"{BLOCK}.gate.bias", hash_layers=0
+            ),
         ),
         (
             "minimax_m3_vl",

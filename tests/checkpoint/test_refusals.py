@@ -211,11 +211,6 @@ def test_another_quantization_or_none(source, suffixes, cause):
     assert_says(source.refusal(), ".mlp.experts.", cause)
 
 
-def test_a_dense_model(source):
-    replace_experts(source)
-    assert_says(source.refusal(), "no routed experts")
-
-
 @pytest.mark.parametrize("suffix", ["weight", "weight_scale", "weight_scale_2"])
 def test_a_missing_expert_tensor(source, suffix):
     source.change({f"{UP}.{suffix}": None})

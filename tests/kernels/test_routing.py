@@ -19,3 +19,9 @@ def test_a_scale_for_each_expert_is_applied_and_cannot_be_left_out():
 def test_a_group_may_have_one_expert():
     routing = Routing("grouped_sigmoid", 2, groups=4, top_groups=2)
     assert sorted(route(routing, Logits(LOGITS, None)).ids[0].tolist()) == [1, 3]
+
+
+def test_a_hash_layer_cannot_be_routed_from_logits_alone():
+    routing = Routing("sqrtsoftplus_topk", 2, hash_layers=1, hash_table="gate.tid2eid")
+    with pytest.raises(Refusal, match="tid2eid"):
+        route(routing, Logits(LOGITS, None))

@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 import torch
+import xxhash
 
 import moeconv
 from moeconv import targets as kernels
@@ -70,6 +71,28 @@ def test_a_release_s_shards_verify_merge_and_give_the_producers_answer(old, name
     inputs = [case.answer[key] for key in ("hidden_states", "topk_ids", "topk_weights")]
     got = sum(moeconv.load_rank(old / name, r)[case.prefix].run(*inputs) for r in report.ranks)
     torch.testing.assert_close(got, case.answer["output"], rtol=1e-4, atol=1e-5)
+
+
+def test_a_release_reads_new_shards_whose_routing_is_unknown(release, old, tmp_path):
+    source = old / "unknown-source"
+    out = moeconv.shard(source, tmp_path / "out", tp=2, verify=False).path
+    released.call(release, ("merge", [out, tmp_path / "merged"], {}))
+    assert digests(tmp_path / "merged") == digests(source)
+    for shards in (out, old / "unknown"):
+        routing = moeconv.inspect(shards).to_json()["layers"][PREFIX]["routing"]
+        assert {key for key, value in routing.items() if value is not None} == {"method", "top_k"}
+
+
+def test_a_seal_over_an_unknown_routings_placeholders_holds(old, tmp_path):
+    out = moeconv.shard(old / "unknown-source", tmp_path / "out", tp=2, verify=False).path
+    manifest = json.loads((out / "moeconv.json").read_text())
+    layers = json.loads((old / "unknown/moeconv.json").read_text())["layers"]
+    assert (
+        layers[PREFIX]["routing"]["scale"] == 1
+        and "scale" not in manifest["layers"][PREFIX]["routing"]
+    )
+    as_sealed = json.dumps(layers, sort_keys=True).replace("1.0", "1")
+    assert manifest["seal"]["layers"] == xxhash.xxh3_64_hexdigest(as_sealed.encode())
 
 
 def test_ranks_are_added_to_a_release_s_output(old, tmp_path):

@@ -18,6 +18,7 @@ _FILES = (
     "openai",
     "quark",
     "autoround",
+    "mistral",
 )
 DIALECTS: dict[str, Dialect] = {
     name: import_module(f"{__name__}.{name}").DIALECT for name in _FILES

@@ -13,7 +13,7 @@ DIALECT = Dialect(
         "activation_scale": Suffix("input_scale"),
     },
     format_names={"fp8": ("fp8_block", "fp8_tensor"), "fp4": ()},
-    expert_format_keys=("store_dtype", "expert_dtype"),
+    expert_format_keys=("store_dtype", "expert_dtype", "routed_experts_quant_method"),
     settings={
         "activation_scheme": ("dynamic", "static"),
         "fmt": ("e4m3", "float8_e4m3fn"),

@@ -1,12 +1,22 @@
 """What a family of models declares: the things that its tensors do not say."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from moeconv.checkpoint.config import Config
 from moeconv.experts import Activation, Routing
 
 ACTIVATION_KEYS = ("mlp_hidden_act", "hidden_activation", "hidden_act")
+ACTIVATION_SETTINGS = (*ACTIVATION_KEYS, "swiglu_alpha", "swiglu_limit")
+TOP_K_KEYS = (
+    "num_experts_per_tok",
+    "num_experts_per_token",
+    "top_k_experts",
+    "experts_per_token",
+    "moe_top_k",
+)
 
 _PLAIN = {
     "swiglu": ("swiglu", "silu", "swish"),
@@ -54,8 +64,10 @@ def stated_activation(config: Config, default: str = "") -> Activation | None:
 
 def unread_settings(config: Config) -> list[str]:
     """Keys that change the SwiGLU in ways that are not read, such as a limit for each layer."""
-    unread = (k for k in config.text if "swiglu" in k and k not in ("swiglu_alpha", "swiglu_limit"))
-    settings = {key: config.text[key] for key in unread}
+    settings = {key: value for key, value in config.text.items() if "swiglu" in key}
+    for key in ("swiglu_alpha", "swiglu_limit"):  # read, unless no entry is plainly this layer's
+        if type(value := config.value(key)) is not list or value == value[:1] * len(value):
+            settings.pop(key, None)
     return [
         key
         for key, value in settings.items()
@@ -63,13 +75,25 @@ def unread_settings(config: Config) -> list[str]:
     ]
 
 
+def stepped_activation(config: Config, key: str) -> Activation | None:
+    """SwiGLU, clamped after the SiLU in the layers that have a limit in the list under `key`."""
+    limits, layer = config.text.get(key) or [], config.layer or 0
+    plain = config.word(*ACTIVATION_KEYS) in (None, *_PLAIN["swiglu"])
+    if not plain or not isinstance(limits, list):
+        return None
+    limit = limits[layer] if layer < len(limits) else None
+    if limit is not None and not (type(limit) in (int, float) and 0 <= limit < 2**31):
+        return None
+    return Activation("swiglu_step", limit=float(limit)) if limit else Activation("swiglu")
+
+
 def top_k(config: Config) -> int | None:
-    keys = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "experts_per_token")
-    return config.integer(*keys) or None
+    return config.integer(*TOP_K_KEYS) or None
 
 
 def unknown_routing(config: Config, block: str) -> Routing:
-    return Routing("unknown", top_k(config))
+    stated = config.value(*TOP_K_KEYS)
+    return Routing("unknown", stated if type(stated) is int and stated > 0 else None)
 
 
 @dataclass(frozen=True)
@@ -79,3 +103,17 @@ class Family:
     routing: Callable[[Config, str], Routing]
     activation: Callable[[Config], Activation | None] = lambda c: stated_activation(c, "silu")
     stacking: Stacking | None = Stacking()
+    either_way: bool = False  # its stacks may be transposed or not, and the shapes tell which
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # of its config class
+    # Keys that look like the activation's: the one that `activation` reads, then other modules'.
+    own_keys: tuple[str, ...] = ()
+
+    def view(self, config: Config, layer: int | None = None) -> Config:
+        """What `routing` and `activation` are to be given."""
+        return dataclasses.replace(config, defaults=self.defaults, layer=layer)
+
+
+def usual(top_k: int, intermediate: int | None = None, **others: Any) -> dict[str, Any]:
+    """A config class's defaults."""
+    size = {"moe_intermediate_size": intermediate} if intermediate else {}
+    return {"num_experts_per_tok": top_k, **size, **others}

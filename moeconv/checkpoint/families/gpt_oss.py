@@ -1,7 +1,7 @@
 """gpt-oss. Its config says `silu`, but its experts compute a clamped SwiGLU."""
 
 from moeconv.checkpoint.config import Config
-from moeconv.checkpoint.families.family import Family, Stacking, named_activation, top_k
+from moeconv.checkpoint.families.family import Family, Stacking, named_activation, top_k, usual
 from moeconv.experts import Routing
 
 
@@ -14,4 +14,5 @@ GPT_OSS = Family(
     _routing,
     activation=lambda config: named_activation("swiglu_clamped", config),
     stacking=Stacking(interleaved=True, transposed=True),
+    defaults=usual(4),
 )

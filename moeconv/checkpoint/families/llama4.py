@@ -1,7 +1,7 @@
 """Llama 4. The routing weight multiplies an expert's input, not its output."""
 
 from moeconv.checkpoint.config import Config
-from moeconv.checkpoint.families.family import Family, Stacking, top_k
+from moeconv.checkpoint.families.family import Family, Stacking, top_k, usual
 from moeconv.experts import Routing
 
 
@@ -9,4 +9,6 @@ def _routing(config: Config, block: str) -> Routing:
     return Routing("top1_sigmoid", top_k(config), weight_on_input=True)
 
 
-LLAMA4 = Family(("llama4", "llama4_text"), _routing, stacking=Stacking(transposed=True))
+LLAMA4 = Family(
+    ("llama4", "llama4_text"), _routing, stacking=Stacking(transposed=True), defaults=usual(1)
+)

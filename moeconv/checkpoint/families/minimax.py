@@ -1,7 +1,13 @@
 """MiniMax-M2 and M3."""
 
 from moeconv.checkpoint.config import Config
-from moeconv.checkpoint.families.family import Family, named_activation, top_k, unknown_routing
+from moeconv.checkpoint.families.family import (
+    Family,
+    named_activation,
+    top_k,
+    unknown_routing,
+    usual,
+)
 from moeconv.experts import Routing
 
 
@@ -17,10 +23,11 @@ def _routing(config: Config, block: str) -> Routing:
     )
 
 
-MINIMAX = Family(("minimax_m2",), _routing)
+MINIMAX = Family(("minimax_m2",), _routing, defaults=usual(8))
 # Always clamped: transformers saves its `hidden_act` as `silu`.
 MINIMAX_M3 = Family(
     ("minimax_m3", "minimax_m3_vl", "minimax_m3_vl_text"),
     _routing,
     lambda config: named_activation("swiglu_clamped", config),
+    defaults=usual(4, routed_scaling_factor=2.0),
 )

@@ -1,7 +1,7 @@
 """Mixtral and Granite."""
 
 from moeconv.checkpoint.config import Config
-from moeconv.checkpoint.families.family import Family, top_k
+from moeconv.checkpoint.families.family import Family, top_k, usual
 from moeconv.experts import Routing
 
 
@@ -9,4 +9,6 @@ def _routing(config: Config, block: str) -> Routing:
     return Routing("topk_softmax", top_k(config))
 
 
-MIXTRAL = Family(("mixtral", "granitemoe", "granitemoeshared", "granitemoehybrid"), _routing)
+MIXTRAL = Family(
+    ("mixtral", "granitemoe", "granitemoeshared", "granitemoehybrid"), _routing, defaults=usual(2)
+)

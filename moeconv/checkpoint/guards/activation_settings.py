@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from moeconv.checkpoint.config import CONFIG, Config, Json
-from moeconv.checkpoint.families.family import ACTIVATION_KEYS, activation_name
+from moeconv.checkpoint.config import Config, Json
+from moeconv.checkpoint.families import find_family
+from moeconv.checkpoint.families.family import ACTIVATION_KEYS, ACTIVATION_SETTINGS, activation_name
 from moeconv.checkpoint.guards.settings import Setting, as_list, scopes
 from moeconv.errors import Refusal, abbreviate
 from moeconv.experts import Activation
@@ -32,12 +33,16 @@ _ELSEWHERE = _words(
 
 def unfollowed(config: Config, taken: Activation | None) -> list[Setting]:
     """With no activation taken, those that no choice of one would follow."""
-    found = []
+    found, family = [], find_family(config)
+    read = family.own_keys if family.own_keys and taken == family.activation(config) else ()
     for path, scope in scopes(config):
         for setting in _candidates(path, scope):
             key = setting.path.removeprefix(path)
             if scope is config.text:
                 superseded = key in ACTIVATION_KEYS and key != config.key(*ACTIVATION_KEYS)
+                superseded = superseded or (key in read and taken is not None)
+                if key in ACTIVATION_SETTINGS:
+                    setting = Setting(setting.path, config.value(key))
             else:  # a function that is named around the language model is a projector's
                 superseded = isinstance(setting.value, str) and not _EXPERTS.search(_snake(key))
             if not superseded and not _is_followed(key, setting.value, taken):
@@ -58,17 +63,16 @@ def names_a_function(setting: Setting) -> bool:
     return words and bool(_FUNCTION.search(_snake(setting.path)))
 
 
-def require_followed(config: Config, taken: Activation) -> None:
-    dropped = unfollowed(config, taken)
+def require_followed(config: Config, dropped: list[Setting]) -> None:
     if any(map(surely_changes, dropped)):
-        raise cannot_compute(sorted(dropped, key=surely_changes, reverse=True))
+        raise cannot_compute(config, sorted(dropped, key=surely_changes, reverse=True))
 
 
-def cannot_compute(settings: list[Setting]) -> Refusal:
+def cannot_compute(config: Config, settings: list[Setting]) -> Refusal:
     return Refusal(
-        f"{CONFIG} sets {abbreviate(settings)}. No activation that moeconv computes follows that, "
-        "so it cannot lay this model out for a kernel. Give --backend portable, which leaves the "
-        "activation to the engine."
+        f"{config.name} sets {abbreviate(settings)}. No activation that moeconv computes "
+        "follows that, so it cannot lay this model out for a kernel. Give --backend portable, "
+        "which leaves the activation to the engine."
     )
 
 
@@ -97,8 +101,10 @@ def _is_followed(key: str, value: Any, taken: Activation | None) -> bool:
         return bool(value == vars(taken).get(key.removeprefix("activation_situ_"), taken.name))
     if isinstance(value, str) and value:
         name = activation_name(value.strip().lower())
-        # Configs call a clamped SwiGLU `silu` too.
-        return bool(name) and (taken is None or taken.name in (name, f"{name}_clamped"))
+        # Configs call any clamped SwiGLU `silu` too.
+        return bool(name) and (
+            taken is None or taken.name in (name, f"{name}_clamped", f"{name}_step")
+        )
     if key in ("swiglu_alpha", "swiglu_beta", "swiglu_limit") and value is not None:
         if taken is None:
             return key != "swiglu_beta"

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from moeconv.checkpoint.config import CONFIG
 from moeconv.checkpoint.families import UNKNOWN
 from moeconv.checkpoint.guards.settings import as_list, scopes
 from moeconv.checkpoint.model import Model
@@ -24,7 +23,7 @@ _GENERATES = re.compile("CausalLM|Generation|LMHead")
 
 
 def completeness_warning(model: Model) -> str | None:
-    names = [name for name in model.weights.tensors if ".experts." not in name]
+    names = [entry.name for entry in model.common if ".experts." not in entry.name]
     signs = (
         *_absent_files(model.weights.headers),
         *_absent_layers(model, names),
@@ -88,7 +87,7 @@ def _absent_tables(model: Model, names: list[str]) -> Iterator[str]:
     config = model.config
     # transformers may leave the key out where it is true, so only a stated false counts.
     ties = [scope.get("tie_word_embeddings") for _, scope in scopes(config)]
-    classes = as_list(config.files[CONFIG].get("architectures"))
+    classes = as_list(config.root.get("architectures"))
     generates = not classes or any(_GENERATES.search(str(name)) for name in classes)
     if any(ties) or False not in ties or not generates:
         return

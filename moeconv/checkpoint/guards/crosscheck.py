@@ -1,44 +1,80 @@
 """Refusing a config that contradicts the tensors: an engine would believe the config."""
 
+import re
 import reprlib
 from collections.abc import Iterable, Iterator
 
-from moeconv.checkpoint.config import (
-    CONFIG,
-    EXPERTS_KEYS,
-    HIDDEN_KEYS,
-    INTERMEDIATE_KEYS,
-    Config,
-    Json,
-)
+from moeconv.checkpoint.config import Config, Json
+from moeconv.checkpoint.diagnosis import unread_keys
 from moeconv.checkpoint.dialects import FORMAT_KEYS, FORMAT_NAMES
+from moeconv.checkpoint.families import UNKNOWN, find_family
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.names import layer_number
-from moeconv.errors import Refusal
+from moeconv.checkpoint.sizes import EXPERTS, HIDDEN, INTERMEDIATE, Size, Sizes
+from moeconv.errors import Refusal, abbreviate
 from moeconv.formats.format import WHOLE_ROW
 
 _OTHER_PACKINGS = ("int4_", "int8", "awq", "gptq", "bitsandbytes")
+_OF_EXPERTS = re.compile("expert|moe|routed")
 _FIX = "Get the configs and the weights from one revision."
 
 
 def cross_check(config: Config, layers: Iterable[SourceLayer]) -> None:
-    size_keys = (EXPERTS_KEYS, HIDDEN_KEYS, INTERMEDIATE_KEYS)
-    sizes = [(config.key(*keys), config.integer(*keys)) for keys in size_keys]
-    sections = sections_in_force(config)
+    sizes, sections = Sizes(config), sections_in_force(config)
+    scopes = (config.text, *(section for _, section in sections))
+    specific = {format for scope in scopes for format in _experts_formats(scope)}
     for layer in layers:
-        geometry = (layer.experts, layer.hidden, layer.intermediate)
-        for (size_key, stated), found in zip(sizes, geometry, strict=True):
-            if stated not in (None, found):
-                raise Refusal(
-                    f"{CONFIG} contradicts the tensors: {size_key} is {stated}, but "
-                    f"{layer.prefix} has {found}. {_FIX}"
-                )
-        for file, section in sections:
+        for size, found in _geometry(layer):
+            if (stated := sizes.stated(size, layer.prefix, found)) not in (None, found):
+                key = config.spelling(sizes.at(layer.prefix).key(*size.keys) or "")
+                raise disagreement(config, config.name, f"{key} is {stated}", layer, f"has {found}")
+        for file, section in sections if layer.format.name not in specific else ():
             for key, value in _contradictions(section, layer):
-                raise Refusal(
-                    f"{file} contradicts the tensors: {key} is {reprlib.repr(value)}, but "
-                    f"{layer.prefix} is {layer.format.name}. {_FIX}"
+                claim = f"{key} is {reprlib.repr(value)}"
+                raise disagreement(config, file, claim, layer, f"is {layer.format.name}")
+
+
+def disagreement(config: Config, file: str, claim: str, layer: SourceLayer, fact: str) -> Refusal:
+    """The file is blamed only if moeconv has read all that could explain the difference."""
+    both = f"{claim}, but {layer.prefix} {fact}"
+    known, unread = find_family(config) is not UNKNOWN, unread_keys(config)
+    unread = [key for key in unread if not (known and key in config.text)]
+    if known and not unread:
+        return Refusal(f"{file} contradicts the tensors: {both}. {_FIX}")
+    keys = f" Keys not read: {abbreviate(unread, 6)}." if unread else ""
+    return Refusal(
+        f"In {file}, {both}. If that is as the model was published, its layout is not "
+        f"supported.{keys}"
+    )
+
+
+def unstated_sizes(config: Config, layers: Iterable[SourceLayer]) -> str | None:
+    """A warning, for an unknown model that has only a general key, and that with another value."""
+    sizes = Sizes(config)
+    for layer in layers:
+        for size, found in _geometry(layer):
+            key = sizes.at(layer.prefix).key(*size.keys)
+            if key and key == size.general and sizes.stated(size, layer.prefix, found) is None:
+                return (
+                    f"{layer.prefix} has {found} for its {key}, which no key of {config.name} is "
+                    "known to give. The tensors decide."
                 )
+    return None
+
+
+def _geometry(layer: SourceLayer) -> Iterator[tuple[Size, int]]:
+    return zip(
+        (EXPERTS, HIDDEN, INTERMEDIATE),
+        (layer.experts, layer.hidden, layer.intermediate),
+        strict=True,
+    )
+
+
+def _experts_formats(scope: Json) -> Iterator[str]:
+    """Those named by a key that no dialect lists, but that is plainly the experts'."""
+    for key, value in scope.items():
+        if isinstance(value, str) and _OF_EXPERTS.search(key) and "share" not in key:
+            yield from FORMAT_NAMES.get(value.lower(), ()) if key not in FORMAT_KEYS else ()
 
 
 def require_every_layer(config: Config, names: Iterable[str]) -> None:
@@ -48,8 +84,9 @@ def require_every_layer(config: Config, names: Iterable[str]) -> None:
     absent = next((number for number in range(count) if number not in held), None)
     if held and absent is not None:
         raise Refusal(
-            f"{CONFIG} contradicts the tensors: num_hidden_layers is {count}, but no file has a "
-            f"tensor of layer {absent}. If one is missing, finish the download. {_FIX}"
+            f"{config.name} contradicts the tensors: {config.spelling('num_hidden_layers')} is "
+            f"{count}, but no file has a tensor of layer {absent}. If one is missing, finish the "
+            f"download. {_FIX}"
         )
 
 

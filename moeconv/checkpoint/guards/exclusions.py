@@ -6,7 +6,7 @@ The lists of modules are matched as vLLM 0.35 matches them, which differs betwee
 import re
 from fnmatch import fnmatchcase
 
-from moeconv.checkpoint.config import CONFIG, Json
+from moeconv.checkpoint.config import QUANT_CONFIG, Json
 from moeconv.checkpoint.dialects import DIALECTS
 from moeconv.checkpoint.guards.crosscheck import sections_in_force
 from moeconv.checkpoint.guards.settings import as_list, as_object
@@ -32,7 +32,9 @@ def unexcluded_experts(model: Model) -> str | None:
     ]
     if not sections or not plain:
         return None
-    file, section = min(sections, key=lambda found: found[0] != CONFIG)  # as the engines prefer
+    file, section = min(
+        sections, key=lambda found: found[0] == QUANT_CONFIG
+    )  # as the engines prefer
     scheme = str(section.get("quant_algo") or section.get("quant_method"))
     if scheme.lower() in _NO_LIST:
         return (
@@ -59,7 +61,7 @@ def unexcluded_experts(model: Model) -> str | None:
 def _list_key(section: Json, file: str) -> str:
     """The one list that the engine reads."""
     if section.get("quant_algo"):
-        return "ignore" if file == CONFIG else "exclude_modules"
+        return "exclude_modules" if file == QUANT_CONFIG else "ignore"
     if "global_quant_config" in section:
         return "exclude"
     if "config_groups" in section:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from moeconv.checkpoint.config import CONFIG, QUANT_CONFIG, Config
+from moeconv.checkpoint.config import QUANT_CONFIG, Config
 from moeconv.checkpoint.dialects import FORMAT_NAMES, SETTINGS
 from moeconv.checkpoint.dialects.rules import FORMAT_NAME, ByModule
 from moeconv.checkpoint.guards.settings import Setting, as_list, as_object, scopes
@@ -44,7 +44,7 @@ def quantization_warnings(config: Config) -> list[str]:
 
 
 def _unknown_by_file(config: Config) -> Iterator[tuple[str, Iterator[Setting]]]:
-    yield CONFIG, _unknown_in_config(config)
+    yield config.name, _unknown_in_config(config)
     # Its settings lie under `quantization`, beside it, or both.
     yield (
         QUANT_CONFIG,

@@ -3,7 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
-from moeconv.checkpoint.config import CONFIG, Config, Json
+from moeconv.checkpoint.config import Config, Json
 
 
 class Setting(NamedTuple):
@@ -27,7 +27,7 @@ def as_object(value: Any) -> Json:
 
 
 def scopes(config: Config) -> list[tuple[str, Json]]:
-    """The objects from config.json's top down to the language model's, each with its path."""
+    """The objects from the config's top down to the language model's, each with its path."""
     text = config.text
 
     def descend(path: str, scope: Json) -> list[tuple[str, Json]]:
@@ -38,4 +38,4 @@ def scopes(config: Config) -> list[tuple[str, Json]]:
                 return [(path, scope), *rest]
         return []
 
-    return descend("", config.files[CONFIG])
+    return descend("", config.root)

@@ -3,18 +3,18 @@
 `verify` and `merge` ask none of it, so that shards outlive the guards added after them.
 """
 
-from moeconv.checkpoint.config import CONFIG
 from moeconv.checkpoint.describe import activation_of, unread
 from moeconv.checkpoint.families import UNKNOWN
 from moeconv.checkpoint.guards.activation_settings import (
     names_a_function,
     require_followed,
     surely_changes,
-    unfollowed,
 )
 from moeconv.checkpoint.guards.completeness import completeness_warning
+from moeconv.checkpoint.guards.crosscheck import unstated_sizes
 from moeconv.checkpoint.guards.exclusions import unexcluded_experts
 from moeconv.checkpoint.guards.quantization import quantization_warnings
+from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.model import Model
 from moeconv.errors import abbreviate
 
@@ -30,18 +30,29 @@ def source_warnings(
     model.require_experts()
     warnings = [
         *quantization_warnings(model.config),
-        _activation_warning(model, override) if kernel_ready or override else None,
+        *(
+            _activation_warning(model, x, override)
+            for x in unlike(model)
+            if kernel_ready or override
+        ),
+        unstated_sizes(model.config, model.layers.values()),
         completeness_warning(model),
         unexcluded_experts(model),
     ]
-    return [warning for warning in warnings if warning]
+    return [warning for warning in dict.fromkeys(warnings) if warning]
 
 
-def unknown_activation(model: Model) -> str:
+def unlike(model: Model) -> list[SourceLayer]:
+    """One layer for each set of activation settings."""
+    return list({model.maths[p]: layer for p, layer in model.layers.items()}.values())
+
+
+def unknown_activation(model: Model, prefix: str) -> str:
     """For shards that leave the activation to the engine."""
-    dropped = unfollowed(model.config, model.activation)
-    dropped = dropped or ([] if model.activation else unread(model.config))
-    cause = f"{CONFIG} sets {abbreviate(dropped)}"
+    maths = model.maths[prefix]
+    dropped = maths.unfollowed(maths.activation)
+    dropped = dropped or ([] if maths.activation else unread(maths.config))
+    cause = f"{model.config.name} sets {abbreviate(dropped)}"
     if not dropped:
         cause = f"the model_type {next(iter(model.config.model_types), '')[:60]!r} is unknown"
     return (
@@ -59,33 +70,38 @@ def other_activation(model: Model, override: str | None) -> str | None:
     """An engine computes the model's own activation, whatever `--activation` said."""
     if override is None:
         return None
-    taken = activation_of(model, next(iter(model.layers.values())), override)
+    return next(filter(None, (_other_activation(model, x, override) for x in unlike(model))), None)
+
+
+def _other_activation(model: Model, layer: SourceLayer, override: str) -> str | None:
+    maths, taken = model.maths[layer.prefix], activation_of(model, layer, override)
     other = f"An engine would compute this model's own activation, not {taken.name}"
-    beyond = unfollowed(model.config, model.activation or taken)
+    beyond = maths.unfollowed(maths.activation or taken)
     if any(surely_changes(s) or names_a_function(s) for s in beyond):
-        return f"{other}: {CONFIG} sets {abbreviate(beyond)}."
-    if model.family is not UNKNOWN and model.activation not in (None, taken):
+        return f"{other}: {model.config.name} sets {abbreviate(beyond)}."
+    if model.family is not UNKNOWN and maths.activation not in (None, taken):
         return f"{other}. Leave out --activation."
     return None
 
 
-def _activation_warning(model: Model, override: str | None) -> str | None:
-    own = model.activation
-    taken = activation_of(model, next(iter(model.layers.values())), override)
-    dropped = unfollowed(model.config, taken)
+def _activation_warning(model: Model, layer: SourceLayer, override: str | None) -> str | None:
+    maths, taken = model.maths[layer.prefix], activation_of(model, layer, override)
+    own, dropped = maths.activation, maths.unfollowed(taken)
     if override is not None and (dropped or own not in (None, taken)):
         what = (
-            f"{CONFIG}'s {abbreviate(dropped, 20)}" if dropped or not own else f"its own {own.name}"
+            f"{model.config.name}'s {abbreviate(dropped, 20)}"
+            if dropped or not own
+            else f"its own {own.name}"
         )
         return (
             f"--activation {taken.name} drops {what}. If the model's experts follow that, the "
             "output is wrong and no check will show it."
         )
-    require_followed(model.config, taken)
+    require_followed(model.config, dropped)
     if dropped:
         return (
-            f"{CONFIG} sets {abbreviate(dropped, 20)}, which moeconv does not apply: it takes the "
-            f"experts' activation to be {taken.name}. If the setting changes that, the output is "
-            "wrong and no check will show it."
+            f"{model.config.name} sets {abbreviate(dropped, 20)}, which moeconv does not "
+            f"apply: it takes the experts' activation to be {taken.name}. If the setting changes "
+            "that, the output is wrong and no check will show it."
         )
     return None

@@ -11,8 +11,10 @@ from contextlib import suppress
 
 import numpy as np
 
+from moeconv.checkpoint.finding import prefix_of
 from moeconv.checkpoint.layer import SourceLayer, TensorGroup
 from moeconv.checkpoint.model import Model
+from moeconv.checkpoint.names import parse, split_projection
 from moeconv.checkpoint.scalars import Scalars
 from moeconv.io.arrays import CHUNK
 from moeconv.io.header import Entry
@@ -74,10 +76,9 @@ class ZeroRuns:
         return 0 if whole_rows else stop - start
 
     def _routed(self, entry: Entry) -> tuple[SourceLayer, TensorGroup, int] | None:
-        prefix, _, rest = entry.name.partition(".experts.")
-        number = rest.partition(".")[0]
-        expert = int(number) if number.isdigit() else 0
-        layer = self._model.layers.get(f"{prefix}.experts")
+        module, rest = split_projection(entry.name) or ("", "")
+        expert = parsed[1] if (parsed := parse(rest)) else 0
+        layer = self._model.layers.get(prefix_of(module))
         for group in layer.tensor_groups if layer else ():
             if layer and group.entries.get(expert) == entry:
                 return layer, group, expert

@@ -1,0 +1,37 @@
+"""The experts' activation as a config gives it, which may differ from layer to layer."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from moeconv.checkpoint.config import Config
+from moeconv.checkpoint.families.family import ACTIVATION_SETTINGS, Family
+from moeconv.checkpoint.guards.activation_settings import unfollowed
+from moeconv.checkpoint.guards.settings import Setting
+from moeconv.checkpoint.names import layer_number
+from moeconv.experts import Activation
+
+
+@dataclass(frozen=True, eq=False)
+class Maths:
+    """One for all the layers that have the same settings."""
+
+    config: Config  # as the first of them sees it
+    activation: Activation | None  # None if the config names none that moeconv can compute
+    _unfollowed: dict[Activation | None, list[Setting]] = field(default_factory=dict)
+
+    def unfollowed(self, taken: Activation | None) -> list[Setting]:
+        """Remembered, as `plan` asks for every layer, backend and size."""
+        if taken not in self._unfollowed:
+            self._unfollowed[taken] = unfollowed(self.config, taken)
+        return self._unfollowed[taken]
+
+
+def maths_by_layer(family: Family, config: Config, prefixes: Iterable[str]) -> dict[str, Maths]:
+    distinct: dict[str, Maths] = {}
+    found, config = {}, family.view(config)
+    for prefix in prefixes:
+        view = config.at(layer_number(prefix))
+        activation = family.activation(view)
+        settings = repr((activation, *map(view.value, ACTIVATION_SETTINGS)))
+        found[prefix] = distinct.setdefault(settings, Maths(view, activation))
+    return found
