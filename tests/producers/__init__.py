@@ -8,6 +8,6 @@ reading the cache needs none of them.
 """
 
 from .cache import Exported, exported
-from .recipes import DEFECTIVE, NAMES
+from .recipes import DEFECTIVE, FAMILY_NAMES, NAMES
 
-__all__ = ["DEFECTIVE", "NAMES", "Exported", "exported"]
+__all__ = ["DEFECTIVE", "FAMILY_NAMES", "NAMES", "Exported", "exported"]

@@ -45,10 +45,14 @@ def _route(block, tokens):
         with gate.proj.register_forward_hook(lambda _, inputs, output: seen.append(output)):
             _, weights, ids = gate(tokens)
         return seen[0], ids, weights
-    if hasattr(block, "e_score_correction_bias"):
+    if hasattr(gate, "tid2eid"):  # token n has id n
+        logits, weights, ids = gate(tokens, torch.arange(TOKENS))
+    elif hasattr(block, "e_score_correction_bias"):
         logits, weights, ids = gate(tokens, block.e_score_correction_bias)
     else:
         logits, weights, ids = gate(tokens)
+    if type(block).__name__.startswith(("MiniMaxM3", "Step3")):  # the block scales the output
+        weights = weights * block.routed_scaling_factor
     return logits, ids, weights
 
 

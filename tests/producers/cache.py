@@ -85,7 +85,7 @@ def _root():
 @functools.cache
 def _code(producer):
     """The source and the pinned versions that decide a checkpoint's bytes."""
-    modules = ("make", "models", "weights", "answer", f"by_{producer}")
+    modules = ("make", "models", "shrunken", "weights", "answer", f"by_{producer}")
     project = (REPOSITORY / "pyproject.toml").read_text()
     pins = re.findall(r"(?:nvidia-modelopt|transformers)==[\w.]+", project)
     return [Path(__file__).with_name(f"{module}.py").read_text() for module in modules], pins

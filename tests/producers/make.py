@@ -6,8 +6,10 @@ A producer is a module `by_<name>` with two functions:
     dequantize(parts, shape)                 one matrix, from its tensors by suffix
 """
 
+import functools
 import importlib
 import json
+import re
 import sys
 import tempfile
 import zlib
@@ -19,6 +21,7 @@ from safetensors.torch import load_file, save_file
 from . import models
 from .answer import answer
 from .recipes import DEFECTIVE, RECIPES
+from .shrunken import shrunken
 from .weights import draw, moe_blocks, stored_matrices
 
 
@@ -35,7 +38,9 @@ def make(name, sizes, folder):
     tensors = {}
     for file in (folder / name).glob("*.safetensors"):
         tensors |= load_file(file)
-    in_last_layer = (key for key in tensors if "layers.1." in key and ".experts." in key)
+    # Step's stacks lie directly under the block. The engines call their module `.moe.experts`.
+    tensors = {re.sub(r"\.moe\.(?=\w+_proj)", ".moe.experts.", k): t for k, t in tensors.items()}
+    in_last_layer = (key for key in tensors if re.search(r"(layers|blocks)\.1\..*experts\.", key))
     prefix = next(in_last_layer).partition(".experts.")[0] + ".experts"
 
     result = {}
@@ -50,7 +55,8 @@ def make(name, sizes, folder):
 
 
 def _bf16_model(model_type, recipe, sizes):
-    model = getattr(models, model_type)(**recipe.model | sizes).eval()
+    build = getattr(models, model_type, None) or functools.partial(shrunken, model_type)
+    model = build(**recipe.model | sizes).eval()
     for block in moe_blocks(model):
         draw(block)
     if recipe.zero_expert:
@@ -63,7 +69,8 @@ def _bf16_model(model_type, recipe, sizes):
 
 
 def _load_exported(experts, tensors, prefix, producer):
-    for name, matrix in stored_matrices(experts).items():
+    stored = [key[len(prefix) + 1 :] for key in tensors if key.startswith(prefix)]
+    for name, matrix in stored_matrices(experts, stored).items():
         if not matrix.any():
             continue  # exported as NaN, and meant to be zero
         stem = f"{prefix}.{name}"

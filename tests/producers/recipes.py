@@ -76,6 +76,43 @@ _SOUND = {
     "qwen3_moe-w4a8_mxfp4_fp8": _modelopt("W4A8_MXFP4_FP8", "mxfp4", intermediate=128),
 }
 
+
+def _experts_fp8(**model):
+    return _native_fp8("float", options={"matrices": r"\.experts\.|\.moe\.\w+_proj"}, **model)
+
+
+def _experts_nvfp4(**model):
+    return _modelopt("NVFP4_EXPERTS_ONLY", "nvfp4", **model)
+
+
+_GROUPS = {"n_group": 2, "topk_group": 1}
+
+# These show a family's names and maths, which no target depends on. So each runs on only a few.
+_FAMILIES = {
+    "bailing_hybrid-fp8_native": _experts_fp8(num_expert_group=2, topk_group=1),
+    "deepseek_v32-fp8_native": _experts_fp8(**_GROUPS),
+    "deepseek_v4-fp8_native": _experts_fp8(mlp_layer_types=["hash_moe", "moe"]),
+    "deepseek_v4-fp8_native_hash": _experts_fp8(mlp_layer_types=["hash_moe", "hash_moe"]),
+    "glm4_moe_lite-fp8_native": _experts_fp8(),
+    "glm4v_moe-nvfp4": _experts_nvfp4(head_dim=128),
+    "glm5_next-fp8_native": _experts_fp8(),
+    "glm_moe_dsa-fp8_native": _experts_fp8(),
+    "granitemoehybrid-nvfp4": _experts_nvfp4(layer_types=["full_attention"] * 2),
+    "granitemoeshared-nvfp4": _experts_nvfp4(),
+    "kimi_k25-fp8_native": _experts_fp8(**_GROUPS),
+    "kimi_linear-fp8_native": _experts_fp8(),
+    "mimo_v2_flash-fp8_native": _experts_fp8(),
+    "minimax_m3_vl-fp8_native": _experts_fp8(),
+    "qwen2_moe-nvfp4": _experts_nvfp4(),
+    "qwen3_next-fp8_native": _experts_fp8(),
+    "qwen3_omni_moe-fp8_native": _experts_fp8(),
+    "qwen3_vl_moe-fp8_native": _experts_fp8(),
+    "qwen3_vl_moe-nvfp4": _experts_nvfp4(head_dim=128),
+    "step3p7-fp8_native": _experts_fp8(
+        mlp_layer_types=["sparse"] * 2, swiglu_limits=[0.0, 7.0], moe_router_scaling_factor=3.0
+    ),
+}
+
 _DEFECTIVE = {
     # ModelOpt blocks stacked MXFP4 experts along their output axis. This one has no answer.
     "llama4-mxfp4": _modelopt("MXFP4_DEFAULT", "mxfp4", options=_TEXT_ONLY),
@@ -90,6 +127,7 @@ _DEFECTIVE = {
     ),
 }
 
-RECIPES = _SOUND | _DEFECTIVE
+RECIPES = _SOUND | _FAMILIES | _DEFECTIVE
 NAMES = tuple(_SOUND)
+FAMILY_NAMES = tuple(_FAMILIES)
 DEFECTIVE = tuple(_DEFECTIVE)

@@ -14,16 +14,20 @@ def router(block):
     return block.router if hasattr(block, "router") else block.gate
 
 
-def stored_matrices(experts):
-    """Writable `[..., out, in]` views, by the name that follows `.experts.` in an export."""
+def stored_matrices(experts, exported=()):
+    """Writable `[..., out, in]` views, by name. `exported` has what follows `.experts.` on disk."""
     weights = {name: value for name, value in experts.named_parameters() if "bias" not in name}
     if isinstance(experts, torch.nn.ModuleList):  # transformers 4
         return {name.removesuffix(".weight"): value for name, value in weights.items()}
     if type(experts).__name__ in _TRANSPOSED:
         return {name: value.mT for name, value in weights.items()}
+    if "gate_up_proj" in exported:  # Qwen3-VL keeps its stacks
+        return weights
     if "gate_up_proj" in weights:
         weights["gate_proj"], weights["up_proj"] = weights.pop("gate_up_proj").chunk(2, dim=1)
-    mixtral_names = type(experts).__name__ in ("MixtralExperts", "MiniMaxM2Experts")
+    if "up_proj.weight" in exported:  # Step has a stack for each projection
+        return weights
+    mixtral_names = any(name.startswith("0.w1.") for name in exported)
     return {
         f"{index}.{_MIXTRAL[name] if mixtral_names else name}": matrix
         for name, stack in weights.items()
@@ -42,12 +46,18 @@ def draw(block):
             matrix.mul_(gains.repeat_interleave(width, -1)[..., :columns])
         if name == "gate_up_proj" and hasattr(block.experts, "limit"):
             matrix.mul_(4)  # so that gpt-oss's clamp bites
+        elif any(hasattr(block.experts, key) for key in ("limit", "swiglu_limit")):
+            matrix.mul_(1 if "down" in name else 6)
     for name, tensor in block.experts.named_parameters():
         if name.endswith("bias"):
             tensor.normal_(std=0.5)
     for name, tensor in router(block).state_dict().items():
         if name.endswith("weight"):
             tensor.normal_(std=tensor.shape[-1] ** -0.5)
+        elif name == "tid2eid":  # the experts of each token id
+            tensor.copy_(
+                torch.rand(len(tensor), router(block).num_experts).topk(tensor.shape[1])[1]
+            )
         elif name.endswith("scale"):
             tensor.copy_(_gains(*tensor.shape))
         else:

@@ -1,0 +1,114 @@
+"""Each family's names and maths, against the model's own code in transformers."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import moeconv
+from moeconv.checkpoint.config import CONFIG, Config
+from moeconv.checkpoint.describe import stated_routing
+from moeconv.checkpoint.families import FAMILIES, find_family
+from moeconv.checkpoint.families.family import top_k
+from moeconv.kernels.routing import Logits, route
+from tests.conversions import TOLERANCE, error_of
+from tests.outputs import digests
+from tests.producers import FAMILY_NAMES, NAMES, exported
+from tests.producers.answer import TOKENS
+from tests.producers.recipes import RECIPES
+from tests.test_producer_answers import producers_routes
+from tests.upstream import read_tensors
+
+MODEL_TYPES = [name for family in FAMILIES for name in family.model_types]
+# `mistral` there is the dense model, and no class reads params.json.
+IN_TRANSFORMERS = [n for n in MODEL_TYPES if n in transformers.CONFIG_MAPPING and n != "mistral"]
+
+
+@pytest.mark.parametrize("name", FAMILY_NAMES)
+def test_a_familys_shards_give_its_own_routes_and_output(name, tmp_path):
+    case = exported(name)
+    # TP 5 pads, so the config is rewritten and any shared expert that follows it grows.
+    sharded = moeconv.shard(case.path, tmp_path / "out", tp=5, backend="portable")
+    untrained = "attn.compressor.ape"  # starts as zeros, and is rightly warned of
+    assert [w for w in sharded.warnings if "Padding adds" not in w and untrained not in w] == []
+    assert error_of(sharded, case.prefix, case.answer) < TOLERANCE
+
+    routing = sharded.manifest.layers[case.prefix].routing
+    common = read_tensors(sharded.path / "common")
+    bias = routing.bias and common[routing.bias]
+    chosen = routing.hash_table and common[routing.hash_table][:TOKENS]
+    ids, weights = route(routing, Logits(case.answer["router_logits"], bias, chosen=chosen))
+    routes = torch.zeros_like(case.answer["router_logits"]).scatter(1, ids.long(), weights)
+    torch.testing.assert_close(routes, producers_routes(case.answer), rtol=TOLERANCE, atol=0)
+
+    assert moeconv.verify(sharded.path, case.path).methods == ["checksums", "bytes", "reference"]
+    assert digests(moeconv.merge(sharded.path, tmp_path / "merged").path) == digests(case.path)
+
+
+@pytest.mark.parametrize(
+    "name", ["deepseek_v4-fp8_native", "glm5_next-fp8_native", "minimax_m3_vl-fp8_native"]
+)
+def test_a_clamp_is_laid_out_for_a_kernel(name, tmp_path):
+    case = exported(name)
+    sharded = moeconv.shard(case.path, tmp_path / "out", tp=3, backend="trtllm")
+    assert error_of(sharded, case.prefix, case.answer) < TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["deepseek_v4-fp8_native", "step3p7-fp8_native"])
+def test_a_dropped_clamp_would_show(name, tmp_path):
+    case = exported(name)
+    sharded = moeconv.shard(case.path, tmp_path / "out", activation="swiglu", verify=False)
+    assert error_of(sharded, case.prefix, case.answer) > 100 * TOLERANCE
+
+
+@pytest.mark.parametrize("model_type", IN_TRANSFORMERS)
+def test_an_omitted_key_has_the_default_of_its_config_class(model_type):
+    text = transformers.AutoConfig.for_model(model_type).get_text_config()
+    full = Config({CONFIG: text.to_dict() | {"model_type": model_type}})
+    bare = Config({CONFIG: {"model_type": model_type}})
+    family = find_family(bare)
+    stripped = type(family)(**vars(family) | {"defaults": {}})  # so the class's values decide
+    for layer in (0, 3):
+        prefix = f"model.layers.{layer}.mlp.experts"
+        assert stated_routing(family, bare, prefix) == stated_routing(stripped, full, prefix)
+        ours, theirs = family.view(bare, layer), stripped.view(full, layer)
+        assert family.activation(ours) == family.activation(theirs)
+        assert top_k(ours) == getattr(text, "num_experts_per_tok", None)
+        assert ours.value("moe_intermediate_size") == getattr(text, "moe_intermediate_size", None)
+
+
+def table():
+    """The rows of the docs' table of families, each as its cells by heading."""
+    page = (Path(__file__).parent.parent / "docs/checkpoints.md").read_text()
+    section = page.split("## Families")[1].split("\n#")[0]
+    lines = [line for line in section.splitlines() if line.startswith("| ")]
+    headings, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
+    return [dict(zip(headings, row, strict=True)) for row in rows]
+
+
+def names_in(cell):
+    return re.findall(r"`(\w+)`", cell)
+
+
+def test_the_table_lists_each_model_type_once():
+    assert sorted(n for row in table() for n in names_in(row["`model_type`"])) == sorted(
+        MODEL_TYPES
+    )
+
+
+@pytest.mark.parametrize("row", table(), ids=lambda row: row["Family"])
+def test_the_table_gives_the_codes_maths_and_the_fixtures_formats(row):
+    model_types = names_in(row["`model_type`"])
+    for model_type in model_types:
+        config = Config({CONFIG: {"model_type": model_type}})
+        family = find_family(config)
+        assert family.activation(family.view(config)).name == names_in(row["Activation"])[0]
+        routing = stated_routing(family, config, "layers.9.experts")
+        assert routing.method == names_in(row["Routing"])[0]
+    own = [n for n in (*NAMES, *FAMILY_NAMES) if n.partition("-")[0] in model_types]
+    assert names_in(row["Exports tested"]) == sorted({RECIPES[name].format for name in own})
+    shown = "every target" if set(own) & set(NAMES) else "portable" if own else "model code"
+    assert row["Shown"] == shown
+    assert own or not set(model_types) & set(IN_TRANSFORMERS), "transformers can build it"
