@@ -183,6 +183,6 @@ def test_one_expert_that_decayed_is_no_damage(tmp_path):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_no_real_export_is_accused(tmp_path, name):
-    backend = "cutile" if "w4a16" in name else "cutlass"
+    backend = "portable"  # which takes every format
     warnings = moeconv.pad(exported(name).path, tmp_path / "out", backend=backend).warnings
     assert [w for w in warnings if "zero bytes" in w or "typical size" in w] == []
