@@ -29,9 +29,9 @@ from moeconv.engines.serving import serve_command
 from moeconv.errors import Refusal, system_errors
 from moeconv.experts import LayerSpec
 from moeconv.formats import FORMATS
+from moeconv.io.header import file_size
 from moeconv.io.jsonfile import paused_collector
 from moeconv.io.paths import Location
-from moeconv.io.writer import file_size
 from moeconv.parallel import ParallelConfig
 from moeconv.runtime.progress import warn
 from moeconv.shards.manifest import Manifest

@@ -33,8 +33,9 @@ from moeconv.convert.write import (
     write_layer,
 )
 from moeconv.errors import CheckFailed, MoeconvError, Refusal, Unavailable, abbreviate
+from moeconv.io.header import file_size
 from moeconv.io.store import FileDiffers
-from moeconv.io.writer import checksum, file_size
+from moeconv.io.writer import checksum
 from moeconv.runtime.processes import run_in_parallel
 from moeconv.runtime.progress import ignore, warn
 from moeconv.runtime.ray import run_on_ray

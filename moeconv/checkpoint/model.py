@@ -39,6 +39,8 @@ class Model:
     small_files: list[str]  # configs, tokenizer, licence
     left_out: list[str]  # warnings about files that are neither weights nor small files
     stacking: Stacking | None = None  # None if nothing says how a stack would be ordered
+    # What `find_experts` gave, less the converted layers. It spares `common` a second search.
+    found: tuple[dict[str, list[Entry]], list[Entry]] | None = None
 
     @cached_property
     def maths(self) -> dict[str, Maths]:
@@ -48,8 +50,8 @@ class Model:
     @cached_property
     def common(self) -> list[Entry]:
         """Every tensor that is not converted."""
-        converted = set(map(id, self.entries()))  # a name's hash would be a cache miss
-        return [entry for entry in self.weights.tensors.values() if id(entry) not in converted]
+        groups, others = self.found or find_experts(self.weights.tensors.values())
+        return [*others, *(e for p, own in groups.items() if p not in self.layers for e in own)]
 
     @property
     def small_expert_tensors(self) -> list[Entry]:
@@ -97,8 +99,18 @@ def read_model(store: Store) -> Model:
         left_out.append(
             f"Left out, as no part of the model's weights: {abbreviate(weights.extra_files)}."
         )
+    found = {prefix: own for prefix, own in groups.items() if prefix not in layers}, others
     return Model(
-        store, config, weights, family, layers, passed_through, small_files, left_out, stacking
+        store,
+        config,
+        weights,
+        family,
+        layers,
+        passed_through,
+        small_files,
+        left_out,
+        stacking,
+        found,
     )
 
 

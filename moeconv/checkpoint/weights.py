@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby, repeat
 
 from moeconv.checkpoint.dialects import mistral
 from moeconv.checkpoint.index import INDEX, read_index, refuse_too_many_files
@@ -50,30 +50,55 @@ def find_name(store: Store, wanted: str) -> str | None:
 
 def read_weights(store: Store) -> Weights:
     index = _find_index(store)
-    unseen = read_index(store, index) if index else {}
-    files = sorted(set(unseen.values())) if index else _files_without_index(store)
+    files, listed = (
+        _listing(read_index(store, index)) if index else (_files_without_index(store), 0)
+    )
     headers = _read_headers(store, files)
     tensors: dict[str, Entry] = {}
-    misplaced = None
+    found = 0
     for file, header in headers.items():
-        for entry in parse_header(header, file, store.size(file)):
-            name = entry.name
-            if (first := tensors.setdefault(name, entry)) is not entry:
-                raise Refusal(
-                    f"{name} is in both {first.file} and {file}. Move the file that is not "
-                    "part of this model out of the folder."
-                )
-            # The index shrinks as the tensors grow, so the two are never held whole together.
-            if index and (listed := unseen.pop(name, "no file")) != file:
-                misplaced = misplaced or (name, listed, file)
+        own = {entry.name: entry for entry in parse_header(header, file, store.size(file))}
+        expected = len(tensors) + len(own)
+        tensors |= own
+        if len(tensors) < expected:
+            _refuse_twice(headers)
+        found += _digest(zip(own, repeat(file)))
         _refuse_too_many_tensors(len(tensors), file)
-    if wrong := misplaced or next(((*item, "none of them") for item in unseen.items()), None):
-        raise Refusal(
-            f"{index} disagrees with its files: it puts {wrong[0][:200]} in {wrong[1]}, but it is "
-            f"in {wrong[2]}. Get the index and the weights from one revision."
-        )
+    if index and found != listed:
+        _check_index(index, read_index(store, index), tensors)
     extra_files = [n for n in store.names() if n.endswith(".safetensors") and n not in headers]
     return Weights(tensors, headers, index, [name for name in extra_files if name[0] != "."])
+
+
+def _listing(weight_map: dict[str, str]) -> tuple[list[str], int]:
+    """An index's files, and a digest of the rest: it is too large to hold beside the tensors."""
+    return sorted(set(weight_map.values())), _digest(weight_map.items())
+
+
+def _digest(homes: Iterable[tuple[str, str]]) -> int:
+    """Of tensors' names with their files, in any order."""
+    return sum(map(hash, homes))
+
+
+def _refuse_twice(headers: dict[str, bytes]) -> None:
+    homes: dict[str, str] = {}
+    for file, header in headers.items():
+        for entry in parse_header(header, file, None):
+            if (first := homes.setdefault(entry.name, file)) != file:
+                raise Refusal(
+                    f"{entry.name} is in both {first} and {file}. Move the file that is not part "
+                    "of this model out of the folder."
+                )
+
+
+def _check_index(index: str, weight_map: dict[str, str], tensors: dict[str, Entry]) -> None:
+    for name in chain(weight_map, tensors):
+        listed = weight_map.get(name, "no file")
+        if listed != (found := tensors[name].file if name in tensors else "none of them"):
+            raise Refusal(
+                f"{index} disagrees with its files: it puts {name[:200]} in {listed}, but it is in "
+                f"{found}. Get the index and the weights from one revision."
+            )
 
 
 def is_consolidated(store: Store) -> bool:

@@ -18,10 +18,10 @@ from moeconv.convert.slicing import LayerSharder
 from moeconv.errors import Refusal
 from moeconv.io.arrays import CHUNK
 from moeconv.io.dtypes import BITS
-from moeconv.io.header import Entry, Inventory
+from moeconv.io.header import Entry, Inventory, file_size
 from moeconv.io.jsonfile import dump
 from moeconv.io.store import Store, read_whole
-from moeconv.io.writer import LARGEST_FILE, FileRecord, file_size, pack
+from moeconv.io.writer import LARGEST_FILE, FileRecord, pack
 from moeconv.runtime.progress import Advance
 from moeconv.runtime.workers import Unit, run_on_threads
 from moeconv.shards.changes import Ledger
@@ -66,7 +66,7 @@ def shared_files(plan: Plan) -> dict[str, SharedFile]:
     ):
         # Wide dtypes first, so that every tensor is aligned.
         ordered = sorted(sorted(entries, key=attrgetter("name")), key=lambda e: -BITS[e.dtype])
-        inventory = {e.name: (e.dtype, grown.get(e.name, e).shape) for e in ordered}
+        inventory = ((e.name, (e.dtype, grown.get(e.name, e).shape)) for e in ordered)
         rest = iter(ordered)
         for number, tensors in enumerate(pack(inventory, _COMMON_FILE_BYTES), 1):
             name = f"{stem}-{number:05}.safetensors"
@@ -170,7 +170,7 @@ def rank_files(manifest: Manifest, ranks: list[int]) -> Iterator[tuple[str, Rank
                 len(manifest.parallel.experts(rank, spec))
             )
             parts = pack(
-                {f"{prefix}.{name}": tensor for name, tensor in inventory.items()}, LARGEST_FILE
+                ((f"{prefix}.{name}", tensor) for name, tensor in inventory.items()), LARGEST_FILE
             )
             files[rank] = {
                 f"{rank_folder(rank)}/{stem}{f'-{number + 1}' * bool(number)}.safetensors": tensors

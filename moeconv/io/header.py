@@ -7,15 +7,17 @@ random. It stays the judge of what is valid: the tests and the fuzzer compare wi
 import functools
 import math
 import re
+from bisect import bisect_left
 from collections.abc import Mapping
+from itertools import accumulate
 from json.encoder import encode_basestring_ascii as _quoted
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 import msgspec
 
 from moeconv.errors import Refusal
-from moeconv.experts import Shape
+from moeconv.experts import Shape, round_up
 from moeconv.io import limits
 from moeconv.io.dtypes import BITS, nbytes
 from moeconv.io.jsonfile import (
@@ -166,6 +168,21 @@ def build_header(tensors: Inventory) -> bytes:
     text = f"{{{','.join(members)}}}".encode()
     text += b" " * (-(8 + len(text)) % 4096)
     return len(text).to_bytes(8, "little") + text
+
+
+def file_size(tensors: Inventory) -> int:
+    """Of a file with `build_header`'s header, which would take a plan a second to spell out."""
+    kinds = {kind: _spelled(*kind) for kind in set(tensors.values())}
+    spelled = list(map(kinds.__getitem__, tensors.values()))
+    ends = [0, *accumulate(map(itemgetter(1), spelled))]
+    # Each offset but the first and the last is written twice.
+    digits = sum(len(ends) - bisect_left(ends, 10**n) for n in range(1, len(str(ends[-1]))))
+    text = 2 * (digits + len(ends)) - 1 - len(str(ends[-1]))
+    text += len(_quoted("".join(tensors))) - 2 + sum(map(len, map(itemgetter(0), spelled)))
+    text += len('{"__metadata__":{"format":"pt"}}') + len(tensors) * len(
+        ',"":{,"data_offsets":[,]}'
+    )
+    return round_up(8 + text, 4096) + ends[-1]
 
 
 @functools.lru_cache

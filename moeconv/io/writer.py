@@ -1,18 +1,18 @@
 """Writing a file piece by piece, with its checksum taken on the way."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import starmap
 from pathlib import Path
 
 import numpy as np
 import xxhash
 
 from moeconv.errors import Refusal
+from moeconv.experts import Shape
 from moeconv.io.arrays import CHUNK, chunks, contiguous
 from moeconv.io.dtypes import nbytes
-from moeconv.io.header import Inventory, build_header
+from moeconv.io.header import Inventory
 from moeconv.io.store import FileDiffers, Folder, file_holds, read_file_into
 from moeconv.runtime.progress import Advance, ignore
 
@@ -27,11 +27,11 @@ class FileRecord:
     xxh3_128: str
 
 
-def pack(tensors: Inventory, limit: int) -> list[Inventory]:
+def pack(tensors: Iterable[tuple[str, tuple[str, Shape]]], limit: int) -> list[Inventory]:
     """Tensors, in order, in files of at most `limit` bytes; a larger one gets a file to itself."""
     files: list[dict] = []
     used = 0
-    for name, tensor in tensors.items():
+    for name, tensor in tensors:
         size = nbytes(*tensor) + len(name) + 200  # with its line in the header
         if size + 4096 > LARGEST_FILE:
             raise Refusal(
@@ -44,10 +44,6 @@ def pack(tensors: Inventory, limit: int) -> list[Inventory]:
         files[-1][name] = tensor
         used += size
     return [*files]
-
-
-def file_size(tensors: Inventory) -> int:
-    return len(build_header(tensors)) + sum(starmap(nbytes, tensors.values()))
 
 
 def checksum(path: Path, advance: Advance = ignore) -> FileRecord:

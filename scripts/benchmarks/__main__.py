@@ -8,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from moeconv.checkpoint.index import INDEX
 from moeconv.formats import FORMATS
 from moeconv.targets import TARGETS
 from moeconv.testing.synthetic import Synthetic
@@ -24,6 +25,15 @@ from scripts.benchmarks.measure import (
 from scripts.benchmarks.sources import guards, reshard
 
 DEEPSEEK_R1 = Synthetic("nvfp4", 256, 7168, 2048, layers=58, model_type="deepseek_v3")
+KIMI_K3 = Synthetic(
+    "nvfp4",
+    896,
+    3584,
+    3072,
+    layers=92,
+    model_type="kimi_k3",
+    block="language_model.model.layers.{}.block_sparse_moe",
+)
 GPT_OSS = Synthetic("mxfp4", 16, 2880, 2880, model_type="gpt_oss")
 LLAMA4 = Synthetic("nvfp4", 2, 5120, 8192, model_type="llama4")
 ENGINE_PYTHON = ".venv-engines/bin/python"
@@ -145,15 +155,19 @@ def checks(bench: Bench) -> None:
 
 
 def plan(bench: Bench) -> None:
-    """`plan` on DeepSeek-R1's 178,176 expert tensors, in sparse files."""
-    heading("Command", "Time", "Peak memory")
-    with bench.source(DEEPSEEK_R1, sparse=True) as source:
-        commands = {
-            "plan": (*MOECONV, "plan", source),
-            "plan --tp 8": (*MOECONV, "plan", source, "--tp=8"),
-        }
-        for command, run in compare(commands, bench.out, bench.runs, lambda: None).items():
-            row(f"`{command}`", seconds(run), peak(run))
+    """`plan` on DeepSeek-R1 and Kimi-K3 in NVFP4, in sparse files."""
+    heading("Model", "Expert tensors", "Index", "Command", "Time", "CPU time", "Peak memory")
+    for name, model in (("DeepSeek-R1", DEEPSEEK_R1), ("Kimi-K3", KIMI_K3)):
+        with bench.source(model, sparse=True) as source:
+            commands = {
+                "plan": (*MOECONV, "plan", source),
+                "plan --tp 8": (*MOECONV, "plan", source, "--tp=8"),
+            }
+            tensors = f"{12 * model.experts * model.layers:,}"
+            index = f"{(source / INDEX).stat().st_size / 1e6:.0f} MB"
+            for command, run in compare(commands, bench.out, bench.runs, lambda: None).items():
+                cpu = f"{run.cpu_seconds:.2f} s"
+                row(name, tensors, index, f"`{command}`", seconds(run), cpu, peak(run))
 
 
 def workers(bench: Bench) -> None:

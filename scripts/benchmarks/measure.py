@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 Command = Sequence[object]
@@ -23,6 +23,7 @@ class Measured:
     disk_read_bytes: int
     written_bytes: int
     last_line: str
+    cpu_seconds: float
 
 
 def row(*cells: object) -> None:
@@ -70,7 +71,12 @@ def measure(command: Command, out: Path) -> Measured:
         sys.exit("\n".join([f"Failed: {process.args!r}", *lines[-20:]]))
     written = folder_bytes(out)
     shutil.rmtree(out, ignore_errors=True)
-    return Measured(seconds, usage.ru_maxrss * 1024, usage.ru_inblock * 512, written, lines[-1])
+    peak, read, cpu = (
+        usage.ru_maxrss * 1024,
+        usage.ru_inblock * 512,
+        usage.ru_utime + usage.ru_stime,
+    )
+    return Measured(seconds, peak, read, written, lines[-1], cpu)
 
 
 def compare(
@@ -87,5 +93,5 @@ def compare(
         seconds = statistics.median_low(run.seconds for run in each)
         median = next(run for run in each if run.seconds == seconds)
         peak, read = max(r.peak_bytes for r in each), max(r.disk_read_bytes for r in each)
-        summary[name] = Measured(seconds, peak, read, median.written_bytes, median.last_line)
+        summary[name] = replace(median, peak_bytes=peak, disk_read_bytes=read)
     return summary

@@ -106,3 +106,14 @@ def test_a_written_header_is_valid_and_starts_the_data_on_a_page():
     }
     assert found == {"é": ("F32", []), "b": ("U8", [2, 3])}
     assert len(start) % 4096 == 0
+
+
+@pytest.mark.parametrize("sizes", [[], [0], [9, 1, 0, 90, 10**12], [7] * 300], ids=len)
+def test_a_files_size_is_known_without_its_header(sizes):
+    """A name grows byte by byte past the end of a page, so an error of one byte shows."""
+    tensors = {f'é"{n}': ("U8", (size,)) for n, size in enumerate(sizes)}
+    assert header.file_size(tensors) == len(header.build_header(tensors)) + sum(sizes)
+    room = header.build_header(tensors)[-4096:].count(b" ")
+    for length in range(max(room - 100, 0), room):
+        longer = tensors | {"x" * length: ("F32", ())}
+        assert header.file_size(longer) == len(header.build_header(longer)) + sum(sizes) + 4
