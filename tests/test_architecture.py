@@ -25,7 +25,8 @@ ORDER = """
     targets testing
     kernels
     shards
-    hub engines.engine
+    hub engines.deployment
+    engines.engine
     engines.facts
     engines
     engines.loader convert
@@ -64,7 +65,11 @@ def sources(planted=None):
 def part_of(module):
     first, second, third, *_ = [*module.split("."), "", ""]
     if first == "engines" and second in ENGINES:
-        return "engines.facts" if third in ("facts", "__init__") else "engines.in_server"
+        return (
+            "engines.facts"
+            if third in ("facts", "flags", "selection", "__init__")
+            else "engines.in_server"
+        )
     return f"{first}.{second}" if f"{first}.{second}" in LEVEL else first
 
 

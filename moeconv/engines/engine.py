@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
-from moeconv.experts import LayerSpec
+from moeconv.engines.deployment import Deployment, Settings, Wishes
 from moeconv.formats import FORMATS, MXFP4
 from moeconv.parallel import ParallelConfig
 from moeconv.targets.portable import PORTABLE
@@ -29,8 +30,6 @@ class BackendBinding:
     requantizes: tuple[str, ...] = ()  # the architectures on which its layout step does
     scale_floor: float | None = None  # what its layout step raises float32 block scales to
     uneven_experts: bool = False  # whether ranks may hold different numbers of experts
-    # Why it cannot run this layer, for what the other fields do not say.
-    unsupported_reason: Callable[[LayerSpec], str | None] = lambda spec: None
     # Whether it has an already-processed mode, and which scalars that wants, by parameter.
     processed: Mapping[str, str] | None = None
 
@@ -39,6 +38,25 @@ def portable_bindings() -> dict[tuple[str, str], BackendBinding]:
     """An engine's own step lays these out, so only biases are in doubt: it takes gpt-oss's."""
     biases = {MXFP4.name: {"gemm1_bias": "w13_bias", "gemm2_bias": "w2_bias"}}
     return {(PORTABLE, name): BackendBinding(None, biases.get(name, {})) for name in FORMATS}
+
+
+@dataclass(frozen=True)
+class Syntax:
+    """How an engine's launch command is written."""
+
+    programs: tuple[tuple[str, ...], ...]  # the words that start it
+    model_flag: tuple[str, ...]  # empty if the model needs none
+    flags: Mapping[str, str]  # each spelling of those that bear on the experts, and its long name
+    switches: tuple[str, ...]  # those that take no value
+    wishes: Callable[[Settings], Wishes]
+    # What shards need changed, by long name, given whether the model has shared experts.
+    for_shards: Callable[[Settings, bool], dict[str, Any]]
+
+
+def spellings(*flags: str) -> dict[str, str]:
+    """Each is a long name, followed by any other spellings with their dashes."""
+    rows = [flag.split() for flag in flags]
+    return {spelled: name for name, *others in rows for spelled in (f"--{name}", *others)}
 
 
 @dataclass(frozen=True)
@@ -52,10 +70,10 @@ class Engine:
     parallel_arguments: Callable[[ParallelConfig], list[str]]
     mixes_tp_and_ep: bool
     bindings: Mapping[tuple[str, str], BackendBinding]  # by backend and format
-    # The model types whose experts it does not fuse, if ModelOpt exported them.
-    unfused_from_modelopt: tuple[str, ...] = ()
+    syntax: Syntax
+    kernel: Callable[[Deployment], str]  # the one that it picks, as `backend_flag` names it
+    # Given a kernel: why it would not run; and how it would compute something else, with a remedy.
+    refusal: Callable[[Deployment, str], str | None]
+    wrong_result: Callable[[Deployment, str], str | None] = lambda deployment, kernel: None
     # Whether it runs ModelOpt's block FP8 outside the routed experts too.
     modelopt_block_linears: bool = False
-    # Given a layer, the backend that runs it and whether it has input scales: how that backend is
-    # known to compute something else, and what to do about it.
-    wrong_result: Callable[[LayerSpec, str, bool], str | None] = lambda *_: None

@@ -4,10 +4,12 @@ import copy
 from collections.abc import Sequence
 
 from moeconv.checkpoint.config import CONFIG, Config, Json
-from moeconv.checkpoint.dialects import modelopt, openai
+from moeconv.checkpoint.dialects import compressed_tensors, modelopt, openai
 from moeconv.engines.serving import ENGINES
 from moeconv.errors import Refusal, abbreviate
-from moeconv.formats import FP8_BLOCK, MXFP4, Format
+from moeconv.experts import Shape
+from moeconv.formats import FP8_BLOCK, FP8_CHANNEL, MXFP4, Format
+from moeconv.io.header import Entry
 from moeconv.shards.manifest import Manifest
 
 
@@ -16,7 +18,7 @@ def _algorithms(format: Format) -> list[str]:
     return [name.upper() for name, formats in names.items() if format.name in formats]
 
 
-_BLOCK_FP8, _MXFP4 = _algorithms(FP8_BLOCK), _algorithms(MXFP4)
+_BLOCK_FP8, _CHANNEL_FP8, _MXFP4 = map(_algorithms, (FP8_BLOCK, FP8_CHANNEL, MXFP4))
 _KV_SCALES = (".k_scale", ".v_scale")
 
 
@@ -25,9 +27,21 @@ def declared_algorithm(config: Config) -> str:
     return next((str(name).upper() for name in named if name), "")
 
 
+def method_of(config: Config) -> str:
+    """The `quant_method` that the engines go by, once `renamed` has given them one they know."""
+    algorithm = declared_algorithm(config)
+    if algorithm in _MXFP4:
+        return openai.DIALECT.methods[0]
+    if algorithm in _CHANNEL_FP8:
+        return compressed_tensors.DIALECT.methods[0]
+    named = (section.get("quant_method") for _, section in config.quantization())
+    method = next((str(name).lower() for name in named if name), "")
+    return modelopt.DIALECT.methods[0] if algorithm else method.replace("d_t", "d-t")
+
+
 def is_foreign(config: Config) -> bool:
     """Whether the engines would fail on the experts under the name that the config gives."""
-    return declared_algorithm(config) in (*_BLOCK_FP8, *_MXFP4)
+    return declared_algorithm(config) in (*_BLOCK_FP8, *_CHANNEL_FP8, *_MXFP4)
 
 
 def renamed(manifest: Manifest, config: Config, common: Sequence[str]) -> Config:
@@ -43,13 +57,15 @@ def renamed(manifest: Manifest, config: Config, common: Sequence[str]) -> Config
             other = f" Or serve it with --engine {' or '.join(able)}."
             raise Refusal(_only_experts(algorithm, linears) + other)
         return _with_section(config, _as_mixed(config, [*manifest.layers, *linears]))
+    if algorithm in _CHANNEL_FP8:
+        return _with_section(config, _as_compressed(config, common, linears))
     if algorithm in _MXFP4:
         if others := linears + [name for name in common if name.endswith(_KV_SCALES)]:
             raise Refusal(_only_experts(algorithm, others))
         return _with_section(config, {"quant_method": openai.DIALECT.methods[0]})
-    if algorithm == "MIXED_PRECISION" and MXFP4.name in formats:
+    if algorithm == "MIXED_PRECISION" and (odd := formats & {MXFP4.name, FP8_CHANNEL.name}):
         raise Refusal(
-            "the engines take no MXFP4 experts in a MIXED_PRECISION checkpoint. Export those "
+            f"the engines take no {min(odd)} experts in a MIXED_PRECISION checkpoint. Export those "
             "layers as NVFP4 or MXFP8."
         )
     return config
@@ -62,21 +78,50 @@ def _only_experts(algorithm: str, others: Sequence[str]) -> str:
     )
 
 
+def served_shape(config: Config, entry: Entry) -> Shape:
+    """Of a tensor of common/ under the new name: compressed-tensors has row scales as a column."""
+    by_row = entry.name.endswith(".weight_scale") and len(entry.shape) == 1
+    return (
+        (*entry.shape, 1) if by_row and declared_algorithm(config) in _CHANNEL_FP8 else entry.shape
+    )
+
+
 def _as_mixed(config: Config, modules: Sequence[str]) -> Json:
     """Both engines take block-FP8 experts from ModelOpt only as layers of a mixed checkpoint."""
-    sections = [section for _, section in config.quantization()]
-    fp8_cache = any(str(s.get("kv_cache_quant_algo")).upper() == "FP8" for s in sections)
-    scheme = next((s["kv_cache_scheme"] for s in sections if s.get("kv_cache_scheme")), None)
     return {
         # Under plain "modelopt", SGLang takes a mix with no NVFP4 for another format.
         "quant_method": "modelopt_mixed",
         "quant_algo": "MIXED_PRECISION",
-        "kv_cache_scheme": {"dynamic": False, "num_bits": 8, "type": "float"}
-        if fp8_cache
-        else scheme,
+        "kv_cache_scheme": _cache_scheme(config),
         "ignore": [],
         "quantized_layers": {module: {"quant_algo": "FP8_PB_WO"} for module in modules},
     }
+
+
+def _as_compressed(config: Config, common: Sequence[str], linears: Sequence[str]) -> Json:
+    """They take per-channel experts only from compressed-tensors."""
+    fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
+    group = {
+        "targets": ["Linear"],
+        "weights": fp8 | {"strategy": "channel", "dynamic": False},
+        "input_activations": fp8 | {"strategy": "token", "dynamic": True},
+    }
+    modules = (name.removesuffix(".weight") for name in common if name.endswith(".weight"))
+    cache = _cache_scheme(config)
+    return {
+        "quant_method": compressed_tensors.DIALECT.methods[0],
+        "format": "float-quantized",
+        "config_groups": {"group_0": group},
+        "kv_cache_scheme": cache and fp8 | {"strategy": "tensor"} | cache,
+        "ignore": sorted(set(modules) - set(linears)),
+    }
+
+
+def _cache_scheme(config: Config) -> Json | None:
+    sections = [section for _, section in config.quantization()]
+    if any(str(s.get("kv_cache_quant_algo")).upper() == "FP8" for s in sections):
+        return {"dynamic": False, "num_bits": 8, "type": "float"}
+    return next((s["kv_cache_scheme"] for s in sections if s.get("kv_cache_scheme")), None)
 
 
 def _with_section(config: Config, section: Json) -> Config:

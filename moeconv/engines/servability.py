@@ -1,6 +1,8 @@
 """Whether an engine can load an output. `plan`, `shard`, `pad` and the loaders all ask here."""
 
 import dataclasses
+import re
+from collections.abc import Iterator
 
 from moeconv.checkpoint.config import CONFIG, INTERMEDIATE_KEYS, Config
 from moeconv.checkpoint.families import find_family
@@ -9,20 +11,47 @@ from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.model import Model
 from moeconv.checkpoint.weights import Weights
 from moeconv.engines import quant_config
+from moeconv.engines.deployment import AUTO, Deployment, Wishes
 from moeconv.engines.engine import BackendBinding, Engine
-from moeconv.engines.serving import ENGINES, bindings
+from moeconv.engines.serving import ENGINES
 from moeconv.errors import Refusal
 from moeconv.experts import LayerSpec, round_up
 from moeconv.formats import FORMATS
+from moeconv.io.dtypes import FLOATS
 from moeconv.shards.manifest import COMMON, Manifest
 from moeconv.shards.output import Output
-from moeconv.targets import find_target
+from moeconv.targets import DEFAULT_ARCHS, find_target
+from moeconv.targets.gpus import ARCHS
+from moeconv.targets.portable import PORTABLE
+
+_SHARED_BLOCKS = re.compile(r"\.shared_experts?\.down_proj\.weight_scale_inv$")
 
 
 def unservable_reason(
+    engine: Engine,
+    manifest: Manifest,
+    model: Model,
+    config: Config,
+    wishes: Wishes | None = None,
+    arch: str | None = None,
+) -> str | None:
+    """Why not, if it cannot. `config` is the one that the engine will read.
+
+    `wishes` are a launch command's, if it is not the one that moeconv prints. `arch` is the GPU's,
+    if that is known for portable shards.
+    """
+    return (
+        unloadable_reason(engine, manifest, model, config)
+        or _unsupported_layout(engine, manifest, wishes or Wishes(manifest.parallel))
+        or _unsupported_kernel(engine, manifest, model, wishes, arch)
+        or _split_shared_expert(engine, manifest, model, config, wishes)
+    )
+
+
+def unloadable_reason(
     engine: Engine, manifest: Manifest, model: Model, config: Config
 ) -> str | None:
-    """Why not, if it cannot. `config` is the one that the engine will read."""
+    """The part that holds whatever the command. A loader sees the rest for itself."""
     common = [entry.name for entry in model.common]
     try:
         quant_config.renamed(dataclasses.replace(manifest, engine=engine.name), config, common)
@@ -32,8 +61,8 @@ def unservable_reason(
     return (
         unsupported_source(model, manifest.activation_override)
         or unnamed
-        or _unsupported_config(engine, manifest, config)
-        or unsupported_layout(engine, manifest)
+        or _unsupported_config(manifest, config)
+        or unbound_reason(engine, manifest)
     )
 
 
@@ -50,6 +79,30 @@ def served_model(output: Output) -> Model:
     return Model(output.store, config, weights, family, layers, manifest.passed_through, [], [])
 
 
+def deployment(
+    manifest: Manifest, model: Model, prefix: str, wishes: Wishes, arch: str | None
+) -> Deployment:
+    return Deployment(
+        manifest.layers[prefix],
+        quant_config.method_of(model.config),
+        frozenset(model.config.model_types),
+        calibrated=prefix in manifest.input_scales or model.layers[prefix].has("input_scale"),
+        mixed_precision=quant_config.declared_algorithm(model.config) == "MIXED_PRECISION",
+        beside_unquantized="unquantized" in manifest.passed_through.values(),
+        arch=ARCHS[arch].runs_like or arch if arch in ARCHS else None,
+        wishes=wishes,
+        kernel_ready=manifest.kernel_ready,
+    )
+
+
+def deployments(
+    manifest: Manifest, model: Model, wishes: Wishes, arch: str | None
+) -> Iterator[Deployment]:
+    """One for each kind of layer."""
+    kinds = {(s.format, s.activation, s.experts): prefix for prefix, s in manifest.layers.items()}
+    return (deployment(manifest, model, prefix, wishes, arch) for prefix in kinds.values())
+
+
 def unsupported_padded(engine: Engine, config: Config) -> str | None:
     """What more can stop a padded checkpoint, which keeps the source's name for its format."""
     if quant_config.is_foreign(config):
@@ -61,38 +114,109 @@ def unsupported_padded(engine: Engine, config: Config) -> str | None:
     return None
 
 
-def unsupported_layout(engine: Engine, manifest: Manifest) -> str | None:
+def unbound_reason(engine: Engine, manifest: Manifest) -> str | None:
     """The part that needs only the manifest, and so can be asked before any download."""
-    if manifest.moe_tp > 1 and manifest.moe_ep > 1 and not engine.mixes_tp_and_ep:
-        others = " or ".join(name for name, other in ENGINES.items() if other.mixes_tp_and_ep)
-        return (
-            f"{engine.title} shards experts by TP or by EP, never both. Give "
-            f"--ep {manifest.parallel.ranks}, or no --ep, or --engine {others}."
-        )
     for spec in dict.fromkeys(manifest.layers.values()):
         binding = engine.bindings.get((manifest.backend, spec.format))
-        reason = (
-            _mismatch(binding, spec, manifest)
-            if binding
-            else _other_backends(engine, spec, manifest.arch)
-        )
+        reason = _mismatch(binding, spec) if binding else _other_backends(engine, spec, manifest)
         if reason:
-            experts = f"these {spec.format} experts on {manifest.backend}"
-            return f"{engine.title} cannot run {experts}: {reason}"
-    if len({binding.backend for binding in bindings(engine, manifest).values()}) > 1:
-        return f"{engine.title} has no one {engine.backend_flag} for all of this model's formats."
+            return f"{_cannot_run(engine, manifest, spec)}: {reason}"
     return None
 
 
-def _unsupported_config(engine: Engine, manifest: Manifest, config: Config) -> str | None:
+def _cannot_run(engine: Engine, manifest: Manifest, spec: LayerSpec) -> str:
+    where = f" on {manifest.backend}" if manifest.kernel_ready else ""
+    return f"{engine.title} cannot run these {spec.format} experts{where}"
+
+
+def _unsupported_layout(engine: Engine, manifest: Manifest, wishes: Wishes) -> str | None:
+    parallel = wishes.parallel
+    if parallel.moe_tp > 1 and parallel.ep > 1 and not engine.mixes_tp_and_ep:
+        others = " or ".join(name for name, other in ENGINES.items() if other.mixes_tp_and_ep)
+        return (
+            f"{engine.title} shards experts by TP or by EP, never both. Give "
+            f"--ep {parallel.ranks}, or no --ep, or --engine {others}."
+        )
+    used = {
+        spec: engine.bindings[manifest.backend, spec.format] for spec in manifest.layers.values()
+    }
+    for spec, binding in used.items():
+        if wishes.redundant_experts is None or binding.uneven_experts:
+            continue
+        if (slots := spec.experts + wishes.redundant_experts) % parallel.ep:
+            return (
+                f"{_cannot_run(engine, manifest, spec)}: each rank must hold as many as the next. "
+                f"Give an --ep that divides {slots}."
+            )
+    if len({binding.backend for binding in used.values()}) > 1:
+        return (
+            f"{engine.title} has no one {engine.backend_flag} for all of this model's formats. "
+            f"Give --backend {PORTABLE}."
+        )
+    return None
+
+
+def _unsupported_kernel(
+    engine: Engine, manifest: Manifest, model: Model, launched: Wishes | None, arch: str | None
+) -> str | None:
+    archs = [manifest.arch] if manifest.kernel_ready else [arch] if arch in ARCHS else DEFAULT_ARCHS
+    for each in archs:
+        wishes = launched or _printed(engine, manifest)
+        for deployed in deployments(manifest, model, wishes, each):
+            cannot, kernel = _cannot_run(engine, manifest, deployed.spec), engine.kernel(deployed)
+            if wrong := engine.wrong_result(deployed, kernel):
+                return f"{cannot}: {wrong}."
+            asked = wishes.backend if manifest.kernel_ready and not launched else kernel
+            if reason := engine.refusal(deployed, asked):
+                return f"{cannot}: {reason}. {_remedy(engine, deployed, launched is not None)}"
+    return None
+
+
+def _printed(engine: Engine, manifest: Manifest) -> Wishes:
+    """Those of the command that moeconv prints."""
+    prefix, spec = next(iter(manifest.layers.items()))
+    binding, parallel = engine.bindings[manifest.backend, spec.format], manifest.parallel
+    settings = binding.environment.get(manifest.target(prefix).archs[0], ())
+    return Wishes(
+        parallel,
+        binding.backend or AUTO,
+        AUTO if parallel.dp > 1 and parallel.ep > 1 and not engine.mixes_tp_and_ep else None,
+        environment=dict(setting.split("=") for setting in settings),
+    )
+
+
+def _remedy(engine: Engine, deployed: Deployment, launched: bool) -> str:
+    wishes = dataclasses.replace(deployed.wishes, backend=AUTO)
+    free = dataclasses.replace(deployed, wishes=wishes, kernel_ready=False)
+    if engine.refusal(free, kernel := engine.kernel(free)) or engine.wrong_result(free, kernel):
+        return "Give another --engine."
+    return f"Leave out {engine.backend_flag}." if launched else f"Give --backend {PORTABLE}."
+
+
+def _split_shared_expert(
+    engine: Engine, manifest: Manifest, model: Model, config: Config, wishes: Wishes | None
+) -> str | None:
+    """The engines split a shared expert by TP, and refuse to split its FP8 blocks."""
+    parallel = wishes.parallel if wishes else manifest.parallel
+    tp = parallel.ranks if engine.mixes_tp_and_ep else parallel.tp
+    if tp == 1 or (wishes and wishes.all_to_all) or (not wishes and parallel.dp > 1):
+        return None
+    spec = next(iter(manifest.layers.values()))
+    padded = manifest.moe_tp * spec.rank_intermediate != spec.intermediate
+    if padded and not any("shared" in key and "size" in key for key in config.text):
+        return None  # it grows with the experts, to whole blocks on every rank
+    for entry in model.common:
+        if _SHARED_BLOCKS.search(entry.name) and entry.dtype in FLOATS and entry.shape[-1] % tp:
+            return (
+                f"{engine.title} cannot split the {entry.shape[-1]} FP8 blocks of {entry.name} "
+                f"over {tp} ranks. Give a --tp that divides that, with --dp for the other ranks."
+            )
+    return None
+
+
+def _unsupported_config(manifest: Manifest, config: Config) -> str | None:
     if not config.quantization():
         return "No config describes the quantization. Add the exporter's hf_quant_config.json."
-    unfused = set(config.model_types) & set(engine.unfused_from_modelopt)
-    if unfused and quant_config.declared_algorithm(config):
-        return (
-            f"{engine.title} runs ModelOpt's {unfused.pop()} without a MoE kernel. Give another "
-            "--engine."
-        )
     for spec in manifest.layers.values():
         stated = config.integer(*INTERMEDIATE_KEYS) or spec.intermediate
         if stated != (padded := manifest.moe_tp * spec.rank_intermediate):
@@ -104,26 +228,22 @@ def _unsupported_config(engine: Engine, manifest: Manifest, config: Config) -> s
     return None
 
 
-def _other_backends(engine: Engine, spec: LayerSpec, arch: str) -> str:
+def _other_backends(engine: Engine, spec: LayerSpec, manifest: Manifest) -> str:
     backends = [backend for backend, format in engine.bindings if format == spec.format]
-    here = [b for b in backends if find_target(b, arch, engine.name, spec.format)]
+    here = [b for b in backends if find_target(b, manifest.arch, engine.name, spec.format)]
     return f"its loader does not support that backend. Give --backend {' or '.join(here)}."
 
 
-def _mismatch(binding: BackendBinding, spec: LayerSpec, manifest: Manifest) -> str | None:
-    if reason := binding.unsupported_reason(spec):
-        return f"{reason}. Give another --engine."
+def _mismatch(binding: BackendBinding, spec: LayerSpec) -> str | None:
     if spec.biased and "gemm1_bias" not in binding.param_names:
         return "it would leave out their biases."
     hidden = round_up(spec.hidden, binding.hidden_alignment)
     if binding.backend and hidden != spec.padded_hidden:
         return (
             f"it gives the kernel a hidden size of {hidden}, not {spec.padded_hidden}. Give "
-            "another --backend, or leave out --align-hidden."
+            f"--backend {PORTABLE}, or leave out --align-hidden."
         )
     alignment = binding.gated_alignment if spec.activation.gated else binding.ungated_alignment
     if spec.rank_intermediate % alignment:
         return f"it pads each rank's columns further. Add --align {alignment}."
-    if spec.experts % manifest.moe_ep and not binding.uneven_experts:
-        return f"each rank must hold as many as the next. Give an --ep that divides {spec.experts}."
     return None

@@ -1,9 +1,8 @@
 """The list of engines, and the command that serves an output in one."""
 
-import os
-import shlex
 from collections.abc import Sequence
 
+from moeconv.engines.command_line import quoted
 from moeconv.engines.engine import BackendBinding, Engine
 from moeconv.engines.sglang.facts import SGLANG
 from moeconv.engines.vllm.facts import VLLM
@@ -44,15 +43,4 @@ def command(
         *([engine.backend_flag, backend] if (backend := used[0][0].backend) else []),
         *dict.fromkeys(word for b, arch in used for word in b.arguments.get(arch, ())),
     ]
-    return " ".join(map(_quoted, words))
-
-
-def _quoted(word: str) -> str:
-    """For a shell. What a terminal would hide or obey is spelled out by its bytes, in $'...'."""
-    if word.isprintable():
-        return shlex.quote(word)
-    spelled = (
-        c if c.isprintable() and c not in "'\\" else "".join(f"\\{b:03o}" for b in os.fsencode(c))
-        for c in word
-    )
-    return f"$'{''.join(spelled)}'"
+    return " ".join(map(quoted, words))

@@ -13,6 +13,7 @@ from moeconv.kernels.rank_layer import RankLayer
 from moeconv.runtime.spans import as_range, whole_number
 from moeconv.shards.manifest import Manifest
 from moeconv.shards.output import Output
+from moeconv.shards.slots import Run, Slots
 from moeconv.shards.transport import FileRead, Transport, thread_count
 
 TORCH_DTYPES = {
@@ -38,53 +39,65 @@ def load_layer(
     return _layer(output, rank, prefix, experts, tensors)
 
 
-def outline_layer(output: Output, rank: int, prefix: str) -> RankLayer:
+def outline_layer(output: Output, slots: Slots) -> RankLayer:
     """A layer's scalars, unchecked. Its large tensors are on the meta device: only their forms."""
-    stored = output.layer(rank, prefix)
-    tensors = {
-        name: _empty(entry, torch.device("meta"))
-        if len(entry.shape) > 1
-        else _from_array(stored.read(stored.experts, [name])[name], entry.dtype)
-        for name, entry in stored.entries.items()
-    }
-    return _layer(output, rank, prefix, stored.experts, tensors)
+    runs = list(slots.runs(output.manifest))
+    held = {run.rank: output.layer(run.rank, slots.prefix) for run in runs}
+    tensors = {}
+    for name, entry in held[runs[0].rank].entries.items():
+        if len(entry.shape) > 1:
+            shape, dtype = (len(slots.experts), *entry.shape[1:]), TORCH_DTYPES[entry.dtype]
+            tensors[name] = torch.empty(shape, dtype=dtype, device="meta")
+        else:
+            read = [held[run.rank].read(run.experts, [name])[name] for run in runs]
+            tensors[name] = _from_array(np.hstack(read) if entry.shape else read[0], entry.dtype)
+    return _layer(output, runs[0].rank, slots.prefix, list(slots.experts), tensors)
 
 
 def fill_layers(
     output: Output,
-    rank: int,
-    layers: Mapping[str, Mapping[str, torch.Tensor]],
+    layers: Mapping[Slots, Mapping[str, torch.Tensor]],
     transport: Transport,
     check: bool = True,
 ) -> int:
-    """Read layers into the caller's tensors, by prefix and name, in one pass. Returns the bytes.
+    """Read layers into the caller's tensors, by name, in one pass. Returns the bytes read.
 
     The tensors have the kernel's shapes. If a file is damaged, what they then hold is of no use.
     """
     files: dict[str, FileRead] = {}
     staged = []
-    for prefix, tensors in layers.items():
-        transposed = output.manifest.rank_tensors(prefix).transposed
-        for name, entry in output.layer_entries(rank, prefix).items():
-            size = output.manifest.files[entry.file].bytes
-            file = files.setdefault(entry.file, FileRead(output.path / entry.file, size, {}))
-            if name not in tensors:
-                continue
-            tensor = tensors[name].mT if name in transposed else tensors[name]
-            assert tensor.nbytes == entry.nbytes
+    for slots, tensors in layers.items():
+        transposed, rows = output.manifest.rank_tensors(slots.prefix).transposed, {}
+        for name, tensor in tensors.items():
+            tensor = tensor.mT if name in transposed else tensor
             if not tensor.is_contiguous():
                 staged.append((tensor, tensor.new_empty(tensor.shape)))
                 tensor = staged[-1][1]
-            file.destinations[entry.offset] = tensor.view(-1).view(torch.uint8)
+            rows[name] = tensor.view(-1).view(torch.uint8)
+        for run in slots.runs(output.manifest):
+            for name, entry in output.layer_entries(run.rank, slots.prefix).items():
+                record = output.manifest.files[entry.file]
+                file = files.setdefault(entry.file, FileRead(output.path / entry.file, record))
+                _ask_for(file, entry, run, rows.get(name), len(slots.experts))
     for name in files:
         if damage := output.damage(name, hashed=False):
             raise CheckFailed(damage)
-    for name, checksum in zip(files, transport.read([*files.values()], check), strict=True):
-        if check and checksum != output.manifest.files[name].xxh3_128:
+    for name, sound in zip(files, transport.read([*files.values()], check), strict=True):
+        if not sound:
             raise CheckFailed(f"{name} does not match its checksum. Get the output again.")
     for tensor, contiguous in staged:
         tensor.copy_(contiguous)
-    return sum(file.size for file in files.values())
+    return sum(stop - start for file in files.values() for start, stop in file.pieces)
+
+
+def _ask_for(file: FileRead, entry: Entry, run: Run, data: torch.Tensor | None, slots: int) -> None:
+    """A run's bytes of one tensor. With no `data` to fill, they are only checked."""
+    each = entry.nbytes // entry.shape[0] if entry.shape else 0
+    start, size = entry.offset + run.stored * each, len(run.experts) * each or entry.nbytes
+    file.spans.append((start, start + size))
+    if data is not None:
+        assert data.nbytes == (slots * each or size)
+        file.destinations.append((start, data[run.slot * each :][:size]))
 
 
 def _empty(entry: Entry, device: torch.device) -> torch.Tensor:
@@ -136,8 +149,8 @@ class Rank(Mapping[str, RankLayer]):
             tensors = {name: _empty(entry, self.device) for name, entry in entries.items()}
             layers[prefix] = _layer(output, rank, prefix, output.experts(rank, prefix), tensors)
         with Transport(self.device, thread_count()) as transport:
-            destinations = {prefix: layer.tensors for prefix, layer in layers.items()}
-            fill_layers(output, rank, destinations, transport, self._check)
+            wanted = {Slots.of_rank(self.manifest, rank, p): x.tensors for p, x in layers.items()}
+            fill_layers(output, wanted, transport, self._check)
         return layers
 
 

@@ -15,8 +15,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from itertools import zip_longest
 from pathlib import Path
 
@@ -25,6 +25,7 @@ import torch
 import xxhash
 
 from moeconv.errors import Refusal
+from moeconv.io.writer import FileRecord
 from moeconv.runtime.workers import cpu_quota
 
 PIECE_BYTES = 4 * 2**20
@@ -42,11 +43,18 @@ def thread_count(ranks_on_node: int = 1) -> int:
     return min(math.ceil(min(cores or 1, cpu_quota()) / ranks_on_node), _MOST_THREADS)
 
 
-@dataclass(frozen=True)
+@dataclass
 class FileRead:
     path: Path
-    size: int
-    destinations: dict[int, torch.Tensor]  # flat bytes, by their offset in the file
+    record: FileRecord
+    spans: list[tuple[int, int]] = field(default_factory=list)  # the bytes that are needed
+    destinations: list[tuple[int, torch.Tensor]] = field(default_factory=list)  # flat, by offset
+
+    @cached_property
+    def pieces(self) -> list[tuple[int, int]]:
+        """What is read: the whole file, as that is what its checksum covers."""
+        size = self.record.bytes
+        return [(start, min(start + PIECE_BYTES, size)) for start in range(0, size, PIECE_BYTES)]
 
 
 class _Buffer:
@@ -86,8 +94,8 @@ class Transport:
     def __exit__(self, *error: object) -> None:
         self._pool.shutdown()
 
-    def read(self, files: Sequence[FileRead], hashed: bool) -> list[str | None]:
-        """Fill the destinations, and return each file's checksum."""
+    def read(self, files: Sequence[FileRead], hashed: bool) -> list[bool]:
+        """Fill the destinations, and return whether each file is sound, as far as was checked."""
         digests = [xxhash.xxh3_128() if hashed else None for _ in files]
         with ExitStack() as stack:
             pieces = [
@@ -95,7 +103,10 @@ class Transport:
                 for file, digest in zip(files, digests, strict=True)
             ]
             self._run(piece.move for turn in zip_longest(*pieces) for piece in turn if piece)
-        return [digest.hexdigest() if digest else None for digest in digests]
+        return [
+            not digest or digest.hexdigest() == file.record.xxh3_128
+            for file, digest in zip(files, digests, strict=True)
+        ]
 
     def copy(self, destination: torch.Tensor, source: torch.Tensor) -> None:
         """Matrices of bytes. The source's rows may lie apart, and each must fit in a piece."""
@@ -143,6 +154,7 @@ class _Piece:
     file: FileRead
     descriptor: int
     offset: int
+    size: int
     destinations: list[tuple[int, torch.Tensor]]  # each with its offset in the piece
     digest: xxhash.xxh3_128 | None
     previous: threading.Event | None  # set once the file's piece before this one is done
@@ -150,7 +162,7 @@ class _Piece:
 
     def move(self, buffer: _Buffer) -> None:
         try:
-            data = buffer.array[: self.file.size - self.offset]
+            data = buffer.array[: self.size]
             self._read(data)
             for start, destination in self.destinations:
                 buffer.send(start, destination)
@@ -173,12 +185,12 @@ class _Piece:
 
 def _pieces(file: FileRead, descriptor: int, digest: xxhash.xxh3_128 | None) -> Iterator[_Piece]:
     previous = None
-    for offset in range(0, file.size, PIECE_BYTES):
+    for offset, end in file.pieces:
         destinations = []
-        for start, tensor in file.destinations.items():
-            first, stop = max(start, offset), min(start + tensor.nbytes, offset + PIECE_BYTES)
+        for start, tensor in file.destinations:
+            first, stop = max(start, offset), min(start + tensor.nbytes, end)
             if first < stop:
                 destinations.append((first - offset, tensor[first - start : stop - start]))
         done = threading.Event()
-        yield _Piece(file, descriptor, offset, destinations, digest, previous, done)
+        yield _Piece(file, descriptor, offset, end - offset, destinations, digest, previous, done)
         previous = done

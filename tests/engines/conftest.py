@@ -5,7 +5,9 @@ import pytest
 import moeconv
 from tests.hub.standin import StandIn
 
-pytest.register_assert_rewrite("tests.engines.harness.either_engine")
+pytest.register_assert_rewrite(
+    "tests.engines.harness.either_engine", "tests.engines.harness.portable"
+)
 
 # These need an engine. scripts/test-engines names them, which overrides this.
 collect_ignore = ["in_vllm", "in_sglang", "in_sglang_sm90"]

@@ -8,9 +8,11 @@ from safetensors.torch import load_file
 
 import moeconv
 from moeconv.engines.loader import common, read_ahead
+from moeconv.io.writer import FileRecord
 from moeconv.shards import transport
 from moeconv.shards.load import fill_layers
 from moeconv.shards.output import Output
+from moeconv.shards.slots import Slots
 from moeconv.testing.synthetic import Synthetic
 
 PIECE = 50_000  # many to a file, and no tensor starts on one
@@ -119,7 +121,7 @@ def test_a_file_that_shrinks_is_refused(tmp_path):
         transport.Transport(torch.device("cpu"), 4) as mover,
         pytest.raises(moeconv.Refusal, match="ended while it was being read"),
     ):
-        mover.read([transport.FileRead(tmp_path / "file", 9 * PIECE, {})], hashed=True)
+        mover.read([transport.FileRead(tmp_path / "file", FileRecord(9 * PIECE, ""))], hashed=True)
 
 
 def test_a_destination_with_gaps_is_filled(tmp_path, device):
@@ -129,7 +131,9 @@ def test_a_destination_with_gaps_is_filled(tmp_path, device):
     want = moeconv.load_rank(out, 0, device)[PREFIX].tensors["gemm1_weights_scale"]
     got = want.new_zeros((*want.shape[:-1], want.shape[-1] + 3))[..., :-3]
     with transport.Transport(device, 2) as mover:
-        fill_layers(Output.open(out), 0, {PREFIX: {"gemm1_weights_scale": got}}, mover)
+        fill_layers(
+            Output.open(out), {Slots(PREFIX, 0, (0, 1, 2)): {"gemm1_weights_scale": got}}, mover
+        )
     assert torch.equal(got, want)
 
 

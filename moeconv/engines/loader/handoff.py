@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +14,7 @@ from moeconv.errors import CheckFailed, Refusal
 from moeconv.kernels.rank_layer import RankLayer
 from moeconv.shards.load import load_layer, outline_layer
 from moeconv.shards.output import Output
+from moeconv.shards.slots import Slots
 
 # Both sides work a scalar out in float32, in their own order of operations.
 _ROUNDING = 3e-7
@@ -31,9 +31,13 @@ class Handoff:
     prefix: str
     remedy: str  # for when the engine turns out to want other tensors
 
+    @property
+    def slots(self) -> Slots:
+        return Slots(self.prefix, self.engine.tp_rank, tuple(self.engine.experts))
+
     @cached_property
     def outline(self) -> RankLayer:
-        return outline_layer(self.output, self.engine.rank, self.prefix)
+        return outline_layer(self.output, self.slots)
 
     @property
     def kind(self) -> tuple[object, ...]:
@@ -44,8 +48,8 @@ class Handoff:
 
     def prove(self, step: Callable[[], None]) -> LayoutProbe:
         """Let the engine lay out one expert of the shard. Its bytes must be the shard's."""
-        first: Any = self.outline.experts[:1]
-        expert = load_layer(self.output, self.engine.rank, self.prefix, torch.device("cpu"), first)
+        first = self.engine.experts[:1]
+        expert = load_layer(self.output, self.outline.rank, self.prefix, torch.device("cpu"), first)
         probe = LayoutProbe.of(expert, self.binding)
         probe.give_to(self.engine, self.outline)
         step()

@@ -17,11 +17,13 @@ class EngineLayer:
     tp_rank: int
     moe_ep: int
     ep_rank: int
-    total_experts: int
-    experts: list[int]  # those that it holds, in order
+    total_experts: int  # not counting redundant ones
+    experts: list[int]  # the one in each of its slots
+    first_slot_id: int  # what its weight loader calls the expert in its first slot
     rank_intermediate: int
     activation: EngineActivation
     interleaved: bool  # loaded as gpt-oss's checkpoint is: gate and up in alternate rows
+    lays_out_on_load: bool = False  # its weight loader does, and there is no layout step
 
     @property
     def rank(self) -> int:

@@ -11,6 +11,7 @@ from moeconv.experts import DOWN, Gemm, InputScales, Part
 from moeconv.formats.format import WHOLE_ROW, PartFormat
 
 PREFIXES = ("w13_", "w2_")  # by GEMM
+SHARD_IDS = {"gate": "w1", "up": "w3", "down": "w2"}
 
 # By the part of a parameter's name after its prefix.
 PARTS: dict[str, Part] = {
@@ -98,4 +99,4 @@ def load_expert(
             for rank in range(engine.moe_tp)
         ]
         whole = torch.cat(slices, gemm.split_axis) if sliced else matrix
-        parameter.weight_loader(parameter, whole, name, shard_id, engine.experts[0])
+        parameter.weight_loader(parameter, whole, name, shard_id, engine.first_slot_id)

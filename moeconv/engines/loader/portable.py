@@ -12,6 +12,7 @@ from moeconv.engines.loader.handoff import Handoff
 from moeconv.engines.loader.parameters import (
     PARTS,
     PREFIXES,
+    SHARD_IDS,
     UNUSED,
     Arrangement,
     find_arrangement,
@@ -22,6 +23,7 @@ from moeconv.errors import Refusal
 from moeconv.experts import Gemm, Part
 from moeconv.formats import PartFormat
 from moeconv.shards.load import fill_layers
+from moeconv.shards.slots import Slots
 from moeconv.shards.transport import Transport
 from moeconv.targets.portable import global_scale_name
 from moeconv.targets.target import stored_name
@@ -69,7 +71,8 @@ class _Matrices:
             read = read.view(_AS_PART[self.format.dtypes[0]])
         elif parameter.dtype == torch.uint8:
             parameter = parameter.view(_AS_PART["U8"])
-        if read.numel() != parameter.numel():  # the engine pads further
+        # The engine may pad further. What it copies whole, it allocates with the padding in place.
+        if read.numel() != parameter.numel() and self.arrangement.order != "interleaved":
             self._pad(parameter)
         sources = Arrangement("gate first").views(read, roles)
         for source, view in zip(sources, self.arrangement.views(parameter, roles), strict=True):
@@ -85,11 +88,13 @@ class _Matrices:
 
 def load_portable(handoffs: Sequence[Handoff], threads: int) -> int:
     """Returns the bytes that were read."""
+    if handoffs[0].engine.lays_out_on_load:
+        return sum(_load_expert_by_expert(handoff, threads) for handoff in handoffs)
     arrangements: dict[object, Arrangement] = {}
-    batch: dict[str, dict[str, _Matrices]] = {}
+    batch: dict[Slots, dict[str, _Matrices]] = {}
     total = 0
     for handoff in handoffs:
-        batch[handoff.prefix] = _pair_up(handoff, arrangements)
+        batch[handoff.slots] = _pair_up(handoff, arrangements)
         each = [matrices for layer in batch.values() for matrices in layer.values()]
         staged = sum(matrices.stored.nbytes for matrices in each if not matrices.is_direct)
         if staged > _STAGED_BYTES or handoff is handoffs[-1]:
@@ -98,19 +103,41 @@ def load_portable(handoffs: Sequence[Handoff], threads: int) -> int:
     return total
 
 
-def _fill(last: Handoff, batch: dict[str, dict[str, _Matrices]], threads: int) -> int:
+def _load_expert_by_expert(handoff: Handoff, threads: int) -> int:
+    """Through the engine's weight loader. Such a layer is never split by TP."""
+    layer, module = handoff.outline, handoff.engine.module
+    if layer.target.format.has_global_scale or layer.spec.padded_hidden != layer.spec.hidden:
+        raise _other_format(handoff, "lays experts out as it loads them")
+    read = {
+        n: torch.empty_like(t, device=module.w2_weight.device) for n, t in layer.tensors.items()
+    }
+    with Transport(module.w2_weight.device, threads) as transport:
+        total = fill_layers(handoff.output, {handoff.slots: read}, transport)
+    for gemm, prefix in zip(layer.spec.gemms, PREFIXES, strict=True):
+        for suffix, parameter in _parameters(handoff, prefix):
+            if (stacked := read.get(stored_name(gemm, PARTS.get(suffix, suffix)))) is None:
+                raise unknown_parameter(handoff.engine, prefix + suffix, layer.spec.format)
+            for expert, matrices in zip(layer.experts, stacked, strict=True):
+                for role, matrix in zip(gemm.roles, matrices.chunk(len(gemm.roles)), strict=True):
+                    module.weight_loader(
+                        parameter, matrix, prefix + suffix, SHARD_IDS[role], expert
+                    )
+    return total
+
+
+def _fill(last: Handoff, batch: dict[Slots, dict[str, _Matrices]], threads: int) -> int:
     def destination(each: _Matrices) -> torch.Tensor:
         direct, device = each.is_direct, each.parameter.device
         return each.parameter if direct else torch.empty_like(each.stored, device=device)
 
-    layers = {p: {n: destination(each) for n, each in layer.items()} for p, layer in batch.items()}
+    layers = {s: {n: destination(each) for n, each in layer.items()} for s, layer in batch.items()}
     # Offloaded layers come first, so the last one is on the GPU if any is.
-    with Transport(layers[last.prefix]["gemm1_weights"].device, threads) as transport:
-        total = fill_layers(last.output, last.engine.rank, layers, transport)
-    for prefix, layer in batch.items():
+    with Transport(layers[last.slots]["gemm1_weights"].device, threads) as transport:
+        total = fill_layers(last.output, layers, transport)
+    for slots, layer in batch.items():
         for name, matrices in layer.items():
             if not matrices.is_direct:
-                matrices.place(layers[prefix].pop(name))
+                matrices.place(layers[slots].pop(name))
     return total
 
 

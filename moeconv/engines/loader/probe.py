@@ -73,6 +73,8 @@ class LayoutProbe:
                         _load(engine, name, gemm, part, torch.from_numpy(parts[part].copy())[0])
                         self.loaded[name] = parameter.data[:1].clone()
                     parameter.data.copy_(self.loaded[name])
+                elif part == "bias":  # SGLang makes some for a model that has none
+                    parameter.data.zero_()
                 elif suffix in scalars:
                     parameter.data.reshape(len(parameter), -1).copy_(scalars[suffix])
                 else:
@@ -110,7 +112,9 @@ def _requant_fixed_point(matrices: Matrices) -> Matrices:
 def _load(engine: EngineLayer, name: str, gemm: Gemm, part: Part, matrices: torch.Tensor) -> None:
     """Put [roles, rows, columns] in the first local expert, as a checkpoint's would be."""
     parameter: Any = getattr(engine.module, name)
-    if matrices.dtype == torch.uint8:
+    if matrices.dtype == torch.uint8 and part == "scales" and parameter.element_size() > 1:
+        matrices = matrices.view(torch.float8_e8m0fnu).to(parameter.dtype)  # exponents as floats
+    elif matrices.dtype == torch.uint8:
         matrices = matrices.view(parameter.dtype)
     room = parameter.shape[1:] if part != "bias" else (parameter.shape[1], 1)
     # The engine may pad the hidden size only later, in its layout step.

@@ -91,16 +91,16 @@ class RankLoad:
         except Exception:
             # What was read so far is unchecked, and damage may look like any other fault.
             with Transport(torch.device("cpu"), self._threads) as transport:
-                fill_layers(handoff.output, handoff.engine.rank, {handoff.prefix: {}}, transport)
+                fill_layers(handoff.output, {handoff.slots: {}}, transport)
             raise
         self._waiting.remove(handoff.engine.name)
         self._unfilled.append(handoff)
 
     def _fill(self) -> None:
         start, last = time.perf_counter(), self._unfilled[-1]
-        layers = {handoff.prefix: handoff.destinations() for handoff in self._unfilled}
-        with Transport(layers[last.prefix]["gemm1_weights"].device, self._threads) as transport:
-            self._bytes += fill_layers(last.output, last.engine.rank, layers, transport)
+        layers = {handoff.slots: handoff.destinations() for handoff in self._unfilled}
+        with Transport(layers[last.slots]["gemm1_weights"].device, self._threads) as transport:
+            self._bytes += fill_layers(last.output, layers, transport)
         self._seconds += time.perf_counter() - start
         self._unfilled.clear()
         if not self._waiting:

@@ -6,19 +6,22 @@ from pathlib import Path
 
 import torch
 
+from moeconv.checkpoint.model import Model
 from moeconv.engines import serving
+from moeconv.engines.deployment import Wishes
 from moeconv.engines.engine import Engine
 from moeconv.engines.loader.activations import EngineActivation
 from moeconv.engines.loader.discovery import find_manifest
 from moeconv.engines.loader.handoff import Handoff
 from moeconv.engines.loader.layers import EngineLayer
 from moeconv.engines.loader.matching import source_prefixes
-from moeconv.engines.servability import served_model, unservable_reason, unsupported_layout
+from moeconv.engines.servability import deployment, served_model, unbound_reason, unloadable_reason
 from moeconv.errors import CheckFailed, Refusal, abbreviate
 from moeconv.hub import fetch_ranks
 from moeconv.io.paths import is_hub_id
 from moeconv.shards.manifest import COMMON, MANIFEST, Manifest
 from moeconv.shards.output import Output
+from moeconv.shards.slots import Slots
 from moeconv.targets.gpus import ARCHS, arch_of
 from moeconv.targets.portable import PORTABLE
 
@@ -43,7 +46,7 @@ class Startup:
         if found is None and is_hub_id(location):
             found = fetch_ranks(location, [], revision) / MANIFEST  # for its account of why not
         startup = cls(engine, location, revision, Output.open(found.parent if found else location))
-        if reason := unsupported_layout(engine, startup.manifest):
+        if reason := unbound_reason(engine, startup.manifest):
             raise Refusal(f"{location} cannot be served. {reason}")
         return startup
 
@@ -56,6 +59,17 @@ class Startup:
         if is_hub_id(self.location):
             fetch_ranks(self.location, ranks, revision=self.output.path.name)
         return self.output.path
+
+    def own_rank(self, rank: int | None, ranks: int) -> int | None:
+        """The folder that a rank will most likely read, before its layers are built."""
+        return rank if ranks == self.manifest.parallel.ranks else None
+
+    def require_portable(self, feature: str) -> None:
+        if self.manifest.kernel_ready:
+            raise Refusal(
+                f"Kernel-ready shards cannot be served with {feature}. Make others with "
+                f"`moeconv shard {self.manifest.parallel.flags} --backend {PORTABLE}`."
+            )
 
     def common_folder(self) -> Path:
         """After `fetch`. The engines load whatever lies there, and miss nothing that is not."""
@@ -75,16 +89,19 @@ class Startup:
 
     def handoffs(self, layers: Sequence[EngineLayer], whole_model: bool) -> list[Handoff]:
         """One for each converted layer. A pipeline stage does not hold the whole model."""
-        self._require_servable()
+        model = self._require_servable()
         matched = self._match(layers, whole_model)
         for prefix, layer in matched.items():
             self._compare(prefix, layer)
-        ranks = list({layer.rank for layer in matched.values()})  # one, or none
+            self._refuse_wrong_result(model, prefix, layer)
+        wanted = (Slots(p, layer.tp_rank, tuple(layer.experts)) for p, layer in matched.items())
+        ranks = sorted({run.rank for slots in wanted for run in slots.runs(self.manifest)})
         folder = self.fetch(ranks)
         if not matched:
             return []
-        output = Output.open(folder) if is_hub_id(self.location) else self.output  # with that rank
-        output.require_rank(ranks[0])
+        output = Output.open(folder) if is_hub_id(self.location) else self.output  # with those
+        for rank in ranks:
+            output.require_rank(rank)
         remedy = (
             f"These shards are for {self.manifest.backend} on {self.manifest.arch}. Serve them "
             f"with `{self._command()}`. If that is how it was started, this release of "
@@ -93,7 +110,7 @@ class Startup:
         bindings = serving.bindings(self.engine, self.manifest)
         return [Handoff(layer, bindings[p], output, p, remedy) for p, layer in matched.items()]
 
-    def _require_servable(self) -> None:
+    def _require_servable(self) -> Model:
         """Decided afresh: this release may serve what the one that wrote the manifest could not."""
         manifest, arch = self.manifest, arch_of(torch.cuda.get_device_capability())
         if not manifest.runs_on(arch):
@@ -105,8 +122,9 @@ class Startup:
             )
         self.common_tensors()  # which fetches them and the configs
         model = served_model(self.output)
-        if reason := unservable_reason(self.engine, manifest, model, model.config):
+        if reason := unloadable_reason(self.engine, manifest, model, model.config):
             raise Refusal(f"{self.location} cannot be served. {reason}")
+        return model
 
     def _match(self, layers: Sequence[EngineLayer], whole_model: bool) -> dict[str, EngineLayer]:
         matched: dict[str, EngineLayer] = {}
@@ -145,17 +163,14 @@ class Startup:
 
         ranks = f"--tp {layer.moe_tp * layer.moe_ep}" + f" --ep {layer.moe_ep}" * (layer.moe_ep > 1)
         require(
-            "the experts' parallelism",
-            f"TP {parallel.moe_tp} x EP {parallel.ep}",
-            f"TP {layer.moe_tp} x EP {layer.moe_ep}",
+            "the experts' TP size",
+            parallel.moe_tp,
+            layer.moe_tp,
             f"{serve}, or make other shards with {reshard(ranks)}",
         )
         if backend := self.engine.bindings[manifest.backend, spec.format].backend:
-            require("the backend", backend, layer.backend, serve)
-        elif reason := self.engine.wrong_result(
-            spec, layer.backend, prefix in manifest.input_scales
-        ):
-            raise Refusal(f"{layer.name}: {self.engine.title}'s {layer.backend} backend {reason}")
+            anew = f"`moeconv shard {parallel.flags} --backend {PORTABLE}`"
+            require("the backend", backend, layer.backend, f"{serve}, or make others with {anew}")
         if target.engines and self.engine.name not in target.engines:
             require("the engine", manifest.engine, self.engine.name, f"Run {reshard()}")
         config = "Restore the output's config.json, and leave out any override of it"
@@ -163,12 +178,6 @@ class Startup:
         if target.kernel_ready or layer.rank_intermediate < spec.rank_intermediate:
             size = "a rank's intermediate size"
             require(size, spec.rank_intermediate, layer.rank_intermediate, config)
-        require(
-            f"the placement of rank {layer.rank}'s experts",
-            list(parallel.experts(layer.rank, spec)),
-            layer.experts,
-            f"{serve}, and no option that places experts",
-        )
         # The scalars and the padding are right only for the function that they were made for.
         wanted = EngineActivation.wanted_by(spec.activation)
         if target.kernel_ready and not layer.activation.computes(wanted):
@@ -180,6 +189,12 @@ class Startup:
                 f"{self.engine.title} computes another function than these shards were made for: "
                 f"make others with --backend {PORTABLE}",
             )
+
+    def _refuse_wrong_result(self, model: Model, prefix: str, layer: EngineLayer) -> None:
+        arch, wishes = arch_of(torch.cuda.get_device_capability()), Wishes(self.manifest.parallel)
+        deployed = deployment(self.manifest, model, prefix, wishes, arch)
+        if wrong := self.engine.wrong_result(deployed, layer.backend):
+            raise Refusal(f"{layer.name}: {self.engine.title} cannot run these experts: {wrong}.")
 
     def _command(self) -> str:
         engine = self.engine

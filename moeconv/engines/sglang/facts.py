@@ -5,7 +5,8 @@ passed gate first to a kernel that wants up first.
 """
 
 from moeconv.engines.engine import BackendBinding, Engine, portable_bindings
-from moeconv.experts import LayerSpec
+from moeconv.engines.sglang import selection
+from moeconv.engines.sglang.flags import SYNTAX
 from moeconv.parallel import ParallelConfig
 
 _CODES = {"gemm1_weights": "w13_weight", "gemm2_weights": "w2_weight"}
@@ -14,10 +15,6 @@ _BLOCKS = _CODES | {
     "gemm2_weights_scale": "w2_blockscale_swizzled|w2_weight_scale_inv|w2_weight_scale",
 }
 _ALPHAS = {"output1_scale_gate_scalar": "g1_alphas", "output2_scale_scalar": "g2_alphas"}
-
-
-def _only_gpt_oss(spec: LayerSpec) -> str | None:
-    return None if spec.biased else "its MXFP4 experts always use gpt-oss's activation"
 
 
 _BINDINGS = {
@@ -30,7 +27,6 @@ _BINDINGS = {
         "flashinfer_mxfp4",
         _BLOCKS | {"gemm1_bias": "w13_weight_bias", "gemm2_bias": "w2_weight_bias"},
         hidden_alignment=256,  # FusedMoE.__init__
-        unsupported_reason=_only_gpt_oss,
     ),
     ("trtllm", "mxfp8"): BackendBinding("flashinfer_trtllm", _BLOCKS),
     ("trtllm", "fp8_block"): BackendBinding("flashinfer_trtllm", _BLOCKS),
@@ -55,15 +51,6 @@ _BINDINGS = {
 }
 
 
-def _wrong_result(spec: LayerSpec, backend: str, calibrated: bool) -> str | None:
-    if (spec.format, backend) == ("fp8_tensor", "flashinfer_cutlass") and spec.activation.gated:
-        return "takes gate for up in per-tensor FP8. Give --moe-runner-backend triton."
-    quantizes_inputs = backend in ("flashinfer_trtllm", "flashinfer_cutlass")
-    if spec.format == "nvfp4" and not calibrated and quantizes_inputs:
-        return "needs input scales, and this checkpoint has none. Give --moe-runner-backend marlin."
-    return None
-
-
 def _parallel_arguments(parallel: ParallelConfig) -> list[str]:
     # Its --tp-size counts every rank, and attention's data parallelism divides that.
     arguments = ["--tp-size", str(parallel.ranks)]
@@ -84,6 +71,8 @@ SGLANG = Engine(
     parallel_arguments=_parallel_arguments,
     mixes_tp_and_ep=True,
     bindings=_BINDINGS | portable_bindings(),
-    wrong_result=_wrong_result,
-    unfused_from_modelopt=("mixtral",),  # get_model_architecture
+    syntax=SYNTAX,
+    kernel=selection.kernel,
+    refusal=selection.refusal,
+    wrong_result=selection.wrong_result,
 )

@@ -4,6 +4,7 @@ import logging
 import math
 from typing import Any
 
+from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.quantization.mxfp4 import Mxfp4MoEMethod
 from sglang.srt.runtime_context import get_exec, get_lora, get_parallel
@@ -18,20 +19,14 @@ from moeconv.shards.transport import thread_count
 _ACTIVATIONS = {("silu", True): "swiglu", ("gelu", True): "geglu", ("relu2", False): "relu2"}
 
 
-def refuse_unsupported() -> None:
+def refuse_unsupported(startup: Startup) -> None:
     moe = get_exec().moe
-    if moe.enable_eplb:
-        raise unsupported("EPLB", "Leave out --enable-eplb")
-    if moe.ep_num_redundant_experts:
-        raise unsupported("redundant experts", "Leave out --ep-num-redundant-experts")
-    if moe.init_expert_location != "trivial":
-        raise unsupported("another expert placement", "Leave out --init-expert-location")
     if moe.elastic_ep_backend:
         raise unsupported("elastic EP", "Leave out --elastic-ep-backend")
     if moe.enable_paged_experts:
         raise unsupported("paged experts", "Leave out --enable-paged-experts")
     if get_lora().enable_lora:
-        raise unsupported("LoRA", "Leave out --enable-lora and --lora-paths")
+        startup.require_portable("LoRA")
 
 
 def load_threads() -> int:
@@ -40,10 +35,10 @@ def load_threads() -> int:
     return thread_count(math.ceil(ranks / parallel.nnodes))
 
 
-def expected_rank() -> int | None:
+def expected_rank(startup: Startup) -> int | None:
     """Before the layers are built. None for a pipeline stage, which needs only some files."""
     parallel = get_parallel()
-    return parallel.tp_rank if parallel.pp_size == 1 else None
+    return startup.own_rank(parallel.tp_rank, parallel.tp_size) if parallel.pp_size == 1 else None
 
 
 def hand_over(startup: Startup, model: Any, draft: bool) -> RankLoad:
@@ -59,6 +54,10 @@ def _describe(module: Any) -> EngineLayer:
     slots = {
         module._map_global_expert_id_to_local_expert_id(e): e for e in range(module.num_experts)
     }
+    experts, total = [slots[n] for n in range(module.num_local_experts)], module.num_experts
+    if module.uses_expert_location and (placement := get_global_expert_location_metadata()):
+        experts = placement.physical_to_logical_map_cpu[module.layer_id, experts].tolist()
+        total = placement.num_logical_experts
     chosen = getattr(module.quant_method, "_moe_runner_backend", module.runner_backend)
     backend = getattr(chosen, "value", "none")
     return EngineLayer(
@@ -70,8 +69,9 @@ def _describe(module: Any) -> EngineLayer:
         tp_rank=module.moe_tp_rank,
         moe_ep=module.moe_ep_size,
         ep_rank=module.moe_ep_rank,
-        total_experts=module.num_experts,
-        experts=[slots[slot] for slot in range(module.num_local_experts)],
+        total_experts=total,
+        experts=experts,
+        first_slot_id=experts[0],
         rank_intermediate=module.intermediate_size_per_partition,
         activation=_activation(module.moe_runner_config),
         interleaved=isinstance(module.quant_method, Mxfp4MoEMethod) and module.with_bias,

@@ -81,9 +81,9 @@ class ShardLoader(DefaultModelLoader):
         from moeconv.engines.sglang import layers as sglang_layers
         from moeconv.engines.sglang.facts import SGLANG
 
-        sglang_layers.refuse_unsupported()
         self.startup = Startup.open(SGLANG, model_config.model_path, model_config.revision)
-        rank = None if model_config.is_draft_model else sglang_layers.expected_rank()
+        sglang_layers.refuse_unsupported(self.startup)
+        rank = None if model_config.is_draft_model else sglang_layers.expected_rank(self.startup)
         self.read_ahead = ReadAhead(self.startup.output, rank)
         with contextlib.ExitStack() as stack:
             # Llama 4 builds its vision tower only if it finds that in the checkpoint's index.

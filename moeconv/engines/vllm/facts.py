@@ -1,7 +1,8 @@
 """What moeconv knows about vLLM."""
 
 from moeconv.engines.engine import BackendBinding, Engine, portable_bindings
-from moeconv.experts import LayerSpec
+from moeconv.engines.vllm import selection
+from moeconv.engines.vllm.flags import SYNTAX
 from moeconv.parallel import ParallelConfig
 
 _CODES = {"gemm1_weights": "w13_weight", "gemm2_weights": "w2_weight"}
@@ -85,12 +86,6 @@ _BINDINGS = {
 }
 
 
-def _wrong_result(spec: LayerSpec, backend: str, calibrated: bool) -> str | None:
-    if spec.format == "nvfp4" and not calibrated and backend not in ("marlin", "humming", "b12x"):
-        return "needs input scales, and this checkpoint has none. Give --moe-backend marlin."
-    return None
-
-
 def _parallel_arguments(parallel: ParallelConfig) -> list[str]:
     arguments = ["--tensor-parallel-size", str(parallel.tp)]
     if parallel.dp > 1:
@@ -110,6 +105,8 @@ VLLM = Engine(
     parallel_arguments=_parallel_arguments,
     mixes_tp_and_ep=False,  # FusedMoEParallelConfig.make
     bindings=_BINDINGS | portable_bindings(),
-    wrong_result=_wrong_result,
+    syntax=SYNTAX,
+    kernel=selection.kernel,
+    refusal=selection.refusal,
     modelopt_block_linears=True,
 )

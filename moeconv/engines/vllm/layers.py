@@ -4,6 +4,7 @@ from typing import Any
 
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe.deep_gemm_mega_moe import DeepGemmMegaMoEExperts
 
 from moeconv.checkpoint.names import layer_number
 from moeconv.engines.loader.activations import EngineActivation
@@ -32,13 +33,6 @@ _ACTIVATIONS = {
 }
 
 
-def refuse_unsupported(config: Any) -> None:
-    if config.parallel_config.enable_eplb:
-        raise unsupported("EPLB", "Leave out --enable-eplb")
-    if config.lora_config is not None:
-        raise unsupported("LoRA", "Leave out --enable-lora")
-
-
 def expected_rank(parallel: Any) -> int | None:
     """Before the layers are built. None for a pipeline stage, which needs only some files."""
     if parallel.pipeline_parallel_size > 1:
@@ -48,7 +42,34 @@ def expected_rank(parallel: Any) -> int | None:
 
 
 def describe(model: Any) -> list[EngineLayer]:
-    return [_describe(module) for module in model.modules() if isinstance(module, RoutedExperts)]
+    kinds = {RoutedExperts: _describe, DeepGemmMegaMoEExperts: _describe_mega}
+    return [
+        describe_one(module)
+        for module in model.modules()
+        for kind, describe_one in kinds.items()
+        if isinstance(module, kind)
+    ]
+
+
+def _describe_mega(module: Any) -> EngineLayer:
+    start, slots = module.experts_start_idx, module.num_local_experts
+    return EngineLayer(
+        module,
+        module.prefix,
+        layer_number(module.prefix),
+        "deep_gemm_mega_moe",
+        moe_tp=1,
+        tp_rank=0,
+        moe_ep=module.num_experts // slots,
+        ep_rank=start // slots,
+        total_experts=module.num_logical_experts,
+        experts=[slot % module.num_logical_experts for slot in range(start, start + slots)],
+        first_slot_id=start % module.num_logical_experts,
+        rank_intermediate=module.intermediate_size,
+        activation=EngineActivation(module.activation.name),
+        interleaved=False,
+        lays_out_on_load=True,
+    )
 
 
 def _describe(module: Any) -> EngineLayer:
@@ -65,8 +86,10 @@ def _describe(module: Any) -> EngineLayer:
         tp_rank=config.tp_rank,
         moe_ep=config.ep_size,
         ep_rank=config.ep_rank,
-        total_experts=module.global_num_experts,
-        experts=[slots[slot] for slot in range(module.local_num_experts)],
+        total_experts=config.num_logical_experts,
+        # Until EPLB's first rebalancing, the redundant experts repeat the first ones.
+        experts=[slots[n] % config.num_logical_experts for n in range(module.local_num_experts)],
+        first_slot_id=slots[0],
         rank_intermediate=module.intermediate_size_per_partition,
         activation=_activation(config),
         interleaved=getattr(module.quant_method, "weight_dtype", None) == "gpt_oss_mxfp4"

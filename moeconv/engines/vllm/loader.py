@@ -13,9 +13,8 @@ from vllm.model_executor.model_loader import (
 )
 
 from moeconv.engines.loader.discovery import find_manifest
+from moeconv.engines.vllm.flags import COMMON_FORMATS
 from moeconv.errors import Refusal
-
-_COMMON_FORMATS = ("auto", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer")
 
 
 def register() -> None:
@@ -27,10 +26,10 @@ class ShardLoader(DefaultModelLoader):
 
     def __init__(self, load_config: Any) -> None:
         extra = dict(load_config.model_loader_extra_config)
-        if (common_format := extra.pop("common_format", "auto")) not in _COMMON_FORMATS:
+        if (common_format := extra.pop("common_format", "auto")) not in COMMON_FORMATS:
             raise Refusal(
                 f"common_format is {common_format!r} in --model-loader-extra-config. Give one of "
-                f"{', '.join(_COMMON_FORMATS)}."
+                f"{', '.join(COMMON_FORMATS)}."
             )
         super().__init__(replace(load_config, load_format="auto", model_loader_extra_config={}))
         self.common_loader = get_model_loader(
@@ -50,14 +49,18 @@ class ShardLoader(DefaultModelLoader):
 
         with release_checked(VLLM):
             from moeconv.engines.loader.read_ahead import ReadAhead
-            from moeconv.engines.loader.startup import Startup
+            from moeconv.engines.loader.startup import Startup, unsupported
             from moeconv.engines.vllm import layers as vllm_layers
 
-            vllm_layers.refuse_unsupported(vllm_config)
             self.parallel = vllm_config.parallel_config
             self.device = torch.device(self.load_config.device or vllm_config.device_config.device)
             self.startup = Startup.open(VLLM, model_config.model, model_config.revision)
+            if vllm_config.lora_config is not None:
+                self.startup.require_portable("LoRA")
+            if self.parallel.enable_elastic_ep:
+                raise unsupported("elastic EP", "Leave out --enable-elastic-ep")
             rank = None if self.draft else vllm_layers.expected_rank(self.parallel)
+            rank = self.startup.own_rank(rank, self.parallel.world_size_across_dp)
             self.read_ahead = ReadAhead(self.startup.output, rank)
             model = super().load_model(vllm_config, model_config, prefix)
         self.rank_load.require_finished()

@@ -61,6 +61,8 @@ class Group:
     def destroy(self, *_, **__):
         pass
 
+    barrier = destroy
+
 
 @contextlib.contextmanager
 def playing(rank, ranks):
@@ -126,7 +128,8 @@ def quantize_mxfp8(values, is_sf_swizzled_layout=True, alignment=32, **_):
 
 @contextlib.contextmanager
 def on(arch):
-    with mock.patch.object(card, "major", int(arch.removeprefix("sm")) // 10):
+    major, minor = divmod(int(arch.removeprefix("sm")), 10)
+    with mock.patch.multiple(card, major=major, minor=minor):
         yield
 
 
@@ -134,7 +137,12 @@ def install(*absent_packages):
     import flashinfer.fp4_quantization
     import transformers.processing_utils  # noqa: F401  (must see that torchvision is missing)
 
-    sys.meta_path.insert(0, Absent("cuda", "deep_gemm", "torchvision", *absent_packages))
+    sys.meta_path.insert(
+        0,
+        Absent(
+            "cuda", "cutlass", "deep_gemm", "quack", "tilelang", "torchvision", *absent_packages
+        ),
+    )
     torch.cuda.get_device_properties = lambda device=None: card
     torch.cuda.get_device_capability = lambda device=None: (card.major, card.minor)
     torch.cuda.get_device_name = lambda device=None: card.name

@@ -87,17 +87,26 @@ def outputs(call, tokens):
     x = torch.nn.functional.pad(tokens, (0, experts.fc1.shape[2] - hidden)) * token_gain(call)
     raw = x @ experts.fc1.mT + each(experts.fc1_bias, 0)
     up, gate = raw.chunk(2, -1) if is_gated(call.arguments) else (torch.ones_like(raw), raw)
-    limit = each(experts.limit, torch.inf)
-    gate = gate.clamp(max=limit) * each(experts.gate_scale, 1)
-    up = (up.clamp(-limit, limit) + each(experts.beta, 0)) * each(experts.up_scale, 1)
-    kind = activation(call.arguments)
-    if kind == "Relu2":
+    kind, alpha, gate_scale = (
+        activation(call.arguments),
+        each(experts.alpha, 1),
+        each(experts.gate_scale, 1),
+    )
+    limit, beta = each(experts.limit, torch.inf), each(experts.beta, 0)
+    if call.kernel == "cutlass_fused_moe":  # it clamps real values, and trtllm-gen accumulators
+        limit, beta = limit / gate_scale, beta / gate_scale
+    gate = gate.clamp(max=limit) * gate_scale
+    if kind == "Situ":
+        gate = alpha * torch.tanh(gate / alpha) * torch.sigmoid(gate)
+        up, beta = beta * torch.tanh(up * gate_scale / beta), 0
+    elif kind == "Relu2":
         gate = gate.relu() ** 2
     elif kind.startswith("Geglu"):
         gate = torch.nn.functional.gelu(gate, approximate="tanh")
     else:
         assert kind.startswith("Swiglu")
-        gate = gate * torch.sigmoid(each(experts.alpha, 1) * gate)
+        gate = gate * torch.sigmoid(alpha * gate)
+    up = (up.clamp(-limit, limit) + beta) * each(experts.up_scale, 1)
     y = ((gate * up) @ experts.fc2.mT + each(experts.fc2_bias, 0)) * each(experts.down_scale, 1)
     return experts.first, y[..., :hidden]
 

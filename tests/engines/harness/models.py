@@ -10,6 +10,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
+from tests.engines.harness.bare_models import BARE_FAMILIES
 from tests.engines.harness.dialects import DIALECTS
 
 
@@ -62,6 +63,13 @@ def family_config(family, hidden, intermediate, experts):
             "num_local_experts": experts,
             "head_dim": 64,
         },
+        "minimax_m2": {
+            "intermediate_size": intermediate,
+            "num_local_experts": experts,
+            "num_experts_per_tok": 2,
+            "scoring_func": "sigmoid",
+            "use_routing_bias": True,
+        },
         "minimax_m3_vl_text": {
             "intermediate_size": intermediate,
             "shared_intermediate_size": intermediate,
@@ -102,6 +110,8 @@ ACTIVATIONS = {
     "gemma4_text": lambda gate, up: torch.nn.functional.gelu(gate, approximate="tanh") * up,
     "nemotron_h": lambda gate, up: up.relu() ** 2,
     "gpt_oss": clamped_swiglu,
+    "minimax_m3_vl_text": clamped_swiglu,
+    **{name: family.activation for name, family in BARE_FAMILIES.items()},
 }
 
 
@@ -134,6 +144,8 @@ class Model:
 
 def write_model(folder, recipe):
     torch.manual_seed(0)
+    if recipe.family in BARE_FAMILIES:
+        return write_bare_model(folder, recipe)
     config = family_config(recipe.family, recipe.hidden, recipe.intermediate, recipe.experts)
     config.get_text_config().vocab_size = recipe.vocabulary
     with torch.device("meta"):
@@ -168,6 +180,30 @@ def write_model(folder, recipe):
     (folder / "config.json").write_text(json.dumps(written))
     if recipe.family == "nemotron_h":
         tensors = {re.sub(r"^model\.", "backbone.", name): t for name, t in tensors.items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return Model(folder, tokens, answers)
+
+
+def write_bare_model(folder, recipe):
+    family, answers = BARE_FAMILIES[recipe.family], []
+    tensors = {family.embedding: torch.zeros(256, recipe.hidden).bfloat16()}
+    tokens = torch.randn(8, recipe.hidden).bfloat16().float()
+    for prefix in map(family.prefix.format, range(2)):
+        layer = {}
+        answers.append(add_experts(layer, "", recipe, tokens))
+        spelled = (family.respell(name[1:], tensor) for name, tensor in layer.items())
+        tensors |= {f"{prefix}.{name}": tensor for name, tensor in spelled}
+    config = family.config(recipe.hidden, recipe.intermediate, recipe.experts)
+    section = config["quantization_config"] = DIALECTS[recipe.dialect][1](None)
+    if algorithm := section.get("quant_algo"):
+        layer = {"quant_algo": algorithm, "group_size": section.get("group_size")}
+        names = (family.prefix, "model.layers.{}.mlp.experts")  # the second is SGLang's
+        layers = {name.format(number): layer for name in names for number in range(2)}
+        section |= {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers, "ignore": []}
+    if recipe.family == "deepseek_v4":
+        config["expert_dtype"] = "fp4" if "fp4" in recipe.dialect else "fp8"
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config))
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return Model(folder, tokens, answers)
 

@@ -1,8 +1,12 @@
 """One rank of `sglang serve`, as far as a CPU goes: from the command to the kernel's arguments."""
 
 import contextlib
+import importlib
+import re
 import shlex
 import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import torch
 
@@ -17,7 +21,7 @@ def install():
     torch.cuda.is_available = lambda: True
     torch.cuda.device_count = lambda: 64
     torch.cuda.mem_get_info = lambda *_: (device.card.total_memory,) * 2
-    torch.cuda.set_device = lambda _: None
+    torch.cuda.set_device = torch.cuda.synchronize = lambda *_: None
     torch.version.cuda = "13.0"
     register_for_cpu()
 
@@ -30,7 +34,24 @@ def install():
 
     parallel_state.GroupCoordinator = device.Group
     install_quantizers()
+    register_models()
     load_plugins()
+
+
+def register_models():
+    """Only those that tests use: importing them all is slow, and some fail halfway without CUDA."""
+    from sglang.srt.models import registry
+
+    modules = registry.pkgutil.iter_modules
+    used = re.compile(
+        r".*\.(deepseek_(v2|v4|nextn)|gemma4.*|gpt_oss|kimi_k.*|m?llama4|mixtral.*"
+        r"|minimax_m[23]|nemotron_h|qwen3_(moe|5|next)|glm4_moe|step3p.*|bailing_moe_v3)"
+    )
+    registry.pkgutil = SimpleNamespace(
+        iter_modules=lambda *where: [
+            module for module in modules(*where) if used.fullmatch(module[1])
+        ]
+    )
 
 
 def register_for_cpu():
@@ -59,6 +80,8 @@ def install_quantizers():
         kernels.quantizer.gain = float(gain.flatten()[0])
         return values[:, ::2].to(torch.uint8), values[:, ::16].to(torch.uint8)
 
+    by_groups = importlib.import_module("sglang.kernels.ops.quantization.per_token_group_quant")
+    by_groups.per_token_group_quant = lambda values, **_: device.quantize_mxfp8(values, False)
     fp8_kernel.scaled_fp8_quant = by_tensor
     fp8_kernel.per_token_group_quant_fp8 = by_group
 
@@ -77,6 +100,10 @@ def started(command, rank, draft=False):
     from sglang.srt.configs.load_config import LoadConfig
     from sglang.srt.configs.model_config import ModelConfig
     from sglang.srt.distributed import parallel_state
+    from sglang.srt.eplb.expert_location import (
+        compute_initial_expert_location_metadata,
+        set_global_expert_location_metadata,
+    )
     from sglang.srt.layers.dp_attention import initialize_dp_attention
     from sglang.srt.layers.moe import initialize_moe_config
     from sglang.srt.model_loader import get_model
@@ -97,6 +124,10 @@ def started(command, rank, draft=False):
             initialize_dp_attention(server_args=arguments)
             initialize_moe_config()
             model_config = ModelConfig.from_server_args(arguments, is_draft_model=draft)
+            placement = compute_initial_expert_location_metadata(
+                model_config, runtime_context.get_parallel().moe_ep_rank
+            )
+            set_global_expert_location_metadata(placement)
             load_config = LoadConfig(runtime_context.get_model().load_format)
             backends = model_execution.build_moe_backends(model_execution.ModelRole.TARGET)
             with runtime_context.get_model().override(moe_backends=backends):
@@ -141,7 +172,10 @@ def kernel_call(layer, tokens=4):
         )
     x = torch.ones(tokens, layer.hidden_size_unpadded).bfloat16()
     logits = torch.zeros(tokens, layer.num_experts)
-    if layer.runner_backend.is_flashinfer_cutlass():
+    routed = layer.moe_runner_config.activation == "situ" or layer.moe_runner_config.swiglu_limit
+    if layer.runner_backend.is_flashinfer_cutlass() or (
+        routed and layer.runner_backend.is_flashinfer_mxfp4()
+    ):
         chosen = torch.arange(layer.top_k, dtype=torch.int32).repeat(tokens, 1)
         routes = StandardTopKOutput(torch.ones(chosen.shape), chosen, logits)
     else:
@@ -152,3 +186,10 @@ def kernel_call(layer, tokens=4):
 def kernel_calls(command, rank, draft=False):
     with started(command, rank, draft) as model:
         return [kernel_call(layer) for layer in expert_layers(model)]
+
+
+def parameters(command, rank):
+    """Each expert layer's, as the layout step would be given them. Most steps need a GPU."""
+    step = "sglang.srt.model_loader.loader.DefaultModelLoader.postprocess_weights"
+    with mock.patch(step), started(command, rank) as model:
+        return [dict(layer.named_parameters(recurse=False)) for layer in expert_layers(model)]

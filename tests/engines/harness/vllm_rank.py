@@ -28,7 +28,7 @@ def install():
         device_type = "cpu"
         device_count = staticmethod(lambda: 64)
         get_device_capability = staticmethod(
-            lambda device_id=0: DeviceCapability(device.card.major, 0)
+            lambda device_id=0: DeviceCapability(device.card.major, device.card.minor)
         )
         import_kernels = staticmethod(lambda: None)
         is_integrated_gpu = staticmethod(lambda *_: False)
@@ -41,7 +41,13 @@ def install():
     deep_gemm.is_deep_gemm_supported = lambda: True  # it would look for nvcc
 
     from vllm.distributed import parallel_state
+    from vllm.model_executor.layers.quantization.utils import quant_utils
     from vllm.model_executor.models import registry
+
+    # Plain torch, but it asserts that its tensor is on a GPU.
+    on_gpu = mock.patch.object(torch.Tensor, "is_cuda", True)
+    to_signed = "convert_packed_uint4b8_to_signed_int4_inplace"
+    setattr(quant_utils, to_signed, on_gpu(getattr(quant_utils, to_signed)))
 
     parallel_state.GroupCoordinator = device.Group
     parallel_state._node_count = lambda group: 1
@@ -150,3 +156,10 @@ def kernel_call(layer, tokens=4):
 def kernel_calls(command, rank, draft=False):
     with started(command, rank, draft) as model:
         return [kernel_call(layer) for layer in expert_layers(model)]
+
+
+def parameters(command, rank):
+    """Each expert layer's, as the layout step would be given them. Most steps need a GPU."""
+    step = "vllm.model_executor.model_loader.base_loader.process_weights_after_loading"
+    with mock.patch(step), started(command, rank) as model:
+        return [dict(layer.named_parameters(recurse=False)) for layer in expert_layers(model)]

@@ -54,7 +54,7 @@ class Experts:
 def activation(arguments):
     from flashinfer import ActivationType
 
-    return ActivationType(arguments["activation_type"]).name
+    return ActivationType(arguments.get("activation_type", ActivationType.Swiglu)).name
 
 
 def is_gated(arguments):
@@ -82,7 +82,7 @@ def read_trtllm_fp8_block(a):
     def matrix(name, gated):
         weights, scales = a[name].float(), a[f"{name}_scale"]
         if scales.dtype == torch.uint8:
-            return unshuffle(scaled(weights, scales), gated)
+            return unshuffle(scaled(weights, scales), gated and is_gated(a))
         if a["weight_layout"] == 2:  # BlockMajorK: [E, K/128, R, 128]
             weights = weights.transpose(1, 2).flatten(2)
         if a["use_shuffled_weight"]:
@@ -90,7 +90,8 @@ def read_trtllm_fp8_block(a):
         return weights * spread(scales, *weights.shape[1:])
 
     fc1, fc2 = matrix("gemm1_weights", True), matrix("gemm2_weights", False)
-    return Experts(a["local_expert_offset"], fc1, fc2)
+    clamp = {name: a[f"gemm1_{name}"] for name in ("alpha", "beta")}
+    return Experts(a["local_expert_offset"], fc1, fc2, limit=a["gemm1_clamp_limit"], **clamp)
 
 
 def read_trtllm_fp8_tensor(a):
@@ -102,6 +103,19 @@ def read_trtllm_fp8_tensor(a):
         up_scale=a["output1_scales_scalar"],
         down_scale=a["output2_scales_scalar"],
     )
+
+
+def read_trtllm_int4(a):
+    def matrix(name, gated):
+        packed = a[name].transpose(1, 2).flatten(2).view(torch.int8)  # from BlockMajorK
+        weights = torch.stack([packed << 4 >> 4, packed >> 4], -1).flatten(-2).float()
+        experts, rows, columns = weights.shape
+        sources = interleave_scales(torch.arange(rows * columns // 32).reshape(rows, -1))
+        scales = a[f"{name}_scale"].reshape(experts, -1)[:, sources.argsort()].float()
+        return unshuffle(weights * spread(scales.reshape(experts, rows, -1), rows, columns), gated)
+
+    fc1, fc2 = matrix("gemm1_weights", True), matrix("gemm2_weights", False)
+    return Experts(a["local_expert_offset"], fc1, fc2)
 
 
 def read_cutlass(a):
@@ -158,6 +172,7 @@ FLASHINFER_READERS = {
     "trtllm_fp8_block_scale_moe": read_trtllm_fp8_block,
     "trtllm_fp8_block_scale_routed_moe": read_trtllm_fp8_block,
     "trtllm_fp8_per_tensor_scale_moe": read_trtllm_fp8_tensor,
+    "trtllm_mxint4_block_scale_moe": read_trtllm_int4,
     "cutlass_fused_moe": read_cutlass,
 }
 READERS = FLASHINFER_READERS | {"deep_gemm": read_deepgemm}

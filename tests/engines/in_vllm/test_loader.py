@@ -60,7 +60,7 @@ def test_costly_conversions_get_one_expert(sharded, monkeypatch, recipe, module,
 
 def test_an_offloaded_layer_is_filled_before_it_is_moved_back(model, sharded, monkeypatch):
     fill, filled = rank_load.fill_layers, []
-    monkeypatch.setattr(rank_load, "fill_layers", lambda *a: filled.append(len(a[2])) or fill(*a))
+    monkeypatch.setattr(rank_load, "fill_layers", lambda *a: filled.append(len(a[1])) or fill(*a))
     command = sharded(NVFP4, tp=1).serve_command
     vllm_rank.kernel_calls(command, rank=0)
     monkeypatch.setattr(VllmRankLoad, "is_in_host_memory", lambda *_: True)

@@ -1,0 +1,98 @@
+"""A shell command as people paste it. It is only ever read and edited as text, never run."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from moeconv.errors import Refusal
+
+LONGEST = 100_000  # characters
+
+_TOKEN = re.compile(
+    r"""(?P<gap>[ \t]+|\\[ \t]*\n|\#[^\n]*|`\#[^`]*`)
+      |(?P<end>[0-9]?[<>]|[;&|()\n])
+      |(?P<word>(?:\$\([^()]*\)|`[^`]*`|'[^']*'|"(?:[^"\\]|\\.)*+"|\\[^ \t\n]|\\[ \t](?![ \t]*\n)
+                  |[^\s'"`\\;&|<>()])++)""",
+    re.VERBOSE | re.DOTALL,
+)
+_EXPANDS = re.compile(r"""'[^']*'|\\.|(?P<expansion>[$`])|"(?P<quoted>(?:[^"\\]|\\.)*+)\"""")
+
+
+@dataclass(frozen=True)
+class Word:
+    text: str  # without its quotes
+    start: int
+    stop: int
+    statement: int  # counts the separators and redirections before it
+    expands: bool  # whether the shell would put something else in its place
+
+
+@dataclass(frozen=True)
+class Edit:
+    start: int
+    stop: int
+    words: Sequence[str]
+
+
+@dataclass(frozen=True)
+class CommandLine:
+    text: str
+    words: tuple[Word, ...]
+
+    @classmethod
+    def of(cls, pasted: str) -> "CommandLine":
+        if len(pasted) > LONGEST:
+            raise Refusal(f"--launch has {len(pasted):,} characters; the limit is {LONGEST:,}.")
+        text = pasted.replace("\r\n", "\n").replace("\N{NO-BREAK SPACE}", " ")
+        text = re.sub(r"\\[ \t]+\n", "\\\\\n", text.strip().removeprefix("$ "))
+        if odd := next((c for c in text if not c.isprintable() and c not in "\n\t"), None):
+            raise Refusal(f"--launch has the control character {odd!a}. Remove it.")
+        words, position, statement = [], 0, 0
+        while position < len(text):
+            if not (token := _TOKEN.match(text, position)):
+                rest = text[position : position + 40]
+                raise Refusal(f"--launch has a quote or a backslash that is not closed: {rest}")
+            if raw := token["word"]:
+                words.append(Word(_unquoted(raw), *token.span(), statement, _expands(raw)))
+            position, statement = token.end(), statement + bool(token["end"])
+        return cls(text, tuple(words))
+
+    def edited(self, edits: Iterable[Edit]) -> str:
+        """All else stays as it was written: quotes, variables, line breaks and comments."""
+        pieces, position = [], 0
+        for edit in sorted(edits, key=lambda edit: (edit.start, edit.stop)):
+            before, new = self.text[position : edit.start], " ".join(map(quoted, edit.words))
+            if edit.start == edit.stop:
+                new = f" {new}" if new else ""
+            elif not new:  # with its line, if it had one to itself
+                before = re.sub(r"[ \t]*(\\\n[ \t]*)?\Z", "", before)
+            pieces += [before, new]
+            position = edit.stop
+        return "".join(pieces) + self.text[position:]
+
+
+def quoted(word: str) -> str:
+    """For a shell. What a terminal would hide or obey is spelled out by its bytes, in $'...'."""
+    if word.isprintable():
+        return shlex.quote(word)
+    spelled = (
+        c if c.isprintable() and c not in "'\\" else "".join(f"\\{b:03o}" for b in os.fsencode(c))
+        for c in word
+    )
+    return f"$'{''.join(spelled)}'"
+
+
+def _unquoted(raw: str) -> str:
+    try:
+        return " ".join(shlex.split(raw))
+    except ValueError:  # an odd quote inside a command substitution
+        return raw
+
+
+def _expands(raw: str) -> bool:
+    return any(
+        found["expansion"] or re.search(r"(?<!\\)[$`]", found["quoted"] or "")
+        for found in _EXPANDS.finditer(raw)
+    )

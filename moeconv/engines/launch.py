@@ -1,0 +1,200 @@
+"""A launch command: what it asks for, and the same command for moeconv's output."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import yaml
+
+from moeconv.engines.command_line import CommandLine, Edit, Word
+from moeconv.engines.deployment import Settings, Wishes
+from moeconv.engines.engine import Engine, Syntax
+from moeconv.engines.serving import ENGINES
+from moeconv.errors import Refusal
+from moeconv.io.paths import user_path
+
+_CONFIG_BYTES = 2**20
+_ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class _Flag:
+    name: str
+    value: Any
+    words: Sequence[Word]
+
+
+@dataclass(frozen=True)
+class Launch:
+    engine: Engine
+    command: CommandLine
+    settings: Settings
+    wishes: Wishes
+    flags: Sequence[_Flag]
+    program: Word  # its last word
+    end: int  # of the engine's arguments
+
+    def for_output(self, location: str, revision: str | None, more: Mapping[str, Any]) -> str:
+        """With these settings by long name: True adds a switch, and None takes a flag out."""
+        changes = {"model": f"./{location}" if location.startswith("-") else location, **more}
+        changes["revision"] = revision
+        if (
+            "served-model-name" not in self.settings.values
+            and "model" not in self.settings.unexpanded
+        ):
+            changes["served-model-name"] = self.settings.get("model")  # which clients ask for
+        edits, added = [], []
+        for name, value in changes.items():
+            given = [flag for flag in self.flags if flag.name == name]
+            values = [] if value is True else [str(value)]
+            new = [] if value is None else [f"--{name}", *values]
+            if name == "model" and not given:
+                edits.append(
+                    Edit(
+                        self.program.stop,
+                        self.program.stop,
+                        [*self.engine.syntax.model_flag, *values],
+                    )
+                )
+            elif not given:
+                added += new
+            for flag in given:
+                spelled, assigns, _ = flag.words[0].text.partition("=")
+                words = [spelled, *values] if spelled.startswith("-") else values
+                words = ["=".join(words)] if assigns and spelled.startswith("-") else words
+                edits.append(Edit(flag.words[0].start, flag.words[-1].stop, new and words))
+        return self.command.edited([*edits, Edit(self.end, self.end, added)])
+
+
+def parse_launch(pasted: str) -> Launch:
+    command = CommandLine.of(pasted)
+    starts = list(_programs(command.words))
+    if len(starts) != 1:
+        known = " or ".join(f"`{' '.join(e.syntax.programs[0])}`" for e in ENGINES.values())
+        count = f"{len(starts)} commands" if starts else "no command"
+        raise Refusal(f"--launch has {count} that moeconv knows. Give one {known}.")
+    ((engine, last),) = starts
+    program, before = command.words[last], command.words[:last]
+    arguments = [word for word in command.words[last + 1 :] if word.statement == program.statement]
+    if hidden := next((w for w in arguments if w.expands and _may_be_flags(w, arguments)), None):
+        raise Refusal(
+            f"--launch has {hidden.text[:60]}, which moeconv does not expand, and which may hold "
+            "flags. Write them out, or put the command in double quotes for your shell to expand."
+        )
+    flags = list(_flags(engine.syntax, arguments))
+    settings = _settings(flags)
+    if config := settings.get("config"):
+        settings = _settings([*_from_file(engine.syntax, config), *flags])
+    environment = {m[1]: m[2] for word in before if (m := _ASSIGNMENT.fullmatch(word.text))}
+    wishes = engine.syntax.wishes(settings)
+    wishes = replace(wishes, environment=environment, arguments=tuple(w.text for w in arguments))
+    return Launch(engine, command, settings, wishes, flags, program, [program, *arguments][-1].stop)
+
+
+def _programs(words: Sequence[Word]) -> Iterator[tuple[Engine, int]]:
+    """Each engine's command among the words, with the index of its last word."""
+    names = [word.text.rpartition("/")[2] for word in words]
+    for engine in ENGINES.values():
+        for program in engine.syntax.programs:
+            for start in range(len(words)):
+                if tuple(names[start : start + len(program)]) == program:
+                    yield engine, start + len(program) - 1
+
+
+def _may_be_flags(word: Word, arguments: Sequence[Word]) -> bool:
+    """A variable is taken for a value only right after a flag, or as the model."""
+    index = arguments.index(word)
+    previous = arguments[index - 1].text
+    return bool(index) and not _is_flag(word.text) and (not _is_flag(previous) or "=" in previous)
+
+
+def _is_flag(text: str) -> bool:
+    return bool(re.match(r"--?[A-Za-z]", text))
+
+
+def _flags(syntax: Syntax, arguments: Sequence[Word]) -> Iterator[_Flag]:
+    """Those that bear on the experts."""
+    groups: list[list[Word]] = []
+    for word in arguments:
+        if _is_flag(word.text) or not groups:
+            groups.append([])
+        groups[-1].append(word)
+    for first, *rest in groups:
+        if not _is_flag(first.text):
+            yield _Flag("model", first.text, [first])
+            continue
+        spelled, assigns, value = first.text.partition("=")
+        if not (name := _long_name(syntax, spelled)):
+            continue
+        if name in syntax.switches:
+            if rest and rest[0].expands:
+                raise Refusal(f"--launch has {rest[0].text[:60]}, which moeconv does not expand.")
+            yield _Flag(
+                name,
+                not spelled.startswith(("--no", "--disable")) or name.startswith("disable"),
+                [first],
+            )
+        elif assigns:
+            yield _Flag(name, value, [first])
+        elif rest:
+            yield _Flag(name, (rest := [rest.pop(0), *rest])[0].text, [first, rest.pop(0)])
+        else:
+            raise Refusal(f"--launch gives {spelled} no value.")
+        if len(rest) == 1 and not syntax.model_flag and name != "served-model-name":
+            yield _Flag("model", rest[0].text, rest)
+
+
+def _long_name(syntax: Syntax, spelled: str) -> str | None:
+    """argparse takes any start of a flag that no other flag shares."""
+    head, dot, key = spelled.partition(".")
+    head = head.replace("_", "-")
+    if head not in syntax.flags and head.startswith("--"):
+        longer = {name for flag, name in syntax.flags.items() if flag.startswith(head)}
+        return longer.pop() if len(longer) == 1 else None
+    name = syntax.flags.get(head)
+    return f"{name}.{key.replace('-', '_')}" if name and dot else name
+
+
+def _settings(flags: Sequence[_Flag]) -> Settings:
+    """The last of a flag counts. A JSON object's keys also count as `flag.key`."""
+    values, unexpanded = {}, set()
+    for flag in flags:
+        values[flag.name] = flag.value
+        unexpanded.discard(flag.name)
+        if any(word.expands for word in flag.words):
+            unexpanded.add(flag.name)
+        elif flag.name.endswith("-config"):
+            values |= {f"{flag.name}.{key}": item for key, item in _object(flag).items()}
+    return Settings(values, frozenset(unexpanded))
+
+
+def _object(flag: _Flag) -> dict[str, Any]:
+    try:
+        found = json.loads(flag.value) if isinstance(flag.value, str) else flag.value
+    except (ValueError, RecursionError):
+        found = None
+    if not isinstance(found, dict):
+        raise Refusal(f"--launch gives --{flag.name} as {str(flag.value)[:60]}: not a JSON object.")
+    return found
+
+
+def _from_file(syntax: Syntax, name: str) -> Iterator[_Flag]:
+    path = user_path(name)
+    if not path.is_file() or path.stat().st_size > _CONFIG_BYTES:
+        raise Refusal(
+            f"--launch names --config {name}, which is no file here, or is over {_CONFIG_BYTES:,} "
+            "bytes. Run moeconv in the folder that the command is run in."
+        )
+    try:
+        document = yaml.safe_load(path.read_bytes())
+    except (yaml.YAMLError, RecursionError) as error:
+        raise Refusal(f"{name} is not valid YAML: {' '.join(str(error).split())[:200]}") from None
+    if not isinstance(document, dict | None):
+        raise Refusal(f"{name} is not a YAML mapping of flags to values.")
+    for key, value in (document or {}).items():
+        if (flag := _long_name(syntax, f"--{key}")) and value is not None:
+            if isinstance(value, list | dict) and not flag.endswith("-config"):
+                value = "a list"  # it is only tested for, and YAML's aliases can make it vast
+            yield _Flag(flag, value, [])

@@ -1,0 +1,88 @@
+"""The flags of `sglang serve` that bear on the experts."""
+
+from typing import Any
+
+from moeconv.engines.deployment import AUTO, Settings, Wishes
+from moeconv.engines.engine import Syntax, spellings
+from moeconv.errors import Refusal
+from moeconv.parallel import ParallelConfig
+
+_FILE_FORMATS = (
+    AUTO,
+    "safetensors",
+    "mistral",
+    "fastsafetensors",
+    "instanttensor",
+    "runai_streamer",
+)
+
+_SWITCHES = (
+    "enable-dp-attention",
+    "enable-eplb",
+    "enable-lora",
+    "enable-paged-experts",
+    "disable-shared-experts-fusion",
+    "enforce-shared-experts-fusion",
+)
+_FLAGS = spellings(
+    "model --model-path",
+    "revision",
+    "config",
+    "served-model-name",
+    "load-format",
+    "quantization",
+    "tp-size --tensor-parallel-size",
+    "dp-size --data-parallel-size",
+    "attn-dp-size --attention-data-parallel-size",
+    "moe-dp-size --moe-data-parallel-size",
+    "ep-size --expert-parallel-size --ep",
+    "moe-runner-backend",
+    "moe-a2a-backend",
+    "ep-num-redundant-experts",
+    "elastic-ep-backend",
+    "lora-paths",
+    *_SWITCHES,
+)
+
+
+def _wishes(settings: Settings) -> Wishes:
+    for name in ("elastic-ep-backend", "enable-paged-experts"):
+        if settings.get(name) not in (None, False, "none"):
+            raise Refusal(f"--{name} loads experts again as the server runs. Leave it out.")
+    # --tp-size counts every rank. Other data parallelism is whole replicas of them.
+    ranks = settings.count("tp-size") // max(settings.count("moe-dp-size"), 1)
+    dp = settings.count("dp-size" if settings.get("enable-dp-attention") else "attn-dp-size")
+    dp = dp if dp and ranks % dp == 0 else 1
+    all_to_all = settings.get("moe-a2a-backend", "none")
+    return Wishes(
+        ParallelConfig(
+            ranks // dp, dp, settings.count("ep-size") if all_to_all == "none" else ranks
+        ),
+        settings.get("moe-runner-backend", AUTO),
+        None if all_to_all == "none" else all_to_all,
+        bool(settings.get("enable-eplb")),
+        settings.count("ep-num-redundant-experts", 0),
+        bool(settings.get("enable-lora") or "lora-paths" in settings.values),
+    )
+
+
+def _for_shards(settings: Settings, has_shared_experts: bool) -> dict[str, Any]:
+    if (theirs := settings.get("load-format", AUTO)) not in _FILE_FORMATS:
+        raise Refusal(
+            f"Shards cannot be served with --load-format {str(theirs)[:40]}. Leave it out, or give "
+            f"one of {', '.join(_FILE_FORMATS)}."
+        )
+    if settings.get("enforce-shared-experts-fusion"):
+        raise Refusal("Shards hold no shared expert. Leave out --enforce-shared-experts-fusion.")
+    needed = has_shared_experts and not settings.get("disable-shared-experts-fusion")
+    return {"disable-shared-experts-fusion": True} if needed else {}
+
+
+SYNTAX = Syntax(
+    programs=(("sglang", "serve"), ("-m", "sglang.launch_server")),
+    model_flag=("--model-path",),
+    flags=_FLAGS,
+    switches=_SWITCHES,
+    wishes=_wishes,
+    for_shards=_for_shards,
+)

@@ -1,0 +1,96 @@
+"""Which MoE kernel SGLang picks, and where that goes wrong. From its `arg_groups` and methods."""
+
+from moeconv.engines.deployment import AUTO, Deployment
+
+TRTLLM, CUTLASS, DEEPGEMM = "flashinfer_trtllm", "flashinfer_cutlass", "deep_gemm"
+MXFP4 = "flashinfer_mxfp4"  # trtllm-gen's kernel on sm100, and CUTLASS's elsewhere
+
+_LIKE_DEEPSEEK = ("deepseek_v3", "kimi_k2", "glm_moe_dsa", "glm4_moe_lite")
+# By format: the model types for which `auto` means trtllm on sm100.
+_ON_TRTLLM = {
+    "fp8_block": (*_LIKE_DEEPSEEK, "qwen3_moe", "qwen3_vl", "qwen3_next", "qwen3_5", "mimo_v2"),
+    "fp8_tensor": (*_LIKE_DEEPSEEK, "nemotron_h"),
+    "int4": _LIKE_DEEPSEEK,
+}
+_SWIGLU = ("swiglu", "swiglu_clamped")
+
+
+def kernel(d: Deployment) -> str:
+    """As `--moe-runner-backend` names it. Those that moeconv has no layout for may be several."""
+    wishes, compressed = d.wishes, d.method == "compressed-tensors"
+    if wishes.backend != AUTO:
+        return wishes.backend.removesuffix("_routed")  # the same weights, routed beforehand
+    if wishes.lora:
+        return "triton or marlin"
+    if wishes.all_to_all:
+        deepep = wishes.all_to_all in ("deepep", "mooncake", "nixl")
+        return DEEPGEMM if deepep and d.format == "fp8_block" else f"one for {wishes.all_to_all}"
+    if d.format == "nvfp4":
+        if d.arch not in ("sm100", "sm120") or (not d.calibrated and _keeps_w4a16(d)):
+            return "marlin"
+        return CUTLASS if compressed or d.arch == "sm120" else TRTLLM
+    if d.format == "mxfp4":
+        archs = ("sm90", "sm100", "sm120") if d.is_a("deepseek_v4") else ("sm100", "sm120")
+        return MXFP4 if d.arch in archs else "marlin or triton"
+    if d.format == "mxfp8":
+        return DEEPGEMM if d.is_a("minimax_m3") else TRTLLM
+    takes_dialect = compressed == (d.format == "int4")
+    if d.arch == "sm100" and takes_dialect and d.is_a(*_ON_TRTLLM.get(d.format, ())):
+        return TRTLLM
+    if d.format == "fp8_tensor" and d.is_a("nemotron_h") and not compressed:
+        return CUTLASS
+    return "triton or marlin"
+
+
+def _keeps_w4a16(d: Deployment) -> bool:
+    return d.method == "compressed-tensors" or (d.mixed_precision and d.is_a("nemotron_h", "qwen3"))
+
+
+def refusal(d: Deployment, name: str) -> str | None:
+    """Why that kernel would not run."""
+    parallel, compressed = d.wishes.parallel, d.method == "compressed-tensors"
+    if d.method == "quark":
+        return "it runs Quark's checkpoints only on AMD GPUs"
+    if d.method == "modelopt" and d.is_a("mixtral"):
+        return "it runs ModelOpt's mixtral without a MoE kernel"
+    if name == TRTLLM and d.arch not in ("sm100", None):
+        return f"it has no {name} kernel on {d.arch}"
+    if name == CUTLASS and d.wishes.backend == CUTLASS:
+        if d.method != "modelopt":
+            return f"it takes {name} only for ModelOpt's checkpoints"
+        if parallel.ep not in (1, parallel.ranks):
+            return f"it takes {name} only under TP alone or EP alone"
+    if name == DEEPGEMM and d.spec.activation.known and d.activation not in (*_SWIGLU, "situ"):
+        return f"its {name} kernel does not take this model's {d.activation}"
+    if name == MXFP4 and d.kernel_ready and d.is_a("deepseek_v4") and d.spec.hidden % 256:
+        return "it does not pad this model's hidden size"
+    if name != TRTLLM:
+        return None
+    if d.format == "mxfp8" and d.activation.startswith("geglu"):
+        return f"its {name} kernel for mxfp8 does not take this model's {d.activation}"
+    if d.format == "fp8_block" and d.spec.experts % 4:
+        return "its block FP8 kernel needs a number of experts that 4 divides"
+    unrouted = d.is_a("gemma4", "minimax")  # their code names no routing method for the kernel
+    if unrouted and (compressed or d.format == "fp8_tensor"):
+        return f"its {name} kernel for {d.format} does not have this model's router"
+    if compressed and (d.format == "fp8_tensor" or (d.kernel_ready and d.spec.hidden % 256)):
+        return f"it does not prepare these compressed-tensors experts for {name}"
+    return None
+
+
+def wrong_result(d: Deployment, name: str) -> str | None:
+    """How that kernel is known to compute something else from sound weights, and the remedy."""
+    flag = "--moe-runner-backend"
+    if (d.format, name) == ("fp8_tensor", CUTLASS) and d.spec.activation.gated:
+        return f"its {name} path takes gate for up in per-tensor FP8. Launch it with {flag} triton"
+    if d.format == "nvfp4" and not d.calibrated and name in (TRTLLM, CUTLASS):
+        return (
+            f"its {name} path would round this weight-only model's activations to FP4, with no "
+            f"calibration. Launch it with {flag} marlin"
+        )
+    if d.format == "mxfp4" and d.method != "fp8" and not d.spec.biased:
+        if not d.is_a("kimi_k3"):
+            return "its MXFP4 experts would use gpt-oss's activation. Give --engine vllm"
+        if name == MXFP4 and d.arch not in ("sm100", None):
+            return f"its {name} path has SiTU only on sm100. Launch it with {flag} marlin"
+    return None

@@ -1,0 +1,117 @@
+"""Which MoE kernel vLLM picks, and where that goes wrong. From its `fused_moe/oracle`."""
+
+from moeconv.engines.deployment import AUTO, Deployment
+
+TRTLLM, CUTLASS, DEEPGEMM = "flashinfer_trtllm", "flashinfer_cutlass", "deep_gemm"
+_WEIGHT_ONLY = "marlin or humming"  # the second, if it is installed and the GPU is sm90
+
+_BATCHED = ("deepep_low_latency", "nixl_ep")
+_GATHERED = (None, "allgather_reducescatter", "naive", "pplx")
+_SWIGLU = ("swiglu", "swiglu_clamped")
+# By kernel, or by kernel and format: its `_supports_activation`.
+_ACTIVATIONS = {
+    (TRTLLM, "nvfp4"): (*_SWIGLU, "geglu", "geglu_tanh", "relu2", "situ", "swiglu_step"),
+    (TRTLLM, "mxfp4"): (*_SWIGLU, "situ"),
+    (TRTLLM, "int4"): ("swiglu",),
+    TRTLLM: (*_SWIGLU, "relu2"),
+    CUTLASS: (*_SWIGLU, "geglu_tanh", "relu2"),
+    (CUTLASS, "mxfp4"): _SWIGLU,
+    (DEEPGEMM, "mxfp4"): (*_SWIGLU, "situ", "swiglu_step"),
+    DEEPGEMM: (*_SWIGLU, "swiglu_step"),
+}
+# By kernel: the formats that it takes on each architecture.
+_FORMATS: dict[str, dict[str, tuple[str, ...]]] = {
+    TRTLLM: {"sm100": ("nvfp4", "mxfp4", "mxfp8", "fp8_block", "fp8_tensor", "int4")},
+    CUTLASS: {
+        "sm90": ("mxfp4", "fp8_block", "fp8_tensor"),
+        **dict.fromkeys(("sm100", "sm120"), ("nvfp4", "mxfp4", "fp8_tensor")),
+    },
+    DEEPGEMM: {
+        "sm90": ("fp8_block",),
+        **dict.fromkeys(("sm100", "sm120"), ("mxfp4", "mxfp8", "fp8_block")),
+    },
+}
+
+
+def kernel(d: Deployment) -> str:
+    """As `--moe-backend` names it. Those that moeconv has no layout for may be alternatives."""
+    if _has_own_mxfp4(d):
+        return "cutlass or marlin"
+    if d.wishes.backend != AUTO:
+        return d.wishes.backend
+    *candidates, otherwise = _by_priority(d)
+    return next((name for name in candidates if not refusal(d, name)), otherwise)
+
+
+def _by_priority(d: Deployment) -> tuple[str, ...]:
+    environment, all_to_all = d.wishes.environment, d.wishes.all_to_all
+    if d.wishes.lora:
+        return ("triton or marlin",)
+    if d.format == "nvfp4":
+        if not d.calibrated:
+            return (_WEIGHT_ONLY,)
+        if all_to_all in _BATCHED:
+            return ("flashinfer_cutedsl",)
+        return TRTLLM, CUTLASS, f"cutlass or {_WEIGHT_ONLY}"
+    if d.format == "mxfp4":
+        return (TRTLLM, "triton or marlin") if d.spec.biased else (TRTLLM, DEEPGEMM, _WEIGHT_ONLY)
+    if d.format == "mxfp8":
+        return TRTLLM, DEEPGEMM, f"flashinfer_cutedsl or {_WEIGHT_ONLY}"
+    if d.format.startswith("int4"):
+        return TRTLLM, _WEIGHT_ONLY
+    plain = "triton or cutlass" if d.arch in ("sm89", "sm90", "sm100", "sm120") else "marlin"
+    if d.format != "fp8_block":
+        return TRTLLM, CUTLASS, plain
+    asked = {environment.get(f"VLLM_{name}USE_DEEP_GEMM") for name in ("", "MOE_")} - {None}
+    if asked == {"1"}:
+        return (DEEPGEMM,)
+    if d.arch == "sm90" and d.wishes.parallel.ep == 1:
+        return ("triton",)
+    shunned = asked or (d.is_a("qwen3_5") and d.arch != "sm90")
+    return TRTLLM, CUTLASS, *([] if shunned else [DEEPGEMM]), plain
+
+
+def _has_own_mxfp4(d: Deployment) -> bool:
+    """These dialects' methods choose for themselves. Kimi-K3's config is rewritten to `mxfp4`."""
+    compressed = d.method == "compressed-tensors" and not d.is_a("kimi_k3")
+    return d.format == "mxfp4" and (compressed or d.method == "quark")
+
+
+def refusal(d: Deployment, name: str) -> str | None:
+    """Why that kernel would not run, for the three kernels that moeconv has layouts for."""
+    if name not in _FORMATS:
+        return None
+    wishes, activation = d.wishes, d.spec.activation
+    if _has_own_mxfp4(d):
+        return f"it runs {d.method} MXFP4 on kernels of its own choice"
+    if d.arch and d.format not in _FORMATS[name].get(d.arch, ()):
+        return f"it has no {name} kernel for {d.format} on {d.arch}"
+    if d.format == "nvfp4" and not d.calibrated:
+        return f"its {name} kernel needs input scales"
+    # gpt-oss's beta reaches the MXFP4 kernels only with gpt-oss's interleaved rows.
+    offset = d.format == "mxfp4" and activation.name == "swiglu_clamped" and activation.beta
+    known = _ACTIVATIONS.get((name, d.format)) or _ACTIVATIONS[name]
+    if activation.known and (activation.name not in known or (offset and not d.spec.biased)):
+        return f"its {name} kernel for {d.format} does not take this model's {activation.name}"
+    if wishes.all_to_all in _BATCHED and (name, d.format) != (DEEPGEMM, "fp8_block"):
+        return f"{name} does not work with {wishes.all_to_all}"
+    if name == DEEPGEMM and d.beside_unquantized and wishes.backend == DEEPGEMM:
+        return "it has no deep_gemm kernel for the experts that are not quantized"
+    return _trtllm_refusal(d) if name == TRTLLM else None
+
+
+def _trtllm_refusal(d: Deployment) -> str | None:
+    wishes, parallel = d.wishes, d.wishes.parallel
+    if d.format == "fp8_block" and d.spec.experts % 4:
+        return "its block FP8 kernel needs a number of experts that 4 divides"
+    if d.format in ("fp8_block", "mxfp8") and wishes.all_to_all == "deepep_high_throughput":
+        return f"{TRTLLM} does not work with {wishes.all_to_all}"
+    if d.format == "int4" and wishes.environment.get("VLLM_USE_FLASHINFER_MOE_INT4") != "1":
+        return "its INT4 kernel needs VLLM_USE_FLASHINFER_MOE_INT4=1"
+    if d.format in ("fp8_tensor", "int4"):  # these route in the kernel, and only there
+        in_sequence = wishes.all_to_all and parallel.tp > 1
+        if wishes.balanced or in_sequence or wishes.all_to_all not in _GATHERED:
+            return f"its {d.format} kernel takes neither EPLB nor an all-to-all"
+        if d.is_a("gemma4") or d.spec.routing.method in ("unknown", "sqrtsoftplus_topk"):
+            return f"its {d.format} kernel does not have this model's router"
+    return None

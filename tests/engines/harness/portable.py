@@ -1,0 +1,100 @@
+"""Portable shards in either engine. Each engine's folder has a subclass that names its harness."""
+
+import re
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+
+import moeconv
+from moeconv.engines.loader import parameters
+from moeconv.engines.serving import padded_serve_command, serve_command
+from tests.engines.harness import kernels
+from tests.engines.harness.models import Recipe, reconfigured
+
+NVFP4 = Recipe("nvfp4", intermediate=256, quantized=())
+
+
+def differing_parameters(ours, theirs):
+    """By name. A stock load keeps each expert's input scale, and moeconv the layer's largest."""
+    names = []
+    for one, other in zip(ours, theirs, strict=True):
+        assert one.keys() == other.keys() and len(one) >= 4
+        for name, tensor in one.items():
+            if "input_scale" in name:
+                same = tensor.min() == tensor.max() >= other[name].max()
+            elif tensor.element_size() == 1:
+                same = torch.equal(tensor.view(torch.uint8), other[name].view(torch.uint8))
+            else:  # compressed-tensors' global scales have been inverted twice
+                rounding = 2e-7 * ("global_scale" in name)
+                same = torch.allclose(tensor, other[name], rtol=rounding, atol=0)
+            names += [name] * (not same)
+    return names
+
+
+class PortableTests:
+    engine: str
+    rank: object  # the engine's module of the harness
+    backend_flag: str
+
+    def shards(self, sharded, recipe, **options):
+        return sharded(recipe, engine=self.engine, backend="portable", **options)
+
+    def compare(self, model, out, flags="", rank=1):
+        """The parameters that differ from a stock load's, when the layout step is about to run."""
+        stock = padded_serve_command(out.manifest, str(model.folder))
+        ours, theirs = (
+            self.rank.parameters(f"{command} {flags}", rank)
+            for command in (out.serve_command, stock)
+        )
+        unused = re.compile("shape|g_idx" + "|input_" * (not out.manifest.input_scales))
+        return differing_parameters(
+            *(
+                [{n: p for n, p in layer.items() if not unused.search(n)} for layer in each]
+                for each in (ours, theirs)
+            )
+        )
+
+    def error(self, model, out, backend):
+        command = f"{out.serve_command} {self.backend_flag} {backend}"
+        ranks = range(out.manifest.parallel.ranks)
+        return kernels.error(model, [self.rank.kernel_calls(command, rank) for rank in ranks])
+
+    def test_gate_and_up_in_the_wrong_order_would_show(self, model, sharded, monkeypatch):
+        out, find = self.shards(sharded, NVFP4, tp=2), parameters.find_arrangement
+
+        def other_order(*arguments):
+            found = find(*arguments)
+            return replace(found, order=({"gate first", "up first"} - {found.order}).pop())
+
+        monkeypatch.setattr("moeconv.engines.loader.portable.find_arrangement", other_order)
+        assert set(self.compare(model(NVFP4), out)) == {"w13_weight", "w13_weight_scale"}
+
+    def test_a_size_that_the_engine_would_split_inside_a_block(self, model, sharded):
+        recipe = Recipe("nvfp4")
+        out = self.shards(sharded, recipe, tp=8)
+        assert self.error(model(recipe), out, "flashinfer_trtllm") < 1e-5
+
+    def test_an_unknown_activation_is_left_to_the_engine(self, model, tmp_path):
+        source = reconfigured(model(NVFP4), tmp_path / "source", expert_activation_limit=3)
+        out = moeconv.shard(source, tmp_path / "out", tp=2, engine=self.engine)
+        assert (out.manifest.backend, len(out.report.bytes_only)) == ("portable", 2)
+        assert self.error(model(NVFP4), out, "flashinfer_trtllm") < 1e-5
+
+    def test_damage_stops_the_start(self, sharded, tmp_path):
+        out = self.shards(sharded, NVFP4, tp=2)
+        folder = shutil.copytree(out.path, tmp_path / "copy")
+        file = folder / "rank-1/layer-001.safetensors"
+        file.write_bytes(file.read_bytes()[:-4] + b"\xff" * 4)  # a global scale
+        with pytest.raises(moeconv.CheckFailed, match="does not match its checksum"):
+            self.rank.parameters(serve_command(out.manifest, str(folder)), rank=1)
+
+    def test_a_config_that_gives_other_groups_is_refused(self, model, tmp_path):
+        source = model(Recipe("int4", intermediate=256, quantized=())).folder
+        folder = shutil.copytree(source, tmp_path / "source")
+        config = folder / "config.json"
+        config.write_text(config.read_text().replace('"group_size": 32', '"group_size": 128'))
+        out = moeconv.shard(folder, tmp_path / "out", engine=self.engine, backend="portable")
+        with pytest.raises(moeconv.Refusal, match="holds the scales of gemm1 as"):
+            self.rank.parameters(out.serve_command, rank=0)
