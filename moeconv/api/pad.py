@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from moeconv.api.launching import Asked, Launched
 from moeconv.api.sources import open_checkpoint
 from moeconv.checkpoint.describe import fingerprint
 from moeconv.checkpoint.model import read_model
@@ -30,7 +31,6 @@ from moeconv.engines.serving import ENGINES, padded_serve_command
 from moeconv.errors import CheckFailed, Refusal, system_errors
 from moeconv.io.paths import Location
 from moeconv.io.store import Folder
-from moeconv.parallel import ParallelConfig
 from moeconv.runtime.progress import ignore, warn
 from moeconv.runtime.spans import to_spans, whole_number
 from moeconv.runtime.workers import worker_count
@@ -51,6 +51,7 @@ class Padded:
     warnings: list[str]
     serve_command: str | None
     unservable: str | None
+    launch: Launched | None = None
 
     def to_json(self) -> dict[str, Any]:
         document = dataclasses.asdict(self)
@@ -74,32 +75,40 @@ def pad(
     align: int = 1,
     activation: str | None = None,
     gpu: str | None = None,
+    launch: str | None = None,
 ) -> Padded:
     """Write the source again, in its own dialect, with zeros after its intermediate columns.
 
     Args:
         source: A checkpoint's folder or Hub id, or a folder of shards.
         out: The folder to write. If it already holds that checkpoint, it is only checked.
-        tp, dp, ep, backend, arch, gpu, engine: How it will be served, as for `shard`.
+        tp, dp, ep, backend, arch, gpu, engine, launch: How it will be served, as for `shard`.
         revision, workers, strict, align, activation: As for `shard`.
     """
-    parallel, workers = ParallelConfig.typed(tp, dp, ep), worker_count(workers)
-    store = open_checkpoint(source, revision, workers)
-    model = read_model(store)
-    model.require_experts()
     request = Request(backend, arch, engine, align, activation=activation, gpu=gpu)
-    request = resolve(model, request.continuing(store))
+    asked, workers = (
+        Asked.of(source, revision, (tp, dp, ep), request, launch),
+        worker_count(workers),
+    )
+    model = read_model(store := open_checkpoint(asked.source, asked.revision, workers))
+    model.require_experts()
+    asked = asked.settled(model)
+    request, parallel = resolve(model, asked.request), asked.parallel
     folder = output_folder(store, out, f"padded-{request.backend}-tp{parallel.tp}")
     stamps, notes = source_stamps(model), file_warnings(model)
     manifest = draft_manifest(model, request, parallel)
-    if manifest.kernel_ready or align == 1:  # one that suits every layer
-        alignment = max(common_alignment(manifest), whole_number(align, "--align"))
+    if manifest.kernel_ready or request.align == 1:  # one that suits every layer
+        alignment = max(common_alignment(manifest), whole_number(request.align, "--align"))
         manifest = draft_manifest(model, dataclasses.replace(request, align=alignment), parallel)
     sizes, first = padded_sizes(model, manifest), next(iter(model.layers.values()))
     old, size, config = first.intermediate, sizes[first.prefix], resized(model, sizes)
     scalars = {prefix: read_scalars(store, layer) for prefix, layer in model.layers.items()}
     warnings = [*notes, *warnings_of(model, request, manifest), *_scale_warnings(scalars)]
     warnings = list(dict.fromkeys(warnings + describe_inherited(inherited_steps(store))))
+    served_by = ENGINES[request.engine]
+    unservable = unservable_reason(served_by, manifest, model, config, request.wishes, request.arch)
+    unservable = unservable or unsupported_padded(served_by, config)
+    launched = asked.launched(model, folder, unservable, scalars, shards=False)
     warn(warnings, strict)
     origin = {"id": store.id, "commit": store.commit}
     record = PadRecord(origin, old, size, fingerprint(model, scalars))
@@ -128,10 +137,9 @@ def pad(
                     raise changed_under_run(model, touched)
             record = dataclasses.replace(record, files=files)
             output_dir.write_bytes(PAD_RECORD, record.to_bytes(), ignore)
-    unservable = unservable_reason(ENGINES[request.engine], manifest, model, config)
-    unservable = unservable or unsupported_padded(ENGINES[request.engine], config)
     command = None if unservable else padded_serve_command(manifest, str(folder))
-    return Padded(folder, origin, old, size, written, warnings, command, unservable)
+    command = launched.serve_command if launched else command
+    return Padded(folder, origin, old, size, written, warnings, command, unservable, launched)
 
 
 def _require_same(folder: Path, record: PadRecord, sizes: dict[str, int], workers: int) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from moeconv.api.launching import Asked, Launched
 from moeconv.api.sources import open_checkpoint
 from moeconv.checkpoint.guards.warnings import source_warnings
 from moeconv.checkpoint.model import Model, read_model
@@ -59,6 +60,7 @@ class Preview:
     source_bytes: int
     lossy_steps: list[PossibleStep]
     warnings: list[str]
+    launch: Launched | None = None
 
     @property
     def disk_bytes(self) -> int:
@@ -66,7 +68,11 @@ class Preview:
 
     @property
     def serve_command(self) -> str | None:
-        return serve_command(self.manifest, str(self.path))
+        return (
+            self.launch.serve_command
+            if self.launch
+            else serve_command(self.manifest, str(self.path))
+        )
 
     def to_json(self) -> dict[str, Any]:
         known = ("backend", "arch", "engine", "tp", "dp", "moe_tp", "moe_ep", "layers", "ranks")
@@ -83,6 +89,7 @@ class Preview:
             "lossy_steps": [dataclasses.asdict(step) for step in self.lossy_steps],
             "warnings": self.warnings,
             "serve_command": self.serve_command,
+            "launch": self.launch and dataclasses.asdict(self.launch),
         }
 
 
@@ -132,41 +139,46 @@ def plan(
     align_hidden: int = 1,
     activation: str | None = None,
     gpu: str | None = None,
+    launch: str | None = None,
 ) -> Preview | Options:
     """From headers alone, what `shard` would do and cost.
 
-    With `tp`, `dp` or `ep` the result is a `Preview`. With none, it is a table of `Options`.
+    With `tp`, `dp`, `ep` or `launch` the result is a `Preview`; with none, a table of `Options`.
 
     Args:
         source: A checkpoint's folder or Hub id, or a folder of shards.
         out: The folder that `shard` would write, for the serve command.
         backend: As for `shard`; but `Options` has every backend unless one is given.
         gpu: A card, such as "H200". It sets `arch`, and the memory that `Options` sizes for.
-        tp, dp, ep, arch, engine, revision, align, align_hidden, activation: As for `shard`.
+        tp, dp, ep, arch, engine, revision, align, align_hidden, activation, launch: As for `shard`.
     """
     request = Request(
         backend or DEFAULT_BACKEND, arch, engine, align, align_hidden, activation, gpu
     )
-    parallel = ParallelConfig.typed(tp, dp, ep)
-    model = read_model(open_checkpoint(source, revision))
-    request = request.continuing(model.store)
-    if (tp, dp, ep) == (None, None, None):
-        return _options(model, request, any_backend=backend is None)
+    asked = Asked.of(source, revision, (tp, dp, ep), request, launch)
+    model = read_model(open_checkpoint(asked.source, asked.revision))
+    asked = asked.settled(model)
+    request, parallel = asked.request, asked.parallel
+    if (tp, dp, ep, launch) == (None, None, None, None):
+        return _options(model, dataclasses.replace(request, wishes=None), backend is None)
     planned = make_plan(model, request, parallel)
     manifest = planned.manifest
     rank_bytes = [0] * parallel.ranks
     for _, files in rank_files(manifest, list(range(parallel.ranks))):
         for rank, own in files.items():
             rank_bytes[rank] += sum(map(file_size, own.values()))
+    folder = output_folder(model.store, out, f"{manifest.backend}-tp{parallel.tp}")
+    launched = asked.launched(model, folder, manifest.unservable)
     warn(warnings := [*model.left_out, *manifest.warnings])
     return Preview(
         manifest,
-        output_folder(model.store, out, f"{manifest.backend}-tp{parallel.tp}"),
+        folder,
         rank_bytes,
         sum(file.nbytes for file in shared_files(planned).values()),
         sum(entry.nbytes for entry in model.weights.tensors.values()),
         _possible_steps(manifest),
         warnings,
+        launched,
     )
 
 
@@ -200,7 +212,9 @@ def _options(model: Model, request: Request, any_backend: bool) -> Options:
     for backend, arch in pairs:
         asked = dataclasses.replace(request, backend=backend, arch=arch, gpu=None)
         try:
-            options += [_option(model, draft_manifest(model, asked, size)) for size in sizes]
+            options += [
+                _option(model, draft_manifest(model, asked, size), request) for size in sizes
+            ]
         except Refusal as error:  # such as an --align that suits only other backends
             refusals.append(error)
     if not options:
@@ -217,7 +231,7 @@ def _options(model: Model, request: Request, any_backend: bool) -> Options:
     return Options(options, min(options, key=cost), warnings)
 
 
-def _option(model: Model, manifest: Manifest) -> Option:
+def _option(model: Model, manifest: Manifest, request: Request) -> Option:
     parallel, specs = manifest.parallel, manifest.layers
 
     def splits_block(spec: LayerSpec) -> bool:
@@ -241,5 +255,5 @@ def _option(model: Model, manifest: Manifest) -> Option:
         ),
         any(map(splits_block, specs.values())),
         bool(_possible_steps(manifest)),
-        as_served(model, manifest)[2] is None,
+        as_served(model, manifest, request)[2] is None,
     )

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from moeconv.api.existing_output import remember_source, require_same
+from moeconv.api.launching import Asked, Launched
 from moeconv.api.shard_run import Run
 from moeconv.api.sources import open_checkpoint
 from moeconv.checkpoint.model import read_model
@@ -19,7 +20,6 @@ from moeconv.convert.target_choice import DEFAULT_BACKEND, DEFAULT_ENGINE, Reque
 from moeconv.engines.serving import serve_command
 from moeconv.errors import system_errors
 from moeconv.io.paths import Location
-from moeconv.parallel import ParallelConfig
 from moeconv.runtime.progress import log, warn
 from moeconv.runtime.spans import select, to_spans
 from moeconv.runtime.workers import worker_count
@@ -41,10 +41,15 @@ class Sharded:
     warnings: list[str]
     report: Report | None = None  # of the sampled check, if this run made one
     pushed: "Pushed | None" = None
+    launch: Launched | None = None
 
     @property
     def serve_command(self) -> str | None:
-        return serve_command(self.manifest, str(self.path))
+        return (
+            self.launch.serve_command
+            if self.launch
+            else serve_command(self.manifest, str(self.path))
+        )
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -54,6 +59,7 @@ class Sharded:
             "warnings": self.warnings,
             "report": self.report and self.report.to_json(),
             "serve_command": self.serve_command,
+            "launch": self.launch and dataclasses.asdict(self.launch),
             "pushed": self.pushed and self.pushed.to_json(),
         }
 
@@ -82,6 +88,7 @@ def shard(
     push: str | None = None,
     ray: str | None = None,
     gpu: str | None = None,
+    launch: str | None = None,
 ) -> Sharded:
     """Convert a checkpoint to kernel-ready shards, check a sample, and write the manifest last.
 
@@ -94,7 +101,8 @@ def shard(
         tp: The engine's tensor-parallel size.
         dp: Its data-parallel size. There are `tp * dp` ranks.
         ep: Its expert-parallel size, which divides the ranks. Alone, it is also their number.
-        backend: The kernel family. By default trtllm, or one that runs on `gpu` or `arch`.
+        backend: The kernel family, by its own name or an engine's, or "portable". By default the
+            first that takes the model, on `gpu` or `arch` if one is given.
         arch: The GPU's architecture, such as "sm90"; by default sm100, or the target's only one.
         engine: "vllm" or "sglang".
         revision: A branch, tag or commit of a Hub id.
@@ -110,16 +118,24 @@ def shard(
         push: A Hub repository to upload the shards to.
         ray: The address of a Ray cluster to convert on.
         gpu: A card, such as "H200". It sets `arch`.
+        launch: A `vllm serve` or SGLang command, which is parsed and never run. With `gpu`, it
+            gives the engine, the sizes and the backend; and the source, if that is left out.
     """
-    parallel, workers = ParallelConfig.typed(tp, dp, ep), worker_count(workers)
+    request = Request(backend, arch, engine, align, align_hidden, activation, gpu)
+    asked, workers = (
+        Asked.of(source, revision, (tp, dp, ep), request, launch),
+        worker_count(workers),
+    )
+    parallel = asked.parallel
     chosen = select(range(parallel.ranks) if ranks is None else ranks, parallel.ranks, "rank")
-    store = open_checkpoint(source, revision, workers)
-    request = Request(backend, arch, engine, align, align_hidden, activation, gpu).continuing(store)
-    model = read_model(store)
+    model = read_model(store := open_checkpoint(asked.source, asked.revision, workers))
+    asked = asked.settled(model)
     stamps, notes = source_stamps(model), file_warnings(model)
-    plan = make_plan(model, request, parallel)
+    plan = make_plan(model, asked.request, parallel)
     folder = output_folder(store, out, f"{plan.manifest.backend}-tp{parallel.tp}")
     scan = prescan(plan, allow_lossy)
+    scalars = {prefix: sharder.scalars for prefix, sharder in scan.sharders.items()}
+    launched = asked.launched(model, folder, plan.manifest.unservable, scalars)
     warn([*notes, *scan.manifest.warnings], strict)
     if plan.manifest.unservable:
         log.info("The engine cannot load these shards: %s", plan.manifest.unservable)
@@ -155,7 +171,7 @@ def shard(
         from moeconv.api.push import push as upload
 
         result = dataclasses.replace(result, pushed=upload(folder, push, workers=workers))
-    return result
+    return dataclasses.replace(result, launch=launched)
 
 
 def _nothing_to_do(folder: Path, earlier: Manifest, ranks: list[int], verify: bool) -> bool:

@@ -125,7 +125,7 @@ def _as_recorded(output: Output, entry: Entry, held: Entry | None) -> Copy:
     fill = from_float32(np.ones(1, np.float32), entry.dtype).tobytes() if is_scale else b"\0"
     if entry.dtype == "I32" and entry.name.endswith("weight_packed"):
         fill = b"\x88"  # two INT4 zeros
-    return Copy(entry, held.shape if held.nbytes > entry.nbytes else entry.shape, runs, fill)
+    return Copy(entry, held.shape if held.nbytes >= entry.nbytes else entry.shape, runs, fill)
 
 
 def _fail(message: str, advance: Advance) -> list[Failure]:

@@ -23,13 +23,39 @@ Shards = Annotated[str, Argument(metavar="OUT", help="A folder of shards, from `
 Repo = Annotated[str, Argument(metavar="REPO", help="A repository on the Hub, as owner/name.")]
 Out = Annotated[str | None, Option("--output", "-o", help="The folder to write.")]
 NeededOut = Annotated[str, Option("--output", "-o", help="The folder to write.")]
-Tp = Annotated[int | None, Option(help="Tensor-parallel size, as given to the engine.")]
-Dp = Annotated[int | None, Option(help="Data-parallel size. Ranks = tp x dp.")]
-Ep = Annotated[int | None, Option(help="Expert-parallel size. It must divide tp x dp.")]
-_BACKENDS = "trtllm, cutlass, deepgemm, cutile, or portable for any kernel and GPU."
+Tp = Annotated[
+    int | None, Option("--tp", "--tensor-parallel-size", "--tp-size", help="Tensor-parallel size.")
+]
+Dp = Annotated[
+    int | None,
+    Option("--dp", "--data-parallel-size", help="Data-parallel size. Ranks = tp x dp."),
+]
+Ep = Annotated[
+    int | None,
+    Option(
+        "--ep",
+        "--expert-parallel-size",
+        "--ep-size",
+        help="EP size: it divides tp x dp.",
+    ),
+]
+ExpertParallel = Annotated[
+    bool, Option("--enable-expert-parallel", help="As in vLLM: --ep is tp x dp.")
+]
+Launch = Annotated[
+    str | None,
+    Option(
+        metavar="COMMAND",
+        help="Your `vllm serve` or SGLang command; it is never run. With --gpu, it gives the "
+        "model, the engine, the sizes and the backend.",
+    ),
+]
+_BACKEND_FLAGS = "--backend", "--moe-backend", "--moe-runner-backend"
+_BACKENDS = "trtllm, cutlass, deepgemm, cutile, or portable for any kernel and GPU; or an engine's name for a kernel."
 Backend = Annotated[
     str,
     Option(
+        *_BACKEND_FLAGS,
         help=f"{_BACKENDS} By default the first that takes the model, on --gpu or --arch. "
         "Resharding keeps the old one.",
         show_default=False,
@@ -64,6 +90,8 @@ def _call(name: str, arguments: dict[str, Any]) -> None:
     for flag in ("backend", "engine") if context else ():
         if context.get_parameter_source(flag).name == "DEFAULT":
             del arguments[flag]  # so that the GPU, or the shards that are the source, may choose it
+    if arguments.pop("expert_parallel", False) and arguments["ep"] is None:
+        arguments["ep"] = (arguments["tp"] or 1) * (arguments["dp"] or 1)
     show = getattr(import_module("moeconv.cli.show"), f"show_{name}")
     run(lambda: getattr(moeconv, name)(**arguments), show, as_json)
 
@@ -90,6 +118,7 @@ def _root(
 
 @app.command(
     epilog=_examples(
+        'shard --gpu H200 --launch "vllm serve owner/model -tp 8"',
         "shard ./model --tp 4 --backend trtllm",
         "shard owner/model --dp 4 --ep 4 --backend cutlass -o shards",
         "shard ./model --tp 16 --ranks 8-15 -o /local/shards",
@@ -100,9 +129,11 @@ def shard(
     context: typer.Context,
     source: Source = ".",
     out: Out = None,
+    launch: Launch = None,
     tp: Tp = None,
     dp: Dp = None,
     ep: Ep = None,
+    expert_parallel: ExpertParallel = False,
     backend: Backend = "trtllm",
     arch: Arch = None,
     gpu: Gpu = None,
@@ -165,11 +196,13 @@ def plan(
     out: Annotated[
         str | None, Option("--output", "-o", help="The folder that `shard` would write.")
     ] = None,
+    launch: Launch = None,
     tp: Tp = None,
     dp: Dp = None,
     ep: Ep = None,
+    expert_parallel: ExpertParallel = False,
     backend: Annotated[
-        str | None, Option(help=f"{_BACKENDS} With --tp or --ep, trtllm by default.")
+        str | None, Option(*_BACKEND_FLAGS, help=f"{_BACKENDS} By default, as for `shard`.")
     ] = None,
     arch: Arch = None,
     gpu: Gpu = None,
@@ -182,7 +215,7 @@ def plan(
 ) -> None:
     """Show what `shard` would do and cost, from headers alone.
 
-    With no --tp, --dp or --ep, compare the sizes and backends.
+    With no --launch, --tp, --dp or --ep, compare the sizes and backends.
     """
     _call("plan", locals())
 
@@ -202,9 +235,11 @@ def pad(
     context: typer.Context,
     source: Source = ".",
     out: Out = None,
+    launch: Launch = None,
     tp: Tp = None,
     dp: Dp = None,
     ep: Ep = None,
+    expert_parallel: ExpertParallel = False,
     backend: Backend = "trtllm",
     arch: Arch = None,
     gpu: Gpu = None,

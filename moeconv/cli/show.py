@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
     from moeconv.api.demo import Demo
     from moeconv.api.inspect import CheckpointSummary, OutputSummary
+    from moeconv.api.launching import Launched
     from moeconv.api.merge import Merged
     from moeconv.api.pad import Padded
     from moeconv.api.plan import Options, Preview
@@ -45,6 +46,7 @@ def show_shard(result: Sharded) -> None:
     _written(result.bytes_written, result.path)
     if result.pushed:
         say(f"Pushed to {result.pushed.url}.", "bold green")
+    _launched(result.launch)
     _serve(result.serve_command, manifest.unservable)
 
 
@@ -103,6 +105,7 @@ def show_plan(result: Preview | Options) -> None:
         )
     if not result.lossy_steps:
         say(f"No {'further ' * bool(manifest.lossy)}transform is lossy.")
+    _launched(result.launch)
     _serve(result.serve_command, manifest.unservable)
 
 
@@ -188,6 +191,7 @@ def show_pad(result: Padded) -> None:
     else:
         say(f"Padded the intermediate size {sizes}.")
     _written(result.bytes_written, result.path)
+    _launched(result.launch)
     _serve(result.serve_command, result.unservable)
 
 
@@ -316,9 +320,20 @@ def _lossy(manifest: Manifest) -> None:
         table(("Layer", "Lossy transform", "Weight error"), rows)
 
 
+def _launched(launch: Launched | None) -> None:
+    if launch:
+        say(launch.why)
+        verdict = {"right": "is right", "refuses": "refuses to start", "wrong": "is silently wrong"}
+        outcome = verdict.get(launch.stock, "may not start")
+        say(f"With the source, the unmodified engine {outcome}: {launch.stock_reason}.", "bold")
+        for note in launch.notes:
+            say(note, "yellow")
+
+
 def _serve(command: str | None, reason: str | None) -> None:
     if command:
         say("Serve with:")
-        say(f"  {command}")
+        for line in f"  {command}".expandtabs().split("\n"):  # a launch command may have several
+            say(line)
     else:
         say(f"The engine cannot load this: {reason}", "yellow")

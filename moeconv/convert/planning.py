@@ -84,7 +84,7 @@ def make_plan(model: Model, request: Request, parallel: ParallelConfig) -> Plan:
     model.require_experts()
     request = resolve(model, request)
     manifest = draft_manifest(model, request, parallel)
-    config, common, unservable = as_served(model, manifest)
+    config, common, unservable = as_served(model, manifest, request)
     manifest = dataclasses.replace(
         manifest,
         widened={
@@ -99,7 +99,9 @@ def make_plan(model: Model, request: Request, parallel: ParallelConfig) -> Plan:
     return Plan(model, request, manifest, config, common)
 
 
-def as_served(model: Model, manifest: Manifest) -> tuple[Config, list[Copy], str | None]:
+def as_served(
+    model: Model, manifest: Manifest, request: Request
+) -> tuple[Config, list[Copy], str | None]:
     """The output's configs and common/, and why its engine could not load them, if it could not."""
     entries = model.common
     try:  # an engine allocates its experts by config.json, so that must give the padded size
@@ -107,7 +109,13 @@ def as_served(model: Model, manifest: Manifest) -> tuple[Config, list[Copy], str
         config, common = resized(model, sizes), widen(model, entries, sizes)
     except Refusal as error:
         return model.config, [Copy(entry, entry.shape) for entry in entries], str(error)
-    reason = unservable_reason(ENGINES[manifest.engine], manifest, model, config)
+    engine = ENGINES[manifest.engine]
+    reason = unservable_reason(engine, manifest, model, config, request.wishes, request.arch)
+    if quant_config.is_foreign(config):
+        common = [
+            dataclasses.replace(c, shape=quant_config.served_shape(config, c.entry.name, c.shape))
+            for c in common
+        ]
     with suppress(Refusal):  # there is no name that the engine knows, as `reason` says
         config = quant_config.renamed(manifest, config, [entry.name for entry in entries])
     return config, common, reason

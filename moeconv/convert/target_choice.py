@@ -9,6 +9,7 @@ from moeconv.checkpoint.guards.activation_settings import require_followed
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.model import Model
 from moeconv.convert.shard_store import ShardStore
+from moeconv.engines.deployment import Wishes
 from moeconv.engines.serving import ENGINES
 from moeconv.errors import Refusal
 from moeconv.experts import Activation, LayerSpec, round_up
@@ -39,6 +40,7 @@ class Request:
     align_hidden: int = 1
     activation: str | None = None
     gpu: str | None = None
+    wishes: Wishes | None = None  # of the launch command, if there is one
 
     def continuing(self, source: Store) -> "Request":
         """If the source is shards, with their choices wherever this request makes none."""

@@ -17,6 +17,7 @@ from moeconv.convert.planning import Plan
 from moeconv.convert.slicing import LayerSharder
 from moeconv.errors import Refusal
 from moeconv.io.arrays import CHUNK
+from moeconv.io.blocks import BlockHasher, block_size
 from moeconv.io.dtypes import BITS
 from moeconv.io.header import Entry, Inventory, file_size
 from moeconv.io.jsonfile import dump
@@ -196,6 +197,9 @@ def write_layer(
             for rank in ranks
             for name, tensors in files[rank].items()
         }
+        if sharder.parallel.moe_tp == 1 or sharder.parallel.ep > 1:  # it may serve another EP size
+            for name, tensors in (item for rank in ranks for item in files[rank].items()):
+                writers[name].blocks = BlockHasher(block_size(file_size(tensors), len(experts)))
 
         def append(rank: int, arrays: dict[str, np.ndarray]) -> None:
             for name, view in arrays.items():

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from moeconv.errors import Refusal
 from moeconv.experts import LayerSpec
+from moeconv.formats import FORMATS, FP8_BLOCK
+from moeconv.formats.format import WHOLE_ROW
 from moeconv.parallel import ParallelConfig
 
 AUTO = "auto"
@@ -60,6 +62,7 @@ class Deployment:
     arch: str | None  # or the one whose kernels it runs; None if any
     wishes: Wishes
     kernel_ready: bool = False
+    untied: bool = False  # whether gate and up are known to have different global scales
 
     @property
     def format(self) -> str:
@@ -69,6 +72,41 @@ class Deployment:
     def activation(self) -> str:
         return self.spec.activation.name
 
+    @property
+    def is_renamed_block_fp8(self) -> bool:
+        """ModelOpt's, for which moeconv writes a config that lists each layer."""
+        return (
+            self.method == "modelopt" and self.format == FP8_BLOCK.name and not self.mixed_precision
+        )
+
+    @property
+    def stock_size(self) -> int:
+        """A rank's intermediate size, as an engine splits the source."""
+        return self.spec.intermediate // self.wishes.parallel.moe_tp
+
+    @property
+    def splits_block(self) -> bool:
+        """Whether that split falls inside a scale block."""
+        scales = FORMATS[self.format].scales
+        width = scales.block[1] if scales and scales.block[1] != WHOLE_ROW else 1
+        return self.wishes.parallel.moe_tp > 1 and bool(self.stock_size % width)
+
     def is_a(self, *model_types: str) -> bool:
         """Whether one of its types starts with one of these."""
         return any(name.startswith(model_types) for name in self.model_types)
+
+
+class Stock(NamedTuple):
+    """What an unmodified engine makes of the source."""
+
+    outcome: Literal["right", "unknown", "refuses", "wrong"]
+    reason: str
+
+    @property
+    def severity(self) -> int:
+        return ("right", "unknown", "wrong", "refuses").index(self.outcome)
+
+
+SPLIT_REFUSED = Stock("refuses", "it cannot split the experts at that size")
+MISPLACED_SCALES = Stock("wrong", "it splits a scale block, and gives ranks the wrong scales")
+ONE_GLOBAL_SCALE = Stock("wrong", "it gives up the gate's global scale, and they differ")

@@ -1,10 +1,10 @@
 """What moeconv must know about an engine: plain facts, which need no engine installed."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from moeconv.engines.deployment import Deployment, Settings, Wishes
+from moeconv.engines.deployment import SPLIT_REFUSED, Deployment, Settings, Stock, Wishes
 from moeconv.formats import FORMATS, MXFP4
 from moeconv.parallel import ParallelConfig
 from moeconv.targets.portable import PORTABLE
@@ -48,7 +48,10 @@ class Syntax:
     model_flag: tuple[str, ...]  # empty if the model needs none
     flags: Mapping[str, str]  # each spelling of those that bear on the experts, and its long name
     switches: tuple[str, ...]  # those that take no value
+    backends: tuple[str, ...]  # its names for the kernels that moeconv has no layouts for
     wishes: Callable[[Settings], Wishes]
+    # Given the environment too: an option under which a kernel wants other bytes or scalars.
+    changes_layout: Callable[[Settings, Mapping[str, str]], str | None]
     # What shards need changed, by long name, given whether the model has shared experts.
     for_shards: Callable[[Settings, bool], dict[str, Any]]
 
@@ -74,6 +77,25 @@ class Engine:
     kernel: Callable[[Deployment], str]  # the one that it picks, as `backend_flag` names it
     # Given a kernel: why it would not run; and how it would compute something else, with a remedy.
     refusal: Callable[[Deployment, str], str | None]
+    stock_fault: Callable[[Deployment, str], Stock | None]  # in how it splits the source
+    # What its layout step changes, and what these changes to the command lose.
+    notes: Callable[[Deployment, Mapping[str, Any]], Iterable[str]]
     wrong_result: Callable[[Deployment, str], str | None] = lambda deployment, kernel: None
     # Whether it runs ModelOpt's block FP8 outside the routed experts too.
     modelopt_block_linears: bool = False
+
+    def stock_outcome(self, deployed: Deployment) -> Stock:
+        kernel, size = self.kernel(deployed), deployed.stock_size
+        if reason := self.refusal(deployed, kernel):
+            return Stock("refuses", reason)
+        if deployed.spec.intermediate % deployed.wishes.parallel.moe_tp:
+            return SPLIT_REFUSED
+        if reason := self.wrong_result(deployed, kernel):
+            return Stock("wrong", reason.rpartition(". ")[0])
+        if fault := self.stock_fault(deployed, kernel):
+            return fault
+        # FlashInfer's kernels have been tried at awkward sizes, and MXFP4's steps all pad.
+        pads = any(kernel == binding.backend for binding in self.bindings.values())
+        if size % 64 and not pads and deployed.format != MXFP4.name:
+            return Stock("unknown", f"moeconv does not know whether {kernel} takes {size} columns")
+        return Stock("right", "it splits the experts soundly")

@@ -36,36 +36,34 @@ class Launch:
     program: Word  # its last word
     end: int  # of the engine's arguments
 
-    def for_output(self, location: str, revision: str | None, more: Mapping[str, Any]) -> str:
-        """With these settings by long name: True adds a switch, and None takes a flag out."""
-        changes = {"model": f"./{location}" if location.startswith("-") else location, **more}
-        changes["revision"] = revision
-        if (
-            "served-model-name" not in self.settings.values
-            and "model" not in self.settings.unexpanded
-        ):
-            changes["served-model-name"] = self.settings.get("model")  # which clients ask for
+    def for_output(self, location: str, changes: Mapping[str, Any]) -> str:
+        """With these changes by long name: True adds a switch, and None takes a flag out."""
+        settings, at = self.settings, self.program.stop
+        model = f"./{location}" if location.startswith("-") else location
+        # Clients ask for the model by the name that it had.
+        unnamed = "served-model-name" not in settings.values and "model" not in settings.unexpanded
+        name = {"served-model-name": settings.get("model")} if unnamed else {}
         edits, added = [], []
-        for name, value in changes.items():
-            given = [flag for flag in self.flags if flag.name == name]
+        for flag, value in {"model": model, "revision": None, **name, **changes}.items():
             values = [] if value is True else [str(value)]
-            new = [] if value is None else [f"--{name}", *values]
-            if name == "model" and not given:
-                edits.append(
-                    Edit(
-                        self.program.stop,
-                        self.program.stop,
-                        [*self.engine.syntax.model_flag, *values],
-                    )
-                )
-            elif not given:
-                added += new
-            for flag in given:
-                spelled, assigns, _ = flag.words[0].text.partition("=")
-                words = [spelled, *values] if spelled.startswith("-") else values
-                words = ["=".join(words)] if assigns and spelled.startswith("-") else words
-                edits.append(Edit(flag.words[0].start, flag.words[-1].stop, new and words))
+            given = [each.words for each in self.flags if each.name == flag]
+            edits += [
+                Edit(w[0].start, w[-1].stop, _respelled(w[0], values) if value else [])
+                for w in given
+            ]
+            if flag == "model" and not given:
+                edits.append(Edit(at, at, [*self.engine.syntax.model_flag, model]))
+            elif value and not given:
+                added += [f"--{flag}", *values]
         return self.command.edited([*edits, Edit(self.end, self.end, added)])
+
+
+def _respelled(first: Word, values: list[str]) -> list[str]:
+    """A flag as the user wrote it, with other values."""
+    if not _is_flag(first.text):
+        return values
+    spelled, assigns, _ = first.text.partition("=")
+    return [f"{spelled}={values[0]}"] if assigns else [spelled, *values]
 
 
 def parse_launch(pasted: str) -> Launch:
@@ -131,15 +129,12 @@ def _flags(syntax: Syntax, arguments: Sequence[Word]) -> Iterator[_Flag]:
         if name in syntax.switches:
             if rest and rest[0].expands:
                 raise Refusal(f"--launch has {rest[0].text[:60]}, which moeconv does not expand.")
-            yield _Flag(
-                name,
-                not spelled.startswith(("--no", "--disable")) or name.startswith("disable"),
-                [first],
-            )
+            negated = spelled.startswith(("--no", "--disable")) and name.startswith("enable")
+            yield _Flag(name, not negated, [first])
         elif assigns:
             yield _Flag(name, value, [first])
         elif rest:
-            yield _Flag(name, (rest := [rest.pop(0), *rest])[0].text, [first, rest.pop(0)])
+            yield _Flag(name, rest[0].text, [first, rest.pop(0)])
         else:
             raise Refusal(f"--launch gives {spelled} no value.")
         if len(rest) == 1 and not syntax.model_flag and name != "served-model-name":

@@ -9,7 +9,6 @@ from moeconv.engines.serving import ENGINES
 from moeconv.errors import Refusal, abbreviate
 from moeconv.experts import Shape
 from moeconv.formats import FP8_BLOCK, FP8_CHANNEL, MXFP4, Format
-from moeconv.io.header import Entry
 from moeconv.shards.manifest import Manifest
 
 
@@ -78,12 +77,10 @@ def _only_experts(algorithm: str, others: Sequence[str]) -> str:
     )
 
 
-def served_shape(config: Config, entry: Entry) -> Shape:
+def served_shape(config: Config, name: str, shape: Shape) -> Shape:
     """Of a tensor of common/ under the new name: compressed-tensors has row scales as a column."""
-    by_row = entry.name.endswith(".weight_scale") and len(entry.shape) == 1
-    return (
-        (*entry.shape, 1) if by_row and declared_algorithm(config) in _CHANNEL_FP8 else entry.shape
-    )
+    by_row = name.endswith(".weight_scale") and len(shape) == 1
+    return (*shape, 1) if by_row and declared_algorithm(config) in _CHANNEL_FP8 else shape
 
 
 def _as_mixed(config: Config, modules: Sequence[str]) -> Json:

@@ -4,27 +4,27 @@ import dataclasses
 import re
 from collections.abc import Iterator
 
-from moeconv.checkpoint.config import CONFIG, INTERMEDIATE_KEYS, Config
+from moeconv.checkpoint.config import Config
 from moeconv.checkpoint.families import find_family
 from moeconv.checkpoint.guards.warnings import unsupported_source
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.model import Model
+from moeconv.checkpoint.sizes import stated_intermediate
 from moeconv.checkpoint.weights import Weights
 from moeconv.engines import quant_config
 from moeconv.engines.deployment import AUTO, Deployment, Wishes
 from moeconv.engines.engine import BackendBinding, Engine
 from moeconv.engines.serving import ENGINES
 from moeconv.errors import Refusal
-from moeconv.experts import LayerSpec, round_up
+from moeconv.experts import LayerSpec, ceil_div, round_up
 from moeconv.formats import FORMATS
-from moeconv.io.dtypes import FLOATS
 from moeconv.shards.manifest import COMMON, Manifest
 from moeconv.shards.output import Output
 from moeconv.targets import DEFAULT_ARCHS, find_target
 from moeconv.targets.gpus import ARCHS
 from moeconv.targets.portable import PORTABLE
 
-_SHARED_BLOCKS = re.compile(r"\.shared_experts?\.down_proj\.weight_scale_inv$")
+_SHARED_SCALES = re.compile(r"(.*\.shared?_experts?\.(?:down_proj|w2))\.(?:weight_)?scale(?:_inv)?")
 
 
 def unservable_reason(
@@ -199,17 +199,20 @@ def _split_shared_expert(
     """The engines split a shared expert by TP, and refuse to split its FP8 blocks."""
     parallel = wishes.parallel if wishes else manifest.parallel
     tp = parallel.ranks if engine.mixes_tp_and_ep else parallel.tp
-    if tp == 1 or (wishes and wishes.all_to_all) or (not wishes and parallel.dp > 1):
+    if tp == 1 or (wishes or _printed(engine, manifest)).all_to_all:
         return None
     spec = next(iter(manifest.layers.values()))
     padded = manifest.moe_tp * spec.rank_intermediate != spec.intermediate
     if padded and not any("shared" in key and "size" in key for key in config.text):
         return None  # it grows with the experts, to whole blocks on every rank
-    for entry in model.common:
-        if _SHARED_BLOCKS.search(entry.name) and entry.dtype in FLOATS and entry.shape[-1] % tp:
+    tensors = model.weights.tensors
+    for match in filter(None, map(_SHARED_SCALES.fullmatch, (e.name for e in model.common))):
+        codes, scales = tensors.get(f"{match[1]}.weight"), tensors[match[0]]
+        in_blocks = codes and tuple(ceil_div(size, 128) for size in codes.shape) == scales.shape
+        if in_blocks and len(scales.shape) == 2 and scales.shape[1] % tp:
             return (
-                f"{engine.title} cannot split the {entry.shape[-1]} FP8 blocks of {entry.name} "
-                f"over {tp} ranks. Give a --tp that divides that, with --dp for the other ranks."
+                f"{engine.title} cannot split the {scales.shape[1]} FP8 blocks of {match[1]} over "
+                f"{tp} ranks. Use a TP size that divides that."
             )
     return None
 
@@ -217,13 +220,13 @@ def _split_shared_expert(
 def _unsupported_config(manifest: Manifest, config: Config) -> str | None:
     if not config.quantization():
         return "No config describes the quantization. Add the exporter's hf_quant_config.json."
-    for spec in manifest.layers.values():
-        stated = config.integer(*INTERMEDIATE_KEYS) or spec.intermediate
-        if stated != (padded := manifest.moe_tp * spec.rank_intermediate):
+    for prefix, spec in manifest.layers.items():
+        padded = manifest.moe_tp * spec.rank_intermediate
+        if (stated := stated_intermediate(config, prefix, padded) or spec.intermediate) != padded:
             return (
-                f"{CONFIG} gives the experts an intermediate size of {stated}, and they are padded "
-                f"to {padded}. Restore the output's {CONFIG}. If it is as written, choose TP and "
-                "EP sizes that need no padding: `moeconv plan` lists them."
+                f"{config.name} gives the experts an intermediate size of {stated}, and they are "
+                f"padded to {padded}. Restore the output's {config.name}. If it is as written, "
+                "choose TP and EP sizes that need no padding: `moeconv plan` lists them."
             )
     return None
 

@@ -22,6 +22,9 @@ def serve_command(manifest: Manifest, location: str, revision: str | None = None
     """None if the shards were written as unservable, or for an engine of a later release."""
     if manifest.unservable or not (engine := ENGINES.get(manifest.engine)):
         return None
+    for prefix, binding in bindings(engine, manifest).items():
+        if manifest.layers[prefix].experts % manifest.moe_ep and not binding.uneven_experts:
+            return None  # they were made for a launch command with redundant experts
     return command(engine, manifest, location, revision, engine.shard_arguments)
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +11,7 @@ import xxhash
 from moeconv.errors import Refusal
 from moeconv.experts import Shape
 from moeconv.io.arrays import CHUNK, chunks, contiguous
+from moeconv.io.blocks import BlockHasher, Blocks
 from moeconv.io.dtypes import nbytes
 from moeconv.io.header import Inventory
 from moeconv.io.store import FileDiffers, Folder, file_holds, read_file_into
@@ -25,6 +26,7 @@ _WRITEBACK_BYTES = 4 * 2**20
 class FileRecord:
     bytes: int
     xxh3_128: str
+    blocks: Blocks | None = field(default=None, compare=False)  # if it may be read in parts
 
 
 def pack(tensors: Iterable[tuple[str, tuple[str, Shape]]], limit: int) -> list[Inventory]:
@@ -46,14 +48,17 @@ def pack(tensors: Iterable[tuple[str, tuple[str, Shape]]], limit: int) -> list[I
     return [*files]
 
 
-def checksum(path: Path, advance: Advance = ignore) -> FileRecord:
+def checksum(path: Path, advance: Advance = ignore, block: int = 0) -> FileRecord:
     digest, buffer, size = xxhash.xxh3_128(), bytearray(CHUNK // 2), 0
+    blocks = BlockHasher(block) if block else None
     with open(path, "rb", buffering=0) as file:
         while count := file.readinto(buffer):
-            digest.update(memoryview(buffer)[:count])
+            digest.update(data := memoryview(buffer)[:count])
+            if blocks:
+                blocks.update(data)
             advance(count)
             size += count
-    return FileRecord(size, digest.hexdigest())
+    return FileRecord(size, digest.hexdigest(), blocks.finish() if blocks else None)
 
 
 def damage(
@@ -65,8 +70,12 @@ def damage(
         return f"{file} is missing."
     if size != record.bytes:
         return f"{file} has {size:,} bytes; {record.bytes:,} were written."
-    if hashed and checksum(store.path_of(file), advance) != record:
-        return f"{file} does not match its checksum."
+    if hashed:
+        found = checksum(store.path_of(file), advance, record.blocks.bytes if record.blocks else 0)
+        if found != record:
+            return f"{file} does not match its checksum."
+        if found.blocks != record.blocks:
+            return f"{file} is sound, but the manifest's checksums of its blocks are not."
     return None
 
 
@@ -90,6 +99,7 @@ class FileWriter:
         self._digest, self._hashed, self._flushed = xxhash.xxh3_128(), 0, 0
         self._file = open(path, self._MODE, buffering=0)  # noqa: SIM115 (closed on exit)
         self._header = header
+        self.blocks: BlockHasher | None = None  # to be set before the first write
 
     def __enter__(self) -> "FileWriter":
         return self
@@ -116,7 +126,8 @@ class FileWriter:
             self._hash(buffer[:rest])
         os.fsync(self._file.fileno())
         self._file.close()
-        return FileRecord(self._size, self._digest.hexdigest())
+        blocks = self.blocks.finish() if self.blocks else None
+        return FileRecord(self._size, self._digest.hexdigest(), blocks)
 
     def _start(self) -> None:
         if self._header and not self._hashed:
@@ -135,6 +146,8 @@ class FileWriter:
 
     def _hash(self, data: np.ndarray) -> None:
         self._digest.update(data.data)
+        if self.blocks:
+            self.blocks.update(data.data)
         self._hashed += len(data)
         if self._hashed - self._flushed >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
             # This starts the disk now, instead of at the final sync. It also frees the pages that

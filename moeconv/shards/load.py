@@ -76,9 +76,10 @@ def fill_layers(
             rows[name] = tensor.view(-1).view(torch.uint8)
         for run in slots.runs(output.manifest):
             for name, entry in output.layer_entries(run.rank, slots.prefix).items():
-                record = output.manifest.files[entry.file]
-                file = files.setdefault(entry.file, FileRead(output.path / entry.file, record))
-                _ask_for(file, entry, run, rows.get(name), len(slots.experts))
+                if entry.file not in files:  # its header comes before its first tensor
+                    record, header = output.manifest.files[entry.file], (0, entry.offset)
+                    files[entry.file] = FileRead(output.path / entry.file, record, [header])
+                _ask_for(files[entry.file], entry, run, rows.get(name), len(slots.experts))
     for name in files:
         if damage := output.damage(name, hashed=False):
             raise CheckFailed(damage)

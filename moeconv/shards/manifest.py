@@ -256,6 +256,7 @@ def _decode(document: dict[str, Any]) -> Manifest:
         if not is_output_file(name):
             raise Refusal(f"{MANIFEST} lists {name[:200]!r}, which is outside an output's layout.")
         sound = record.bytes >= 0 and re.fullmatch(r"[0-9a-f]{32}", record.xxh3_128)
+        _require(not record.blocks or record.blocks.digests(record.bytes), f"files.{name}")
         _require(sound and (rank_of(name) or 0) < ranks, f"files.{name}")
     _require(manifest.present_ranks, "files")
     _require(all(runs > 0 for runs in manifest.widened.values()), "widened")

@@ -1,8 +1,8 @@
 """Moving bytes to a device in one pass, on threads.
 
 Each thread has one pinned buffer. It reads a piece of a file into it, copies it to the device and
-hashes it, while the other threads do the same. A checksum takes a file's pieces in order, so the
-threads are given pieces of different files in turn, and seldom wait for each other.
+hashes it, while the other threads do the same. A whole file's checksum takes its pieces in order,
+so the threads are given pieces of different files in turn, and seldom wait for each other.
 
 Every call into torch or the system hands the GIL to another thread, which is slow enough to set
 the rate. So the work is planned beforehand, and a piece takes three such calls.
@@ -51,10 +51,29 @@ class FileRead:
     destinations: list[tuple[int, torch.Tensor]] = field(default_factory=list)  # flat, by offset
 
     @cached_property
+    def blocks(self) -> dict[int, bytes] | None:
+        """By offset, the digests of the blocks to read. None if it is the whole file."""
+        blocks, size = self.record.blocks, self.record.bytes
+        if not blocks or not (digests := blocks.digests(size)):
+            return None
+        step = blocks.bytes
+        needed = {n for start, stop in self.spans for n in range(start // step, -(-stop // step))}
+        return {n * step: digests[n] for n in sorted(needed)}
+
+    @cached_property
     def pieces(self) -> list[tuple[int, int]]:
-        """What is read: the whole file, as that is what its checksum covers."""
-        size = self.record.bytes
-        return [(start, min(start + PIECE_BYTES, size)) for start in range(0, size, PIECE_BYTES)]
+        """What is read: all that the checksums of the needed bytes cover."""
+        step, size = (
+            self.record.blocks.bytes if self.record.blocks else PIECE_BYTES,
+            self.record.bytes,
+        )
+        pieces: list[tuple[int, int]] = []
+        for start in range(0, size, step) if self.blocks is None else self.blocks:
+            stop = min(start + step, size)
+            if pieces and pieces[-1][1] == start and stop - pieces[-1][0] <= PIECE_BYTES:
+                start = pieces.pop()[0]
+            pieces.append((start, stop))
+        return pieces
 
 
 class _Buffer:
@@ -96,17 +115,14 @@ class Transport:
 
     def read(self, files: Sequence[FileRead], hashed: bool) -> list[bool]:
         """Fill the destinations, and return whether each file is sound, as far as was checked."""
-        digests = [xxhash.xxh3_128() if hashed else None for _ in files]
+        checks = [_Check(file) if hashed else None for file in files]
         with ExitStack() as stack:
             pieces = [
-                _pieces(file, stack.enter_context(open(file.path, "rb", 0)).fileno(), digest)
-                for file, digest in zip(files, digests, strict=True)
+                _pieces(file, stack.enter_context(open(file.path, "rb", 0)).fileno(), check)
+                for file, check in zip(files, checks, strict=True)
             ]
             self._run(piece.move for turn in zip_longest(*pieces) for piece in turn if piece)
-        return [
-            not digest or digest.hexdigest() == file.record.xxh3_128
-            for file, digest in zip(files, digests, strict=True)
-        ]
+        return [not check or check.passed for check in checks]
 
     def copy(self, destination: torch.Tensor, source: torch.Tensor) -> None:
         """Matrices of bytes. The source's rows may lie apart, and each must fit in a piece."""
@@ -149,6 +165,30 @@ def _copy_rows(destination: torch.Tensor, rows: np.ndarray, buffer: _Buffer) -> 
     buffer.send(0, destination)
 
 
+class _Check:
+    """Of a file by its blocks, in any order; or else by its one checksum, in order."""
+
+    def __init__(self, file: FileRead) -> None:
+        self._file, self._digest, self._sound = file, xxhash.xxh3_128(), True
+
+    def take(self, offset: int, data: memoryview, previous: threading.Event | None) -> None:
+        if (digests := self._file.blocks) is None or not (blocks := self._file.record.blocks):
+            if previous:  # it started earlier, so it has a thread
+                previous.wait()
+            self._digest.update(data)
+            return
+        for start in range(0, len(data), blocks.bytes):
+            # Unlike `xxh3_64_digest`, `update` lets go of the GIL.
+            (digest := xxhash.xxh3_64()).update(data[start : start + blocks.bytes])
+            if digest.digest() != digests[offset + start]:
+                self._sound = False
+
+    @property
+    def passed(self) -> bool:
+        whole = self._file.blocks is None
+        return self._digest.hexdigest() == self._file.record.xxh3_128 if whole else self._sound
+
+
 @dataclass(frozen=True)
 class _Piece:
     file: FileRead
@@ -156,7 +196,7 @@ class _Piece:
     offset: int
     size: int
     destinations: list[tuple[int, torch.Tensor]]  # each with its offset in the piece
-    digest: xxhash.xxh3_128 | None
+    check: _Check | None
     previous: threading.Event | None  # set once the file's piece before this one is done
     done: threading.Event
 
@@ -166,10 +206,8 @@ class _Piece:
             self._read(data)
             for start, destination in self.destinations:
                 buffer.send(start, destination)
-            if self.digest:
-                if self.previous:  # it started earlier, so it has a thread
-                    self.previous.wait()
-                self.digest.update(data.data)
+            if self.check:
+                self.check.take(self.offset, data.data, self.previous)
         finally:
             self.done.set()
 
@@ -183,7 +221,7 @@ class _Piece:
             filled += count
 
 
-def _pieces(file: FileRead, descriptor: int, digest: xxhash.xxh3_128 | None) -> Iterator[_Piece]:
+def _pieces(file: FileRead, descriptor: int, check: _Check | None) -> Iterator[_Piece]:
     previous = None
     for offset, end in file.pieces:
         destinations = []
@@ -192,5 +230,5 @@ def _pieces(file: FileRead, descriptor: int, digest: xxhash.xxh3_128 | None) -> 
             if first < stop:
                 destinations.append((first - offset, tensor[first - start : stop - start]))
         done = threading.Event()
-        yield _Piece(file, descriptor, offset, end - offset, destinations, digest, previous, done)
+        yield _Piece(file, descriptor, offset, end - offset, destinations, check, previous, done)
         previous = done

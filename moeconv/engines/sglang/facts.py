@@ -74,5 +74,7 @@ SGLANG = Engine(
     syntax=SYNTAX,
     kernel=selection.kernel,
     refusal=selection.refusal,
+    stock_fault=selection.stock_fault,
+    notes=selection.notes,
     wrong_result=selection.wrong_result,
 )

@@ -1,5 +1,6 @@
 """The flags of `sglang serve` that bear on the experts."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from moeconv.engines.deployment import AUTO, Settings, Wishes
@@ -66,6 +67,13 @@ def _wishes(settings: Settings) -> Wishes:
     )
 
 
+def _changes_layout(settings: Settings, environment: Mapping[str, str]) -> str | None:
+    if "megamoe" in settings.get("moe-a2a-backend", ""):
+        return "MegaMoE"
+    names = ("SGLANG_FLASHINFER_NVFP4_PER_TOKEN_ACTIVATION", "SGLANG_DSV4_FP4_DEQUANT")
+    return next((name for name in names if name in environment), None)
+
+
 def _for_shards(settings: Settings, has_shared_experts: bool) -> dict[str, Any]:
     if (theirs := settings.get("load-format", AUTO)) not in _FILE_FORMATS:
         raise Refusal(
@@ -83,6 +91,8 @@ SYNTAX = Syntax(
     model_flag=("--model-path",),
     flags=_FLAGS,
     switches=_SWITCHES,
+    backends=("triton", "marlin", "humming", "flashinfer_cutedsl", "flashinfer_megamoe", "megamoe"),
     wishes=_wishes,
+    changes_layout=_changes_layout,
     for_shards=_for_shards,
 )

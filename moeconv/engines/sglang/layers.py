@@ -58,7 +58,7 @@ def _describe(module: Any) -> EngineLayer:
     if module.uses_expert_location and (placement := get_global_expert_location_metadata()):
         experts = placement.physical_to_logical_map_cpu[module.layer_id, experts].tolist()
         total = placement.num_logical_experts
-    chosen = getattr(module.quant_method, "_moe_runner_backend", module.runner_backend)
+    chosen = getattr(module.quant_method, "_moe_runner_backend", None) or module.runner_backend
     backend = getattr(chosen, "value", "none")
     return EngineLayer(
         module,

@@ -1,6 +1,17 @@
 """Which MoE kernel SGLang picks, and where that goes wrong. From its `arg_groups` and methods."""
 
-from moeconv.engines.deployment import AUTO, Deployment
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from moeconv.engines.deployment import (
+    AUTO,
+    MISPLACED_SCALES,
+    ONE_GLOBAL_SCALE,
+    SPLIT_REFUSED,
+    Deployment,
+    Stock,
+)
+from moeconv.experts import round_up
 
 TRTLLM, CUTLASS, DEEPGEMM = "flashinfer_trtllm", "flashinfer_cutlass", "deep_gemm"
 MXFP4 = "flashinfer_mxfp4"  # trtllm-gen's kernel on sm100, and CUTLASS's elsewhere
@@ -53,6 +64,12 @@ def refusal(d: Deployment, name: str) -> str | None:
         return "it runs Quark's checkpoints only on AMD GPUs"
     if d.method == "modelopt" and d.is_a("mixtral"):
         return "it runs ModelOpt's mixtral without a MoE kernel"
+    if compressed and not d.spec.activation.gated and not d.format.startswith("fp8"):
+        return "it gives compressed-tensors' 4-bit experts a gate, and these have none"
+    if d.is_renamed_block_fp8 and d.is_a("gemma4"):
+        return "it finds ModelOpt's block FP8 layers by name, and has other names for these"
+    if compressed and name == DEEPGEMM and d.format.startswith("fp8"):
+        return f"it does not take compressed-tensors' FP8 on {name}"
     if name == TRTLLM and d.arch not in ("sm100", None):
         return f"it has no {name} kernel on {d.arch}"
     if name == CUTLASS and d.wishes.backend == CUTLASS:
@@ -71,7 +88,7 @@ def refusal(d: Deployment, name: str) -> str | None:
     if d.format == "fp8_block" and d.spec.experts % 4:
         return "its block FP8 kernel needs a number of experts that 4 divides"
     unrouted = d.is_a("gemma4", "minimax")  # their code names no routing method for the kernel
-    if unrouted and (compressed or d.format == "fp8_tensor"):
+    if d.is_a("mixtral") or (unrouted and (compressed or d.format == "fp8_tensor")):
         return f"its {name} kernel for {d.format} does not have this model's router"
     if compressed and (d.format == "fp8_tensor" or (d.kernel_ready and d.spec.hidden % 256)):
         return f"it does not prepare these compressed-tensors experts for {name}"
@@ -94,3 +111,24 @@ def wrong_result(d: Deployment, name: str) -> str | None:
         if name == MXFP4 and d.arch not in ("sm100", None):
             return f"its {name} path has SiTU only on sm100. Launch it with {flag} marlin"
     return None
+
+
+def stock_fault(d: Deployment, name: str) -> Stock | None:
+    if name in (TRTLLM, MXFP4):  # it pads each rank to 128 before it slices
+        return SPLIT_REFUSED if d.format == "int4" and round_up(d.stock_size, 128) % 256 else None
+    if (d.format, name) == ("nvfp4", CUTLASS) and d.spec.activation.gated and d.stock_size % 64:
+        return SPLIT_REFUSED
+    refined = d.format == "fp8_block" and d.method == "fp8" and not d.stock_size % 64
+    if d.splits_block and not refined and not d.spec.biased:
+        return MISPLACED_SCALES if d.format == "nvfp4" else SPLIT_REFUSED
+    return ONE_GLOBAL_SCALE if d.untied and d.format == "nvfp4" else None
+
+
+def notes(d: Deployment, changes: Mapping[str, Any]) -> Iterator[str]:
+    if (d.format, kernel(d)) == ("fp8_block", DEEPGEMM) and d.arch != "sm90" and not d.kernel_ready:
+        yield "SGLang will requantize scales that are not powers of two, as it does the source's."
+    if changes.get("disable-shared-experts-fusion"):
+        yield (
+            "Where SGLang would have fused the shared expert with the routed ones, it runs it as "
+            "an MLP of its own, which costs two more GEMM launches a layer."
+        )

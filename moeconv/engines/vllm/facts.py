@@ -108,5 +108,7 @@ VLLM = Engine(
     syntax=SYNTAX,
     kernel=selection.kernel,
     refusal=selection.refusal,
+    stock_fault=selection.stock_fault,
+    notes=selection.notes,
     modelopt_block_linears=True,
 )

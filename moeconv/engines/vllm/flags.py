@@ -1,6 +1,7 @@
 """The flags of `vllm serve` that bear on the experts."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from moeconv.engines.deployment import AUTO, Settings, Wishes
@@ -26,6 +27,7 @@ _FLAGS = spellings(
     "load-format",
     "model-loader-extra-config",
     "quantization -q",
+    "quantization-config",
     "tensor-parallel-size -tp",
     "data-parallel-size -dp",
     "prefill-context-parallel-size -pcp",
@@ -58,6 +60,14 @@ def _wishes(settings: Settings) -> Wishes:
     )
 
 
+def _changes_layout(settings: Settings, environment: Mapping[str, str]) -> str | None:
+    # MXFP4's bytes serve BF16 and MXFP8 activations alike.
+    override = settings.get(
+        "quantization-config.moe.activation", settings.get("quantization-config")
+    )
+    return "--quantization-config" if override not in (None, "mxfp8") else None
+
+
 def _for_shards(settings: Settings, has_shared_experts: bool) -> dict[str, Any]:
     """The loader that the command asked for goes on reading common/."""
     theirs, extra = settings.get("load-format", AUTO), "model-loader-extra-config"
@@ -80,6 +90,11 @@ SYNTAX = Syntax(
     model_flag=(),
     flags=_FLAGS,
     switches=_SWITCHES,
+    backends=(
+        *("triton", "marlin", "humming", "b12x", "flashinfer_b12x", "flashinfer_cutedsl"),
+        *("deep_gemm_mega_moe", "flashinfer_moe_ep_cutedsl", "flashinfer_moe_ep_mega_deep_gemm"),
+    ),
     wishes=_wishes,
+    changes_layout=_changes_layout,
     for_shards=_for_shards,
 )

@@ -1,6 +1,16 @@
 """Which MoE kernel vLLM picks, and where that goes wrong. From its `fused_moe/oracle`."""
 
-from moeconv.engines.deployment import AUTO, Deployment
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from moeconv.engines.deployment import (
+    AUTO,
+    MISPLACED_SCALES,
+    ONE_GLOBAL_SCALE,
+    SPLIT_REFUSED,
+    Deployment,
+    Stock,
+)
 
 TRTLLM, CUTLASS, DEEPGEMM = "flashinfer_trtllm", "flashinfer_cutlass", "deep_gemm"
 _WEIGHT_ONLY = "marlin or humming"  # the second, if it is installed and the GPU is sm90
@@ -78,7 +88,9 @@ def _has_own_mxfp4(d: Deployment) -> bool:
 
 
 def refusal(d: Deployment, name: str) -> str | None:
-    """Why that kernel would not run, for the three kernels that moeconv has layouts for."""
+    """Why that kernel would not run. Only those that moeconv has layouts for are known well."""
+    if d.is_renamed_block_fp8 and d.is_a("minimax_m2"):
+        return "it finds ModelOpt's block FP8 layers by name, and has other names for these"
     if name not in _FORMATS:
         return None
     wishes, activation = d.wishes, d.spec.activation
@@ -112,6 +124,27 @@ def _trtllm_refusal(d: Deployment) -> str | None:
         in_sequence = wishes.all_to_all and parallel.tp > 1
         if wishes.balanced or in_sequence or wishes.all_to_all not in _GATHERED:
             return f"its {d.format} kernel takes neither EPLB nor an all-to-all"
-        if d.is_a("gemma4") or d.spec.routing.method in ("unknown", "sqrtsoftplus_topk"):
+        routing = d.spec.routing
+        routers: tuple[str, ...] = ("topk_softmax", "grouped_sigmoid", "top1_sigmoid")
+        routers += ("softmax_topk",) * bool(routing.renormalize and not routing.expert_scale)
+        if routing.method not in (*routers, *["sigmoid_topk"] * (d.format == "fp8_tensor")):
             return f"its {d.format} kernel does not have this model's router"
     return None
+
+
+def stock_fault(d: Deployment, name: str) -> Stock | None:
+    if (d.format, name) == ("nvfp4", CUTLASS) and d.spec.activation.gated and d.stock_size % 64:
+        return SPLIT_REFUSED
+    if (d.format, name) == ("int4", TRTLLM) and d.stock_size % 256:
+        return SPLIT_REFUSED
+    # gpt-oss's own code pads, and so does the method for DeepSeek's dialect of FP8.
+    pads = d.spec.biased or (d.format == "fp8_block" and d.method != "compressed-tensors")
+    if d.splits_block and not pads:
+        return MISPLACED_SCALES if d.format.endswith("fp4") else SPLIT_REFUSED
+    return ONE_GLOBAL_SCALE if d.untied and d.format == "nvfp4" else None
+
+
+def notes(d: Deployment, changes: Mapping[str, Any]) -> Iterator[str]:
+    exponents = d.wishes.environment.get("VLLM_USE_DEEP_GEMM_E8M0") != "0"
+    if (d.format, kernel(d)) == ("fp8_block", DEEPGEMM) and exponents and not d.kernel_ready:
+        yield "vLLM will requantize scales that are not powers of two, as it does the source's."

@@ -19,7 +19,7 @@ _SMALL = {
 }
 _MLA = {"kv_lora_rank": 512, "q_lora_rank": 256, "qk_rope_head_dim": 64}
 _MLA |= {"qk_nope_head_dim": 128, "v_head_dim": 128}
-_NUMBERED = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+NUMBERED = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class BareFamily:
 
 def _numbered(name, tensor):
     expert, projection, suffix = name.split(".")
-    return f"{expert}.{_NUMBERED[projection]}.{suffix}", tensor
+    return f"{expert}.{NUMBERED[projection]}.{suffix}", tensor
 
 
 def _kimi_k3(hidden, intermediate, experts):

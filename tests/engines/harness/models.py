@@ -10,7 +10,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from tests.engines.harness.bare_models import BARE_FAMILIES
+from tests.engines.harness.bare_models import BARE_FAMILIES, NUMBERED
 from tests.engines.harness.dialects import DIALECTS
 
 
@@ -64,6 +64,8 @@ def family_config(family, hidden, intermediate, experts):
             "head_dim": 64,
         },
         "minimax_m2": {
+            "head_dim": 64,
+            "rotary_dim": 32,
             "intermediate_size": intermediate,
             "num_local_experts": experts,
             "num_experts_per_tok": 2,
@@ -172,6 +174,9 @@ def write_model(folder, recipe):
             tensors[name] = (0.02 * torch.randn(placeholder.shape)).bfloat16()
             kept += [module] * (placeholder.ndim == 2)
 
+    if recipe.family in ("mixtral", "minimax_m2"):
+        tensors = {_as_mixtral(name): tensor for name, tensor in tensors.items()}
+        kept = [*map(_as_mixtral, kept)]
     if recipe.draft:
         kept += make_last_layer_a_draft(config, tensors, kept)
     folder.mkdir(parents=True)
@@ -182,6 +187,12 @@ def write_model(folder, recipe):
         tensors = {re.sub(r"^model\.", "backbone.", name): t for name, t in tensors.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return Model(folder, tokens, answers)
+
+
+def _as_mixtral(name):
+    for projection, numbered in NUMBERED.items():
+        name = name.replace(projection, numbered)
+    return name.replace(".mlp.", ".block_sparse_moe.")
 
 
 def write_bare_model(folder, recipe):

@@ -47,7 +47,8 @@ def cases(archs, sample):
         for dialect, backend, arch in itertools.product(dialects, BACKENDS, archs):
             odd = chance.random() < 0.2 and family in ("qwen3_moe", "mixtral")
             shape = {"hidden": 384, "experts": 6} if odd else {}
-            recipe = Recipe(dialect, family, intermediate=384, quantized=(), **shape)
+            size = 512 if family == "deepseek_v4" else 384  # its shared expert is split too
+            recipe = Recipe(dialect, family, intermediate=size, quantized=(), **shape)
             found.append(Case(recipe, backend, arch, chance.choice(SIZES)))
     asked = os.environ.get("MOECONV_TEST_SWEEP", str(sample))
     return found if asked == "all" else chance.sample(found, min(int(asked), len(found)))
@@ -55,6 +56,8 @@ def cases(archs, sample):
 
 def run(engine, rank, case, source, out):
     """Whether a command was printed. If one was, the last rank has loaded it."""
+    if (engine, case.recipe.family) == ("sglang", "mixtral") and case.recipe.dialect in _COMPRESSED:
+        return False  # it does not find these models' BF16 attention in their `ignore` list
     options = {"engine": engine, "backend": case.backend, "arch": case.arch, **case.sizes}
     try:
         if not moeconv.plan(source, out, **options).serve_command:

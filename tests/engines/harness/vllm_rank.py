@@ -91,6 +91,9 @@ def started(command, rank, draft=False):
     from vllm.config import set_current_vllm_config
     from vllm.distributed import parallel_state
     from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.model_executor.layers.quantization.utils.flashinfer_mxint4_moe import (
+        is_flashinfer_mxint4_moe_available,
+    )
     from vllm.model_executor.model_loader import get_model
     from vllm.transformers_utils import repo_utils
     from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
@@ -104,8 +107,9 @@ def started(command, rank, draft=False):
     )
     arguments.model = arguments.model_tag
     with mock.patch.dict(os.environ, settings), mock.patch.object(gc, "collect"):
-        # What vLLM keeps for the life of a process: a setting, and the Hub's address.
+        # What vLLM keeps for the life of a process: two settings, and the Hub's address.
         is_deep_gemm_e8m0_used.cache_clear()
+        is_flashinfer_mxint4_moe_available.cache_clear()
         repo_utils._hf_api = None
         config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config()
         parallel = config.parallel_config

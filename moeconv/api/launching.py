@@ -1,0 +1,144 @@
+"""`--launch`: what `plan`, `shard` and `pad` take from a launch command, and say of it."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from moeconv.checkpoint.model import Model
+from moeconv.checkpoint.scalars import Scalars
+from moeconv.convert.launch_choice import Choice, choose
+from moeconv.convert.target_choice import DEFAULT_BACKEND, DEFAULT_ENGINE, Request
+from moeconv.engines import quant_config
+from moeconv.engines.command_line import quoted
+from moeconv.engines.launch import Launch, parse_launch
+from moeconv.engines.serving import ENGINES
+from moeconv.errors import Refusal
+from moeconv.io.paths import Location, is_hub_id
+from moeconv.parallel import ParallelConfig
+from moeconv.targets import BACKENDS
+from moeconv.targets.portable import PORTABLE
+
+
+@dataclass(frozen=True)
+class Launched:
+    kernel: str  # the engine's name for the one that it will run
+    why: str  # this target was chosen
+    stock: str  # with the source, the unmodified engine is "right", "refuses", "wrong" or "unknown"
+    stock_reason: str
+    notes: list[str]  # what the engine changes, and what is lost
+    serve_command: str
+
+
+@dataclass(frozen=True)
+class Asked:
+    """A command's arguments, completed from its launch command if it has one."""
+
+    source: Location
+    revision: str | None
+    parallel: ParallelConfig
+    request: Request
+    launch: Launch | None = None
+    pasted: bool = False  # False if it was made up, to carry the engine's name for a backend
+    choice: Choice | None = None
+
+    @classmethod
+    def of(
+        cls,
+        source: Location,
+        revision: str | None,
+        sizes: tuple[int | None, int | None, int | None],
+        request: Request,
+        launch: str | None,
+    ) -> "Asked":
+        request = _own_backend_name(request)
+        if launch is None:
+            return _without_launch(cls(source, revision, ParallelConfig.typed(*sizes), request))
+        parsed = parse_launch(launch)
+        if sizes != (None, None, None) or request.engine not in (
+            DEFAULT_ENGINE,
+            parsed.engine.name,
+        ):
+            raise Refusal(
+                "--launch gives the engine and the sizes. Leave out --tp, --dp, --ep and --engine."
+            )
+        if request.gpu is None and request.arch is None:
+            raise Refusal("The engine picks its kernel by the GPU. With --launch, give --gpu too.")
+        if source == ".":
+            source = parsed.settings.get("model") or source
+        if is_hub_id(source) and source == parsed.settings.values.get("model"):
+            revision = revision or parsed.settings.get("revision")
+        return cls(source, revision, parsed.wishes.parallel, request, parsed, pasted=True)
+
+    def settled(self, model: Model) -> "Asked":
+        """With the request that suits this model."""
+        if not self.launch:
+            return dataclasses.replace(self, request=self.request.continuing(model.store))
+        activation = self.request.continuing(model.store).activation
+        choice = choose(
+            model, dataclasses.replace(self.request, activation=activation), self.launch
+        )
+        return dataclasses.replace(self, request=choice.request, choice=choice)
+
+    def launched(
+        self,
+        model: Model,
+        folder: Path,
+        unservable: str | None,
+        scalars: Mapping[str, Scalars] | None = None,
+        shards: bool = True,
+    ) -> Launched | None:
+        """Refuses an output that the command could not serve. `scalars`: if they have been read."""
+        if not (self.launch and self.choice):
+            return None
+        if unservable:
+            raise Refusal(f"That command could not serve the output. {unservable}")
+        launch, choice, engine = self.launch, self.choice, self.launch.engine
+        shared = "shared" in model.passed_through.values()
+        changes: dict[str, Any] = (
+            engine.syntax.for_shards(launch.settings, shared) if shards else {}
+        )
+        if shards and quant_config.is_foreign(model.config):
+            changes["quantization"] = None  # the output's config has another name for it
+        if not self.pasted:
+            changes["served-model-name"] = None
+        stock = choice.stock
+        if scalars and stock.outcome == "right" and any(map(_untied, scalars.values())):
+            outcomes = (
+                engine.stock_outcome(dataclasses.replace(d, untied=True)) for d in choice.deployed
+            )
+            stock = max(outcomes, key=lambda each: each.severity)
+        kernel_ready = shards and choice.request.backend != PORTABLE
+        notes = [
+            note
+            for d in choice.deployed
+            for note in engine.notes(dataclasses.replace(d, kernel_ready=kernel_ready), changes)
+        ]
+        command = launch.for_output(str(folder), changes)
+        return Launched(choice.kernel, choice.why, *stock, list(dict.fromkeys(notes)), command)
+
+
+def _untied(scalars: Scalars) -> bool:
+    return any((scale != scale[:, :1]).any() for scale in scalars.global_scale.values())
+
+
+def _own_backend_name(request: Request) -> Request:
+    """An engine's name for a kernel that moeconv has layouts for means moeconv's name."""
+    names = {b.backend: own for e in ENGINES.values() for (own, _), b in e.bindings.items()}
+    own = request.backend in BACKENDS or request.backend not in names
+    return request if own else dataclasses.replace(request, backend=names[request.backend])
+
+
+def _without_launch(asked: Asked) -> Asked:
+    """Its name for any other kernel means portable shards, and a command that names the kernel."""
+    request, engine = asked.request, ENGINES.get(asked.request.engine)
+    if request.backend is DEFAULT_BACKEND or not engine or request.backend in BACKENDS:
+        return asked
+    if request.backend not in engine.syntax.backends:
+        return asked
+    arguments = *engine.parallel_arguments(asked.parallel), engine.backend_flag, request.backend
+    launch = parse_launch(" ".join(map(quoted, (*engine.serve, "model", *arguments))))
+    return dataclasses.replace(
+        asked, request=dataclasses.replace(request, backend=PORTABLE), launch=launch
+    )

@@ -1,0 +1,103 @@
+"""Choosing the target for a launch command: the kernel's own layout if moeconv has it."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+
+from moeconv.checkpoint.model import Model
+from moeconv.convert.planning import as_served, draft_manifest
+from moeconv.convert.target_choice import DEFAULT_BACKEND, Request, unsupported_reason
+from moeconv.engines.deployment import AUTO, Deployment, Stock
+from moeconv.engines.launch import Launch
+from moeconv.engines.servability import deployments
+from moeconv.errors import Refusal
+from moeconv.formats import FORMATS
+from moeconv.formats.format import WHOLE_ROW
+from moeconv.targets import BACKENDS, find_target
+from moeconv.targets.gpus import ANY_ARCH
+from moeconv.targets.portable import PORTABLE
+
+
+@dataclass(frozen=True)
+class Choice:
+    request: Request
+    kernel: str  # the engine's name for the one that it will run
+    why: str
+    stock: Stock  # what the same command does with the source
+    deployed: list[Deployment]
+
+
+def choose(model: Model, request: Request, launch: Launch) -> Choice:
+    model.require_experts()
+    engine, wishes = launch.engine, launch.wishes
+    request = dataclasses.replace(request.with_arch(), engine=engine.name, wishes=wishes)
+    asked = None if request.backend is DEFAULT_BACKEND else request.backend
+    portable = dataclasses.replace(request, backend=PORTABLE)
+    draft = draft_manifest(model, portable, wishes.parallel)
+    deployed = list(deployments(draft, model, wishes, request.arch))
+    kernel = " and ".join(dict.fromkeys(map(engine.kernel, deployed)))
+    stock = max((engine.stock_outcome(d) for d in deployed), key=lambda stock: stock.severity)
+    verb = "is asked for" if wishes.backend != AUTO else "picks"
+    runs = f"{engine.title} {verb} {kernel}" + (f" on {request.arch}" if request.arch else "")
+    reason = "moeconv has no layout for that kernel" if asked != PORTABLE else "you asked for these"
+    for backend in _layouts_for(kernel, launch, deployed) if asked != PORTABLE else ():
+        ready = _kernel_ready(request, backend, launch, deployed)
+        if not (obstacle := _obstacle(model, ready, launch, deployed)) and asked in (None, backend):
+            return Choice(ready, kernel, f"{runs}, whose layout moeconv has.", stock, deployed)
+        reason = (
+            f"{backend} shards would not do ({obstacle.removesuffix('.')})" if obstacle else reason
+        )
+    if asked not in (None, PORTABLE):
+        raise Refusal(f"--backend {asked} does not suit --launch: {runs}. Leave out --backend.")
+    if request.align == 1 and stock.outcome == "right":
+        portable = dataclasses.replace(portable, align=_as_stock(deployed))
+    return Choice(portable, kernel, f"{runs}, and {reason}.", stock, deployed)
+
+
+def _layouts_for(kernel: str, launch: Launch, deployed: list[Deployment]) -> list[str]:
+    def suits(backend: str, d: Deployment) -> bool:
+        binding = launch.engine.bindings.get((backend, d.format))
+        target = find_target(backend, d.arch or ANY_ARCH, launch.engine.name, d.format)
+        return bool(binding and target and binding.backend == kernel)
+
+    return [backend for backend in BACKENDS if all(suits(backend, d) for d in deployed)]
+
+
+def _kernel_ready(
+    request: Request, backend: str, launch: Launch, deployed: list[Deployment]
+) -> Request:
+    """With the alignment that the engine itself would pad to."""
+    bindings = ((launch.engine.bindings[backend, d.format], d.spec.activation) for d in deployed)
+    sizes = (b.gated_alignment if a.gated else b.ungated_alignment for b, a in bindings)
+    return dataclasses.replace(request, backend=backend, align=max(request.align, *sizes))
+
+
+def _obstacle(
+    model: Model, request: Request, launch: Launch, deployed: list[Deployment]
+) -> str | None:
+    wishes = launch.wishes
+    if wishes.lora:
+        return "LoRA needs the engine's own layout step"
+    for d in deployed:
+        binding, arch = launch.engine.bindings[request.backend, d.format], d.arch or ""
+        settings = {f"{name}={value}" for name, value in wishes.environment.items()}
+        needed = (*binding.environment.get(arch, ()), *binding.arguments.get(arch, ()))
+        if set(needed) - settings - set(wishes.arguments):
+            return f"they need {' '.join(needed)}, which changes what the engine computes"
+    if other := launch.engine.syntax.changes_layout(launch.settings, wishes.environment):
+        return f"{other} changes the kernel's inputs"
+    if reason := unsupported_reason(model, request, request.backend, request.arch or ""):
+        return reason
+    return as_served(model, draft_manifest(model, request, wishes.parallel), request)[2]
+
+
+def _as_stock(deployed: list[Deployment]) -> int:
+    """An alignment that leaves a rank the size that the engine gives it from the source.
+
+    It is 1, which stands for the safe one, if that size is not whole scale blocks.
+    """
+    sizes = [d.spec.intermediate // d.wishes.parallel.moe_tp for d in deployed]
+    parts = [part for d in deployed for part in FORMATS[d.format].parts.values()]
+    block = max(part.block[1] for part in parts if part.block[1] != WHOLE_ROW)
+    alignment = math.gcd(*sizes, 256)
+    return 1 if alignment % block else alignment
