@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from moeconv.checkpoint.config import SHARED_SIZE_KEY, Config
+from moeconv.checkpoint.config import QUANT_CONFIG, SHARED_SIZE_KEY, Config
 from moeconv.checkpoint.describe import stated_routing
 from moeconv.checkpoint.families import UNKNOWN, Family, find_family
 from moeconv.checkpoint.families.family import named_activation
@@ -76,6 +76,9 @@ def _other_size(manifest: Manifest, served: Config) -> list[str]:
 
 
 def config_differences(served: Config, original: Config, padded_sizes: set[int]) -> list[str]:
+    if "producer" in served.files.get(QUANT_CONFIG, {}):  # the first release did not add it
+        original = naming.with_producer(original)
+
     def is_padding(key: str, value: Any) -> bool:
         if key == SHARED_SIZE_KEY and original.repeats_shared_size:
             return value in {size * original.shared_experts for size in padded_sizes}

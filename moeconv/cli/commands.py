@@ -51,7 +51,10 @@ Launch = Annotated[
     ),
 ]
 _BACKEND_FLAGS = "--backend", "--moe-backend", "--moe-runner-backend"
-_BACKENDS = "trtllm, cutlass, deepgemm, cutile, or portable for any kernel and GPU; or an engine's name for a kernel."
+_BACKENDS = (
+    "trtllm, cutlass, deepgemm, cutile, or portable for any kernel and GPU; "
+    "or an engine's name for a kernel."
+)
 Backend = Annotated[
     str,
     Option(

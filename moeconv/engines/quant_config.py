@@ -2,8 +2,9 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
 
-from moeconv.checkpoint.config import CONFIG, Config, Json
+from moeconv.checkpoint.config import CONFIG, QUANT_CONFIG, Config, Json
 from moeconv.checkpoint.dialects import compressed_tensors, modelopt, openai
 from moeconv.engines.serving import ENGINES
 from moeconv.errors import Refusal, abbreviate
@@ -18,12 +19,26 @@ def _algorithms(format: Format) -> list[str]:
 
 
 _BLOCK_FP8, _CHANNEL_FP8, _MXFP4 = map(_algorithms, (FP8_BLOCK, FP8_CHANNEL, MXFP4))
+PRODUCER = {"name": modelopt.DIALECT.methods[0]}
 _KV_SCALES = (".k_scale", ".v_scale")
 
 
 def declared_algorithm(config: Config) -> str:
     named = (section.get("quant_algo") for _, section in config.quantization())
     return next((str(name).upper() for name in named if name), "")
+
+
+def with_producer(config: Config) -> Config:
+    """vLLM heeds hf_quant_config.json only if it names its producer, or else builds BF16 layers."""
+    separate = config.files.get(QUANT_CONFIG, {})
+    alone = {file for file, _ in config.quantization()} == {QUANT_CONFIG}
+    if (
+        not alone
+        or "quantization" not in separate
+        or separate.keys() & {"producer", "quant_method"}
+    ):
+        return config
+    return replace(config, files=config.files | {QUANT_CONFIG: {"producer": PRODUCER} | separate})
 
 
 def method_of(config: Config) -> str:

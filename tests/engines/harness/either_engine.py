@@ -125,17 +125,20 @@ class LoaderTests:
             (weight,) = (p for name, p in draft.named_parameters() if "eh_proj" in name)
             assert (weight == 1).all()
 
-    def test_a_branch_that_only_hf_quant_config_describes(self, model, hub, tmp_path):
+    @pytest.mark.parametrize("producer", [{"producer": {"name": "modelopt"}}, {}], ids=len)
+    def test_a_branch_that_only_hf_quant_config_describes(self, model, hub, tmp_path, producer):
         original = model(Recipe("nvfp4", quantized=()))
         section = json.loads((original.folder / "config.json").read_text())["quantization_config"]
         source = reconfigured(original, tmp_path / "source", quantization_config=None)
         described = {"quant_algo": "NVFP4", "group_size": 16, "kv_cache_quant_algo": None}
         described["exclude_modules"] = section["ignore"]
         (source / "hf_quant_config.json").write_text(
-            json.dumps({"producer": {"name": "modelopt"}, "quantization": described})
+            json.dumps(producer | {"quantization": described})
         )
         out = moeconv.shard(source, tmp_path / "out", engine=self.engine, verify=False)
-        command = moeconv.push(out.path, f"owner/old-{self.engine}", revision="tp1").serve_command
+        assert moeconv.verify(out.path).ok
+        repo = f"owner/old-{self.engine}-{len(producer)}"
+        command = moeconv.push(out.path, repo, revision="tp1").serve_command
         assert kernels.error(original, [self.rank.kernel_calls(command, rank=0)]) < 1e-5
 
     def test_shards_of_an_older_layout_version_still_load(self, model, sharded, monkeypatch):

@@ -15,7 +15,9 @@ from tests.engines.harness import device, kernels
 
 def install():
     os.environ["VLLM_LOGGING_LEVEL"] = "WARNING"
-    device.install("vllm._C_stable_libtorch", "vllm.vllm_flash_attn._vllm_fa2_C")
+    device.install(
+        "vllm._C_stable_libtorch", "vllm._flashkda_C", "vllm.vllm_flash_attn._vllm_fa2_C"
+    )
     kernels.install()
     sys.modules["flashinfer"].mxfp8_quantize = device.quantize_mxfp8
     torch.ops._C = CudaOps()
@@ -97,6 +99,7 @@ def started(command, rank, draft=False):
     from vllm.model_executor.model_loader import get_model
     from vllm.transformers_utils import repo_utils
     from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
+    from vllm.v1.worker.workspace import init_workspace_manager, reset_workspace_manager
 
     words = shlex.split(command)
     program = words.index("vllm")
@@ -122,6 +125,8 @@ def started(command, rank, draft=False):
                 parallel_state.initialize_model_parallel(
                     parallel.tensor_parallel_size, parallel.pipeline_parallel_size
                 )
+                reset_workspace_manager()
+                init_workspace_manager(torch.device("cpu"))
                 model = config.speculative_config.draft_model_config if draft else None
                 yield get_model(vllm_config=config, model_config=model)
             finally:
