@@ -6,7 +6,10 @@ import moeconv
 from tests.hub.standin import StandIn
 
 pytest.register_assert_rewrite(
-    "tests.engines.harness.either_engine", "tests.engines.harness.portable"
+    *(
+        f"tests.engines.harness.{name}"
+        for name in ("either_engine", "portable", "placement", "launches", "sweep")
+    )
 )
 
 # These need an engine. scripts/test-engines names them, which overrides this.

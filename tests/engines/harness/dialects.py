@@ -215,6 +215,10 @@ DIALECTS = {
         compressed_tensors("mxfp4-pack-quantized", 4, "float", _EXPONENTS),
     ),
     "mxfp4_deepseek": (mxfp4, lambda kept: native_fp8(kept) | {"scale_fmt": "ue8m0"}),
+    "mxfp4_ling": (
+        respelled(mxfp4, weight_scale="weight_scale_inv"),
+        lambda kept: native_fp8(kept) | {"routed_experts_quant_method": "mxfp4"},
+    ),
     "mxfp4_quark": (mxfp4, quark_mxfp4),
     "mxfp8": (mxfp8, modelopt("MXFP8", group_size=32)),
     "fp8_block_compressed": (

@@ -10,7 +10,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from tests.engines.harness.bare_models import BARE_FAMILIES, NUMBERED
+from tests.engines.harness.bare_models import BARE_FAMILIES, NUMBERED, clamped_swiglu, swiglu
 from tests.engines.harness.dialects import DIALECTS
 
 
@@ -97,15 +97,6 @@ def family_config(family, hidden, intermediate, experts):
         text = shared | text | {"num_local_experts": experts}
         return transformers.Llama4Config(text_config=text, vision_config=vision)
     return transformers.AutoConfig.for_model(family, **shared | settings[family])
-
-
-def swiglu(gate, up):
-    return torch.nn.functional.silu(gate) * up
-
-
-def clamped_swiglu(gate, up):
-    gate = gate.clamp(max=7)
-    return (up.clamp(-7, 7) + 1) * gate * torch.sigmoid(1.702 * gate)
 
 
 ACTIVATIONS = {
@@ -202,20 +193,26 @@ def write_bare_model(folder, recipe):
     for prefix in map(family.prefix.format, range(2)):
         layer = {}
         answers.append(add_experts(layer, "", recipe, tokens))
-        spelled = (family.respell(name[1:], tensor) for name, tensor in layer.items())
-        tensors |= {f"{prefix}.{name}": tensor for name, tensor in spelled}
+        spelled = dict(family.respell(name[1:], tensor) for name, tensor in layer.items())
+        if family.stacked:
+            parts = {name.partition(".")[2] for name in spelled}
+            experts = range(recipe.experts)
+            spelled = {p: torch.stack([spelled[f"{n}.{p}"] for n in experts]) for p in parts}
+        tensors |= {f"{prefix}.{name}": tensor for name, tensor in spelled.items()}
     config = family.config(recipe.hidden, recipe.intermediate, recipe.experts)
     section = config["quantization_config"] = DIALECTS[recipe.dialect][1](None)
-    if algorithm := section.get("quant_algo"):
+    if (algorithm := section.get("quant_algo")) and recipe.family in ("kimi_k3", "qwen3_5_moe"):
         layer = {"quant_algo": algorithm, "group_size": section.get("group_size")}
         names = (family.prefix, "model.layers.{}.mlp.experts")  # the second is SGLang's
         layers = {name.format(number): layer for name in names for number in range(2)}
         section |= {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers, "ignore": []}
+    elif algorithm:
+        section["ignore"] = ["*attn*", "*shared_expert*", "*gate", "*lm_head", "vision*", "mm_*"]
     if recipe.family == "deepseek_v4":
         config["expert_dtype"] = "fp4" if "fp4" in recipe.dialect else "fp8"
     folder.mkdir(parents=True)
-    (folder / "config.json").write_text(json.dumps(config))
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / family.files[0]).write_text(json.dumps(config))
+    save_file(tensors, folder / family.files[1], {"format": "pt"})
     return Model(folder, tokens, answers)
 
 

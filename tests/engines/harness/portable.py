@@ -33,6 +33,17 @@ def differing_parameters(ours, theirs):
     return names
 
 
+def differences_from_stock(harness, manifest, commands, rank):
+    """The parameters that differ between two loads, when the layout step is about to run."""
+    unused = re.compile("shape|g_idx" + "|input_" * (not manifest.input_scales))
+    return differing_parameters(
+        *(
+            [{n: p for n, p in layer.items() if not unused.search(n)} for layer in loaded]
+            for loaded in (harness.parameters(command, rank) for command in commands)
+        )
+    )
+
+
 class PortableTests:
     engine: str
     rank: object  # the engine's module of the harness
@@ -42,19 +53,9 @@ class PortableTests:
         return sharded(recipe, engine=self.engine, backend="portable", **options)
 
     def compare(self, model, out, flags="", rank=1):
-        """The parameters that differ from a stock load's, when the layout step is about to run."""
         stock = padded_serve_command(out.manifest, str(model.folder))
-        ours, theirs = (
-            self.rank.parameters(f"{command} {flags}", rank)
-            for command in (out.serve_command, stock)
-        )
-        unused = re.compile("shape|g_idx" + "|input_" * (not out.manifest.input_scales))
-        return differing_parameters(
-            *(
-                [{n: p for n, p in layer.items() if not unused.search(n)} for layer in each]
-                for each in (ours, theirs)
-            )
-        )
+        commands = (f"{command} {flags}" for command in (out.serve_command, stock))
+        return differences_from_stock(self.rank, out.manifest, commands, rank)
 
     def error(self, model, out, backend):
         command = f"{out.serve_command} {self.backend_flag} {backend}"

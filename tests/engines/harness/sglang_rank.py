@@ -156,6 +156,10 @@ def expert_layers(model):
     return [module for module in model.modules() if isinstance(module, FusedMoE)]
 
 
+def moved_by_eplb(model):
+    return [m.get_moe_weights() for m in model.modules() if hasattr(m, "get_moe_weights")]
+
+
 def kernel_call(layer, tokens=4):
     from sglang.srt.layers.moe.topk import BypassedTopKOutput, StandardTopKOutput, TopKConfig
 
@@ -188,8 +192,27 @@ def kernel_calls(command, rank, draft=False):
         return [kernel_call(layer) for layer in expert_layers(model)]
 
 
+_STEPS = "sglang.srt.model_loader.loader.DefaultModelLoader.postprocess_weights"
+
+
+def only_experts_laid_out():
+    """For models whose attention or linears have steps that need a GPU."""
+
+    def steps(model, *_, **__):
+        for layer in expert_layers(model):
+            layer.quant_method.process_weights_after_loading(layer)
+
+    return mock.patch(_STEPS, staticmethod(steps))
+
+
+def chosen_kernel(command, rank):
+    from moeconv.engines.sglang.layers import _describe
+
+    with mock.patch(_STEPS), started(command, rank) as model:
+        return _describe(expert_layers(model)[0]).backend
+
+
 def parameters(command, rank):
     """Each expert layer's, as the layout step would be given them. Most steps need a GPU."""
-    step = "sglang.srt.model_loader.loader.DefaultModelLoader.postprocess_weights"
-    with mock.patch(step), started(command, rank) as model:
+    with mock.patch(_STEPS), started(command, rank) as model:
         return [dict(layer.named_parameters(recurse=False)) for layer in expert_layers(model)]

@@ -4,6 +4,7 @@ MOECONV_TEST_SWEEP is a number of cases, or `all`."""
 import itertools
 import os
 import random
+import shutil
 from dataclasses import dataclass
 
 import moeconv
@@ -71,3 +72,15 @@ def run(engine, rank, case, source, out):
         loaded = load(shards.serve_command, shards.manifest.parallel.ranks - 1)
     assert len(loaded) == len(shards.manifest.layers)
     return True
+
+
+def assert_all_load(engine, rank, archs, sample, model, folder):
+    printed, failures = 0, []
+    for case in cases(archs, sample):
+        try:
+            printed += run(engine, rank, case, model(case.recipe).folder, folder / "out")
+        except Exception as error:
+            failures.append(f"{case}: {error!r}")
+        shutil.rmtree(folder / "out", ignore_errors=True)
+    assert not failures, "\n".join(failures)
+    assert printed

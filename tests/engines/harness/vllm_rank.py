@@ -21,6 +21,11 @@ def install():
     kernels.install()
     sys.modules["flashinfer"].mxfp8_quantize = device.quantize_mxfp8
     torch.ops._C = CudaOps()
+    torch.ops.deep_select = mock.Mock(**{"get_alignment_requirement.return_value": (1024, 32)})
+    no = mock.Mock(return_value=False)
+    for op in "index_decode_score", "dense_gemm1_mxfp8", "finalize_allreduce_norm":  # CuTe DSL
+        absent = mock.MagicMock(can_fuse_gemm1=no, supports_fused_moe_finalize=no)
+        sys.modules[f"vllm.models.minimax_m3.nvidia.ops.{op}"] = absent
 
     import vllm.platforms
     from vllm.platforms.cuda import NonNvmlCudaPlatform
@@ -136,8 +141,13 @@ def started(command, rank, draft=False):
 
 def expert_layers(model):
     from vllm.model_executor.layers.fused_moe import RoutedExperts
+    from vllm.model_executor.layers.fused_moe.deep_gemm_mega_moe import DeepGemmMegaMoEExperts
 
-    return [module for module in model.modules() if isinstance(module, RoutedExperts)]
+    return [m for m in model.modules() if isinstance(m, RoutedExperts | DeepGemmMegaMoEExperts)]
+
+
+def moved_by_eplb(model):
+    return [layer.get_expert_weights() for layer in expert_layers(model)]
 
 
 def kernel_call(layer, tokens=4):
@@ -167,8 +177,27 @@ def kernel_calls(command, rank, draft=False):
         return [kernel_call(layer) for layer in expert_layers(model)]
 
 
+_STEPS = "vllm.model_executor.model_loader.base_loader.process_weights_after_loading"
+
+
+def only_experts_laid_out():
+    """For models whose attention or linears have steps that need a GPU."""
+
+    def steps(model, *_):
+        for layer in expert_layers(model):
+            layer.quant_method.process_weights_after_loading(layer)
+
+    return mock.patch(_STEPS, steps)
+
+
+def chosen_kernel(command, rank):
+    from moeconv.engines.vllm.layers import describe
+
+    with mock.patch(_STEPS), started(command, rank) as model:
+        return describe(model)[0].backend
+
+
 def parameters(command, rank):
     """Each expert layer's, as the layout step would be given them. Most steps need a GPU."""
-    step = "vllm.model_executor.model_loader.base_loader.process_weights_after_loading"
-    with mock.patch(step), started(command, rank) as model:
+    with mock.patch(_STEPS), started(command, rank) as model:
         return [dict(layer.named_parameters(recurse=False)) for layer in expert_layers(model)]

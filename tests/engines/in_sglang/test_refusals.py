@@ -18,13 +18,10 @@ NVFP4 = Recipe("nvfp4")
 @pytest.mark.parametrize(
     ("added", "message"),
     [
-        ("--tp-size 4", r"TP 2 x EP 1 .* TP 4 x EP 1 .*--tp-size 2 .*moeconv shard --tp 4 "),
-        ("--ep-size 2", "TP 1 x EP 2 here"),
+        ("--tp-size 4", r"TP size is 2 .* but 4 .*--tp-size 2 .*moeconv shard --tp 4 "),
+        ("--ep-size 2", "TP size is 2 .* but 1 here"),
         ("--moe-runner-backend flashinfer_cutlass", "--moe-runner-backend flashinfer_trtllm"),
-        ("--ep-size 2 --enable-eplb", "Leave out --enable-eplb"),
-        ("--ep-size 2 --ep-num-redundant-experts 2", "Leave out --ep-num-redundant-experts"),
-        ("--init-expert-location placement.json", "Leave out --init-expert-location"),
-        ("--enable-lora --max-lora-rank 8 --lora-target-modules all", "Leave out --enable-lora"),
+        ("--enable-lora --max-lora-rank 8 --lora-target-modules all", "--backend portable"),
     ],
 )
 def test_other_flags(sharded, added, message):

@@ -28,6 +28,10 @@ def every_rank(command, ranks):
         (Recipe("fp8_block_ue8m0", intermediate=384), "deepgemm"),
         (Recipe("mxfp4", "gpt_oss", intermediate=320, hidden=320), "trtllm"),
         (Recipe("mxfp8", intermediate=320, quantized=()), "trtllm"),
+        (Recipe("int4", "deepseek_v3", intermediate=384, quantized=()), "trtllm"),
+        (Recipe("nvfp4", "kimi_k3", intermediate=384), "trtllm"),
+        (Recipe("mxfp4_compressed", "kimi_k3", intermediate=384), "trtllm"),
+        (Recipe("mxfp4_deepseek", "deepseek_v4", intermediate=512), "trtllm"),
     ],
     ids=name,
 )
@@ -61,10 +65,11 @@ def test_other_models_and_parallel_sizes(model, sharded, recipe, options):
 
 @pytest.mark.parametrize("parallel", [{"tp": 2}, {"tp": 2, "ep": 2}], ids=name)
 @pytest.mark.parametrize(
-    ("dialect", "backend"), [("nvfp4", "trtllm"), ("nvfp4", "cutlass"), ("fp8_block", "trtllm")]
+    ("dialect", "backend"),
+    [("nvfp4", "trtllm"), ("nvfp4", "cutlass"), ("fp8_block", "trtllm"), ("int4", "trtllm")],
 )
 def test_arguments_are_those_of_a_stock_load(model, sharded, dialect, backend, parallel):
-    recipe = Recipe(dialect, intermediate=256)
+    recipe = Recipe(dialect, intermediate=512, quantized=())
     out = sharded(recipe, engine="sglang", backend=backend, **parallel)
     stock = padded_serve_command(out.manifest, str(model(recipe).folder))
     pairs = zip(kernel_calls(out.serve_command, 1), kernel_calls(stock, 1), strict=True)

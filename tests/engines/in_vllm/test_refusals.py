@@ -35,16 +35,15 @@ def copied(sharded, tmp_path):
     [
         (
             "--tensor-parallel-size 4",
-            r"TP 2 x EP 1 .* TP 4 x EP 1 .*size 2 .*moeconv shard --tp 4 ",
+            r"TP size is 2 .* but 4 .*size 2 .*moeconv shard --tp 4 ",
         ),
-        ("--enable-expert-parallel", r"TP 1 x EP 2 here.*moeconv shard --tp 2 --ep 2 "),
-        ("--data-parallel-size 2", r"TP 4 x EP 1 here"),
+        ("--enable-expert-parallel", r"TP size is 2 .* but 1 here.*moeconv shard --tp 2 --ep 2 "),
+        ("--data-parallel-size 2", "TP size is 2 .* but 4 here"),
         (
             "--moe-backend flashinfer_cutlass",
             r"but flashinfer_cutlass.*--moe-backend flashinfer_trt",
         ),
-        ("--enable-expert-parallel --enable-eplb", "Leave out --enable-eplb"),
-        ("--enable-lora", "Leave out --enable-lora"),
+        ("--enable-lora", "with LoRA.* --backend portable"),
         ("""--hf-overrides '{"moe_intermediate_size": 704}'""", "is 384 .* but 352 .*config.json"),
         ("""--hf-overrides '{"num_experts": 4}'""", "number of experts is 8 .* but 4"),
         ("""--hf-overrides '{"num_hidden_layers": 3}'""", "built model.layers.2.mlp.experts"),
@@ -54,12 +53,6 @@ def copied(sharded, tmp_path):
 def test_other_flags(sharded, added, message):
     with pytest.raises(Refusal, match=message):
         kernel_calls(f"{sharded(NVFP4, tp=2).serve_command} {added}", rank=1)
-
-
-def test_round_robin_placement(sharded):
-    out = sharded(Recipe("nvfp4", "deepseek_v3"), tp=2, ep=2, backend="cutlass")
-    with pytest.raises(Refusal, match=r"placement .* 4, 5, 6, 7 .* 1, 3, 5, 7 here"):
-        kernel_calls(f"{out.serve_command} --expert-placement-strategy round_robin", rank=1)
 
 
 def test_per_token_activation_scales(sharded):
@@ -90,7 +83,7 @@ def test_an_engine_that_computes_another_kind_of_activation(sharded, monkeypatch
     situ = {"activation": "situ", "activation_situ_beta": 4.0, "activation_situ_linear_beta": 25.0}
     monkeypatch.setattr(qwen3_moe, "FusedMoEFactory", partial(qwen3_moe.FusedMoEFactory, **situ))
     command = sharded(NVFP4, tp=2).serve_command
-    with pytest.raises(Refusal, match=r"activation is swiglu in .* but vLLM's situ here"):
+    with pytest.raises(Refusal, match=r"activation is swiglu in .* but situ \(beta 4, linear_beta 25\) here"):
         kernel_calls(command, rank=0)
     monkeypatch.setattr(EngineActivation, "computes", lambda *_: True)
     with pytest.raises(CheckFailed, match="another output1_scale_scalar"):

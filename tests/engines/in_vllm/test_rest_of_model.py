@@ -32,11 +32,7 @@ def test_an_lm_head_that_the_config_calls_tied_is_loaded(model, hub, tmp_path, m
         assert torch.equal(loaded.lm_head.weight, own)
 
 
-def test_minimax_m3s_shared_expert_is_padded_with_the_routed_ones(tmp_path, monkeypatch):
-    no = mock.Mock(return_value=False)
-    for op in "index_decode_score", "dense_gemm1_mxfp8", "finalize_allreduce_norm":  # CuTe DSL
-        absent = mock.MagicMock(can_fuse_gemm1=no, supports_fused_moe_finalize=no)
-        monkeypatch.setitem(sys.modules, f"vllm.models.minimax_m3.nvidia.ops.{op}", absent)
+def test_minimax_m3s_shared_expert_is_padded_with_the_routed_ones(tmp_path):
     recipe, tensors = Recipe("nvfp4", "minimax_m3_vl_text", intermediate=384), {}
     for block in (f"model.layers.{n}.block_sparse_moe" for n in range(2)):
         add_experts(tensors, f"{block}.experts", recipe, torch.ones(1, 256))

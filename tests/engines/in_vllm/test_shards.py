@@ -6,7 +6,7 @@ import moeconv
 from moeconv.engines.serving import padded_serve_command
 from tests.engines.harness import device, kernels
 from tests.engines.harness.models import Recipe, name
-from tests.engines.harness.vllm_rank import kernel_calls
+from tests.engines.harness.vllm_rank import kernel_calls, only_experts_laid_out
 
 NVFP4 = Recipe("nvfp4")
 FP8_BLOCK = Recipe("fp8_block", intermediate=384)
@@ -42,6 +42,7 @@ def every_rank(command, manifest):
         (MXFP4, "deepgemm", "sm100"),
         (MXFP8, "trtllm", "sm100"),
         (MXFP8, "deepgemm", "sm100"),
+        (Recipe("int4", "deepseek_v3", intermediate=384, quantized=()), "trtllm", "sm100"),
     ],
     ids=name,
 )
@@ -84,6 +85,26 @@ def test_other_models_and_parallel_sizes(model, sharded, recipe, options):
     assert kernels.error(model(recipe), every_rank(out.serve_command, out.manifest)) < 1e-5
 
 
+@pytest.mark.parametrize("backend", ["trtllm", "portable"])
+@pytest.mark.parametrize(
+    ("family", "dialect"),
+    [
+        ("kimi_k3", "nvfp4"),
+        ("kimi_k3", "mxfp4_compressed"),
+        ("deepseek_v4", "mxfp4_deepseek"),
+        ("bailing_hybrid", "mxfp4_ling"),
+        ("step3p5", "fp8_block"),
+        ("mistral", "fp8_block_compressed"),
+    ],
+)
+def test_families_of_their_own_kind(model, sharded, family, dialect, backend):
+    recipe = Recipe(dialect, family, intermediate=384)
+    out = sharded(recipe, tp=2, backend=backend)
+    with only_experts_laid_out():
+        calls = every_rank(f"{out.serve_command} --moe-backend flashinfer_trtllm", out.manifest)
+    assert kernels.error(model(recipe), calls) < 1e-5
+
+
 @pytest.mark.parametrize("parallel", PARALLEL.values(), ids=PARALLEL)
 @pytest.mark.parametrize(
     ("dialect", "backend", "arch"),
@@ -98,11 +119,14 @@ def test_other_models_and_parallel_sizes(model, sharded, recipe, options):
         ("mxfp4", "cutlass", "sm100"),
         ("mxfp4", "cutlass", "sm90"),
         ("mxfp8", "trtllm", "sm100"),
+        ("int4", "trtllm", "sm100"),
     ],
 )
 def test_arguments_are_those_of_a_stock_load(model, sharded, dialect, backend, arch, parallel):
     """At 256 columns, vLLM's own conversion is exact and slices where moeconv does."""
     recipe = Recipe(dialect, intermediate=256)
+    if dialect == "int4":
+        recipe = Recipe(dialect, intermediate=512, quantized=())
     if dialect == "mxfp4":
         recipe = Recipe(dialect, "gpt_oss", intermediate=256, hidden=320)
     out = sharded(recipe, backend=backend, arch=arch, **parallel)
@@ -121,6 +145,7 @@ def test_arguments_are_those_of_a_stock_load(model, sharded, dialect, backend, a
         (FP8_BLOCK, {"tp": 2}),
         (FP8_TENSOR, {"tp": 2}),
         (GPT_OSS, {"tp": 2}),
+        (Recipe("int4", intermediate=384, quantized=()), {"tp": 2}),
     ],
     ids=name,
 )

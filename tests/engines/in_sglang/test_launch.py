@@ -1,0 +1,63 @@
+"""`--launch` against SGLang's own parser and its choice of kernel."""
+
+import argparse
+import shlex
+
+import pytest
+from sglang.srt.server_args import ServerArgs
+
+import moeconv
+from moeconv.engines.launch import parse_launch
+from tests.engines.harness import launches, sglang_rank, sweep
+from tests.engines.harness.models import Recipe, name
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--model-path m --tp 4",
+        "--model m --tensor-parallel-size=8 --ep 2",
+        "--model-path m --tp-size 8 --expert-parallel-size 8 --moe-runner-backend=triton",
+        "--trust-remote-code --tp-size 2 --model-path m --tp-size 4 --moe-runner marlin",
+        "--model-path m --tp 8 --ep-size 8 --enable-eplb --ep-num-redundant-experts 16",
+    ],
+)
+def test_a_command_is_read_as_sglang_reads_it(flags):
+    parser = argparse.ArgumentParser()
+    ServerArgs.add_cli_args(parser)
+    theirs = parser.parse_args(shlex.split(flags))
+    ours = parse_launch(f"python3 -m sglang.launch_server {flags}")
+    wishes = ours.wishes
+    assert ours.settings.get("model") == theirs.model_path
+    assert (wishes.parallel.ranks, wishes.parallel.ep) == (theirs.tp_size, theirs.ep_size)
+    assert (wishes.backend, wishes.balanced) == (theirs.moe_runner_backend, theirs.enable_eplb)
+    assert wishes.redundant_experts == theirs.ep_num_redundant_experts
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        Recipe(dialect, family, intermediate=512, quantized=())
+        for family, dialects in {
+            "qwen3_moe": ("nvfp4", "nvfp4_compressed", "fp8_block", "fp8_tensor", "mxfp8", "int4"),
+            "deepseek_v3": ("fp8_block", "fp8_tensor", "fp8_channel", "int4"),
+            "minimax_m2": ("fp8_block",),
+            "gpt_oss": ("mxfp4",),
+        }.items()
+        for dialect in dialects
+    ],
+    ids=name,
+)
+def test_the_kernel_is_the_one_that_sglang_picks(model, recipe):
+    command = launches.command_for("sglang", model(recipe).folder, "--tp-size 2")
+    picked = sglang_rank.chosen_kernel(command, rank=0)
+    assert picked in moeconv.plan(launch=command, gpu="B200").launch.kernel.split(" or ")
+
+
+@launches.on_arch(launches.SGLANG, "sm100", "sm103", "sm120")
+def test_a_published_command_loads(model, tmp_path, published):
+    launches.assert_loads_as_stock("sglang", sglang_rank, published, model, tmp_path / "out")
+
+
+def test_a_printed_command_loads(model, tmp_path):
+    sweep.assert_all_load("sglang", sglang_rank, ("sm100",), 30, model, tmp_path)

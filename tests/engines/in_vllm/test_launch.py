@@ -1,0 +1,104 @@
+"""`--launch` against vLLM's own parser, its choice of kernel, and what it does with the source."""
+
+import shlex
+
+import pytest
+
+import moeconv
+from moeconv.engines.launch import parse_launch
+from tests.engines.harness import device, kernels, launches, sweep, vllm_rank
+from tests.engines.harness.models import Recipe, name
+
+SPELLINGS = (
+    "m -tp 4",
+    "m -tp=2 -dp 4 -ep",
+    "-tp 2 m --tensor_parallel_size 8 --enable_expert_parallel",
+    "m --tensor-parallel 4 --data-parallel-size=2 --moe-backend=flashinfer-cutlass",
+    "m -ep --no-enable-expert-parallel --trust-remote-code -tp 2",
+    "--trust-remote-code m -tp 2 --moe_backend marlin --enable-lora",
+    """m -tp 2 --kernel-config '{"moe_backend": "triton"}'""",
+    "m -tp 2 --kernel-config.moe_backend deep_gemm",
+    """m -dp 2 -ep --enable-eplb --eplb-config '{"num_redundant_experts": 6}'""",
+    "m -dp 2 -ep --enable-eplb --eplb-config.num_redundant_experts=2",
+    "--config CONFIG -tp 2",
+    "other --config CONFIG",
+)
+
+
+@pytest.mark.parametrize("flags", SPELLINGS)
+def test_a_command_is_read_as_vllm_reads_it(flags, tmp_path):
+    from vllm.entrypoints.common.cli_args import make_arg_parser
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    config = tmp_path / "serve.yaml"
+    config.write_text("model: m\ntensor_parallel_size: 8\nenable-expert-parallel: true\n")
+    flags = flags.replace("CONFIG", str(config))
+    parser = FlexibleArgumentParser()
+    make_arg_parser(parser.add_subparsers().add_parser("serve"))
+    theirs = parser.parse_args(["serve", *shlex.split(flags)])
+    ours = parse_launch(f"vllm serve {flags}")
+    wishes, ranks = ours.wishes, theirs.tensor_parallel_size * theirs.data_parallel_size
+    assert ours.settings.get("model") == (theirs.model_tag or theirs.model)
+    assert (wishes.parallel.tp, wishes.parallel.ranks) == (theirs.tensor_parallel_size, ranks)
+    assert wishes.parallel.ep == (ranks if theirs.enable_expert_parallel else 1)
+    backend = theirs.kernel_config.moe_backend
+    assert wishes.backend == (backend if theirs.moe_backend == "auto" else theirs.moe_backend)
+    assert (wishes.lora, wishes.balanced) == (bool(theirs.enable_lora), theirs.enable_eplb)
+    assert wishes.redundant_experts == (theirs.eplb_config.num_redundant_experts or 0)
+
+
+@pytest.mark.parametrize("flags", ["-tp 2", "-tp 2 -ep"])
+@pytest.mark.parametrize("arch", ["sm90", "sm100", "sm120"])
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        Recipe(dialect, family, intermediate=512, quantized=())
+        for family, dialects in {
+            "qwen3_moe": ("nvfp4", "nvfp4_w4a16", "fp8_block", "fp8_tensor", "fp8_channel", "int4"),
+            "gpt_oss": ("mxfp4",),
+            "gemma4_text": ("nvfp4", "mxfp8"),
+        }.items()
+        for dialect in dialects
+    ],
+    ids=name,
+)
+def test_the_kernel_is_the_one_that_vllm_picks(model, recipe, arch, flags):
+    command = launches.command_for("vllm", model(recipe).folder, flags)
+    with device.on(arch):
+        picked = vllm_rank.chosen_kernel(command, rank=0)
+    assert picked in moeconv.plan(launch=command, arch=arch).launch.kernel.split(" or ")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "flags", "verdict"),
+    [
+        (Recipe("nvfp4"), "-tp 4", "right"),
+        (Recipe("nvfp4"), "-tp 8", "wrong"),
+        (Recipe("nvfp4"), "-tp 4 --moe-backend flashinfer_cutlass", "refuses"),
+        (Recipe("nvfp4", up_to_gate=1 / 1.5), "-tp 2", "wrong"),
+        (Recipe("fp8_block", intermediate=384), "-tp 2", "right"),
+        (Recipe("fp8_block_compressed", intermediate=384), "-tp 2", "refuses"),
+    ],
+    ids=name,
+)
+def test_what_is_said_of_a_stock_load_is_so(model, tmp_path, recipe, flags, verdict):
+    def outcome(command):
+        try:
+            calls = [vllm_rank.kernel_calls(command, rank) for rank in range(made.manifest.tp)]
+        except (NotImplementedError, ValueError):
+            return "refuses"
+        return "right" if kernels.error(model(recipe), calls) < 1e-5 else "wrong"
+
+    command = launches.command_for("vllm", model(recipe).folder, flags)
+    made = moeconv.shard(out=tmp_path / "out", launch=command, gpu="B200", verify=False)
+    assert (made.launch.stock, outcome(command)) == (verdict, verdict)
+    assert outcome(made.serve_command) == "right"
+
+
+@pytest.mark.parametrize("published", launches.VLLM, ids=str)
+def test_a_published_command_loads(model, tmp_path, published):
+    launches.assert_loads_as_stock("vllm", vllm_rank, published, model, tmp_path / "out")
+
+
+def test_a_printed_command_loads(model, tmp_path):
+    sweep.assert_all_load("vllm", vllm_rank, ("sm100", "sm90"), 40, model, tmp_path)
