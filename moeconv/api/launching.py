@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from moeconv.checkpoint.model import Model
 from moeconv.checkpoint.scalars import Scalars
@@ -66,7 +65,12 @@ class Asked:
         if request.gpu is None and request.arch is None:
             raise Refusal("The engine picks its kernel by the GPU. With --launch, give --gpu too.")
         if source == ".":
-            source = parsed.settings.get("model") or source
+            source = parsed.settings.get("model")
+            if not source:
+                start = " ".join(parsed.engine.serve)
+                raise Refusal(
+                    f"--launch names no model that moeconv can find. Put it after `{start}`."
+                )
         if is_hub_id(source) and source == parsed.settings.values.get("model"):
             revision = revision or parsed.settings.get("revision")
         return cls(source, revision, parsed.wishes.parallel, request, parsed, pasted=True)
@@ -96,13 +100,16 @@ class Asked:
             raise Refusal(f"That command could not serve the output. {unservable}")
         launch, choice, engine = self.launch, self.choice, self.launch.engine
         shared = "shared" in model.passed_through.values()
-        changes: dict[str, Any] = (
-            engine.syntax.for_shards(launch.settings, shared) if shards else {}
-        )
+        changes = engine.syntax.updated(launch.settings)
+        if shards:
+            changes |= engine.syntax.for_shards(launch.settings, shared)
         if shards and quant_config.is_foreign(model.config):
             changes["quantization"] = None  # the output's config has another name for it
         if not self.pasted:
             changes["served-model-name"] = None
+        pins = any(engine.kernel(d.padded()) != engine.kernel(d) for d in choice.deployed)
+        if pins:
+            changes[engine.backend_flag.removeprefix("--")] = choice.kernel
         stock = choice.stock
         if scalars and stock.outcome == "right" and any(map(_untied, scalars.values())):
             outcomes = (
@@ -115,6 +122,11 @@ class Asked:
             for d in choice.deployed
             for note in engine.notes(dataclasses.replace(d, kernel_ready=kernel_ready), changes)
         ]
+        if pins:
+            notes.append(
+                f"{engine.backend_flag} {choice.kernel} keeps the kernel that the source gets. "
+                "Padded experts fit others too: name one in --launch to have it."
+            )
         command = launch.for_output(str(folder), changes)
         return Launched(choice.kernel, choice.why, *stock, list(dict.fromkeys(notes)), command)
 

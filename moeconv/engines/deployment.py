@@ -1,7 +1,7 @@
 """What an engine's choice of kernel depends on: the model, the GPU and the launch command."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from moeconv.errors import Refusal
@@ -90,6 +90,11 @@ class Deployment:
         scales = FORMATS[self.format].scales
         width = scales.block[1] if scales and scales.block[1] != WHOLE_ROW else 1
         return self.wishes.parallel.moe_tp > 1 and bool(self.stock_size % width)
+
+    def padded(self) -> "Deployment":
+        """As the engine sees it in an output's config."""
+        size = self.spec.rank_intermediate * self.wishes.parallel.moe_tp
+        return replace(self, spec=replace(self.spec, intermediate=size))
 
     def is_a(self, *model_types: str) -> bool:
         """Whether one of its types starts with one of these."""

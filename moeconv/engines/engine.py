@@ -54,6 +54,8 @@ class Syntax:
     changes_layout: Callable[[Settings, Mapping[str, str]], str | None]
     # What shards need changed, by long name, given whether the model has shared experts.
     for_shards: Callable[[Settings, bool], dict[str, Any]]
+    # The changes that replace flags which the tested releases no longer take.
+    updated: Callable[[Settings], dict[str, Any]] = lambda settings: {}
 
 
 def spellings(*flags: str) -> dict[str, str]:

@@ -17,6 +17,8 @@ from moeconv.io.paths import user_path
 
 _CONFIG_BYTES = 2**20
 _ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", re.DOTALL)
+# Flags that do not bear on the experts, and take no value: the model may come next.
+_SWITCH = re.compile(r"--(enable|disable|no|trust|enforce|skip)[-_][\w-]+")
 
 
 @dataclass(frozen=True)
@@ -125,6 +127,8 @@ def _flags(syntax: Syntax, arguments: Sequence[Word]) -> Iterator[_Flag]:
             continue
         spelled, assigns, value = first.text.partition("=")
         if not (name := _long_name(syntax, spelled)):
+            if len(rest) == 1 and not syntax.model_flag and _SWITCH.fullmatch(first.text):
+                yield _Flag("model", rest[0].text, rest)
             continue
         if name in syntax.switches:
             if rest and rest[0].expands:

@@ -162,13 +162,15 @@ def _unsupported_kernel(
     archs = [manifest.arch] if manifest.kernel_ready else [arch] if arch in ARCHS else DEFAULT_ARCHS
     for each in archs:
         wishes = launched or _printed(engine, manifest)
+        other = f" Or give --gpu, if yours is not {each}." if len(archs) > 1 else ""
         for deployed in deployments(manifest, model, wishes, each):
             cannot, kernel = _cannot_run(engine, manifest, deployed.spec), engine.kernel(deployed)
             if wrong := engine.wrong_result(deployed, kernel):
-                return f"{cannot}: {wrong}."
+                return f"{cannot}: {wrong}.{other}"
             asked = wishes.backend if manifest.kernel_ready and not launched else kernel
             if reason := engine.refusal(deployed, asked):
-                return f"{cannot}: {reason}. {_remedy(engine, deployed, launched is not None)}"
+                remedy = _remedy(engine, deployed, launched is not None)
+                return f"{cannot}: {reason}. {remedy}{other}"
     return None
 
 

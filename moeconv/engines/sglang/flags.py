@@ -86,6 +86,12 @@ def _for_shards(settings: Settings, has_shared_experts: bool) -> dict[str, Any]:
     return {"disable-shared-experts-fusion": True} if needed else {}
 
 
+def _updated(settings: Settings) -> dict[str, Any]:
+    if not settings.get("enable-dp-attention"):
+        return {}
+    return {"enable-dp-attention": None, "dp-size": None, "attn-dp-size": settings.count("dp-size")}
+
+
 SYNTAX = Syntax(
     programs=(("sglang", "serve"), ("-m", "sglang.launch_server")),
     model_flag=("--model-path",),
@@ -95,4 +101,5 @@ SYNTAX = Syntax(
     wishes=_wishes,
     changes_layout=_changes_layout,
     for_shards=_for_shards,
+    updated=_updated,
 )

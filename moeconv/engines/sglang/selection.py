@@ -127,6 +127,8 @@ def stock_fault(d: Deployment, name: str) -> Stock | None:
 def notes(d: Deployment, changes: Mapping[str, Any]) -> Iterator[str]:
     if (d.format, kernel(d)) == ("fp8_block", DEEPGEMM) and d.arch != "sm90" and not d.kernel_ready:
         yield "SGLang will requantize scales that are not powers of two, as it does the source's."
+    if "enable-dp-attention" in changes:
+        yield "SGLang 1.0 refuses --enable-dp-attention, so --attn-dp-size takes its place."
     if changes.get("disable-shared-experts-fusion"):
         yield (
             "Where SGLang would have fused the shared expert with the routed ones, it runs it as "

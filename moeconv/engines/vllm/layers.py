@@ -23,6 +23,7 @@ _BACKENDS = {
     "FLASHINFER_TRTLLM": "flashinfer_trtllm",
     "FLASHINFER_CUTLASS": "flashinfer_cutlass",
     "DEEPGEMM": "deep_gemm",
+    "VLLM_CUTLASS": "cutlass",
     "MARLIN": "marlin",
 }
 _ACTIVATIONS = {

@@ -1,6 +1,7 @@
 """Which MoE kernel vLLM picks, and where that goes wrong. From its `fused_moe/oracle`."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from moeconv.engines.deployment import (
@@ -50,7 +51,8 @@ def kernel(d: Deployment) -> str:
     if d.wishes.backend != AUTO:
         return d.wishes.backend
     *candidates, otherwise = _by_priority(d)
-    return next((name for name in candidates if not refusal(d, name)), otherwise)
+    source = replace(d, kernel_ready=False)
+    return next((name for name in candidates if not refusal(source, name)), otherwise)
 
 
 def _by_priority(d: Deployment) -> tuple[str, ...]:
@@ -72,6 +74,8 @@ def _by_priority(d: Deployment) -> tuple[str, ...]:
     plain = "triton or cutlass" if d.arch in ("sm89", "sm90", "sm100", "sm120") else "marlin"
     if d.format != "fp8_block":
         return TRTLLM, CUTLASS, plain
+    if d.splits_block and d.method == "fp8":  # into smaller blocks, which only Triton takes
+        return ("triton",)
     asked = {environment.get(f"VLLM_{name}USE_DEEP_GEMM") for name in ("", "MOE_")} - {None}
     if asked == {"1"}:
         return (DEEPGEMM,)
@@ -107,6 +111,9 @@ def refusal(d: Deployment, name: str) -> str | None:
         return f"its {name} kernel for {d.format} does not take this model's {activation.name}"
     if wishes.all_to_all in _BATCHED and (name, d.format) != (DEEPGEMM, "fp8_block"):
         return f"{name} does not work with {wishes.all_to_all}"
+    narrow = wishes.parallel.moe_tp > 1 and d.spec.rank_intermediate < 256
+    if narrow and d.kernel_ready and d.is_a("kimi_k3"):
+        return "it pads this model's ranks to 256 columns"
     if name == DEEPGEMM and d.beside_unquantized and wishes.backend == DEEPGEMM:
         return "it has no deep_gemm kernel for the experts that are not quantized"
     return _trtllm_refusal(d) if name == TRTLLM else None
@@ -137,8 +144,10 @@ def stock_fault(d: Deployment, name: str) -> Stock | None:
         return SPLIT_REFUSED
     if (d.format, name) == ("int4", TRTLLM) and d.stock_size % 256:
         return SPLIT_REFUSED
-    # gpt-oss's own code pads, and so does the method for DeepSeek's dialect of FP8.
+    # gpt-oss's own code pads. The method for DeepSeek's dialect of FP8 pads, or refines blocks.
     pads = d.spec.biased or (d.format == "fp8_block" and d.method != "compressed-tensors")
+    if (d.format, name) == ("fp8_block", "triton") and d.stock_size % 32:
+        return SPLIT_REFUSED
     if d.splits_block and not pads:
         return MISPLACED_SCALES if d.format.endswith("fp4") else SPLIT_REFUSED
     return ONE_GLOBAL_SCALE if d.untied and d.format == "nvfp4" else None

@@ -115,8 +115,8 @@ def _qwen3_5(hidden, intermediate, experts):
     text = _SMALL | {"model_type": "qwen3_5_moe_text", "hidden_size": hidden, "head_dim": 256}
     text |= {"moe_intermediate_size": intermediate, "shared_expert_intermediate_size": 2048}
     text |= {"num_experts": experts, "num_experts_per_tok": 2, "num_key_value_heads": 2}
-    text["layer_types"] = ["full_attention"] * 2
-    vision = {"depth": 1, "hidden_size": 256, "intermediate_size": 256, "num_heads": 8}
+    text |= {"layer_types": ["full_attention"] * 2, "full_attention_interval": 1}
+    vision = {"depth": 1, "hidden_size": 1024, "intermediate_size": 1024, "num_heads": 8}
     whole = {"architectures": ["Qwen3_5MoeForConditionalGeneration"], "model_type": "qwen3_5_moe"}
     vision |= {"out_hidden_size": hidden}
     return whole | {"dtype": "bfloat16", "text_config": text, "vision_config": vision}

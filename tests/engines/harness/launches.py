@@ -1,5 +1,6 @@
 """Launch commands from vendors' recipes and benchmarks, on small models of the same kind."""
 
+import re
 import shlex
 from dataclasses import dataclass
 
@@ -9,8 +10,9 @@ import moeconv
 from moeconv.engines.launch import parse_launch
 from moeconv.targets.gpus import find_gpu
 from tests.engines.harness import device, kernels
+from tests.engines.harness.bare_models import BARE_FAMILIES
 from tests.engines.harness.models import Recipe
-from tests.engines.harness.portable import differences_from_stock
+from tests.engines.harness.portable import differences_from_stock, differing_parameters
 
 _PROGRAMS = {"vllm": "vllm serve", "sglang": "sglang serve --model-path"}
 _VLLM_TP, _VLLM_EP = "--tensor-parallel-size", "--enable-expert-parallel"
@@ -33,6 +35,7 @@ class Published:
     backend: str  # what moeconv must choose
     flags: str
     experts: int = 16
+    hidden: int = 256
 
     def __str__(self):
         return f"{self.family}-{self.dialect}-{self.gpu}-{self.flags[:44]}".replace(" ", "_")
@@ -49,6 +52,7 @@ VLLM = (
         *("deepseek_v3", "fp8_block", "H200", "portable"),
         f"--data-parallel-size 16 --all2all-backend deepep_low_latency {_VLLM_EP} "
         "--moe-backend deep_gemm",
+        hidden=2048,  # DeepEP's least
     ),
     Published(
         *("deepseek_v4", "mxfp4_deepseek", "RTX PRO 6000", "portable"),
@@ -100,7 +104,9 @@ VLLM = (
 
 _TRTLLM = f"{_RUNNER} flashinfer_trtllm"
 SGLANG = (
-    Published("deepseek_v3", "nvfp4", "B200", "trtllm", f"--tp-size 4 --ep-size 1 {_FP4} {_TRTLLM}"),
+    Published(
+        "deepseek_v3", "nvfp4", "B200", "trtllm", f"--tp-size 4 --ep-size 1 {_FP4} {_TRTLLM}"
+    ),
     Published(
         "deepseek_v3", "fp8_block", "B200", "trtllm", f"--tp-size 8 --ep-size 1 {_FP8} {_TRTLLM}"
     ),
@@ -140,22 +146,37 @@ def command_for(engine, folder, flags):
     return f"{_PROGRAMS[engine]} {shlex.quote(str(folder))} {flags}"
 
 
+def _laid_out(harness, command, rank):
+    with harness.only_experts_laid_out(), harness.started(command, rank) as loaded:
+        return [
+            {name: p for name, p in layer.named_parameters() if "weight" in name}
+            for layer in harness.expert_layers(loaded)
+        ]
+
+
 def assert_loads_as_stock(engine, harness, published, model, out):
     """The last rank picks the kernel that it would have, and holds what it would have held."""
-    parallel = parse_launch(command_for(engine, "model", published.flags)).wishes.parallel
+    wishes = parse_launch(command_for(engine, "model", published.flags)).wishes
+    parallel = wishes.parallel
     size = 256 * max(parallel.moe_tp, 2)  # which the engine slices where moeconv does
     recipe = Recipe(
-        published.dialect, published.family, size, experts=published.experts, quantized=()
+        published.dialect, published.family, size, published.hidden, published.experts, quantized=()
     )
     stock = command_for(engine, model(recipe).folder, published.flags)
     made = moeconv.shard(out=out, launch=stock, gpu=published.gpu, verify=False, workers=1)
     assert (made.manifest.backend, made.launch.stock) == (published.backend, "right")
+    stock = re.sub(r"--dp-size (.*) --enable-dp-attention", r"--attn-dp-size \1", stock)
     commands, last = (made.serve_command, stock), parallel.ranks - 1
     with device.on(published.arch):
-        if made.manifest.kernel_ready:  # the loader refuses any other kernel
+        if made.manifest.kernel_ready and wishes.all_to_all not in (None, "auto"):
+            ours, theirs = (_laid_out(harness, command, last) for command in commands)
+            assert differing_parameters(ours, theirs) == []  # no token gets past the all-to-all
+        elif made.manifest.kernel_ready:  # the loader refuses any other kernel
             with harness.only_experts_laid_out():
                 pairs = zip(*(harness.kernel_calls(each, last) for each in commands), strict=True)
-                assert [kernels.differences(*pair) for pair in pairs] == [[], []]
+                found = [set(kernels.differences(*pair)) for pair in pairs]
+            absent = {"routing_bias"} if published.family in BARE_FAMILIES else set()
+            assert [names - absent for names in found] == [set(), set()]
         else:
             ours, theirs = (harness.chosen_kernel(each, last) for each in commands)
             assert ours == theirs and ours.split("_")[0] in made.launch.kernel

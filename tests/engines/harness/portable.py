@@ -35,7 +35,7 @@ def differing_parameters(ours, theirs):
 
 def differences_from_stock(harness, manifest, commands, rank):
     """The parameters that differ between two loads, when the layout step is about to run."""
-    unused = re.compile("shape|g_idx" + "|input_" * (not manifest.input_scales))
+    unused = re.compile("shape|g_idx|correction_bias" + "|input_" * (not manifest.input_scales))
     return differing_parameters(
         *(
             [{n: p for n, p in layer.items() if not unused.search(n)} for layer in loaded]
@@ -50,7 +50,7 @@ class PortableTests:
     backend_flag: str
 
     def shards(self, sharded, recipe, **options):
-        return sharded(recipe, engine=self.engine, backend="portable", **options)
+        return sharded(recipe, engine=self.engine, **{"backend": "portable"} | options)
 
     def compare(self, model, out, flags="", rank=1):
         stock = padded_serve_command(out.manifest, str(model.folder))

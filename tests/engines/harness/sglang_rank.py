@@ -14,7 +14,7 @@ from tests.engines.harness import device, kernels
 
 
 def install():
-    device.install("sgl_kernel")
+    device.install("sgl_kernel", "deep_ep")
     kernels.install()
     import torch._dynamo  # must not find a GPU
 

@@ -77,10 +77,11 @@ def run(engine, rank, case, source, out):
 def assert_all_load(engine, rank, archs, sample, model, folder):
     printed, failures = 0, []
     for case in cases(archs, sample):
+        out = folder / str(case)  # the engines remember configs by their path
         try:
-            printed += run(engine, rank, case, model(case.recipe).folder, folder / "out")
+            printed += run(engine, rank, case, model(case.recipe).folder, out)
         except Exception as error:
             failures.append(f"{case}: {error!r}")
-        shutil.rmtree(folder / "out", ignore_errors=True)
+        shutil.rmtree(out, ignore_errors=True)
     assert not failures, "\n".join(failures)
     assert printed

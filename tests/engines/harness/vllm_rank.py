@@ -6,6 +6,7 @@ import gc
 import os
 import shlex
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -16,7 +17,7 @@ from tests.engines.harness import device, kernels
 def install():
     os.environ["VLLM_LOGGING_LEVEL"] = "WARNING"
     device.install(
-        "vllm._C_stable_libtorch", "vllm._flashkda_C", "vllm.vllm_flash_attn._vllm_fa2_C"
+        "vllm._C_stable_libtorch", "vllm._flashkda_C", "deep_ep", "vllm.vllm_flash_attn._vllm_fa2_C"
     )
     kernels.install()
     sys.modules["flashinfer"].mxfp8_quantize = device.quantize_mxfp8
@@ -43,12 +44,16 @@ def install():
 
     vllm.platforms.current_platform = CudaInHostMemory()
 
+    from vllm.triton_utils import triton
     from vllm.utils import deep_gemm
 
+    triton.Config = lambda kwargs, **_: SimpleNamespace(kwargs=kwargs, num_stages=1)
     deep_gemm.is_deep_gemm_supported = lambda: True  # it would look for nvcc
 
     from vllm.distributed import parallel_state
+    from vllm.distributed.device_communicators.all2all import FlashInferNVLinkOneSidedManager
     from vllm.model_executor.layers.quantization.utils import quant_utils
+    from vllm.model_executor.model_loader import default_loader
     from vllm.model_executor.models import registry
 
     # Plain torch, but it asserts that its tensor is on a GPU.
@@ -56,6 +61,11 @@ def install():
     to_signed = "convert_packed_uint4b8_to_signed_int4_inplace"
     setattr(quant_utils, to_signed, on_gpu(getattr(quant_utils, to_signed)))
 
+    # It needs a GPU, so vLLM's plain reader answers for it.
+    default_loader.fastsafetensors_weights_iterator = lambda files, *_, **__: (
+        default_loader.safetensors_weights_iterator(files, False)
+    )
+    device.Group.device_communicator.all2all_manager.__class__ = FlashInferNVLinkOneSidedManager
     parallel_state.GroupCoordinator = device.Group
     parallel_state._node_count = lambda group: 1
     registry._run_in_subprocess = lambda inspect: inspect()  # a child would lack these stand-ins

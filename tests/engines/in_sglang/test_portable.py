@@ -2,6 +2,7 @@
 
 import pytest
 
+from moeconv import Refusal
 from tests.engines.harness import sglang_rank
 from tests.engines.harness.models import Recipe, name
 from tests.engines.harness.portable import PortableTests
@@ -27,7 +28,6 @@ class TestPortable(PortableTests):
             (whole_blocks("nvfp4"), "flashinfer_cutedsl"),
             (whole_blocks("nvfp4", "nemotron_h"), "marlin"),
             (whole_blocks("nvfp4_compressed"), "auto"),
-            (whole_blocks("nvfp4_w4a16"), "marlin"),
             (GPT_OSS, "marlin"),
             (GPT_OSS, "flashinfer_mxfp4"),
             (whole_blocks("mxfp8"), "auto"),
@@ -43,7 +43,7 @@ class TestPortable(PortableTests):
         ids=name,
     )
     def test_parameters_are_a_stock_loads(self, model, sharded, recipe, backend, parallel):
-        out = self.shards(sharded, recipe, **parallel)
+        out = self.shards(sharded, recipe, gpu="B200", **parallel)
         assert self.compare(model(recipe), out, f"--moe-runner-backend {backend}") == []
 
     @pytest.mark.parametrize(
@@ -59,4 +59,15 @@ class TestPortable(PortableTests):
         ids=name,
     )
     def test_padded_shards_give_the_sources_output(self, model, sharded, recipe, backend):
-        assert self.error(model(recipe), self.shards(sharded, recipe, tp=2), backend) < 1e-5
+        out = self.shards(sharded, recipe, tp=2, gpu="B200")
+        assert self.error(model(recipe), out, backend) < 1e-5
+
+    def test_weight_only_nvfp4_is_kept_from_a_kernel_that_rounds_its_activations(
+        self, model, sharded
+    ):
+        recipe = whole_blocks("nvfp4_w4a16")
+        assert "backend marlin" in self.shards(sharded, recipe, tp=2).manifest.unservable
+        out = self.shards(sharded, recipe, tp=2, backend="marlin")
+        assert self.compare(model(recipe), out, "--moe-runner-backend marlin") == []
+        with pytest.raises(Refusal, match="would round this weight-only model's activations"):
+            self.rank.parameters(f"{out.serve_command} --moe-runner-backend auto", rank=0)

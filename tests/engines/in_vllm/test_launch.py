@@ -69,6 +69,14 @@ def test_the_kernel_is_the_one_that_vllm_picks(model, recipe, arch, flags):
     assert picked in moeconv.plan(launch=command, arch=arch).launch.kernel.split(" or ")
 
 
+def test_padding_does_not_change_the_kernel(model, tmp_path):
+    source = model(Recipe("fp8_block", intermediate=384)).folder
+    command = launches.command_for("vllm", source, "-tp 2")
+    made = moeconv.shard(out=tmp_path / "out", launch=command, gpu="B200", verify=False)
+    picked = [vllm_rank.chosen_kernel(each, rank=0) for each in (command, made.serve_command)]
+    assert picked == ["triton", "triton"]
+
+
 @pytest.mark.parametrize(
     ("recipe", "flags", "verdict"),
     [
@@ -76,7 +84,7 @@ def test_the_kernel_is_the_one_that_vllm_picks(model, recipe, arch, flags):
         (Recipe("nvfp4"), "-tp 8", "wrong"),
         (Recipe("nvfp4"), "-tp 4 --moe-backend flashinfer_cutlass", "refuses"),
         (Recipe("nvfp4", up_to_gate=1 / 1.5), "-tp 2", "wrong"),
-        (Recipe("fp8_block", intermediate=384), "-tp 2", "right"),
+        (Recipe("fp8_block", intermediate=384), "-tp 2 --moe-backend flashinfer_trtllm", "right"),
         (Recipe("fp8_block_compressed", intermediate=384), "-tp 2", "refuses"),
     ],
     ids=name,

@@ -83,7 +83,9 @@ def test_an_engine_that_computes_another_kind_of_activation(sharded, monkeypatch
     situ = {"activation": "situ", "activation_situ_beta": 4.0, "activation_situ_linear_beta": 25.0}
     monkeypatch.setattr(qwen3_moe, "FusedMoEFactory", partial(qwen3_moe.FusedMoEFactory, **situ))
     command = sharded(NVFP4, tp=2).serve_command
-    with pytest.raises(Refusal, match=r"activation is swiglu in .* but situ \(beta 4, linear_beta 25\) here"):
+    with pytest.raises(
+        Refusal, match=r"activation is swiglu in .* but situ \(beta 4, linear_beta 25\) here"
+    ):
         kernel_calls(command, rank=0)
     monkeypatch.setattr(EngineActivation, "computes", lambda *_: True)
     with pytest.raises(CheckFailed, match="another output1_scale_scalar"):

@@ -1,8 +1,6 @@
 """What is not a routed expert reaches vLLM from shards as it does from their source."""
 
 import json
-import sys
-from unittest import mock
 
 import pytest
 import torch

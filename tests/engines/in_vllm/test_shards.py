@@ -18,7 +18,7 @@ PARALLEL = {"tp": {"tp": 2}, "ep": {"tp": 2, "ep": 2}}
 
 
 def every_rank(command, manifest):
-    with device.on(manifest.arch):
+    with device.on(manifest.arch.replace("any", "sm100")):
         return [kernel_calls(command, rank) for rank in range(manifest.parallel.ranks)]
 
 
@@ -98,11 +98,20 @@ def test_other_models_and_parallel_sizes(model, sharded, recipe, options):
     ],
 )
 def test_families_of_their_own_kind(model, sharded, family, dialect, backend):
-    recipe = Recipe(dialect, family, intermediate=384)
+    recipe = Recipe(dialect, family, intermediate=640)
     out = sharded(recipe, tp=2, backend=backend)
     with only_experts_laid_out():
         calls = every_rank(f"{out.serve_command} --moe-backend flashinfer_trtllm", out.manifest)
     assert kernels.error(model(recipe), calls) < 1e-5
+
+
+def test_ranks_of_kimi_k3_that_vllm_pads_further(model, sharded, tmp_path):
+    recipe = Recipe("nvfp4", "kimi_k3", intermediate=384)
+    assert "256 columns. Give --backend portable" in sharded(recipe, tp=2).manifest.unservable
+    launch = f"vllm serve '{model(recipe).folder}' -tp 2"
+    out = moeconv.shard(out=tmp_path / "out", launch=launch, gpu="B200", verify=False)
+    with only_experts_laid_out():
+        assert kernels.error(model(recipe), every_rank(out.serve_command, out.manifest)) < 1e-5
 
 
 @pytest.mark.parametrize("parallel", PARALLEL.values(), ids=PARALLEL)
