@@ -74,9 +74,9 @@ class Bench:
             yield source
 
     @contextmanager
-    def shards(self, model: str, source: Path, tp: int = 1) -> Iterator[Shards]:
+    def shards(self, model: str, source: Path, tp: int = 1, backend: str = "") -> Iterator[Shards]:
         out, arch = source.with_name("shards"), launch.arch()
-        flags = f"--tp={tp} --backend={BACKENDS[model][arch != 'sm90']} --arch={arch}"
+        flags = f"--tp={tp} --backend={backend or BACKENDS[model][arch != 'sm90']} --arch={arch}"
         flags += f" --engine={self.engine} --no-verify --json"
         done = subprocess.run(
             [*MOECONV, "shard", source, "-o", out, *flags.split()], capture_output=True, text=True
@@ -173,6 +173,14 @@ def tp(bench: Bench) -> None:
                 bench.compare(shards, ("shards", "stock", *LIBRARIES))
 
 
+def portable(bench: Bench) -> None:
+    """Portable shards on Triton, at TP 1, from memory-backed storage."""
+    heading(*COLUMNS, *MEMORY_COLUMNS)
+    model = "block FP8"
+    with bench.source(model, bench.memory) as source, bench.shards(model, source, 1, "triton") as s:
+        bench.compare(s, ("shards", "stock", *LIBRARIES))
+
+
 def cold(bench: Bench) -> None:
     """TP 1, with nothing in the page cache, beside only reading the rank's files."""
     heading(*COLUMNS, *MEMORY_COLUMNS)
@@ -227,14 +235,14 @@ def _time_load_rank(out: Path, at_once: bool) -> float:
     return time.perf_counter() - start
 
 
-PARTS = {part.__name__: part for part in (memory, tp, cold, rank)}
+PARTS = {part.__name__: part for part in (memory, tp, portable, cold, rank)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         "scripts/benchmark load",
         description=__doc__,
-        epilog="parts:\n" + "\n".join(f"  {name:8}{part.__doc__}" for name, part in PARTS.items()),
+        epilog="parts:\n" + "\n".join(f"  {name:10}{part.__doc__}" for name, part in PARTS.items()),
         formatter_class=argparse.RawTextHelpFormatter,
     )
     add = parser.add_argument

@@ -30,6 +30,8 @@ def tensor_files(folder):
         ("llama4-fp8", {"tp": 3}, {"tp": 2, **SM90}),
         ("nemotron_h-nvfp4", {"tp": 5}, {"tp": 1, "backend": "trtllm"}),
         ("qwen3_moe-fp8_block", {"tp": 5}, {"tp": 2, "backend": "deepgemm", "arch": "sm90"}),
+        ("qwen3_moe-fp8_channel", {"tp": 2}, {"ep": 2}),
+        ("deepseek_v3-int4", {"tp": 3}, {"tp": 2, "backend": "portable"}),
         ("qwen3_moe-nvfp4_ct", {"tp": 2, "backend": "cutlass"}, {"tp": 3, "backend": "trtllm"}),
         ("qwen3_moe-nvfp4_dead_expert", {"tp": 2}, {"tp": 3, "backend": "trtllm"}),
     ],

@@ -18,6 +18,7 @@ from moeconv.hub.store import HubStore
 from moeconv.io.store import read
 from moeconv.testing.synthetic import Synthetic
 from tests.hub.faults import MODEL, contents, corrupt, downloaded, flipped
+from tests.producers import exported
 
 FIRST, SECOND = (f"model-0000{n}-of-00002.safetensors" for n in (1, 2))
 
@@ -57,6 +58,13 @@ def test_shard_gives_the_bytes_of_a_local_run_and_records_the_commit(hub, source
     hub.repos[MODEL].commit("main", {FIRST: flipped((source / FIRST).read_bytes())})
     assert "bytes" in moeconv.verify("out", MODEL, methods=["bytes"]).methods
     assert downloaded(hub) == [FIRST, SECOND]
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe-int4", "qwen3_moe-fp8_channel"])
+def test_other_formats_give_the_bytes_of_a_local_run(hub, name):
+    hub.add(MODEL, source := exported(name).path)
+    local = moeconv.shard(source, "local", tp=4, verify=False)
+    assert shard().manifest.files == local.manifest.files
 
 
 def test_pad_gives_the_bytes_of_a_local_run_and_records_the_commit(hub, source, tmp_path):

@@ -5,6 +5,7 @@ import shlex
 from dataclasses import dataclass, replace
 
 from moeconv.engines.serving import ENGINES
+from moeconv.parallel import ParallelConfig
 from moeconv.targets import TARGETS
 from tests.engines.harness.models import Recipe
 
@@ -13,6 +14,7 @@ RECIPES = {
     # vLLM runs Triton in DeepGEMM's place unless a rank has over 512 columns.
     "fp8_block": Recipe("fp8_block", intermediate=1280),
     "fp8_tensor": Recipe("fp8_tensor", intermediate=512),
+    "int4": Recipe("int4", intermediate=512, quantized=()),
     "mxfp4": Recipe("mxfp4", "gpt_oss", intermediate=512, hidden=320),
     "mxfp8": Recipe("mxfp8", intermediate=512, quantized=()),
     "nvfp4": Recipe("nvfp4", intermediate=512),
@@ -20,6 +22,8 @@ RECIPES = {
 
 _NO_TIMING = {"deterministic": True, "combo_kernels": False, "benchmark_combo_kernel": False}
 _SIZES = "--cudagraph-capture-sizes 1 4"
+_EPLB = {"window_size": 4, "step_interval": 8, "num_redundant_experts": 2, "use_async": False}
+REBALANCED = r"Rearranged experts +in|rebalance end"  # vLLM also rehearses one, as "(profile)"
 MODES = {
     "vllm": {
         "eager": "--enforce-eager",
@@ -27,12 +31,16 @@ MODES = {
         # By default Inductor picks kernels by timing them, and two stock servers differ.
         "compiled": f"{_SIZES} -cc.inductor_compile_config '{json.dumps(_NO_TIMING)}'",
         "offload": "--enforce-eager --cpu-offload-gb 1",
+        "eplb": "--enforce-eager --enable-eplb --eplb-config "
+        f"'{json.dumps(_EPLB | {'communicator': 'torch_gloo'})}'",
         "mtp": "--enforce-eager --speculative-config "
         """'{"method": "mtp", "num_speculative_tokens": 1}'""",
     },
     "sglang": {
         "eager": "--disable-decode-cuda-graph",
         "graphs": "--cuda-graph-bs-decode 1 4",
+        "eplb": "--disable-decode-cuda-graph --enable-eplb --eplb-rebalance-num-iterations 8 "
+        "--ep-num-redundant-experts 2",
         "mtp": "--disable-decode-cuda-graph --speculative-algorithm EAGLE "
         "--speculative-num-steps 1 --speculative-eagle-topk 1 --speculative-num-draft-tokens 2",
     },
@@ -43,7 +51,7 @@ MODES = {
 class Case:
     engine: str
     arch: str
-    backend: str
+    backend: str  # moeconv's name, or for portable shards the engine's
     recipe: Recipe
     mode: str = "eager"
     tp: int = 1
@@ -53,10 +61,12 @@ class Case:
     # `swapped` shards have two experts' down matrices exchanged, and `damaged` ones a flipped bit.
     weights: str = "shards"
     common_format: str | None = None
+    made_for_ep: int | None = None  # if the shards were made for another size than `ep`
 
     def __str__(self):
         sizes = f"ep{self.ep}" if self.ep > 1 else f"pp{self.pp}" if self.pp > 1 else f"tp{self.tp}"
         model = f"{self.recipe.dialect}_{self.recipe.intermediate}"
+        sizes += f"_from_ep{self.made_for_ep}" if self.made_for_ep else ""
         words = self.backend, model, sizes, self.mode, self.weights, self.common_format
         return "-".join(filter(None, words))
 
@@ -68,6 +78,8 @@ class Case:
     def flags(self):
         """Beyond the printed command's."""
         flags = shlex.split(MODES[self.engine][self.mode])
+        if self.made_for_ep:  # the last of a flag counts
+            flags += ENGINES[self.engine].parallel_arguments(ParallelConfig(self.tp, 1, self.ep))
         if self.pp > 1:
             flags += ["--pipeline-parallel-size", str(self.pp)]
         if self.common_format and self.engine == "vllm":
@@ -78,7 +90,7 @@ class Case:
         return flags
 
     def stock(self, weights="source"):
-        return replace(self, weights=weights, common_format=None)
+        return replace(self, weights=weights, common_format=None, made_for_ep=None)
 
 
 def targets(engine, arch):
@@ -110,6 +122,12 @@ def equal_to_stock(engine, arch):
     cases += [replace(one, pp=2), replace(one, mode="mtp", recipe=with_draft)]
     cases += [replace(one, mode=mode) for mode in ("compiled", "offload") if mode in MODES[engine]]
     cases += [replace(one, common_format=name) for name in ("fastsafetensors", "instanttensor")]
+    cases += [replace(one, tp=2, ep=2, made_for_ep=4), replace(one, tp=2, ep=2, mode="eplb")]
+    cases += [
+        Case(engine, arch, kernel, RECIPES[format], tp=tp)
+        for kernel, format in (("triton", "fp8_block"), ("marlin", "int4"), ("marlin", "nvfp4"))
+        for tp in (1, 2)
+    ]
     padded = [
         replace(case, recipe=replace(case.recipe, intermediate=320))
         for case in targets(engine, arch)

@@ -50,7 +50,8 @@ class Checkpoints:
 
 def _printed_command(case, source, out):
     verb = ["pad"] if case.weights == "padded" else ["shard", "--no-verify"]
-    flags = f"--tp={case.tp} --ep={case.ep} --backend={case.backend} --arch={case.arch}"
+    tp, ep = case.made_for_ep or case.tp, case.made_for_ep or case.ep
+    flags = f"--tp={tp} --ep={ep} --backend={case.backend} --arch={case.arch}"
     command = [*verb, source, "-o", out, *flags.split(), f"--engine={case.engine}"]
     done = subprocess.run(
         [sys.executable, "-m", "moeconv", *command], capture_output=True, text=True

@@ -34,6 +34,8 @@ def test_answers_are_those_of_a_stock_load(served, case, stock):
     assert difference(answers(ours), answers(theirs)) == (0, 0)
     assert len(re.findall(r"moeconv: rank \d+ read and checked", ours.log)) == case.ranks
     assert "moeconv: rank" not in theirs.log
+    if case.mode == "eplb":
+        assert re.search(cases.REBALANCED, ours.log)
     if case.mode in ("graphs", "compiled"):
         assert re.search(r"Graph capturing finished|Capture .*graph end", ours.log, re.IGNORECASE)
 

@@ -149,3 +149,14 @@ def error(model, calls_by_rank):
         errors = (total - answer).norm(dim=-1) / answer.norm(dim=-1)
         worst = max(worst, float(errors.nan_to_num(torch.inf).max()))
     return worst
+
+
+def slot_error(model, calls, experts=None):
+    """The same for one rank of whole experts. Redundant slots repeat the first experts."""
+    worst = 0.0
+    for answer, call in zip(model.answers, calls, strict=True):
+        first, found = outputs(call, model.tokens)
+        wanted = answer[experts or torch.arange(first, first + len(found)) % len(answer)]
+        errors = (found - wanted).norm(dim=-1) / wanted.norm(dim=-1)
+        worst = max(worst, float(errors.nan_to_num(torch.inf).max()))
+    return worst

@@ -168,7 +168,11 @@ def assert_loads_as_stock(engine, harness, published, model, out):
     stock = re.sub(r"--dp-size (.*) --enable-dp-attention", r"--attn-dp-size \1", stock)
     commands, last = (made.serve_command, stock), parallel.ranks - 1
     with device.on(published.arch):
-        if made.manifest.kernel_ready and wishes.all_to_all not in (None, "auto"):
+        if published.backend == "deepgemm":  # a stock load requantizes, to other bytes
+            with harness.only_experts_laid_out():
+                calls = harness.kernel_calls(made.serve_command, last)
+            assert kernels.slot_error(model(recipe), calls) < 1e-5
+        elif made.manifest.kernel_ready and wishes.all_to_all not in (None, "auto"):
             ours, theirs = (_laid_out(harness, command, last) for command in commands)
             assert differing_parameters(ours, theirs) == []  # no token gets past the all-to-all
         elif made.manifest.kernel_ready:  # the loader refuses any other kernel

@@ -64,10 +64,7 @@ class PlacementTests:
                 for each, moved in [(each, each.roll(1, 0)) for each in rows]:
                     each.copy_(moved)  # in place, as EPLB does
             calls = [self.rank.kernel_call(layer) for layer in self.rank.expert_layers(loaded)]
-        for call, answer in zip(calls, model(recipe).answers, strict=True):
-            _, outputs = kernels.outputs(call, model(recipe).tokens)
-            errors = (outputs - answer[[3, 6, 7, 0, 1, 2]]).norm(dim=-1) / outputs.norm(dim=-1)
-            assert errors.max() < 1e-5
+        assert kernels.slot_error(model(recipe), calls, experts=[3, 6, 7, 0, 1, 2]) < 1e-5
 
     def test_from_the_hub_a_rank_downloads_only_its_experts(self, sharded, hub):
         command = moeconv.push(self.shards(sharded).path, f"owner/ep-{self.engine}").serve_command

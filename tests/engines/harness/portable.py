@@ -3,9 +3,11 @@
 import re
 import shutil
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import moeconv
 from moeconv.engines.loader import parameters
@@ -76,6 +78,17 @@ class PortableTests:
         recipe = Recipe("nvfp4")
         out = self.shards(sharded, recipe, tp=8)
         assert self.error(model(recipe), out, "flashinfer_trtllm") < 1e-5
+
+    def test_modelopts_row_scales_load_under_another_name(self, model, sharded):
+        recipe = Recipe("fp8_channel_modelopt", intermediate=256, quantized=("o_proj",))
+        stored = load_file(model(recipe).folder / "model.safetensors")
+        step = mock.patch.object(self.rank, "expert_layers", lambda model: list(model.modules()))
+        with step:  # so that every module's parameters come back
+            loaded = self.rank.parameters(self.shards(sharded, recipe).serve_command, rank=0)
+        linear = next(each["weight_scale"] for each in loaded if "weight_scale" in each)
+        experts = next(each["w2_weight_scale"] for each in loaded if "w2_weight_scale" in each)
+        for found, name in (linear, "self_attn.o_proj"), (experts[3], "mlp.experts.3.down_proj"):
+            assert torch.equal(found[:, 0].float(), stored[f"model.layers.0.{name}.weight_scale"])
 
     def test_an_unknown_activation_is_left_to_the_engine(self, model, tmp_path):
         source = reconfigured(model(NVFP4), tmp_path / "source", expert_activation_limit=3)

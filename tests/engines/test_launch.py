@@ -1,0 +1,183 @@
+"""`--launch`, with no engine. The folders beside this one hold it to the engines' own code."""
+
+import json
+import re
+import shlex
+import subprocess
+
+import pytest
+
+import moeconv
+from moeconv import Refusal
+from moeconv.engines.command_line import LONGEST
+from moeconv.engines.launch import parse_launch
+from moeconv.parallel import ParallelConfig
+from tests.engines.harness.models import Recipe, name
+
+NVFP4 = Recipe("nvfp4", intermediate=192, quantized=())
+FP8_BLOCK = Recipe("fp8_block", intermediate=256, quantized=())
+SHARDS = {"load-format": "moeconv"}
+NAMED = "--served-model-name m --load-format moeconv"
+
+
+@pytest.mark.parametrize(
+    ("pasted", "printed"),
+    [
+        ("vllm serve m -tp 4", f"vllm serve OUT -tp 4 {NAMED}"),
+        ("$ vllm serve m -tp=4\r\n", f"vllm serve OUT -tp=4 {NAMED}"),
+        (
+            "A=1 B='x y' /opt/bin/vllm serve 'm' \\ \r\n  --tensor_parallel_size 4  # why",
+            f"A=1 B='x y' /opt/bin/vllm serve OUT \\\n  --tensor_parallel_size 4 {NAMED}  # why",
+        ),
+        (
+            "export A=1\nvllm serve --model=m -tp 4 --port $PORT > log 2>&1 &",
+            f"export A=1\nvllm serve --model=OUT -tp 4 --port $PORT {NAMED} > log 2>&1 &",
+        ),
+        (
+            "vllm serve m \\\n  --revision v2 \\\n  -tp 4 --served-model-name a b --load_format auto",
+            "vllm serve OUT \\\n  -tp 4 --served-model-name a b --load_format moeconv",
+        ),
+        (
+            "docker run --gpus all -p 80:80 image vllm\N{NO-BREAK SPACE}serve m -tp 4",
+            f"docker run --gpus all -p 80:80 image vllm serve OUT -tp 4 {NAMED}",
+        ),
+    ],
+)
+def test_a_command_keeps_its_spelling(pasted, printed):
+    launch = parse_launch(pasted)
+    assert launch.wishes.parallel == ParallelConfig(4, 1, 1)
+    assert launch.for_output("OUT", SHARDS) == printed
+
+
+def test_nothing_is_run_and_a_folder_stays_one_word(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    launch = parse_launch('touch a; vllm serve m --api-key "$(touch b)" --host `touch c`')
+    launch.for_output("x", SHARDS)
+    assert list(tmp_path.iterdir()) == []
+    folder = "it's $(here); too"
+    command = parse_launch("vllm serve m").for_output(folder, SHARDS)
+    script = f'vllm() {{ printf %s "$2"; }}; {command}'
+    assert subprocess.check_output(["bash", "-c", script], text=True) == folder
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_flags_override_a_config_file(tmp_path, encoding):
+    file = tmp_path / "a config.yaml"
+    text = "model: m\r\ntensor_parallel_size: 8\r\ndata-parallel-size: 2\r\n"
+    file.write_bytes(f"{text}enable-expert-parallel: true\r\n".encode(encoding))
+    launch = parse_launch(f"vllm serve --config {shlex.quote(str(file))} -tp 2")
+    assert (launch.settings.get("model"), launch.wishes.parallel) == ("m", ParallelConfig(2, 2, 4))
+
+
+@pytest.mark.parametrize(
+    ("pasted", "message"),
+    [
+        ("trtllm-serve m", "no command that moeconv knows"),
+        ("vllm serve a; vllm serve b", "2 commands"),
+        ("vllm serve m -tp $TP", r"--tensor-parallel-size as \$TP, which moeconv does not expand"),
+        ("vllm serve m -tp 2 $MORE", "may hold flags"),
+        ("vllm serve m -tp four", "must be a whole number"),
+        ("vllm serve m -tp", "gives -tp no value"),
+        ("vllm serve 'm", "not closed"),
+        ("vllm serve m\x1b[2J", "control character"),
+        ("vllm serve m --kernel-config {", "not a JSON object"),
+        ("vllm serve m --config nowhere.yaml", "no file here"),
+        ("vllm serve m -ep --enable-elastic-ep", "Leave out --enable-elastic-ep"),
+        ("vllm serve --max-model-len 8", "names no model"),
+        pytest.param("vllm serve " + "m" * LONGEST, "the limit is", id="long"),
+    ],
+)
+def test_what_cannot_be_read_is_refused(pasted, message):
+    with pytest.raises(Refusal, match=message):
+        moeconv.plan(launch=pasted, gpu="B200")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "gpu", "command", "backend", "kernel"),
+    [
+        (NVFP4, "B200", "vllm serve M -tp 2", "trtllm", "flashinfer_trtllm"),
+        (NVFP4, "B200", "vllm serve M -tp 2 --enable-lora", "portable", "triton or marlin"),
+        (NVFP4, "RTX PRO 6000", "vllm serve M", "cutlass", "flashinfer_cutlass"),
+        (NVFP4, "A100", "vllm serve M --moe-backend marlin", "portable", "marlin"),
+        (FP8_BLOCK, "H200", "vllm serve M -tp 2", "portable", "triton"),
+        (FP8_BLOCK, "H200", "vllm serve M -tp 2 -ep", "cutlass", "flashinfer_cutlass"),
+        (FP8_BLOCK, "H200", "VLLM_USE_DEEP_GEMM=1 vllm serve M", "portable", "deep_gemm"),
+        (
+            *(FP8_BLOCK, "H200"),
+            "VLLM_USE_DEEP_GEMM_E8M0=0 vllm serve M --moe-backend deep_gemm",
+            *("deepgemm", "deep_gemm"),
+        ),
+        (FP8_BLOCK, "B200", "sglang serve --model M --tp 2", "trtllm", "flashinfer_trtllm"),
+    ],
+    ids=name,
+)
+def test_the_target_follows_the_kernel(model, recipe, gpu, command, backend, kernel):
+    source = model(recipe).folder
+    planned = moeconv.plan(source, "OUT", launch=command, gpu=gpu)
+    assert (planned.manifest.backend, planned.launch.kernel) == (backend, kernel)
+    assert planned.serve_command.startswith(command.replace(" M", " OUT"))
+    assert ("moe-backend" in planned.serve_command) == ("moe-backend" in command)
+
+
+def test_a_change_of_values_is_said_beforehand(model):
+    command = "vllm serve M --moe-backend deep_gemm"
+    (note,) = moeconv.plan(model(FP8_BLOCK).folder, launch=command, gpu="H200").launch.notes
+    assert "will requantize" in note
+
+
+@pytest.mark.parametrize(
+    ("recipe", "command", "options", "advice", "followed"),
+    [
+        (
+            *(NVFP4, "vllm serve M --moe-backend flashinfer_trtllm", {"gpu": "H200"}),
+            *("Leave out --moe-backend", ("vllm serve M", {"gpu": "H200"})),
+        ),
+        (
+            *(NVFP4, "vllm serve M", {"gpu": "B200", "backend": "cutlass"}),
+            *("Leave out --backend", ("vllm serve M", {"gpu": "B200"})),
+        ),
+        (NVFP4, "vllm serve M", {}, "give --gpu too", ("vllm serve M", {"gpu": "B200"})),
+        (
+            *(Recipe("nvfp4_w4a16", quantized=()), "sglang serve --model M", {"gpu": "B200"}),
+            "Launch it with --moe-runner-backend marlin",
+            ("sglang serve --model M --moe-runner-backend marlin", {"gpu": "B200"}),
+        ),
+        (
+            *(NVFP4, "vllm serve M --load-format tensorizer", {"gpu": "B200"}),
+            *("Leave it out", ("vllm serve M", {"gpu": "B200"})),
+        ),
+    ],
+    ids=name,
+)
+def test_a_refusal_comes_before_any_work_and_its_advice_works(
+    model, tmp_path, recipe, command, options, advice, followed
+):
+    source, out = model(recipe).folder, tmp_path / "out"
+    with pytest.raises(Refusal, match=re.escape(advice)):
+        moeconv.shard(source, out, launch=command, **options)
+    assert not out.exists()
+    assert moeconv.shard(source, out, launch=followed[0], **followed[1], verify=False).serve_command
+
+
+def test_the_command_is_not_stored(model, tmp_path):
+    command = f"HF_TOKEN=a-secret vllm serve '{model(NVFP4).folder}' -tp 2"
+    made = moeconv.shard(out=tmp_path / "out", launch=command, gpu="B200")
+    assert "a-secret" in made.serve_command
+    assert not any(b"a-secret" in f.read_bytes() for f in made.path.rglob("*") if f.is_file())
+    assert json.dumps(made.to_json()["launch"]["stock"]) == '"right"'
+
+
+def test_a_padded_checkpoint_needs_no_load_format(model, tmp_path):
+    command = "vllm serve M -tp 8 --served-model-name a"
+    padded = moeconv.pad(model(NVFP4).folder, tmp_path / "out", launch=command, gpu="B200")
+    assert padded.serve_command == command.replace("M", str(padded.path))
+    assert (padded.padded_intermediate, padded.launch.stock) == (512, "wrong")
+
+
+@pytest.mark.parametrize(
+    ("asked", "backend"), [("flashinfer_cutlass", "cutlass"), ("marlin", "portable")]
+)
+def test_an_engines_name_for_a_kernel(model, asked, backend):
+    planned = moeconv.plan(model(NVFP4).folder, tp=2, backend=asked)
+    assert planned.manifest.backend == backend
+    assert f"--moe-backend {asked}" in planned.serve_command
