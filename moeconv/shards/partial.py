@@ -13,7 +13,8 @@ from moeconv.shards.manifest import Manifest, Verification, rank_of
 from moeconv.shards.repairs import repair_warnings
 from moeconv.shards.seal import with_placeholders
 
-_ADDED_KEYS = {"scale_dtype", "linear_beta", "hash_layers", "hash_table"}  # since the first release
+# Since the first release.
+_ADDED_KEYS = {"scale_dtype", "linear_beta", "hash_layers", "hash_table", "blocks"}
 
 
 def conversion(manifest: Manifest) -> Manifest:
@@ -30,10 +31,12 @@ def identity(manifest: Manifest) -> str:
     del document["stacking"]
     for layer in document["layers"].values():
         layer["routing"] = with_placeholders(layer["routing"])
-        for owner in (layer, layer["activation"], layer["routing"]):
-            for key in _ADDED_KEYS & owner.keys():
-                if owner[key] is None:
-                    del owner[key]
+    layers = document["layers"].values()
+    nested = (layer[key] for layer in layers for key in ("activation", "routing"))
+    for owner in (*layers, *nested, *document["files"].values()):
+        for key in _ADDED_KEYS & owner.keys():
+            if owner[key] is None:
+                del owner[key]
     document["files"] = dict(sorted(document["files"].items()))
     return xxhash.xxh3_128_hexdigest(dump(document))
 

@@ -88,7 +88,7 @@ def test_degrees_mean_what_they_mean_to_an_engine(flags, moe_tp, ranks):
         ({"ep": 16}, "--ep 16 exceeds the 10 experts"),
         ({"tp": 0}, "--tp is 0"),
         ({"tp": 10**9}, "the limit is 1024"),
-        ({"backend": "marlin"}, "--backend marlin is unknown"),
+        ({"backend": "merlin"}, "--backend merlin is unknown"),
         ({"backend": "cutlass", "arch": "sm75"}, "--arch sm75 is unknown"),
         ({"backend": "deepgemm"}, "no deepgemm kernel for nvfp4.*trtllm.*cutlass.*cutile"),
         ({"tp": 2, "ranks": "1-2"}, "no rank 2"),

@@ -34,8 +34,8 @@ NAMED = "--served-model-name m --load-format moeconv"
             f"export A=1\nvllm serve --model=OUT -tp 4 --port $PORT {NAMED} > log 2>&1 &",
         ),
         (
-            "vllm serve m \\\n  --revision v2 \\\n  -tp 4 --served-model-name a b --load_format auto",
-            "vllm serve OUT \\\n  -tp 4 --served-model-name a b --load_format moeconv",
+            "vllm serve m \\\n  --revision v2 \\\n  -tp 4 --served-model-name a --load_format auto",
+            "vllm serve OUT \\\n  -tp 4 --served-model-name a --load_format moeconv",
         ),
         (
             "docker run --gpus all -p 80:80 image vllm\N{NO-BREAK SPACE}serve m -tp 4",

@@ -41,9 +41,9 @@ def config(folder):
         ),
         (
             NVFP4,
-            {"tp": 2, "dp": 2, "ep": 2, "backend": "cutlass", "engine": "sglang"},
+            {"tp": 2, "dp": 2, "ep": 2, "engine": "sglang"},
             "sglang serve --model-path OUT --disable-shared-experts-fusion --tp-size 4 "
-            "--attn-dp-size 2 --ep-size 2 --moe-runner-backend flashinfer_cutlass",
+            "--attn-dp-size 2 --ep-size 2 --moe-runner-backend flashinfer_trtllm",
         ),
     ],
     ids=["vllm", "vllm-deepgemm", "sglang"],

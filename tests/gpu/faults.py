@@ -32,6 +32,7 @@ def plant(fault, out, prefix, ranks=None):
                 file.seek(entry.offset)
                 file.write(data)
         for name in {entry.file for entry in layer.entries.values()}:
+            manifest["files"][name].pop("blocks", None)
             manifest["files"][name]["xxh3_128"] = xxhash.xxh3_128_hexdigest(
                 (out / name).read_bytes()
             )

@@ -152,7 +152,7 @@ def _layer(layout, experts, tensors, activation_type, weight_on_input=False):
         experts=2**16,
         hidden=spec.padded_hidden,
         activation=dataclasses.replace(spec.activation, name=name),
-        routing=Routing("unknown", weight_on_input=weight_on_input),
+        routing=Routing("top1_sigmoid", weight_on_input=weight_on_input),
     )
     return RankLayer("", 0, "sm100", experts, dataclasses.replace(layout, spec=spec), tensors)
 

@@ -50,7 +50,8 @@ def test_processes_write_and_check_the_same_bytes_as_threads(pooled, tmp_path):
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
 def test_the_checks_of_every_target_reach_a_worker(pooled, tmp_path, target):
-    model_type = "gpt_oss" if target.bias and target.format.name != "fp8_block" else "qwen3_moe"
+    stackable = not target.format.name.startswith(("fp8_block", "int4"))
+    model_type = "gpt_oss" if target.bias and stackable else "qwen3_moe"
     source = Synthetic(target.format.name, 2, 256, 128, 1, model_type).write(tmp_path / "source")
     flags = {
         "backend": target.backend,
