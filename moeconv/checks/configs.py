@@ -1,7 +1,7 @@
 """The configs that an engine will read, and the manifest's maths, are those of the source."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
 
 from moeconv.checkpoint.config import QUANT_CONFIG, SHARED_SIZE_KEY, Config
@@ -32,7 +32,7 @@ def check_configs(output: Output) -> list[Failure]:
         if naming.is_foreign(original) and renamed:
             original = naming.renamed(manifest, original, list(output.entries(COMMON)))
         sizes = {manifest.moe_tp * spec.rank_intermediate for spec in manifest.layers.values()}
-        problems = config_differences(served, original, sizes)
+        problems = config_differences(served, original, sizes, output.entries(COMMON))
         problems += [] if manifest.unservable else _other_size(manifest, served)
         problems += _other_activation(manifest, original)
     except (CheckFailed, Refusal) as error:
@@ -75,9 +75,11 @@ def _other_size(manifest: Manifest, served: Config) -> list[str]:
     return []
 
 
-def config_differences(served: Config, original: Config, padded_sizes: set[int]) -> list[str]:
-    if "producer" in served.files.get(QUANT_CONFIG, {}):  # the first release did not add it
-        original = naming.with_producer(original)
+def config_differences(
+    served: Config, original: Config, padded_sizes: set[int], common: Collection[str]
+) -> list[str]:
+    if served.files.get(QUANT_CONFIG) != original.files.get(QUANT_CONFIG):
+        original = naming.completed(original, common)  # which the first release did not do
 
     def is_padding(key: str, value: Any) -> bool:
         if key == SHARED_SIZE_KEY and original.repeats_shared_size:

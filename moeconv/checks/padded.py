@@ -49,7 +49,8 @@ def check_padded_bytes(
     for prefix, layer in padded.layers.items():
         nbytes = sum(entry.nbytes for entry in layer.entries(*layer.format.parts, "bias"))
         units.append(Unit(partial(_check_layer, source, scalars[prefix], padded, prefix), nbytes))
-    problems = config_differences(padded.config, source.config, set(sizes.values()))
+    common = [entry.name for entry in source.common]
+    problems = config_differences(padded.config, source.config, set(sizes.values()), common)
     if other := _other_small_files(source, padded):
         problems.append(f"These files are not the source's: {abbreviate(other)}.")
     found = [

@@ -146,7 +146,9 @@ def common_alignment(manifest: Manifest) -> int:
 
 def resized(model: Model, sizes: dict[str, int]) -> Config:
     changes = {p: (layer.intermediate, sizes[p]) for p, layer in model.layers.items()}
-    return quant_config.with_producer(with_intermediates(model.config, changes))
+    return quant_config.completed(
+        with_intermediates(model.config, changes), [e.name for e in model.common]
+    )
 
 
 def padding_of(manifest: Manifest) -> float:

@@ -1,7 +1,7 @@
 """Rewriting a config whose ModelOpt format the engines run only under another name."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from moeconv.checkpoint.config import CONFIG, QUANT_CONFIG, Config, Json
@@ -9,7 +9,7 @@ from moeconv.checkpoint.dialects import compressed_tensors, modelopt, openai
 from moeconv.engines.serving import ENGINES
 from moeconv.errors import Refusal, abbreviate
 from moeconv.experts import Shape
-from moeconv.formats import FP8_BLOCK, FP8_CHANNEL, MXFP4, Format
+from moeconv.formats import FP8_BLOCK, FP8_CHANNEL, MXFP4, MXFP8, NVFP4, Format
 from moeconv.shards.manifest import Manifest
 
 
@@ -19,7 +19,10 @@ def _algorithms(format: Format) -> list[str]:
 
 
 _BLOCK_FP8, _CHANNEL_FP8, _MXFP4 = map(_algorithms, (FP8_BLOCK, FP8_CHANNEL, MXFP4))
-PRODUCER = {"name": modelopt.DIALECT.methods[0]}
+_PRODUCER = {"name": modelopt.DIALECT.methods[0]}
+_PLAIN_CACHE: Json = {"kv_cache_quant_algo": None}
+_DEMANDED = dict.fromkeys(_algorithms(MXFP8), _PLAIN_CACHE)
+_DEMANDED |= dict.fromkeys(_algorithms(NVFP4), _PLAIN_CACHE | {"group_size": 16})
 _KV_SCALES = (".k_scale", ".v_scale")
 
 
@@ -28,17 +31,27 @@ def declared_algorithm(config: Config) -> str:
     return next((str(name).upper() for name in named if name), "")
 
 
-def with_producer(config: Config) -> Config:
-    """vLLM heeds hf_quant_config.json only if it names its producer, or else builds BF16 layers."""
+def completed(config: Config, common: Collection[str]) -> Config:
+    """With what vLLM demands of an hf_quant_config.json that alone describes the quantization.
+
+    With no producer it would ignore the file. The tensors say which modules are excluded.
+    """
     separate = config.files.get(QUANT_CONFIG, {})
     alone = {file for file, _ in config.quantization()} == {QUANT_CONFIG}
-    if (
-        not alone
-        or "quantization" not in separate
-        or separate.keys() & {"producer", "quant_method"}
-    ):
+    if not alone or not isinstance(section := separate.get("quantization"), dict):
         return config
-    return replace(config, files=config.files | {QUANT_CONFIG: {"producer": PRODUCER} | separate})
+    demanded = _DEMANDED.get(declared_algorithm(config), {})
+    missing = {key: value for key, value in demanded.items() if key not in section}
+    if demanded and "exclude_modules" not in section:
+        missing["exclude_modules"] = _unquantized(common)
+    named = {} if separate.keys() & {"producer", "quant_method"} else {"producer": _PRODUCER}
+    whole = named | separate | {"quantization": section | missing}
+    return replace(config, files=config.files | {QUANT_CONFIG: whole})
+
+
+def _unquantized(common: Collection[str]) -> list[str]:
+    modules = {name.removesuffix(".weight") for name in common if name.endswith(".weight")}
+    return sorted(modules - {name.removesuffix(".weight_scale") for name in common})
 
 
 def method_of(config: Config) -> str:
@@ -72,7 +85,7 @@ def renamed(manifest: Manifest, config: Config, common: Sequence[str]) -> Config
             raise Refusal(_only_experts(algorithm, linears) + other)
         return _with_section(config, _as_mixed(config, [*manifest.layers, *linears]))
     if algorithm in _CHANNEL_FP8:
-        return _with_section(config, _as_compressed(config, common, linears))
+        return _with_section(config, _as_compressed(config, common))
     if algorithm in _MXFP4:
         if others := linears + [name for name in common if name.endswith(_KV_SCALES)]:
             raise Refusal(_only_experts(algorithm, others))
@@ -110,7 +123,7 @@ def _as_mixed(config: Config, modules: Sequence[str]) -> Json:
     }
 
 
-def _as_compressed(config: Config, common: Sequence[str], linears: Sequence[str]) -> Json:
+def _as_compressed(config: Config, common: Sequence[str]) -> Json:
     """They take per-channel experts only from compressed-tensors."""
     fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
     group = {
@@ -118,14 +131,13 @@ def _as_compressed(config: Config, common: Sequence[str], linears: Sequence[str]
         "weights": fp8 | {"strategy": "channel", "dynamic": False},
         "input_activations": fp8 | {"strategy": "token", "dynamic": True},
     }
-    modules = (name.removesuffix(".weight") for name in common if name.endswith(".weight"))
     cache = _cache_scheme(config)
     return {
         "quant_method": compressed_tensors.DIALECT.methods[0],
         "format": "float-quantized",
         "config_groups": {"group_0": group},
         "kv_cache_scheme": cache and fp8 | {"strategy": "tensor"} | cache,
-        "ignore": sorted(set(modules) - set(linears)),
+        "ignore": _unquantized(common),
     }
 
 

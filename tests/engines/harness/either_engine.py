@@ -130,8 +130,10 @@ class LoaderTests:
         original = model(Recipe("nvfp4", quantized=()))
         section = json.loads((original.folder / "config.json").read_text())["quantization_config"]
         source = reconfigured(original, tmp_path / "source", quantization_config=None)
-        described = {"quant_algo": "NVFP4", "group_size": 16, "kv_cache_quant_algo": None}
-        described["exclude_modules"] = section["ignore"]
+        described = {"quant_algo": "NVFP4"}
+        if producer:
+            described |= {"group_size": 16, "kv_cache_quant_algo": None}
+            described["exclude_modules"] = section["ignore"]
         (source / "hf_quant_config.json").write_text(
             json.dumps(producer | {"quantization": described})
         )
