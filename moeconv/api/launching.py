@@ -55,10 +55,8 @@ class Asked:
         if launch is None:
             return _without_launch(cls(source, revision, ParallelConfig.typed(*sizes), request))
         parsed = parse_launch(launch)
-        if sizes != (None, None, None) or request.engine not in (
-            DEFAULT_ENGINE,
-            parsed.engine.name,
-        ):
+        engine = parsed.engine.name if request.engine is DEFAULT_ENGINE else request.engine
+        if sizes != (None, None, None) or engine != parsed.engine.name:
             raise Refusal(
                 "--launch gives the engine and the sizes. Leave out --tp, --dp, --ep and --engine."
             )
@@ -127,7 +125,10 @@ class Asked:
                 f"{engine.backend_flag} {choice.kernel} keeps the kernel that the source gets. "
                 "Padded experts fit others too: name one in --launch to have it."
             )
-        command = launch.for_output(str(folder), changes)
+        notes += launch.notes()
+        command = launch.for_output(
+            str(folder.absolute() if launch.in_container else folder), changes
+        )
         return Launched(choice.kernel, choice.why, *stock, list(dict.fromkeys(notes)), command)
 
 

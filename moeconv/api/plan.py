@@ -26,10 +26,10 @@ from moeconv.convert.target_choice import (
     workable,
 )
 from moeconv.convert.write import rank_files, shared_files
+from moeconv.engines.deployment import Wishes
+from moeconv.engines.servability import deployments
 from moeconv.engines.serving import serve_command
 from moeconv.errors import Refusal, system_errors
-from moeconv.experts import LayerSpec
-from moeconv.formats import FORMATS
 from moeconv.io.header import file_size
 from moeconv.io.jsonfile import paused_collector
 from moeconv.io.paths import Location
@@ -234,14 +234,6 @@ def _options(model: Model, request: Request, any_backend: bool) -> Options:
 def _option(model: Model, manifest: Manifest, request: Request) -> Option:
     parallel, specs = manifest.parallel, manifest.layers
 
-    def splits_block(spec: LayerSpec) -> bool:
-        scales = FORMATS[spec.format].scales
-        return bool(
-            scales
-            and parallel.moe_tp > 1
-            and spec.intermediate % (parallel.moe_tp * scales.block[1])
-        )
-
     return Option(
         manifest.backend,
         manifest.arch,
@@ -253,7 +245,7 @@ def _option(model: Model, manifest: Manifest, request: Request) -> Option:
             manifest.rank_tensors(p).nbytes(len(parallel.experts(0, spec)))
             for p, spec in specs.items()
         ),
-        any(map(splits_block, specs.values())),
+        any(d.splits_block for d in deployments(manifest, model, Wishes(parallel), None)),
         bool(_possible_steps(manifest)),
         as_served(model, manifest, request)[2] is None,
     )

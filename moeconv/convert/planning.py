@@ -202,7 +202,13 @@ def _cheaper(model: Model, request: Request, manifest: Manifest) -> str:
     best = min(costs, key=lambda ep: costs[ep])
     if costs[best] >= padding_of(manifest):
         return "No --ep costs less on this many ranks."
-    return f"With --ep {best} it would add {costs[best]:.0%}."
+    flags = f"--ep {best}"
+    if request.wishes:  # in the words of the launch command
+        other = ParallelConfig(parallel.tp, parallel.dp, best)
+        engine = ENGINES[manifest.engine]
+        sizes = engine.parallel_arguments(ParallelConfig(parallel.tp, parallel.dp, 1))
+        flags = " ".join(engine.parallel_arguments(other)[len(sizes) :])
+    return f"With {flags} it would add {costs[best]:.0%}."
 
 
 def output_folder(store: Store, out: Location | None, suffix: str) -> Path:

@@ -89,7 +89,8 @@ class Deployment:
         """Whether that split falls inside a scale block."""
         scales = FORMATS[self.format].scales
         width = scales.block[1] if scales and scales.block[1] != WHOLE_ROW else 1
-        return self.wishes.parallel.moe_tp > 1 and bool(self.stock_size % width)
+        ranks = self.wishes.parallel.moe_tp
+        return ranks > 1 and width > 1 and bool(self.spec.intermediate % (ranks * width))
 
     def padded(self) -> "Deployment":
         """As the engine sees it in an output's config."""

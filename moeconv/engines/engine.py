@@ -56,6 +56,7 @@ class Syntax:
     for_shards: Callable[[Settings, bool], dict[str, Any]]
     # The changes that replace flags which the tested releases no longer take.
     updated: Callable[[Settings], dict[str, Any]] = lambda settings: {}
+    image: str | None = None  # the container image that has the command as its entry point
 
 
 def spellings(*flags: str) -> dict[str, str]:
@@ -100,4 +101,5 @@ class Engine:
         pads = any(kernel == binding.backend for binding in self.bindings.values())
         if size % 64 and not pads and deployed.format != MXFP4.name:
             return Stock("unknown", f"moeconv does not know whether {kernel} takes {size} columns")
-        return Stock("right", "it splits the experts soundly")
+        mends = ", as it pads or refines the scale blocks" * deployed.splits_block
+        return Stock("right", f"it splits the experts soundly{mends}")

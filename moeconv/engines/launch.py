@@ -6,8 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import yaml
-
 from moeconv.engines.command_line import CommandLine, Edit, Word
 from moeconv.engines.deployment import Settings, Wishes
 from moeconv.engines.engine import Engine, Syntax
@@ -16,6 +14,7 @@ from moeconv.errors import Refusal
 from moeconv.io.paths import user_path
 
 _CONFIG_BYTES = 2**20
+_CONTAINERS = ("docker", "podman", "nerdctl", "apptainer", "singularity")
 _ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", re.DOTALL)
 # Flags that do not bear on the experts, and take no value: the model may come next.
 _SWITCH = re.compile(r"--(enable|disable|no|trust|enforce|skip)[-_][\w-]+")
@@ -38,6 +37,18 @@ class Launch:
     program: Word  # its last word
     end: int  # of the engine's arguments
 
+    @property
+    def in_container(self) -> bool:
+        before = (word for word in self.command.words if word.start < self.program.start)
+        return any(word.text.rpartition("/")[2] in _CONTAINERS for word in before)
+
+    def notes(self) -> Iterator[str]:
+        """What the printed command leaves to its user."""
+        if self.in_container:
+            yield "Mount the output at that path in the container, and add moeconv to its image."
+        if "model" in self.settings.unexpanded and "served-model-name" not in self.settings.values:
+            yield "Add --served-model-name, if clients ask for the model by its old name."
+
     def for_output(self, location: str, changes: Mapping[str, Any]) -> str:
         """With these changes by long name: True adds a switch, and None takes a flag out."""
         settings, at = self.settings, self.program.stop
@@ -45,6 +56,13 @@ class Launch:
         # Clients ask for the model by the name that it had.
         unnamed = "served-model-name" not in settings.values and "model" not in settings.unexpanded
         name = {"served-model-name": settings.get("model")} if unnamed else {}
+        typed = {flag.name for flag in self.flags}
+        dropped = (flag for flag, value in changes.items() if value is None and flag not in typed)
+        if stuck := [flag for flag in dropped if flag in settings.values]:
+            raise Refusal(
+                f"{settings.get('config')} sets {' and '.join(stuck)}, which must be changed for "
+                "the output. Move that from the file to the command, where moeconv can change it."
+            )
         edits, added = [], []
         for flag, value in {"model": model, "revision": None, **name, **changes}.items():
             values = [] if value is True else [str(value)]
@@ -70,7 +88,7 @@ def _respelled(first: Word, values: list[str]) -> list[str]:
 
 def parse_launch(pasted: str) -> Launch:
     command = CommandLine.of(pasted)
-    starts = list(_programs(command.words))
+    starts = list(_programs(command.words)) or list(_images(command.words))
     if len(starts) != 1:
         known = " or ".join(f"`{' '.join(e.syntax.programs[0])}`" for e in ENGINES.values())
         count = f"{len(starts)} commands" if starts else "no command"
@@ -101,6 +119,16 @@ def _programs(words: Sequence[Word]) -> Iterator[tuple[Engine, int]]:
             for start in range(len(words)):
                 if tuple(names[start : start + len(program)]) == program:
                     yield engine, start + len(program) - 1
+
+
+def _images(words: Sequence[Word]) -> Iterator[tuple[Engine, int]]:
+    """The same for a container image whose entry point is the command, or its first word."""
+    for engine in ENGINES.values():
+        for index, word in enumerate(words):
+            owner, _, name = re.sub("[:@][^/]*$", "", word.text).rpartition("/")
+            if owner and name == engine.syntax.image:
+                verb = [each.text for each in words[index + 1 : index + 2]] == [engine.serve[1]]
+                yield engine, index + verb
 
 
 def _may_be_flags(word: Word, arguments: Sequence[Word]) -> bool:
@@ -180,6 +208,8 @@ def _object(flag: _Flag) -> dict[str, Any]:
 
 
 def _from_file(syntax: Syntax, name: str) -> Iterator[_Flag]:
+    import yaml
+
     path = user_path(name)
     if not path.is_file() or path.stat().st_size > _CONFIG_BYTES:
         raise Refusal(

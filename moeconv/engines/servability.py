@@ -99,7 +99,8 @@ def deployments(
     manifest: Manifest, model: Model, wishes: Wishes, arch: str | None
 ) -> Iterator[Deployment]:
     """One for each kind of layer."""
-    kinds = {(s.format, s.activation, s.experts): prefix for prefix, s in manifest.layers.items()}
+    specs = manifest.layers.items()
+    kinds = {(s.format, s.activation, s.experts, s.intermediate): prefix for prefix, s in specs}
     return (deployment(manifest, model, prefix, wishes, arch) for prefix in kinds.values())
 
 
@@ -146,7 +147,7 @@ def _unsupported_layout(engine: Engine, manifest: Manifest, wishes: Wishes) -> s
         if (slots := spec.experts + wishes.redundant_experts) % parallel.ep:
             return (
                 f"{_cannot_run(engine, manifest, spec)}: each rank must hold as many as the next. "
-                f"Give an --ep that divides {slots}."
+                f"Choose an EP size that divides {slots}."
             )
     if len({binding.backend for binding in used.values()}) > 1:
         return (
@@ -191,7 +192,7 @@ def _remedy(engine: Engine, deployed: Deployment, launched: bool) -> str:
     wishes = dataclasses.replace(deployed.wishes, backend=AUTO)
     free = dataclasses.replace(deployed, wishes=wishes, kernel_ready=False)
     if engine.refusal(free, kernel := engine.kernel(free)) or engine.wrong_result(free, kernel):
-        return "Give another --engine."
+        return "Serve it with another engine."
     return f"Leave out {engine.backend_flag}." if launched else f"Give --backend {PORTABLE}."
 
 

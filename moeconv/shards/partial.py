@@ -105,7 +105,10 @@ def unchecked_ranks(manifest: Manifest) -> list[int]:
         {rank for r in manifest.verification if r.method == method for rank in _ranks(manifest, r)}
         for method in ("bytes", "reference")
     )
-    return sorted(set(manifest.present_ranks) - (by_bytes & by_reference))
+    computable = any(spec.activation.known for spec in manifest.layers.values())
+    return sorted(
+        set(manifest.present_ranks) - (by_bytes & by_reference if computable else by_bytes)
+    )
 
 
 def _ranks(manifest: Manifest, record: Verification) -> set[int]:

@@ -41,6 +41,14 @@ NAMED = "--served-model-name m --load-format moeconv"
             "docker run --gpus all -p 80:80 image vllm\N{NO-BREAK SPACE}serve m -tp 4",
             f"docker run --gpus all -p 80:80 image vllm serve OUT -tp 4 {NAMED}",
         ),
+        (
+            "docker run --ipc=host host:5000/vllm/vllm-openai:v1 --model m -tp 4",
+            f"docker run --ipc=host host:5000/vllm/vllm-openai:v1 --model OUT -tp 4 {NAMED}",
+        ),
+        (
+            "docker run --entrypoint vllm vllm/vllm-openai serve m -tp 4",
+            f"docker run --entrypoint vllm vllm/vllm-openai serve OUT -tp 4 {NAMED}",
+        ),
     ],
 )
 def test_a_command_keeps_its_spelling(pasted, printed):
@@ -181,3 +189,33 @@ def test_an_engines_name_for_a_kernel(model, asked, backend):
     planned = moeconv.plan(model(NVFP4).folder, tp=2, backend=asked)
     assert planned.manifest.backend == backend
     assert f"--moe-backend {asked}" in planned.serve_command
+
+
+def test_a_container_is_given_a_whole_path_and_a_note(model):
+    command = "docker run vllm/vllm-openai:latest m -tp 2"
+    planned = moeconv.plan(model(FP8_BLOCK).folder, "shards", launch=command, gpu="H200")
+    assert str(planned.path.absolute()) in shlex.split(planned.serve_command)
+    assert "Mount the output" in planned.launch.notes[0]
+
+
+def test_a_flag_that_must_go_cannot_stay_in_a_config_file(model, tmp_path):
+    (file := tmp_path / "a.yaml").write_text("tp-size: 2\ndp-size: 2\nenable-dp-attention: true")
+    source, command = model(FP8_BLOCK).folder, f"sglang serve --model m --config {file}"
+    with pytest.raises(Refusal, match="sets enable-dp-attention and dp-size.*to the command"):
+        moeconv.plan(source, launch=command, gpu="H200")
+    file.write_text("tp-size: 2")
+    moved = moeconv.plan(source, launch=f"{command} --dp-size 2 --enable-dp-attention", gpu="H200")
+    assert re.findall(r"\S*dp\S*(?: 2)?", moved.serve_command) == ["--attn-dp-size 2"]
+
+
+@pytest.mark.parametrize("program", ["vllm serve m -tp 4", "sglang serve --model m --tp 4"])
+def test_advice_on_padding_is_in_the_commands_own_words(model, program):
+    source = model(FP8_BLOCK).folder
+    (warning,) = moeconv.plan(source, launch=program, gpu="H200").warnings
+    flags = re.search("With (.*) it would add 0%", warning)[1]
+    assert moeconv.plan(source, launch=f"{program} {flags}", gpu="H200").warnings == []
+
+
+def test_row_scales_are_no_block_to_split(model):
+    options = moeconv.plan(model(Recipe("fp8_channel", intermediate=192)).folder).options
+    assert not any(option.engine_cuts_block for option in options)

@@ -74,7 +74,7 @@ def test_a_shell_reads_the_true_folder_from_a_command_that_is_all_printable(shar
     ("recipe", "options", "reason"),
     [
         (NVFP4, {"tp": 4, "ep": 2}, "Give --ep 4, or no --ep, or --engine sglang"),
-        (NVFP4, {"ep": 4}, "an --ep that divides 6"),
+        (NVFP4, {"ep": 4}, "an EP size that divides 6"),
         (NVFP4, {"backend": "cutile"}, "Give --backend portable."),
         (NVFP4, {"align_hidden": 512}, "hidden size of 256, not 512"),
         (Recipe("nvfp4", hidden=320), {"backend": "cutlass"}, "hidden size of 320, not 384"),

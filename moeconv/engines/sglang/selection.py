@@ -107,7 +107,7 @@ def wrong_result(d: Deployment, name: str) -> str | None:
         )
     if d.format == "mxfp4" and d.method != "fp8" and not d.spec.biased:
         if not d.is_a("kimi_k3"):
-            return "its MXFP4 experts would use gpt-oss's activation. Give --engine vllm"
+            return "its MXFP4 experts would use gpt-oss's activation. Serve it with vLLM"
         if name == MXFP4 and d.arch not in ("sm100", None):
             return f"its {name} path has SiTU only on sm100. Launch it with {flag} marlin"
     return None

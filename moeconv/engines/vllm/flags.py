@@ -97,4 +97,5 @@ SYNTAX = Syntax(
     wishes=_wishes,
     changes_layout=_changes_layout,
     for_shards=_for_shards,
+    image="vllm-openai",
 )

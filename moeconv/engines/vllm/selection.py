@@ -126,7 +126,9 @@ def _trtllm_refusal(d: Deployment) -> str | None:
     if d.format in ("fp8_block", "mxfp8") and wishes.all_to_all == "deepep_high_throughput":
         return f"{TRTLLM} does not work with {wishes.all_to_all}"
     if d.format == "int4" and wishes.environment.get("VLLM_USE_FLASHINFER_MOE_INT4") != "1":
-        return "its INT4 kernel needs VLLM_USE_FLASHINFER_MOE_INT4=1"
+        return (
+            "its INT4 kernel is off unless the command begins with VLLM_USE_FLASHINFER_MOE_INT4=1"
+        )
     if d.format in ("fp8_tensor", "int4"):  # these route in the kernel, and only there
         in_sequence = wishes.all_to_all and parallel.tp > 1
         if wishes.balanced or in_sequence or wishes.all_to_all not in _GATHERED:

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 import moeconv
 from moeconv.engines.loader import parameters
 from moeconv.engines.serving import padded_serve_command, serve_command
+from moeconv.shards.partial import unchecked_ranks
 from tests.engines.harness import kernels
 from tests.engines.harness.models import Recipe, reconfigured
 
@@ -94,6 +95,7 @@ class PortableTests:
         source = reconfigured(model(NVFP4), tmp_path / "source", expert_activation_limit=3)
         out = moeconv.shard(source, tmp_path / "out", tp=2, engine=self.engine)
         assert (out.manifest.backend, len(out.report.bytes_only)) == ("portable", 2)
+        assert unchecked_ranks(out.manifest) == []
         assert self.error(model(NVFP4), out, "flashinfer_trtllm") < 1e-5
 
     def test_damage_stops_the_start(self, sharded, tmp_path):
