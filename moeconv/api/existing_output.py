@@ -79,7 +79,7 @@ def require_same(
             raise _changed(output, other)
         groups = every_expert(scan.sharders, doubtful)
         model.store.fetch(files_needed(model, groups))
-        if failures := compare_bytes(output, groups, model, workers):
+        if failures := compare_bytes(output, groups, model, workers).failures:
             _require_whole(output, doubtful, workers)  # the source is not to blame for damage
             raise _changed(output, _files_of(failures[0], model))
         remember_source(output.path, stamps, set(old.present_ranks))

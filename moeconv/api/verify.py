@@ -49,7 +49,8 @@ def verify(
         revision: Of a Hub id; by default, the commit that was converted.
         kernel: Also run the real kernel, which needs a GPU of the shards' architecture.
         device: Where to compute: "cpu", "cuda" or "cuda:N".
-        methods: Only these of "checksums", "bytes", "reference" and "kernel".
+        methods: Only these of "checksums", "bytes", "reference" and "kernel". By default the
+            reference runs on a sample, as "bytes" covers the rest; named here, it runs on all.
         workers: How many layers are checked at once; by default, one for each core.
         record: Note a pass in the manifest.
     """
@@ -93,7 +94,8 @@ def verify(
         report.failures += misshapen
     elif source is not None and chosen != {"checksums"}:
         store = _open_source(source, revision, manifest.source.id, manifest.source.commit)
-        check_values(output, read_source(store, output), chosen, device, workers, report)
+        model = read_source(store, output)
+        check_values(output, model, chosen, device, workers, report, "reference" in asked)
     if not report.failures and ("checksums" in chosen or record):  # else they say what was edited
         report.failures += edit
     report.raise_if_failed()

@@ -1,17 +1,18 @@
 """Read as the kernel reads them, and summed over ranks, the shards give the source's output."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from functools import partial
 
 import torch
 
 from moeconv.checks.report import Failure, Measurement, Report
-from moeconv.checks.scope import ExpertGroup
+from moeconv.checks.scope import ExpertGroup, shared_out
 from moeconv.checks.source_output import SourceExpert
 from moeconv.formats.decode import token_errors
 from moeconv.kernels.reference import run_expert
 from moeconv.runtime.progress import Advance
-from moeconv.runtime.workers import Unit, run_on_threads
+from moeconv.runtime.workers import Unit, run_on_threads, worker_count
 from moeconv.shards.changes import Ledger, lossy_steps
 from moeconv.shards.output import Output
 
@@ -28,20 +29,27 @@ def check_reference(
     device: torch.device,
     workers: int | None,
     report: Report,
+    whole_layers: Collection[str],
 ) -> None:
+    """Of `whole_layers`, `groups` has every expert, so their loss can be held to its record."""
     ledgers = {group.prefix: Ledger(group.prefix, group.sharder.source.format) for group in groups}
+    groups = shared_out(groups, workers)
     units = [
         Unit(partial(_check_group, output, g, device, ledgers[g.prefix]), g.nbytes) for g in groups
     ]
-    # On a CPU, torch's own threads already fill the cores.
-    results = run_on_threads("Reference", units, 1 if device.type == "cpu" else workers)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(max(1, min(threads, worker_count(workers) // len(units))))
+    try:
+        results = run_on_threads("Reference", units, workers)
+    finally:
+        torch.set_num_threads(threads)
     worst: dict[str, float] = defaultdict(float)
     for group, (error, failures) in zip(groups, results, strict=True):
         worst[group.prefix] = max(worst[group.prefix], error)
         report.failures += failures
-    for prefix, error in worst.items():
-        report.measurements.append(Measurement(prefix, "reference", error, TOLERANCE))
-        if report.scope == "all":
+    for prefix in filter(worst.__contains__, output.manifest.layers):
+        report.measurements.append(Measurement(prefix, "reference", worst[prefix], TOLERANCE))
+        if prefix in whole_layers:
             _hold_to_record(output, prefix, ledgers[prefix], report)
 
 

@@ -49,6 +49,7 @@ class Report:
     libraries: dict[str, str] = field(default_factory=dict)
     # The layers whose activation is unknown, so that their values were checked by bytes alone.
     bytes_only: list[str] = field(default_factory=list)
+    sampled: list[str] = field(default_factory=list)  # methods that ran on less than `scope`
 
     @property
     def ok(self) -> bool:
@@ -65,9 +66,9 @@ class Report:
         """For the manifest."""
         plain = Verification("", self.scope, to_spans(self.ranks))
         on_gpu = dataclasses.replace(plain, gpu=self.gpu, libraries=self.libraries)
-        return [
-            dataclasses.replace(on_gpu if m == "kernel" else plain, method=m) for m in self.methods
-        ]
+        kinds = dict.fromkeys(self.sampled, dataclasses.replace(plain, scope="sample"))
+        kinds["kernel"] = on_gpu
+        return [dataclasses.replace(kinds.get(m, plain), method=m) for m in self.methods]
 
     def raise_if_failed(self) -> None:
         if self.failures:

@@ -1,12 +1,13 @@
 """What is being checked: an output beside its source, and the experts to look at."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from moeconv.checkpoint.model import Model
 from moeconv.checkpoint.scalars import layer_input_scales, read_scalars
 from moeconv.convert.slicing import LayerSharder
-from moeconv.experts import InputScales
+from moeconv.experts import InputScales, ceil_div
 from moeconv.runtime.spans import select
+from moeconv.runtime.workers import worker_count
 from moeconv.shards.output import Output
 from moeconv.targets.rank_tensors import RankTensors
 
@@ -75,6 +76,27 @@ def sample(
                 chosen.add(select(spans, group.sharder.spec.experts, "expert")[-1])
         groups += [ExpertGroup(group.sharder, group.ranks, [e]) for e in sorted(chosen)]
     return groups
+
+
+def one_of_each_layer(groups: list[ExpertGroup]) -> list[ExpertGroup]:
+    """Another expert each time, so that they lie on different ranks and in different slots."""
+    by_layer: dict[str, list[tuple[ExpertGroup, int]]] = {}
+    for group in groups:
+        by_layer.setdefault(group.prefix, []).extend((group, e) for e in group.experts)
+    picked = (each[n * len(each) // len(by_layer)] for n, each in enumerate(by_layer.values()))
+    return [replace(group, experts=[expert]) for group, expert in picked]
+
+
+def shared_out(groups: list[ExpertGroup], workers: int | None) -> list[ExpertGroup]:
+    """In pieces small enough that no worker idles for long."""
+    count = worker_count(workers)
+    pieces = ceil_div(8 * count, len(groups)) if groups and count > 1 else 1
+    return [
+        replace(group, experts=group.experts[start : start + size])
+        for group in groups
+        for size in [ceil_div(len(group.experts), pieces)]
+        for start in range(0, len(group.experts), size)
+    ]
 
 
 def files_needed(model: Model, groups: list[ExpertGroup]) -> set[str]:

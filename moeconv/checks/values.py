@@ -4,7 +4,14 @@ from moeconv.checkpoint.model import Model
 from moeconv.checks.bytes import compare_bytes, other_small_files
 from moeconv.checks.configs import require_same_maths
 from moeconv.checks.report import Report
-from moeconv.checks.scope import ExpertGroup, every_expert, files_needed, sample, sharders_for
+from moeconv.checks.scope import (
+    ExpertGroup,
+    every_expert,
+    files_needed,
+    one_of_each_layer,
+    sample,
+    sharders_for,
+)
 from moeconv.checks.source import edited_small_files, examine_weights
 from moeconv.convert.slicing import LayerSharder
 from moeconv.errors import Refusal, abbreviate
@@ -21,6 +28,7 @@ def check_values(
     device: str | None,
     workers: int | None,
     report: Report,
+    full_reference: bool,
 ) -> None:
     require_same_maths(output, model.config, model.store.label)
     sharders = sharders_for(output, model)
@@ -28,9 +36,13 @@ def check_values(
     scalars = {prefix: sharder.scalars for prefix, sharder in sharders.items()}
     warn(edited_small_files(model))
     warn(examine_weights(model, scalars, files_needed(model, groups), workers))
+    whole_layers = set(sharders)
     if "bytes" in chosen:
         report.methods.append("bytes")
-        report.failures += compare_bytes(output, groups, model, workers)
+        compared = compare_bytes(output, groups, model, workers)
+        report.failures += compared.failures
+        if not full_reference:  # only decoded weights show what a lossy transform cost
+            whole_layers = compared.lossy_layers
         if other := other_small_files(output, model):
             warn(
                 [
@@ -38,7 +50,7 @@ def check_values(
                     f"{abbreviate(other)}."
                 ]
             )
-    _run(output, groups, chosen, device, workers, report)
+    _run(output, groups, whole_layers, chosen, device, workers, report)
     if report.failures and all(failure.method != "checksums" for failure in report.failures):
         require_same_history(output.manifest.inherited, model.store, output.path)
 
@@ -51,21 +63,22 @@ def check_sample(
 
     report = Report("sample", ranks, output.manifest.absent_ranks, methods=["bytes"])
     groups = sample(output, sharders, ranks)
-    report.failures += compare_bytes(output, groups, None, workers)
+    report.failures += compare_bytes(output, groups, None, workers).failures
     ready = unavailable_reason(output.manifest, None, may_compile=False) is None
-    _run(output, groups, {"reference", *(["kernel"] * ready)}, None, workers, report)
+    _run(output, groups, set(), {"reference", *(["kernel"] * ready)}, None, workers, report)
     return report
 
 
 def _run(
     output: Output,
     groups: list[ExpertGroup],
+    whole_layers: set[str],
     chosen: set[str],
     device: str | None,
     workers: int | None,
     report: Report,
 ) -> None:
-    """The methods that compute, and so import torch."""
+    """The methods that compute, and so import torch. The reference samples the other layers."""
     report.bytes_only = [p for p, s in output.manifest.layers.items() if not s.activation.known]
     if report.bytes_only and "bytes" not in report.methods:
         raise Refusal(
@@ -77,10 +90,17 @@ def _run(
         from moeconv.checks.reference import check_reference
         from moeconv.formats.decode import open_device
 
-        if computable := [group for group in groups if group.sharder.spec.activation.known]:
+        few = sample(output, {g.prefix: g.sharder for g in groups}, report.ranks)
+        seen = whole_layers | {group.prefix for group in few}
+        rest = one_of_each_layer([group for group in groups if group.prefix not in seen])
+        whole = [group for group in groups if group.prefix in whole_layers]
+        sampled = [group for group in (*few, *rest) if group.prefix not in whole_layers]
+        if computable := [g for g in whole + sampled if g.sharder.spec.activation.known]:
             report.methods.append("reference")
-            check_reference(output, computable, open_device(device or "cpu"), workers, report)
-        for group in sample(output, {g.prefix: g.sharder for g in groups}, report.ranks):
+            report.sampled += ["reference"] * bool(sampled and report.scope == "all")
+            opened = open_device(device or "cpu")
+            check_reference(output, computable, opened, workers, report, whole_layers)
+        for group in few:
             sharder, stacking = group.sharder, stacking_of(output)
             report.failures += check_by_name(
                 sharder.store, sharder.source, sharder.scalars, stacking, group.experts

@@ -64,7 +64,10 @@ def show_report(report: Report) -> None:
     methods = [method for method in report.methods if method in failed] or report.methods
     outcome = "Passed" if report.ok else "Failed"
     whole = f"ranks {to_spans(report.ranks)}" if report.ranks else "the padded checkpoint"
-    say(f"{outcome}: {', '.join(methods)}, on {scope} of {whole}.", "bold")
+    full = [method for method in methods if method not in report.sampled]
+    parts = [f"{', '.join(full)}, on {scope} of {whole}"] * bool(full)
+    parts += [f"{method}, on a sample of each layer" for method in methods if method not in full]
+    say(f"{outcome}: {'; '.join(parts)}.", "bold")
     if report.bytes_only:
         say(
             f"The activation of {_layers(report.bytes_only)} is unknown, so the values were "
@@ -115,10 +118,17 @@ def _options(result: Options) -> None:
             f"{option.empty_ranks} empty": option.empty_ranks,
             "may be lossy": option.may_be_lossy,
             "the engine cannot load it": not option.servable,
-            "recommended": option == result.recommended,
         }
         return ", ".join(note for note, holds in facts.items() if holds)
 
+    best = result.recommended
+    say(f"Recommended: {best.flags}", "bold green")
+    say("It is the fewest ranks, with the least padding, that leave a third of each GPU free.")
+    if not best.servable:
+        say("The engine cannot load the best of these. `moeconv.load_rank` can.", "yellow")
+    others = [option for option in result.options if option != best]
+    sizes = [o for o in others if (o.backend, o.arch) == (best.backend, best.arch)]
+    targets = [o for o in others if (o.tp, o.ep) == (best.tp, best.ep)]
     table(
         ("Backend", "Arch", "TP", "EP", "Padding", "Experts per rank", "Unmodified engine", ""),
         (
@@ -132,13 +142,11 @@ def _options(result: Options) -> None:
                 "splits a scale block" * o.engine_cuts_block,
                 notes(o),
             )
-            for o in result.options
+            for o in (best, *sizes, *targets)
         ),
     )
-    if not result.recommended.servable:
-        say("The engine cannot load the best of these. `moeconv.load_rank` can.", "yellow")
-    say(f"Recommended: {result.recommended.flags}", "bold green")
-    say("It is the fewest ranks, with the least padding, that leave a third of each GPU free.")
+    if targets:
+        say("For another backend's sizes, give --backend. --json lists them all.")
 
 
 def show_inspect(result: CheckpointSummary | OutputSummary) -> None:

@@ -35,15 +35,23 @@ def signed_nibbles(stored: np.ndarray, shape: Shape) -> np.ndarray:
 
 
 def swizzled(stored: np.ndarray, shape: Shape) -> np.ndarray:
-    r, c, _, columns = _grid(shape)
-    down = r // 128 * 128 * columns + r % 32 * 16 + r % 128 // 32 * 4
-    return stored.reshape(-1)[down + (c // 4 * 512 + c % 4)]
+    return _by_fours(stored, _tile_offsets(shape, 128))
 
 
 def folded(stored: np.ndarray, shape: Shape) -> np.ndarray:
+    return _by_fours(stored, _tile_offsets(shape, 64))
+
+
+@functools.lru_cache(8)
+def _tile_offsets(shape: Shape, tile: int) -> np.ndarray:
+    """Where columns c to c + 3 of row r lie, in tiles of `tile` rows by 4 columns. In fours."""
     r, c, _, columns = _grid(shape)
-    down = r // 64 * 64 * columns + r % 16 * 16 + r % 64 // 16 * 4
-    return stored.reshape(-1)[down + (c // 4 * 256 + c % 4)]
+    down = r // tile * tile * columns + r % (tile // 4) * 16 + r % tile // (tile // 4) * 4
+    return (down + c[:, ::4] * tile) // 4
+
+
+def _by_fours(stored: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    return stored.reshape(-1).view(f"V{4 * stored.itemsize}").take(offsets).view(stored.dtype)
 
 
 def block_major_k(stored: np.ndarray, shape: Shape) -> np.ndarray:
@@ -101,3 +109,7 @@ def up_first(stored: np.ndarray, shape: Shape) -> np.ndarray:
 
 def up_in_even_rows(stored: np.ndarray, shape: Shape) -> np.ndarray:
     return np.stack([stored[1::2], stored[0::2]]) if shape[0] == 2 else stored[None]
+
+
+# These move whole rows, so a column of row numbers shows all that they do.
+ROW_MOVES = (shuffled_32, shuffled_16, gate_first, up_first, up_in_even_rows)

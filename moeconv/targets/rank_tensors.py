@@ -67,7 +67,7 @@ class RankTensors:
         """The parts with the values that the kernel takes, still in checkpoint order."""
         if "bias" not in matrices.parts:
             return matrices.parts
-        unit = self._bias_unit(gemm, matrices.global_scale)
+        unit = self.bias_unit(gemm, matrices.global_scale)[..., None, None]
         return {**matrices.parts, "bias": matrices.parts["bias"] / unit}
 
     def lay_out(self, gemm: Gemm, matrices: Matrices) -> Arrays:
@@ -96,9 +96,8 @@ class RankTensors:
             self.spec, gemm, tensors, self.input_scales
         )
         if "bias" in parts:
-            parts["bias"] = parts["bias"] * self._bias_unit(gemm, global_scale)
+            parts["bias"] = parts["bias"] * self.bias_unit(gemm, global_scale)[..., None, None]
         return Matrices(parts, global_scale)
 
-    def _bias_unit(self, gemm: Gemm, global_scale: np.ndarray) -> np.ndarray:
-        unit = self.target.epilogue.bias_unit(gemm, global_scale, self.input_scales)
-        return unit[..., None, None]
+    def bias_unit(self, gemm: Gemm, global_scale: np.ndarray) -> np.ndarray:
+        return self.target.epilogue.bias_unit(gemm, global_scale, self.input_scales)

@@ -3,15 +3,20 @@
 import dataclasses
 import shutil
 
+import numpy as np
 import pytest
 import torch
 
 import moeconv
 from moeconv import targets as kernels
+from moeconv.checkpoint.model import read_model
+from moeconv.checkpoint.scalars import read_scalars
+from moeconv.io.store import Folder
 from moeconv.layouts.gate_up import GATE_THEN_UP
 from moeconv.layouts.layout import Chain
 from moeconv.layouts.tiles import SHUFFLE_32
 from moeconv.targets import TARGETS, storage
+from moeconv.targets.trtllm.epilogue import BiasBeforeScales
 from moeconv.testing.synthetic import Synthetic
 from tests.outputs import edit_json, edit_manifest, flip_last_bit, tamper
 
@@ -82,7 +87,9 @@ FAULTS = {
 def test_clean_shards_pass_every_method(clean, source):
     report = moeconv.verify(clean, source)
     assert report.methods == ["checksums", "bytes", "reference"]
-    assert all(0 < measurement.error < 1e-5 for measurement in report.measurements)
+    assert report.sampled == ["reference"]
+    assert [0 < measurement.error < 1e-5 for measurement in report.measurements] == [True, True]
+    assert moeconv.verify(clean, source, methods=["reference"]).sampled == []
 
 
 @pytest.mark.parametrize("method", ["bytes", "reference"])
@@ -91,6 +98,15 @@ def test_with_fitting_checksums_a_fault_is_traced_to_its_expert(out, source, fau
     tamper(out, FILE, FAULTS[fault])
     found = failures(out, source, "checksums", method)
     assert [(f.method, f.layer, f.rank, f.expert) for f in found] == [(method, PREFIX, 3, 3)]
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_default_finds_a_fault_in_a_layer_that_the_reference_hardly_samples(out, source, fault):
+    def in_layer_0(tensors):
+        FAULTS[fault]({name.replace("layers.0", "layers.1"): t for name, t in tensors.items()})
+
+    tamper(out, FILE.replace("001", "000"), in_layer_0)
+    assert [(f.method, f.rank, f.expert) for f in failures(out, source)] == [("bytes", 3, 3)]
 
 
 @pytest.mark.parametrize("name", ["a1_gscale", "a2_gscale"])
@@ -192,7 +208,7 @@ def test_a_layout_that_is_wrong_in_both_directions_fails_the_sample(monkeypatch,
     )
     with pytest.raises(moeconv.CheckFailed) as raised:
         moeconv.shard(source, tmp_path / "out", tp=2)
-    assert {failure.method for failure in raised.value.report.failures} == {"reference"}
+    assert {failure.method for failure in raised.value.report.failures} == {"bytes", "reference"}
     assert not (tmp_path / "out").exists()  # or --no-verify could finish it
 
 
@@ -214,4 +230,42 @@ def test_the_manifest_says_which_methods_ran(out, source):
     assert moeconv.inspect(out).manifest.verification == []
     moeconv.verify(out, source, record=True)
     recorded = [(v.method, v.scope, v.ranks) for v in moeconv.inspect(out).manifest.verification]
-    assert recorded == [(method, "all", "0-3") for method in ("checksums", "bytes", "reference")]
+    assert recorded == [
+        ("checksums", "all", "0-3"),
+        ("bytes", "all", "0-3"),
+        ("reference", "sample", "0-3"),
+    ]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("output1_scale_scalar", "output1_scale_gate_scalar", "output2_scale_scalar"),
+        *("gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit", "bias"),
+    ],
+)
+def test_a_writer_that_errs_in_one_expert_outside_the_sample_is_caught(
+    monkeypatch, source, tmp_path, name
+):
+    """It errs again when it is asked what the file should hold."""
+
+    def nudge(global_scale):
+        return np.where(np.arange(len(global_scale)) == 1, 1.00001, 1).astype(np.float32)
+
+    class Erring(BiasBeforeScales):
+        def expert_scalars(self, spec, gemm, global_scale, inputs):
+            found = BiasBeforeScales().expert_scalars(spec, gemm, global_scale, inputs)
+            if name in found:
+                found[name] = found[name] * nudge(global_scale)
+            return found
+
+        def bias_unit(self, gemm, global_scale, inputs):
+            unit = super().bias_unit(gemm, global_scale, inputs)
+            return unit * nudge(global_scale)[:, None] if name == "bias" else unit
+
+    monkeypatch.setattr(kernels, "TARGETS", [dataclasses.replace(TARGETS[0], epilogue=Erring())])
+    out = moeconv.shard(source, tmp_path / "out").path
+    with pytest.raises(moeconv.CheckFailed) as raised:
+        moeconv.verify(out, source, workers=1)  # in the same batches
+    found = raised.value.report.failures
+    assert {(f.expert, "makes of its scalars" in f.message) for f in found} == {(1, True)}

@@ -1,0 +1,160 @@
+"""Read as their kernel addresses them, a rank's tensors are the source's, bit for bit.
+
+This goes by a target's index formulas and its epilogue's arithmetic, as the reference does, and
+not by the code that wrote the tensors. No weight is decoded.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from moeconv.checks.report import Failure
+from moeconv.checks.scope import ExpertGroup
+from moeconv.convert.slicing import RankSlice
+from moeconv.experts import DOWN, Activation, Shape
+from moeconv.io.arrays import contiguous
+from moeconv.runtime.progress import Advance
+from moeconv.shards.output import StoredLayer
+from moeconv.targets.epilogue import Arithmetic, SoftClamp
+from moeconv.targets.index_formulas import ROW_MOVES
+from moeconv.targets.rank_tensors import RankTensors
+from moeconv.targets.target import TensorLayout, stored_name
+
+_BAND_BYTES = 2**18  # compared at a time, in cache
+_ROUNDING = 1e-6  # a stored scalar is up to three float32 operations away from the source's
+_MEANING = "What the kernel makes of its scalars"
+
+
+@dataclass(frozen=True)
+class Compared:
+    failures: list[Failure]
+    lossy_layers: set[str] = field(default_factory=set)  # in which a lossy transform was applied
+
+
+def compare_experts(
+    stored: dict[int, StoredLayer], group: ExpertGroup, advance: Advance
+) -> Compared:
+    sharder, lossy = group.sharder, False
+    tensors = sharder.tensors
+    wrong: dict[int, dict[str, int | None]] = {rank: {} for rank in stored}  # name: first expert
+    scalars = {}
+    for rank, layer in stored.items():
+        names = [name for name, entry in layer.entries.items() if len(entry.shape) < 2]
+        scalars[rank] = _Scalars(tensors, group.experts, layer.read(group.experts, names))
+        if layer.tensors.input_scales != tensors.input_scales:
+            wrong[rank]["The manifest's input_scales"] = None
+        for name, value in tensors.layer_scalars().items():
+            if scalars[rank].arrays[name] != value:
+                wrong[rank][name] = None
+    for ranks in sharder.parallel.adjacent_ranks(group.ranks):
+        for rank_slice in sharder.rank_slices(ranks, group.experts):
+            for step, *_ in sharder.adjust(rank_slice):
+                lossy |= step.lossy
+            rank = rank_slice.rank
+            for name, index in (
+                *_differing_parts(tensors, stored[rank], rank_slice, advance),
+                *scalars[rank].differing(rank_slice),
+            ):
+                wrong[rank].setdefault(name, rank_slice.experts[index])
+    failures = [
+        Failure("bytes", f"{name} differs from what the source gives.", group.prefix, rank, expert)
+        for rank, names in wrong.items()
+        for name, expert in names.items()
+        if name != _MEANING or len(names) == 1  # or it only follows from another
+    ]
+    return Compared(failures, {group.prefix} if lossy else set())
+
+
+def _differing_parts(
+    tensors: RankTensors, layer: StoredLayer, rank_slice: RankSlice, advance: Advance
+) -> Iterator[tuple[str, int]]:
+    """Each tensor that differs, with the index of the expert in the batch."""
+    gemm = rank_slice.gemm
+    for part, sources in tensors.in_kernel_units(gemm, rank_slice.matrices).items():
+        name, layout = stored_name(gemm, part), tensors.stored(part)
+        for index, (expert, source) in enumerate(zip(rank_slice.experts, sources, strict=True)):
+            (found,) = layer.read([expert], [name])[name]
+            agrees = _reads_as(layout, found, source)
+            if found.nbytes > source.nbytes:  # the layout adds bytes, which the formulas skip
+                laid_out = layout.layout.apply(source[None], source.shape)
+                agrees &= same(found, contiguous(laid_out).reshape(found.shape))
+            if not agrees:
+                yield name, index
+            advance(found.nbytes)
+
+
+def _reads_as(layout: TensorLayout, stored: np.ndarray, source: np.ndarray) -> bool:
+    """`source` is [roles, rows, columns]. Rows are looked up where they lie, and not moved."""
+    formulas = list(layout.index_formulas)
+    while formulas and not all(formula in ROW_MOVES for formula in formulas):
+        stored = formulas.pop(0)(stored, source.shape)
+    rows = stored.reshape(-1, source.shape[-1])
+    band = max(1, _BAND_BYTES // rows[0].nbytes)
+    return all(
+        same(rows.take(numbers[start : start + band], axis=0), matrix[start : start + band])
+        for numbers, matrix in zip(_row_numbers(tuple(formulas), source.shape), source, strict=True)
+        for start in range(0, len(matrix), band)
+    )
+
+
+@functools.lru_cache(64)
+def _row_numbers(moves: tuple[Callable[..., np.ndarray], ...], shape: Shape) -> np.ndarray:
+    """[roles, rows]: where each row is stored."""
+    roles, rows, _ = shape
+    numbers = np.arange(roles * rows)[:, None]
+    for move in moves:
+        numbers = move(numbers, (roles, rows, 1))
+    return numbers.reshape(roles, rows)
+
+
+def same(a: np.ndarray, b: np.ndarray) -> bool:
+    """Bit for bit, eight bytes at a time where the rows allow."""
+    rows = all(x.strides[-1] == x.itemsize and x.shape[-1] * x.itemsize % 8 == 0 for x in (a, b))
+    word = "u8" if rows else f"u{a.itemsize}"
+    return np.array_equal(a.view(word), b.view(word))
+
+
+@dataclass(frozen=True)
+class _Scalars:
+    """A rank's, for these experts."""
+
+    tensors: RankTensors
+    experts: list[int]
+    arrays: dict[str, np.ndarray]
+
+    def differing(self, rank_slice: RankSlice) -> Iterator[tuple[str, int]]:
+        gemm, scale, tensors = rank_slice.gemm, rank_slice.matrices.global_scale, self.tensors
+        first = self.experts.index(rank_slice.experts[0])
+        for name, wanted in tensors.expert_scalars(gemm, scale).items():
+            found = self.arrays[name][first : first + len(wanted)]
+            yield from ((name, int(index)) for index in np.flatnonzero(found != wanted))
+        units = tensors.bias_unit(gemm, scale).tolist()
+        for index, weights in enumerate(scale.tolist()):
+            own = {name: a[first + index] if a.ndim else a for name, a in self.arrays.items()}
+            try:
+                arithmetic = tensors.target.epilogue.arithmetic(tensors.spec, own)
+            except ZeroDivisionError:
+                yield _MEANING, index
+                continue
+            applied = arithmetic.gemm2 if gemm == DOWN else arithmetic.gemm1
+            pairs = [
+                *zip((applied.input * each for each in applied.output), weights, strict=False),
+                *zip(applied.bias, units[index] * tensors.spec.biased, strict=False),
+                *_constants(arithmetic, tensors.spec.activation),
+            ]
+            if not all(math.isclose(*pair, rel_tol=_ROUNDING) for pair in pairs):
+                yield _MEANING, index
+
+
+def _constants(arithmetic: Arithmetic, activation: Activation) -> Iterator[tuple[float, float]]:
+    """Each of the activation's that the kernel is given, beside the model's."""
+    if not (clamp := arithmetic.clamp):
+        return
+    wanted: tuple[float | None, ...] = (activation.beta, activation.linear_beta)
+    if not isinstance(clamp, SoftClamp):
+        wanted = (activation.alpha, activation.beta, activation.limit, activation.limit)
+    for found, value in zip(vars(clamp).values(), wanted, strict=True):
+        yield found, math.nan if value is None else value
