@@ -25,9 +25,9 @@ from moeconv.convert.stamps import (
     touched_files,
 )
 from moeconv.convert.write import (
-    RANKS_AT_ONCE,
     RankFiles,
     SharedFile,
+    balanced,
     rank_files,
     shared_files,
     write_layer,
@@ -233,15 +233,16 @@ class Run:
         which = all if output_dir.comparing else any
         shared = [file for name, file in self._shared.items() if name in names]
         units = [Unit(partial(file.write, output_dir), file.nbytes) for file in shared]
+        runs = []
         for prefix, files in self._layers.items():
-            sharder = self.scan.sharders[prefix]
             ranks = [rank for rank, own in files.items() if which(name in names for name in own)]
-            for run in sharder.parallel.adjacent_ranks(ranks):
-                for start in range(0, len(run), RANKS_AT_ONCE):
-                    batch = {rank: files[rank] for rank in run[start : start + RANKS_AT_ONCE]}
-                    nbytes = sum(file_size(file) for own in batch.values() for file in own.values())
-                    write = partial(write_layer, sharder, batch, self.scan.forbidden, output_dir)
-                    units.append(Unit(write, nbytes))
+            runs += [(prefix, run) for run in self.scan.manifest.parallel.adjacent_ranks(ranks)]
+        for prefix, ranks in balanced(runs, 1 if self.ray else self.workers):
+            batch = {rank: self._layers[prefix][rank] for rank in ranks}
+            nbytes = sum(file_size(file) for own in batch.values() for file in own.values())
+            sharder = self.scan.sharders[prefix]
+            write = partial(write_layer, sharder, batch, self.scan.forbidden, output_dir)
+            units.append(Unit(write, nbytes))
         return sorted(units, key=lambda unit: -unit.nbytes)  # no worker starts a long one last
 
     def _complete(self, output_dir: OutputDir, names: list[str], warnings: list[str]) -> Manifest:

@@ -23,7 +23,7 @@ from moeconv.targets.index_formulas import ROW_MOVES
 from moeconv.targets.rank_tensors import RankTensors
 from moeconv.targets.target import TensorLayout, stored_name
 
-_BAND_BYTES = 2**18  # compared at a time, in cache
+_BAND_BYTES = 2**19  # compared at a time, in cache
 _ROUNDING = 1e-6  # a stored scalar is up to three float32 operations away from the source's
 _MEANING = "What the kernel makes of its scalars"
 
@@ -75,15 +75,15 @@ def _differing_parts(
     gemm = rank_slice.gemm
     for part, sources in tensors.in_kernel_units(gemm, rank_slice.matrices).items():
         name, layout = stored_name(gemm, part), tensors.stored(part)
-        for index, (expert, source) in enumerate(zip(rank_slice.experts, sources, strict=True)):
-            (found,) = layer.read([expert], [name])[name]
+        stored = layer.read(rank_slice.experts, [name])[name]
+        for index, (found, source) in enumerate(zip(stored, sources, strict=True)):
             agrees = _reads_as(layout, found, source)
             if found.nbytes > source.nbytes:  # the layout adds bytes, which the formulas skip
                 laid_out = layout.layout.apply(source[None], source.shape)
                 agrees &= same(found, contiguous(laid_out).reshape(found.shape))
             if not agrees:
                 yield name, index
-            advance(found.nbytes)
+        advance(stored.nbytes)
 
 
 def _reads_as(layout: TensorLayout, stored: np.ndarray, source: np.ndarray) -> bool:
@@ -92,11 +92,11 @@ def _reads_as(layout: TensorLayout, stored: np.ndarray, source: np.ndarray) -> b
     while formulas and not all(formula in ROW_MOVES for formula in formulas):
         stored = formulas.pop(0)(stored, source.shape)
     rows = stored.reshape(-1, source.shape[-1])
-    band = max(1, _BAND_BYTES // rows[0].nbytes)
+    numbers, (rows, source) = _row_numbers(tuple(formulas), source.shape), _as_words(rows, source)
+    band = max(1, _BAND_BYTES // source[:, 0].nbytes)
     return all(
-        same(rows.take(numbers[start : start + band], axis=0), matrix[start : start + band])
-        for numbers, matrix in zip(_row_numbers(tuple(formulas), source.shape), source, strict=True)
-        for start in range(0, len(matrix), band)
+        (rows.take(numbers[:, at : at + band], axis=0) == source[:, at : at + band]).all()
+        for at in range(0, source.shape[1], band)
     )
 
 
@@ -111,10 +111,14 @@ def _row_numbers(moves: tuple[Callable[..., np.ndarray], ...], shape: Shape) -> 
 
 
 def same(a: np.ndarray, b: np.ndarray) -> bool:
-    """Bit for bit, eight bytes at a time where the rows allow."""
+    return np.array_equal(*_as_words(a, b))
+
+
+def _as_words(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """To be compared bit for bit, eight bytes at a time where the rows allow."""
     rows = all(x.strides[-1] == x.itemsize and x.shape[-1] * x.itemsize % 8 == 0 for x in (a, b))
     word = "u8" if rows else f"u{a.itemsize}"
-    return np.array_equal(a.view(word), b.view(word))
+    return a.view(word), b.view(word)
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,15 @@
 """A source layer on its way to a target: read once, padded, and sliced by rank."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from moeconv.checkpoint.layer import SourceLayer
-from moeconv.checkpoint.matrices import MatrixReader, padded_parts, window_of
+from moeconv.checkpoint.matrices import MatrixReader, padded_part, window_of
 from moeconv.checkpoint.scalars import Scalars
-from moeconv.experts import DOWN, Gemm, LayerSpec, Matrices
+from moeconv.experts import DOWN, Gemm, LayerSpec, Matrices, Part
 from moeconv.io.store import Store
 from moeconv.parallel import ParallelConfig
 from moeconv.targets.rank_tensors import RankTensors
@@ -40,34 +41,50 @@ class LayerSharder:
     def spec(self) -> LayerSpec:
         return self.tensors.spec
 
-    def reader(self, gemm: Gemm, batch: int) -> MatrixReader:
+    def reader(self, gemm: Gemm, batch: int, codes: bool = True) -> MatrixReader:
         """A reader of whole matrices, padded to the width of all ranks together."""
         width = self.parallel.moe_tp * self.spec.rank_intermediate
-        parts = padded_parts(self.source, gemm, batch, self.spec.padded_hidden, width)
+        parts = {
+            part: padded_part(self.source, gemm, part, batch, self.spec.padded_hidden, width)
+            for part in self._parts(codes)
+        }
         return MatrixReader(self.store, self.source, self.scalars, gemm, parts)
 
     def rank_slice(self, rank: int, gemm: Gemm, experts: list[int], whole: Matrices) -> RankSlice:
         window = self.parallel.window(rank, self.spec)
-        parts = {
-            part: whole.parts[part][window_of(gemm, part_format, window)]
-            for part, part_format in self.tensors.part_formats.items()
-        }
+        formats = self.tensors.part_formats
+        parts = {p: array[window_of(gemm, formats[p], window)] for p, array in whole.parts.items()}
         if "bias" in parts and gemm == DOWN and self.parallel.tp_rank(rank):
             parts["bias"] = np.zeros_like(parts["bias"])  # the ranks' outputs are summed
         return RankSlice(rank, gemm, experts, Matrices(parts, whole.global_scale.copy()))
 
-    def rank_slices(self, ranks: Sequence[int], experts: list[int]) -> Iterator[RankSlice]:
-        """The slices of neighbouring ranks, in the order of their files."""
+    def rank_slices(
+        self, ranks: Sequence[int], experts: list[int], codes: bool = True
+    ) -> Iterator[RankSlice]:
+        """The slices of neighbouring ranks, in the order of their files. Codes may be left out."""
         first, last = (self.parallel.window(rank, self.spec) for rank in (ranks[0], ranks[-1]))
         for gemm in self.spec.gemms:
-            per_expert = np.prod(self.tensors.logical_shape(gemm, "codes")) * self.parallel.moe_tp
+            shapes = (self.tensors.logical_shape(gemm, part) for part in self._parts(codes))
+            per_expert = max(map(math.prod, shapes), default=1) * self.parallel.moe_tp
             size = int(np.clip(_BATCH_BYTES // per_expert, 1, len(experts)))
-            reader = self.reader(gemm, size)
+            reader = self.reader(gemm, size, codes)
             for start in range(0, len(experts), size):
                 batch = experts[start : start + size]
                 whole = reader.read(batch, range(first.start, last.stop))
                 for rank in ranks:
                     yield self.rank_slice(rank, gemm, batch, whole)
+                del whole  # or two GEMMs' arrays would be in memory at once
+
+    def keeps_codes(self, ranks: Sequence[int], experts: list[int]) -> bool:
+        """Whether no transform touches these experts, so that their codes need only be moved."""
+        if any(all_zero[experts].any() for all_zero in self.scalars.all_zero.values()):
+            return False
+        steps = self.tensors.target.transforms_for(self.spec)
+        slices = self.rank_slices(ranks, experts, codes=False) if steps else ()
+        return not any(step.touches(each.matrices).any() for each in slices for step in steps)
+
+    def _parts(self, codes: bool) -> list[Part]:
+        return [part for part in self.tensors.part_formats if codes or part != "codes"]
 
     def foreseen_transforms(self) -> Iterator[tuple[ValueTransform, list[int]]]:
         """The transforms that the scalars alone call for, and the experts that they touch."""

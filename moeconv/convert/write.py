@@ -13,9 +13,11 @@ import numpy as np
 from moeconv.checkpoint.names import layer_number
 from moeconv.convert.assembled import AssembledCheckpoint
 from moeconv.convert.copies import Copy, stream, without_nans
+from moeconv.convert.gather import plan_gathers
 from moeconv.convert.planning import Plan
 from moeconv.convert.slicing import LayerSharder
 from moeconv.errors import Refusal
+from moeconv.experts import ceil_div
 from moeconv.io.arrays import CHUNK
 from moeconv.io.blocks import BlockHasher, block_size
 from moeconv.io.dtypes import BITS
@@ -36,11 +38,12 @@ from moeconv.shards.manifest import (
     rank_folder,
 )
 from moeconv.shards.output_dir import OutputDir
+from moeconv.targets.target import stored_name
 from moeconv.transforms.transform import Loss
 from moeconv.transforms.zero_matrix import ZERO_MATRIX
 
 _COMMON_FILE_BYTES = 2 * 10**9  # small enough to be written side by side
-RANKS_AT_ONCE = 32  # in one unit, which keeps a file open for each
+_RANKS_AT_ONCE = 32  # in one unit, which keeps a file open for each
 
 
 @dataclass(frozen=True)
@@ -180,6 +183,18 @@ def rank_files(manifest: Manifest, ranks: list[int]) -> Iterator[tuple[str, Rank
         yield prefix, files
 
 
+def balanced(runs: list[tuple[str, list[int]]], workers: int) -> Iterator[tuple[str, list[int]]]:
+    """Layers' runs of ranks, as units. A last round that would leave workers idle is split.
+
+    The others stay whole, as each unit reads all of down.
+    """
+    left_over = len(runs) % workers
+    for number, (prefix, ranks) in enumerate(runs):
+        pieces = workers // left_over if number >= len(runs) - left_over else 1
+        size = min(ceil_div(len(ranks), pieces), _RANKS_AT_ONCE)
+        yield from ((prefix, ranks[start : start + size]) for start in range(0, len(ranks), size))
+
+
 def write_layer(
     sharder: LayerSharder,
     files: RankFiles,
@@ -201,12 +216,24 @@ def write_layer(
             for name, tensors in (item for rank in ranks for item in files[rank].items()):
                 writers[name].blocks = BlockHasher(block_size(file_size(tensors), len(experts)))
 
+        holders = {
+            (rank, tensor): writers[name]
+            for rank in ranks
+            for name, tensors in files[rank].items()
+            for tensor in tensors
+        }
+
         def append(rank: int, arrays: dict[str, np.ndarray]) -> None:
             for name, view in arrays.items():
-                (file,) = (f for f, tensors in files[rank].items() if f"{prefix}.{name}" in tensors)
-                writers[file].append(f"{prefix}.{name}", view, scratch)
+                holders[rank, f"{prefix}.{name}"].append(f"{prefix}.{name}", view, scratch)
 
-        for rank_slice in sharder.rank_slices(ranks, experts):
+        gathers = plan_gathers(sharder, ranks, experts)
+        for gather in gathers:
+            tensor = f"{prefix}.{stored_name(gather.gemm, 'codes')}"
+            for expert in experts:
+                for rank, piece in gather.pieces(expert):
+                    holders[rank, tensor].append_bytes(tensor, piece)
+        for rank_slice in sharder.rank_slices(ranks, experts, codes=not gathers):
             roles = rank_slice.gemm.roles
             all_zero = sharder.scalars.all_zero[rank_slice.gemm][rank_slice.experts]
             for index, role in np.argwhere(all_zero).tolist():
@@ -224,6 +251,7 @@ def write_layer(
             except Refusal as error:  # which knows no names
                 raise Refusal(f"{prefix}, {' and '.join(roles)}: {error}") from None
             append(rank_slice.rank, laid_out)
+            del rank_slice, laid_out  # they hold the last GEMM's arrays while the next is read
         for rank in ranks:
             append(rank, sharder.tensors.layer_scalars())
             for number, name in enumerate(files[rank]):

@@ -1,7 +1,7 @@
 """Copies between strided arrays, at the speed of memory."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 # Bytes moved at a time: few enough to stay in cache between copy, hash and write.
 CHUNK = 2 * 2**20
 
+_TILE_WORDS = 2**15  # transposed at a time
 _WORTH_TUNING = 2**16  # bytes
 _MOST_GATHERED = CHUNK // 4  # items: bounds the memory that cached indexes take
 
@@ -33,17 +34,30 @@ def compiled(function: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def chunks(view: np.ndarray) -> Iterator[np.ndarray]:
-    """Consecutive views of at most CHUNK bytes that cover `view` in C order."""
-    if view.nbytes <= CHUNK:
+def chunks(view: np.ndarray, most: int = 0) -> Iterator[np.ndarray]:
+    """Consecutive views that cover `view` in C order, of at most CHUNK bytes or `most`."""
+    most = most or CHUNK
+    if view.nbytes <= most:
         yield view
-    elif step := CHUNK // (view.nbytes // len(view)):
+    elif step := most // (view.nbytes // len(view)):
         step -= step % 64 if step > 64 else 0  # whole cache lines, once transposed
         for start in range(0, len(view), step):
             yield view[start : start + step]
     else:
         for item in view:
-            yield from chunks(item)
+            yield from chunks(item, most)
+
+
+def item_offsets(view: np.ndarray, base: np.ndarray, size: int) -> np.ndarray:
+    """Where in `base` each item of this many adjacent bytes of `view` lies, in C order."""
+    items = view.view(f"V{size}")
+    start = (view.ctypes.data - base.ctypes.data) // size
+    return start + _offsets(items.shape, [stride // size for stride in items.strides]).ravel()
+
+
+def _offsets(shape: Sequence[int], strides: Sequence[int]) -> np.ndarray:
+    axes = np.indices(shape, sparse=True)
+    return functools.reduce(np.add, map(np.multiply, axes, strides))
 
 
 def copy(target: np.ndarray, source: np.ndarray) -> None:
@@ -101,10 +115,7 @@ def _copy_items(target: np.ndarray, source: np.ndarray) -> None:
 @functools.lru_cache(16)
 def _item_index(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[np.ndarray, int]:
     """Each item's distance from the lowest one in memory, and the items that this spans."""
-    steps = (
-        axis * stride for axis, stride in zip(np.indices(shape, sparse=True), strides, strict=True)
-    )
-    index = functools.reduce(np.add, steps)
+    index = _offsets(shape, strides)
     index -= index.min()
     return index, int(index.max()) + 1
 
@@ -114,36 +125,26 @@ def _transposed(data: np.ndarray, rows: int) -> np.ndarray:
     matrix = data.reshape(rows, -1)
     if rows % 8 or matrix.shape[1] % 8:
         return matrix.T.copy()
-    result = np.empty(matrix.shape[::-1], data.dtype)
-    _transpose_8x8(matrix.view(np.uint64), result.view(np.uint64))
-    return result
+    words = matrix.view(np.uint64).reshape(rows // 8, 8, -1)
+    result = np.empty((words.shape[2], 8, rows // 8), np.uint64)
+    step = max(1, _TILE_WORDS // (8 * len(words)))
+    for start in range(0, len(result), step):
+        tile = words[:, :, start : start + step].transpose(1, 0, 2).copy()
+        _transpose_8x8(tile.reshape(8, -1))
+        result[start : start + step] = tile.transpose(2, 0, 1)
+    return result.view(data.dtype).reshape(-1, rows)
 
 
-@compiled
-def _transpose_8x8(source: np.ndarray, target: np.ndarray) -> None:
-    """Eight rows of eight bytes at a time, by swapping halves, quarters and eighths."""
-    words = source.shape[1]
-    band = np.empty((8, words), np.uint64)
-    for down in range(target.shape[1]):
-        for row in range(8):
-            for across in range(words):
-                band[row, across] = source[8 * down + row, across]
-        for gap, pattern in (
-            (4, 0x00000000FFFFFFFF),
-            (2, 0x0000FFFF0000FFFF),
-            (1, 0x00FF00FF00FF00FF),
-        ):
-            shift, mask = np.uint64(8 * gap), np.uint64(pattern)
-            for row in range(8):
-                if not row & gap:
-                    upper, lower = band[row], band[row + gap]
-                    for across in range(words):
-                        swapped = ((upper[across] >> shift) ^ lower[across]) & mask
-                        upper[across] ^= swapped << shift
-                        lower[across] ^= swapped
-        for across in range(words):
-            for row in range(8):
-                target[8 * across + row, down] = band[row, across]
+def _transpose_8x8(words: np.ndarray) -> None:
+    """In place, each column of eight words: by swapping halves, quarters and eighths."""
+    for gap, mask in (4, 0x00000000FFFFFFFF), (2, 0x0000FFFF0000FFFF), (1, 0x00FF00FF00FF00FF):
+        upper, lower = words.reshape(-1, 2, gap * words.shape[1]).transpose(1, 0, 2)
+        swapped = upper >> np.uint64(8 * gap)
+        swapped ^= lower
+        swapped &= np.uint64(mask)
+        lower ^= swapped
+        swapped <<= np.uint64(8 * gap)
+        upper ^= swapped
 
 
 def contiguous(view: np.ndarray, scratch: np.ndarray | None = None) -> np.ndarray:

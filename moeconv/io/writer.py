@@ -111,10 +111,13 @@ class FileWriter:
 
     def append(self, section: str, view: np.ndarray, scratch: np.ndarray | None = None) -> None:
         """Write `view` in C order. A strided one passes through `scratch`, of CHUNK bytes."""
-        self._start()
         for piece in chunks(view):
-            self._write(self._next[section], contiguous(piece, scratch).reshape(-1).view(np.uint8))
-            self._next[section] += piece.nbytes
+            self.append_bytes(section, contiguous(piece, scratch).reshape(-1).view(np.uint8))
+
+    def append_bytes(self, section: str, data: np.ndarray) -> None:
+        self._start()
+        self._write(self._next[section], data)
+        self._next[section] += len(data)
 
     def finish(self) -> FileRecord:
         """Complete the checksum, and wait until the file is on disk."""

@@ -22,8 +22,8 @@ class ValueTransform:
     name: str
     lossy: bool  # whether it needs --allow-lossy; otherwise it is a repair, and only warns
     reason: str
-    # bool [experts, roles]: the matrices that it must change. It is also asked before any
-    # weight is read, with no parts, so that a run can be refused early.
+    # bool [experts, roles]: the matrices that it must change. It may not look at the codes. It is
+    # also asked before any weight is read, with no parts, so that a run can be refused early.
     touches: Callable[[Matrices], np.ndarray]
     change: Callable[[Matrices, int, int, Format], Loss]  # one expert's one role, in place
     alters: Callable[[Format], list[str]]  # the parts and scalars of a matrix that it rewrites

@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -15,13 +14,13 @@ from moeconv.testing.synthetic import Synthetic
 from scripts.benchmarks.bench import SHAPES, WIDE, Bench, gigabytes, peak, seconds
 from scripts.benchmarks.measure import (
     MOECONV,
-    Command,
     compare,
     folder_bytes,
     heading,
     row,
     warm,
 )
+from scripts.benchmarks.scaling import checks, workers
 from scripts.benchmarks.sources import guards, reshard
 
 DEEPSEEK_R1 = Synthetic("nvfp4", 256, 7168, 2048, layers=58, model_type="deepseek_v3")
@@ -121,39 +120,6 @@ def cold(bench: Bench) -> None:
     )
 
 
-def checks(bench: Bench) -> None:
-    """`verify`, method by method, and what the sample adds to `shard`."""
-    heading("Experts", "Command", "Time", "Against `cp`", "Rate", "Peak memory")
-    for name, model in SHAPES.items():
-        with bench.source(bench.sized(model)) as source:
-            shards = bench.folder / "shards"
-            shard = (*MOECONV, "shard", source, "--tp=4", "--workers=2", "-o")
-            subprocess.run([*shard, shards, "--no-verify"], check=True, capture_output=True)
-            verify = (*MOECONV, "verify", shards, "--source", source, "--workers=2")
-            commands: dict[str, Command] = {
-                "shard --no-verify": bench.shard(source),
-                "shard": (*shard, bench.out),
-                **{
-                    f"verify --method {m}": (*verify, "--method", m) for m in ("checksums", "bytes")
-                },
-            }
-            results = bench.beside_copy(source, commands)
-            slow = {"verify --method reference": (*verify, "--method=reference")}
-            results |= compare(slow, bench.out, 1, lambda: warm(bench.folder))
-            shutil.rmtree(shards)
-        copy = results["cp"]
-        for command, run in results.items():
-            rate = f"{copy.written_bytes / run.seconds / 1e9:.2f} GB/s"
-            row(
-                name,
-                f"`{command}`",
-                seconds(run),
-                f"{run.seconds / copy.seconds:.2f}x",
-                rate,
-                peak(run),
-            )
-
-
 def plan(bench: Bench) -> None:
     """`plan` on DeepSeek-R1 and Kimi-K3 in NVFP4, in sparse files."""
     heading("Model", "Expert tensors", "Index", "Command", "Time", "CPU time", "Peak memory")
@@ -168,34 +134,6 @@ def plan(bench: Bench) -> None:
             for command, run in compare(commands, bench.out, bench.runs, lambda: None).items():
                 cpu = f"{run.cpu_seconds:.2f} s"
                 row(name, tensors, index, f"`{command}`", seconds(run), cpu, peak(run))
-
-
-def workers(bench: Bench) -> None:
-    """16 workers down to 1, beside as many `cp` processes. Give it --folder /dev/shm."""
-    heading("Experts", "Source", "Workers", "Parallel `cp`", "`shard`", "Ratio", "Rate")
-    copy = (
-        'mkdir "$2" && find "$1" -type f -print0 | xargs -0 -n1 -P"$3" cp --reflink=never -t "$2"'
-    )
-    for name, model in SHAPES.items():
-        if bench.only not in name:
-            continue
-        with bench.source(bench.sized(model)) as source:
-            for count in (16, 8, 4, 2, 1):
-                commands = {
-                    "cp": ("sh", "-c", copy, "sh", source, bench.out, count),
-                    "shard": bench.shard(source, workers=count),
-                }
-                cp, ours = compare(commands, bench.out, bench.runs, lambda: None).values()
-                rate = f"{cp.written_bytes / ours.seconds / 1e9:.1f} GB/s"
-                row(
-                    name,
-                    gigabytes(cp.written_bytes),
-                    count,
-                    seconds(cp),
-                    seconds(ours),
-                    f"{ours.seconds / cp.seconds:.2f}x",
-                    rate,
-                )
 
 
 def vllm(bench: Bench) -> None:
@@ -239,7 +177,9 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=7, help="of each command, for the median (7)")
     parser.add_argument("--folder", type=Path, help="where to write (the temporary folder)")
     parser.add_argument(
-        "--only", default="", help="the sources whose name has this, in `targets` and `workers`"
+        "--only",
+        default="",
+        help="the sources whose name has this, in `targets`, `checks` and `workers`",
     )
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):

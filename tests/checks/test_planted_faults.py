@@ -9,9 +9,6 @@ import torch
 
 import moeconv
 from moeconv import targets as kernels
-from moeconv.checkpoint.model import read_model
-from moeconv.checkpoint.scalars import read_scalars
-from moeconv.io.store import Folder
 from moeconv.layouts.gate_up import GATE_THEN_UP
 from moeconv.layouts.layout import Chain
 from moeconv.layouts.tiles import SHUFFLE_32

@@ -1,0 +1,68 @@
+"""The suites for memory-backed storage, where the processor is the limit: --folder /dev/shm."""
+
+import shutil
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+from moeconv.runtime.workers import worker_count
+from scripts.benchmarks.bench import SHAPES, Bench, gigabytes, peak, seconds
+from scripts.benchmarks.measure import MOECONV, Command, compare, heading, row
+
+_COPY = 'mkdir "$2" && find "$1" -type f -print0 | xargs -0 -n1 -P"$3" cp --reflink=never -t "$2"'
+_COLUMNS = "Experts", "Source", "Workers", "Command", "`cp`", "Time", "Ratio", "Rate", "Peak memory"
+
+
+def workers(bench: Bench) -> None:
+    """`shard` on 1 worker and up to 16, beside as many `cp` processes."""
+    for name, source in _sources(bench):
+        for count in _counts():
+            _rows(bench, name, source, count, {"shard": bench.shard(source, workers=count)})
+
+
+def checks(bench: Bench) -> None:
+    """`verify` likewise; and on the most workers its methods, and `shard` with its sample."""
+    shards, most = bench.folder / "shards", _counts()[-1]
+    for name, source in _sources(bench):
+        shard = (*MOECONV, "shard", source, "--tp=4", "-o")
+        subprocess.run([*shard, shards, "--no-verify"], check=True, capture_output=True)
+        for count in _counts():
+            verify = (*MOECONV, "verify", shards, "--source", source, "--workers", count)
+            commands: dict[str, Command] = {"verify": verify}
+            if count == most:
+                commands["shard"] = (*shard, bench.out)
+                for method in ("checksums", "bytes", "reference"):
+                    commands[f"verify --method {method}"] = (*verify, "--method", method)
+            _rows(bench, name, source, count, commands)
+        shutil.rmtree(shards)
+
+
+def _counts() -> list[int]:
+    return [count for count in (1, 2, 4, 8, 16) if count <= worker_count()]
+
+
+def _sources(bench: Bench) -> Iterator[tuple[str, Path]]:
+    heading(*_COLUMNS)
+    for name, model in SHAPES.items():
+        if bench.only in name:
+            with bench.source(bench.sized(model)) as source:
+                yield name, source
+
+
+def _rows(bench: Bench, name: str, source: Path, count: int, commands: dict[str, Command]) -> None:
+    copying = {"cp": ("sh", "-c", _COPY, "sh", source, bench.out, count)}
+    results = compare(copying | commands, bench.out, bench.runs, lambda: None)
+    cp = results.pop("cp")
+    for command, run in results.items():
+        ratio, rate = run.seconds / cp.seconds, cp.written_bytes / run.seconds / 1e9
+        size, times = gigabytes(cp.written_bytes), (seconds(cp), seconds(run))
+        row(
+            name,
+            size,
+            count,
+            f"`{command}`",
+            *times,
+            f"{ratio:.2f}x",
+            f"{rate:.2f} GB/s",
+            peak(run),
+        )
