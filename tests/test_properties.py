@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import moeconv
 from moeconv.errors import Refusal
+from moeconv.experts import round_up
 from moeconv.targets import TARGETS
 from tests.checkpoint.dialects import BLOCKS, FAMILIES, PREFIX, PRODUCERS, Layer
 
@@ -41,6 +42,8 @@ def conversions(draw, target):
     )
     hidden, intermediate = (unit * chance.randint(1, most // unit) for most in (300, 640))
     experts, plain = chance.randint(1, 5), chance.random() < 0.7
+    if chance.random() < 0.8:
+        experts = round_up(experts, target.limits.experts_multiple)
     layer = Layer(
         producer, model_type, experts, hidden, intermediate, plain, chance.getrandbits(31)
     )
@@ -59,6 +62,8 @@ def causes_for_refusal(layer, target, parallel):
         "does not divide": parallel["tp"] * parallel["dp"] % parallel["ep"],
         "exceeds": parallel["ep"] > layer.experts,
         activation: activation not in target.activations,
+        "number of experts that": layer.experts % target.limits.experts_multiple,
+        "top-k below": target.limits.top_k_below_experts,  # where a default top-k takes them all
         "biases": family.biased and not target.bias,
         "input scales": target.needs_input_scales and not producer.input_scale,
         "BF16 scales": target.kernel_ready and producer.scale_dtype == torch.float16,

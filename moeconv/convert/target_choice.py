@@ -129,6 +129,8 @@ def unsupported_reason(model: Model, request: Request, backend: str, arch: str) 
             keys = [key for key in model.family.own_keys[:1] if model.config.key(key)]
             cause = f", as {model.config.name} sets {keys[0]}" if keys else ""
             return f"{kernel} has no {activation.name} activation, which {prefix} uses{cause}."
+        if needed := target.limits.unmet(layer.experts, routing_of(model, layer).top_k):
+            return f"{kernel} cannot run {prefix}: it needs {needed}."
         if layer.has("bias") and not target.bias:
             return f"{kernel} takes no biases, and {prefix} has them."
         scales = target.parts.get("scales")

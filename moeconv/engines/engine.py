@@ -7,6 +7,7 @@ from typing import Any
 from moeconv.engines.deployment import SPLIT_REFUSED, Deployment, Settings, Stock, Wishes
 from moeconv.formats import FORMATS, MXFP4
 from moeconv.parallel import ParallelConfig
+from moeconv.targets import TARGETS
 from moeconv.targets.portable import PORTABLE
 
 # For each stored tensor, the attribute of the engine's layer that its kernel is given.
@@ -87,9 +88,19 @@ class Engine:
     # Whether it runs ModelOpt's block FP8 outside the routed experts too.
     modelopt_block_linears: bool = False
 
+    def beyond_limits(self, deployed: Deployment, kernel: str) -> str | None:
+        """Why that kernel would stop at its first call. The engines pick it without looking."""
+        spec = deployed.spec
+        for target in (target for target in TARGETS if target.format.name == spec.format):
+            binding = self.bindings.get((target.backend, spec.format))
+            needed = target.limits.unmet(spec.experts, spec.routing.top_k)
+            if binding and binding.backend == kernel and needed:
+                return f"its {kernel} kernel needs {needed}"
+        return None
+
     def stock_outcome(self, deployed: Deployment) -> Stock:
         kernel, size = self.kernel(deployed), deployed.stock_size
-        if reason := self.refusal(deployed, kernel):
+        if reason := self.refusal(deployed, kernel) or self.beyond_limits(deployed, kernel):
             return Stock("refuses", reason)
         if deployed.spec.intermediate % deployed.wishes.parallel.moe_tp:
             return SPLIT_REFUSED

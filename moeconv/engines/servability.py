@@ -172,6 +172,8 @@ def _unsupported_kernel(
             if reason := engine.refusal(deployed, asked):
                 remedy = _remedy(engine, deployed, launched is not None)
                 return f"{cannot}: {reason}. {remedy}{other}"
+            if reason := engine.beyond_limits(deployed, kernel):
+                return f"{cannot}: {reason}. {_other_kernel(engine, deployed)}{other}"
     return None
 
 
@@ -194,6 +196,17 @@ def _remedy(engine: Engine, deployed: Deployment, launched: bool) -> str:
     if engine.refusal(free, kernel := engine.kernel(free)) or engine.wrong_result(free, kernel):
         return "Serve it with another engine."
     return f"Leave out {engine.backend_flag}." if launched else f"Give --backend {PORTABLE}."
+
+
+def _other_kernel(engine: Engine, deployed: Deployment) -> str:
+    for (backend, format), binding in engine.bindings.items():
+        target = find_target(backend, deployed.arch or "", engine.name, format)
+        if format == deployed.format and target and (kernel := binding.backend):
+            asked = dataclasses.replace(deployed.wishes, backend=kernel)
+            faults = engine.refusal, engine.wrong_result, engine.beyond_limits
+            if not any(f(dataclasses.replace(deployed, wishes=asked), kernel) for f in faults):
+                return f"Launch it with {engine.backend_flag} {kernel}."
+    return f"Launch it with another {engine.backend_flag}."
 
 
 def _split_shared_expert(

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from moeconv.experts import LayerSpec
 from moeconv.kernels import libraries, precision
 from moeconv.kernels.call import Call
 from moeconv.kernels.precision import E4M3, Quantized, exponent_bytes
 from moeconv.kernels.routing import Logits, TopK
+from moeconv.targets import Target
+from moeconv.targets.trtllm import fp8_block, fp8_tensor, int4, mxfp4, mxfp8, nvfp4
 
 if TYPE_CHECKING:
     from moeconv.kernels.rank_layer import RankLayer
@@ -26,17 +26,6 @@ _ACTIVATIONS = {
     "relu2": "Relu2",
     "situ": "Situ",
 }
-# By (method, renormalize), from FlashInfer's trtllm_fused_moe_routing_runner.cu.
-_ROUTING = {
-    ("softmax_topk", False): "Default",
-    ("softmax_topk", True): "RenormalizeNaive",
-    ("topk_softmax", False): "Renormalize",
-    ("topk_softmax", True): "Renormalize",
-    ("grouped_sigmoid", True): "DeepSeekV3",
-    ("sigmoid_topk", True): "MiniMax2",
-    ("top1_sigmoid", False): "Llama4",
-}
-_BIASED_AND_SCALED = ("DeepSeekV3", "MiniMax2")
 _CLAMP = ("gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit")
 
 
@@ -185,9 +174,9 @@ def _given_routes(topk: TopK) -> dict[str, Any]:
 def _router(layer: RankLayer, router: Logits) -> dict[str, Any]:
     from flashinfer.fused_moe import RoutingMethodType
 
-    routing = layer.spec.routing
-    method = _ROUTING[routing.method, bool(routing.renormalize)]
-    bias, biased, grouped = router.bias, method in _BIASED_AND_SCALED, method == "DeepSeekV3"
+    routing, method = layer.spec.routing, layer.target.limits.router(layer.spec)
+    assert method
+    bias, biased, grouped = router.bias, method.biased_and_scaled, method.name == "DeepSeekV3"
     if bias is None:
         bias = torch.zeros_like(router.logits[0])
     return {
@@ -197,46 +186,29 @@ def _router(layer: RankLayer, router: Logits) -> dict[str, Any]:
         "n_group": routing.groups if grouped else None,
         "topk_group": routing.top_groups if grouped else None,
         "routed_scaling_factor": routing.scale if biased else None,
-        "routing_method_type": RoutingMethodType[method].value,
+        "routing_method_type": RoutingMethodType[method.name].value,
     }
 
 
-def _can_route(spec: LayerSpec, weighs_input: bool = False) -> bool:
-    routing, experts = spec.routing, spec.experts
-    method = _ROUTING.get((routing.method, bool(routing.renormalize)))
-    groups, top_groups = routing.groups or 1, routing.top_groups or 1
-    return (
-        method is not None
-        and routing.top_k is not None
-        and routing.expert_scale is None
-        and (routing.scale == 1 or method in _BIASED_AND_SCALED)
-        and (weighs_input or not routing.weight_on_input)
-        # The limits in Fp8BlockScaleLauncher::check_routing.
-        and experts % 4 == 0
-        and top_groups <= 4
-        and routing.top_k < top_groups * experts // groups
-    )
+def _call(target: Target, entry: str, **fields: Any) -> Call:
+    library = libraries.flashinfer("fused_moe_trtllm_sm100")
+    return Call(f"trtllm_{entry}_scale_moe", library, routes_itself=target.limits.routes, **fields)
 
 
-_call = partial(
-    Call, library=libraries.flashinfer("fused_moe_trtllm_sm100"), routes_itself=_can_route
-)
-NVFP4 = _call("trtllm_fp4_block_scale_moe", precision=precision.NVFP4, launch=_fp4)
+NVFP4 = _call(nvfp4.TARGET, "fp4_block", precision=precision.NVFP4, launch=_fp4)
 MXFP4_BF16 = _call(
-    "trtllm_fp4_block_scale_moe",
+    mxfp4.TARGET,
+    "fp4_block",
     precision=precision.BF16,
     launch=_fp4,
     only_for=("swiglu", "swiglu_clamped"),  # TrtllmFp4RoutedRunner, in FlashInfer's runners.py
 )
 MXFP4 = _call(
-    "trtllm_fp4_block_scale_moe", precision=precision.MXFP8, launch=_fp4, alternatives=(MXFP4_BF16,)
+    mxfp4.TARGET, "fp4_block", precision=precision.MXFP8, launch=_fp4, alternatives=(MXFP4_BF16,)
 )
-MXFP8 = _call("trtllm_fp8_block_scale_moe", precision=precision.MXFP8, launch=_mxfp8)
-INT4 = _call("trtllm_mxint4_block_scale_moe", precision=precision.BF16, launch=_int4)
-FP8_BLOCK = _call("trtllm_fp8_block_scale_moe", precision=precision.FP8_BLOCK, launch=_fp8_block)
+MXFP8 = _call(mxfp8.TARGET, "fp8_block", precision=precision.MXFP8, launch=_mxfp8)
+INT4 = _call(int4.TARGET, "mxint4_block", precision=precision.BF16, launch=_int4)
+FP8_BLOCK = _call(fp8_block.PLAIN, "fp8_block", precision=precision.FP8_BLOCK, launch=_fp8_block)
 FP8_TENSOR = _call(
-    "trtllm_fp8_per_tensor_scale_moe",
-    precision=precision.FP8_TENSOR,
-    launch=_fp8_tensor,
-    routes_itself=partial(_can_route, weighs_input=True),
+    fp8_tensor.TARGET, "fp8_per_tensor", precision=precision.FP8_TENSOR, launch=_fp8_tensor
 )

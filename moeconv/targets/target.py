@@ -11,6 +11,7 @@ from moeconv.io.dtypes import to_float32
 from moeconv.layouts.layout import Chain
 from moeconv.layouts.narrow import Narrow
 from moeconv.targets.epilogue import Epilogue
+from moeconv.targets.limits import Limits
 from moeconv.transforms.transform import ValueTransform
 
 _SUFFIXES = {"codes": "weights", "scales": "weights_scale"}  # FlashInfer's; others keep their own
@@ -68,6 +69,7 @@ class Target:
     epilogue: Epilogue = Epilogue()  # noqa: RUF009 (it is frozen)
     engines: tuple[str, ...] = ()  # those that ask for this layout, if not all do
     activations: tuple[ActivationName, ...] = USUAL_ACTIVATIONS
+    limits: Limits = Limits()  # noqa: RUF009
     transforms: tuple[ValueTransform, ...] = ()
     layout_version: int = 1
     safe_alignment: int = 1  # of a rank's intermediate size, unless `--align` gives one

@@ -105,7 +105,7 @@ def test_verify_tells_an_inherited_loss_from_a_fault(tmp_path):
 
 
 def test_the_architecture_is_kept_wherever_the_backend_runs_on_it(tmp_path, out):
-    source = Synthetic("fp8_block", experts=2, hidden=256, intermediate=256).write(tmp_path / "m")
+    source = Synthetic("fp8_block", experts=4, hidden=256, intermediate=256).write(tmp_path / "m")
     moeconv.shard(source, out, gpu="H200", backend="deepgemm", verify=False)
     for backend, arch in {"deepgemm": "sm90", "cutlass": "sm90", "trtllm": "sm100"}.items():
         assert moeconv.plan(out, tp=2, backend=backend).manifest.arch == arch

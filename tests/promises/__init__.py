@@ -9,6 +9,7 @@ import hashlib
 import inspect
 import json
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import typer
@@ -17,6 +18,7 @@ import moeconv
 from moeconv.cli import app
 from moeconv.kernels.rank_layer import RankLayer
 from moeconv.targets import TARGETS
+from moeconv.targets.limits import Limits
 from moeconv.testing.synthetic import Synthetic
 
 FORMAT = Path(__file__).with_name("format_v1.json")
@@ -70,9 +72,11 @@ def convert(case, folder):
         "arch": target.archs[0],
         "engine": (target.engines or ("vllm",))[0],
     }
-    return source, moeconv.shard(
-        source, folder / "out", tp=4, ep=2, allow_lossy=True, verify=False, **flags
-    ).path
+    # The pins are of three experts, which some kernels cannot launch. Releases wrote such shards.
+    with mock.patch.object(Limits, "unmet", return_value=None):
+        return source, moeconv.shard(
+            source, folder / "out", tp=4, ep=2, allow_lossy=True, verify=False, **flags
+        ).path
 
 
 def format_digests(out):

@@ -52,7 +52,7 @@ def test_processes_write_and_check_the_same_bytes_as_threads(pooled, tmp_path):
 def test_the_checks_of_every_target_reach_a_worker(pooled, tmp_path, target):
     stackable = not target.format.name.startswith(("fp8_block", "int4"))
     model_type = "gpt_oss" if target.bias and stackable else "qwen3_moe"
-    source = Synthetic(target.format.name, 2, 256, 128, 1, model_type).write(tmp_path / "source")
+    source = Synthetic(target.format.name, 4, 256, 128, 1, model_type).write(tmp_path / "source")
     flags = {
         "backend": target.backend,
         "arch": target.archs[0],

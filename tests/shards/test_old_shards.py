@@ -73,6 +73,20 @@ def test_a_release_s_shards_verify_merge_and_give_the_producers_answer(old, name
     torch.testing.assert_close(got, case.answer["output"], rtol=1e-4, atol=1e-5)
 
 
+def test_a_release_s_shards_that_no_kernel_launches_still_verify_and_merge(release, tmp_path):
+    source, out = (
+        Synthetic("fp8_block", 6, 256, 256, 1).write(tmp_path / "source"),
+        tmp_path / "out",
+    )
+    released.call(release, ("shard", [source, out], {"tp": 2, "verify": False}))
+    assert moeconv.load_rank(out, 1)[PREFIX].target.backend == "trtllm"
+    assert moeconv.verify(out, source).methods == ["checksums", "bytes", "reference"]
+    assert digests(moeconv.merge(out, tmp_path / "merged").path) == digests(source)
+    with pytest.raises(moeconv.Refusal, match="that 4 divides"):
+        moeconv.plan(source, tp=2, backend="trtllm")
+    assert moeconv.shard(out, tmp_path / "again", backend="portable").manifest.backend == "portable"
+
+
 def test_a_release_reads_new_shards_whose_routing_is_unknown(release, old, tmp_path):
     source = old / "unknown-source"
     out = moeconv.shard(source, tmp_path / "out", tp=2, verify=False).path

@@ -51,7 +51,7 @@ def test_padded_hidden_sizes_and_ungated_experts_give_flashinfers_bytes(
 ):
     format = target.format.name
     hidden = {"fp8_block": 384}.get(format, 768 if "int4_g" in format else 352)
-    source = Synthetic(format, 2, hidden, 768 if "g256" in format else 640, 1, model_type).write(
+    source = Synthetic(format, 4, hidden, 768 if "g256" in format else 640, 1, model_type).write(
         tmp_path / "source"
     )
     flags = {

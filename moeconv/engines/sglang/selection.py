@@ -85,8 +85,6 @@ def refusal(d: Deployment, name: str) -> str | None:
         return None
     if d.format == "mxfp8" and d.activation.startswith("geglu"):
         return f"its {name} kernel for mxfp8 does not take this model's {d.activation}"
-    if d.format == "fp8_block" and d.spec.experts % 4:
-        return "its block FP8 kernel needs a number of experts that 4 divides"
     unrouted = d.is_a("gemma4", "minimax")  # their code names no routing method for the kernel
     if d.is_a("mixtral") or (unrouted and (compressed or d.format == "fp8_tensor")):
         return f"its {name} kernel for {d.format} does not have this model's router"

@@ -121,8 +121,6 @@ def refusal(d: Deployment, name: str) -> str | None:
 
 def _trtllm_refusal(d: Deployment) -> str | None:
     wishes, parallel = d.wishes, d.wishes.parallel
-    if d.format == "fp8_block" and d.spec.experts % 4:
-        return "its block FP8 kernel needs a number of experts that 4 divides"
     if d.format in ("fp8_block", "mxfp8") and wishes.all_to_all == "deepep_high_throughput":
         return f"{TRTLLM} does not work with {wishes.all_to_all}"
     if d.format == "int4" and wishes.environment.get("VLLM_USE_FLASHINFER_MOE_INT4") != "1":

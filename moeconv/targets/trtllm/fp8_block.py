@@ -9,6 +9,7 @@ from moeconv.layouts.tiles import BLOCK_MAJOR_K, SHUFFLE_16
 from moeconv.targets import index_formulas as read
 from moeconv.targets import storage
 from moeconv.targets.target import Alignment, Target, TensorLayout
+from moeconv.targets.trtllm import limits
 
 PLAIN = Target(
     name="trtllm-fp8_block-sm100-sglang",
@@ -18,6 +19,7 @@ PLAIN = Target(
     engines=("sglang",),
     alignment=Alignment(gated=128, ungated=128, hidden=128),  # Fp8BlockScaleLauncher::check_moe
     call="moeconv.kernels.trtllm:FP8_BLOCK",
+    limits=limits.BLOCK_SCALE,
     parts={
         "codes": storage.up_first("F8_E4M3"),
         "scales": storage.up_first("F32"),

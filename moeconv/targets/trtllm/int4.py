@@ -8,6 +8,7 @@ from moeconv.layouts.nibbles import SignedNibbles
 from moeconv.layouts.tiles import BLOCK_MAJOR_K, SHUFFLE_32, SWIZZLE_128X4, VECTOR
 from moeconv.targets import index_formulas as read
 from moeconv.targets.target import Alignment, Target, TensorLayout
+from moeconv.targets.trtllm import limits
 
 _ROWS = Chain(UP_GATE_ALTERNATING, SHUFFLE_32)
 _READ_ROWS = (read.shuffled_32, read.up_in_even_rows)
@@ -20,6 +21,7 @@ TARGET = Target(
     # Each K is stored in blocks of 128 bytes (FlashInfer's convert_to_block_layout).
     alignment=Alignment(gated=256, ungated=256, hidden=256),
     call="moeconv.kernels.trtllm:INT4",
+    limits=limits.USUAL,
     parts={
         "codes": TensorLayout(
             "U8",
