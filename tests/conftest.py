@@ -10,6 +10,9 @@ os.environ.setdefault("FLASHINFER_NO_DOWNLOAD", "1")
 if not shutil.which("nvidia-smi"):  # with no kernel to run, a build would only waste minutes
     os.environ["FLASHINFER_DISABLE_JIT"] = "1"
 
+# It compiles for minutes. scripts/test-launcher names it, which overrides this.
+collect_ignore = ["launcher"]
+
 
 @pytest.fixture
 def source(tmp_path):
