@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from moeconv.api.verify import verify
     from moeconv.shards.load import load_rank
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CheckFailed",
