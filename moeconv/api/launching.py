@@ -11,6 +11,7 @@ from moeconv.convert.launch_choice import Choice, choose
 from moeconv.convert.target_choice import DEFAULT_BACKEND, DEFAULT_ENGINE, Request
 from moeconv.engines import quant_config
 from moeconv.engines.command_line import quoted
+from moeconv.engines.engine import Engine
 from moeconv.engines.launch import Launch, parse_launch
 from moeconv.engines.serving import ENGINES
 from moeconv.errors import Refusal
@@ -105,9 +106,8 @@ class Asked:
             changes["quantization"] = None  # the output's config has another name for it
         if not self.pasted:
             changes["served-model-name"] = None
-        pins = any(engine.kernel(d.padded()) != engine.kernel(d) for d in choice.deployed)
-        if pins:
-            changes[engine.backend_flag.removeprefix("--")] = choice.kernel
+        pinned, said = _kept_kernel(engine, choice)
+        changes |= pinned
         stock = choice.stock
         if scalars and stock.outcome == "right" and any(map(_untied, scalars.values())):
             outcomes = (
@@ -120,16 +120,24 @@ class Asked:
             for d in choice.deployed
             for note in engine.notes(dataclasses.replace(d, kernel_ready=kernel_ready), changes)
         ]
-        if pins:
-            notes.append(
-                f"{engine.backend_flag} {choice.kernel} keeps the kernel that the source gets. "
-                "Padded experts fit others too: name one in --launch to have it."
-            )
-        notes += launch.notes()
+        notes += [*said, *launch.notes()]
         command = launch.for_output(
             str(folder.absolute() if launch.in_container else folder), changes
         )
         return Launched(choice.kernel, choice.why, *stock, list(dict.fromkeys(notes)), command)
+
+
+def _kept_kernel(engine: Engine, choice: Choice) -> tuple[dict[str, str], list[str]]:
+    """Where padding would have the engine pick another: the change that prevents it, and a note."""
+    flag, kernels = engine.backend_flag, set(map(engine.kernel, choice.deployed))
+    if all(engine.kernel(d.padded()) == engine.kernel(d) for d in choice.deployed):
+        return {}, []
+    if len(kernels) > 1:
+        return {}, [f"Padded, some layers get another kernel, and one {flag} cannot suit them all."]
+    return {flag.removeprefix("--"): choice.kernel}, [
+        f"{flag} {choice.kernel} keeps the kernel that the source gets. Padded experts fit others "
+        "too: name one in --launch to have it."
+    ]
 
 
 def _untied(scalars: Scalars) -> bool:

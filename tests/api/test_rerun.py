@@ -36,6 +36,7 @@ main()
 def signalled(number, nth, source, out, *flags):
     command = [
         sys.executable,
+        "-B",  # writing bytecode would count as renames
         "-c",
         SIGNALLED,
         int(number),

@@ -172,7 +172,7 @@ def test_bf16_experts_that_are_called_quantized_are_not_served_until_listed(tmp_
     ],
 )
 def test_bf16_experts_that_the_config_leaves_out_are_served(tmp_path, section):
-    preview = moeconv.plan(with_bf16_layer(tmp_path, section).path, tp=1, backend="portable")
+    preview = moeconv.plan(with_bf16_layer(tmp_path, section).path, tp=1, backend="cutlass")
     assert preview.warnings == [] and preview.serve_command
 
 

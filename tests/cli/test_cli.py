@@ -42,7 +42,7 @@ def test_the_demo_shards_704_at_tp_4_and_verifies_it(tmp_path):
     result = run("demo", cwd=tmp_path)
     assert result.returncode == 0
     assert re.findall(r"(\d+) \+ \d+", result.stdout) == ["192", "192", "192", "128"]
-    assert "Passed: checksums, bytes, reference" in result.stdout
+    assert "Passed: checksums, bytes, on all of ranks 0-3; reference, on a sample" in result.stdout
     assert "\x1b" not in result.stdout + result.stderr
 
 

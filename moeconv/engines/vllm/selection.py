@@ -150,6 +150,10 @@ def stock_fault(d: Deployment, name: str) -> Stock | None:
         return SPLIT_REFUSED
     if d.splits_block and not pads:
         return MISPLACED_SCALES if d.format.endswith("fp4") else SPLIT_REFUSED
+    # DeepSeek's load_weights stops at an expert's first copy. These kernels read every copy's.
+    copied = d.wishes.redundant_experts and d.is_a("deepseek_v3", "kimi_k2", "glm_moe_dsa")
+    if copied and (d.format, d.method) == ("nvfp4", "modelopt") and name in (TRTLLM, CUTLASS):
+        return Stock("wrong", "it uses the redundant experts' input scales, and never loads them")
     return ONE_GLOBAL_SCALE if d.untied and d.format == "nvfp4" else None
 
 

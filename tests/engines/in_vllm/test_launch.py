@@ -1,8 +1,10 @@
 """`--launch` against vLLM's own parser, its choice of kernel, and what it does with the source."""
 
+import math
 import shlex
 
 import pytest
+import torch
 
 import moeconv
 from moeconv.engines.launch import parse_launch
@@ -101,6 +103,21 @@ def test_what_is_said_of_a_stock_load_is_so(model, tmp_path, recipe, flags, verd
     made = moeconv.shard(out=tmp_path / "out", launch=command, gpu="B200", verify=False)
     assert (made.launch.stock, outcome(command)) == (verdict, verdict)
     assert outcome(made.serve_command) == "right"
+
+
+def test_a_stock_load_never_loads_redundant_experts_input_scales(model, tmp_path):
+    recipe = Recipe("nvfp4", "deepseek_v3", intermediate=256, quantized=())
+    flags = "-tp 2 -ep --enable-eplb --eplb-config.num_redundant_experts 4"
+    command = launches.command_for("vllm", model(recipe).folder, flags)
+    made = moeconv.shard(out=tmp_path / "out", launch=command, gpu="B200", verify=False)
+    torch.use_deterministic_algorithms(True)  # so that uninitialised floats are NaN
+    try:
+        stock, ours = (vllm_rank.kernel_calls(each, 1) for each in (command, made.serve_command))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert made.launch.stock == "wrong"
+    assert kernels.slot_error(model(recipe), stock) == math.inf
+    assert kernels.slot_error(model(recipe), ours) < 1e-5
 
 
 @pytest.mark.parametrize("published", launches.VLLM, ids=str)
