@@ -4,9 +4,8 @@ This goes by a target's index formulas and its epilogue's arithmetic, as the ref
 not by the code that wrote the tensors. No weight is decoded.
 """
 
-import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,12 +13,11 @@ import numpy as np
 from moeconv.checks.report import Failure
 from moeconv.checks.scope import ExpertGroup
 from moeconv.convert.slicing import RankSlice
-from moeconv.experts import DOWN, Activation, Shape
+from moeconv.experts import DOWN, Activation
 from moeconv.io.arrays import contiguous
 from moeconv.runtime.progress import Advance
 from moeconv.shards.output import StoredLayer
 from moeconv.targets.epilogue import Arithmetic, SoftClamp
-from moeconv.targets.index_formulas import ROW_MOVES
 from moeconv.targets.rank_tensors import RankTensors
 from moeconv.targets.target import TensorLayout, stored_name
 
@@ -88,26 +86,13 @@ def _differing_parts(
 
 def _reads_as(layout: TensorLayout, stored: np.ndarray, source: np.ndarray) -> bool:
     """`source` is [roles, rows, columns]. Rows are looked up where they lie, and not moved."""
-    formulas = list(layout.index_formulas)
-    while formulas and not all(formula in ROW_MOVES for formula in formulas):
-        stored = formulas.pop(0)(stored, source.shape)
-    rows = stored.reshape(-1, source.shape[-1])
-    numbers, (rows, source) = _row_numbers(tuple(formulas), source.shape), _as_words(rows, source)
+    numbers = layout.row_numbers(source.shape)
+    rows, source = _as_words(layout.rows(stored, source.shape), source)
     band = max(1, _BAND_BYTES // source[:, 0].nbytes)
     return all(
         (rows.take(numbers[:, at : at + band], axis=0) == source[:, at : at + band]).all()
         for at in range(0, source.shape[1], band)
     )
-
-
-@functools.lru_cache(64)
-def _row_numbers(moves: tuple[Callable[..., np.ndarray], ...], shape: Shape) -> np.ndarray:
-    """[roles, rows]: where each row is stored."""
-    roles, rows, _ = shape
-    numbers = np.arange(roles * rows)[:, None]
-    for move in moves:
-        numbers = move(numbers, (roles, rows, 1))
-    return numbers.reshape(roles, rows)
 
 
 def same(a: np.ndarray, b: np.ndarray) -> bool:

@@ -11,7 +11,6 @@ from torch import Tensor
 from moeconv.checks.kernel_tokens import Trial, answers, make_trial
 from moeconv.checks.report import Failure, Measurement, Report
 from moeconv.checks.scope import ExpertGroup
-from moeconv.checks.source_output import SourceExpert
 from moeconv.errors import MoeconvError, Unavailable
 from moeconv.formats.decode import open_device, token_errors
 from moeconv.kernels.call import Call
@@ -163,7 +162,7 @@ def _blame(
     experts: dict[int, int] = {}
     for group in trial.groups:
         for expert in (e for e in group.experts if trial.weights[token, e]):
-            source = SourceExpert(group.sharder, expert, group.ranks, trial.hidden.device)
+            source = trial.source(group).load(expert)
             rows, x, weights = trial.sent_to(expert)
             for rank in group.ranks:
                 residuals[rank] -= (source.output(x, [rank]) * weights)[rows == token][0]

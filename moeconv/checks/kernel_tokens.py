@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from moeconv.checks.scope import ExpertGroup
-from moeconv.checks.source_output import SourceExpert
+from moeconv.checks.source_output import SourceExperts
 from moeconv.experts import LayerSpec
+from moeconv.formats.decode import upload
 from moeconv.kernels.call import Call
 from moeconv.kernels.precision import Precision
 from moeconv.kernels.routing import Logits, TopK, route
@@ -38,14 +40,14 @@ class Trial:
     weights: Tensor  # [tokens, experts]: every batch's routes, and 0 elsewhere
     hidden: Tensor
 
-    def sources(self) -> Iterator[tuple[ExpertGroup, int, SourceExpert]]:
+    def source(self, group: ExpertGroup) -> SourceExperts:
+        return SourceExperts(group.sharder, group.ranks, partial(upload, device=self.hidden.device))
+
+    def sources(self) -> Iterator[tuple[ExpertGroup, int, SourceExperts]]:
+        """Each lasts until the next is asked for."""
         for group in self.groups:
-            for expert in group.experts:
-                yield (
-                    group,
-                    expert,
-                    SourceExpert(group.sharder, expert, group.ranks, self.hidden.device),
-                )
+            source = self.source(group)
+            yield from ((group, expert, source.load(expert)) for expert in group.experts)
 
     def sent_to(self, expert: int) -> tuple[Tensor, Tensor, Tensor | float]:
         """The expert's rows, its inputs, and what multiplies its outputs."""
@@ -147,7 +149,7 @@ def _gains(trial: Trial, precision: Precision) -> Tensor:
     return gains
 
 
-def _fit(gain: Tensor, source: SourceExpert, projected: list[Tensor], largest: Tensor) -> Tensor:
+def _fit(gain: Tensor, source: SourceExperts, projected: list[Tensor], largest: Tensor) -> Tensor:
     """Move each gain until the second GEMM's input neither saturates nor underflows."""
     for _ in range(40):
         h = source.activations([y * gain for y in projected])

@@ -1,23 +1,33 @@
 """Read as the kernel reads them, and summed over ranks, the shards give the source's output."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection
 from functools import partial
+from itertools import product
 
+import numpy as np
 import torch
 
 from moeconv.checks.report import Failure, Measurement, Report
 from moeconv.checks.scope import ExpertGroup, shared_out
-from moeconv.checks.source_output import SourceExpert
+from moeconv.checks.source_output import SourceExperts
+from moeconv.experts import LayerSpec
 from moeconv.formats.decode import token_errors
-from moeconv.kernels.reference import run_expert
+from moeconv.kernels.reference import Stored, run_experts
 from moeconv.runtime.progress import Advance
 from moeconv.runtime.workers import Unit, run_on_threads, worker_count
 from moeconv.shards.changes import Ledger, lossy_steps
-from moeconv.shards.output import Output
+from moeconv.shards.output import Output, StoredLayer
+from moeconv.shards.transport import Transport
+from moeconv.targets.target import stored_name
 
 TOLERANCE = 1e-5
 _RECORD_PRECISION = 1e-4  # a transform and this check round their sums differently
+_TOO_FAR = f"the worst token's relative error is {{:.3g}}; the limit is {TOLERANCE:g}."
+
+# Experts are computed several at a time. A GPU would otherwise wait for Python's calls.
+_CPU_BATCH_BYTES, _GPU_BATCH_BYTES = 2**22, 2**27
 
 # Each token's spread before the activation. The last ones pass gpt-oss's clamp of 7.
 _SPREADS = (0.25, 0.5, 1.0, 1.0, 2.0, 3.0, 5.0, 8.0)
@@ -58,40 +68,71 @@ def _check_group(
     output: Output, group: ExpertGroup, device: torch.device, ledger: Ledger, advance: Advance
 ) -> tuple[float, list[Failure]]:
     stored = {rank: output.layer(rank, group.prefix) for rank in group.ranks}
+    each = group.nbytes // len(group.experts)
+    budget = _CPU_BATCH_BYTES if device.type == "cpu" else _GPU_BATCH_BYTES
+    size = min(max(budget // each, 1), len(group.experts))
     worst, failures = 0.0, []
-    for expert in group.experts:
-        source = SourceExpert(group.sharder, expert, group.ranks, device, ledger)
-        x, projected = _tokens(source, group, expert, device)
-        partials = {
-            r: run_expert(layer.tensors, layer.read_expert(expert), x)
-            for r, layer in stored.items()
-        }
-        total = sum(partials.values(), torch.zeros_like(x))
-        error = float(token_errors(total, source.finish(projected, group.ranks)).max())
-        worst = max(worst, error)
-        if error > TOLERANCE:
-            distance = {r: (y - source.finish(projected, [r])).norm() for r, y in partials.items()}
-            rank = max(distance, key=lambda r: float(distance[r].nan_to_num(torch.inf)))
-            message = (
-                f"the worst token's relative error is {error:.3g}; the limit is {TOLERANCE:g}."
-            )
-            failures.append(Failure("reference", message, group.prefix, rank, expert))
-        advance(group.nbytes // len(group.experts))
+    with Transport(device, threads=1) as transport:
+        source = SourceExperts(group.sharder, group.ranks, transport.upload, size, ledger)
+        for start in range(0, len(group.experts), size):
+            experts = group.experts[start : start + size]
+            x, projected = _tokens(source.load(experts), group.sharder.spec, experts, device)
+            partials = {
+                rank: run_experts(layer.tensors, _read(layer, experts, transport), x)
+                for rank, layer in stored.items()
+            }
+            total = sum(partials.values(), torch.zeros_like(x))
+            errors = token_errors(total, source.finish(projected, group.ranks)).amax(1).tolist()
+            worst = max(worst, *errors)
+            if max(errors) > TOLERANCE:
+                failures += [
+                    Failure("reference", _TOO_FAR.format(error), group.prefix, rank, expert)
+                    for expert, error, rank in zip(
+                        experts, errors, _furthest_off(source, projected, partials), strict=True
+                    )
+                    if error > TOLERANCE
+                ]
+            advance(each * len(experts))
     return worst, failures
 
 
+def _read(layer: StoredLayer, experts: list[int], transport: Transport) -> Stored:
+    """Bytes whose rows need only be looked up go from the file straight to the device."""
+    tensors, direct = layer.tensors, {}
+    for gemm, part in product(tensors.spec.gemms, tensors.part_formats):
+        if tensors.part_formats[part].dtype == np.uint8 and not tensors.stored(part).decoders:
+            name, shape = (
+                stored_name(gemm, part),
+                (len(experts), *tensors.logical_shape(gemm, part)),
+            )
+            data = transport.read_unchecked(*layer.locate(name, experts), math.prod(shape))
+            direct[name] = data.view(shape)
+    return {**direct, **layer.read(experts, layer.entries.keys() - direct)}
+
+
 def _tokens(
-    source: SourceExpert, group: ExpertGroup, seed: int, device: torch.device
+    source: SourceExperts, spec: LayerSpec, experts: list[int], device: torch.device
 ) -> tuple[torch.Tensor, list[torch.Tensor]]:
-    """Random tokens, scaled to this expert so that its activation is used over its whole range."""
-    spec = group.sharder.spec
-    x = torch.randn(len(_SPREADS), spec.hidden, generator=torch.Generator().manual_seed(seed))
+    """Random tokens, scaled to each expert so that its activation is used over its whole range."""
+    seeded = (torch.Generator().manual_seed(expert) for expert in experts)
+    x = torch.stack([torch.randn(len(_SPREADS), spec.hidden, generator=each) for each in seeded])
     projected = source.project(x := x.to(device))
-    live = projected[0][projected[0] != 0].double()
+    live = (projected[0] != 0).sum((1, 2))
     # Not without limit: a dead expert's weights would call for tokens that overflow.
-    gain = min(1 / float(live.square().mean().sqrt()), 1e4) if len(live) else 1.0
-    gains = gain * torch.tensor(_SPREADS, device=device)[:, None]
+    gain = (live / projected[0].double().square().sum((1, 2))).sqrt().clamp_max(1e4)
+    gains = torch.where(live > 0, gain, 1).float()[:, None, None] * x.new_tensor(_SPREADS)[:, None]
     return x * gains, [y * gains for y in projected]
+
+
+def _furthest_off(
+    source: SourceExperts, projected: list[torch.Tensor], partials: dict[int, torch.Tensor]
+) -> list[int]:
+    """For each expert, the rank whose term is furthest from the source's."""
+    ranks = list(partials)
+    distances = torch.stack(
+        [(partials[rank] - source.finish(projected, [rank])).norm(dim=(1, 2)) for rank in ranks]
+    )
+    return [ranks[n] for n in distances.nan_to_num(torch.inf).argmax(0).tolist()]
 
 
 def _hold_to_record(output: Output, prefix: str, ledger: Ledger, report: Report) -> None:

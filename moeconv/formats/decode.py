@@ -35,36 +35,39 @@ def _table(format: str, part: Part, device: torch.device) -> torch.Tensor | None
     return None if values is None else upload(values, device)
 
 
-def _decode(raw: np.ndarray, table: torch.Tensor | None, device: torch.device) -> torch.Tensor:
-    if table is None:
-        return upload(raw, device)
+def _decode(raw: torch.Tensor, format: Format, part: Part) -> torch.Tensor:
+    if (table := _table(format.name, part, raw.device)) is None:
+        return raw
     # A byte's one or two values, looked up as one integer: several times faster than as a row.
     words = table.view(torch.int64 if table.ndim == 2 else torch.int32).flatten()
-    values = words.index_select(0, upload(raw, device).flatten().int())
-    return values.view(torch.float32).view(len(raw), -1)
+    values = words.index_select(0, raw.int().flatten())
+    return values.view(torch.float32).view(*raw.shape[:-1], -1)
 
 
-def weight_rows(
-    format: Format, matrix: Mapping[Part, np.ndarray], device: torch.device
-) -> Iterator[torch.Tensor]:
-    """One matrix's weights, without its global scale, a band of rows at a time."""
-    codes, (_, *others) = matrix["codes"], format.parts.items()
-    budget = 2**18 if device.type == "cpu" else 2**26  # bytes of codes: a CPU wants them cached
-    band = 128 * max(1, budget // (128 * codes.shape[1]))
-    for start in range(0, len(codes), band):
-        values = _decode(codes[start : start + band], _table(format.name, "codes", device), device)
+def weight_rows(format: Format, matrices: Mapping[Part, torch.Tensor]) -> Iterator[torch.Tensor]:
+    """Weights [..., rows, columns], without their global scales, a band of rows at a time."""
+    codes, (_, *others) = matrices["codes"], format.parts.items()
+    budget = 2**18 if codes.is_cpu else 2**24  # bytes of codes: a CPU wants them cached
+    rows = codes.shape[-2]
+    band = 128 * max(1, budget // (128 * codes.numel() // rows))
+    for start in range(0, rows, band):
+        values = _decode(codes[..., start : start + band, :], format, "codes")
         for part, part_format in others:
             height, width = part_format.block
-            raw = matrix[part][start // height : (start + band) // height]
-            blocks = _decode(raw, _table(format.name, part, device), device)[:, None, :, None]
-            tiles = values.view(len(blocks), height, -1, min(width, values.shape[1]))
+            raw = matrices[part][..., start // height : (start + band) // height, :]
+            tiles = values.view(*raw.shape[:-1], height, -1, min(width, values.shape[-1]))
+            blocks = _decode(raw, format, part)[..., None, :, None]
             getattr(tiles, f"{part_format.combine}_")(blocks)
         yield values
 
 
-def multiply(x: torch.Tensor, format: Format, matrix: Mapping[Part, np.ndarray]) -> torch.Tensor:
-    """x @ W.T, with no global scale."""
-    return torch.cat([x @ rows.T for rows in weight_rows(format, matrix, x.device)], dim=1)
+def multiply(x: torch.Tensor, format: Format, parts: Mapping[Part, torch.Tensor]) -> torch.Tensor:
+    """x [..., tokens, columns] by matrices [..., roles, rows, columns], with no global scale.
+
+    The result is [..., roles, tokens, rows].
+    """
+    x = x.unsqueeze(-3)
+    return torch.cat([x @ rows.mT for rows in weight_rows(format, parts)], dim=-1)
 
 
 def activate(activation: Activation, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
@@ -89,7 +92,12 @@ def activate(activation: Activation, gate: torch.Tensor, up: torch.Tensor) -> to
     return (up + activation.beta) * gate * torch.sigmoid(activation.alpha * gate)
 
 
-def situ(gate: torch.Tensor, up: torch.Tensor, beta: float, linear_beta: float) -> torch.Tensor:
+def situ(
+    gate: torch.Tensor,
+    up: torch.Tensor,
+    beta: float | torch.Tensor,
+    linear_beta: float | torch.Tensor,
+) -> torch.Tensor:
     gated = beta * torch.tanh(gate / beta) * torch.sigmoid(gate)
     return gated * linear_beta * torch.tanh(up / linear_beta)
 

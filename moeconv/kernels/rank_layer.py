@@ -11,7 +11,7 @@ import torch
 from moeconv.errors import Refusal
 from moeconv.experts import LayerSpec
 from moeconv.io.dtypes import storage_dtype
-from moeconv.kernels.reference import run_expert
+from moeconv.kernels.reference import run_experts
 from moeconv.targets import Target
 from moeconv.targets.rank_tensors import RankTensors
 
@@ -75,7 +75,7 @@ class RankLayer:
             if len(tokens):
                 x, weights = hidden[tokens].float(), topk_weights[tokens, choices, None].float()
                 before, after = (weights, 1) if self.spec.routing.weight_on_input else (1, weights)
-                y = run_expert(self.rank_tensors, self._stored(slot), x * before)
+                (y,) = run_experts(self.rank_tensors, self._stored(slot), (x * before)[None])
                 output.index_add_(0, tokens, y * after)
         return output
 
@@ -100,7 +100,7 @@ class RankLayer:
         arrays, transposed = {}, self.rank_tensors.transposed
         for name, (dtype, _) in self.rank_tensors.inventory(1).items():
             tensor = self.tensors[name].mT if name in transposed else self.tensors[name]
-            tensor = tensor[slot] if tensor.ndim else tensor
+            tensor = tensor[slot : slot + 1] if tensor.ndim else tensor
             raw = tensor.reshape(-1).view(torch.uint8).cpu().numpy()
             arrays[name] = raw.view(storage_dtype(dtype)).reshape(tensor.shape)
         return arrays

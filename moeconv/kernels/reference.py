@@ -3,7 +3,8 @@
 Activations are not rounded, so what it computes is exactly what the stored weights mean.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple
 
 import numpy as np
 import torch
@@ -15,42 +16,55 @@ from moeconv.targets.epilogue import GemmScales, SoftClamp
 from moeconv.targets.rank_tensors import RankTensors
 from moeconv.targets.target import stored_name
 
+# Tensors as they lie in a rank's file, for a few experts. One whose formulas only move rows may
+# already be on the device.
+Stored = Mapping[str, np.ndarray | torch.Tensor]
 
-def run_expert(
-    layer: RankTensors, stored: Mapping[str, np.ndarray], x: torch.Tensor
-) -> torch.Tensor:
-    """One rank's term of an expert's output. `stored` holds that expert's tensors alone."""
+
+def run_experts(layer: RankTensors, stored: Stored, x: torch.Tensor) -> torch.Tensor:
+    """One rank's term of each expert's output, for x [experts, tokens, hidden]."""
     spec = layer.spec
-    arithmetic = layer.target.epilogue.arithmetic(spec, stored)
-
-    def product(gemm: Gemm, scales: GemmScales, x: torch.Tensor) -> list[torch.Tensor]:
-        parts = {part: _read(layer, gemm, part, stored) for part in layer.part_formats}
-        results = []
-        for role in range(len(gemm.roles)):
-            matrix = {part: array[role] for part, array in parts.items()}
-            y = multiply(x * scales.input, layer.target.format, matrix) * scales.output[role]
-            bias = upload(matrix["bias"][:, 0], x.device) if "bias" in matrix else 0
-            results.append(y + bias * scales.bias[role])
-        return results
-
+    scalars = {name: np.broadcast_to(a, len(x)) for name, a in stored.items() if a.ndim < 2}
+    each = [
+        layer.target.epilogue.arithmetic(spec, {name: a[n] for name, a in scalars.items()})
+        for n in range(len(x))
+    ]
     x = F.pad(x.float(), (0, spec.padded_hidden - spec.hidden))
-    projected = product(spec.gemms[0], arithmetic.gemm1, x)
-    gate, up = projected[0], projected[-1]
-    if isinstance(clamp := arithmetic.clamp, SoftClamp):
-        h = situ(gate, up, clamp.gate_limit, clamp.up_limit)
-    elif clamp:
-        gate, up = gate.clamp(max=clamp.gate_limit), up.clamp(-clamp.up_limit, clamp.up_limit)
-        h = (up + clamp.beta) * gate * torch.sigmoid(clamp.alpha * gate)
+    projected = _product(layer, spec.gemms[0], stored, [a.gemm1 for a in each], x)
+    gate, up = projected[:, 0], projected[:, -1]
+    if clamps := [astuple(a.clamp) for a in each if a.clamp]:
+        constants = x.new_tensor(clamps).T[..., None, None]
+        if isinstance(each[0].clamp, SoftClamp):
+            h = situ(gate, up, *constants)
+        else:
+            alpha, beta, gate_limit, up_limit = constants
+            gate, up = gate.clamp(max=gate_limit), up.clamp(-up_limit, up_limit)
+            h = (up + beta) * gate * torch.sigmoid(alpha * gate)
     else:
         h = activate(spec.activation, gate, up)
-    (y,) = product(spec.gemms[1], arithmetic.gemm2, h)
-    return y[:, : spec.hidden]
+    y = _product(layer, spec.gemms[1], stored, [a.gemm2 for a in each], h)
+    return y[:, 0, :, : spec.hidden]
+
+
+def _product(
+    layer: RankTensors, gemm: Gemm, stored: Stored, scales: Sequence[GemmScales], x: torch.Tensor
+) -> torch.Tensor:
+    """[experts, roles, tokens, rows]"""
+    parts = {part: _read(layer, gemm, part, stored, x.device) for part in layer.part_formats}
+    factors = [[(s.input, s.output[r], s.bias[r]) for r in range(len(gemm.roles))] for s in scales]
+    before, after, of_bias = x.new_tensor(factors)[..., None, None].unbind(2)
+    y = multiply(x * before[:, 0], layer.target.format, parts) * after
+    return y + parts["bias"].mT * of_bias if "bias" in parts else y
 
 
 def _read(
-    layer: RankTensors, gemm: Gemm, part: Part, stored: Mapping[str, np.ndarray]
-) -> np.ndarray:
-    array = stored[stored_name(gemm, part)]
-    for formula in layer.stored(part).index_formulas:
-        array = formula(array, layer.logical_shape(gemm, part))
-    return array
+    layer: RankTensors, gemm: Gemm, part: Part, stored: Stored, device: torch.device
+) -> torch.Tensor:
+    """[experts, roles, rows, columns]"""
+    layout, shape = layer.stored(part), layer.logical_shape(gemm, part)
+    rows = stored[stored_name(gemm, part)]
+    if isinstance(rows, np.ndarray):
+        rows = upload(np.stack([layout.rows(expert, shape) for expert in rows]), device)
+    numbers = layout.row_numbers(shape).ravel()
+    index = upload(np.arange(len(rows))[:, None] * len(numbers) + numbers, device).flatten()
+    return rows.reshape(-1, shape[-1]).index_select(0, index).view(-1, *shape)

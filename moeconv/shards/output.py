@@ -15,7 +15,7 @@ from moeconv.io.dtypes import storage_dtype
 from moeconv.io.header import Entry, read_entries
 from moeconv.io.jsonfile import parse_object
 from moeconv.io.paths import Location, user_path
-from moeconv.io.store import Folder, read
+from moeconv.io.store import Folder, read, read_file_into
 from moeconv.io.writer import damage
 from moeconv.runtime.progress import Advance, ignore
 from moeconv.runtime.spans import to_spans
@@ -156,20 +156,20 @@ class StoredLayer:
         self, experts: Sequence[int], names: Iterable[str] | None = None
     ) -> dict[str, np.ndarray]:
         """Stored tensors, or those named, for these experts, which lie in adjacent slots."""
-        slot = self.experts.index(experts[0])
-        assert self.experts[slot : slot + len(experts)] == list(experts)
         arrays = {}
         for name in self.entries if names is None else names:
             entry = self.entries[name]
             shape = (len(experts), *entry.shape[1:]) if entry.shape else ()
-            skipped = slot * entry.nbytes // len(self.experts) if shape else 0
             arrays[name] = np.empty(shape, storage_dtype(entry.dtype))
-            self._store.read_into(entry.file, entry.offset + skipped, arrays[name])
+            read_file_into(*self.locate(name, experts), arrays[name])
         return arrays
 
-    def read_expert(self, expert: int) -> dict[str, np.ndarray]:
-        arrays = self.read([expert])
-        return {name: array[0] if array.ndim else array for name, array in arrays.items()}
+    def locate(self, name: str, experts: Sequence[int]) -> tuple[Path, int]:
+        """The file and the offset at which a tensor holds these experts."""
+        slot, entry = self.experts.index(experts[0]), self.entries[name]
+        assert self.experts[slot : slot + len(experts)] == list(experts)
+        skipped = slot * entry.nbytes // len(self.experts) if entry.shape else 0
+        return self._store.path_of(entry.file), entry.offset + skipped
 
     def undo(self, experts: Sequence[int]) -> tuple[Matrices, Matrices]:
         """Both GEMMs' matrices in checkpoint order, still sliced and padded for this rank."""

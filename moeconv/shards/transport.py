@@ -25,6 +25,7 @@ import torch
 import xxhash
 
 from moeconv.errors import Refusal
+from moeconv.io.store import read_file_into
 from moeconv.io.writer import FileRecord
 from moeconv.runtime.workers import cpu_quota
 
@@ -100,6 +101,7 @@ class Transport:
     """Its copies join the caller's CUDA stream, so they follow whatever was queued before."""
 
     def __init__(self, device: torch.device, threads: int) -> None:
+        self.device = device
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         memory = torch.empty(
             (threads, PIECE_BYTES), dtype=torch.uint8, device="cpu", pin_memory=bool(self._stream)
@@ -132,6 +134,24 @@ class Transport:
             for row in range(0, len(rows), step)
         )
 
+    def upload(self, array: np.ndarray) -> torch.Tensor:
+        """The array on the device. On a CPU it may be the same memory."""
+        source = torch.from_numpy(np.ascontiguousarray(array))
+        if self.device.type == "cpu":
+            return source
+        result = torch.empty_like(source, device=self.device)
+        self.copy(*(t.view(-1, t.shape[-1]).view(torch.uint8) for t in (result, source)))
+        return result
+
+    def read_unchecked(self, path: Path, offset: int, size: int) -> torch.Tensor:
+        """These bytes of a file, for a caller that judges them itself."""
+        result = torch.empty(size, dtype=torch.uint8, device=self.device)
+        self._run(
+            partial(_copy_span, result[at : at + PIECE_BYTES], path, offset + at)
+            for at in range(0, size, PIECE_BYTES)
+        )
+        return result
+
     def _join_stream(self) -> None:
         if self._stream:
             torch.cuda.set_device(self._stream.device)
@@ -162,6 +182,11 @@ def _work(waiting: deque[_Move], buffer: _Buffer) -> None:
 
 def _copy_rows(destination: torch.Tensor, rows: np.ndarray, buffer: _Buffer) -> None:
     buffer.array[: rows.size].reshape(rows.shape)[:] = rows
+    buffer.send(0, destination)
+
+
+def _copy_span(destination: torch.Tensor, path: Path, offset: int, buffer: _Buffer) -> None:
+    read_file_into(path, offset, buffer.array[: destination.nbytes])
     buffer.send(0, destination)
 
 

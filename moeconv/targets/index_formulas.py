@@ -5,11 +5,14 @@ the stored array, passes through [roles * rows, columns], and ends at the logica
 """
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 
 from moeconv.experts import Shape
 from moeconv.io.dtypes import to_float32
+
+Formula = Callable[[np.ndarray, Shape], np.ndarray]
 
 
 def _grid(shape: Shape) -> tuple[np.ndarray, np.ndarray, int, int]:
@@ -113,3 +116,12 @@ def up_in_even_rows(stored: np.ndarray, shape: Shape) -> np.ndarray:
 
 # These move whole rows, so a column of row numbers shows all that they do.
 ROW_MOVES = (shuffled_32, shuffled_16, gate_first, up_first, up_in_even_rows)
+
+
+@functools.lru_cache(64)
+def row_numbers(moves: tuple[Formula, ...], shape: Shape) -> np.ndarray:
+    roles, rows, _ = shape
+    numbers = np.arange(roles * rows)[:, None]
+    for move in moves:
+        numbers = move(numbers, (roles, rows, 1))
+    return numbers.reshape(roles, rows)

@@ -1,6 +1,5 @@
 """What a target declares: all that one kernel demands of one format."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +10,7 @@ from moeconv.io.dtypes import to_float32
 from moeconv.layouts.layout import Chain
 from moeconv.layouts.narrow import Narrow
 from moeconv.targets.epilogue import Epilogue
+from moeconv.targets.index_formulas import ROW_MOVES, Formula, row_numbers
 from moeconv.targets.limits import Limits
 from moeconv.transforms.transform import ValueTransform
 
@@ -33,8 +33,24 @@ class TensorLayout:
 
     dtype: str
     layout: Chain
-    index_formulas: tuple[Callable[[np.ndarray, Shape], np.ndarray], ...]
+    index_formulas: tuple[Formula, ...]
     transposed: bool = False  # the kernel takes a view with the last two axes swapped
+
+    @property
+    def decoders(self) -> tuple[Formula, ...]:
+        """The formulas as far as the last one that does more than move whole rows."""
+        others = [n for n, formula in enumerate(self.index_formulas) if formula not in ROW_MOVES]
+        return self.index_formulas[: max(others, default=-1) + 1]
+
+    def rows(self, stored: np.ndarray, shape: Shape) -> np.ndarray:
+        """One expert's [roles * rows, columns], with the rows left in their stored order."""
+        for formula in self.decoders:
+            stored = formula(stored, shape)
+        return stored.reshape(-1, shape[-1])
+
+    def row_numbers(self, shape: Shape) -> np.ndarray:
+        """[roles, rows]: where among `rows` each one lies."""
+        return row_numbers(self.index_formulas[len(self.decoders) :], shape)
 
     def narrowed(self, dtype: str) -> "TensorLayout":
         """Floats, in a type that holds them exactly."""

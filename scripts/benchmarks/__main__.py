@@ -20,7 +20,7 @@ from scripts.benchmarks.measure import (
     row,
     warm,
 )
-from scripts.benchmarks.scaling import checks, workers
+from scripts.benchmarks.scaling import checks, gpu, workers
 from scripts.benchmarks.sources import guards, reshard
 
 DEEPSEEK_R1 = Synthetic("nvfp4", 256, 7168, 2048, layers=58, model_type="deepseek_v3")
@@ -159,7 +159,7 @@ def vllm(bench: Bench) -> None:
 
 SUITES = {
     "main": main_job,
-    **{s.__name__: s for s in (targets, cold, checks, guards, reshard, plan, workers, vllm)},
+    **{s.__name__: s for s in (targets, cold, checks, guards, reshard, plan, workers, gpu, vllm)},
 }
 
 
@@ -179,7 +179,7 @@ def main() -> None:
     parser.add_argument(
         "--only",
         default="",
-        help="the sources whose name has this, in `targets`, `checks` and `workers`",
+        help="the sources whose name has this, in `targets`, `checks`, `workers` and `gpu`",
     )
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):

@@ -2,12 +2,15 @@
 
 import shutil
 import subprocess
+import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from moeconv.runtime.workers import worker_count
 from scripts.benchmarks.bench import SHAPES, Bench, gigabytes, peak, seconds
 from scripts.benchmarks.measure import MOECONV, Command, compare, heading, row
+from tests.server import launch
 
 _COPY = 'mkdir "$2" && find "$1" -type f -print0 | xargs -0 -n1 -P"$3" cp --reflink=never -t "$2"'
 _COLUMNS = "Experts", "Source", "Workers", "Command", "`cp`", "Time", "Ratio", "Rate", "Peak memory"
@@ -37,15 +40,44 @@ def checks(bench: Bench) -> None:
         shutil.rmtree(shards)
 
 
+def gpu(bench: Bench) -> None:
+    """`verify` on a GPU: the reference on every expert, and the real kernel. Needs --here."""
+    if not launch.gpus():
+        sys.exit("This suite needs an NVIDIA GPU, and nvidia-smi lists none.")
+    shards, most = bench.folder / "shards", _counts()[-1]
+    for format, backend, method in (
+        ("nvfp4", "trtllm", "reference"),
+        ("fp8_tensor", "cutlass", "kernel"),
+    ):
+        arch = launch.arch() if method == "kernel" else "sm100"
+        for name, source in _sources(bench, format):
+            flags = "--tp=4", f"--backend={backend}", f"--arch={arch}", "--no-verify"
+            shard = (*MOECONV, "shard", source, *flags, "-o", shards)
+            subprocess.run(shard, check=True, capture_output=True)
+            # A missing module must fail, and not start an hour's build.
+            verify = (
+                "env",
+                "FLASHINFER_DISABLE_JIT=1",
+                *MOECONV,
+                "verify",
+                shards,
+                "--source",
+                source,
+            )
+            options = f"--method {method} --device cuda"
+            _rows(bench, name, source, most, {f"verify {options}": (*verify, *options.split())})
+            shutil.rmtree(shards)
+
+
 def _counts() -> list[int]:
     return [count for count in (1, 2, 4, 8, 16) if count <= worker_count()]
 
 
-def _sources(bench: Bench) -> Iterator[tuple[str, Path]]:
+def _sources(bench: Bench, format: str = "nvfp4") -> Iterator[tuple[str, Path]]:
     heading(*_COLUMNS)
     for name, model in SHAPES.items():
         if bench.only in name:
-            with bench.source(bench.sized(model)) as source:
+            with bench.source(bench.sized(replace(model, format=format))) as source:
                 yield name, source
 
 

@@ -17,7 +17,6 @@ from moeconv.testing.synthetic import Synthetic
 
 PIECE = 50_000  # many to a file, and no tensor starts on one
 PREFIX = "model.layers.1.mlp.experts"
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 @pytest.fixture(autouse=True)
@@ -25,13 +24,6 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr(transport, "PIECE_BYTES", PIECE)
     monkeypatch.setattr(common, "PIECE_BYTES", PIECE)
     monkeypatch.setenv("MOECONV_LOAD_THREADS", "5")
-
-
-@pytest.fixture(params=DEVICES)
-def device(request):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
-    return torch.device(request.param)
 
 
 @pytest.fixture
