@@ -18,13 +18,16 @@ from tests.outputs import digests, edit_json, edit_tensors, flip_last_bit, modif
 
 WEIGHTS = "model-00003-of-00003.safetensors"
 
-# The command, which sends itself a signal just before its nth rename or deletion.
+# The command, which sends itself a signal just before its nth rename or deletion. Those of
+# Python's and Numba's caches do not count: they depend on what has run before.
 SIGNALLED = """
 import itertools, os, signal, sys, time
 from moeconv.cli import main
 number, nth, steps = int(sys.argv.pop(1)), int(sys.argv.pop(1)), itertools.count(1)
 def hook(event, arguments):
-    if event in ("os.rename", "os.remove") and os.path.exists(arguments[0]) and next(steps) == nth:
+    if event not in ("os.rename", "os.remove") or "__pycache__" in str(arguments[0]):
+        return
+    if os.path.exists(arguments[0]) and next(steps) == nth:
         os.kill(os.getpid(), number)
         time.sleep(0.2)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
@@ -36,7 +39,6 @@ main()
 def signalled(number, nth, source, out, *flags):
     command = [
         sys.executable,
-        "-B",  # writing bytecode would count as renames
         "-c",
         SIGNALLED,
         int(number),
