@@ -1,5 +1,7 @@
 """The commands and their flags. Each imports its work when it runs, so that --help is instant."""
 
+import atexit
+import gc
 from importlib import import_module
 from typing import Annotated, Any
 
@@ -317,4 +319,5 @@ def demo(
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # spares the last collection: half a second, once torch is imported
     run_app(app)

@@ -64,9 +64,10 @@ class Gather:
 
 def plan_gathers(sharder: LayerSharder, ranks: Sequence[int], experts: list[int]) -> list[Gather]:
     """One for each GEMM of neighbouring ranks, or none."""
+    if not sharder.keeps_codes(ranks, experts):
+        return []
     gathers = [found for gemm in sharder.spec.gemms if (found := _plan(sharder, gemm, ranks))]
-    whole = len(gathers) == len(sharder.spec.gemms)
-    return gathers if whole and sharder.keeps_codes(ranks, experts) else []
+    return gathers if len(gathers) == len(sharder.spec.gemms) else []
 
 
 def _plan(sharder: LayerSharder, gemm: Gemm, ranks: Sequence[int]) -> Gather | None:

@@ -73,7 +73,7 @@ class LayerSharder:
                 whole = reader.read(batch, range(first.start, last.stop))
                 for rank in ranks:
                     yield self.rank_slice(rank, gemm, batch, whole)
-                del whole  # or two GEMMs' arrays would be in memory at once
+            del reader, whole  # or two GEMMs' arrays would be in memory at once
 
     def keeps_codes(self, ranks: Sequence[int], experts: list[int]) -> bool:
         """Whether no transform touches these experts, so that their codes need only be moved."""
