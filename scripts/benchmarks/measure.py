@@ -14,6 +14,7 @@ from pathlib import Path
 Command = Sequence[object]
 
 MOECONV = (sys.executable, "-m", "moeconv")
+_ZEROS = bytes(2**20)
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,17 @@ def warm(folder: Path) -> None:
         with open(path, "rb", buffering=0) as file:
             while file.readinto(buffer):
                 pass
+
+
+def prefault(path: Path, nbytes: int) -> None:
+    """Use this much memory-backed storage, and free it.
+
+    A virtual machine returns idle pages to its host, and whoever next touches them pays for it.
+    """
+    with open(path, "wb") as file:
+        for _ in range(nbytes // len(_ZEROS)):
+            file.write(_ZEROS)
+    path.unlink()
 
 
 def measure(command: Command, out: Path) -> Measured:

@@ -5,11 +5,20 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from moeconv.runtime.workers import worker_count
 from scripts.benchmarks.bench import SHAPES, Bench, gigabytes, peak, seconds
-from scripts.benchmarks.measure import MOECONV, Command, compare, heading, row
+from scripts.benchmarks.measure import (
+    MOECONV,
+    Command,
+    compare,
+    folder_bytes,
+    heading,
+    prefault,
+    row,
+)
 from tests.server import launch
 
 _COPY = 'mkdir "$2" && find "$1" -type f -print0 | xargs -0 -n1 -P"$3" cp --reflink=never -t "$2"'
@@ -83,7 +92,8 @@ def _sources(bench: Bench, format: str = "nvfp4") -> Iterator[tuple[str, Path]]:
 
 def _rows(bench: Bench, name: str, source: Path, count: int, commands: dict[str, Command]) -> None:
     copying = {"cp": ("sh", "-c", _COPY, "sh", source, bench.out, count)}
-    results = compare(copying | commands, bench.out, bench.runs, lambda: None)
+    before = partial(prefault, bench.out, folder_bytes(source) * 5 // 4)  # with room for padding
+    results = compare(copying | commands, bench.out, bench.runs, before)
     cp = results.pop("cp")
     for command, run in results.items():
         ratio, rate = run.seconds / cp.seconds, cp.written_bytes / run.seconds / 1e9
