@@ -48,8 +48,8 @@ def weight_rows(format: Format, matrices: Mapping[Part, torch.Tensor]) -> Iterat
     """Weights [..., rows, columns], without their global scales, a band of rows at a time."""
     codes, (_, *others) = matrices["codes"], format.parts.items()
     budget = 2**18 if codes.is_cpu else 2**24  # bytes of codes: a CPU wants them cached
-    rows = codes.shape[-2]
-    band = 128 * max(1, budget // (128 * codes.numel() // rows))
+    rows, step = codes.shape[-2], max(part.block[0] for part in format.parts.values())
+    band = step * max(1, budget // (step * codes.numel() // rows))
     for start in range(0, rows, band):
         values = _decode(codes[..., start : start + band, :], format, "codes")
         for part, part_format in others:
@@ -66,8 +66,12 @@ def multiply(x: torch.Tensor, format: Format, parts: Mapping[Part, torch.Tensor]
 
     The result is [..., roles, tokens, rows].
     """
-    x = x.unsqueeze(-3)
-    return torch.cat([x @ rows.mT for rows in weight_rows(format, parts)], dim=-1)
+    # Filled in place: small results that outlive the large bands would fragment the heap.
+    *matrices, rows, _ = parts["codes"].shape
+    y, x, start = x.new_empty((*matrices, x.shape[-2], rows)), x.unsqueeze(-3), 0
+    for band in weight_rows(format, parts):
+        y[..., start : (start := start + band.shape[-2])] = x @ band.mT
+    return y
 
 
 def activate(activation: Activation, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
