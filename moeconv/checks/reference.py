@@ -12,6 +12,7 @@ import torch
 from moeconv.checks.report import Failure, Measurement, Report
 from moeconv.checks.scope import ExpertGroup, shared_out
 from moeconv.checks.source_output import SourceExperts
+from moeconv.errors import Unavailable
 from moeconv.experts import LayerSpec
 from moeconv.formats.decode import token_errors
 from moeconv.kernels.reference import Stored, run_experts
@@ -27,7 +28,7 @@ _RECORD_PRECISION = 1e-4  # a transform and this check round their sums differen
 _TOO_FAR = f"the worst token's relative error is {{:.3g}}; the limit is {TOLERANCE:g}."
 
 # Experts are computed several at a time. A GPU would otherwise wait for Python's calls.
-_CPU_BATCH_BYTES, _GPU_BATCH_BYTES = 2**22, 2**27
+_CPU_BATCH_BYTES, _GPU_BATCH_BYTES = 2**22, 2**26
 
 # Each token's spread before the activation. The last ones pass gpt-oss's clamp of 7.
 _SPREADS = (0.25, 0.5, 1.0, 1.0, 2.0, 3.0, 5.0, 8.0)
@@ -51,6 +52,10 @@ def check_reference(
     torch.set_num_threads(max(1, min(threads, worker_count(workers) // len(units))))
     try:
         results = run_on_threads("Reference", units, workers)
+    except torch.OutOfMemoryError:
+        raise Unavailable(
+            f"The reference ran out of memory on {device}. Give fewer --workers, or --device cpu."
+        ) from None
     finally:
         torch.set_num_threads(threads)
     worst: dict[str, float] = defaultdict(float)

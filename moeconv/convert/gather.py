@@ -64,19 +64,23 @@ class Gather:
 
 def plan_gathers(sharder: LayerSharder, ranks: Sequence[int], experts: list[int]) -> list[Gather]:
     """One for each GEMM of neighbouring ranks, or none."""
-    if not sharder.keeps_codes(ranks, experts):
+    suited = all(_is_large_and_in_rows(sharder, gemm) for gemm in sharder.spec.gemms)
+    if not suited or not sharder.keeps_codes(ranks, experts):
         return []
     gathers = [found for gemm in sharder.spec.gemms if (found := _plan(sharder, gemm, ranks))]
     return gathers if len(gathers) == len(sharder.spec.gemms) else []
 
 
+def _is_large_and_in_rows(sharder: LayerSharder, gemm: Gemm) -> bool:
+    large = math.prod(sharder.tensors.logical_shape(gemm, "codes")) >= LEAST_BYTES
+    return large and all(group.order[2] == 2 for group in sharder.source.find(gemm, "codes"))
+
+
 def _plan(sharder: LayerSharder, gemm: Gemm, ranks: Sequence[int]) -> Gather | None:
-    """None unless the source holds whole rows, and the layout only moves long runs of them."""
+    """None unless the layout only moves long runs of the source's rows."""
     spec, parallel, codes = sharder.spec, sharder.parallel, sharder.source.format.codes
     groups = sharder.source.find(gemm, "codes")
     shape = sharder.tensors.logical_shape(gemm, "codes")
-    if math.prod(shape) < LEAST_BYTES or any(group.order[2] != 2 for group in groups):
-        return None
     rows, row_bytes = codes.shape(*gemm.size(spec.hidden, spec.intermediate))
     whole = gemm.size(spec.padded_hidden, parallel.moe_tp * spec.rank_intermediate)
     padded = np.zeros((1, len(gemm.roles), *codes.shape(*whole)), np.uint8)

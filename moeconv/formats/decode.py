@@ -47,7 +47,7 @@ def _decode(raw: torch.Tensor, format: Format, part: Part) -> torch.Tensor:
 def weight_rows(format: Format, matrices: Mapping[Part, torch.Tensor]) -> Iterator[torch.Tensor]:
     """Weights [..., rows, columns], without their global scales, a band of rows at a time."""
     codes, (_, *others) = matrices["codes"], format.parts.items()
-    budget = 2**18 if codes.is_cpu else 2**24  # bytes of codes: a CPU wants them cached
+    budget = 2**18 if codes.is_cpu else 2**23  # bytes of codes: a CPU wants them cached
     rows, step = codes.shape[-2], max(part.block[0] for part in format.parts.values())
     band = step * max(1, budget // (step * codes.numel() // rows))
     for start in range(0, rows, band):
@@ -112,5 +112,7 @@ def token_errors(got: torch.Tensor, want: torch.Tensor, negligible: float = 0.0)
     A token whose output is below `negligible` times the largest is judged against that instead.
     """
     distance, size = (got.double() - want.double()).norm(dim=-1), want.double().norm(dim=-1)
-    errors = torch.where(distance == 0, 0.0, distance / size.clamp_min(negligible * size.max()))
+    if negligible:  # else one infinite output would spoil them all
+        size = size.clamp_min(negligible * size.max())
+    errors = torch.where(distance == 0, 0.0, distance / size)
     return errors.nan_to_num(nan=torch.inf, posinf=torch.inf)

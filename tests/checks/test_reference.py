@@ -5,6 +5,7 @@ import torch
 
 import moeconv
 from moeconv.checks import reference
+from moeconv.formats.decode import token_errors
 from moeconv.shards import transport
 from moeconv.targets import TARGETS
 from moeconv.testing.synthetic import Synthetic
@@ -59,3 +60,20 @@ def test_a_loss_is_measured_over_every_expert(convert, device):
     (loss,) = [m for m in check(out, source, device).measurements if m.method == "lossy"]
     (recorded,) = moeconv.inspect(out).manifest.lossy
     assert loss.error == pytest.approx(recorded.relative_error, rel=1e-4) and loss.error > 0.01
+
+
+def test_an_expert_that_overflows_does_not_fail_its_neighbours():
+    want = torch.ones(3, 2, 4)
+    want[1] = torch.inf
+    errors = token_errors(want * (1 + 2**-20), want).amax(1).tolist()
+    assert errors == [2**-20, torch.inf, 2**-20]
+
+
+def test_a_full_gpu_is_not_a_failed_check(source, out, monkeypatch):
+    def full(*arguments):
+        raise torch.OutOfMemoryError
+
+    moeconv.shard(source, out, verify=False)
+    monkeypatch.setattr(reference, "run_experts", full)
+    with pytest.raises(moeconv.Unavailable, match="fewer --workers"):
+        check(out, source, "cpu")
