@@ -1,6 +1,5 @@
 """The files of an output, and the units of work that write them."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -10,7 +9,6 @@ from operator import attrgetter
 
 import numpy as np
 
-from moeconv.checkpoint.names import layer_number
 from moeconv.convert.assembled import AssembledCheckpoint
 from moeconv.convert.copies import Copy, stream, without_nans
 from moeconv.convert.gather import plan_gathers
@@ -28,6 +26,7 @@ from moeconv.io.writer import LARGEST_FILE, FileRecord, pack
 from moeconv.runtime.progress import Advance
 from moeconv.runtime.workers import Unit, run_on_threads
 from moeconv.shards.changes import Ledger
+from moeconv.shards.layer_files import file_names, file_numbers
 from moeconv.shards.manifest import (
     COMMON,
     ORIGIN,
@@ -35,7 +34,6 @@ from moeconv.shards.manifest import (
     ORIGIN_HEADERS,
     Manifest,
     is_output_file,
-    rank_folder,
 )
 from moeconv.shards.output_dir import OutputDir
 from moeconv.targets.target import stored_name
@@ -165,10 +163,8 @@ RankFiles = dict[int, dict[str, Inventory]]  # by rank: each file's tensors, for
 
 def rank_files(manifest: Manifest, ranks: list[int]) -> Iterator[tuple[str, RankFiles]]:
     """Each layer's files: one on each rank, or more if that would be too large."""
-    numbers = {prefix: layer_number(prefix) for prefix in manifest.layers}
-    distinct = None not in numbers.values() and max(Counter(numbers.values()).values()) == 1
-    for position, (prefix, spec) in enumerate(manifest.layers.items()):
-        stem, files = f"layer-{numbers[prefix] if distinct else position:03}", {}
+    for prefix, number in file_numbers(manifest).items():
+        spec, files = manifest.layers[prefix], {}
         for rank in ranks:
             inventory = manifest.rank_tensors(prefix).inventory(
                 len(manifest.parallel.experts(rank, spec))
@@ -176,10 +172,7 @@ def rank_files(manifest: Manifest, ranks: list[int]) -> Iterator[tuple[str, Rank
             parts = pack(
                 ((f"{prefix}.{name}", tensor) for name, tensor in inventory.items()), LARGEST_FILE
             )
-            files[rank] = {
-                f"{rank_folder(rank)}/{stem}{f'-{number + 1}' * bool(number)}.safetensors": tensors
-                for number, tensors in enumerate(parts)
-            }
+            files[rank] = dict(zip(file_names(rank, number), parts, strict=False))
         yield prefix, files
 
 

@@ -1,15 +1,24 @@
 """The Hugging Face Hub. Importing this package does not import its client."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from pathlib import Path
 
 
-def fetch_ranks(repo: str, ranks: Sequence[int], revision: str | None = None) -> Path:
-    """Put what an engine needs to serve these ranks in the Hub cache, and return its folder.
+def fetch_shared(repo: str, revision: str | None = None) -> Path:
+    """Put the manifest, the small files and common/ in the Hub cache, and return their folder.
 
-    All files are of one commit, and are checked against the manifest. That still lists the other
-    ranks. With no ranks, only the manifest, the small files and common/ are fetched.
+    All are of one commit, and are checked against the manifest.
     """
-    from moeconv.hub.shards import cache_ranks
+    from moeconv.hub.shards import cache_shared
 
-    return cache_ranks(repo, ranks, revision)
+    return cache_shared(repo, revision)
+
+
+def fetch_layers(repo: str, commit: str, layers: Collection[tuple[int, str]]) -> list[str]:
+    """Add the files that hold these ranks' layers, by prefix, and return their names.
+
+    A file that the cache has kept as it was downloaded is not read: loading it checks it.
+    """
+    from moeconv.hub.shards import cache_layers
+
+    return cache_layers(repo, commit, layers)

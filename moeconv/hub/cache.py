@@ -18,6 +18,11 @@ def cached(repo: str, name: str, revision: str | None) -> Path | None:
     return Path(found) if isinstance(found, str) else None
 
 
+def is_as_downloaded(path: Path) -> bool:
+    """Whether nothing has written to a cached file since: the client makes its link last."""
+    return path.is_symlink() and path.exists() and path.stat().st_mtime <= path.lstat().st_mtime
+
+
 def holds_checkpoint(repo: str, revision: str | None) -> bool:
     """Whether weights lie beside this revision's config, as they never do in an output."""
     config = cached(repo, "config.json", revision) or cached(repo, "params.json", revision)

@@ -1,13 +1,13 @@
 """An output that lies in a repository."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable
 from functools import partial
 from pathlib import Path
 
 from huggingface_hub import constants, hf_hub_download
 
 from moeconv.errors import CheckFailed, Refusal, Unavailable, system_errors
-from moeconv.hub.cache import cached, is_hash
+from moeconv.hub.cache import cached, is_as_downloaded, is_hash
 from moeconv.hub.client import TRANSFERS, call, connect
 from moeconv.hub.download import download_to_cache
 from moeconv.hub.snapshot import Snapshot
@@ -17,6 +17,7 @@ from moeconv.io.writer import checksum
 from moeconv.runtime.progress import Advance
 from moeconv.runtime.spans import select, to_spans
 from moeconv.runtime.workers import Unit, run_on_threads
+from moeconv.shards.layer_files import files_holding
 from moeconv.shards.manifest import MANIFEST, ORIGIN, Manifest, parse_manifest, rank_of
 from moeconv.shards.output import Output
 
@@ -87,14 +88,34 @@ def cache_manifest(repo: str, revision: str | None) -> Path:
 
 
 @system_errors()
-def cache_ranks(repo: str, ranks: Sequence[int], revision: str | None) -> Path:
-    """Only files that the cache lacks, or holds damaged, need the Hub."""
+def cache_shared(repo: str, revision: str | None) -> Path:
     output = Output.open(cache_manifest(repo, revision).parent)
-    manifest, names = output.manifest, _served_files(repo, output.manifest, ranks)
-    units = [Unit(partial(output.damage, name), manifest.files[name].bytes) for name in names]
+    files = output.manifest.files
+    names = [name for name in files if rank_of(name) is None and not name.startswith(f"{ORIGIN}/")]
+    _cache_files(repo, output, names, hashed=names)
+    return output.path
+
+
+@system_errors()
+def cache_layers(repo: str, commit: str, layers: Collection[tuple[int, str]]) -> list[str]:
+    output = Output.open(cache_manifest(repo, commit).parent)
+    choose_ranks(repo, output.manifest, {rank for rank, _ in layers})  # for its refusal
+    names = files_holding(output.manifest, layers)
+    touched = {name for name in names if not is_as_downloaded(output.path / name)}
+    _cache_files(repo, output, names, hashed=touched)
+    return names
+
+
+def _cache_files(repo: str, output: Output, names: list[str], hashed: Collection[str]) -> None:
+    """Only files that the cache lacks, or holds damaged, need the Hub."""
+    manifest = output.manifest
+    units = [
+        Unit(partial(output.damage, n, hashed=n in hashed), manifest.files[n].bytes * (n in hashed))
+        for n in names
+    ]
     found = zip(names, run_on_threads("Checksums", units, TRANSFERS), strict=True)
     if not (lacking := {name: damage for name, damage in found if damage}):
-        return output.path
+        return
     problem = f"In the Hub cache, {next(iter(lacking.values())).removesuffix('.')}"
     if constants.HF_HUB_OFFLINE:
         raise Unavailable(f"{problem}, {_OFFLINE}")
@@ -104,9 +125,3 @@ def cache_ranks(repo: str, ranks: Sequence[int], revision: str | None) -> Path:
         raise Unavailable(f"{problem}. {error}") from None
     require_files(snapshot, manifest, lacking)
     download_to_cache(snapshot, lacking, partial(matches, manifest))
-    return output.path
-
-
-def _served_files(repo: str, manifest: Manifest, ranks: Sequence[int]) -> list[str]:
-    wanted = {None, *(choose_ranks(repo, manifest, ranks) if len(ranks) else ())}
-    return [n for n in manifest.files if rank_of(n) in wanted and not n.startswith(f"{ORIGIN}/")]

@@ -85,7 +85,10 @@ def fill_layers(
             raise CheckFailed(damage)
     for name, sound in zip(files, transport.read([*files.values()], check), strict=True):
         if not sound:
-            raise CheckFailed(f"{name} does not match its checksum. Get the output again.")
+            remedy = "Get the output again."
+            if output.store.commit:  # in the Hub cache, where a link leads to the bytes
+                remedy = f"Delete {(output.path / name).resolve()}, so that it is fetched anew."
+            raise CheckFailed(f"{name} does not match its checksum. {remedy}")
     for tensor, contiguous in staged:
         tensor.copy_(contiguous)
     return sum(stop - start for file in files.values() for start, stop in file.pieces)

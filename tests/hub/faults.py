@@ -6,6 +6,8 @@ import sys
 
 import xxhash
 
+from moeconv.hub import fetch_layers, fetch_shared
+from moeconv.shards.output import Output
 from tests.hub.standin import Reply, error
 
 REPO = "team/shards"
@@ -15,6 +17,15 @@ MODEL = "team/model"
 def contents(folder):
     files = (p for p in folder.rglob("*") if p.is_file() and p.name != ".moeconv-rank.json")
     return {str(p.relative_to(folder)): p.read_bytes() for p in files}
+
+
+def fetch_ranks(repo, ranks, revision=None):
+    """As an engine does, for every layer."""
+    folder = fetch_shared(repo, revision)
+    prefixes = Output.open(folder).manifest.layers
+    if layers := [(rank, prefix) for rank in ranks for prefix in prefixes]:
+        fetch_layers(repo, folder.name, layers)
+    return folder
 
 
 def flipped(data, position=-1):

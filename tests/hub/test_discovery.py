@@ -1,15 +1,17 @@
 """What an engine's plugin makes of a Hub id, also when the Hub is down."""
 
+import os
 import subprocess
 import sys
+import time
 
 import pytest
 from huggingface_hub import constants, snapshot_download
 
-from moeconv import Refusal, Unavailable
+from moeconv import CheckFailed, Refusal, Unavailable, load_rank
 from moeconv.engines.loader.discovery import find_manifest
-from moeconv.hub import fetch_ranks
-from tests.hub.faults import MODEL, REPO, contents, downloaded, flipped
+from moeconv.io import writer
+from tests.hub.faults import MODEL, REPO, contents, downloaded, fetch_ranks, flipped
 from tests.hub.standin import Reply, error
 
 FILE = "rank-1/layer-000.safetensors"
@@ -116,11 +118,35 @@ def test_a_damaged_cache_is_never_served_and_is_mended_by_the_hub(hub, shards, w
     folder = fetch_ranks(REPO, [1], commit)
     sound = contents(folder)
     (folder / name).write_bytes(flipped(sound[name]))
+    os.utime(folder / name, (time.time() + 1,) * 2)  # a file system's clock may not have ticked
     answer(hub, 503)
     with pytest.raises(Unavailable, match="answered 503"):
         fetch_ranks(REPO, [1], commit)
     hub.before = lambda request: None
     assert contents(fetch_ranks(REPO, [1], commit)) == sound and downloaded(hub) == [name]
+
+
+def test_a_restart_hashes_common_and_leaves_the_experts_to_their_load(hub, shards, monkeypatch):
+    commit = hub.add(REPO, shards)
+    folder = fetch_ranks(REPO, [1], commit)
+    checksum, hashed = writer.checksum, []
+    monkeypatch.setattr(writer, "checksum", lambda p, *a: hashed.append(p) or checksum(p, *a))
+    fetch_ranks(REPO, [1], commit)
+    assert {path.parent for path in hashed} == {folder, folder / "common"}
+
+
+def test_damage_that_leaves_no_trace_stops_the_load_and_its_remedy_works(hub, shards):
+    commit = hub.add(REPO, shards)
+    folder = fetch_ranks(REPO, [1], commit)
+    blob = (folder / FILE).resolve()
+    before = blob.stat()
+    blob.write_bytes(flipped(blob.read_bytes()))
+    os.utime(blob, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(CheckFailed) as raised:
+        load_rank(fetch_ranks(REPO, [1], commit), 1).load()
+    assert f"Delete {blob}," in str(raised.value)
+    blob.unlink()
+    assert len(load_rank(fetch_ranks(REPO, [1], commit), 1).load()) == 2
 
 
 def test_asking_about_an_ordinary_model_loads_little_of_moeconv(hub, source):

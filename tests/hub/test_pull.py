@@ -7,11 +7,10 @@ from huggingface_hub import constants
 
 import moeconv
 from moeconv import CheckFailed, Refusal, Unavailable
-from moeconv.hub import fetch_ranks
 from moeconv.io.header import read_entries
 from moeconv.io.store import Folder
 from moeconv.shards.workspace import claim
-from tests.hub.faults import REPO, contents, corrupt, downloaded, flipped, refuse
+from tests.hub.faults import REPO, contents, corrupt, downloaded, fetch_ranks, flipped, refuse
 
 FILE = "rank-1/layer-001.safetensors"
 

@@ -1,7 +1,8 @@
 """What both loaders do: find the shards, and refuse an engine that was started for others."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -17,7 +18,7 @@ from moeconv.engines.loader.layers import EngineLayer
 from moeconv.engines.loader.matching import source_prefixes
 from moeconv.engines.servability import deployment, served_model, unbound_reason, unloadable_reason
 from moeconv.errors import CheckFailed, Refusal, abbreviate
-from moeconv.hub import fetch_ranks
+from moeconv.hub import fetch_layers, fetch_shared
 from moeconv.io.paths import is_hub_id
 from moeconv.shards.manifest import COMMON, MANIFEST, Manifest
 from moeconv.shards.output import Output
@@ -44,7 +45,7 @@ class Startup:
     def open(cls, engine: Engine, location: str, revision: str | None) -> "Startup":
         found = find_manifest(location, revision)
         if found is None and is_hub_id(location):
-            found = fetch_ranks(location, [], revision) / MANIFEST  # for its account of why not
+            found = fetch_shared(location, revision) / MANIFEST  # for its account of why not
         startup = cls(engine, location, revision, Output.open(found.parent if found else location))
         if reason := unbound_reason(engine, startup.manifest):
             raise Refusal(f"{location} cannot be served. {reason}")
@@ -53,12 +54,6 @@ class Startup:
     @property
     def manifest(self) -> Manifest:
         return self.output.manifest
-
-    def fetch(self, ranks: Sequence[int] = ()) -> Path:
-        """The output's folder, once it has the configs, common/ and these ranks."""
-        if is_hub_id(self.location):
-            fetch_ranks(self.location, ranks, revision=self.output.path.name)
-        return self.output.path
 
     def own_rank(self, rank: int | None, ranks: int) -> int | None:
         """The folder that a rank will most likely read, before its layers are built."""
@@ -71,8 +66,11 @@ class Startup:
                 f"`moeconv shard {self.manifest.parallel.flags} --backend {PORTABLE}`."
             )
 
+    @cached_property
     def common_folder(self) -> Path:
-        """After `fetch`. The engines load whatever lies there, and miss nothing that is not."""
+        """Fetched, with the configs. An engine would notice no missing file, and no extra one."""
+        if is_hub_id(self.location):
+            fetch_shared(self.location, self.output.path.name)
         folder = self.output.path / COMMON
         listed = [name for name in self.manifest.files if name.startswith(f"{COMMON}/")]
         problems = [damage for name in listed if (damage := self.output.damage(name, hashed=False))]
@@ -83,9 +81,7 @@ class Startup:
         return folder
 
     def common_tensors(self) -> list[str]:
-        self.fetch()
-        self.common_folder()  # for its account of any damage
-        return list(self.output.entries(COMMON))
+        return list(self.output.entries(self.common_folder.name))
 
     def handoffs(self, layers: Sequence[EngineLayer], whole_model: bool) -> list[Handoff]:
         """One for each converted layer. A pipeline stage does not hold the whole model."""
@@ -95,13 +91,10 @@ class Startup:
             self._compare(prefix, layer)
             self._refuse_wrong_result(model, prefix, layer)
         wanted = (Slots(p, layer.tp_rank, tuple(layer.experts)) for p, layer in matched.items())
-        ranks = sorted({run.rank for slots in wanted for run in slots.runs(self.manifest)})
-        folder = self.fetch(ranks)
-        if not matched:
+        held = {(run.rank, slots.prefix) for slots in wanted for run in slots.runs(self.manifest)}
+        if not held:
             return []
-        output = Output.open(folder) if is_hub_id(self.location) else self.output  # with those
-        for rank in ranks:
-            output.require_rank(rank)
+        output = self._with_layers(sorted(held))
         remedy = (
             f"These shards are for {self.manifest.backend} on {self.manifest.arch}. Serve them "
             f"with `{self._command()}`. If that is how it was started, this release of "
@@ -109,6 +102,17 @@ class Startup:
         )
         bindings = serving.bindings(self.engine, self.manifest)
         return [Handoff(layer, bindings[p], output, p, remedy) for p, layer in matched.items()]
+
+    def _with_layers(self, layers: list[tuple[int, str]]) -> Output:
+        """The output, once it has these ranks' layers. From the Hub, it lists no others."""
+        output = self.output
+        if is_hub_id(self.location):
+            names = fetch_layers(self.location, output.path.name, layers)
+            files = {name: self.manifest.files[name] for name in names}
+            return Output(output.path, replace(self.manifest, files=files))
+        for rank in sorted({rank for rank, _ in layers}):
+            output.require_rank(rank)
+        return output
 
     def _require_servable(self) -> Model:
         """Decided afresh: this release may serve what the one that wrote the manifest could not."""

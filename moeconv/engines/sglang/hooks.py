@@ -71,9 +71,7 @@ def _files_in_common(
         from moeconv.engines.loader.startup import Startup
         from moeconv.engines.sglang.facts import SGLANG
 
-        startup = Startup.open(SGLANG, model_path, revision)
-        startup.fetch()
-        model_path = str(startup.common_folder())
+        model_path = str(Startup.open(SGLANG, model_path, revision).common_folder)
     return prepare(model_path, revision=revision, **options)
 
 

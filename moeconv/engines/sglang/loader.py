@@ -53,7 +53,7 @@ class ShardLoader(DefaultModelLoader):
 
         rank_load = sglang_layers.hand_over(self.startup, model, model_config.is_draft_model)
         common = copy.copy(model_config)
-        common.model_path = str(self.startup.common_folder())
+        common.model_path = str(self.startup.common_folder)
         if isinstance(self.common_loader, RunaiModelStreamerLoader):  # its `load_model` sets this
             on_gpu = device_config.device_type == "cuda"
             self.common_loader.target_device_str = (

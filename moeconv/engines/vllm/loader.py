@@ -82,7 +82,7 @@ class ShardLoader(DefaultModelLoader):
         handoffs = self.startup.handoffs(layers, whole_model)
         self.rank_load = VllmRankLoad(handoffs, threads, init_logger("vllm.moeconv"))
         common = copy.copy(model_config)
-        common.model = str(self.startup.common_folder())
+        common.model = str(self.startup.common_folder)
         with threaded_copies(self.device, threads):
             self.common_loader.load_weights(model, common)
         self.read_ahead.stop()

@@ -195,6 +195,15 @@ class LoaderTests:
         assert {path.parent.name for path in weights} == {"common", "rank-1"}
         assert kernels.error(model(NVFP4), [first, self.rank.kernel_calls(command, rank=0)]) < 1e-5
 
+    def test_from_the_hub_a_stage_downloads_only_its_layers(self, model, sharded, hub):
+        out = sharded(NVFP4, engine=self.engine, tp=1)
+        command = moeconv.push(out.path, f"owner/stages-{self.engine}").serve_command
+        last = self.rank.kernel_calls(f"{command} {self.two_stages}", rank=1)
+        weights = (hub.home / "hub").glob("*/snapshots/*/rank-*/*")
+        assert [path.name for path in weights] == ["layer-001.safetensors"]
+        first = self.rank.kernel_calls(f"{command} {self.two_stages}", rank=0)
+        assert kernels.error(model(NVFP4), [first + last]) < 1e-5
+
     def test_another_model_from_the_hub_loads_as_ever(self, model, sharded, hub):
         hub.add("owner/ordinary", model(NVFP4).folder)
         manifest = sharded(NVFP4, engine=self.engine, tp=1).manifest
