@@ -7,6 +7,7 @@ chain gives a strided view, and its strides say where each run of the output lie
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from moeconv.checkpoint.matrices import window_of
 from moeconv.convert.slicing import LayerSharder
 from moeconv.experts import DOWN, Gemm
 from moeconv.io.arrays import chunks, item_offsets
+from moeconv.io.store import read_ahead
 
 BAND_BYTES = 2**21
 LEAST_BYTES = 2**17  # of an expert on a rank: smaller ones are quicker in batches
@@ -47,19 +49,26 @@ class Gather:
     runs: np.ndarray  # the band in hand; its first run is padding
     room: np.ndarray
 
-    def pieces(self, expert: int) -> Iterator[tuple[int, np.ndarray]]:
-        """Each rank's bytes of this expert, in order. They last until the next are asked for."""
-        sharder, valid = self.sharder, self.sharder.source.format.codes.valid
+    def pieces(self, experts: list[int]) -> Iterator[tuple[int, np.ndarray]]:
+        """Each rank's bytes of these experts, in order. They last until the next are asked for."""
         room = self.room.view(np.uint8)
-        for band in self.bands:
-            for group, offset, into in band.reads:
-                entry, start = group.locate(expert)
-                sharder.store.read_into(entry.file, start + offset, into)
-                if valid and not valid(into):  # the plain reader says where
-                    sharder.reader(self.gemm, 1).read([expert], range(sharder.spec.intermediate))
-            for rank, index in band.takes:
-                taken = self.runs.take(index, out=self.room[: len(index)], mode="clip")
-                yield rank, room[: taken.nbytes]
+        for expert, following in zip_longest(experts, experts[1:]):
+            for band in self.bands:
+                self._read(band, expert, following)
+                for rank, index in band.takes:
+                    taken = self.runs.take(index, out=self.room[: len(index)], mode="clip")
+                    yield rank, room[: taken.nbytes]
+
+    def _read(self, band: _Band, expert: int, following: int | None) -> None:
+        sharder, valid = self.sharder, self.sharder.source.format.codes.valid
+        for group, offset, into in band.reads:
+            if following is not None:  # these reads skip about, so the system foresees none
+                entry, start = group.locate(following)
+                read_ahead(sharder.store, entry.file, start + offset, into.nbytes)
+            entry, start = group.locate(expert)
+            sharder.store.read_into(entry.file, start + offset, into)
+            if valid and not valid(into):  # the plain reader says where
+                sharder.reader(self.gemm, 1).read([expert], range(sharder.spec.intermediate))
 
 
 def plan_gathers(sharder: LayerSharder, ranks: Sequence[int], experts: list[int]) -> list[Gather]:

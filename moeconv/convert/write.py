@@ -223,9 +223,8 @@ def write_layer(
         gathers = plan_gathers(sharder, ranks, experts)
         for gather in gathers:
             tensor = f"{prefix}.{stored_name(gather.gemm, 'codes')}"
-            for expert in experts:
-                for rank, piece in gather.pieces(expert):
-                    holders[rank, tensor].append_bytes(tensor, piece)
+            for rank, piece in gather.pieces(experts):
+                holders[rank, tensor].append_bytes(tensor, piece)
         for rank_slice in sharder.rank_slices(ranks, experts, codes=not gathers):
             roles = rank_slice.gemm.roles
             all_zero = sharder.scalars.all_zero[rank_slice.gemm][rank_slice.experts]

@@ -5,6 +5,7 @@ import os
 import re
 import stat
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -57,6 +58,13 @@ def read_large(store: Store, name: str) -> bytearray:
 
 def read_whole(store: Store, name: str) -> bytes:
     return read(store, name, 0, store.size(name) or 0)
+
+
+def read_ahead(store: Store, name: str, offset: int, size: int) -> None:
+    """Have the disk start on bytes that will soon be read. The read itself reports any fault."""
+    if hasattr(os, "posix_fadvise") and (path := store.path_of(name)):
+        with suppress(OSError), open(path, "rb", 0) as file:
+            os.posix_fadvise(file.fileno(), offset, size, os.POSIX_FADV_WILLNEED)
 
 
 def is_inner_path(name: str) -> bool:
