@@ -234,6 +234,8 @@ def test_a_size_with_no_one_key_is_not_rewritten(source, keys):
     assert (
         served(sharded) == source.json() and "cannot tell which key" in sharded.manifest.unservable
     )
+    with pytest.raises(moeconv.Refusal, match="cannot tell which key"):
+        moeconv.pad(source.path, source.path.with_name("padded"), tp=4)
 
 
 def test_an_omitted_size_is_the_config_classs_not_the_dense_layers(tmp_path):
