@@ -146,6 +146,30 @@ def test_a_config_that_contradicts_the_tensors(source, settings, words):
     assert_says(source.refusal(), "config.json", words)
 
 
+@pytest.mark.parametrize(
+    ("format", "name", "right", "wrong"),
+    [
+        ("nvfp4", "nvfp4-pack-quantized", {"num_bits": 4}, {"num_bits": 8}),
+        ("int4", "pack-quantized", {"group_size": 32}, {"group_size": 128}),
+        ("fp8_block", "mixed-precision", {"block_structure": [128] * 2}, {"num_bits": 4}),
+        ("fp8_block", "float-quantized", {"num_bits": 8}, {"block_structure": [64, 64]}),
+    ],
+)
+def test_no_config_group_fits_the_experts(tmp_path, format, name, right, wrong):
+    source = Source.make(tmp_path / "source", format, hidden=256, intermediate=256)
+    (source / "hf_quant_config.json").unlink(missing_ok=True)
+
+    def describe(**weights):
+        groups = {key: {"weights": each, "targets": ["Linear"]} for key, each in weights.items()}
+        section = {"quant_method": "compressed-tensors", "format": name, "config_groups": groups}
+        source.configure(quantization_config=section)
+
+    describe(group_0=wrong)
+    assert_says(source.refusal(), "contradicts", f"config_groups.group_0.weights.{min(wrong)}")
+    describe(group_0=wrong, group_1=right)  # the first may be another module's
+    assert moeconv.inspect(source.path).layers[EXPERTS].format == format
+
+
 def test_a_block_size_that_gives_the_same_grid_of_scales(tmp_path):
     source = Source.make(tmp_path / "source", "fp8_block", hidden=192, intermediate=192)
     source.configure(quantization_config={"quant_method": "fp8", "weight_block_size": [96, 96]})

@@ -44,10 +44,7 @@ _ALL = DIALECTS.values()
 
 SUFFIXES: dict[str, Suffix] = union(d.suffixes for d in _ALL)
 FORMAT_NAMES: dict[str, tuple[str, ...]] = union(d.format_names for d in _ALL)
+EXPERT_FORMAT_KEYS = tuple(key for d in _ALL for key in d.expert_format_keys)
 # The first of these that is set gives the experts' format.
-FORMAT_KEYS = (
-    *(key for d in _ALL for key in d.expert_format_keys),
-    *(key for d in _ALL for key in d.format_keys),
-    "quant_method",
-)
+FORMAT_KEYS = (*EXPERT_FORMAT_KEYS, *(key for d in _ALL for key in d.format_keys), "quant_method")
 SETTINGS = union(d.rules for d in _ALL)

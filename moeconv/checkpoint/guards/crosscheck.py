@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator
 
 from moeconv.checkpoint.config import Config, Json
 from moeconv.checkpoint.diagnosis import unread_keys
-from moeconv.checkpoint.dialects import FORMAT_KEYS, FORMAT_NAMES
+from moeconv.checkpoint.dialects import EXPERT_FORMAT_KEYS, FORMAT_KEYS, FORMAT_NAMES
 from moeconv.checkpoint.families import UNKNOWN, find_family
+from moeconv.checkpoint.guards.settings import as_object
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.names import layer_number
 from moeconv.checkpoint.sizes import EXPERTS, HIDDEN, INTERMEDIATE, Size, Sizes
 from moeconv.errors import Refusal, abbreviate
-from moeconv.formats.format import WHOLE_ROW
+from moeconv.formats.format import WHOLE_ROW, Format
 
 _OTHER_PACKINGS = ("int4_", "int8", "awq", "gptq", "bitsandbytes")
 _OF_EXPERTS = re.compile("expert|moe|routed")
@@ -108,9 +109,12 @@ def _contradictions(section: Json, layer: SourceLayer) -> Iterator[tuple[str, ob
     key = next((key for key in FORMAT_KEYS if section.get(key)), "quant_method")
     name = section[key][:100].strip().lower() if isinstance(section.get(key), str) else ""
     formats = FORMAT_NAMES.get(name, ())
-    if layer.format.name not in formats:
-        if formats or name.startswith(_OTHER_PACKINGS):
-            yield key, section[key]
+    if layer.format.name not in formats and (formats or name.startswith(_OTHER_PACKINGS)):
+        yield key, section[key]
+        return
+    if key not in EXPERT_FORMAT_KEYS:  # or the groups are of the other weights
+        yield from _unfitting_groups(section, layer.format)
+    if not formats:
         return
     block = layer.format.scales.block if layer.format.scales else None
     if (
@@ -122,3 +126,24 @@ def _contradictions(section: Json, layer: SourceLayer) -> Iterator[tuple[str, ob
         yield "group_size", section["group_size"]
     if key == "quant_method" and section.get("weight_block_size") not in (None, list(block or ())):
         yield "weight_block_size", section["weight_block_size"]
+
+
+def _unfitting_groups(section: Json, format: Format) -> Iterator[tuple[str, object]]:
+    """What the first of `config_groups` says wrongly, if none of them could be of this format."""
+    rows, columns = format.scales.block if format.scales else (1, WHOLE_ROW)
+    fitting: dict[str, tuple[object, ...]] = {"num_bits": (8 // format.codes.block[1],)}
+    if rows > 1:
+        fitting["block_structure"] = [rows, columns], f"{rows}x{columns}"
+    elif columns != WHOLE_ROW:
+        fitting["group_size"] = (columns,)
+    groups = [
+        [
+            (f"config_groups.{name[:40]}.weights.{key}", weights[key])
+            for key, values in fitting.items()
+            if weights.get(key) not in (None, *values)
+        ]
+        for name, group in as_object(section.get("config_groups")).items()
+        if (weights := as_object(as_object(group).get("weights")))
+    ]
+    if groups and all(groups):
+        yield from groups[0]
