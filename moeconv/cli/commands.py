@@ -26,11 +26,12 @@ Repo = Annotated[str, Argument(metavar="REPO", help="A repository on the Hub, as
 Out = Annotated[str | None, Option("--output", "-o", help="The folder to write.")]
 NeededOut = Annotated[str, Option("--output", "-o", help="The folder to write.")]
 Tp = Annotated[
-    int | None, Option("--tp", "--tensor-parallel-size", "--tp-size", help="Tensor-parallel size.")
+    int | None,
+    Option("--tp", "-tp", "--tensor-parallel-size", "--tp-size", help="Tensor-parallel size."),
 ]
 Dp = Annotated[
     int | None,
-    Option("--dp", "--data-parallel-size", help="Data-parallel size. Ranks = tp x dp."),
+    Option("--dp", "-dp", "--data-parallel-size", help="Data-parallel size. Ranks = tp x dp."),
 ]
 Ep = Annotated[
     int | None,

@@ -46,6 +46,11 @@ def test_the_demo_shards_704_at_tp_4_and_verifies_it(tmp_path):
     assert "\x1b" not in result.stdout + result.stderr
 
 
+def test_sizes_may_be_spelled_as_in_vllm(source):
+    short, long = (run("plan", source, f"{d}tp", 2, f"{d}dp", 2) for d in ("-", "--"))
+    assert short.returncode == 0 and short.stdout == long.stdout
+
+
 def test_every_local_command_prints_one_json_document_or_text(source, tmp_path):
     for number, flag in enumerate((["--json"], [])):
         out = tmp_path / f"out{number}"
