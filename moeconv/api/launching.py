@@ -15,7 +15,7 @@ from moeconv.engines.engine import Engine
 from moeconv.engines.launch import Launch, parse_launch
 from moeconv.engines.serving import ENGINES
 from moeconv.errors import Refusal
-from moeconv.io.paths import Location, is_hub_id
+from moeconv.io.paths import Location, is_hub_id, user_path
 from moeconv.parallel import ParallelConfig
 from moeconv.targets import BACKENDS
 from moeconv.targets.portable import PORTABLE
@@ -69,6 +69,11 @@ class Asked:
                 start = " ".join(parsed.engine.serve)
                 raise Refusal(
                     f"--launch names no model that moeconv can find. Put it after `{start}`."
+                )
+            if parsed.in_container and not (is_hub_id(source) or user_path(source).exists()):
+                raise Refusal(
+                    f"--launch serves {source}, a path in the container. Give the checkpoint's "
+                    "folder on this machine as SRC."
                 )
         if is_hub_id(source) and source == parsed.settings.values.get("model"):
             revision = revision or parsed.settings.get("revision")

@@ -168,7 +168,7 @@ def _other_checkpoint(folder: Path, more: str) -> Refusal:
 def _scale_warnings(scalars: dict[str, Scalars]) -> list[str]:
     untied = (
         "gate and up have different global scales, which padding cannot fix and an engine may "
-        "merge wrongly; `moeconv shard` keeps both"
+        "merge wrongly; `moeconv shard` keeps both if the kernel can, or else measures the loss"
     )
     warnings = []
     for prefix, layer in scalars.items():

@@ -11,6 +11,7 @@ from moeconv.api.launching import Asked, Launched
 from moeconv.api.shard_run import Run
 from moeconv.api.sources import open_checkpoint
 from moeconv.checkpoint.model import read_model
+from moeconv.checks.checksums import check_unlisted
 from moeconv.checks.report import Report
 from moeconv.checks.source import file_warnings
 from moeconv.convert.planning import make_plan, output_folder
@@ -20,6 +21,7 @@ from moeconv.convert.target_choice import DEFAULT_BACKEND, DEFAULT_ENGINE, Reque
 from moeconv.engines.serving import serve_command
 from moeconv.errors import system_errors
 from moeconv.io.paths import Location
+from moeconv.io.store import Folder
 from moeconv.runtime.progress import log, warn
 from moeconv.runtime.spans import select, to_spans
 from moeconv.runtime.workers import worker_count
@@ -166,6 +168,8 @@ def shard(
             remember_source(
                 folder, run.stamps, {*chosen, *(earlier.present_ranks if earlier else ())}
             )
+        if overwrite:  # which keeps the files that moeconv did not write
+            warn([failure.message for failure in check_unlisted(Folder(folder), manifest.files)])
         result = Sharded(folder, manifest, run.bytes_written, [*notes, *manifest.warnings], report)
     if push:
         from moeconv.api.push import push as upload

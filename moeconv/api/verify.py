@@ -91,7 +91,8 @@ def verify(
     elif "bytes" in chosen:
         report.failures += check_configs(output)
     if misshapen := check_inventory(output):
-        report.failures += misshapen
+        damaged = {failure.rank for failure in report.failures}  # their headers say no more
+        report.failures += [failure for failure in misshapen if failure.rank not in damaged]
     elif source is not None and chosen != {"checksums"}:
         store = _open_source(source, revision, manifest.source.id, manifest.source.commit)
         model = read_source(store, output)

@@ -84,6 +84,9 @@ class VerificationFailed(CheckFailed):
             "Verification failed. Do not deploy this output. Unless a line below has a remedy, "
             "write it again: `shard` takes --overwrite, and `pad` a new folder."
         )
+        failed = {failure.method for failure in report.failures}
+        if "bytes" in failed and "checksums" in set(report.methods) - failed:
+            heading += " Its files are as written, so first see whether the source has changed."
         super().__init__("\n".join([heading, *lines]))
         self.report = report
 

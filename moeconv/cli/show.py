@@ -130,7 +130,16 @@ def _options(result: Options) -> None:
     sizes = [o for o in others if (o.backend, o.arch) == (best.backend, best.arch)]
     targets = [o for o in others if (o.tp, o.ep) == (best.tp, best.ep)]
     table(
-        ("Backend", "Arch", "TP", "EP", "Padding", "Experts per rank", "Unmodified engine", ""),
+        (
+            "Backend",
+            "Arch",
+            "TP",
+            "EP",
+            "Padding",
+            "Experts per rank",
+            "Unmodified engine",
+            "Shards",
+        ),
         (
             (
                 o.backend,
@@ -139,8 +148,8 @@ def _options(result: Options) -> None:
                 o.ep,
                 f"{o.padding:.0%}",
                 size_text(o.rank_bytes),
-                "splits a scale block" * o.engine_cuts_block,
-                notes(o),
+                "splits a scale block" if o.engine_cuts_block else "-",
+                notes(o) or "-",
             )
             for o in (best, *sizes, *targets)
         ),
@@ -252,7 +261,7 @@ def _heading(manifest: Manifest) -> None:
         f"Shards for {manifest.backend} on {manifest.arch}, for {manifest.engine}: "
         f"{manifest.parallel.flags}"
         if manifest.kernel_ready
-        else f"Portable shards, for any kernel in {manifest.engine}: {manifest.parallel.flags}",
+        else f"Portable shards, for {manifest.engine}: {manifest.parallel.flags}",
         "bold",
     )
     if manifest.files and (absent := manifest.absent_ranks):

@@ -187,7 +187,10 @@ def warnings_of(model: Model, request: Request, manifest: Manifest) -> list[str]
     if empty or padding > _COSTLY_PADDING:
         cost = f"Padding adds {padding:.0%} to the experts"
         cost += f", and {empty} of {manifest.parallel.ranks} ranks are empty." if empty else "."
-        warnings.append(f"{cost} {_cheaper(model, request, manifest)}")
+        cost += f" {_cheaper(model, request, manifest)}"
+        if not (manifest.kernel_ready or request.wishes or request.align > 1):
+            cost += " This padding suits every kernel; with --launch it may be less."
+        warnings.append(cost)
     return warnings
 
 
@@ -208,7 +211,9 @@ def _cheaper(model: Model, request: Request, manifest: Manifest) -> str:
         engine = ENGINES[manifest.engine]
         sizes = engine.parallel_arguments(ParallelConfig(parallel.tp, parallel.dp, 1))
         flags = " ".join(engine.parallel_arguments(other)[len(sizes) :])
-    return f"With {flags} it would add {costs[best]:.0%}."
+    # Another command may get a smaller alignment.
+    bound = "at most " * bool(request.wishes and costs[best])
+    return f"With {flags} it would add {bound}{costs[best]:.0%}."
 
 
 def output_folder(store: Store, out: Location | None, suffix: str) -> Path:

@@ -177,15 +177,31 @@ def alternatives(
 ) -> str:
     """A sentence that names the workable targets of which each layer's `suits`."""
     flags = [
-        target_flags(backend, arch)
+        advice
         for backend, arch in workable(model, request)
-        if all(
+        if (advice := _asking_for(model, request, backend, arch))
+        and all(
             suits(target, prefix)
             for prefix, layer in model.layers.items()
             if (target := find_target(backend, arch, request.engine, layer.format.name))
         )
     ]
     return f"{heading}: {'; '.join(flags) or 'none'}."
+
+
+def _asking_for(model: Model, request: Request, backend: str, arch: str) -> str | None:
+    """How to ask for a target; None if the GPU or the launch command rules it out."""
+    engine, wishes = ENGINES[request.engine], request.wishes
+    if (request.gpu or wishes) and arch not in (ANY_ARCH, request.arch or arch):
+        return None
+    bindings = [engine.bindings.get((backend, x.format.name)) for x in model.layers.values()]
+    if not wishes or backend == PORTABLE:
+        caveat = "" if all(bindings) else f" ({engine.title} cannot load these)"
+        return target_flags(backend, arch) + caveat
+    kernel, *others = {binding.backend if binding else None for binding in bindings}
+    if others or kernel in (None, wishes.backend) or wishes.lora:
+        return None
+    return f"{engine.backend_flag} {kernel} in the launch command"
 
 
 def layer_spec(
