@@ -1,5 +1,7 @@
 """Portable shards in either engine. Each engine's folder has a subclass that names its harness."""
 
+import copy
+import json
 import re
 import shutil
 from dataclasses import replace
@@ -109,8 +111,12 @@ class PortableTests:
     def test_a_config_that_gives_other_groups_is_refused(self, model, tmp_path):
         source = model(Recipe("int4", intermediate=256, quantized=())).folder
         folder = shutil.copytree(source, tmp_path / "source")
-        config = folder / "config.json"
-        config.write_text(config.read_text().replace('"group_size": 32', '"group_size": 128'))
+        config = json.loads((file := folder / "config.json").read_text())
+        groups = config["quantization_config"]["config_groups"]
+        # One group still fits the tensors, so only the engine can tell which is the experts'.
+        groups["group_1"] = copy.deepcopy(groups["group_0"]) | {"targets": ["another_module"]}
+        groups["group_0"]["weights"]["group_size"] = 128
+        file.write_text(json.dumps(config))
         out = moeconv.shard(folder, tmp_path / "out", engine=self.engine, backend="portable")
         with pytest.raises(moeconv.Refusal, match="holds the scales of gemm1 as"):
             self.rank.parameters(out.serve_command, rank=0)
