@@ -69,7 +69,7 @@ def require_same(
             f"{output.path} holds shards with another --align, --activation or layout. {_REMEDY}"
         )
     scan.refuse_forbidden(old)
-    warn([failure.message for failure in check_unlisted(output.store, old.files)])
+    warn_of_unlisted(output)
     known = remembered_ranks(output.path, stamps, old.parallel.ranks)
     if doubtful := sorted(set(old.present_ranks) - known):
         headers = output.source_headers()
@@ -83,6 +83,10 @@ def require_same(
             _require_whole(output, doubtful, workers)  # the source is not to blame for damage
             raise _changed(output, _files_of(failures[0], model))
         remember_source(output.path, stamps, set(old.present_ranks))
+
+
+def warn_of_unlisted(output: Output) -> None:
+    warn([failure.message for failure in check_unlisted(output.store, output.manifest.files)])
 
 
 def _require_whole(output: Output, ranks: list[int], workers: int) -> None:

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from moeconv.api.existing_output import remember_source, require_same
+from moeconv.api.existing_output import remember_source, require_same, warn_of_unlisted
 from moeconv.api.launching import Asked, Launched
 from moeconv.api.shard_run import Run
 from moeconv.api.sources import open_checkpoint
 from moeconv.checkpoint.model import read_model
-from moeconv.checks.checksums import check_unlisted
 from moeconv.checks.report import Report
 from moeconv.checks.source import file_warnings
 from moeconv.convert.planning import make_plan, output_folder
@@ -21,7 +20,6 @@ from moeconv.convert.target_choice import DEFAULT_BACKEND, DEFAULT_ENGINE, Reque
 from moeconv.engines.serving import serve_command
 from moeconv.errors import system_errors
 from moeconv.io.paths import Location
-from moeconv.io.store import Folder
 from moeconv.runtime.progress import log, warn
 from moeconv.runtime.spans import select, to_spans
 from moeconv.runtime.workers import worker_count
@@ -169,7 +167,7 @@ def shard(
                 folder, run.stamps, {*chosen, *(earlier.present_ranks if earlier else ())}
             )
         if overwrite:  # which keeps the files that moeconv did not write
-            warn([failure.message for failure in check_unlisted(Folder(folder), manifest.files)])
+            warn_of_unlisted(Output(folder, manifest))
         result = Sharded(folder, manifest, run.bytes_written, [*notes, *manifest.warnings], report)
     if push:
         from moeconv.api.push import push as upload

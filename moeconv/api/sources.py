@@ -8,8 +8,7 @@ from moeconv.errors import Refusal
 from moeconv.io.paths import Location, is_hub_id, user_path
 from moeconv.io.store import Folder, Store
 from moeconv.shards.manifest import MANIFEST
-from moeconv.shards.output import Output
-from moeconv.shards.workspace import WORK
+from moeconv.shards.output import Output, refuse_unfinished
 
 
 def open_checkpoint(
@@ -41,6 +40,6 @@ def open_store(location: Location, revision: str | None = None) -> Store:
         raise Refusal(f"{path} {found}. Give a folder of safetensors files, or a Hub id.")
     if revision:
         raise Refusal(f"--revision is for a Hub id, but {path} is a folder. Leave it out.")
-    if (path / WORK).exists() and not any(path.glob("*.safetensors")):
-        Output.open(path)  # which refuses an unfinished one
+    if not any(path.glob("*.safetensors")):
+        refuse_unfinished(path)
     return Folder(path)

@@ -33,6 +33,11 @@ from moeconv.shards.manifest import (
 from moeconv.shards.workspace import WORK
 
 
+def refuse_unfinished(path: Path) -> None:
+    if (path / WORK).exists() and not (path / MANIFEST).is_file():
+        raise Refusal(f"{path} is unfinished: it has no {MANIFEST}. Run its command again.")
+
+
 class Output:
     """A folder of shards. What its manifest does not list is never opened."""
 
@@ -44,9 +49,8 @@ class Output:
     @classmethod
     def open(cls, location: Location, *, even_if_edited: bool = False) -> "Output":
         path = user_path(location)
+        refuse_unfinished(path)
         if not (path / MANIFEST).is_file():
-            if (path / WORK).exists():
-                raise Refusal(f"{path} is unfinished: it has no {MANIFEST}. Run its command again.")
             raise Refusal(
                 f"{path} has no {MANIFEST}, so it is not an output. Make one with `moeconv shard`, "
                 "or fetch one with `moeconv pull`."

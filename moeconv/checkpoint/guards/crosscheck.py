@@ -117,25 +117,26 @@ def _contradictions(section: Json, layer: SourceLayer) -> Iterator[tuple[str, ob
     if not formats:
         return
     block = layer.format.scales.block if layer.format.scales else None
-    if (
-        block
-        and block[0] == 1
-        and block[1] != WHOLE_ROW
-        and section.get("group_size") not in (None, block[1])
-    ):
+    if (size := _group_size(layer.format)) and section.get("group_size") not in (None, size):
         yield "group_size", section["group_size"]
     if key == "quant_method" and section.get("weight_block_size") not in (None, list(block or ())):
         yield "weight_block_size", section["weight_block_size"]
 
 
+def _group_size(format: Format) -> int | None:
+    """How many of a row's weights share a scale, if the format has such groups."""
+    rows, columns = format.scales.block if format.scales else (1, WHOLE_ROW)
+    return columns if rows == 1 and columns != WHOLE_ROW else None
+
+
 def _unfitting_groups(section: Json, format: Format) -> Iterator[tuple[str, object]]:
     """What the first of `config_groups` says wrongly, if none of them could be of this format."""
-    rows, columns = format.scales.block if format.scales else (1, WHOLE_ROW)
     fitting: dict[str, tuple[object, ...]] = {"num_bits": (8 // format.codes.block[1],)}
-    if rows > 1:
+    if size := _group_size(format):
+        fitting["group_size"] = (size,)
+    elif format.scales and format.scales.block[0] > 1:
+        rows, columns = format.scales.block
         fitting["block_structure"] = [rows, columns], f"{rows}x{columns}"
-    elif columns != WHOLE_ROW:
-        fitting["group_size"] = (columns,)
     groups = [
         [
             (f"config_groups.{name[:40]}.weights.{key}", weights[key])
