@@ -5,6 +5,10 @@ and two columns that are 4 apart, and spreads their bits to where bfloat16 has i
 and mantissa after one shift.
 """
 
+from collections import defaultdict
+from functools import reduce
+from operator import or_
+
 import numpy as np
 
 from moeconv.experts import Shape
@@ -12,29 +16,22 @@ from moeconv.io.arrays import compiled
 from moeconv.layouts.layout import dense
 
 
+# Where each of a word's four bytes has the bits of its low nibble. The high one's are 16 further.
+_POSITIONS = (6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (13, 10, 11, 14)
+_BAND_WORDS = 2**15  # separated at a time, in cache
+
+
 def _spread() -> np.ndarray:
     """[which of the four bytes, its value] -> its bits in the word."""
-    positions = np.array([(6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (13, 10, 11, 14)])
-    positions = np.hstack([positions, positions + 16])  # low nibble, then high
+    positions = np.hstack([_POSITIONS, np.add(_POSITIONS, 16)])
     bits = np.arange(256)[:, None] >> np.arange(8) & 1
     return (bits << positions[:, None]).sum(axis=-1).astype(np.uint32)
 
 
-def _gather(spread: np.ndarray) -> np.ndarray:
-    """[which byte of the word, its value] -> its bits in the four source bytes."""
-    table = np.zeros((4, 256), np.uint32)
-    for source_bit in range(32):
-        word = int(spread[source_bit // 8, 1 << source_bit % 8])
-        byte, bit = divmod(word.bit_length() - 1, 8)
-        table[byte, np.arange(256) >> bit & 1 == 1] |= np.uint32(1 << source_bit)
-    return table
-
-
 _SPREAD = _spread()
-_GATHER = _gather(_SPREAD)
 
 
-# Both loops take codes [tile, 2, 8, group, half, 2, 4] and words [tile, half, 8, group, 4].
+# Both directions take codes [tile, 2, 8, group, half, 2, 4] and words [tile, half, 8, group, 4].
 @compiled
 def _interleave(codes: np.ndarray, words: np.ndarray, spread: np.ndarray) -> None:
     for tile in range(len(codes)):
@@ -50,18 +47,19 @@ def _interleave(codes: np.ndarray, words: np.ndarray, spread: np.ndarray) -> Non
                         )
 
 
-@compiled
-def _separate(codes: np.ndarray, words: np.ndarray, gather: np.ndarray) -> None:
-    for tile in range(len(codes)):
-        for row in range(8):
-            for group in range(codes.shape[3]):
-                for half in range(2):
-                    for x in range(4):
-                        word = words[tile, half, row, group, x]
-                        four = gather[0, word & 255] | gather[1, word >> 8 & 255]
-                        four |= gather[2, word >> 16 & 255] | gather[3, word >> 24]
-                        for n in range(4):
-                            codes[tile, n % 2, row, group, half, n // 2, x] = four >> 8 * n & 255
+def _separate(codes: np.ndarray, words: np.ndarray) -> None:
+    """Without Numba: a rank does this to one expert as it starts, and would wait for a compile."""
+    step = max(1, _BAND_WORDS // words[0].size)
+    for start in range(0, len(words), step):
+        band, fours = words[start : start + step], codes[start : start + step].view("<u4")[..., 0]
+        for n, positions in enumerate(_POSITIONS):
+            moves = defaultdict[int, int](int)  # bits that move equally far go together
+            for bit, position in enumerate(positions):
+                moves[position - bit] |= 0x10001 << bit
+            nibbles = reduce(or_, (band >> far & mask for far, mask in moves.items()))
+            joined = (nibbles | nibbles >> 12).astype(np.uint8).view("<u4")[..., 0]
+            for half in range(2):
+                fours[:, n % 2, ..., half, n // 2] = joined[:, half]
 
 
 def _tiled(codes: np.ndarray, words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -82,5 +80,5 @@ class InterleaveBits:
     def undo(self, batch: np.ndarray, shape: Shape) -> np.ndarray:
         words = dense(batch, shape)
         codes = np.empty_like(words)
-        _separate(*_tiled(codes, words), _GATHER)
+        _separate(*_tiled(codes, words))
         return codes
