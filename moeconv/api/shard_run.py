@@ -1,7 +1,8 @@
 """One run of `shard`: missing files are written, and those that it finds are compared."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -36,7 +37,7 @@ from moeconv.errors import CheckFailed, MoeconvError, Refusal, Unavailable, abbr
 from moeconv.io.header import file_size
 from moeconv.io.store import FileDiffers
 from moeconv.io.writer import checksum
-from moeconv.runtime.processes import run_in_parallel
+from moeconv.runtime.processes import run_in_parallel, workers_for
 from moeconv.runtime.progress import ignore, warn
 from moeconv.runtime.ray import run_on_ray
 from moeconv.runtime.spans import to_spans
@@ -128,26 +129,28 @@ class Run:
     def _write(self, output_dir: OutputDir, staged: bool) -> Manifest:
         model, sharders, found = self.plan.model, self.scan.sharders, self.workspace.run.found
         missing = set(self._tensor_files) - self._finished(output_dir) - set(found)
-        require_space(
-            output_dir.root, sum(unit.nbytes for unit in self._units(output_dir, missing))
-        )
+        units = self._units(output_dir, missing)
+        require_space(output_dir.root, sum(unit.nbytes for unit in units))
         needed = files_needed(model, every_expert(sharders, self.ranks))
         scalars = {prefix: sharder.scalars for prefix, sharder in sharders.items()}
-        warn(damage := examine_weights(model, scalars, needed, self.workers), self.strict)
-        self._resume(output_dir, staged)
-        self._adopt(output_dir, [name for name in found if name in self._tensor_files])
-        units = self._units(output_dir, set(self._tensor_files) - self._finished(output_dir))
-        self.bytes_written = sum(unit.nbytes for unit in units)
-        if self.ray:
-            run_on_ray("Converting", units, self.ray)
-        else:
-            run_in_parallel("Converting", units, self.workers)
+        with self._workers_for(units) as run:  # they start while the source is examined
+            warn(damage := examine_weights(model, scalars, needed, self.workers), self.strict)
+            self._resume(output_dir, staged)
+            self._adopt(output_dir, [name for name in found if name in self._tensor_files])
+            units = self._units(output_dir, set(self._tensor_files) - self._finished(output_dir))
+            self.bytes_written = sum(unit.nbytes for unit in units)
+            run("Converting", units)
         names = [*self._copy_small_files(output_dir), *self._tensor_files]
         self._confirm_source(output_dir)
         manifest = self._complete(output_dir, names, damage)
         self.scan.refuse_forbidden(manifest)  # which the run that was resumed allowed
         warn(repair_warnings(manifest, manifest.changes), self.strict)
         return manifest
+
+    def _workers_for(self, units: list[Unit[Any]]) -> AbstractContextManager[Callable[..., object]]:
+        if self.ray:
+            return nullcontext(partial(run_on_ray, address=self.ray))
+        return workers_for(units, self.workers, module=write_layer.__module__)
 
     def _resume(self, output_dir: OutputDir, staged: bool) -> None:
         """Keep the finished files, if the source still gives their bytes."""
@@ -232,8 +235,7 @@ class Run:
         """The work that gives these files. The files of a rank's layer are made together."""
         which = all if output_dir.comparing else any
         shared = [file for name, file in self._shared.items() if name in names]
-        units = [Unit(partial(file.write, output_dir), file.nbytes) for file in shared]
-        runs = []
+        units, runs = [], []
         for prefix, files in self._layers.items():
             ranks = [rank for rank, own in files.items() if which(name in names for name in own)]
             runs += [(prefix, run) for run in self.scan.manifest.parallel.adjacent_ranks(ranks)]
@@ -243,7 +245,9 @@ class Run:
             sharder = self.scan.sharders[prefix]
             write = partial(write_layer, sharder, batch, self.scan.forbidden, output_dir)
             units.append(Unit(write, nbytes))
-        return sorted(units, key=lambda unit: -unit.nbytes)  # no worker starts a long one last
+        # No worker starts a long one last. A shared file of many scalars is long for its size.
+        units.sort(key=lambda unit: -unit.nbytes)
+        return [Unit(partial(file.write, output_dir), file.nbytes) for file in shared] + units
 
     def _complete(self, output_dir: OutputDir, names: list[str], warnings: list[str]) -> Manifest:
         base = self.earlier or self.scan.manifest

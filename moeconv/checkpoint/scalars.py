@@ -58,7 +58,7 @@ def layer_input_scales(
         if not usable.any():
             return None, []
         largest.append(float(values[usable].max()))
-        if largest[-1] > _OUTLIER * float(np.median(values[usable])):
+        if largest[-1] > _OUTLIER * float(np.sort(values[usable])[usable.sum() // 2]):
             name = _name(layer, gemm, "input_scale", *np.argwhere(values == largest[-1])[0])
             warnings.append(
                 f"{name} is over {_OUTLIER:,} times its layer's median, yet sets the input scale "

@@ -32,7 +32,8 @@ def compare_bytes(
     for group in shared_out(groups, workers):
         stored = {rank: output.layer(rank, group.prefix) for rank in group.ranks}
         units.append(Unit(partial(compare_experts, stored, group), group.nbytes))
-    results = run_in_parallel("Bytes", units, workers)
+    # With narrow experts these make so many short calls that even two threads wait for the GIL.
+    results = run_in_parallel("Bytes", units, workers, most_threads=1)
     first: dict[object, Failure] = {}  # of each tensor
     for failure in (failure for result in results for failure in result.failures):
         first.setdefault((failure.layer, failure.rank, failure.message), failure)

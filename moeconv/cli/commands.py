@@ -320,5 +320,7 @@ def demo(
 
 
 def main() -> None:
+    # Imports and headers make few cycles, and the usual collections add a tenth to their time.
+    gc.set_threshold(50_000)
     atexit.register(gc.freeze)  # spares the last collection: half a second, once torch is imported
     run_app(app)

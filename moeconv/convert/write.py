@@ -147,7 +147,7 @@ def _write_copies(
 ) -> FileRecord:
     with output_dir.writer(name, _copy_inventory(copies), advance, header) as writer:
         for copy, piece in without_nans(stream(store, copies)):
-            writer.append(copy.entry.name, piece)
+            writer.append_bytes(copy.entry.name, piece)
         return output_dir.commit(writer, name)
 
 

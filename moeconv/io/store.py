@@ -1,6 +1,7 @@
 """Where a checkpoint's files are read from."""
 
 import errno
+import functools
 import os
 import re
 import stat
@@ -63,8 +64,12 @@ def read_whole(store: Store, name: str) -> bytes:
 def read_ahead(store: Store, name: str, offset: int, size: int) -> None:
     """Have the disk start on bytes that will soon be read. The read itself reports any fault."""
     if hasattr(os, "posix_fadvise") and (path := store.path_of(name)):
-        with suppress(OSError), open(path, "rb", 0) as file:
-            os.posix_fadvise(file.fileno(), offset, size, os.POSIX_FADV_WILLNEED)
+        with suppress(OSError):
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)
+            finally:
+                os.close(descriptor)
 
 
 def is_inner_path(name: str) -> bool:
@@ -106,7 +111,7 @@ class Folder:
         pass
 
     def path_of(self, name: str) -> Path:
-        return self.path / name
+        return _joined(self.path, name)
 
     def stamp(self, name: str) -> str:
         try:
@@ -114,6 +119,12 @@ class Folder:
         except FileNotFoundError:
             return "absent"
         return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+@functools.lru_cache(1024)
+def _joined(folder: Path, name: str) -> Path:
+    """Kept, as making a path takes longer than a small read."""
+    return folder / name
 
 
 def leads_elsewhere(store: Store, name: str) -> bool:
@@ -131,14 +142,12 @@ def leads_elsewhere(store: Store, name: str) -> bool:
 
 def read_file_into(path: str | Path, offset: int, buffer: np.ndarray) -> None:
     assert buffer.flags.c_contiguous
-    rest = buffer.reshape(-1).view(np.uint8)
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        while rest.size:
-            count = os.preadv(descriptor, [rest.data], offset)
+        while (count := os.preadv(descriptor, [buffer.data], offset)) < buffer.nbytes:
             if not count:
                 raise Refusal(f"{path} ended while it was being read. Get the file again.")
-            rest, offset = rest[count:], offset + count
+            buffer, offset = buffer.reshape(-1).view(np.uint8)[count:], offset + count
     finally:
         os.close(descriptor)
 

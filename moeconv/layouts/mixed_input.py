@@ -15,7 +15,6 @@ from moeconv.experts import Shape
 from moeconv.io.arrays import compiled
 from moeconv.layouts.layout import dense
 
-
 # Where each of a word's four bytes has the bits of its low nibble. The high one's are 16 further.
 _POSITIONS = (6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (13, 10, 11, 14)
 _BAND_WORDS = 2**15  # separated at a time, in cache

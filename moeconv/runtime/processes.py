@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, BrokenExecutor, Future, wait
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
@@ -21,10 +22,9 @@ from moeconv.runtime.progress import Advance, log, stage
 from moeconv.runtime.workers import Unit, run_on_threads, worker_count
 
 T = TypeVar("T")
+Runner = Callable[[str, Sequence[Unit[T]]], list[T]]
 
-# Up to here threads are as fast, given the time that a process takes to start.
-_MOST_THREADS = 2
-_LEAST_BYTES = 2**29
+_LEAST_BYTES = 2**29  # for less, processes would take longer to start than they save
 _REPORT_EVERY = 0.1  # seconds
 
 # The current folder may be a checkpoint, whose code must not be imported.
@@ -33,25 +33,47 @@ _SAFE_PATH = {"PYTHONSAFEPATH": "1"}
 _parent: Connection  # set in each worker
 
 
-def run_in_parallel(description: str, units: Sequence[Unit[T]], workers: int | None) -> list[T]:
+def run_in_parallel(
+    description: str, units: Sequence[Unit[T]], workers: int | None, most_threads: int = 2
+) -> list[T]:
     """As `run_on_threads`, for units that can be pickled and that spend their time in Python."""
-    count = min(worker_count(workers), len(units))
-    nbytes = sum(unit.nbytes for unit in units)
-    # A daemon may have no children.
-    if count <= _MOST_THREADS or nbytes < _LEAST_BYTES or multiprocessing.current_process().daemon:
+    with workers_for(units, workers, most_threads) as run:
+        return run(description, units)
+
+
+@contextmanager
+def workers_for(
+    expected: Sequence[Unit[T]], workers: int | None, most_threads: int = 2, module: str = __name__
+) -> Iterator[Runner[T]]:
+    """A way to run units like these, once. Processes start now, and import `module` meanwhile."""
+
+    def on_threads(description: str, units: Sequence[Unit[T]]) -> list[T]:
         return run_on_threads(description, units, workers)
+
+    def in_processes(description: str, units: Sequence[Unit[T]]) -> list[T]:
+        with stage(description, sum(unit.nbytes for unit in units)) as advance:
+            return _collect(_submit(pool, units), progress, advance)
+
+    count, nbytes = min(worker_count(workers), len(expected)), sum(u.nbytes for u in expected)
+    # A daemon may have no children.
+    if count <= most_threads or nbytes < _LEAST_BYTES or multiprocessing.current_process().daemon:
+        yield on_threads
+        return
     progress, workers_end = multiprocessing.Pipe()
     with progress, workers_end:
         try:
-            pool = _make_pool(count, workers_end)
+            pool = _make_pool(count, workers_end, module)
         except (ImportError, NotImplementedError, OSError) as error:  # as with no /dev/shm
             log.warning(
                 "Worker processes cannot start (%s). Using threads, which is slower.", error
             )
-            return run_on_threads(description, units, workers)
+            pool = None
+        if pool is None:
+            yield on_threads
+            return
         try:
-            with stage(description, nbytes) as advance:
-                return _collect(_submit(pool, units), progress, advance)
+            _submit(pool, [Unit(_nothing, 0)])  # loky starts them all at the first
+            yield in_processes
         except BrokenExecutor as error:
             raise Unavailable(
                 "A worker process died, perhaps because memory ran out. Run the same command "
@@ -61,7 +83,7 @@ def run_in_parallel(description: str, units: Sequence[Unit[T]], workers: int | N
             pool.shutdown(kill_workers=True)
 
 
-def _make_pool(count: int, workers_end: Connection) -> Any:
+def _make_pool(count: int, workers_end: Connection, module: str) -> Any:
     import loky
 
     # Two helper processes start here. They remove the pool's semaphores if the run is killed, and
@@ -71,7 +93,7 @@ def _make_pool(count: int, workers_end: Connection) -> Any:
         return loky.ProcessPoolExecutor(
             count,
             initializer=_start_worker,
-            initargs=(workers_end,),
+            initargs=(workers_end, module),
             env={**_SAFE_PATH, "OPENBLAS_NUM_THREADS": "1"},
         )
 
@@ -108,10 +130,15 @@ def _collect(futures: list[Future[T]], progress: Connection, advance: Advance) -
     return [future.result() for future in futures]
 
 
-def _start_worker(parent: Connection) -> None:
+def _start_worker(parent: Connection, module: str) -> None:
     global _parent
     _parent = parent
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    import_module(module)
+
+
+def _nothing(advance: Advance) -> None:
+    pass
 
 
 def _exit_with_parent() -> None:

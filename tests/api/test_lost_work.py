@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 import moeconv
-from moeconv.api import shard_run as run
 from moeconv.convert import write
+from moeconv.runtime import processes
 from tests.api.test_rerun import WEIGHTS, signalled
 from tests.outputs import COMMAND, digests, edit_json, edit_tensors, flip_last_bit, modified_times
 
@@ -25,7 +25,7 @@ def unbroken(source, tmp_path):
 
 def meanwhile(monkeypatch, action):
     """Do something to the source once its weights have been read."""
-    for module, name in ((run, "run_in_parallel"), (write, "run_on_threads")):
+    for module, name in ((processes, "run_on_threads"), (write, "run_on_threads")):
 
         def then(description, *arguments, work=getattr(module, name)):  # noqa: B008
             result = work(description, *arguments)
