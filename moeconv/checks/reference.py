@@ -16,9 +16,10 @@ from moeconv.errors import Unavailable
 from moeconv.experts import LayerSpec
 from moeconv.formats.decode import token_errors
 from moeconv.kernels.reference import Stored, run_experts
+from moeconv.runtime.processes import run_in_parallel
 from moeconv.runtime.progress import Advance
 from moeconv.runtime.workers import Unit, run_on_threads, worker_count
-from moeconv.shards.changes import Ledger, lossy_steps
+from moeconv.shards.changes import Change, Ledger, lossy_steps
 from moeconv.shards.output import Output, StoredLayer
 from moeconv.shards.transport import Transport
 from moeconv.targets.target import stored_name
@@ -43,36 +44,43 @@ def check_reference(
     whole_layers: Collection[str],
 ) -> None:
     """Of `whole_layers`, `groups` has every expert, so their loss can be held to its record."""
-    ledgers = {group.prefix: Ledger(group.prefix, group.sharder.source.format) for group in groups}
     groups = shared_out(groups, workers)
-    units = [
-        Unit(partial(_check_group, output, g, device, ledgers[g.prefix]), g.nbytes) for g in groups
-    ]
+    units = []
+    for group in groups:
+        stored = {rank: output.layer(rank, group.prefix) for rank in group.ranks}
+        units.append(Unit(partial(_check_group, stored, group, device), group.nbytes))
     threads = torch.get_num_threads()
     torch.set_num_threads(max(1, min(threads, worker_count(workers) // len(units))))
     try:
-        results = run_on_threads("Reference", units, workers)
-    except torch.OutOfMemoryError:
+        # A sample is done before processes would have imported torch.
+        results = (run_in_parallel if whole_layers else run_on_threads)("Reference", units, workers)
+    except RuntimeError as fault:
+        if not isinstance(fault, torch.OutOfMemoryError) and "CUDA error" not in str(fault):
+            raise
+        reason = str(fault).partition("\n")[0].partition(". ")[0] or "out of memory"
         raise Unavailable(
-            f"The reference ran out of memory on {device}. Give fewer --workers, or --device cpu."
+            f"The reference could not run on {device} ({reason}). Give fewer --workers, of which "
+            "two share one process, or --device cpu."
         ) from None
     finally:
         torch.set_num_threads(threads)
     worst: dict[str, float] = defaultdict(float)
-    for group, (error, failures) in zip(groups, results, strict=True):
+    changes: dict[str, list[Change]] = defaultdict(list)
+    for group, (error, failures, changed) in zip(groups, results, strict=True):
         worst[group.prefix] = max(worst[group.prefix], error)
+        changes[group.prefix] += changed
         report.failures += failures
     for prefix in filter(worst.__contains__, output.manifest.layers):
         report.measurements.append(Measurement(prefix, "reference", worst[prefix], TOLERANCE))
         if prefix in whole_layers:
-            _hold_to_record(output, prefix, ledgers[prefix], report)
+            _hold_to_record(output, prefix, changes[prefix], report)
 
 
 @torch.no_grad()
 def _check_group(
-    output: Output, group: ExpertGroup, device: torch.device, ledger: Ledger, advance: Advance
-) -> tuple[float, list[Failure]]:
-    stored = {rank: output.layer(rank, group.prefix) for rank in group.ranks}
+    stored: dict[int, StoredLayer], group: ExpertGroup, device: torch.device, advance: Advance
+) -> tuple[float, list[Failure], list[Change]]:
+    ledger = Ledger(group.prefix, group.sharder.source.format)
     each = group.nbytes // len(group.experts)
     budget = _CPU_BATCH_BYTES if device.type == "cpu" else _GPU_BATCH_BYTES
     size = min(max(budget // each, 1), len(group.experts))
@@ -98,7 +106,7 @@ def _check_group(
                     if error > TOLERANCE
                 ]
             advance(each * len(experts))
-    return worst, failures
+    return worst, failures, [change for rank in group.ranks for change in ledger.changes(rank)]
 
 
 def _read(layer: StoredLayer, experts: list[int], transport: Transport) -> Stored:
@@ -140,11 +148,11 @@ def _furthest_off(
     return [ranks[n] for n in distances.nan_to_num(torch.inf).argmax(0).tolist()]
 
 
-def _hold_to_record(output: Output, prefix: str, ledger: Ledger, report: Report) -> None:
+def _hold_to_record(output: Output, prefix: str, changes: list[Change], report: Report) -> None:
     """The weights differ from the source's by no more than the manifest admits."""
     # An inherited record comes first, so one of this conversion's own replaces it.
     recorded = {s.step: s.relative_error for s in output.manifest.lossy if s.layer == prefix}
-    for step in lossy_steps(change for rank in report.ranks for change in ledger.changes(rank)):
+    for step in lossy_steps(changes):
         allowed = recorded.get(step.step, 0.0)
         report.measurements.append(
             Measurement(prefix, "lossy", step.relative_error, allowed, step.step)

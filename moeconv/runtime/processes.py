@@ -94,7 +94,7 @@ def _make_pool(count: int, workers_end: Connection, module: str) -> Any:
             count,
             initializer=_start_worker,
             initargs=(workers_end, module),
-            env={**_SAFE_PATH, "OPENBLAS_NUM_THREADS": "1"},
+            env={**_SAFE_PATH, "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"},
         )
 
 

@@ -69,9 +69,12 @@ def test_an_expert_that_overflows_does_not_fail_its_neighbours():
     assert errors == [2**-20, torch.inf, 2**-20]
 
 
-def test_a_full_gpu_is_not_a_failed_check(source, out, monkeypatch):
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError(), RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")]
+)
+def test_a_full_gpu_is_not_a_failed_check(source, out, monkeypatch, error):
     def full(*arguments):
-        raise torch.OutOfMemoryError
+        raise error
 
     moeconv.shard(source, out, verify=False)
     monkeypatch.setattr(reference, "run_experts", full)

@@ -17,7 +17,7 @@ from moeconv.runtime.progress import shown_on
 from moeconv.runtime.workers import Unit
 from moeconv.targets import TARGETS
 from moeconv.testing.synthetic import Synthetic
-from tests.outputs import digests, edit_tensors, flip_last_bit
+from tests.outputs import digests, edit_tensors, flip_last_bit, tamper
 
 
 @pytest.fixture
@@ -46,6 +46,24 @@ def test_processes_write_and_check_the_same_bytes_as_threads(pooled, tmp_path):
     flip_last_bit(tmp_path / "3/rank-1/layer-002.safetensors")
     with pytest.raises(moeconv.CheckFailed, match="layers.2.mlp.experts, rank 1, expert 3"):
         moeconv.verify(tmp_path / "3", source, methods=["bytes"], workers=3)
+
+
+def test_the_reference_in_processes_measures_a_loss_and_names_a_fault(pooled, tmp_path):
+    source = Synthetic("nvfp4", 6, 256, 256, layers=1, up_gain=1.5).write(tmp_path / "source")
+    options = {"tp": 2, "backend": "cutlass", "allow_lossy": True, "verify": False, "workers": 1}
+    out = moeconv.shard(source, tmp_path / "out", **options).path
+    check = partial(moeconv.verify, out, source, methods=["reference"])
+    on_threads, in_processes = ([m.error for m in check(workers=n).measurements] for n in (1, 3))
+    assert in_processes == pytest.approx(on_threads, abs=1e-6) and max(in_processes) > 0.01
+
+    def swap(tensors):
+        codes = tensors["model.layers.0.mlp.experts.gemm2_weights"]
+        codes[[1, 4]] = codes[[4, 1]]
+
+    tamper(out, "rank-1/layer-000.safetensors", swap)
+    with pytest.raises(moeconv.CheckFailed) as raised:
+        check(workers=3)
+    assert [(f.rank, f.expert) for f in raised.value.report.failures] == [(1, 1), (1, 4)]
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
