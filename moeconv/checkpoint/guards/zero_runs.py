@@ -6,8 +6,9 @@ at the same place in every expert.
 
 import bisect
 import os
+import threading
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import numpy as np
 
@@ -25,18 +26,20 @@ ZERO_RUN = "zero bytes in a row"  # in the warning, which shards made of shards 
 LEAST = 2**14  # bytes of weights in a run that is reported
 _PROBES = 2048  # in a file, at most: a run that is shorter than their spacing can be missed
 _PROBE = 64  # bytes; fewer zeros than this occur in trained weights
+_PATIENCE = 0.1  # seconds: many cached files are scanned in that time, and not one on a disk
 
 
 class ZeroRuns:
     def __init__(self, model: Model, scalars: Mapping[str, Scalars], files: set[str]) -> None:
         self._model, self._scalars, self._files = model, scalars, files
+        self._turn = threading.Lock()
 
     def first_in(self, file: str, advance: Advance) -> str | None:
         """A warning about the first run in a fetched file that no padding explains."""
         entries: list[Entry] = []
         if not (path := self._model.store.path_of(file)):  # shards, whose source was scanned
             return None
-        with open(path, "rb", buffering=0) as handle:
+        with self._in_turn(), open(path, "rb", buffering=0) as handle:
             for run in _zero_runs(handle.fileno(), len(self._model.weights.headers[file])):
                 entries = entries or self._entries(file)
                 first, last = (
@@ -53,6 +56,16 @@ class ZeroRuns:
                 advance(0)
         advance(self._model.store.size(file) or 0)
         return None
+
+    @contextmanager
+    def _in_turn(self) -> Iterator[None]:
+        """Threads hide a disk's latency, but on cached files they only pass the GIL about."""
+        ours = self._turn.acquire(timeout=_PATIENCE)
+        try:
+            yield
+        finally:
+            if ours:
+                self._turn.release()
 
     def _entries(self, file: str) -> list[Entry]:
         entries = (e for e in self._model.weights.tensors.values() if e.file == file and e.nbytes)
