@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -150,7 +151,8 @@ class Run:
     def _workers_for(self, units: list[Unit[Any]]) -> AbstractContextManager[Callable[..., object]]:
         if self.ray:
             return nullcontext(partial(run_on_ray, address=self.ray))
-        return workers_for(units, self.workers, module=write_layer.__module__)
+        warm_up = partial(import_module, write_layer.__module__)
+        return workers_for([unit.nbytes for unit in units], self.workers, warm_up=warm_up)
 
     def _resume(self, output_dir: OutputDir, staged: bool) -> None:
         """Keep the finished files, if the source still gives their bytes."""

@@ -1,6 +1,7 @@
 """`verify`, and the sampled check that ends `shard`."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 from moeconv.api.sources import open_checkpoint
@@ -11,7 +12,7 @@ from moeconv.checks.configs import check_configs
 from moeconv.checks.padded import check_padded_bytes, check_padded_files
 from moeconv.checks.report import Failure, Report
 from moeconv.checks.source import examine_weights
-from moeconv.checks.values import check_values
+from moeconv.checks.values import check_values, reference_workers
 from moeconv.errors import Refusal, Unavailable, system_errors
 from moeconv.io.paths import Location, is_hub_id, user_path
 from moeconv.io.store import Folder, Store
@@ -80,23 +81,25 @@ def verify(
             raise Unavailable(reason)
     if source is None and (chosen != {"checksums"} or device):
         raise Refusal(_NEEDS_SOURCE)
-    if "reference" in chosen:
-        from moeconv.formats.decode import open_device
+    on_all = "reference" in asked
+    with reference_workers(output, device, workers) if on_all else nullcontext() as full_reference:
+        if "reference" in chosen:
+            from moeconv.formats.decode import open_device
 
-        open_device(device or "cpu")
+            open_device(device or "cpu")
 
-    if "checksums" in chosen:
-        report.methods.append("checksums")
-        report.failures += check_files(output, workers) or check_configs(output)
-    elif "bytes" in chosen:
-        report.failures += check_configs(output)
-    if misshapen := check_inventory(output):
-        damaged = {failure.rank for failure in report.failures}  # their headers say no more
-        report.failures += [failure for failure in misshapen if failure.rank not in damaged]
-    elif source is not None and chosen != {"checksums"}:
-        store = _open_source(source, revision, manifest.source.id, manifest.source.commit)
-        model = read_source(store, output)
-        check_values(output, model, chosen, device, workers, report, "reference" in asked)
+        if "checksums" in chosen:
+            report.methods.append("checksums")
+            report.failures += check_files(output, workers) or check_configs(output)
+        elif "bytes" in chosen:
+            report.failures += check_configs(output)
+        if misshapen := check_inventory(output):
+            damaged = {failure.rank for failure in report.failures}  # their headers say no more
+            report.failures += [failure for failure in misshapen if failure.rank not in damaged]
+        elif source is not None and chosen != {"checksums"}:
+            store = _open_source(source, revision, manifest.source.id, manifest.source.commit)
+            model = read_source(store, output)
+            check_values(output, model, chosen, device, workers, report, full_reference)
     if not report.failures and ("checksums" in chosen or record):  # else they say what was edited
         report.failures += edit
     report.raise_if_failed()

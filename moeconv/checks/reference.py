@@ -16,7 +16,7 @@ from moeconv.errors import Unavailable
 from moeconv.experts import LayerSpec
 from moeconv.formats.decode import token_errors
 from moeconv.kernels.reference import Stored, run_experts
-from moeconv.runtime.processes import run_in_parallel
+from moeconv.runtime.processes import Runner
 from moeconv.runtime.progress import Advance
 from moeconv.runtime.workers import Unit, run_on_threads, worker_count
 from moeconv.shards.changes import Change, Ledger, lossy_steps
@@ -29,7 +29,7 @@ _RECORD_PRECISION = 1e-4  # a transform and this check round their sums differen
 _TOO_FAR = f"the worst token's relative error is {{:.3g}}; the limit is {TOLERANCE:g}."
 
 # Experts are computed several at a time. A GPU would otherwise wait for Python's calls.
-_CPU_BATCH_BYTES, _GPU_BATCH_BYTES = 2**22, 2**26
+_CPU_BATCH_BYTES, _GPU_BATCH_BYTES = 2**22, 2**27
 
 # Each token's spread before the activation. The last ones pass gpt-oss's clamp of 7.
 _SPREADS = (0.25, 0.5, 1.0, 1.0, 2.0, 3.0, 5.0, 8.0)
@@ -42,6 +42,7 @@ def check_reference(
     workers: int | None,
     report: Report,
     whole_layers: Collection[str],
+    run: Runner | None,
 ) -> None:
     """Of `whole_layers`, `groups` has every expert, so their loss can be held to its record."""
     groups = shared_out(groups, workers)
@@ -52,8 +53,7 @@ def check_reference(
     threads = torch.get_num_threads()
     torch.set_num_threads(max(1, min(threads, worker_count(workers) // len(units))))
     try:
-        # A sample is done before processes would have imported torch.
-        results = (run_in_parallel if whole_layers else run_on_threads)("Reference", units, workers)
+        results = run("Reference", units) if run else run_on_threads("Reference", units, workers)
     except RuntimeError as fault:
         if not isinstance(fault, torch.OutOfMemoryError) and "CUDA error" not in str(fault):
             raise

@@ -1,5 +1,9 @@
 """The checks that need the source: of every expert, or of the sample that ends `shard`."""
 
+from contextlib import AbstractContextManager
+from functools import partial
+from importlib import import_module
+
 from moeconv.checkpoint.model import Model
 from moeconv.checks.bytes import compare_bytes, other_small_files
 from moeconv.checks.configs import require_same_maths
@@ -15,10 +19,30 @@ from moeconv.checks.scope import (
 from moeconv.checks.source import edited_small_files, examine_weights
 from moeconv.convert.slicing import LayerSharder
 from moeconv.errors import Refusal, abbreviate
+from moeconv.runtime.processes import Runner, workers_for
 from moeconv.runtime.progress import warn
+from moeconv.runtime.workers import worker_count
 from moeconv.shards.lossy_record import require_same_history
 from moeconv.shards.origin import stacking_of
 from moeconv.shards.output import Output
+
+
+def reference_workers(
+    output: Output, device: str | None, workers: int | None
+) -> AbstractContextManager[Runner]:
+    """For the reference on every expert. They take seconds to start, so they start first.
+
+    A sample has threads, which are done before processes would have imported torch.
+    """
+    count, nbytes = worker_count(workers), sum(f.bytes for f in output.manifest.files.values())
+    return workers_for([nbytes // count] * count, workers, warm_up=partial(_warm_up, device))
+
+
+def _warm_up(device: str | None) -> None:
+    from moeconv.formats.decode import open_device
+
+    import_module("moeconv.checks.reference")
+    open_device(device or "cpu")
 
 
 def check_values(
@@ -28,8 +52,9 @@ def check_values(
     device: str | None,
     workers: int | None,
     report: Report,
-    full_reference: bool,
+    full_reference: Runner | None,
 ) -> None:
+    """With no workers for a `full_reference`, it samples the layers that lost nothing."""
     require_same_maths(output, model.config, model.store.label)
     sharders = sharders_for(output, model)
     groups = every_expert(sharders, report.ranks)
@@ -50,7 +75,7 @@ def check_values(
                     f"{abbreviate(other)}."
                 ]
             )
-    _run(output, groups, whole_layers, chosen, device, workers, report)
+    _run(output, groups, whole_layers, chosen, device, workers, report, full_reference)
     if report.failures and all(failure.method != "checksums" for failure in report.failures):
         require_same_history(output.manifest.inherited, model.store, output.path)
 
@@ -77,6 +102,7 @@ def _run(
     device: str | None,
     workers: int | None,
     report: Report,
+    run: Runner | None = None,
 ) -> None:
     """The methods that compute, and so import torch. The reference samples the other layers."""
     report.bytes_only = [p for p, s in output.manifest.layers.items() if not s.activation.known]
@@ -99,7 +125,7 @@ def _run(
             report.methods.append("reference")
             report.sampled += ["reference"] * bool(sampled and report.scope == "all")
             opened = open_device(device or "cpu")
-            check_reference(output, computable, opened, workers, report, whole_layers)
+            check_reference(output, computable, opened, workers, report, whole_layers, run)
         for group in few:
             sharder, stacking = group.sharder, stacking_of(output)
             report.failures += check_by_name(

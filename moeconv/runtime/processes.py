@@ -4,6 +4,7 @@ The pool is loky's. Unlike `multiprocessing`, it neither imports the caller's sc
 forks its threads. One connection carries the workers' progress, and ends them if the parent dies.
 """
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -12,7 +13,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, BrokenExecutor, Future, wait
 from contextlib import contextmanager, suppress
-from importlib import import_module
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
@@ -22,13 +22,18 @@ from moeconv.runtime.progress import Advance, log, stage
 from moeconv.runtime.workers import Unit, run_on_threads, worker_count
 
 T = TypeVar("T")
-Runner = Callable[[str, Sequence[Unit[T]]], list[T]]
+Runner = Callable[[str, Sequence[Unit[Any]]], list[Any]]
 
 _LEAST_BYTES = 2**29  # for less, processes would take longer to start than they save
 _REPORT_EVERY = 0.1  # seconds
 
 # The current folder may be a checkpoint, whose code must not be imported.
 _SAFE_PATH = {"PYTHONSAFEPATH": "1"}
+_WORKER_ENVIRONMENT = _SAFE_PATH | {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "LOKY_MAX_MEMORY_LEAK_SIZE": "1e15",  # it would take CUDA's start for a leak, and start anew
+}
 
 _parent: Connection  # set in each worker
 
@@ -37,15 +42,18 @@ def run_in_parallel(
     description: str, units: Sequence[Unit[T]], workers: int | None, most_threads: int = 2
 ) -> list[T]:
     """As `run_on_threads`, for units that can be pickled and that spend their time in Python."""
-    with workers_for(units, workers, most_threads) as run:
+    with workers_for([unit.nbytes for unit in units], workers, most_threads) as run:
         return run(description, units)
 
 
 @contextmanager
 def workers_for(
-    expected: Sequence[Unit[T]], workers: int | None, most_threads: int = 2, module: str = __name__
-) -> Iterator[Runner[T]]:
-    """A way to run units like these, once. Processes start now, and import `module` meanwhile."""
+    sizes: Sequence[int],
+    workers: int | None,
+    most_threads: int = 2,
+    warm_up: Callable[[], object] | None = None,
+) -> Iterator[Runner]:
+    """A way to run units of about these sizes. Processes start now, and warm up meanwhile."""
 
     def on_threads(description: str, units: Sequence[Unit[T]]) -> list[T]:
         return run_on_threads(description, units, workers)
@@ -54,7 +62,7 @@ def workers_for(
         with stage(description, sum(unit.nbytes for unit in units)) as advance:
             return _collect(_submit(pool, units), progress, advance)
 
-    count, nbytes = min(worker_count(workers), len(expected)), sum(u.nbytes for u in expected)
+    count, nbytes = min(worker_count(workers), len(sizes)), sum(sizes)
     # A daemon may have no children.
     if count <= most_threads or nbytes < _LEAST_BYTES or multiprocessing.current_process().daemon:
         yield on_threads
@@ -62,7 +70,7 @@ def workers_for(
     progress, workers_end = multiprocessing.Pipe()
     with progress, workers_end:
         try:
-            pool = _make_pool(count, workers_end, module)
+            pool = _make_pool(count, workers_end, warm_up)
         except (ImportError, NotImplementedError, OSError) as error:  # as with no /dev/shm
             log.warning(
                 "Worker processes cannot start (%s). Using threads, which is slower.", error
@@ -83,7 +91,7 @@ def workers_for(
             pool.shutdown(kill_workers=True)
 
 
-def _make_pool(count: int, workers_end: Connection, module: str) -> Any:
+def _make_pool(count: int, workers_end: Connection, warm_up: Callable[[], object] | None) -> Any:
     import loky
 
     # Two helper processes start here. They remove the pool's semaphores if the run is killed, and
@@ -93,8 +101,8 @@ def _make_pool(count: int, workers_end: Connection, module: str) -> Any:
         return loky.ProcessPoolExecutor(
             count,
             initializer=_start_worker,
-            initargs=(workers_end, module),
-            env={**_SAFE_PATH, "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"},
+            initargs=(workers_end, warm_up),
+            env=_WORKER_ENVIRONMENT,
         )
 
 
@@ -130,11 +138,14 @@ def _collect(futures: list[Future[T]], progress: Connection, advance: Advance) -
     return [future.result() for future in futures]
 
 
-def _start_worker(parent: Connection, module: str) -> None:
+def _start_worker(parent: Connection, warm_up: Callable[[], object] | None) -> None:
     global _parent
     _parent = parent
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    import_module(module)
+    if warm_up:
+        with suppress(Exception):  # the work will meet the same error, and report it
+            warm_up()
+    gc.freeze()  # loky collects after the first unit
 
 
 def _nothing(advance: Advance) -> None:
