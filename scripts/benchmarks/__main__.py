@@ -9,6 +9,7 @@ from pathlib import Path
 
 from moeconv.checkpoint.index import INDEX
 from moeconv.formats import FORMATS
+from moeconv.runtime.workers import worker_count
 from moeconv.targets import TARGETS
 from moeconv.testing.synthetic import Synthetic
 from scripts.benchmarks.bench import SHAPES, WIDE, Bench, gigabytes, peak, seconds
@@ -20,7 +21,7 @@ from scripts.benchmarks.measure import (
     row,
     warm,
 )
-from scripts.benchmarks.scaling import checks, gpu, workers
+from scripts.benchmarks.scaling import checks, gpu, kernel, workers
 from scripts.benchmarks.sources import guards, reshard
 
 DEEPSEEK_R1 = Synthetic("nvfp4", 256, 7168, 2048, layers=58, model_type="deepseek_v3")
@@ -152,15 +153,13 @@ def vllm(bench: Bench) -> None:
             ).values()
             size, after_imports = (
                 gigabytes(folder_bytes(source)),
-                f"{float(theirs.last_line):.2f} s",
+                f"{float(theirs.lines[-1]):.2f} s",
             )
         row(name, size, seconds(ours), seconds(theirs), after_imports, peak(theirs))
 
 
-SUITES = {
-    "main": main_job,
-    **{s.__name__: s for s in (targets, cold, checks, guards, reshard, plan, workers, gpu, vllm)},
-}
+_NAMED = targets, cold, guards, reshard, plan, vllm, workers, checks, gpu, kernel
+SUITES = {"main": main_job} | {suite.__name__: suite for suite in _NAMED}
 
 
 def main() -> None:
@@ -179,14 +178,21 @@ def main() -> None:
     parser.add_argument(
         "--only",
         default="",
-        help="the sources whose name has this, in `targets`, `checks`, `workers` and `gpu`",
+        help="the sources whose name has this, in `targets` and from `workers` to `kernel`",
+    )
+    parser.add_argument(
+        "--workers",
+        type=lambda text: [int(count) for count in text.split(",")],
+        default=[count for count in (1, 2, 4, 8, 16) if count <= worker_count()],
+        help="the counts to try in `workers` and `checks` (1,2,4,8,16, up to the cores)",
     )
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
         sys.exit(f"There is no suite {min(unknown)}. Choose from {', '.join(SUITES)}.")
     with tempfile.TemporaryDirectory(prefix="moeconv-benchmark-", dir=options.folder) as folder:
         for name in options.suites or ("main", "plan"):
-            SUITES[name](Bench(Path(folder), options.gigabytes, options.runs, options.only))
+            settings = options.gigabytes, options.runs, options.only, options.workers
+            SUITES[name](Bench(Path(folder), *settings))
 
 
 if __name__ == "__main__":

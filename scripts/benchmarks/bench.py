@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from scripts.benchmarks.measure import (
     Measured,
     compare,
     evict,
+    remove,
     warm,
 )
 
@@ -33,6 +33,7 @@ class Bench:
     gigabytes: float
     runs: int
     only: str
+    workers: list[int]
 
     @property
     def out(self) -> Path:
@@ -57,7 +58,7 @@ class Bench:
         try:
             yield path
         finally:
-            shutil.rmtree(path)
+            remove(path)
 
     def shard(self, source: Path, *flags: object, workers: int = 2) -> Command:
         fixed = ("--no-verify", "--workers", workers, "-o", self.out)

@@ -20,8 +20,8 @@ from dataclasses import dataclass
 from multiprocessing import forkserver
 from pathlib import Path
 
-from scripts.benchmarks.load_ranks import CORES, PROCESSES, Loaded, Ranks
-from scripts.benchmarks.measure import MOECONV, evict, folder_bytes, heading, row
+from scripts.benchmarks.load_ranks import PROCESSES, Loaded, Ranks
+from scripts.benchmarks.measure import CORES, MOECONV, evict, folder_bytes, heading, remove, row
 from tests.server import launch
 
 LIBRARIES = ("fastsafetensors", "instanttensor")
@@ -34,6 +34,7 @@ BACKENDS = {
 }
 COLUMNS = "Model", "TP", "Loader", "`load_model`", "Range", "Against shards"
 MEMORY_COLUMNS = "Files that a rank opens", "Extra GPU memory", "Extra host memory"
+_PREFIX = "moeconv-benchmark-"
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Shards:
 @dataclass(frozen=True)
 class Bench:
     engine: str
-    memory: Path
+    models: Path
     disk: Path
     logs: Path
     gigabytes: float
@@ -65,16 +66,19 @@ class Bench:
     limit: float
     only: str
 
-    @contextmanager
-    def source(self, model: str, parent: Path) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(prefix="moeconv-benchmark-", dir=parent) as folder:
-            source = Path(folder, "source")
+    def source(self, model: str) -> Path:
+        if not (source := self.models / f"{model} {self.gigabytes:g}".replace(" ", "-")).exists():
             write = sys.executable, "-m", "scripts.benchmarks.load_models"
-            subprocess.run([*write, model, source, str(self.gigabytes)], check=True)
-            yield source
+            remove(unfinished := source.with_name(f"{source.name}-unfinished"))
+            subprocess.run([*write, model, unfinished, str(self.gigabytes)], check=True)
+            unfinished.rename(source)
+        return source
 
     @contextmanager
-    def shards(self, model: str, source: Path, tp: int = 1, backend: str = "") -> Iterator[Shards]:
+    def shards(
+        self, model: str, tp: int = 1, backend: str = "", source: Path | None = None
+    ) -> Iterator[Shards]:
+        source = source or self.source(model)
         out, arch = source.with_name("shards"), launch.arch()
         flags = f"--tp={tp} --backend={backend or BACKENDS[model][arch != 'sm90']} --arch={arch}"
         flags += f" --engine={self.engine} --no-verify --json"
@@ -86,7 +90,7 @@ class Bench:
         try:
             yield Shards(model, tp, source, out, json.loads(done.stdout)["serve_command"])
         finally:
-            shutil.rmtree(out)
+            remove(out)
 
     def compare(
         self, shards: Shards, loaders: Sequence[str], before: Callable[[], None] = lambda: None
@@ -114,7 +118,7 @@ class Bench:
             sys.exit(f"The shards: {failures['shards']}")
         ours = statistics.median(load.seconds for load in loads["shards"])
         for loader, each in loads.items():
-            opened = shards.rank_folders if loader == "shards" else [shards.source]
+            opened = {"shards": shards.rank_folders, "dummy": []}.get(loader, [shards.source])
             if loader in failures:
                 row(shards.model, shards.tp, loader, failures[loader], *[""] * 5)
                 continue
@@ -160,32 +164,34 @@ def memory(bench: Bench) -> None:
     heading(*COLUMNS, *MEMORY_COLUMNS)
     for model in ("block FP8", "per-tensor FP8", "gpt-oss")[: 3 if bench.engine == "vllm" else 1]:
         if bench.only in model:
-            with bench.source(model, bench.memory) as source, bench.shards(model, source) as shards:
-                bench.compare(shards, ("shards", "stock", *LIBRARIES))
+            floor = ["dummy"] * (model == "gpt-oss")  # it reads no file: the engine's own time
+            with bench.shards(model) as shards:
+                bench.compare(shards, ("shards", "stock", *LIBRARIES, *floor))
 
 
 def tp(bench: Bench) -> None:
     """TP 2 and TP 4. With too few GPUs, the ranks share the first."""
     heading(*COLUMNS, *MEMORY_COLUMNS)
-    with bench.source("wide block FP8", bench.memory) as source:
-        for size in (2, 4):
-            with bench.shards("wide block FP8", source, size) as shards:
-                bench.compare(shards, ("shards", "stock", *LIBRARIES))
+    for size in (2, 4):
+        with bench.shards("wide block FP8", size) as shards:
+            bench.compare(shards, ("shards", "stock", *LIBRARIES))
 
 
 def portable(bench: Bench) -> None:
     """Portable shards on Triton, at TP 1, from memory-backed storage."""
     heading(*COLUMNS, *MEMORY_COLUMNS)
-    model = "block FP8"
-    with bench.source(model, bench.memory) as source, bench.shards(model, source, 1, "triton") as s:
-        bench.compare(s, ("shards", "stock", *LIBRARIES))
+    with bench.shards("block FP8", backend="triton") as shards:
+        bench.compare(shards, ("shards", "stock"))
 
 
 def cold(bench: Bench) -> None:
     """TP 1, with nothing in the page cache, beside only reading the rank's files."""
     heading(*COLUMNS, *MEMORY_COLUMNS)
     model = "block FP8"
-    with bench.source(model, bench.disk) as source, bench.shards(model, source) as shards:
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=_PREFIX, dir=bench.disk))
+        source = shutil.copytree(bench.source(model), Path(folder, "source"))
+        shards = stack.enter_context(bench.shards(model, source=source))
         os.sync()
         ours = bench.compare(shards, ("shards", "stock"), lambda: evict(source.parent))
         files = [file for folder in shards.rank_folders for file in folder.iterdir()]
@@ -209,8 +215,7 @@ def _read(path: Path) -> None:
 def rank(bench: Bench) -> None:
     """`moeconv.load_rank` to the GPU, with checksums, from memory-backed storage."""
     heading("Call", "Experts", "Time", "Range", "Rate")
-    model = "block FP8"
-    with bench.source(model, bench.memory) as source, bench.shards(model, source) as shards:
+    with bench.shards("block FP8") as shards:
         size = folder_bytes(shards.path / "rank-0")
         for call, at_once in ("`load_rank(...).load()`", True), ("`dict(load_rank(...))`", False):
             seconds = []
@@ -251,7 +256,7 @@ def main() -> None:
     add("--gigabytes", type=float, default=10, help="of experts, to the nearest layer (10)")
     add("--runs", type=int, default=3, help="of each loader, for the median (3)")
     add("--limit", type=float, default=120, help="seconds after which a load is stopped (120)")
-    add("--memory", type=Path, default="/dev/shm", help="memory-backed storage (/dev/shm)")
+    add("--models", type=Path, help="keep them here, in memory-backed storage, for another run")
     add(
         "--disk", type=Path, default=tempfile.gettempdir(), help="for `cold` (the temporary folder)"
     )
@@ -263,17 +268,19 @@ def main() -> None:
         sys.exit(f"There is no part {min(unknown)}. Choose from {', '.join(PARTS)}.")
     if not options["engine"] or not launch.gpus():
         sys.exit("This needs an NVIDIA GPU, and vLLM or SGLang in the active environment.")
-    bench = Bench(**options)
-    bench.logs.mkdir(parents=True, exist_ok=True)
+    options["logs"].mkdir(parents=True, exist_ok=True)
     os.environ.update(launch.LOOPBACK)
     # What can be imported without starting CUDA, which a fork would not survive.
     PROCESSES.set_forkserver_preload(
-        ["vllm.v1.engine.async_llm" if bench.engine == "vllm" else "torch"]
+        ["vllm.v1.engine.async_llm" if options["engine"] == "vllm" else "torch"]
     )
     forkserver.ensure_running()  # it imports while the first model is written
-    print(f"{bench.engine}, {len(launch.gpus())} x {launch.gpus()[0][0]}, {CORES} cores")
-    for name in parts:
-        PARTS[name](bench)
+    print(f"{options['engine']}, {len(launch.gpus())} x {launch.gpus()[0][0]}, {CORES} cores")
+    with tempfile.TemporaryDirectory(prefix=_PREFIX, dir="/dev/shm") as folder:
+        bench = Bench(**options | {"models": options["models"] or Path(folder)})
+        bench.models.mkdir(parents=True, exist_ok=True)
+        for name in parts:
+            PARTS[name](bench)
 
 
 if __name__ == "__main__":

@@ -13,9 +13,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
 
+from scripts.benchmarks.measure import CORES
 from tests.server import launch
 
-CORES = len(os.sched_getaffinity(0))
 PROCESSES = multiprocessing.get_context("forkserver")
 
 _START_SECONDS = 600

@@ -8,12 +8,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 Command = Sequence[object]
 
 MOECONV = (sys.executable, "-m", "moeconv")
+CORES = len(os.sched_getaffinity(0))
 _ZEROS = bytes(2**20)
 
 
@@ -23,7 +25,7 @@ class Measured:
     peak_bytes: int  # resident, mapped pages included
     disk_read_bytes: int
     written_bytes: int
-    last_line: str
+    lines: list[str]  # of its output
     cpu_seconds: float
 
 
@@ -61,10 +63,23 @@ def prefault(path: Path, nbytes: int) -> None:
 
     A virtual machine returns idle pages to its host, and whoever next touches them pays for it.
     """
-    with open(path, "wb") as file:
-        for _ in range(nbytes // len(_ZEROS)):
-            file.write(_ZEROS)
-    path.unlink()
+
+    def fill(number: int) -> None:
+        with open(path / str(number), "wb") as file:
+            for _ in range(nbytes // len(_ZEROS) // CORES):
+                file.write(_ZEROS)
+
+    path.mkdir()
+    with ThreadPoolExecutor(CORES) as pool:
+        list(pool.map(fill, range(CORES)))
+    remove(path)
+
+
+def remove(folder: Path) -> None:
+    """On threads, as freeing memory-backed storage takes a second for each few GB."""
+    with ThreadPoolExecutor(CORES) as pool:
+        list(pool.map(Path.unlink, [path for path in folder.rglob("*") if path.is_file()]))
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def measure(command: Command, out: Path) -> Measured:
@@ -82,13 +97,13 @@ def measure(command: Command, out: Path) -> Measured:
     if process.returncode:
         sys.exit("\n".join([f"Failed: {process.args!r}", *lines[-20:]]))
     written = folder_bytes(out)
-    shutil.rmtree(out, ignore_errors=True)
+    remove(out)
     peak, read, cpu = (
         usage.ru_maxrss * 1024,
         usage.ru_inblock * 512,
         usage.ru_utime + usage.ru_stime,
     )
-    return Measured(seconds, peak, read, written, lines[-1], cpu)
+    return Measured(seconds, peak, read, written, lines, cpu)
 
 
 def compare(

@@ -1,6 +1,7 @@
 """The suites for memory-backed storage, where the processor is the limit: --folder /dev/shm."""
 
-import shutil
+import os
+import re
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -8,7 +9,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from moeconv.runtime.workers import worker_count
 from scripts.benchmarks.bench import SHAPES, Bench, gigabytes, peak, seconds
 from scripts.benchmarks.measure import (
     MOECONV,
@@ -17,28 +17,30 @@ from scripts.benchmarks.measure import (
     folder_bytes,
     heading,
     prefault,
+    remove,
     row,
 )
 from tests.server import launch
 
 _COPY = 'mkdir "$2" && find "$1" -type f -print0 | xargs -0 -n1 -P"$3" cp --reflink=never -t "$2"'
 _COLUMNS = "Experts", "Source", "Workers", "Command", "`cp`", "Time", "Ratio", "Rate", "Peak memory"
+_STAGE = re.compile(r"(\w+): [\d.]+ .?B in ([\d.]+ s)")
 
 
 def workers(bench: Bench) -> None:
     """`shard` on 1 worker and up to 16, beside as many `cp` processes."""
     for name, source in _sources(bench):
-        for count in _counts():
+        for count in bench.workers:
             _rows(bench, name, source, count, {"shard": bench.shard(source, workers=count)})
 
 
 def checks(bench: Bench) -> None:
     """`verify` likewise; and on the most workers its methods, and `shard` with its sample."""
-    shards, most = bench.folder / "shards", _counts()[-1]
+    shards, most = bench.folder / "shards", max(bench.workers)
     for name, source in _sources(bench):
         shard = (*MOECONV, "shard", source, "--tp=4", "-o")
         subprocess.run([*shard, shards, "--no-verify"], check=True, capture_output=True)
-        for count in _counts():
+        for count in bench.workers:
             verify = (*MOECONV, "verify", shards, "--source", source, "--workers", count)
             commands: dict[str, Command] = {"verify": verify}
             if count == most:
@@ -46,44 +48,37 @@ def checks(bench: Bench) -> None:
                 for method in ("checksums", "bytes", "reference"):
                     commands[f"verify --method {method}"] = (*verify, "--method", method)
             _rows(bench, name, source, count, commands)
-        shutil.rmtree(shards)
+        remove(shards)
 
 
 def gpu(bench: Bench) -> None:
-    """`verify` on a GPU: the reference on every expert, and the real kernel. Needs --here."""
+    """`verify` with the reference on every expert, on a GPU. Needs --here."""
+    _on_gpu(bench, "nvfp4", "trtllm", "reference")
+
+
+def kernel(bench: Bench) -> None:
+    """`verify` with the real kernel: CUTLASS, on per-tensor FP8. Needs --here."""
+    _on_gpu(bench, "fp8_tensor", "cutlass", "kernel")
+
+
+def _on_gpu(bench: Bench, format: str, backend: str, method: str) -> None:
     if not launch.gpus():
         sys.exit("This suite needs an NVIDIA GPU, and nvidia-smi lists none.")
-    shards, most = bench.folder / "shards", _counts()[-1]
-    for format, backend, method in (
-        ("nvfp4", "trtllm", "reference"),
-        ("fp8_tensor", "cutlass", "kernel"),
-    ):
-        arch = launch.arch() if method == "kernel" else "sm100"
-        for name, source in _sources(bench, format):
-            flags = "--tp=4", f"--backend={backend}", f"--arch={arch}", "--no-verify"
-            shard = (*MOECONV, "shard", source, *flags, "-o", shards)
-            subprocess.run(shard, check=True, capture_output=True)
-            # A missing module must fail, and not start an hour's build.
-            verify = (
-                "env",
-                "FLASHINFER_DISABLE_JIT=1",
-                *MOECONV,
-                "verify",
-                shards,
-                "--source",
-                source,
-            )
-            options = f"--method {method} --device cuda"
-            _rows(bench, name, source, most, {f"verify {options}": (*verify, *options.split())})
-            shutil.rmtree(shards)
-
-
-def _counts() -> list[int]:
-    return [count for count in (1, 2, 4, 8, 16) if count <= worker_count()]
+    os.environ["FLASHINFER_DISABLE_JIT"] = "1"  # a missing module must not start an hour's build
+    shards, most = bench.folder / "shards", max(bench.workers)
+    arch = launch.arch() if method == "kernel" else "sm100"
+    flags = "--tp=4", f"--backend={backend}", f"--arch={arch}", "--no-verify"
+    for name, source in _sources(bench, format):
+        shard = (*MOECONV, "shard", source, *flags, "-o", shards)
+        subprocess.run(shard, check=True, capture_output=True)
+        options = f"--method {method} --device cuda"
+        verify = (*MOECONV, "verify", shards, "--source", source, "--workers", most)
+        _rows(bench, name, source, most, {f"verify {options}": (*verify, *options.split())})
+        remove(shards)
 
 
 def _sources(bench: Bench, format: str = "nvfp4") -> Iterator[tuple[str, Path]]:
-    heading(*_COLUMNS)
+    heading(*_COLUMNS, "Stages")
     for name, model in SHAPES.items():
         if bench.only in name:
             with bench.source(bench.sized(replace(model, format=format))) as source:
@@ -107,4 +102,5 @@ def _rows(bench: Bench, name: str, source: Path, count: int, commands: dict[str,
             f"{ratio:.2f}x",
             f"{rate:.2f} GB/s",
             peak(run),
+            ", ".join(" ".join(m.groups()) for m in map(_STAGE.match, run.lines) if m),
         )
