@@ -1,6 +1,7 @@
 """`vllm serve OUT --load-format moeconv`. The rest of moeconv is imported only when that is run."""
 
 import copy
+import gc
 from typing import Any
 
 import torch
@@ -35,6 +36,7 @@ class ShardLoader(DefaultModelLoader):
         self.common_loader = get_model_loader(
             replace(load_config, load_format=common_format, model_loader_extra_config=extra)
         )
+        self.draft = False
         self.startup: Any = None
         self.rank_load: Any = None
 
@@ -64,6 +66,18 @@ class ShardLoader(DefaultModelLoader):
             self.read_ahead = ReadAhead(self.startup.output, rank)
             model = super().load_model(vllm_config, model_config, prefix)
         self.rank_load.require_finished()
+        return model
+
+    def create_model(self, *arguments: Any, **options: Any) -> Any:
+        from moeconv.io.jsonfile import paused_collector
+
+        with paused_collector():
+            model = super().create_model(*arguments, **options)
+        # vLLM freezes its heap before a load, and thaws it after the warm-up. Building the model
+        # imports much more, which four collections would go through. A draft may yet drop layers.
+        if not self.draft:
+            gc.collect()
+            gc.freeze()
         return model
 
     def load_weights(self, model: Any, model_config: Any) -> None:

@@ -56,14 +56,15 @@ def _form(tensor: torch.Tensor) -> tuple[object, ...]:
 
 @contextmanager
 def _shortened(handoff: Handoff) -> Iterator[None]:
-    """Two conversions do only the first expert, which is the one that the proof compares.
+    """Slow parts of the step do only the first expert, which is the one that the proof compares.
 
-    For all experts, one takes three copies of the layer and the other thousands of launches.
+    For all experts, one takes three copies of the layer and the others hundreds of launches.
     """
     names = vars(sys.modules[type(handoff.engine.module.quant_method).__module__])
     shorter: dict[str, Callable[..., Any]] = {
         "convert_gpt_oss_weight_to_mxfp4_moe_kernel_format": _convert_first_expert,
         "process_fp8_weight_tensor_strategy_moe": _requantize_first_expert,
+        "process_fp8_input_tensor_strategy_moe": _first_input_scales,
     }
     originals = {name: names[name] for name in shorter if name in names}
     names.update({name: partial(shorter[name], each) for name, each in originals.items()})
@@ -77,6 +78,12 @@ def _convert_first_expert(convert: Callable[..., Any], **arguments: Any) -> list
     experts = len(arguments["w13_weight"])
     first = {name: value[:1] for name, value in arguments.items() if torch.is_tensor(value)}
     return [torch.cat([each] * experts) for each in convert(**arguments | first)]
+
+
+def _first_input_scales(
+    largest: Callable[..., Any], w13: torch.Tensor, w2: torch.Tensor, *rest: Any, **options: Any
+) -> Any:
+    return largest(w13[:1], w2[:1], *rest, **options)  # the probe gives every expert the same
 
 
 def _requantize_first_expert(

@@ -94,6 +94,9 @@ class CudaOps:
         kernels.quantizer.gain = float(gain.flatten()[0])
 
 
+_NO_COLLECTOR = dict.fromkeys(("collect", "freeze"), mock.DEFAULT)  # one process loads many models
+
+
 @functools.cache
 def parser():
     from vllm.entrypoints.common.cli_args import make_arg_parser
@@ -124,7 +127,7 @@ def started(command, rank, draft=False):
         [*words[program + 2 :], "--skip-tokenizer-init", "--enforce-eager", "--no-use-tqdm-on-load"]
     )
     arguments.model = arguments.model_tag
-    with mock.patch.dict(os.environ, settings), mock.patch.object(gc, "collect"):
+    with mock.patch.dict(os.environ, settings), mock.patch.multiple(gc, **_NO_COLLECTOR):
         # What vLLM keeps for the life of a process: two settings, and the Hub's address.
         is_deep_gemm_e8m0_used.cache_clear()
         is_flashinfer_mxint4_moe_available.cache_clear()
