@@ -29,9 +29,10 @@ from moeconv.io.store import read_file_into
 from moeconv.io.writer import FileRecord
 from moeconv.runtime.workers import cpu_quota
 
-PIECE_BYTES = 4 * 2**20
+PIECE_BYTES = 2 * 2**20  # a core's cache holds it from the read to the hash
 THREADS_VARIABLE = "MOECONV_LOAD_THREADS"
 _MOST_THREADS = 16
+_THREADS_FOR_A_FILE = 2  # that seldom wait for each other, as hashing is a quarter of their work
 
 
 def thread_count(ranks_on_node: int = 1) -> int:
@@ -64,10 +65,8 @@ class FileRead:
     @cached_property
     def pieces(self) -> list[tuple[int, int]]:
         """What is read: all that the checksums of the needed bytes cover."""
-        step, size = (
-            self.record.blocks.bytes if self.record.blocks else PIECE_BYTES,
-            self.record.bytes,
-        )
+        blocks, size = self.record.blocks, self.record.bytes
+        step = blocks.bytes if blocks and self.blocks is not None else PIECE_BYTES
         pieces: list[tuple[int, int]] = []
         for start in range(0, size, step) if self.blocks is None else self.blocks:
             stop = min(start + step, size)
@@ -103,10 +102,8 @@ class Transport:
     def __init__(self, device: torch.device, threads: int) -> None:
         self.device = device
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-        memory = torch.empty(
-            (threads, PIECE_BYTES), dtype=torch.uint8, device="cpu", pin_memory=bool(self._stream)
-        )
-        self._buffers = [_Buffer(row) for row in memory]
+        self._threads, self._buffers = threads, list[_Buffer]()
+        self._make_room(PIECE_BYTES)
         self._pool = ThreadPoolExecutor(threads, "moeconv-load", self._join_stream)
 
     def __enter__(self) -> "Transport":
@@ -117,7 +114,10 @@ class Transport:
 
     def read(self, files: Sequence[FileRead], hashed: bool) -> list[bool]:
         """Fill the destinations, and return whether each file is sound, as far as was checked."""
-        checks = [_Check(file) if hashed else None for file in files]
+        # One checksum takes one call a piece, but a file's pieces must then be hashed in turn.
+        spread = len(files) * _THREADS_FOR_A_FILE >= self._threads
+        checks = [_Check(file, spread) if hashed else None for file in files]
+        self._make_room(max((b - a for file in files for a, b in file.pieces), default=0))
         with ExitStack() as stack:
             pieces = [
                 _pieces(file, stack.enter_context(open(file.path, "rb", 0)).fileno(), check)
@@ -151,6 +151,13 @@ class Transport:
             for at in range(0, size, PIECE_BYTES)
         )
         return result
+
+    def _make_room(self, size: int) -> None:
+        """A piece is larger than usual if one checksum covers a larger block."""
+        if not self._buffers or size > self._buffers[0].array.size:
+            shape, pinned = (self._threads, size), bool(self._stream)
+            memory = torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+            self._buffers = [_Buffer(row) for row in memory]
 
     def _join_stream(self) -> None:
         if self._stream:
@@ -193,11 +200,13 @@ def _copy_span(destination: torch.Tensor, path: Path, offset: int, buffer: _Buff
 class _Check:
     """Of a file by its blocks, in any order; or else by its one checksum, in order."""
 
-    def __init__(self, file: FileRead) -> None:
+    def __init__(self, file: FileRead, rather_whole: bool) -> None:
         self._file, self._digest, self._sound = file, xxhash.xxh3_128(), True
+        all_read = sum(stop - start for start, stop in file.pieces) == file.record.bytes
+        self._digests = None if rather_whole and all_read else file.blocks
 
     def take(self, offset: int, data: memoryview, previous: threading.Event | None) -> None:
-        if (digests := self._file.blocks) is None or not (blocks := self._file.record.blocks):
+        if (digests := self._digests) is None or not (blocks := self._file.record.blocks):
             if previous:  # it started earlier, so it has a thread
                 previous.wait()
             self._digest.update(data)
@@ -210,7 +219,7 @@ class _Check:
 
     @property
     def passed(self) -> bool:
-        whole = self._file.blocks is None
+        whole = self._digests is None
         return self._digest.hexdigest() == self._file.record.xxh3_128 if whole else self._sound
 
 

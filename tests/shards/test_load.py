@@ -14,6 +14,7 @@ from moeconv.shards.load import fill_layers
 from moeconv.shards.output import Output
 from moeconv.shards.slots import Slots
 from moeconv.testing.synthetic import Synthetic
+from tests.outputs import flip_last_bit
 
 PIECE = 50_000  # many to a file, and no tensor starts on one
 PREFIX = "model.layers.1.mlp.experts"
@@ -76,6 +77,19 @@ def test_a_flipped_bit_is_noticed(shards, device, offset):
     with pytest.raises(moeconv.CheckFailed, match="layer-001.safetensors does not match"):
         moeconv.load_rank(shards, 0, device).load()
     assert len(moeconv.load_rank(shards, 0, device, check=False).load()) == 3
+
+
+@pytest.mark.parametrize("threads", ["1", "16"], ids=["as a whole", "by its blocks"])
+def test_a_flipped_bit_is_noticed_in_a_file_with_blocks(source, out, device, threads, monkeypatch):
+    monkeypatch.setenv("MOECONV_LOAD_THREADS", threads)
+    files = moeconv.shard(source, out, verify=False).manifest.files
+    assert files["rank-0/layer-001.safetensors"].blocks
+    monkeypatch.setattr(transport, "PIECE_BYTES", 5000)  # less than a block
+    layers = moeconv.load_rank(out, 0, device).load()
+    assert_as_stored(out / "rank-0", {prefix: each.tensors for prefix, each in layers.items()})
+    flip_last_bit(out / "rank-0/layer-001.safetensors")
+    with pytest.raises(moeconv.CheckFailed, match="layer-001.safetensors does not match"):
+        moeconv.load_rank(out, 0, device).load()
 
 
 def test_an_error_in_one_piece_ends_the_load(shards, monkeypatch):
