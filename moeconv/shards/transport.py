@@ -29,7 +29,7 @@ from moeconv.io.store import read_file_into
 from moeconv.io.writer import FileRecord
 from moeconv.runtime.workers import cpu_quota
 
-PIECE_BYTES = 2 * 2**20  # a core's cache holds it from the read to the hash
+PIECE_BYTES = 4 * 2**20  # the fastest of 2 to 16 MiB, with 16 threads on an H100's host
 THREADS_VARIABLE = "MOECONV_LOAD_THREADS"
 _MOST_THREADS = 16
 _THREADS_FOR_A_FILE = 2  # that seldom wait for each other, as hashing is a quarter of their work
