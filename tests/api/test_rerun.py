@@ -109,11 +109,8 @@ def test_a_full_disk_exits_3_and_the_run_resumes(source, out, unbroken, monkeypa
         with pytest.raises(moeconv.Unavailable, match="No space left.*same command"):
             moeconv.shard(source, out, tp=2, workers=1, verify=False)
     finished = modified_times(out)
-    assert (len(finished), (out / "moeconv.json").exists(), list(out.rglob("*.part"))) == (
-        2,
-        False,
-        [],
-    )
+    assert len(list(out.glob("rank-*/*"))) == 2  # the first layer's
+    assert ((out / "moeconv.json").exists(), list(out.rglob("*.part"))) == (False, [])
     moeconv.shard(source, out, tp=2, verify=False)
     assert digests(out) == unbroken
     assert finished.items() <= modified_times(out).items()
@@ -176,7 +173,11 @@ CHANGES = {
     [*((change, True) for change in CHANGES), (WEIGHTS, False)],
 )
 def test_a_changed_source_is_never_mixed_in(source, out, tmp_path, change, finished):
-    signalled(signal.SIGKILL, 0 if finished else 8, source, out, "--tp=2")
+    signalled(signal.SIGKILL, 0 if finished else 11, source, out, "--tp=2")
+    assert (len(list(out.glob("rank-*/*.safetensors"))), (out / "moeconv.json").exists()) == (
+        6,
+        finished,
+    )
     CHANGES[change](source)
     before = {name: digest for name, digest in digests(out).items() if ".part" not in name}
     with pytest.raises(moeconv.Refusal, match=f"source.*{change}.*--overwrite"):
@@ -290,7 +291,7 @@ def test_files_put_in_a_folder_after_pad_was_killed_there_are_left_alone(source,
 
 def test_resuming_needs_allow_lossy_again(tmp_path, out):
     source = Synthetic("fp8_block", 2, 256, 128, layers=1).write(tmp_path / "blocks")
-    signalled(signal.SIGKILL, 4, source, out, "--backend=deepgemm", "--allow-lossy")
+    signalled(signal.SIGKILL, 7, source, out, "--backend=deepgemm", "--allow-lossy")
     assert list(out.glob("rank-0/*"))
     with pytest.raises(moeconv.Refusal, match="--allow-lossy"):
         moeconv.shard(source, out, backend="deepgemm", verify=False)
