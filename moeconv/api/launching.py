@@ -70,11 +70,7 @@ class Asked:
                 raise Refusal(
                     f"--launch names no model that moeconv can find. Put it after `{start}`."
                 )
-            if parsed.in_container and not (is_hub_id(source) or user_path(source).exists()):
-                raise Refusal(
-                    f"--launch serves {source}, a path in the container. Give the checkpoint's "
-                    "folder on this machine as SRC."
-                )
+            _require_here(str(source), parsed)
         if is_hub_id(source) and source == parsed.settings.values.get("model"):
             revision = revision or parsed.settings.get("revision")
         return cls(source, revision, parsed.wishes.parallel, request, parsed, pasted=True)
@@ -126,10 +122,20 @@ class Asked:
             for note in engine.notes(dataclasses.replace(d, kernel_ready=kernel_ready), changes)
         ]
         notes += [*said, *launch.notes()]
-        command = launch.for_output(
-            str(folder.absolute() if launch.in_container else folder), changes
-        )
+        elsewhere = launch.in_container or launch.changes_folder
+        command = launch.for_output(str(folder.absolute() if elsewhere else folder), changes)
         return Launched(choice.kernel, choice.why, *stock, list(dict.fromkeys(notes)), command)
+
+
+def _require_here(model: str, launch: Launch) -> None:
+    """The command's model must mean the same to moeconv as to the engine."""
+    if is_hub_id(model):
+        return
+    path, remedy = user_path(model), "Give the checkpoint's folder on this machine as SRC."
+    if launch.in_container and not path.exists():
+        raise Refusal(f"--launch serves {model}, a path in the container. {remedy}")
+    if launch.changes_folder and not path.is_absolute():
+        raise Refusal(f"--launch serves {model} from another folder than this. {remedy}")
 
 
 def _kept_kernel(engine: Engine, choice: Choice) -> tuple[dict[str, str], list[str]]:

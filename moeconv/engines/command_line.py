@@ -5,6 +5,8 @@ import re
 import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
 
 from moeconv.errors import Refusal
 
@@ -59,6 +61,15 @@ class CommandLine:
             position, statement = token.end(), statement + bool(token["end"])
         return cls(text, tuple(words))
 
+    def stranded_flag(self, statement: int) -> Word | None:
+        """One after this statement that begins a line, or that follows a redirection."""
+        later = (word for word in self.words if word.statement > statement)
+        for _, (first, *rest) in groupby(later, attrgetter("statement")):
+            redirected = self.text[: first.start].rstrip(" \t&").endswith(("<", ">"))
+            if flag := next((w for w in [first, *rest * redirected] if is_flag(w.text)), None):
+                return flag
+        return None
+
     def edited(self, edits: Iterable[Edit]) -> str:
         """All else stays as it was written: quotes, variables, line breaks and comments."""
         pieces, position = [], 0
@@ -71,6 +82,10 @@ class CommandLine:
             pieces += [before, new]
             position = edit.stop
         return "".join(pieces) + self.text[position:]
+
+
+def is_flag(text: str) -> bool:
+    return bool(re.match(r"--?[A-Za-z]", text))
 
 
 def quoted(word: str) -> str:

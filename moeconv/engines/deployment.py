@@ -115,4 +115,4 @@ class Stock(NamedTuple):
 
 SPLIT_REFUSED = Stock("refuses", "it cannot split the experts at that size")
 MISPLACED_SCALES = Stock("wrong", "it splits a scale block, and gives ranks the wrong scales")
-ONE_GLOBAL_SCALE = Stock("wrong", "it gives up the gate's global scale, and they differ")
+ONE_GLOBAL_SCALE = Stock("wrong", "it applies gate's global scale to up too, and they differ")

@@ -57,6 +57,8 @@ class Syntax:
     for_shards: Callable[[Settings, bool], dict[str, Any]]
     # The changes that replace flags which the tested releases no longer take.
     updated: Callable[[Settings], dict[str, Any]] = lambda settings: {}
+    # Flags of another engine or an older release, which would stop it; and what it takes for each.
+    mistaken: Mapping[str, str] = field(default_factory=dict)
     image: str | None = None  # the container image that has the command as its entry point
 
 

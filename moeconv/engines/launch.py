@@ -1,12 +1,13 @@
 """A launch command: what it asks for, and the same command for moeconv's output."""
 
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from moeconv.engines.command_line import CommandLine, Edit, Word
+from moeconv.engines.command_line import CommandLine, Edit, Word, is_flag
 from moeconv.engines.deployment import Settings, Wishes
 from moeconv.engines.engine import Engine, Syntax
 from moeconv.engines.serving import ENGINES
@@ -34,13 +35,21 @@ class Launch:
     settings: Settings
     wishes: Wishes
     flags: Sequence[_Flag]
+    in_file: frozenset[str]  # the flags that its --config sets
     program: Word  # its last word
     end: int  # of the engine's arguments
 
     @property
     def in_container(self) -> bool:
+        return self._comes_after(*_CONTAINERS)
+
+    @property
+    def changes_folder(self) -> bool:
+        return self._comes_after("cd", "pushd")
+
+    def _comes_after(self, *programs: str) -> bool:
         before = (word for word in self.command.words if word.start < self.program.start)
-        return any(word.text.rpartition("/")[2] in _CONTAINERS for word in before)
+        return any(word.text.rpartition("/")[2] in programs for word in before)
 
     def notes(self) -> Iterator[str]:
         """What the printed command leaves to its user."""
@@ -55,10 +64,9 @@ class Launch:
         model = f"./{location}" if location.startswith("-") else location
         # Clients ask for the model by the name that it had.
         unnamed = "served-model-name" not in settings.values and "model" not in settings.unexpanded
-        name = {"served-model-name": settings.get("model")} if unnamed else {}
-        typed = {flag.name for flag in self.flags}
-        dropped = (flag for flag, value in changes.items() if value is None and flag not in typed)
-        if stuck := [flag for flag in dropped if flag in settings.values]:
+        old = settings.get("model") if unnamed else None
+        name = {"served-model-name": os.path.expanduser(str(old))} if old else {}
+        if stuck := [f for f, value in changes.items() if value is None and f in self.in_file]:
             raise Refusal(
                 f"{settings.get('config')} sets {' and '.join(stuck)}, which must be changed for "
                 "the output. Move that from the file to the command, where moeconv can change it."
@@ -80,7 +88,7 @@ class Launch:
 
 def _respelled(first: Word, values: list[str]) -> list[str]:
     """A flag as the user wrote it, with other values."""
-    if not _is_flag(first.text):
+    if not is_flag(first.text):
         return values
     spelled, assigns, _ = first.text.partition("=")
     return [f"{spelled}={values[0]}"] if assigns else [spelled, *values]
@@ -88,13 +96,14 @@ def _respelled(first: Word, values: list[str]) -> list[str]:
 
 def parse_launch(pasted: str) -> Launch:
     command = CommandLine.of(pasted)
-    starts = list(_programs(command.words)) or list(_images(command.words))
-    if len(starts) != 1:
-        known = " or ".join(f"`{' '.join(e.syntax.programs[0])}`" for e in ENGINES.values())
-        count = f"{len(starts)} commands" if starts else "no command"
-        raise Refusal(f"--launch has {count} that moeconv knows. Give one {known}.")
-    ((engine, last),) = starts
+    engine, last = _only_program(command.words)
     program, before = command.words[last], command.words[:last]
+    if stranded := command.stranded_flag(program.statement):
+        raise Refusal(
+            f"--launch has {stranded.text[:60]} after the end of the engine's command. End each "
+            "line before it with a backslash, take out comments and <placeholders> there, and put "
+            "redirections last."
+        )
     arguments = [word for word in command.words[last + 1 :] if word.statement == program.statement]
     if hidden := next((w for w in arguments if w.expands and _may_be_flags(w, arguments)), None):
         raise Refusal(
@@ -102,18 +111,34 @@ def parse_launch(pasted: str) -> Launch:
             "flags. Write them out, or put the command in double quotes for your shell to expand."
         )
     flags = list(_flags(engine.syntax, arguments))
-    settings = _settings(flags)
-    if config := settings.get("config"):
-        settings = _settings([*_from_file(engine.syntax, config), *flags])
+    config = _settings(flags).get("config")
+    from_file = list(_from_file(engine.syntax, config)) if config else []
+    settings, in_file = _settings([*from_file, *flags]), frozenset(f.name for f in from_file)
     environment = {m[1]: m[2] for word in before if (m := _ASSIGNMENT.fullmatch(word.text))}
     wishes = engine.syntax.wishes(settings)
     wishes = replace(wishes, environment=environment, arguments=tuple(w.text for w in arguments))
-    return Launch(engine, command, settings, wishes, flags, program, [program, *arguments][-1].stop)
+    end = [program, *arguments][-1].stop
+    return Launch(engine, command, settings, wishes, flags, in_file, program, end)
 
 
-def _programs(words: Sequence[Word]) -> Iterator[tuple[Engine, int]]:
+def _only_program(words: Sequence[Word]) -> tuple[Engine, int]:
+    texts = [word.text for word in words]
+    starts = list(_programs(texts))
+    if not starts and any(any(_programs(text.split())) for text in texts):
+        raise Refusal(
+            "--launch has the engine's command inside quotes, as for `bash -c`. Give what is "
+            "inside them alone."
+        )
+    if len(starts := starts or list(_images(texts))) != 1:
+        known = " or ".join(f"`{' '.join(e.syntax.programs[0])}`" for e in ENGINES.values())
+        count = f"{len(starts)} commands" if starts else "no command"
+        raise Refusal(f"--launch has {count} that moeconv knows. Give one {known}.")
+    return starts[0]
+
+
+def _programs(words: Sequence[str]) -> Iterator[tuple[Engine, int]]:
     """Each engine's command among the words, with the index of its last word."""
-    names = [word.text.rpartition("/")[2] for word in words]
+    names = [word.rpartition("/")[2] for word in words]
     for engine in ENGINES.values():
         for program in engine.syntax.programs:
             for start in range(len(words)):
@@ -121,36 +146,33 @@ def _programs(words: Sequence[Word]) -> Iterator[tuple[Engine, int]]:
                     yield engine, start + len(program) - 1
 
 
-def _images(words: Sequence[Word]) -> Iterator[tuple[Engine, int]]:
+def _images(words: Sequence[str]) -> Iterator[tuple[Engine, int]]:
     """The same for a container image whose entry point is the command, or its first word."""
     for engine in ENGINES.values():
         for index, word in enumerate(words):
-            owner, _, name = re.sub("[:@][^/]*$", "", word.text).rpartition("/")
+            owner, _, name = re.sub("[:@][^/]*$", "", word).rpartition("/")
             if owner and name == engine.syntax.image:
-                verb = [each.text for each in words[index + 1 : index + 2]] == [engine.serve[1]]
-                yield engine, index + verb
+                verb = engine.serve[1] in words[index + 1 : index + 2]
+                if verb or not any(each.startswith("--entrypoint") for each in words[:index]):
+                    yield engine, index + verb
 
 
 def _may_be_flags(word: Word, arguments: Sequence[Word]) -> bool:
     """A variable is taken for a value only right after a flag, or as the model."""
     index = arguments.index(word)
     previous = arguments[index - 1].text
-    return bool(index) and not _is_flag(word.text) and (not _is_flag(previous) or "=" in previous)
-
-
-def _is_flag(text: str) -> bool:
-    return bool(re.match(r"--?[A-Za-z]", text))
+    return bool(index) and not is_flag(word.text) and (not is_flag(previous) or "=" in previous)
 
 
 def _flags(syntax: Syntax, arguments: Sequence[Word]) -> Iterator[_Flag]:
     """Those that bear on the experts."""
     groups: list[list[Word]] = []
     for word in arguments:
-        if _is_flag(word.text) or not groups:
+        if is_flag(word.text) or not groups:
             groups.append([])
         groups[-1].append(word)
     for first, *rest in groups:
-        if not _is_flag(first.text):
+        if not is_flag(first.text):
             yield _Flag("model", first.text, [first])
             continue
         spelled, assigns, value = first.text.partition("=")
@@ -177,6 +199,11 @@ def _long_name(syntax: Syntax, spelled: str) -> str | None:
     """argparse takes any start of a flag that no other flag shares."""
     head, dot, key = spelled.partition(".")
     head = head.replace("_", "-")
+    if head in syntax.mistaken:
+        raise Refusal(
+            f"--launch has {head}, which that engine's tested release does not take. Write "
+            f"{syntax.mistaken[head]}."
+        )
     if head not in syntax.flags and head.startswith("--"):
         longer = {name for flag, name in syntax.flags.items() if flag.startswith(head)}
         return longer.pop() if len(longer) == 1 else None

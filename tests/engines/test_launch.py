@@ -34,6 +34,10 @@ NAMED = "--served-model-name m --load-format moeconv"
             f"export A=1\nvllm serve --model=OUT -tp 4 --port $PORT {NAMED} > log 2>&1 &",
         ),
         (
+            "vllm serve m -tp 4 2>&1 | tee -a log\ncurl -s url",
+            f"vllm serve OUT -tp 4 {NAMED} 2>&1 | tee -a log\ncurl -s url",
+        ),
+        (
             "vllm serve m \\\n  --revision v2 \\\n  -tp 4 --served-model-name a --load_format auto",
             "vllm serve OUT \\\n  -tp 4 --served-model-name a --load_format moeconv",
         ),
@@ -91,6 +95,15 @@ def test_flags_override_a_config_file(tmp_path, encoding):
         ("vllm serve m --kernel-config {", "not a JSON object"),
         ("vllm serve m --config nowhere.yaml", "no file here"),
         ("vllm serve m -ep --enable-elastic-ep", "Leave out --enable-elastic-ep"),
+        ("vllm serve m \\\n  # --enforce-eager \\\n  -tp 2", "-tp after the end"),
+        ("vllm serve m --port 1\n  -tp 2", "-tp after the end"),
+        ("vllm serve m > log 2>&1 -tp 2", "-tp after the end"),
+        ("vllm serve m --api-key <key> -tp 2", "-tp after the end"),
+        ('docker run --entrypoint sh vllm/vllm-openai -c "vllm serve m"', "inside quotes"),
+        ("docker run --entrypoint=/run.sh vllm/vllm-openai m", "no command that moeconv knows"),
+        ("vllm serve m --tp 2", "Write --tensor-parallel-size"),
+        ("sglang serve --model m --enable-ep-moe", "Write --ep-size N"),
+        ("cd /srv && vllm serve ./m", "another folder.*as SRC"),
         ("vllm serve --max-model-len 8", "names no model"),
         pytest.param("vllm serve " + "m" * LONGEST, "the limit is", id="long"),
     ],
@@ -196,6 +209,21 @@ def test_a_container_is_given_a_whole_path_and_a_note(model):
     planned = moeconv.plan(model(FP8_BLOCK).folder, "shards", launch=command, gpu="H200")
     assert str(planned.path.absolute()) in shlex.split(planned.serve_command)
     assert "Mount the output" in planned.launch.notes[0]
+
+
+def test_paths_mean_what_they_meant_to_the_shell(model, monkeypatch):
+    source = model(FP8_BLOCK).folder
+    monkeypatch.setenv("HOME", str(source.parent))
+    command = f"cd /srv && vllm serve ~/{shlex.quote(source.name)}"
+    planned = moeconv.plan(out="shards", launch=command, gpu="H200")
+    named = f"{planned.path.absolute()} --served-model-name {shlex.quote(str(source))}"
+    assert named in planned.serve_command
+
+
+def test_a_variable_that_the_engine_has_dropped_is_named(model):
+    command = "VLLM_FLASHINFER_MOE_BACKEND=throughput vllm serve m"
+    (note,) = moeconv.plan(model(NVFP4).folder, launch=command, gpu="B200").launch.notes
+    assert "no longer reads VLLM_FLASHINFER_MOE_BACKEND" in note
 
 
 def test_a_flag_that_must_go_cannot_stay_in_a_config_file(model, tmp_path):

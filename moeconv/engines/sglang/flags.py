@@ -102,4 +102,16 @@ SYNTAX = Syntax(
     changes_layout=_changes_layout,
     for_shards=_for_shards,
     updated=_updated,
+    mistaken={
+        "-tp": "--tp-size",
+        "-dp": "--dp-size",
+        **dict.fromkeys(("-ep", "--enable-expert-parallel", "--enable-ep-moe"), "--ep-size N"),
+        "--enable-deepep-moe": "--moe-a2a-backend deepep",
+        "--moe-backend": "--moe-runner-backend",
+        "--enable-triton-kernel-moe": "--moe-runner-backend auto",
+        **{
+            f"--enable-flashinfer-{kernel}-moe": f"--moe-runner-backend flashinfer_{kernel}"
+            for kernel in ("cutlass", "trtllm", "cutedsl", "mxfp4")
+        },
+    },
 )

@@ -78,11 +78,12 @@ def _for_shards(settings: Settings, has_shared_experts: bool) -> dict[str, Any]:
             f"Shards cannot be served with --load-format {str(theirs)[:40]}. Leave it out, or give "
             f"one of {', '.join(COMMON_FORMATS)}."
         )
-    settings.get(extra)  # which refuses a shell variable
-    keys = {name: name.removeprefix(f"{extra}.") for name in settings.values}
-    dotted = {name: key for name, key in keys.items() if key != name}
-    options = {key: settings.get(name) for name, key in dotted.items()} | {"common_format": theirs}
-    return {"load-format": "moeconv", **dict.fromkeys(dotted), extra: json.dumps(options)}
+    given = settings.get(extra, {})
+    options = json.loads(given) if isinstance(given, str) else given
+    keys = {name.removeprefix(f"{extra}.") for name in settings.values if f"{extra}." in name}
+    if keys - options.keys():  # given with dots, which replace any JSON
+        return {"load-format": "moeconv", f"{extra}.common_format": theirs}
+    return {"load-format": "moeconv", extra: json.dumps(options | {"common_format": theirs})}
 
 
 SYNTAX = Syntax(
@@ -97,5 +98,11 @@ SYNTAX = Syntax(
     wishes=_wishes,
     changes_layout=_changes_layout,
     for_shards=_for_shards,
+    mistaken={
+        **dict.fromkeys(("--tp", "--tp-size"), "--tensor-parallel-size"),
+        **dict.fromkeys(("--dp", "--dp-size"), "--data-parallel-size"),
+        **dict.fromkeys(("--ep", "--ep-size"), "--enable-expert-parallel"),
+        "--moe-runner-backend": "--moe-backend",
+    },
     image="vllm-openai",
 )

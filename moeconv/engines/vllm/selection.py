@@ -18,6 +18,15 @@ _WEIGHT_ONLY = "marlin or humming"  # the second, if it is installed and the GPU
 
 _BATCHED = ("deepep_low_latency", "nixl_ep")
 _GATHERED = (None, "allgather_reducescatter", "naive", "pplx")
+# Variables that older recipes set, and the flag that has taken the place of each.
+DROPPED_VARIABLES = {
+    "VLLM_ALL2ALL_BACKEND": "--all2all-backend",
+    **dict.fromkeys(("VLLM_FLASHINFER_MOE_BACKEND", "VLLM_MXFP4_USE_MARLIN"), "--moe-backend"),
+    **{
+        f"VLLM_USE_FLASHINFER_MOE_{kind}": "--moe-backend"
+        for kind in ("FP4", "FP8", "MXFP4_BF16", "MXFP4_MXFP8", "MXFP4_MXFP8_CUTLASS")
+    },
+}
 _SWIGLU = ("swiglu", "swiglu_clamped")
 # By kernel, or by kernel and format: its `_supports_activation`.
 _ACTIVATIONS = {
@@ -158,6 +167,8 @@ def stock_fault(d: Deployment, name: str) -> Stock | None:
 
 
 def notes(d: Deployment, changes: Mapping[str, Any]) -> Iterator[str]:
+    for name in filter(DROPPED_VARIABLES.get, d.wishes.environment):
+        yield f"vLLM no longer reads {name}: {DROPPED_VARIABLES[name]} takes its place."
     exponents = d.wishes.environment.get("VLLM_USE_DEEP_GEMM_E8M0") != "0"
     if (d.format, kernel(d)) == ("fp8_block", DEEPGEMM) and exponents and not d.kernel_ready:
         yield "vLLM will requantize scales that are not powers of two, as it does the source's."

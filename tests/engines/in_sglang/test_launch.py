@@ -8,8 +8,15 @@ from sglang.srt.server_args import ServerArgs
 
 import moeconv
 from moeconv.engines.launch import parse_launch
+from moeconv.engines.sglang.flags import SYNTAX
 from tests.engines.harness import launches, sglang_rank, sweep
 from tests.engines.harness.models import Recipe, name
+
+
+def parsed_by_sglang(flags):
+    parser = argparse.ArgumentParser()
+    ServerArgs.add_cli_args(parser)
+    return parser.parse_args(shlex.split(flags))
 
 
 @pytest.mark.parametrize(
@@ -23,15 +30,20 @@ from tests.engines.harness.models import Recipe, name
     ],
 )
 def test_a_command_is_read_as_sglang_reads_it(flags):
-    parser = argparse.ArgumentParser()
-    ServerArgs.add_cli_args(parser)
-    theirs = parser.parse_args(shlex.split(flags))
-    ours = parse_launch(f"python3 -m sglang.launch_server {flags}")
+    theirs, ours = parsed_by_sglang(flags), parse_launch(f"python3 -m sglang.launch_server {flags}")
     wishes = ours.wishes
     assert ours.settings.get("model") == theirs.model_path
     assert (wishes.parallel.ranks, wishes.parallel.ep) == (theirs.tp_size, theirs.ep_size)
     assert (wishes.backend, wishes.balanced) == (theirs.moe_runner_backend, theirs.enable_eplb)
     assert wishes.redundant_experts == theirs.ep_num_redundant_experts
+
+
+@pytest.mark.parametrize(("wrong", "right"), SYNTAX.mistaken.items())
+def test_a_flag_that_is_called_a_mistake_is_one(wrong, right):
+    value = "" if " " in right else "triton" if "backend" in right else 2
+    assert parsed_by_sglang(f"--model-path m {right.replace('N', '2')} {value}")
+    with pytest.raises(SystemExit):
+        parsed_by_sglang(f"--model-path m {wrong} {value}")
 
 
 @pytest.mark.parametrize(

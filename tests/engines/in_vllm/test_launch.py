@@ -8,6 +8,8 @@ import torch
 
 import moeconv
 from moeconv.engines.launch import parse_launch
+from moeconv.engines.vllm.flags import SYNTAX
+from moeconv.engines.vllm.selection import DROPPED_VARIABLES
 from tests.engines.harness import device, kernels, launches, sweep, vllm_rank
 from tests.engines.harness.models import Recipe, name
 
@@ -27,18 +29,21 @@ SPELLINGS = (
 )
 
 
-@pytest.mark.parametrize("flags", SPELLINGS)
-def test_a_command_is_read_as_vllm_reads_it(flags, tmp_path):
+def parsed_by_vllm(flags):
     from vllm.entrypoints.common.cli_args import make_arg_parser
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+    parser = FlexibleArgumentParser()
+    make_arg_parser(parser.add_subparsers().add_parser("serve"))
+    return parser.parse_args(["serve", *shlex.split(flags)])
+
+
+@pytest.mark.parametrize("flags", SPELLINGS)
+def test_a_command_is_read_as_vllm_reads_it(flags, tmp_path):
     config = tmp_path / "serve.yaml"
     config.write_text("model: m\ntensor_parallel_size: 8\nenable-expert-parallel: true\n")
     flags = flags.replace("CONFIG", str(config))
-    parser = FlexibleArgumentParser()
-    make_arg_parser(parser.add_subparsers().add_parser("serve"))
-    theirs = parser.parse_args(["serve", *shlex.split(flags)])
-    ours = parse_launch(f"vllm serve {flags}")
+    theirs, ours = parsed_by_vllm(flags), parse_launch(f"vllm serve {flags}")
     wishes, ranks = ours.wishes, theirs.tensor_parallel_size * theirs.data_parallel_size
     assert ours.settings.get("model") == (theirs.model_tag or theirs.model)
     assert (wishes.parallel.tp, wishes.parallel.ranks) == (theirs.tensor_parallel_size, ranks)
@@ -47,6 +52,40 @@ def test_a_command_is_read_as_vllm_reads_it(flags, tmp_path):
     assert wishes.backend == (backend if theirs.moe_backend == "auto" else theirs.moe_backend)
     assert (wishes.lora, wishes.balanced) == (bool(theirs.enable_lora), theirs.enable_eplb)
     assert wishes.redundant_experts == (theirs.eplb_config.num_redundant_experts or 0)
+
+
+@pytest.mark.parametrize(("wrong", "right"), SYNTAX.mistaken.items())
+def test_a_flag_that_is_called_a_mistake_is_one(wrong, right):
+    value = {"--enable-expert-parallel": "", "--moe-backend": "triton"}.get(right, 2)
+    assert parsed_by_vllm(f"m {right} {value}")
+    with pytest.raises(SystemExit):
+        parsed_by_vllm(f"m {wrong} {value}")
+
+
+def test_a_variable_that_is_called_dropped_is_not_read():
+    from vllm.envs import environment_variables
+
+    assert "VLLM_USE_DEEP_GEMM" in environment_variables
+    assert not DROPPED_VARIABLES.keys() & environment_variables.keys()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "",
+        """--model-loader-extra-config '{"concurrency": 16}'""",
+        "--model-loader-extra-config.concurrency 16 --model_loader_extra_config.memory_limit=1g",
+        "--config CONFIG",
+    ],
+)
+def test_a_named_loader_keeps_its_options(model, tmp_path, options):
+    (config := tmp_path / "serve.yaml").write_text("model-loader-extra-config: {concurrency: 16}")
+    flags = f"m --load-format runai_streamer {options}".replace("CONFIG", str(config))
+    planned = moeconv.plan(model(Recipe("nvfp4")).folder, launch=f"vllm serve {flags}", gpu="B200")
+    before = parsed_by_vllm(flags).model_loader_extra_config
+    after = parsed_by_vllm(planned.serve_command.removeprefix("vllm serve"))
+    assert after.load_format == "moeconv"
+    assert after.model_loader_extra_config == before | {"common_format": "runai_streamer"}
 
 
 @pytest.mark.parametrize("flags", ["-tp 2", "-tp 2 -ep"])
