@@ -19,6 +19,7 @@ from moeconv.convert.stamps import Stamps
 from moeconv.errors import CheckFailed, Refusal, abbreviate
 from moeconv.experts import LayerSpec, Routing
 from moeconv.io.jsonfile import dump
+from moeconv.parallel import ParallelConfig
 from moeconv.runtime.progress import warn
 from moeconv.runtime.spans import select, to_spans
 from moeconv.shards.manifest import MANIFEST, Manifest, edit_message, rank_of
@@ -48,6 +49,15 @@ def remembered_ranks(folder: Path, stamps: Stamps, count: int) -> set[int]:
 def _digest(stamps: Stamps) -> str:
     weights = {name: stamp for name, stamp in stamps.items() if not is_read_by_engines(name)}
     return xxhash.xxh3_128_hexdigest(dump(weights))  # the small files are always compared
+
+
+def other_ep(folder: Path, new: Manifest) -> ParallelConfig | None:
+    """The sizes of whole shards there that hold the same slices of the experts on other ranks."""
+    if not (folder / MANIFEST).exists():
+        return None
+    old = Output.open(folder).manifest
+    alike = all(getattr(old, k) == getattr(new, k) for k in ("backend", "arch", "engine", "moe_tp"))
+    return old.parallel if alike and old.parallel != new.parallel and not old.absent_ranks else None
 
 
 def require_same(

@@ -11,6 +11,7 @@ from moeconv.convert.launch_choice import Choice, choose
 from moeconv.convert.target_choice import DEFAULT_BACKEND, DEFAULT_ENGINE, Request
 from moeconv.engines import quant_config
 from moeconv.engines.command_line import quoted
+from moeconv.engines.deployment import Deployment, Stock
 from moeconv.engines.engine import Engine
 from moeconv.engines.launch import Launch, parse_launch
 from moeconv.engines.serving import ENGINES
@@ -83,7 +84,9 @@ class Asked:
         choice = choose(
             model, dataclasses.replace(self.request, activation=activation), self.launch
         )
-        return dataclasses.replace(self, request=choice.request, choice=choice)
+        return dataclasses.replace(
+            self, request=choice.request, parallel=choice.parallel, choice=choice
+        )
 
     def launched(
         self,
@@ -109,12 +112,9 @@ class Asked:
             changes["served-model-name"] = None
         pinned, said = _kept_kernel(engine, choice)
         changes |= pinned
-        stock = choice.stock
-        if scalars and stock.outcome == "right" and any(map(_untied, scalars.values())):
-            outcomes = (
-                engine.stock_outcome(dataclasses.replace(d, untied=True)) for d in choice.deployed
-            )
-            stock = max(outcomes, key=lambda each: each.severity)
+        stock = _stock(engine, choice, scalars)
+        if not shards:
+            _require_fixed_by_padding(engine, choice, scalars or {})
         kernel_ready = shards and choice.request.backend != PORTABLE
         notes = [
             note
@@ -151,8 +151,35 @@ def _kept_kernel(engine: Engine, choice: Choice) -> tuple[dict[str, str], list[s
     ]
 
 
-def _untied(scalars: Scalars) -> bool:
-    return any((scale != scale[:, :1]).any() for scale in scalars.global_scale.values())
+def _stock(engine: Engine, choice: Choice, scalars: Mapping[str, Scalars] | None) -> Stock:
+    if_untied = _worst_outcome(engine, choice.deployed, untied=True)
+    if choice.stock.outcome != "right" or if_untied == choice.stock:
+        return choice.stock
+    if scalars is None:
+        caveat = "if gate and up share their global scales, which only `shard` reads"
+        return Stock("right", f"{choice.stock.reason}, {caveat}")
+    return if_untied if _untied(scalars) else choice.stock
+
+
+def _require_fixed_by_padding(
+    engine: Engine, choice: Choice, scalars: Mapping[str, Scalars]
+) -> None:
+    padded = _worst_outcome(engine, [d.padded() for d in choice.deployed], _untied(scalars))
+    if padded.outcome == "wrong":
+        raise Refusal(
+            f"{engine.title} would be silently wrong with a padded checkpoint too: "
+            f"{padded.reason}. Use `moeconv shard`."
+        )
+
+
+def _worst_outcome(engine: Engine, deployed: list[Deployment], untied: bool) -> Stock:
+    outcomes = (engine.stock_outcome(dataclasses.replace(d, untied=untied)) for d in deployed)
+    return max(outcomes, key=lambda each: each.severity)
+
+
+def _untied(scalars: Mapping[str, Scalars]) -> bool:
+    scales = (scale for layer in scalars.values() for scale in layer.global_scale.values())
+    return any((scale != scale[:, :1]).any() for scale in scales)
 
 
 def _own_backend_name(request: Request) -> Request:

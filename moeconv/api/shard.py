@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from moeconv.api.existing_output import remember_source, require_same, warn_of_unlisted
+from moeconv.api.existing_output import other_ep, remember_source, require_same, warn_of_unlisted
 from moeconv.api.launching import Asked, Launched
 from moeconv.api.shard_run import Run
 from moeconv.api.sources import open_checkpoint
@@ -126,13 +126,16 @@ def shard(
         Asked.of(source, revision, (tp, dp, ep), request, launch),
         worker_count(workers),
     )
-    parallel = asked.parallel
-    chosen = select(range(parallel.ranks) if ranks is None else ranks, parallel.ranks, "rank")
     model = read_model(store := open_checkpoint(asked.source, asked.revision, workers))
     asked = asked.settled(model)
     stamps, notes = source_stamps(model), file_warnings(model)
-    plan = make_plan(model, asked.request, parallel)
-    folder = output_folder(store, out, f"{plan.manifest.backend}-tp{parallel.tp}")
+    plan = make_plan(model, asked.request, asked.parallel)
+    folder = output_folder(store, out, f"{plan.manifest.backend}-tp{plan.manifest.tp}")
+    if launch and ranks is None and not overwrite and (kept := other_ep(folder, plan.manifest)):
+        log.info("%s holds shards for %s, which serve any EP size.", folder, kept.flags)
+        plan = make_plan(model, asked.request, kept)
+    parallel = plan.manifest.parallel
+    chosen = select(range(parallel.ranks) if ranks is None else ranks, parallel.ranks, "rank")
     scan = prescan(plan, allow_lossy)
     scalars = {prefix: sharder.scalars for prefix, sharder in scan.sharders.items()}
     launched = asked.launched(model, folder, plan.manifest.unservable, scalars)

@@ -13,14 +13,18 @@ from moeconv.engines.servability import deployments
 from moeconv.errors import Refusal
 from moeconv.formats import FORMATS
 from moeconv.formats.format import WHOLE_ROW
+from moeconv.parallel import ParallelConfig
 from moeconv.targets import BACKENDS, find_target
 from moeconv.targets.gpus import ANY_ARCH
 from moeconv.targets.portable import PORTABLE
+
+_NO_LAYOUT = "moeconv has no layout for that kernel"
 
 
 @dataclass(frozen=True)
 class Choice:
     request: Request
+    parallel: ParallelConfig  # of the shards, which may have fewer ranks than the command
     kernel: str  # the engine's name for the one that it will run
     why: str
     stock: Stock  # what the same command does with the source
@@ -33,25 +37,44 @@ def choose(model: Model, request: Request, launch: Launch) -> Choice:
     request = dataclasses.replace(request.with_arch(), engine=engine.name, wishes=wishes)
     asked = None if request.backend is DEFAULT_BACKEND else request.backend
     portable = dataclasses.replace(request, backend=PORTABLE)
-    draft = draft_manifest(model, portable, wishes.parallel)
+    parallel = _stored_sizes(model, launch)
+    draft = draft_manifest(model, portable, parallel)
     deployed = list(deployments(draft, model, wishes, request.arch))
     kernel = " and ".join(dict.fromkeys(map(engine.kernel, deployed)))
     stock = max((engine.stock_outcome(d) for d in deployed), key=lambda stock: stock.severity)
     verb = "is asked for" if wishes.backend != AUTO else "picks"
     runs = f"{engine.title} {verb} {kernel}" + (f" on {request.arch}" if request.arch else "")
-    reason = "moeconv has no layout for that kernel" if asked != PORTABLE else "you asked for these"
+    reason = "you asked for portable shards" if asked == PORTABLE else _NO_LAYOUT
     for backend in _layouts_for(kernel, launch, deployed) if asked != PORTABLE else ():
         ready = _kernel_ready(request, backend, launch, deployed)
         if not (obstacle := _obstacle(model, ready, launch, deployed)) and asked in (None, backend):
-            return Choice(ready, kernel, f"{runs}, whose layout moeconv has.", stock, deployed)
+            why = f"{runs}, whose layout moeconv has."
+            return Choice(ready, parallel, kernel, why, stock, deployed)
         reason = (
             f"{backend} shards would not do ({obstacle.removesuffix('.')})" if obstacle else reason
         )
     if asked not in (None, PORTABLE):
-        raise Refusal(f"--backend {asked} does not suit --launch: {runs}. Leave out --backend.")
+        cause = runs if reason == _NO_LAYOUT else f"{runs}, and {reason}"
+        raise Refusal(f"--backend {asked} does not suit --launch: {cause}. Leave out --backend.")
     if request.align == 1 and stock.outcome == "right":
         portable = dataclasses.replace(portable, align=_as_stock(deployed))
-    return Choice(portable, kernel, f"{runs}, and {reason}.", stock, deployed)
+    return Choice(portable, parallel, kernel, f"{runs}, and {reason}.", stock, deployed)
+
+
+def _stored_sizes(model: Model, launch: Launch) -> ParallelConfig:
+    """With redundant experts, ranks may outnumber the experts. Each expert is stored once."""
+    engine, wishes = launch.engine, launch.wishes
+    parallel, experts = wishes.parallel, min(layer.experts for layer in model.layers.values())
+    if parallel.ep <= experts:
+        return parallel
+    if not engine.more_ranks_than_experts:
+        raise Refusal(f"{engine.title} takes no more ranks than the {experts} experts. Use fewer.")
+    if wishes.redundant_experts is not None and parallel.ep > experts + wishes.redundant_experts:
+        raise Refusal(
+            f"--launch spreads {experts + wishes.redundant_experts} experts over {parallel.ep} "
+            f"ranks. Use fewer ranks, or EPLB with {parallel.ep - experts} redundant experts."
+        )
+    return ParallelConfig(parallel.moe_tp * experts, 1, experts)
 
 
 def _layouts_for(kernel: str, launch: Launch, deployed: list[Deployment]) -> list[str]:
@@ -88,7 +111,8 @@ def _obstacle(
         return f"{other} changes the kernel's inputs"
     if reason := unsupported_reason(model, request, request.backend, request.arch or ""):
         return reason
-    return as_served(model, draft_manifest(model, request, wishes.parallel), request)[2]
+    draft = draft_manifest(model, request, _stored_sizes(model, launch))
+    return as_served(model, draft, request)[2]
 
 
 def _as_stock(deployed: list[Deployment]) -> int:

@@ -8,10 +8,14 @@ from moeconv.checkpoint.scalars import layer_input_scales, read_scalars
 from moeconv.convert.planning import Plan
 from moeconv.convert.slicing import LayerSharder
 from moeconv.convert.target_choice import alternatives
+from moeconv.engines.servability import deployment
+from moeconv.engines.serving import ENGINES
 from moeconv.errors import Refusal, abbreviate
 from moeconv.shards.manifest import Manifest
 from moeconv.shards.repairs import possible_transforms
-from moeconv.targets import Target
+from moeconv.targets import Target, find_target
+from moeconv.targets.gpus import ANY_ARCH
+from moeconv.targets.portable import PORTABLE
 from moeconv.transforms.transform import ValueTransform
 
 
@@ -69,11 +73,34 @@ def prescan(plan: Plan, allow_lossy: bool) -> Prescan:
 
 
 def _refusal(plan: Plan, step: ValueTransform) -> str:
-    def avoids_it(target: Target, prefix: str) -> bool:
-        return all(s.name != step.name for s in target.transforms_for(plan.manifest.layers[prefix]))
+    layers, launched = plan.manifest.layers, plan.request.wishes
 
-    exact = alternatives(plan.model, plan.request, avoids_it, "Targets that would be exact")
+    def avoids_it(target: Target, prefix: str) -> bool:
+        return all(s.name != step.name for s in target.transforms_for(layers[prefix]))
+
+    def is_exact(target: Target, prefix: str) -> bool:
+        return avoids_it(target, prefix) and (not launched or _would_run(plan, target, prefix))
+
+    exact = alternatives(plan.model, plan.request, is_exact, "Targets that would be exact")
+    portable = {
+        p: find_target(PORTABLE, ANY_ARCH, plan.request.engine, s.format) for p, s in layers.items()
+    }
+    if launched and all(target and avoids_it(target, p) for p, target in portable.items()):
+        exact += f" With --backend {PORTABLE} the engine does it itself, as it does to the source."
     return (
         f"{step.reason}. That changes values: add --allow-lossy to have it measured and recorded. "
         f"{exact}"
+    )
+
+
+def _would_run(plan: Plan, target: Target, prefix: str) -> bool:
+    """Whether the launch command would start if it named this target's kernel."""
+    engine, request = ENGINES[plan.request.engine], plan.request
+    binding = engine.bindings.get((target.backend, target.format.name))
+    if not (request.wishes and binding and binding.backend):
+        return False
+    wishes = dataclasses.replace(request.wishes, backend=binding.backend)
+    deployed = deployment(plan.manifest, plan.model, prefix, wishes, request.arch)
+    return not any(
+        fault(deployed, binding.backend) for fault in (engine.refusal, engine.wrong_result)
     )

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from moeconv.engines.deployment import SPLIT_REFUSED, Deployment, Settings, Stock, Wishes
+from moeconv.engines.deployment import AUTO, SPLIT_REFUSED, Deployment, Settings, Stock, Wishes
 from moeconv.formats import FORMATS, MXFP4
 from moeconv.parallel import ParallelConfig
 from moeconv.targets import TARGETS
@@ -89,6 +89,7 @@ class Engine:
     wrong_result: Callable[[Deployment, str], str | None] = lambda deployment, kernel: None
     # Whether it runs ModelOpt's block FP8 outside the routed experts too.
     modelopt_block_linears: bool = False
+    more_ranks_than_experts: bool = False  # whether redundant experts allow that
 
     def beyond_limits(self, deployed: Deployment, kernel: str) -> str | None:
         """Why that kernel would stop at its first call. The engines pick it without looking."""
@@ -112,6 +113,8 @@ class Engine:
             return fault
         # FlashInfer's kernels have been tried at awkward sizes, and MXFP4's steps all pad.
         pads = any(kernel == binding.backend for binding in self.bindings.values())
+        if not pads and deployed.wishes.backend not in (AUTO, *self.syntax.backends):
+            return Stock("unknown", f"moeconv does not know {deployed.wishes.backend[:40]}")
         if size % 64 and not pads and deployed.format != MXFP4.name:
             return Stock("unknown", f"moeconv does not know whether {kernel} takes {size} columns")
         mends = ", as it pads or refines the scale blocks" * deployed.splits_block

@@ -145,9 +145,11 @@ def _unsupported_layout(engine: Engine, manifest: Manifest, wishes: Wishes) -> s
         if wishes.redundant_experts is None or binding.uneven_experts:
             continue
         if (slots := spec.experts + wishes.redundant_experts) % parallel.ep:
+            redundant = wishes.redundant_experts + -slots % parallel.ep
             return (
                 f"{_cannot_run(engine, manifest, spec)}: each rank must hold as many as the next. "
-                f"Choose an EP size that divides {slots}."
+                f"Choose an EP size that divides {slots}, or launch it with EPLB and {redundant} "
+                "redundant experts."
             )
     if len({binding.backend for binding in used.values()}) > 1:
         return (

@@ -40,6 +40,14 @@ def test_exact_targets_suit_the_launch_command(untied):
     assert not untied.shard(tp=None, gpu="B200", launch=f"{command} {flags}").manifest.lossy
 
 
+def test_a_kernel_that_the_command_rules_out_is_not_advised(tmp_path):
+    source = Source.make(tmp_path / "source", **SIZES, format="fp8_block")
+    command = "vllm serve m -dp 2 -ep --all2all-backend deepep_low_latency"
+    options = {"tp": None, "gpu": "B200", "launch": command}
+    assert exact_targets(source, **options).startswith("none. With --backend portable the engine")
+    assert "will requantize" in source.shard(**options, backend="portable").launch.notes[0]
+
+
 def test_a_launch_command_pads_portable_shards_less(plain):
     (warning,) = moeconv.plan(plain.path, tp=4, gpu="H200").warnings
     assert "with --launch it may be less" in warning

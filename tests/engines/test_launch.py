@@ -226,6 +226,55 @@ def test_a_variable_that_the_engine_has_dropped_is_named(model):
     assert "no longer reads VLLM_FLASHINFER_MOE_BACKEND" in note
 
 
+def test_a_kernel_that_moeconv_does_not_know_is_not_called_right(model):
+    planned = moeconv.plan(model(NVFP4).folder, launch="vllm serve m --moe-backend new", gpu="B200")
+    assert (planned.manifest.backend, planned.launch.stock) == ("portable", "unknown")
+
+
+def test_plan_says_what_it_has_not_read(model):
+    def reason(recipe):
+        return moeconv.plan(
+            model(recipe).folder, launch="vllm serve m", gpu="B200"
+        ).launch.stock_reason
+
+    assert ["global scales" in reason(recipe) for recipe in (NVFP4, FP8_BLOCK)] == [True, False]
+
+
+def test_pad_refuses_what_padding_leaves_wrong(model, out):
+    source = model(Recipe("nvfp4", intermediate=192, up_to_gate=1 / 1.5)).folder
+    options = {"launch": "vllm serve m -tp 2", "gpu": "B200"}
+    with pytest.raises(Refusal, match="global scale to up too.*moeconv shard"):
+        moeconv.pad(source, out, **options)
+    assert not out.exists()
+    assert not moeconv.shard(source, out, **options, verify=False).manifest.lossy
+
+
+def test_shards_that_are_there_are_kept_for_another_ep_size(model, out):
+    def shard(flags, recipe=NVFP4, **options):
+        source = model(recipe).folder
+        return moeconv.shard(source, out, launch=f"vllm serve m {flags}", gpu="B200", **options)
+
+    assert shard("-tp 2 -ep").bytes_written
+    decode = shard("-dp 4 -ep")
+    assert (decode.bytes_written, decode.manifest.moe_ep) == (0, 2)
+    assert decode.serve_command.endswith(f"-dp 4 -ep {NAMED}")
+    with pytest.raises(Refusal, match="holds shards for --tp 2 --ep 2"):
+        shard("-tp 4")
+    with pytest.raises(Refusal, match="another source"):
+        shard("-dp 4 -ep", Recipe("nvfp4", intermediate=256, quantized=()))
+    assert shard("-dp 4 -ep", overwrite=True).manifest.moe_ep == 4
+
+
+@pytest.mark.parametrize("ranks", [3, 12])
+def test_advice_on_redundant_experts_can_be_followed(model, ranks):
+    source, command = model(NVFP4).folder, f"vllm serve m -dp {ranks} -ep"
+    with pytest.raises(Refusal, match="EPLB") as refused:
+        moeconv.plan(source, launch=command, gpu="B200")
+    count = re.search(r"(\d+) redundant experts", str(refused.value))[1]
+    command += f" --enable-eplb --eplb-config.num_redundant_experts {count}"
+    assert moeconv.plan(source, launch=command, gpu="B200").manifest.moe_ep == min(ranks, 8)
+
+
 def test_a_flag_that_must_go_cannot_stay_in_a_config_file(model, tmp_path):
     (file := tmp_path / "a.yaml").write_text("tp-size: 2\ndp-size: 2\nenable-dp-attention: true")
     source, command = model(FP8_BLOCK).folder, f"sglang serve --model m --config {file}"

@@ -104,6 +104,7 @@ VLLM = Engine(
     backend_flag="--moe-backend",
     parallel_arguments=_parallel_arguments,
     mixes_tp_and_ep=False,  # FusedMoEParallelConfig.make
+    more_ranks_than_experts=True,
     bindings=_BINDINGS | portable_bindings(),
     syntax=SYNTAX,
     kernel=selection.kernel,

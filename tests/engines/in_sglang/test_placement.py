@@ -2,8 +2,9 @@ import json
 
 import pytest
 
-from tests.engines.harness import sglang_rank
-from tests.engines.harness.placement import NVFP4, PlacementTests
+import moeconv
+from tests.engines.harness import launches, sglang_rank
+from tests.engines.harness.placement import FP8_BLOCK, NVFP4, PlacementTests
 
 
 class TestPlacement(PlacementTests):
@@ -17,3 +18,11 @@ class TestPlacement(PlacementTests):
         placement = json.dumps({"physical_to_logical_map": layers})
         flags = f"{self.ep.format(2)} --init-expert-location '{placement}'"
         self.assert_as_stock(model(NVFP4), self.shards(sharded, backend=backend), flags, rank=1)
+
+    def test_more_ranks_than_experts_are_refused_by_both(self, model):
+        flags = f"{self.ep.format(12)} --attn-dp-size 12 --moe-dense-tp-size 1 --enable-dp-lm-head"
+        stock = launches.command_for("sglang", model(FP8_BLOCK).folder, f"{flags} {self.balanced}")
+        with pytest.raises(ValueError, match="greater than the number of experts"):
+            sglang_rank.kernel_calls(stock, rank=10)
+        with pytest.raises(moeconv.Refusal, match="no more ranks than the 8 experts"):
+            moeconv.plan(launch=stock, gpu="B200")
