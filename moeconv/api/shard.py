@@ -126,6 +126,8 @@ def shard(
         Asked.of(source, revision, (tp, dp, ep), request, launch),
         worker_count(workers),
     )
+    if ranks is not None:  # refused before a slow source, such as the Hub, is opened
+        ranks = select(ranks, asked.parallel.ranks, "rank")
     model = read_model(store := open_checkpoint(asked.source, asked.revision, workers))
     asked = asked.settled(model)
     stamps, notes = source_stamps(model), file_warnings(model)

@@ -68,6 +68,11 @@ def test_unfinished_shards_are_called_that(tmp_path, command):
         command(tmp_path)
 
 
+def test_a_rank_out_of_range_is_refused_before_the_source_is_opened(tmp_path, out):
+    with pytest.raises(Refusal, match="rank 5"):
+        moeconv.shard(tmp_path / "absent", out, tp=2, ranks="5")
+
+
 def test_a_truncated_rank_file_is_one_failure(plain):
     out = plain.shard().path
     file = min(out.glob("rank-1/*.safetensors"))
