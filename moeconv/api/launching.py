@@ -11,7 +11,7 @@ from moeconv.convert.launch_choice import Choice, choose
 from moeconv.convert.target_choice import DEFAULT_BACKEND, DEFAULT_ENGINE, Request
 from moeconv.engines import quant_config
 from moeconv.engines.command_line import quoted
-from moeconv.engines.deployment import Deployment, Stock
+from moeconv.engines.deployment import Stock
 from moeconv.engines.engine import Engine
 from moeconv.engines.launch import Launch, parse_launch
 from moeconv.engines.serving import ENGINES
@@ -152,7 +152,7 @@ def _kept_kernel(engine: Engine, choice: Choice) -> tuple[dict[str, str], list[s
 
 
 def _stock(engine: Engine, choice: Choice, scalars: Mapping[str, Scalars] | None) -> Stock:
-    if_untied = _worst_outcome(engine, choice.deployed, untied=True)
+    if_untied = engine.stock_outcome(choice.deployed, untied=True)
     if choice.stock.outcome != "right" or if_untied == choice.stock:
         return choice.stock
     if scalars is None:
@@ -164,17 +164,12 @@ def _stock(engine: Engine, choice: Choice, scalars: Mapping[str, Scalars] | None
 def _require_fixed_by_padding(
     engine: Engine, choice: Choice, scalars: Mapping[str, Scalars]
 ) -> None:
-    padded = _worst_outcome(engine, [d.padded() for d in choice.deployed], _untied(scalars))
+    padded = engine.stock_outcome([d.padded() for d in choice.deployed], _untied(scalars))
     if padded.outcome == "wrong":
         raise Refusal(
             f"{engine.title} would be silently wrong with a padded checkpoint too: "
             f"{padded.reason}. Use `moeconv shard`."
         )
-
-
-def _worst_outcome(engine: Engine, deployed: list[Deployment], untied: bool) -> Stock:
-    outcomes = (engine.stock_outcome(dataclasses.replace(d, untied=untied)) for d in deployed)
-    return max(outcomes, key=lambda each: each.severity)
 
 
 def _untied(scalars: Mapping[str, Scalars]) -> bool:

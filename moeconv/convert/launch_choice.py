@@ -41,13 +41,14 @@ def choose(model: Model, request: Request, launch: Launch) -> Choice:
     draft = draft_manifest(model, portable, parallel)
     deployed = list(deployments(draft, model, wishes, request.arch))
     kernel = " and ".join(dict.fromkeys(map(engine.kernel, deployed)))
-    stock = max((engine.stock_outcome(d) for d in deployed), key=lambda stock: stock.severity)
+    stock = engine.stock_outcome(deployed)
     verb = "is asked for" if wishes.backend != AUTO else "picks"
     runs = f"{engine.title} {verb} {kernel}" + (f" on {request.arch}" if request.arch else "")
     reason = "you asked for portable shards" if asked == PORTABLE else _NO_LAYOUT
     for backend in _layouts_for(kernel, launch, deployed) if asked != PORTABLE else ():
         ready = _kernel_ready(request, backend, launch, deployed)
-        if not (obstacle := _obstacle(model, ready, launch, deployed)) and asked in (None, backend):
+        obstacle = _obstacle(model, ready, parallel, launch, deployed)
+        if not obstacle and asked in (None, backend):
             why = f"{runs}, whose layout moeconv has."
             return Choice(ready, parallel, kernel, why, stock, deployed)
         reason = (
@@ -96,7 +97,11 @@ def _kernel_ready(
 
 
 def _obstacle(
-    model: Model, request: Request, launch: Launch, deployed: list[Deployment]
+    model: Model,
+    request: Request,
+    parallel: ParallelConfig,
+    launch: Launch,
+    deployed: list[Deployment],
 ) -> str | None:
     wishes = launch.wishes
     if wishes.lora:
@@ -111,8 +116,7 @@ def _obstacle(
         return f"{other} changes the kernel's inputs"
     if reason := unsupported_reason(model, request, request.backend, request.arch or ""):
         return reason
-    draft = draft_manifest(model, request, _stored_sizes(model, launch))
-    return as_served(model, draft, request)[2]
+    return as_served(model, draft_manifest(model, request, parallel), request)[2]
 
 
 def _as_stock(deployed: list[Deployment]) -> int:

@@ -99,8 +99,5 @@ def _would_run(plan: Plan, target: Target, prefix: str) -> bool:
     binding = engine.bindings.get((target.backend, target.format.name))
     if not (request.wishes and binding and binding.backend):
         return False
-    wishes = dataclasses.replace(request.wishes, backend=binding.backend)
-    deployed = deployment(plan.manifest, plan.model, prefix, wishes, request.arch)
-    return not any(
-        fault(deployed, binding.backend) for fault in (engine.refusal, engine.wrong_result)
-    )
+    deployed = deployment(plan.manifest, plan.model, prefix, request.wishes, request.arch)
+    return engine.would_run(deployed, binding.backend)

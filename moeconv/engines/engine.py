@@ -1,7 +1,7 @@
 """What moeconv must know about an engine: plain facts, which need no engine installed."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from moeconv.engines.deployment import AUTO, SPLIT_REFUSED, Deployment, Settings, Stock, Wishes
@@ -101,7 +101,18 @@ class Engine:
                 return f"its {kernel} kernel needs {needed}"
         return None
 
-    def stock_outcome(self, deployed: Deployment) -> Stock:
+    def would_run(self, deployed: Deployment, kernel: str) -> bool:
+        """Whether the command would start and be right if it named this kernel."""
+        asked = replace(deployed, wishes=replace(deployed.wishes, backend=kernel))
+        faults = self.refusal, self.wrong_result, self.beyond_limits
+        return not any(fault(asked, kernel) for fault in faults)
+
+    def stock_outcome(self, deployed: Iterable[Deployment], untied: bool = False) -> Stock:
+        """The worst of any kind of layer."""
+        outcomes = (self._stock_outcome(replace(d, untied=untied)) for d in deployed)
+        return max(outcomes, key=lambda each: each.severity)
+
+    def _stock_outcome(self, deployed: Deployment) -> Stock:
         kernel, size = self.kernel(deployed), deployed.stock_size
         if reason := self.refusal(deployed, kernel) or self.beyond_limits(deployed, kernel):
             return Stock("refuses", reason)

@@ -203,11 +203,9 @@ def _remedy(engine: Engine, deployed: Deployment, launched: bool) -> str:
 def _other_kernel(engine: Engine, deployed: Deployment) -> str:
     for (backend, format), binding in engine.bindings.items():
         target = find_target(backend, deployed.arch or "", engine.name, format)
-        if format == deployed.format and target and (kernel := binding.backend):
-            asked = dataclasses.replace(deployed.wishes, backend=kernel)
-            faults = engine.refusal, engine.wrong_result, engine.beyond_limits
-            if not any(f(dataclasses.replace(deployed, wishes=asked), kernel) for f in faults):
-                return f"Launch it with {engine.backend_flag} {kernel}."
+        kernel = binding.backend
+        if format == deployed.format and target and kernel and engine.would_run(deployed, kernel):
+            return f"Launch it with {engine.backend_flag} {kernel}."
     return f"Launch it with another {engine.backend_flag}."
 
 
