@@ -1,5 +1,6 @@
 """Timing whole processes, in turns, each ending with a sync."""
 
+import mmap
 import os
 import shutil
 import statistics
@@ -7,16 +8,19 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
+from multiprocessing import Pool
 from pathlib import Path
 
 Command = Sequence[object]
 
 MOECONV = (sys.executable, "-m", "moeconv")
 CORES = len(os.sched_getaffinity(0))
-_ZEROS = bytes(2**20)
+_ZEROS = bytes(2**19)
 
 
 @dataclass(frozen=True)
@@ -58,21 +62,34 @@ def warm(folder: Path) -> None:
                 pass
 
 
-def prefault(path: Path, nbytes: int) -> None:
-    """Use this much memory-backed storage, and free it.
+@contextmanager
+def backed_memory(folder: Path, nbytes: int) -> Iterator[None]:
+    """This much free memory, which a virtual machine's host does not take back meanwhile.
 
-    A virtual machine returns idle pages to its host, and whoever next touches them pays for it.
+    The host takes each whole 2 MiB that is free for two seconds, and the next writer pays threefold
+    for it. That would slow whichever program runs longer. So a few pages of each stay in use.
     """
+    folder.mkdir()
+    try:
+        files = [folder / str(number) for number in range(CORES)]
+        with Pool(CORES) as pool:
+            pool.map(partial(_fill, nbytes // CORES), files)
+            pool.map(_thin, files)
+        yield
+    finally:
+        remove(folder)
 
-    def fill(number: int) -> None:
-        with open(path / str(number), "wb") as file:
-            for _ in range(nbytes // len(_ZEROS) // CORES):
-                file.write(_ZEROS)
 
-    path.mkdir()
-    with ThreadPoolExecutor(CORES) as pool:
-        list(pool.map(fill, range(CORES)))
-    remove(path)
+def _fill(nbytes: int, path: Path) -> None:
+    with open(path, "wb") as file:
+        for _ in range(0, nbytes, len(_ZEROS)):
+            file.write(_ZEROS)
+
+
+def _thin(path: Path) -> None:
+    with open(path, "r+b") as file, mmap.mmap(file.fileno(), 0) as pages:
+        for start in range(0, len(pages), len(_ZEROS)):
+            pages.madvise(mmap.MADV_REMOVE, start, len(_ZEROS) - mmap.PAGESIZE)
 
 
 def remove(folder: Path) -> None:

@@ -6,17 +6,16 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from scripts.benchmarks.bench import SHAPES, Bench, gigabytes, peak, seconds
 from scripts.benchmarks.measure import (
     MOECONV,
     Command,
+    backed_memory,
     compare,
     folder_bytes,
     heading,
-    prefault,
     remove,
     row,
 )
@@ -24,6 +23,7 @@ from tests.server import launch
 
 _COPY = 'mkdir "$2" && find "$1" -type f -print0 | xargs -0 -n1 -P"$3" cp --reflink=never -t "$2"'
 _COLUMNS = "Experts", "Source", "Workers", "Command", "`cp`", "Time", "Ratio", "Rate", "Peak memory"
+_PROCESS = 2**27  # bytes of its own, beside what it writes
 _STAGE = re.compile(r"(\w+): [\d.]+ .?B in ([\d.]+ s)")
 
 
@@ -87,8 +87,8 @@ def _sources(bench: Bench, format: str = "nvfp4") -> Iterator[tuple[str, Path]]:
 
 def _rows(bench: Bench, name: str, source: Path, count: int, commands: dict[str, Command]) -> None:
     copying = {"cp": ("sh", "-c", _COPY, "sh", source, bench.out, count)}
-    before = partial(prefault, bench.out, folder_bytes(source) * 5 // 4)  # with room for padding
-    results = compare(copying | commands, bench.out, bench.runs, before)
+    with backed_memory(bench.folder / "held", folder_bytes(source) * 5 // 4 + count * _PROCESS):
+        results = compare(copying | commands, bench.out, bench.runs, lambda: None)
     cp = results.pop("cp")
     for command, run in results.items():
         ratio, rate = run.seconds / cp.seconds, cp.written_bytes / run.seconds / 1e9
