@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from moeconv.api.existing_output import other_ep, remember_source, require_same, warn_of_unlisted
 from moeconv.api.launching import Asked, Launched
-from moeconv.api.shard_run import Run
+from moeconv.api.shard_run import Job, Run, start_workers
 from moeconv.api.sources import open_checkpoint
 from moeconv.checkpoint.model import read_model
 from moeconv.checks.report import Report
@@ -138,47 +139,54 @@ def shard(
         plan = make_plan(model, asked.request, kept)
     parallel = plan.manifest.parallel
     chosen = select(range(parallel.ranks) if ranks is None else ranks, parallel.ranks, "rank")
-    scan = prescan(plan, allow_lossy)
-    scalars = {prefix: sharder.scalars for prefix, sharder in scan.sharders.items()}
-    launched = asked.launched(model, folder, plan.manifest.unservable, scalars)
-    warn([*notes, *scan.manifest.warnings], strict)
-    if plan.manifest.unservable:
-        log.info("The engine cannot load these shards: %s", plan.manifest.unservable)
-    if push:
-        from moeconv.api.push import preflight
+    with ExitStack() as pool:
+        on_workers = start_workers(pool, plan, chosen, workers, local=not ray)
+        scan = prescan(plan, allow_lossy)
+        scalars = {prefix: sharder.scalars for prefix, sharder in scan.sharders.items()}
+        launched = asked.launched(model, folder, plan.manifest.unservable, scalars)
+        warn([*notes, *scan.manifest.warnings], strict)
+        if plan.manifest.unservable:
+            log.info("The engine cannot load these shards: %s", plan.manifest.unservable)
+        if push:
+            from moeconv.api.push import preflight
 
-        preflight(push, scan.manifest)  # before hours of conversion
-
-    def finished() -> Manifest | None:
-        """The manifest of a finished output of this conversion. Any other output is refused."""
-        if overwrite or not (folder / MANIFEST).exists():
-            return None
-        require_same(output := Output.open(folder), plan, scan, stamps, chosen, workers)
-        return output.manifest
-
-    earlier = finished()
-    if earlier and _nothing_to_do(folder, earlier, chosen, verify):
-        warn([w for w in earlier.warnings if w not in scan.manifest.warnings], strict)
-        result = Sharded(folder, earlier, 0, [*notes, *earlier.warnings])
-    else:
-        only = to_spans(chosen) if len(chosen) < parallel.ranks else None
-        with claim(folder, only, alone=overwrite) as workspace:
-            if not overwrite and earlier != workspace.manifest():  # written before we held the lock
-                earlier = finished()
-            options = workers, strict, overwrite, ray
-            run = Run(plan, scan, stamps, workspace, earlier, chosen, *options)
-            manifest, report = run.convert(verify)
-            remember_source(
-                folder, run.stamps, {*chosen, *(earlier.present_ranks if earlier else ())}
-            )
-        if overwrite:  # which keeps the files that moeconv did not write
-            warn_of_unlisted(Output(folder, manifest))
-        result = Sharded(folder, manifest, run.bytes_written, [*notes, *manifest.warnings], report)
+            preflight(push, scan.manifest)  # before hours of conversion
+        job = Job(plan, scan, stamps, chosen, workers, strict, overwrite, ray, pool, on_workers)
+        result = _finish(job, folder, verify)
+    result = dataclasses.replace(result, warnings=[*notes, *result.warnings], launch=launched)
     if push:
         from moeconv.api.push import push as upload
 
         result = dataclasses.replace(result, pushed=upload(folder, push, workers=workers))
-    return dataclasses.replace(result, launch=launched)
+    return result
+
+
+def _finish(job: Job, folder: Path, verify: bool) -> Sharded:
+    """Write and check whatever the folder lacks."""
+    ranks, overwrite = job.ranks, job.overwrite
+    earlier = _finished(job, folder)
+    if earlier and _nothing_to_do(folder, earlier, ranks, verify):
+        warn([w for w in earlier.warnings if w not in job.scan.manifest.warnings], job.strict)
+        return Sharded(folder, earlier, 0, earlier.warnings)
+    only = to_spans(ranks) if len(ranks) < job.plan.manifest.parallel.ranks else None
+    with claim(folder, only, alone=overwrite) as workspace:
+        if not overwrite and earlier != workspace.manifest():  # written before we held the lock
+            earlier = _finished(job, folder)
+        run = Run(**vars(job), workspace=workspace, earlier=earlier)
+        manifest, report = run.convert(verify)
+        remember_source(folder, run.stamps, {*ranks, *(earlier.present_ranks if earlier else ())})
+    if overwrite:  # which keeps the files that moeconv did not write
+        warn_of_unlisted(Output(folder, manifest))
+    return Sharded(folder, manifest, run.bytes_written, manifest.warnings, report)
+
+
+def _finished(job: Job, folder: Path) -> Manifest | None:
+    """The manifest of a finished output of this conversion. Any other output is refused."""
+    if job.overwrite or not (folder / MANIFEST).exists():
+        return None
+    output = Output.open(folder)
+    require_same(output, job.plan, job.scan, job.stamps, job.ranks, job.workers)
+    return output.manifest
 
 
 def _nothing_to_do(folder: Path, earlier: Manifest, ranks: list[int], verify: bool) -> bool:

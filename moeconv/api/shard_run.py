@@ -1,8 +1,8 @@
 """One run of `shard`: missing files are written, and those that it finds are compared."""
 
 import dataclasses
-from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Collection
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib import import_module
@@ -38,11 +38,11 @@ from moeconv.errors import CheckFailed, MoeconvError, Refusal, Unavailable, abbr
 from moeconv.io.header import file_size
 from moeconv.io.store import FileDiffers
 from moeconv.io.writer import checksum
-from moeconv.runtime.processes import run_in_parallel, workers_for
+from moeconv.runtime.processes import Runner, run_in_parallel, workers_for
 from moeconv.runtime.progress import ignore, warn
 from moeconv.runtime.ray import run_on_ray
 from moeconv.runtime.spans import to_spans
-from moeconv.runtime.workers import Unit
+from moeconv.runtime.workers import Unit, run_on_threads
 from moeconv.shards.manifest import MANIFEST, Manifest, rank_of
 from moeconv.shards.output import Output
 from moeconv.shards.output_dir import OutputDir
@@ -51,18 +51,37 @@ from moeconv.shards.repairs import repair_warnings
 from moeconv.shards.workspace import Workspace, require_space
 
 
+def start_workers(
+    pool: ExitStack, plan: Plan, ranks: list[int], workers: int, local: bool
+) -> Runner:
+    """Processes take as long to start as the scalars take to read, so they start first."""
+    if not local:  # they only examine the source
+        return partial(run_on_threads, workers=workers)
+    model, count = plan.model, plan.manifest.parallel.ranks
+    layers = (sum(e.nbytes for e in layer.entries("codes")) for layer in model.layers.values())
+    sizes = [size // count for size in layers for _ in ranks] + [e.nbytes for e in model.common]
+    warm_up = partial(import_module, write_layer.__module__)
+    return pool.enter_context(workers_for(sizes, workers, warm_up=warm_up))
+
+
 @dataclass
-class Run:
+class Job:
     plan: Plan
     scan: Prescan
     stamps: Stamps  # taken before any tensor was read
-    workspace: Workspace
-    earlier: Manifest | None  # of the finished output that this run adds to
     ranks: list[int]
     workers: int
     strict: bool
     overwrite: bool
     ray: str | None
+    pool: ExitStack  # which stops the workers
+    on_workers: Runner
+
+
+@dataclass
+class Run(Job):
+    workspace: Workspace
+    earlier: Manifest | None  # of the finished output that this run adds to
     bytes_written: int = 0
 
     def convert(self, verify: bool) -> tuple[Manifest, Report | None]:
@@ -134,25 +153,23 @@ class Run:
         require_space(output_dir.root, sum(unit.nbytes for unit in units))
         needed = files_needed(model, every_expert(sharders, self.ranks))
         scalars = {prefix: sharder.scalars for prefix, sharder in sharders.items()}
-        with self._workers_for(units) as run:  # they start while the source is examined
-            warn(damage := examine_weights(model, scalars, needed, self.workers), self.strict)
+        with self.pool:
+            damage = examine_weights(model, scalars, needed, self.workers, self.on_workers)
+            warn(damage, self.strict)
             self._resume(output_dir, staged)
             self._adopt(output_dir, [name for name in found if name in self._tensor_files])
             units = self._units(output_dir, set(self._tensor_files) - self._finished(output_dir))
             self.bytes_written = sum(unit.nbytes for unit in units)
-            run("Converting", units)
+            if self.ray:
+                run_on_ray("Converting", units, self.ray)
+            else:
+                self.on_workers("Converting", units)
         names = [*self._copy_small_files(output_dir), *self._tensor_files]
         self._confirm_source(output_dir)
         manifest = self._complete(output_dir, names, damage)
         self.scan.refuse_forbidden(manifest)  # which the run that was resumed allowed
         warn(repair_warnings(manifest, manifest.changes), self.strict)
         return manifest
-
-    def _workers_for(self, units: list[Unit[Any]]) -> AbstractContextManager[Callable[..., object]]:
-        if self.ray:
-            return nullcontext(partial(run_on_ray, address=self.ray))
-        warm_up = partial(import_module, write_layer.__module__)
-        return workers_for([unit.nbytes for unit in units], self.workers, warm_up=warm_up)
 
     def _resume(self, output_dir: OutputDir, staged: bool) -> None:
         """Keep the finished files, if the source still gives their bytes."""
@@ -247,9 +264,11 @@ class Run:
             sharder = self.scan.sharders[prefix]
             write = partial(write_layer, sharder, batch, self.scan.forbidden, output_dir)
             units.append(Unit(write, nbytes))
-        # No worker starts a long one last. A shared file of many scalars is long for its size.
+        # No worker starts a long one last. A shared file of many scalars is long for its size, and
+        # slow to send: it goes once the other workers are busy.
         units.sort(key=lambda unit: -unit.nbytes)
-        return [Unit(partial(file.write, output_dir), file.nbytes) for file in shared] + units
+        first, rest = units[: self.workers - 1], units[self.workers - 1 :]
+        return [*first, *(Unit(partial(f.write, output_dir), f.nbytes) for f in shared), *rest]
 
     def _complete(self, output_dir: OutputDir, names: list[str], warnings: list[str]) -> Manifest:
         base = self.earlier or self.scan.manifest

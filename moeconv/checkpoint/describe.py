@@ -1,6 +1,7 @@
 """What a source says of itself beyond its shapes: its maths, and its identity."""
 
 import dataclasses
+import functools
 import json
 
 import xxhash
@@ -130,9 +131,11 @@ def fingerprint(model: Model, scalars: dict[str, Scalars]) -> str:
     """
     tensors = model.weights.tensors
     digest = xxhash.xxh3_128(json.dumps(model.config.files, sort_keys=True).encode())
+    spelled = functools.cache(str)  # thousands of tensors have each shape
     for name in sorted(tensors):
-        shape = tensors[name].shape if tensors[name].nbytes > 4 else ()  # scalars are [] or [1]
-        digest.update(f"{name} {tensors[name].dtype} {shape}\n".encode())
+        _, dtype, shape, _, _, size = tensors[name]
+        shape = shape if size > 4 else ()  # scalars are [] or [1]
+        digest.update(f"{name} {dtype} {spelled(shape)}\n".encode())
     for layer in scalars.values():
         for values in (*layer.global_scale.values(), *layer.input_scale.values()):
             digest.update(values.tobytes())

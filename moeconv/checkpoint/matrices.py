@@ -1,8 +1,7 @@
 """Reading experts from the source into padded arrays, and checking every value on the way."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,8 +16,7 @@ from moeconv.io.header import Entry
 from moeconv.io.store import Store
 
 
-@dataclass(frozen=True)
-class ByteRange:
+class ByteRange(NamedTuple):
     """Consecutive bytes of a source tensor, and their place in a padded array."""
 
     entry: Entry
@@ -53,10 +51,11 @@ def padded_parts(
 
 
 def as_stored(layer: SourceLayer, group: TensorGroup, padded: np.ndarray) -> np.ndarray:
-    """The view of one expert's [roles, rows, columns] that a tensor holds, in the file's order."""
+    """The view of [..., roles, rows, columns] that a tensor holds, in the file's order."""
     gemm, part_format = layer.gemm_of(group), layer.format.part_formats(biased=True)[group.kind]
     rows, columns = part_format.shape(*gemm.size(layer.hidden, layer.intermediate))
-    return padded[group.roles_in(gemm), :rows, :columns].transpose(group.order)
+    held, outer = padded[..., group.roles_in(gemm), :rows, :columns], padded.ndim - 3
+    return held.transpose(*range(outer), *(outer + axis for axis in group.order))
 
 
 def _as_read(entry: Entry, part_format: PartFormat) -> np.dtype:
@@ -65,20 +64,30 @@ def _as_read(entry: Entry, part_format: PartFormat) -> np.dtype:
 
 
 def byte_ranges(
-    layer: SourceLayer, gemm: Gemm, part: Part, expert: int, padded: np.ndarray, window: range
+    layer: SourceLayer,
+    gemm: Gemm,
+    part: Part,
+    experts: Sequence[int],
+    padded: np.ndarray,
+    window: range,
 ) -> Iterator[ByteRange]:
-    """Where the source holds one expert's [roles, rows, columns], or at least their `window`."""
-    part_format = layer.format.part_formats(biased=True)[part]
+    """Where the source holds [experts, roles, rows, columns], or at least their `window`."""
+    part_format, places = layer.format.part_formats(biased=True)[part], []
     for group in layer.find(gemm, part):
-        entry, offset = group.locate(expert)
-        view, axis = as_stored(layer, group, padded), group.order.index(gemm.split_axis % 3)
-        if all(length == 1 for length in view.shape[:axis]):  # then the window's bytes are adjacent
-            view, step = view[(0,) * axis], part_format.block[gemm.split_axis]
-            row_bytes = view.size // len(view) * _as_read(entry, part_format).itemsize
-            offset += window.start // step * row_bytes
-            view = view[window.start // step : ceil_div(window.stop, step)]
-        if view.size:
-            yield ByteRange(entry, offset, view)
+        views, skipped = as_stored(layer, group, padded), 0
+        axis = 1 + group.order.index(gemm.split_axis % 3)
+        if set(views.shape[1:axis]) <= {1}:  # then the window's bytes are adjacent
+            views = views.squeeze(tuple(range(1, axis)))
+            step = part_format.block[gemm.split_axis]
+            skipped = window.start // step * views[0, 0].size
+            views = views[:, window.start // step : ceil_div(window.stop, step)]
+        if views.size:
+            places.append((group, views, skipped))
+    for number, expert in enumerate(experts):
+        for group, views, skipped in places:
+            entry, offset = group.locate(expert)
+            offset += skipped and skipped * _as_read(entry, part_format).itemsize
+            yield ByteRange(entry, offset, views[number])
 
 
 class MatrixReader:
@@ -104,11 +113,7 @@ class MatrixReader:
         all_zero = self._scalars.all_zero[gemm][chosen]
         for part, array in parts.items():
             part_format = self._part_formats[part]
-            found = [
-                byte_range
-                for expert, padded in zip(experts, array, strict=True)
-                for byte_range in byte_ranges(self._layer, gemm, part, expert, padded, window)
-            ]
+            found = list(byte_ranges(self._layer, gemm, part, experts, array, window))
             for byte_range in found:
                 self._fill(byte_range, part_format)
             if part != "bias":

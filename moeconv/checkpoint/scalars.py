@@ -79,12 +79,13 @@ def _gather(
     gathered = np.full((layer.experts, len(gemm.roles)), absent, np.float32)
     for group in layer.find(gemm, kind):
         columns = gathered[:, group.roles_in(gemm)]
-        for expert, entry in group.entries.items():
-            values = to_float32(np.frombuffer(data[entry], storage_dtype(entry.dtype)), entry.dtype)
+        for dtype in {entry.dtype for entry in group.entries.values()}:
+            held = {n: data[entry] for n, entry in group.entries.items() if entry.dtype == dtype}
+            values = to_float32(np.frombuffer(b"".join(held.values()), storage_dtype(dtype)), dtype)
             if group.pattern.stacked:
                 columns[...] = values.reshape(min(len(values), layer.experts), -1)
             else:
-                columns[expert] = values
+                columns[[*held]] = values[:, None]
         if group.pattern.reciprocal:
             with np.errstate(all="ignore"):
                 np.reciprocal(columns.copy(), out=columns)

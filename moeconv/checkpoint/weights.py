@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, groupby, repeat
+from operator import attrgetter
 
 from moeconv.checkpoint.dialects import mistral
 from moeconv.checkpoint.index import INDEX, read_index, refuse_too_many_files
@@ -175,7 +176,7 @@ def _files_without_index(store: Store) -> list[str]:
 
 def read_small(store: Store, entries: Iterable[Entry]) -> Iterator[tuple[Entry, bytes]]:
     """The bytes of many small tensors, with one read for those that lie close together."""
-    ordered = sorted(set(entries), key=lambda entry: (entry.file, entry.offset))
+    ordered = sorted(set(entries), key=attrgetter("file", "offset"))
     for _, neighbours in groupby(ordered, key=lambda entry: (entry.file, entry.offset >> 16)):
         group = list(neighbours)
         start = group[0].offset

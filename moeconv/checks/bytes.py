@@ -13,6 +13,7 @@ from moeconv.checks.report import Failure
 from moeconv.checks.scope import ExpertGroup, shared_out
 from moeconv.convert.copies import Copy, stream
 from moeconv.errors import CheckFailed
+from moeconv.io.descriptors import files_kept_open
 from moeconv.io.dtypes import from_float32
 from moeconv.io.header import Entry
 from moeconv.io.store import Store, read_whole
@@ -71,6 +72,7 @@ def _fail(message: str, advance: Advance) -> Compared:
     return Compared([Failure("bytes", message)])
 
 
+@files_kept_open()
 def _check_copies(
     source: Store,
     copies: list[Copy],

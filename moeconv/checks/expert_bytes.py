@@ -15,6 +15,7 @@ from moeconv.checks.scope import ExpertGroup
 from moeconv.convert.slicing import RankSlice
 from moeconv.experts import DOWN, Activation
 from moeconv.io.arrays import contiguous
+from moeconv.io.descriptors import files_kept_open
 from moeconv.runtime.progress import Advance
 from moeconv.shards.output import StoredLayer
 from moeconv.targets.epilogue import Arithmetic, SoftClamp
@@ -32,6 +33,7 @@ class Compared:
     lossy_layers: set[str] = field(default_factory=set)  # in which a lossy transform was applied
 
 
+@files_kept_open()
 def compare_experts(
     stored: dict[int, StoredLayer], group: ExpertGroup, advance: Advance
 ) -> Compared:

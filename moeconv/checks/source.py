@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from moeconv.checkpoint.guards.magnitudes import implausible_size
-from moeconv.checkpoint.guards.zero_runs import ZeroRuns
+from moeconv.checkpoint.guards.zero_runs import ZeroRuns, find_zero_runs
 from moeconv.checkpoint.model import Model
 from moeconv.checkpoint.scalars import Scalars
 from moeconv.checks.checksums import unlisted_files
@@ -12,6 +12,7 @@ from moeconv.convert.shard_store import ShardStore
 from moeconv.errors import Refusal, abbreviate
 from moeconv.io.digests import file_digests, noted_digest
 from moeconv.io.store import Store
+from moeconv.runtime.processes import Runner
 from moeconv.runtime.progress import Advance, ignore
 from moeconv.runtime.workers import Unit, run_on_threads
 
@@ -39,20 +40,31 @@ def edited_small_files(model: Model) -> list[str]:
 
 
 def examine_weights(
-    model: Model, scalars: Mapping[str, Scalars], files: set[str], workers: int | None
+    model: Model,
+    scalars: Mapping[str, Scalars],
+    files: set[str],
+    workers: int | None,
+    run: Runner | None = None,
 ) -> list[str]:
-    """Fetch these files. Refuse one that fails its digest, and warn of what looks like damage."""
-    store = model.store
+    """Fetch these files. Refuse one that fails its digest, and warn of what looks like damage.
+
+    A caller that has worker processes gives them as `run`.
+    """
+    store, run = model.store, run or partial(run_on_threads, workers=workers)
     store.fetch(files)
     sizes = {name: store.size(name) or 0 for name in sorted(files)}
     if noted := [name for name in sizes if noted_digest(store, name)]:
         units = [Unit(partial(_require_digest, store, name), sizes[name]) for name in noted]
         run_on_threads("Digests", units, workers)
-    zeros = ZeroRuns(model, scalars, files)
-    scans = [Unit(partial(zeros.first_in, name), size) for name, size in sizes.items()]
-    runs = run_on_threads("Scanning", scans, workers)
     magnitudes = [implausible_size(store, model.layers[p], s, files) for p, s in scalars.items()]
-    return [*_first(runs, "files"), *_first(magnitudes, "layers")]
+    scans = {
+        name: Unit(partial(find_zero_runs, path, len(model.weights.headers[name])), size)
+        for name, size in sizes.items()
+        if (path := store.path_of(name))  # shards have none, and their source was scanned
+    }
+    found = run("Scanning", [*scans.values()])
+    zeros = [*map(ZeroRuns(model, scalars, files).first_unexplained, scans, found)]
+    return [*_first(zeros, "files"), *_first(magnitudes, "layers")]
 
 
 def _differs(store: Store, name: str, advance: Advance) -> bool:

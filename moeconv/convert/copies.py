@@ -1,6 +1,6 @@
 """Tensors that are copied, as they are or with padding added or taken off."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,8 +41,8 @@ def stream(store: Store, copies: list[Copy]) -> Iterator[tuple[Copy, np.ndarray]
     small = dict(read_small(store, (c.entry for c in copies if c.entry.nbytes <= _SMALL)))
     buffer = np.empty(CHUNK, np.uint8)
     for copy in copies:
-        if copy.entry in small and not copy.resized and not copy.data:
-            yield copy, np.frombuffer(small[copy.entry], np.uint8)
+        if (data := small.get(copy.entry)) is not None and not copy.resized and not copy.data:
+            yield copy, np.frombuffer(data, np.uint8)
         else:
             for start in range(0, copy.nbytes, CHUNK):
                 read_copy(store, copy, start, piece := buffer[: copy.nbytes - start])
@@ -60,8 +60,8 @@ def without_nans(pieces: Iterator[tuple[Copy, np.ndarray]]) -> Iterator[tuple[Co
             values = E4M3[piece]
         elif "weight_scale" in name and entry.dtype in (*FLOATS, "U8", "F8_E8M0"):
             values = to_float32(piece.view(storage_dtype(entry.dtype)), entry.dtype)
-        if values is not None and (nans := np.flatnonzero(np.isnan(values))).size:
-            flat = done // storage_dtype(entry.dtype).itemsize + nans[0]
+        if values is not None and np.count_nonzero(nans := np.isnan(values)):
+            flat = done // storage_dtype(entry.dtype).itemsize + nans.argmax()
             position = [int(index) for index in np.unravel_index(flat, copy.shape)]
             raise Refusal(
                 f"{name} in {entry.file} holds NaN at {position}, which would spoil the output. "
@@ -69,6 +69,21 @@ def without_nans(pieces: Iterator[tuple[Copy, np.ndarray]]) -> Iterator[tuple[Co
             )
         done += len(piece)
         yield copy, piece
+
+
+def joined(pieces: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """The same bytes, with small pieces put together. They last until the next are asked for."""
+    held = bytearray()
+    for piece in pieces:
+        small = len(piece) <= _SMALL
+        if held and (not small or len(held) >= CHUNK):
+            yield np.frombuffer(held, np.uint8)
+            held = bytearray()
+        if small:
+            held += piece.data
+        else:
+            yield piece
+    yield np.frombuffer(held, np.uint8)
 
 
 def read_copy(store: Store, copy: Copy, start: int, buffer: np.ndarray) -> None:

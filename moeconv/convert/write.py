@@ -10,7 +10,7 @@ from operator import attrgetter
 import numpy as np
 
 from moeconv.convert.assembled import AssembledCheckpoint
-from moeconv.convert.copies import Copy, stream, without_nans
+from moeconv.convert.copies import Copy, joined, stream, without_nans
 from moeconv.convert.gather import plan_gathers
 from moeconv.convert.planning import Plan
 from moeconv.convert.slicing import LayerSharder
@@ -18,8 +18,9 @@ from moeconv.errors import Refusal
 from moeconv.experts import ceil_div
 from moeconv.io.arrays import CHUNK
 from moeconv.io.blocks import BlockHasher, block_size
+from moeconv.io.descriptors import files_kept_open
 from moeconv.io.dtypes import BITS
-from moeconv.io.header import Entry, Inventory, file_size
+from moeconv.io.header import Entry, Inventory, build_header, file_size
 from moeconv.io.jsonfile import dump
 from moeconv.io.store import Store, read_whole
 from moeconv.io.writer import LARGEST_FILE, FileRecord, pack
@@ -41,6 +42,7 @@ from moeconv.transforms.transform import Loss
 from moeconv.transforms.zero_matrix import ZERO_MATRIX
 
 _COMMON_FILE_BYTES = 2 * 10**9  # small enough to be written side by side
+_DATA = "data"  # the one section of a file whose tensors come in order
 _RANKS_AT_ONCE = 32  # in one unit, which keeps a file open for each
 
 
@@ -91,10 +93,6 @@ def _verbatim_files(plan: Plan) -> dict[str, str]:
     return files
 
 
-def _copy_inventory(copies: list[Copy]) -> Inventory:
-    return {copy.entry.name: (copy.entry.dtype, copy.shape) for copy in copies}
-
-
 def _blob_inventory(blobs: dict[str, bytes]) -> Inventory:
     return {key: ("U8", (len(blob),)) for key, blob in blobs.items()}
 
@@ -137,6 +135,7 @@ def _write_entries(
     return _write_copies(name, store, copies, output_dir, advance)
 
 
+@files_kept_open()
 def _write_copies(
     name: str,
     store: Store,
@@ -145,9 +144,11 @@ def _write_copies(
     advance: Advance,
     header: bytes | None = None,
 ) -> FileRecord:
-    with output_dir.writer(name, _copy_inventory(copies), advance, header) as writer:
-        for copy, piece in without_nans(stream(store, copies)):
-            writer.append_bytes(copy.entry.name, piece)
+    header = header or build_header({c.entry.name: (c.entry.dtype, c.shape) for c in copies})
+    data = {_DATA: ("U8", (sum(copy.nbytes for copy in copies),))}
+    with output_dir.writer(name, data, advance, header) as writer:
+        for piece in joined(piece for _, piece in without_nans(stream(store, copies))):
+            writer.append_bytes(_DATA, piece)
         return output_dir.commit(writer, name)
 
 
@@ -188,6 +189,7 @@ def balanced(runs: list[tuple[str, list[int]]], workers: int) -> Iterator[tuple[
         yield from ((prefix, ranks[start : start + size]) for start in range(0, len(ranks), size))
 
 
+@files_kept_open()
 def write_layer(
     sharder: LayerSharder,
     files: RankFiles,

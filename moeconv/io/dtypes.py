@@ -44,6 +44,7 @@ def nbytes(dtype: str, shape: tuple[int, ...]) -> int:
     return math.prod(shape) * BITS[dtype] // 8
 
 
+@functools.cache
 def storage_dtype(dtype: str) -> np.dtype:
     """The NumPy type that holds a safetensors dtype's bits."""
     return np.dtype("<f4" if dtype == "F32" else f"<u{BITS[dtype] // 8}")

@@ -13,6 +13,7 @@ from typing import Protocol
 import numpy as np
 
 from moeconv.errors import CheckFailed, Refusal
+from moeconv.io import descriptors
 from moeconv.io.paths import real_path
 
 
@@ -65,11 +66,11 @@ def read_ahead(store: Store, name: str, offset: int, size: int) -> None:
     """Have the disk start on bytes that will soon be read. The read itself reports any fault."""
     if hasattr(os, "posix_fadvise") and (path := store.path_of(name)):
         with suppress(OSError):
-            descriptor = os.open(path, os.O_RDONLY)
+            descriptor = descriptors.acquire(path)
             try:
                 os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)
             finally:
-                os.close(descriptor)
+                descriptors.release(descriptor)
 
 
 def is_inner_path(name: str) -> bool:
@@ -105,7 +106,7 @@ class Folder:
         return status.st_size if stat.S_ISREG(status.st_mode) else None
 
     def read_into(self, name: str, offset: int, buffer: np.ndarray) -> None:
-        read_file_into(f"{self.path}/{name}", offset, buffer)
+        read_file_into(self.path_of(name), offset, buffer)
 
     def fetch(self, names: Iterable[str]) -> None:
         pass
@@ -142,14 +143,14 @@ def leads_elsewhere(store: Store, name: str) -> bool:
 
 def read_file_into(path: str | Path, offset: int, buffer: np.ndarray) -> None:
     assert buffer.flags.c_contiguous
-    descriptor = os.open(path, os.O_RDONLY)
+    descriptor = descriptors.acquire(path)
     try:
         while (count := os.preadv(descriptor, [buffer.data], offset)) < buffer.nbytes:
             if not count:
                 raise Refusal(f"{path} ended while it was being read. Get the file again.")
             buffer, offset = buffer.reshape(-1).view(np.uint8)[count:], offset + count
     finally:
-        os.close(descriptor)
+        descriptors.release(descriptor)
 
 
 class FileDiffers(CheckFailed):

@@ -71,6 +71,19 @@ def test_a_large_index_is_refused_for_its_own_fault(monkeypatch, text, cause):
         parse_index(text.encode(), INDEX)
 
 
+@pytest.mark.parametrize(
+    "members",
+    [
+        '"metadata": {}, "weight_map": {"a": "one", "a": "two"}',
+        '"metadata": {}, "weight_map": {"a": "one"}, "weight_map": {"a": "two"}',
+        '"metadata": {"a": 1, "a": 2}, "weight_map": {"b": "one"}',
+    ],
+)
+def test_an_index_that_contradicts_itself_is_refused(members):
+    with pytest.raises(Refusal, match="twice"):
+        parse_index(f"{{{members}}}".encode(), INDEX)
+
+
 def test_too_many_tensors_are_refused_before_any_header_is_parsed(source, monkeypatch):
     (source / INDEX).unlink()
     monkeypatch.setattr(limits, "TENSORS", 49)

@@ -48,6 +48,16 @@ def test_processes_write_and_check_the_same_bytes_as_threads(pooled, tmp_path):
         moeconv.verify(tmp_path / "3", source, methods=["bytes"], workers=3)
 
 
+def test_processes_find_a_hole_in_the_source_and_end_with_the_refusal(pooled, tmp_path):
+    source = Synthetic("fp8_block", 4, 256, 256, layers=4).write(tmp_path / "source")
+    file = sorted(source.glob("*.safetensors"))[2]
+    size = file.stat().st_size
+    os.truncate(file, size // 2)
+    os.truncate(file, size)
+    with pytest.raises(moeconv.Refusal, match=f"{file.name} has [0-9,]+ zero bytes"):
+        moeconv.shard(source, tmp_path / "out", workers=3, strict=True)
+
+
 def test_the_reference_in_processes_measures_a_loss_and_names_a_fault(pooled, tmp_path):
     source = Synthetic("nvfp4", 6, 256, 256, layers=1, up_gain=1.5).write(tmp_path / "source")
     options = {"tp": 2, "backend": "cutlass", "allow_lossy": True, "verify": False, "workers": 1}

@@ -9,6 +9,7 @@ from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.matrices import MatrixReader, padded_parts
 from moeconv.checkpoint.scalars import Scalars
 from moeconv.experts import Gemm
+from moeconv.io.descriptors import files_kept_open
 from moeconv.io.dtypes import storage_dtype, to_float32
 from moeconv.io.store import Store
 
@@ -21,6 +22,7 @@ _ROWS = 128  # decoded of that one
 
 
 @np.errstate(all="ignore")
+@files_kept_open()
 def implausible_size(
     store: Store, layer: SourceLayer, scalars: Scalars, files: set[str]
 ) -> str | None:
@@ -56,13 +58,16 @@ def _bounds(
     for group in layer.find(gemm, "scales") if scales else ():
         assert scales
         rows, columns = scales.shape(*gemm.size(layer.hidden, layer.intermediate))
-        blocks = np.empty((len(experts), min(_SCALES, rows * columns)), np.float32)
+        blocks = np.empty((len(experts), min(_SCALES, rows * columns)), scales.dtype)
         for expert, block in zip(experts, blocks, strict=True):
             entry, offset = group.locate(expert)
-            store.read_into(
-                entry.file, offset, raw := np.empty(len(block), storage_dtype(entry.dtype))
-            )
-            block[:] = to_float32(raw, entry.dtype) if scales.values is None else scales.values[raw]
+            if scales.values is None:  # floats, of any type
+                raw = np.empty(len(block), storage_dtype(entry.dtype))
+                store.read_into(entry.file, offset, raw)
+                block[:] = to_float32(raw, entry.dtype)
+            else:
+                store.read_into(entry.file, offset, block)
+        blocks = blocks if scales.values is None else scales.values[blocks]
         bounds[:, group.roles_in(gemm)] *= np.nan_to_num(blocks).mean(1, np.float64)[:, None]
     return bounds
 

@@ -9,6 +9,7 @@ import os
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from moeconv.checkpoint.model import Model
 from moeconv.checkpoint.names import parse, split_projection
 from moeconv.checkpoint.scalars import Scalars
 from moeconv.io.arrays import CHUNK
+from moeconv.io.descriptors import files_kept_open
 from moeconv.io.header import Entry
 from moeconv.io.store import read
 from moeconv.runtime.progress import Advance
@@ -28,44 +30,30 @@ _PROBES = 2048  # in a file, at most: a run that is shorter than their spacing c
 _PROBE = 64  # bytes; fewer zeros than this occur in trained weights
 _PATIENCE = 0.1  # seconds: many cached files are scanned in that time, and not one on a disk
 
+_turn = threading.Lock()
+
 
 class ZeroRuns:
     def __init__(self, model: Model, scalars: Mapping[str, Scalars], files: set[str]) -> None:
         self._model, self._scalars, self._files = model, scalars, files
-        self._turn = threading.Lock()
 
-    def first_in(self, file: str, advance: Advance) -> str | None:
-        """A warning about the first run in a fetched file that no padding explains."""
-        entries: list[Entry] = []
-        if not (path := self._model.store.path_of(file)):  # shards, whose source was scanned
-            return None
-        with self._in_turn(), open(path, "rb", buffering=0) as handle:
-            for run in _zero_runs(handle.fileno(), len(self._model.weights.headers[file])):
-                entries = entries or self._entries(file)
-                first, last = (
-                    bisect.bisect(entries, at, key=lambda entry: entry.offset)
-                    for at in (run.start, run.stop - 1)
+    @files_kept_open()
+    def first_unexplained(self, file: str, runs: list[range]) -> str | None:
+        """A warning about the first of a file's runs that no padding explains."""
+        entries = self._entries(file) if runs else []
+        for run in runs:
+            first, last = (
+                bisect.bisect(entries, at, key=lambda entry: entry.offset)
+                for at in (run.start, run.stop - 1)
+            )
+            lost = {e: self._unexplained(e, run) for e in entries[first - 1 : last]}
+            if sum(lost.values()) >= LEAST:
+                name = next(entry.name for entry, count in lost.items() if count)
+                return (
+                    f"{file} has {len(run):,} {ZERO_RUN}, from {name} on. No trained "
+                    "model does: if its download or copy was interrupted, get it again."
                 )
-                lost = {e: self._unexplained(e, run) for e in entries[first - 1 : last]}
-                if sum(lost.values()) >= LEAST:
-                    name = next(entry.name for entry, count in lost.items() if count)
-                    return (
-                        f"{file} has {len(run):,} {ZERO_RUN}, from {name} on. No trained "
-                        "model does: if its download or copy was interrupted, get it again."
-                    )
-                advance(0)
-        advance(self._model.store.size(file) or 0)
         return None
-
-    @contextmanager
-    def _in_turn(self) -> Iterator[None]:
-        """Threads hide a disk's latency, but on cached files they only pass the GIL about."""
-        ours = self._turn.acquire(timeout=_PATIENCE)
-        try:
-            yield
-        finally:
-            if ours:
-                self._turn.release()
 
     def _entries(self, file: str) -> list[Entry]:
         entries = (e for e in self._model.weights.tensors.values() if e.file == file and e.nbytes)
@@ -136,9 +124,31 @@ class ZeroRuns:
         return data.count(0) == len(data)
 
 
-def _zero_runs(descriptor: int, start: int) -> Iterator[range]:
-    """Those of LEAST bytes or more that hold a probe, or the file's first hole."""
-    size, nothing = os.fstat(descriptor).st_size, bytes(_PROBE)
+def find_zero_runs(path: Path, start: int, advance: Advance) -> list[range]:
+    """Those after `start`, of LEAST bytes or more, that hold a probe or the file's first hole."""
+    runs = []
+    with _in_turn(), open(path, "rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        for run in _zero_runs(file.fileno(), start, size):
+            runs.append(run)
+            advance(0)
+    advance(size)
+    return runs
+
+
+@contextmanager
+def _in_turn() -> Iterator[None]:
+    """Threads hide a disk's latency, but on cached files they only pass the GIL about."""
+    ours = _turn.acquire(timeout=_PATIENCE)
+    try:
+        yield
+    finally:
+        if ours:
+            _turn.release()
+
+
+def _zero_runs(descriptor: int, start: int, size: int) -> Iterator[range]:
+    nothing = bytes(_PROBE)
     probes = [*range(start, size - _PROBE, max(LEAST - _PROBE, size // _PROBES)), size - _PROBE]
     with suppress(OSError, AttributeError):
         probes.append(os.lseek(descriptor, start, os.SEEK_HOLE))
