@@ -28,9 +28,7 @@ ZERO_RUN = "zero bytes in a row"  # in the warning, which shards made of shards 
 LEAST = 2**14  # bytes of weights in a run that is reported
 _PROBES = 2048  # in a file, at most: a run that is shorter than their spacing can be missed
 _PROBE = 64  # bytes; fewer zeros than this occur in trained weights
-_PATIENCE = 0.1  # seconds: many cached files are scanned in that time, and not one on a disk
-
-_turn = threading.Lock()
+_PATIENCE = 0.05  # seconds: several cached files are scanned in that time, and not one on a disk
 
 
 class ZeroRuns:
@@ -127,7 +125,7 @@ class ZeroRuns:
 def find_zero_runs(path: Path, start: int, advance: Advance) -> list[range]:
     """Those after `start`, of LEAST bytes or more, that hold a probe or the file's first hole."""
     runs = []
-    with _in_turn(), open(path, "rb", buffering=0) as file:
+    with _TURNS.taken(), open(path, "rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
         for run in _zero_runs(file.fileno(), start, size):
             runs.append(run)
@@ -136,15 +134,27 @@ def find_zero_runs(path: Path, start: int, advance: Advance) -> list[range]:
     return runs
 
 
-@contextmanager
-def _in_turn() -> Iterator[None]:
+class _Turns:
     """Threads hide a disk's latency, but on cached files they only pass the GIL about."""
-    ours = _turn.acquire(timeout=_PATIENCE)
-    try:
-        yield
-    finally:
-        if ours:
-            _turn.release()
+
+    def __init__(self) -> None:
+        self._lock, self._count = threading.Lock(), 0
+
+    @contextmanager
+    def taken(self) -> Iterator[None]:
+        """Waits for as long as the turns ahead are short."""
+        ours, seen = False, None
+        while not ours and seen != self._count:
+            seen, ours = self._count, self._lock.acquire(timeout=_PATIENCE)
+        try:
+            yield
+        finally:
+            if ours:
+                self._count += 1
+                self._lock.release()
+
+
+_TURNS = _Turns()
 
 
 def _zero_runs(descriptor: int, start: int, size: int) -> Iterator[range]:
