@@ -30,6 +30,7 @@ from moeconv.io.writer import FileRecord
 from moeconv.runtime.workers import cpu_quota
 
 PIECE_BYTES = 4 * 2**20  # the fastest of 2 to 16 MiB, with 16 threads on an H100's host
+LEAST_PIECE_BYTES = 2**19  # of a matrix that is too small to give every thread a whole piece
 THREADS_VARIABLE = "MOECONV_LOAD_THREADS"
 _MOST_THREADS = 16
 _THREADS_FOR_A_FILE = 2  # that seldom wait for each other, as hashing is a quarter of their work
@@ -128,7 +129,8 @@ class Transport:
 
     def copy(self, destination: torch.Tensor, source: torch.Tensor) -> None:
         """Matrices of bytes. The source's rows may lie apart, and each must fit in a piece."""
-        step, rows = PIECE_BYTES // source.shape[1], source.numpy()
+        size = min(max(source.nbytes // self._threads, LEAST_PIECE_BYTES), PIECE_BYTES)
+        step, rows = max(size // source.shape[1], 1), source.numpy()
         self._run(
             partial(_copy_rows, destination[row : row + step].view(-1), rows[row : row + step])
             for row in range(0, len(rows), step)

@@ -22,8 +22,9 @@ PREFIX = "model.layers.1.mlp.experts"
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(transport, "PIECE_BYTES", PIECE)
-    monkeypatch.setattr(common, "PIECE_BYTES", PIECE)
+    for module in (transport, common):
+        monkeypatch.setattr(module, "PIECE_BYTES", PIECE)
+        monkeypatch.setattr(module, "LEAST_PIECE_BYTES", PIECE // 8)
     monkeypatch.setenv("MOECONV_LOAD_THREADS", "5")
 
 

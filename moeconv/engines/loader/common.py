@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from moeconv.shards.transport import PIECE_BYTES, Transport
+from moeconv.shards.transport import LEAST_PIECE_BYTES, PIECE_BYTES, Transport
 
 
 @contextmanager
@@ -43,5 +43,6 @@ class _ThreadedCopies(torch.overrides.TorchFunctionMode):
             and source.ndim == 2
             and source.stride(1) == 1
             and destination.is_contiguous()
-            and source.nbytes > PIECE_BYTES >= source.nbytes // len(source)
+            and source.nbytes > 2 * LEAST_PIECE_BYTES
+            and source.nbytes // len(source) <= PIECE_BYTES
         )

@@ -46,16 +46,17 @@ class Handoff:
         sizes = spec.hidden, spec.rank_intermediate, spec.experts
         return type(method), spec.format, spec.layout_version, sizes, spec.biased, spec.activation
 
-    def prove(self, step: Callable[[], None]) -> LayoutProbe:
-        """Let the engine lay out one expert of the shard. Its bytes must be the shard's."""
+    def read_probe(self) -> LayoutProbe:
         first = self.engine.experts[:1]
         expert = load_layer(self.output, self.outline.rank, self.prefix, torch.device("cpu"), first)
-        probe = LayoutProbe.of(expert, self.binding)
+        return LayoutProbe.of(expert, self.binding)
+
+    def prove(self, probe: LayoutProbe, step: Callable[[], None]) -> None:
+        """Let the engine lay out one expert of the shard. Its bytes must be the shard's."""
         probe.give_to(self.engine, self.outline)
         step()
         for name, theirs in self.destinations().items():
             self._compare_bytes(name, probe.expected[name], stored_bytes(theirs))
-        return probe
 
     def destinations(self) -> dict[str, torch.Tensor]:
         """The large tensors that the engine gives its kernel, once its step has run."""

@@ -8,6 +8,7 @@ into the tensors that those steps left. Portable shards are read first, and the 
 import logging
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
@@ -46,9 +47,12 @@ class RankLoad:
         for handoff in handoffs:
             self._waiting.add(handoff.engine.name)
             self._replace_step(handoff)
+        self._probes = _read_meanwhile(handoffs)
 
     def prove(self, handoff: Handoff, step: Step) -> Proof:
-        return Proof(handoff, handoff.prove(step))
+        ahead = self._probes.pop(handoff.engine.name, None)
+        handoff.prove(probe := ahead.result() if ahead else handoff.read_probe(), step)
+        return Proof(handoff, probe)
 
     def repeat(self, handoff: Handoff, step: Step, proof: Proof) -> None:
         """Run the engine's step on another layer of a proven kind."""
@@ -117,6 +121,17 @@ class RankLoad:
             self._bytes / 1e9 / self._seconds,
             self._threads,
         )
+
+
+def _read_meanwhile(handoffs: Sequence[Handoff]) -> dict[str, Future[LayoutProbe]]:
+    """Each kind's probe, by its first layer, and the outlines, while the engine loads common/."""
+    firsts = {handoff.kind: handoff for handoff in reversed(handoffs)}
+    thread = ThreadPoolExecutor(1, "moeconv-load")
+    probes = {first.engine.name: thread.submit(first.read_probe) for first in firsts.values()}
+    for handoff in handoffs:
+        thread.submit(getattr, handoff, "outline")  # it is cached; a fault recurs when it is used
+    thread.shutdown(wait=False)
+    return probes
 
 
 def _devices(module: torch.nn.Module) -> list[torch.device]:

@@ -73,11 +73,11 @@ class ShardLoader(DefaultModelLoader):
 
         with paused_collector():
             model = super().create_model(*arguments, **options)
-        # vLLM freezes its heap before a load, and thaws it after the warm-up. Building the model
-        # imports much more, which four collections would go through. A draft may yet drop layers.
-        if not self.draft:
-            gc.collect()
-            gc.freeze()
+            # vLLM freezes its heap before a load, and thaws it after the warm-up. Building the
+            # model imports much more, which four collections would go through.
+            if not self.draft:  # which may yet drop layers
+                gc.collect()
+                gc.freeze()
         return model
 
     def load_weights(self, model: Any, model_config: Any) -> None:
