@@ -132,7 +132,7 @@ def plan(bench: Bench) -> None:
             }
             tensors = f"{12 * model.experts * model.layers:,}"
             index = f"{(source / INDEX).stat().st_size / 1e6:.0f} MB"
-            for command, run in compare(commands, bench.out, bench.runs, lambda: None).items():
+            for command, run in compare(commands, bench.out, bench.runs).items():
                 cpu = f"{run.cpu_seconds:.2f} s"
                 row(name, tensors, index, f"`{command}`", seconds(run), cpu, peak(run))
 

@@ -124,7 +124,7 @@ def measure(command: Command, out: Path) -> Measured:
 
 
 def compare(
-    commands: Mapping[str, Command], out: Path, runs: int, before: Callable[[], None]
+    commands: Mapping[str, Command], out: Path, runs: int, before: Callable[[], None] = lambda: None
 ) -> dict[str, Measured]:
     """Each command's run of median time, with the largest memory and disk reads of any run."""
     results: dict[str, list[Measured]] = {name: [] for name in commands}
