@@ -80,9 +80,10 @@ class Output:
                 found = [entry for file in files for entry in read_entries(self.store, file)]
             except Refusal as error:
                 raise CheckFailed(str(error)) from None
-            self._entries[folder] = {entry.name: entry for entry in found}
-            if len(self._entries[folder]) < len(found):
+            by_name = {entry.name: entry for entry in found}
+            if len(by_name) < len(found):
                 raise CheckFailed(f"{folder}/ holds a tensor twice.")
+            self._entries[folder] = by_name
         return self._entries[folder]
 
     def source_headers(self) -> dict[str, bytes]:

@@ -61,6 +61,16 @@ def test_any_architecture_that_runs_the_shards_is_accepted(shards):
         moeconv.load_rank(shards, 0, arch="sm90")
 
 
+def test_a_tensor_held_twice_fails_every_reader(shards):
+    """The loader reads ahead, and leaves what it meets there for the real reader to raise."""
+    first, second, _ = sorted((shards / "rank-0").iterdir())
+    second.write_bytes(first.read_bytes())
+    output = Output.open(shards)
+    for _ in range(2):
+        with pytest.raises(moeconv.CheckFailed, match="holds a tensor twice"):
+            output.entries("rank-0")
+
+
 def test_each_byte_is_read_once(shards, monkeypatch):
     rank, read, sizes = moeconv.load_rank(shards, 0), os.preadv, []
     rank.load()  # the headers are read once, and kept
