@@ -49,7 +49,7 @@ DECLARATIONS = (
     "testing",
 )
 # These hold a default or a table, and may still compare nothing with a name.
-TABLES = ("cli.commands", "api.demo", "shards.origin", "kernels.libraries")
+TABLES = ("cli.commands", "cli.options", "api.demo", "shards.origin", "kernels.libraries")
 
 
 def sources(planted=None):

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import typer
 from safetensors.torch import load_file
 
 import moeconv
@@ -42,7 +41,7 @@ def test_the_support_table_lists_exactly_the_targets():
 
 def test_the_command_reference_has_every_command_and_flag():
     text = (ROOT / "docs/commands.md").read_text()
-    for name, command in typer.main.get_command(app).commands.items():
+    for name, command in app.commands.items():
         assert f"moeconv {name}" in text
         for parameter in command.params:
             flags = [

@@ -1,89 +1,30 @@
-"""The commands and their flags. Each imports its work when it runs, so that --help is instant."""
+"""The commands. Each imports its work when it runs, so that --help is instant."""
 
 import atexit
 import gc
 from importlib import import_module
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-from typer import Argument, Option
+import click
+from click import argument, option
 
 import moeconv
+from moeconv.cli import options
+from moeconv.cli.options import flag
 from moeconv.cli.running import run, run_app
 
-app = typer.Typer(
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+_SOURCE = argument("source", metavar="[SRC]", default=".")
+_SHARDS = argument("out", metavar="OUT")
+_REPO = argument("repo", metavar="REPO")
+_DEPLOYMENT = options.deployment(
+    "trtllm",
+    "By default the first that takes the model, on --gpu or --arch. Resharding keeps the old one.",
 )
 
-Source = Annotated[
-    str, Argument(metavar="[SRC]", help="A checkpoint's folder or Hub id, or a folder of shards.")
-]
-Shards = Annotated[str, Argument(metavar="OUT", help="A folder of shards, from `shard` or `pull`.")]
-Repo = Annotated[str, Argument(metavar="REPO", help="A repository on the Hub, as owner/name.")]
-Out = Annotated[str | None, Option("--output", "-o", help="The folder to write.")]
-NeededOut = Annotated[str, Option("--output", "-o", help="The folder to write.")]
-Tp = Annotated[
-    int | None,
-    Option("--tp", "-tp", "--tensor-parallel-size", "--tp-size", help="Tensor-parallel size."),
-]
-Dp = Annotated[
-    int | None,
-    Option("--dp", "-dp", "--data-parallel-size", help="Data-parallel size. Ranks = tp x dp."),
-]
-Ep = Annotated[
-    int | None,
-    Option(
-        "--ep",
-        "--expert-parallel-size",
-        "--ep-size",
-        help="EP size: it divides tp x dp.",
-    ),
-]
-ExpertParallel = Annotated[
-    bool, Option("--enable-expert-parallel", help="As in vLLM: --ep is tp x dp.")
-]
-Launch = Annotated[
-    str | None,
-    Option(
-        metavar="COMMAND",
-        help="Your `vllm serve` or SGLang command; it is never run. With --gpu, it gives the "
-        "model, the engine, the sizes and the backend.",
-    ),
-]
-_BACKEND_FLAGS = "--backend", "--moe-backend", "--moe-runner-backend"
-_BACKENDS = (
-    "trtllm, cutlass, deepgemm, cutile, or portable for any kernel and GPU; "
-    "or an engine's name for a kernel."
-)
-Backend = Annotated[
-    str,
-    Option(
-        *_BACKEND_FLAGS,
-        help=f"{_BACKENDS} By default the first that takes the model, on --gpu or --arch. "
-        "Resharding keeps the old one.",
-        show_default=False,
-    ),
-]
-Arch = Annotated[str | None, Option(help="The GPU's architecture, such as sm100, sm90 or sm120.")]
-Gpu = Annotated[str | None, Option(help="A GPU, such as H200 or B300. It sets --arch.")]
-Engine = Annotated[str, Option(help="vllm or sglang. Resharding keeps the old one.")]
-Revision = Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")]
-Ranks = Annotated[str | None, Option(help="Only these ranks, as in 0,1 or 0-3.")]
-Workers = Annotated[int | None, Option(help="Parallel workers. By default, one for each core.")]
-Strict = Annotated[bool, Option("--strict", help="Fail on any warning.")]
-Align = Annotated[
-    int, Option(help="Pad each rank's intermediate size to a multiple of this.", show_default=False)
-]
-AlignHidden = Annotated[
-    int, Option(help="Pad the hidden size to a multiple of this.", show_default=False)
-]
-ActivationName = Annotated[
-    str | None, Option(help="swiglu, swiglu_clamped, geglu, geglu_tanh or relu2.")
-]
-Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
+
+class _InOrder(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
 
 
 def _examples(*lines: str) -> str:
@@ -92,34 +33,36 @@ def _examples(*lines: str) -> str:
 
 def _call(name: str, arguments: dict[str, Any]) -> None:
     """Run the library function of this name, whose arguments are named as the command's."""
-    as_json, context = arguments.pop("as_json"), arguments.pop("context", None)
-    for flag in ("backend", "engine") if context else ():
-        if context.get_parameter_source(flag).name == "DEFAULT":
-            del arguments[flag]  # so that the GPU, or the shards that are the source, may choose it
+    as_json, context = arguments.pop("as_json"), click.get_current_context()
+    for option_name in {"backend", "engine"} & set(arguments):
+        if context.get_parameter_source(option_name) is click.core.ParameterSource.DEFAULT:
+            del arguments[option_name]  # so that the GPU, or the source's shards, may choose it
     if arguments.pop("expert_parallel", False) and arguments["ep"] is None:
         arguments["ep"] = (arguments["tp"] or 1) * (arguments["dp"] or 1)
     show = getattr(import_module("moeconv.cli.show"), f"show_{name}")
     run(lambda: getattr(moeconv, name)(**arguments), show, as_json)
 
 
-@app.callback(
+@click.group(
+    cls=_InOrder,
     invoke_without_command=True,
+    subcommand_metavar="COMMAND [ARGS]...",
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog=_examples("demo", "plan ./model", "shard ./model --tp 4 --backend trtllm"),
 )
-def _root(
-    context: typer.Context,
-    version: Annotated[bool, Option("--version", help="Print the version.")] = False,
-) -> None:
+@flag("--version", help="Print the version.")
+@click.pass_context
+def app(context: click.Context, version: bool) -> None:
     """Convert quantized Mixture-of-Experts checkpoints into verified, kernel-ready shards.
 
     Exit status: 0 done, 1 a check failed, 2 usage or input refused, 3 the environment.
     """
     if version:
         print(f"moeconv {moeconv.__version__}")
-        raise typer.Exit
+        context.exit()
     if context.invoked_subcommand is None:
         print(context.get_help())
-        raise typer.Exit(2)
+        context.exit(2)
 
 
 @app.command(
@@ -131,37 +74,33 @@ def _root(
         "shard shards-tp4 --tp 2 -o shards-tp2",
     )
 )
-def shard(
-    context: typer.Context,
-    source: Source = ".",
-    out: Out = None,
-    launch: Launch = None,
-    tp: Tp = None,
-    dp: Dp = None,
-    ep: Ep = None,
-    expert_parallel: ExpertParallel = False,
-    backend: Backend = "trtllm",
-    arch: Arch = None,
-    gpu: Gpu = None,
-    engine: Engine = "vllm",
-    revision: Revision = None,
-    ranks: Ranks = None,
-    workers: Workers = None,
-    verify: Annotated[bool, Option(help="End by verifying a few experts of each rank.")] = True,
-    allow_lossy: Annotated[
-        bool, Option("--allow-lossy", help="Allow transforms that change values.")
-    ] = False,
-    strict: Strict = False,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace other shards there.")] = False,
-    align: Align = 1,
-    align_hidden: AlignHidden = 1,
-    activation: ActivationName = None,
-    push: Annotated[str | None, Option(metavar="REPO", help="Then upload to the Hub.")] = None,
-    ray: Annotated[str | None, Option(metavar="ADDRESS", help="Convert on a Ray cluster.")] = None,
-    as_json: Json = False,
-) -> None:
-    """Shard a checkpoint, or reshard, then verify a few experts."""
-    _call("shard", locals())
+@_SOURCE
+@options.output()
+@_DEPLOYMENT
+@options.revision
+@options.ranks
+@options.workers
+@option(
+    "--verify/--no-verify",
+    default=True,
+    show_default=True,
+    help="End by verifying a few experts of each rank.",
+)
+@flag("--allow-lossy", help="Allow transforms that change values.")
+@options.strict
+@options.overwrite
+@options.align
+@options.align_hidden
+@options.activation
+@option("--push", metavar="REPO", help="Then upload to the Hub.")
+@option("--ray", metavar="ADDRESS", help="Convert on a Ray cluster.")
+@options.as_json
+def shard(**arguments: Any) -> None:
+    """Shard a checkpoint, or reshard, then verify a few experts.
+
+    SRC is a checkpoint's folder or Hub id, or a folder of shards; by default, the current folder.
+    """
+    _call("shard", arguments)
 
 
 @app.command(
@@ -171,102 +110,91 @@ def shard(
         "verify shards --source ./model --kernel",
     )
 )
-def verify(
-    out: Annotated[str, Argument(metavar="OUT", help="A folder of shards, or what `pad` wrote.")],
-    source: Annotated[
-        str | None,
-        Option(
-            metavar="SRC",
-            help="The checkpoint or shards that it was made of. Without it, only checksums.",
-        ),
-    ] = None,
-    revision: Revision = None,
-    kernel: Annotated[bool, Option("--kernel", help="Also run the real kernel, on a GPU.")] = False,
-    device: Annotated[str | None, Option(help="Where to compute: cpu, cuda or cuda:N.")] = None,
-    methods: Annotated[
-        list[str] | None,
-        Option("--method", help="Only these of checksums, bytes, reference and kernel."),
-    ] = None,
-    workers: Workers = None,
-    record: Annotated[bool, Option("--record", help="Record the result in moeconv.json.")] = False,
-    as_json: Json = False,
-) -> None:
-    """Check every layer, rank and expert."""
-    _call("verify", locals())
+@_SHARDS
+@option(
+    "--source",
+    metavar="SRC",
+    help="The checkpoint or shards that it was made of. Without it, only checksums.",
+)
+@options.revision
+@flag("--kernel", help="Also run the real kernel, on a GPU.")
+@option("--device", help="Where to compute: cpu, cuda or cuda:N.")
+@option(
+    "--method",
+    "methods",
+    multiple=True,
+    help="Only these of checksums, bytes, reference and kernel.",
+)
+@options.workers
+@flag("--record", help="Record the result in moeconv.json.")
+@options.as_json
+def verify(**arguments: Any) -> None:
+    """Check every layer, rank and expert.
+
+    OUT is a folder of shards, or what `pad` wrote.
+    """
+    _call("verify", arguments)
 
 
 @app.command(epilog=_examples("plan owner/model", "plan ./model --tp 8 --ep 2 --backend cutlass"))
-def plan(
-    context: typer.Context,
-    source: Source = ".",
-    out: Annotated[
-        str | None, Option("--output", "-o", help="The folder that `shard` would write.")
-    ] = None,
-    launch: Launch = None,
-    tp: Tp = None,
-    dp: Dp = None,
-    ep: Ep = None,
-    expert_parallel: ExpertParallel = False,
-    backend: Annotated[
-        str | None, Option(*_BACKEND_FLAGS, help=f"{_BACKENDS} By default, as for `shard`.")
-    ] = None,
-    arch: Arch = None,
-    gpu: Gpu = None,
-    engine: Engine = "vllm",
-    revision: Revision = None,
-    align: Align = 1,
-    align_hidden: AlignHidden = 1,
-    activation: ActivationName = None,
-    as_json: Json = False,
-) -> None:
+@_SOURCE
+@options.output(help="The folder that `shard` would write.")
+@options.deployment(None, "By default, as for `shard`.")
+@options.revision
+@options.align
+@options.align_hidden
+@options.activation
+@options.as_json
+def plan(**arguments: Any) -> None:
     """Show what `shard` would do and cost, from headers alone.
 
+    SRC is a checkpoint's folder or Hub id, or a folder of shards; by default, the current folder.
     With no --launch, --tp, --dp or --ep, compare the sizes and backends.
     """
-    _call("plan", locals())
+    _call("plan", arguments)
 
 
 @app.command(epilog=_examples("inspect owner/model", "inspect shards --json"))
-def inspect(
-    path: Annotated[str, Argument(metavar="[PATH]", help="A folder or a Hub id.")] = ".",
-    revision: Revision = None,
-    as_json: Json = False,
-) -> None:
-    """Show what a checkpoint or a folder of shards holds."""
-    _call("inspect", locals())
+@argument("path", metavar="[PATH]", default=".")
+@options.revision
+@options.as_json
+def inspect(**arguments: Any) -> None:
+    """Show what a checkpoint or a folder of shards holds.
+
+    PATH is a folder or a Hub id; by default, the current folder.
+    """
+    _call("inspect", arguments)
 
 
 @app.command(epilog=_examples("pad ./model --tp 8 --backend trtllm -o padded"))
-def pad(
-    context: typer.Context,
-    source: Source = ".",
-    out: Out = None,
-    launch: Launch = None,
-    tp: Tp = None,
-    dp: Dp = None,
-    ep: Ep = None,
-    expert_parallel: ExpertParallel = False,
-    backend: Backend = "trtllm",
-    arch: Arch = None,
-    gpu: Gpu = None,
-    engine: Engine = "vllm",
-    revision: Revision = None,
-    workers: Workers = None,
-    strict: Strict = False,
-    align: Align = 1,
-    activation: ActivationName = None,
-    as_json: Json = False,
-) -> None:
-    """Pad a checkpoint so that an unmodified engine shards it correctly."""
-    _call("pad", locals())
+@_SOURCE
+@options.output()
+@_DEPLOYMENT
+@options.revision
+@options.workers
+@options.strict
+@options.align
+@options.activation
+@options.as_json
+def pad(**arguments: Any) -> None:
+    """Pad a checkpoint so that an unmodified engine shards it correctly.
+
+    SRC is a checkpoint's folder or Hub id, or a folder of shards; by default, the current folder.
+    """
+    _call("pad", arguments)
 
 
 @app.command(epilog=_examples("merge shards -o model"))
-def merge(
-    out: Shards, destination: NeededOut, workers: Workers = None, as_json: Json = False
-) -> None:
-    """Rebuild the source checkpoint from its shards."""
-    _call("merge", locals())
+@_SHARDS
+@options.output("destination", required=True)
+@options.workers
+@options.as_json
+def merge(**arguments: Any) -> None:
+    """Rebuild the source checkpoint from its shards.
+
+    OUT is a folder of shards, from `shard` or `pull`.
+    """
+    _call("merge", arguments)
 
 
 @app.command(
@@ -274,49 +202,44 @@ def merge(
         "push shards owner/model-shards", "push shards owner/model-shards --revision tp8"
     )
 )
-def push(
-    out: Shards,
-    repo: Repo,
-    revision: Annotated[
-        str | None, Option(help="The branch to push to; it is created if need be.")
-    ] = None,
-    public: Annotated[bool, Option("--public", help="Make a new repository public.")] = False,
-    base_model: Annotated[
-        str | None, Option(help="The source's Hub id, if the manifest has none.")
-    ] = None,
-    overwrite: Annotated[
-        bool, Option("--overwrite", help="Replace other shards on that branch.")
-    ] = False,
-    workers: Workers = None,
-    as_json: Json = False,
-) -> None:
-    """Upload shards to the Hugging Face Hub, privately by default."""
-    _call("push", locals())
+@_SHARDS
+@_REPO
+@option("--revision", help="The branch to push to; it is created if need be.")
+@flag("--public", help="Make a new repository public.")
+@option("--base-model", help="The source's Hub id, if the manifest has none.")
+@flag("--overwrite", help="Replace other shards on that branch.")
+@options.workers
+@options.as_json
+def push(**arguments: Any) -> None:
+    """Upload shards to the Hugging Face Hub, privately by default.
+
+    OUT is a folder of shards, and REPO a repository, as owner/name.
+    """
+    _call("push", arguments)
 
 
 @app.command(epilog=_examples("pull owner/model-shards -o shards --ranks 0,1"))
-def pull(
-    repo: Repo,
-    out: NeededOut,
-    ranks: Ranks = None,
-    revision: Revision = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace other shards there.")] = False,
-    workers: Workers = None,
-    as_json: Json = False,
-) -> None:
-    """Download shards, or only some ranks, and check them."""
-    _call("pull", locals())
+@_REPO
+@options.output(required=True)
+@options.ranks
+@options.revision
+@options.overwrite
+@options.workers
+@options.as_json
+def pull(**arguments: Any) -> None:
+    """Download shards, or only some ranks, and check them.
+
+    REPO is a repository on the Hub, as owner/name.
+    """
+    _call("pull", arguments)
 
 
 @app.command(epilog=_examples("demo", "demo -o moeconv-demo"))
-def demo(
-    out: Annotated[
-        str | None, Option("--output", "-o", help="Keep the files in this folder.")
-    ] = None,
-    as_json: Json = False,
-) -> None:
+@options.output(help="Keep the files in this folder.")
+@options.as_json
+def demo(**arguments: Any) -> None:
     """Shard and verify a small synthetic checkpoint."""
-    _call("demo", locals())
+    _call("demo", arguments)
 
 
 def main() -> None:

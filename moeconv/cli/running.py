@@ -8,7 +8,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import typer
+import click
+from click.exceptions import Exit
 
 from moeconv.cli.streams import protect_streams, stdout_failure
 from moeconv.cli.terminal import Notices, say, show_progress
@@ -33,7 +34,7 @@ def run(work: Callable[[], T], show: Callable[[T], None], as_json: bool) -> None
             from moeconv.cli.show import show_report
 
             show_report(report)
-        raise typer.Exit(
+        raise Exit(
             fail(str(error), error.exit_code, as_json, report and report.to_json())
         ) from None
     except KeyboardInterrupt:
@@ -49,7 +50,7 @@ def run(work: Callable[[], T], show: Callable[[T], None], as_json: bool) -> None
     if lost := stdout_failure():
         problem = f"The command is done, but its result could not be printed: {lost.strerror}."
         if as_json:
-            raise typer.Exit(fail(problem, Unavailable.exit_code, as_json=False))
+            raise Exit(fail(problem, Unavailable.exit_code, as_json=False))
         if not isinstance(lost, BrokenPipeError):  # as under `head`, which has read its fill
             say(f"warning: {problem}", "yellow", error=True)
 
@@ -75,20 +76,16 @@ def _end_on_signals() -> None:
             signal.signal(number, lambda received, _: os._exit(128 + received))
 
 
-def run_app(app: typer.Typer) -> None:
+def run_app(app: click.Group) -> None:
     _end_on_signals()
     protect_streams()
     try:
         status = app(prog_name="moeconv", standalone_mode=False)
-    except typer.Abort:
+    except click.Abort:
         status = _INTERRUPTED
-    except Exception as error:
-        # Typer's usage errors, whose class depends on whether it bundles Click.
-        if not hasattr(error, "format_message"):
-            raise
-        context = getattr(error, "ctx", None)
-        hint = f"{context.command_path if context else 'moeconv'} --help"
-        status = fail(
-            f"{error.format_message().rstrip('.')}. See `{hint}`.", 2, "--json" in sys.argv
-        )
+    except click.UsageError as error:
+        hint = f"{error.ctx.command_path if error.ctx else 'moeconv'} --help"
+        problem = error.format_message()
+        problem += "" if problem.rstrip(")").endswith((".", "?")) else "."
+        status = fail(f"{problem} See `{hint}`.", 2, "--json" in sys.argv)
     sys.exit(status or 0)

@@ -51,6 +51,11 @@ def test_sizes_may_be_spelled_as_in_vllm(source):
     assert short.returncode == 0 and short.stdout == long.stdout
 
 
+def test_a_size_may_be_a_whole_float(source):
+    assert run("plan", source, "--tp", 2.0).stdout == run("plan", source, "--tp", 2).stdout != ""
+    assert "'2.5' is not a whole number" in run("plan", source, "--tp", 2.5).stderr
+
+
 def test_every_local_command_prints_one_json_document_or_text(source, tmp_path):
     for number, flag in enumerate((["--json"], [])):
         out = tmp_path / f"out{number}"
@@ -131,5 +136,5 @@ def test_help_and_conversion_import_no_heavy_library(source, arguments):
     arguments = [argument.format(source=source) for argument in arguments]
     result = run(*arguments, env={**os.environ, "PYTHONPROFILEIMPORTTIME": "1"})
     imported = set(re.findall(r"\| +([\w.]+)$", result.stderr, re.MULTILINE))
-    assert (result.returncode, "typer" in imported) == (0, True)
+    assert (result.returncode, "click" in imported) == (0, True)
     assert not imported & {"torch", "flashinfer", "numba", "ray", "huggingface_hub"}

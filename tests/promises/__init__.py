@@ -12,7 +12,6 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-import typer
 
 import moeconv
 from moeconv.cli import app
@@ -120,9 +119,11 @@ def interface(folder):
             + ("" if p.default is p.empty else f"={p.default!r}")
             for position, p in enumerate(inspect.signature(function).parameters.values())
         ]
-    for name, command in typer.main.get_command(app).commands.items():
+    for name, command in app.commands.items():
         lines[f"moeconv {name}"] = [
-            f"{flag}={p.default!r}" for p in command.params for flag in (*p.opts, *p.secondary_opts)
+            f"{flag}={p.to_info_dict()['default']!r}"
+            for p in command.params
+            for flag in (*p.opts, *p.secondary_opts)
         ]
     for name, result in _results(folder).items():
         lines[f"{name} attributes"] = _attributes(result)
