@@ -39,6 +39,15 @@ def load_layer(
     return _layer(output, rank, prefix, experts, tensors)
 
 
+def empty_layer(output: Output, rank: int, prefix: str, device: torch.device) -> RankLayer:
+    """Room for one layer of one rank, for `fill_layers`."""
+    tensors = {
+        name: torch.empty(entry.shape, dtype=TORCH_DTYPES[entry.dtype], device=device)
+        for name, entry in output.layer_entries(rank, prefix).items()
+    }
+    return _layer(output, rank, prefix, output.experts(rank, prefix), tensors)
+
+
 def outline_layer(output: Output, slots: Slots) -> RankLayer:
     """A layer's scalars, unchecked. Its large tensors are on the meta device: only their forms."""
     runs = list(slots.runs(output.manifest))
@@ -104,10 +113,6 @@ def _ask_for(file: FileRead, entry: Entry, run: Run, data: torch.Tensor | None, 
         file.destinations.append((start, data[run.slot * each :][:size]))
 
 
-def _empty(entry: Entry, device: torch.device) -> torch.Tensor:
-    return torch.empty(entry.shape, dtype=TORCH_DTYPES[entry.dtype], device=device)
-
-
 def _from_array(array: np.ndarray, dtype: str) -> torch.Tensor:
     raw = torch.from_numpy(array.reshape(-1).view(np.uint8))
     return raw.view(TORCH_DTYPES[dtype]).view(array.shape)
@@ -147,11 +152,8 @@ class Rank(Mapping[str, RankLayer]):
     @system_errors()
     def load(self, prefixes: Iterable[str] | None = None) -> dict[str, RankLayer]:
         """These layers, or all. It is faster than looking them up, as files are read together."""
-        output, rank, layers = self._output, self.rank, {}
-        for prefix in self if prefixes is None else prefixes:
-            entries = output.layer_entries(rank, prefix)
-            tensors = {name: _empty(entry, self.device) for name, entry in entries.items()}
-            layers[prefix] = _layer(output, rank, prefix, output.experts(rank, prefix), tensors)
+        output, rank, prefixes = self._output, self.rank, self if prefixes is None else prefixes
+        layers = {prefix: empty_layer(output, rank, prefix, self.device) for prefix in prefixes}
         with Transport(self.device, thread_count()) as transport:
             wanted = {Slots.of_rank(self.manifest, rank, p): x.tensors for p, x in layers.items()}
             fill_layers(output, wanted, transport, self._check)

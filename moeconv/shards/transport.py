@@ -8,12 +8,13 @@ Every call into torch or the system hands the GIL to another thread, which is sl
 the rate. So the work is planned beforehand, and a piece takes three such calls.
 """
 
+import ctypes
 import math
 import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -84,10 +85,11 @@ class _Buffer:
         self._memory, self.array = memory, memory.numpy()
 
     def send(self, start: int, destination: torch.Tensor) -> None:
-        """Returns once the bytes have arrived."""
+        """To flat bytes. Returns once they have arrived."""
         size = destination.nbytes
+        assert destination.is_contiguous() and start + size <= self.array.size
         if destination.is_cpu:  # torch would start a team of threads under each of ours
-            destination.numpy()[:] = self.array[start : start + size]
+            ctypes.memmove(destination.data_ptr(), self._memory.data_ptr() + start, size)
         elif size == self.array.size:
             destination.copy_(self._memory)
         else:
@@ -100,8 +102,10 @@ _Move = Callable[[_Buffer], None]
 class Transport:
     """Its copies join the caller's CUDA stream, so they follow whatever was queued before."""
 
-    def __init__(self, device: torch.device, threads: int) -> None:
-        self.device = device
+    def __init__(
+        self, device: torch.device, threads: int, cancelled: threading.Event | None = None
+    ) -> None:
+        self.device, self._cancelled = device, cancelled or threading.Event()
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._threads, self._buffers = threads, list[_Buffer]()
         self._make_room(PIECE_BYTES)
@@ -169,7 +173,7 @@ class Transport:
     def _run(self, moves: Iterable[_Move]) -> None:
         """They start in order. After an error or an interrupt, no more do."""
         waiting = deque(moves)
-        workers = [self._pool.submit(_work, waiting, b) for b in self._buffers[: len(waiting)]]
+        workers = [self._pool.submit(self._work, waiting, b) for b in self._buffers[: len(waiting)]]
         try:
             wait(workers, return_when=FIRST_EXCEPTION)
         finally:
@@ -178,15 +182,15 @@ class Transport:
         for worker in workers:
             worker.result()
 
-
-def _work(waiting: deque[_Move], buffer: _Buffer) -> None:
-    with torch.inference_mode():  # it lets a thread write to tensors that an engine made in it
-        while True:
-            try:
-                move = waiting.popleft()
-            except IndexError:
-                return
-            move(buffer)
+    def _work(self, waiting: deque[_Move], buffer: _Buffer) -> None:
+        with torch.inference_mode():  # it lets a thread write to tensors that an engine made in it
+            while not self._cancelled.is_set():
+                try:
+                    move = waiting.popleft()
+                except IndexError:
+                    return
+                move(buffer)
+        raise CancelledError
 
 
 def _copy_rows(destination: torch.Tensor, rows: np.ndarray, buffer: _Buffer) -> None:

@@ -42,6 +42,10 @@ def expected_rank(parallel: Any) -> int | None:
     return parallel.data_parallel_rank * parallel.tensor_parallel_size + tp_rank
 
 
+def ranks_on_node(parallel: Any) -> int:
+    return parallel.local_world_size * (parallel.data_parallel_size_local or 1)
+
+
 def describe(model: Any) -> list[EngineLayer]:
     kinds = {RoutedExperts: _describe, DeepGemmMegaMoEExperts: _describe_mega}
     return [
