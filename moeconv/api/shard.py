@@ -2,14 +2,13 @@
 
 import dataclasses
 from collections.abc import Iterable
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from moeconv.api.existing_output import other_ep, remember_source, require_same, warn_of_unlisted
 from moeconv.api.launching import Asked, Launched
-from moeconv.api.shard_run import Job, Run, start_workers
+from moeconv.api.shard_run import Job, Run
 from moeconv.api.sources import open_checkpoint
 from moeconv.checkpoint.model import read_model
 from moeconv.checks.report import Report
@@ -139,20 +138,18 @@ def shard(
         plan = make_plan(model, asked.request, kept)
     parallel = plan.manifest.parallel
     chosen = select(range(parallel.ranks) if ranks is None else ranks, parallel.ranks, "rank")
-    with ExitStack() as pool:
-        on_workers = start_workers(pool, plan, chosen, workers, local=not ray)
-        scan = prescan(plan, allow_lossy)
-        scalars = {prefix: sharder.scalars for prefix, sharder in scan.sharders.items()}
-        launched = asked.launched(model, folder, plan.manifest.unservable, scalars)
-        warn([*notes, *scan.manifest.warnings], strict)
-        if plan.manifest.unservable:
-            log.info("The engine cannot load these shards: %s", plan.manifest.unservable)
-        if push:
-            from moeconv.api.push import preflight
+    scan = prescan(plan, allow_lossy)
+    scalars = {prefix: sharder.scalars for prefix, sharder in scan.sharders.items()}
+    launched = asked.launched(model, folder, plan.manifest.unservable, scalars)
+    warn([*notes, *scan.manifest.warnings], strict)
+    if plan.manifest.unservable:
+        log.info("The engine cannot load these shards: %s", plan.manifest.unservable)
+    if push:
+        from moeconv.api.push import preflight
 
-            preflight(push, scan.manifest)  # before hours of conversion
-        job = Job(plan, scan, stamps, chosen, workers, strict, overwrite, ray, pool, on_workers)
-        result = _finish(job, folder, verify)
+        preflight(push, scan.manifest)  # before hours of conversion
+    job = Job(plan, scan, stamps, chosen, workers, strict, overwrite, ray)
+    result = _finish(job, folder, verify)
     result = dataclasses.replace(result, warnings=[*notes, *result.warnings], launch=launched)
     if push:
         from moeconv.api.push import push as upload

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Collection
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib import import_module
@@ -38,30 +37,17 @@ from moeconv.errors import CheckFailed, MoeconvError, Refusal, Unavailable, abbr
 from moeconv.io.header import file_size
 from moeconv.io.store import FileDiffers
 from moeconv.io.writer import checksum
-from moeconv.runtime.processes import Runner, run_in_parallel, workers_for
+from moeconv.runtime.processes import run_in_parallel, workers_for
 from moeconv.runtime.progress import ignore, warn
 from moeconv.runtime.ray import run_on_ray
 from moeconv.runtime.spans import to_spans
-from moeconv.runtime.workers import Unit, run_on_threads
+from moeconv.runtime.workers import Unit
 from moeconv.shards.manifest import MANIFEST, Manifest, rank_of
 from moeconv.shards.output import Output
 from moeconv.shards.output_dir import OutputDir
 from moeconv.shards.partial import conversion, unchecked_ranks, with_files, with_records
 from moeconv.shards.repairs import repair_warnings
 from moeconv.shards.workspace import Workspace, require_space
-
-
-def start_workers(
-    pool: ExitStack, plan: Plan, ranks: list[int], workers: int, local: bool
-) -> Runner:
-    """Processes take as long to start as the scalars take to read, so they start first."""
-    if not local:  # they only examine the source
-        return partial(run_on_threads, workers=workers)
-    model, count = plan.model, plan.manifest.parallel.ranks
-    layers = (sum(e.nbytes for e in layer.entries("codes")) for layer in model.layers.values())
-    sizes = [size // count for size in layers for _ in ranks] + [e.nbytes for e in model.common]
-    warm_up = partial(import_module, write_layer.__module__)
-    return pool.enter_context(workers_for(sizes, workers, warm_up=warm_up))
 
 
 @dataclass
@@ -74,8 +60,6 @@ class Job:
     strict: bool
     overwrite: bool
     ray: str | None
-    pool: ExitStack  # which stops the workers
-    on_workers: Runner
 
 
 @dataclass
@@ -153,8 +137,10 @@ class Run(Job):
         require_space(output_dir.root, sum(unit.nbytes for unit in units))
         needed = files_needed(model, every_expert(sharders, self.ranks))
         scalars = {prefix: sharder.scalars for prefix, sharder in sharders.items()}
-        with self.pool:
-            damage = examine_weights(model, scalars, needed, self.workers, self.on_workers)
+        sizes = [] if self.ray else [unit.nbytes for unit in units]
+        warm_up = partial(import_module, write_layer.__module__)
+        with workers_for(sizes, self.workers, warm_up=warm_up) as on_workers:
+            damage = examine_weights(model, scalars, needed, self.workers, on_workers)
             warn(damage, self.strict)
             self._resume(output_dir, staged)
             self._adopt(output_dir, [name for name in found if name in self._tensor_files])
@@ -163,7 +149,7 @@ class Run(Job):
             if self.ray:
                 run_on_ray("Converting", units, self.ray)
             else:
-                self.on_workers("Converting", units)
+                on_workers("Converting", units)
         names = [*self._copy_small_files(output_dir), *self._tensor_files]
         self._confirm_source(output_dir)
         manifest = self._complete(output_dir, names, damage)

@@ -83,7 +83,7 @@ def verify(
         raise Refusal(_NEEDS_SOURCE)
     on_all = "reference" in asked
     with reference_workers(output, device, workers) if on_all else nullcontext() as full_reference:
-        if "reference" in chosen:
+        if "reference" in chosen and (device or on_all):  # refused, or opened, before a long wait
             from moeconv.formats.decode import open_device
 
             open_device(device or "cpu")

@@ -1,18 +1,20 @@
 """Running units of work in worker processes, where threads would contend for the GIL.
 
-The pool is loky's. Unlike `multiprocessing`, it neither imports the caller's script again nor
-forks its threads. One connection carries the workers' progress, and ends them if the parent dies.
+The pool is loky's, which unlike `multiprocessing` does not import the caller's script again. One
+connection carries the workers' progress, and ends them if the parent dies.
 """
 
 import gc
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, BrokenExecutor, Future, wait
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
@@ -29,13 +31,13 @@ _REPORT_EVERY = 0.1  # seconds
 
 # The current folder may be a checkpoint, whose code must not be imported.
 _SAFE_PATH = {"PYTHONSAFEPATH": "1"}
-_WORKER_ENVIRONMENT = _SAFE_PATH | {
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    "LOKY_MAX_MEMORY_LEAK_SIZE": "1e15",  # it would take CUDA's start for a leak, and start anew
-}
+_NO_RESTARTS = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e15"}  # it would take CUDA's start for a leak
+_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 _parent: Connection  # set in each worker
+
+# Set by the command line, which owns its process. A caller of the library is never forked.
+may_fork = ContextVar("may_fork", default=False)
 
 
 def run_in_parallel(
@@ -70,7 +72,7 @@ def workers_for(
     progress, workers_end = multiprocessing.Pipe()
     with progress, workers_end:
         try:
-            pool = _make_pool(count, workers_end, warm_up)
+            pool = _make_pool(count, progress, workers_end, warm_up)
         except (ImportError, NotImplementedError, OSError) as error:  # as with no /dev/shm
             log.warning(
                 "Worker processes cannot start (%s). Using threads, which is slower.", error
@@ -88,12 +90,21 @@ def workers_for(
                 "again, with fewer --workers."
             ) from error
         finally:
+            progress.close()  # they all end at once, where loky would wait for each in turn
             pool.shutdown(kill_workers=True)
 
 
-def _make_pool(count: int, workers_end: Connection, warm_up: Callable[[], object] | None) -> Any:
-    import loky
+def _make_pool(
+    count: int, progress: Connection, workers_end: Connection, warm_up: Callable[[], object] | None
+) -> Any:
+    with _environment(**_NO_RESTARTS):  # read on import, and a fork does not import it again
+        import loky
 
+    if _can_fork():  # which spares each worker half a second of imports
+        fork = multiprocessing.get_context("fork")
+        return loky.ProcessPoolExecutor(
+            count, context=fork, initializer=_start_fork, initargs=(progress, workers_end, warm_up)
+        )
     # Two helper processes start here. They remove the pool's semaphores if the run is killed, and
     # would warn of it. loky's `env` does not reach them.
     with _environment(**_SAFE_PATH, PYTHONWARNINGS="ignore"):
@@ -102,8 +113,14 @@ def _make_pool(count: int, workers_end: Connection, warm_up: Callable[[], object
             count,
             initializer=_start_worker,
             initargs=(workers_end, warm_up),
-            env=_WORKER_ENVIRONMENT,
+            env=_SAFE_PATH | _NO_RESTARTS | _ONE_THREAD,
         )
+
+
+def _can_fork() -> bool:
+    """Neither threads nor CUDA survive a fork, and torch may have started both."""
+    alone = threading.active_count() == 1 and "torch" not in sys.modules
+    return may_fork.get() and sys.platform == "linux" and alone
 
 
 @contextmanager
@@ -136,6 +153,14 @@ def _collect(futures: list[Future[T]], progress: Connection, advance: Advance) -
         for future in done:
             future.result()
     return [future.result() for future in futures]
+
+
+def _start_fork(
+    parents_end: Connection, parent: Connection, warm_up: Callable[[], object] | None
+) -> None:
+    parents_end.close()  # or the parent's death would not close the connection
+    os.environ.update(_ONE_THREAD)
+    _start_worker(parent, warm_up)
 
 
 def _start_worker(parent: Connection, warm_up: Callable[[], object] | None) -> None:

@@ -81,5 +81,5 @@ def run_on_threads(description: str, units: Sequence[Unit[T]], workers: int | No
             raise
         finally:
             stop.set()
-            pool.shutdown(wait=False, cancel_futures=True)
+            pool.shutdown(wait=patience is None, cancel_futures=True)
             wait([future for future in futures if not future.cancelled()], patience)
