@@ -5,6 +5,7 @@ not by the code that wrote the tensors. No weight is decoded.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -13,7 +14,7 @@ import numpy as np
 from moeconv.checks.report import Failure
 from moeconv.checks.scope import ExpertGroup
 from moeconv.convert.slicing import RankSlice
-from moeconv.experts import DOWN, Activation
+from moeconv.experts import DOWN, Activation, Gemm
 from moeconv.io.arrays import contiguous
 from moeconv.io.descriptors import files_kept_open
 from moeconv.runtime.progress import Advance
@@ -43,22 +44,29 @@ def compare_experts(
     scalars = {}
     for rank, layer in stored.items():
         names = [name for name, entry in layer.entries.items() if len(entry.shape) < 2]
-        scalars[rank] = _Scalars(tensors, group.experts, layer.read(group.experts, names))
+        scalars[rank] = layer.read(group.experts, names)
         if layer.tensors.input_scales != tensors.input_scales:
             wrong[rank]["The manifest's input_scales"] = None
         for name, value in tensors.layer_scalars().items():
-            if scalars[rank].arrays[name] != value:
+            if scalars[rank][name] != value:
                 wrong[rank][name] = None
+    scales: dict[tuple[int, Gemm], list[np.ndarray]] = defaultdict(list)
     for ranks in sharder.parallel.adjacent_ranks(group.ranks):
         for rank_slice in sharder.rank_slices(ranks, group.experts):
             for step, *_ in sharder.adjust(rank_slice):
                 lossy |= step.lossy
             rank = rank_slice.rank
-            for name, index in (
-                *_differing_parts(tensors, stored[rank], rank_slice, advance),
-                *scalars[rank].differing(rank_slice),
-            ):
+            scales[rank, rank_slice.gemm].append(rank_slice.matrices.global_scale)
+            for name, index in _differing_parts(tensors, stored[rank], rank_slice, advance):
                 wrong[rank].setdefault(name, rank_slice.experts[index])
+    verdicts: dict[object, list[tuple[str, int]]] = {}  # TP ranks nearly always hold the same
+    for (rank, gemm), batches in scales.items():
+        scale = np.concatenate(batches)
+        key = gemm, *(array.tobytes() for array in (scale, *scalars[rank].values()))
+        if key not in verdicts:
+            verdicts[key] = [*_differing_scalars(tensors, gemm, scale, scalars[rank])]
+        for name, index in verdicts[key]:
+            wrong[rank].setdefault(name, group.experts[index])
     failures = [
         Failure("bytes", f"{name} differs from what the source gives.", group.prefix, rank, expert)
         for rank, names in wrong.items()
@@ -108,36 +116,28 @@ def _as_words(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return a.view(word), b.view(word)
 
 
-@dataclass(frozen=True)
-class _Scalars:
-    """A rank's, for these experts."""
-
-    tensors: RankTensors
-    experts: list[int]
-    arrays: dict[str, np.ndarray]
-
-    def differing(self, rank_slice: RankSlice) -> Iterator[tuple[str, int]]:
-        gemm, scale, tensors = rank_slice.gemm, rank_slice.matrices.global_scale, self.tensors
-        first = self.experts.index(rank_slice.experts[0])
-        for name, wanted in tensors.expert_scalars(gemm, scale).items():
-            found = self.arrays[name][first : first + len(wanted)]
-            yield from ((name, int(index)) for index in np.flatnonzero(found != wanted))
-        units = tensors.bias_unit(gemm, scale).tolist()
-        for index, weights in enumerate(scale.tolist()):
-            own = {name: a[first + index] if a.ndim else a for name, a in self.arrays.items()}
-            try:
-                arithmetic = tensors.target.epilogue.arithmetic(tensors.spec, own)
-            except ZeroDivisionError:
-                yield _MEANING, index
-                continue
-            applied = arithmetic.gemm2 if gemm == DOWN else arithmetic.gemm1
-            pairs = [
-                *zip((applied.input * each for each in applied.output), weights, strict=False),
-                *zip(applied.bias, units[index] * tensors.spec.biased, strict=False),
-                *_constants(arithmetic, tensors.spec.activation),
-            ]
-            if not all(math.isclose(*pair, rel_tol=_ROUNDING) for pair in pairs):
-                yield _MEANING, index
+def _differing_scalars(
+    tensors: RankTensors, gemm: Gemm, scale: np.ndarray, stored: dict[str, np.ndarray]
+) -> Iterator[tuple[str, int]]:
+    """Each that does not follow from the global scales, with the index of the expert."""
+    for name, wanted in tensors.expert_scalars(gemm, scale).items():
+        yield from ((name, int(index)) for index in np.flatnonzero(stored[name] != wanted))
+    units = tensors.bias_unit(gemm, scale).tolist()
+    for index, weights in enumerate(scale.tolist()):
+        own = {name: array[index] if array.ndim else array for name, array in stored.items()}
+        try:
+            arithmetic = tensors.target.epilogue.arithmetic(tensors.spec, own)
+        except ZeroDivisionError:
+            yield _MEANING, index
+            continue
+        applied = arithmetic.gemm2 if gemm == DOWN else arithmetic.gemm1
+        pairs = [
+            *zip((applied.input * each for each in applied.output), weights, strict=False),
+            *zip(applied.bias, units[index] * tensors.spec.biased, strict=False),
+            *_constants(arithmetic, tensors.spec.activation),
+        ]
+        if not all(math.isclose(*pair, rel_tol=_ROUNDING) for pair in pairs):
+            yield _MEANING, index
 
 
 def _constants(arithmetic: Arithmetic, activation: Activation) -> Iterator[tuple[float, float]]:

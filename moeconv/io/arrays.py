@@ -1,8 +1,9 @@
 """Copies between strided arrays, at the speed of memory."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -10,9 +11,11 @@ from numpy.lib.stride_tricks import as_strided
 # Bytes moved at a time: few enough to stay in cache between copy, hash and write.
 CHUNK = 2 * 2**20
 
+UNCHECKED: Final = "wrap"  # the fastest mode of `take`, for indexes that are known to be in range
+
 _TILE_WORDS = 2**15  # transposed at a time
 _WORTH_TUNING = 2**16  # bytes
-_MOST_GATHERED = CHUNK // 4  # items: bounds the memory that cached indexes take
+_MOST_GATHERED = 2**16  # items in an index
 
 
 def compiled(function: Callable[..., None]) -> Callable[..., None]:
@@ -103,21 +106,29 @@ def copy_span(target: np.ndarray, source: np.ndarray, start: int) -> None:
 def _copy_items(target: np.ndarray, source: np.ndarray) -> None:
     size = source.itemsize
     gatherable = target.flags.c_contiguous and not any(stride % size for stride in source.strides)
-    if not gatherable or source.shape[-1] > 32 or source.size > _MOST_GATHERED:
+    if not gatherable or source.shape[-1] > 32:
         np.copyto(target, source)
         return
-    # Innermost axes this short make a gather by index several times faster.
-    index, span = _item_index(source.shape, tuple(stride // size for stride in source.strides))
-    lowest = source[tuple(slice(None, None, -1 if stride < 0 else 1) for stride in source.strides)]
-    np.take(as_strided(lowest, (span,), (size,)), index, out=target, mode="clip")
+    # Innermost axes this short make a gather by index several times faster. One index serves
+    # every position on the outer axes, so it stays in cache.
+    outer = next(n for n in range(source.ndim) if math.prod(source.shape[n:]) <= _MOST_GATHERED)
+    strides = tuple(stride // size for stride in source.strides)
+    index, starts, span = _item_index(source.shape, strides, outer)
+    lowest = source[tuple(slice(None, None, -1 if stride < 0 else 1) for stride in strides)]
+    items = as_strided(lowest, (span,), (size,))
+    for start, row in zip(starts, target.reshape(len(starts), -1), strict=True):
+        items[start:].take(index, out=row, mode=UNCHECKED)
 
 
 @functools.lru_cache(16)
-def _item_index(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[np.ndarray, int]:
-    """Each item's distance from the lowest one in memory, and the items that this spans."""
-    index = _offsets(shape, strides)
-    index -= index.min()
-    return index, int(index.max()) + 1
+def _item_index(
+    shape: tuple[int, ...], strides: tuple[int, ...], outer: int
+) -> tuple[np.ndarray, list[int], int]:
+    """Items' distances from the lowest in memory, along inner and outer axes; and their span."""
+    index = _offsets(shape[outer:], strides[outer:]).ravel()
+    starts = _offsets((1, *shape[:outer]), (0, *strides[:outer])).ravel()
+    index, starts = index - index.min(), starts - starts.min()
+    return index, starts.tolist(), int(index.max() + starts.max()) + 1
 
 
 def _transposed(data: np.ndarray, rows: int) -> np.ndarray:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import moeconv
-from moeconv.convert import gather, write
+from moeconv.convert import gather, gather_plan, write
 from moeconv.io.store import Folder
 from moeconv.targets import TARGETS
 from moeconv.testing.synthetic import Synthetic
@@ -25,7 +25,8 @@ def planned(monkeypatch):
         return gathers
 
     monkeypatch.setattr(gather, "LEAST_BYTES", 2**11)
-    monkeypatch.setattr(gather, "BAND_BYTES", 2**13)
+    monkeypatch.setattr(gather_plan, "LEAST_BYTES", 2**11)
+    monkeypatch.setattr(gather_plan, "BAND_BYTES", 2**13)
     monkeypatch.setattr(write, "plan_gathers", noting)
     return found
 
