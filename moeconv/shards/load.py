@@ -11,10 +11,11 @@ from moeconv.io.header import Entry
 from moeconv.io.paths import Location
 from moeconv.kernels.rank_layer import RankLayer
 from moeconv.runtime.spans import as_range, whole_number
+from moeconv.shards.file_read import FileRead
 from moeconv.shards.manifest import Manifest
 from moeconv.shards.output import Output
 from moeconv.shards.slots import Run, Slots
-from moeconv.shards.transport import FileRead, Transport, thread_count
+from moeconv.shards.transport import Transport, thread_count
 
 TORCH_DTYPES = {
     "U8": torch.uint8,
@@ -73,15 +74,41 @@ def fill_layers(
 
     The tensors have the kernel's shapes. If a file is damaged, what they then hold is of no use.
     """
-    files: dict[str, FileRead] = {}
-    staged = []
-    for slots, tensors in layers.items():
+    return Fill(output, layers).run(transport, check)
+
+
+class Fill:
+    """`fill_layers`, planned now and run later."""
+
+    def __init__(self, output: Output, layers: Mapping[Slots, Mapping[str, torch.Tensor]]) -> None:
+        self._output, self._files = output, dict[str, FileRead]()
+        self._with_gaps = list[tuple[torch.Tensor, torch.Tensor]]()  # each with a contiguous one
+        for slots, tensors in layers.items():
+            self._add(slots, tensors)
+        for name in self._files:
+            if damage := output.damage(name, hashed=False):
+                raise CheckFailed(damage)
+
+    def run(self, transport: Transport, check: bool = True) -> int:
+        output, files = self._output, self._files
+        for name, sound in zip(files, transport.read([*files.values()], check), strict=True):
+            if not sound:
+                remedy = "Get the output again."
+                if output.store.commit:  # in the Hub cache, where a link leads to the bytes
+                    remedy = f"Delete {(output.path / name).resolve()}, so that it is fetched anew."
+                raise CheckFailed(f"{name} does not match its checksum. {remedy}")
+        for tensor, contiguous in self._with_gaps:
+            tensor.copy_(contiguous)
+        return sum(file.nbytes for file in files.values())
+
+    def _add(self, slots: Slots, tensors: Mapping[str, torch.Tensor]) -> None:
+        output, files = self._output, self._files
         transposed, rows = output.manifest.rank_tensors(slots.prefix).transposed, {}
         for name, tensor in tensors.items():
             tensor = tensor.mT if name in transposed else tensor
             if not tensor.is_contiguous():
-                staged.append((tensor, tensor.new_empty(tensor.shape)))
-                tensor = staged[-1][1]
+                self._with_gaps.append((tensor, tensor.new_empty(tensor.shape)))
+                tensor = self._with_gaps[-1][1]
             rows[name] = tensor.view(-1).view(torch.uint8)
         for run in slots.runs(output.manifest):
             for name, entry in output.layer_entries(run.rank, slots.prefix).items():
@@ -89,18 +116,6 @@ def fill_layers(
                     record, header = output.manifest.files[entry.file], (0, entry.offset)
                     files[entry.file] = FileRead(output.path / entry.file, record, [header])
                 _ask_for(files[entry.file], entry, run, rows.get(name), len(slots.experts))
-    for name in files:
-        if damage := output.damage(name, hashed=False):
-            raise CheckFailed(damage)
-    for name, sound in zip(files, transport.read([*files.values()], check), strict=True):
-        if not sound:
-            remedy = "Get the output again."
-            if output.store.commit:  # in the Hub cache, where a link leads to the bytes
-                remedy = f"Delete {(output.path / name).resolve()}, so that it is fetched anew."
-            raise CheckFailed(f"{name} does not match its checksum. {remedy}")
-    for tensor, contiguous in staged:
-        tensor.copy_(contiguous)
-    return sum(stop - start for file in files.values() for start, stop in file.pieces)
 
 
 def _ask_for(file: FileRead, entry: Entry, run: Run, data: torch.Tensor | None, slots: int) -> None:

@@ -4,8 +4,9 @@ Each thread has one pinned buffer. It reads a piece of a file into it, copies it
 hashes it, while the other threads do the same. A whole file's checksum takes its pieces in order,
 so the threads are given pieces of different files in turn, and seldom wait for each other.
 
-Every call into torch or the system hands the GIL to another thread, which is slow enough to set
-the rate. So the work is planned beforehand, and a piece takes three such calls.
+A call that lets go of the GIL wakes another thread, which in a virtual machine is slow enough to
+set the rate. A piece takes two such calls, the read and the hash. It is sent by a copy between
+storages, which unlike one between tensors keeps the GIL, and it arrives while it is hashed.
 """
 
 import ctypes
@@ -16,19 +17,18 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
 from contextlib import ExitStack
-from dataclasses import dataclass, field
-from functools import cached_property, partial
+from dataclasses import dataclass
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
 import torch
-import xxhash
 
 from moeconv.errors import Refusal
 from moeconv.io.store import read_file_into
-from moeconv.io.writer import FileRecord
 from moeconv.runtime.workers import cpu_quota
+from moeconv.shards.file_read import FileCheck, FileRead
 
 PIECE_BYTES = 4 * 2**20  # the fastest of 2 to 16 MiB, with 16 threads on an H100's host
 LEAST_PIECE_BYTES = 2**19  # of a matrix that is too small to give every thread a whole piece
@@ -47,53 +47,33 @@ def thread_count(ranks_on_node: int = 1) -> int:
     return min(math.ceil(min(cores or 1, cpu_quota()) / ranks_on_node), _MOST_THREADS)
 
 
-@dataclass
-class FileRead:
-    path: Path
-    record: FileRecord
-    spans: list[tuple[int, int]] = field(default_factory=list)  # the bytes that are needed
-    destinations: list[tuple[int, torch.Tensor]] = field(default_factory=list)  # flat, by offset
-
-    @cached_property
-    def blocks(self) -> dict[int, bytes] | None:
-        """By offset, the digests of the blocks to read. None if it is the whole file."""
-        blocks, size = self.record.blocks, self.record.bytes
-        if not blocks or not (digests := blocks.digests(size)):
-            return None
-        step = blocks.bytes
-        needed = {n for start, stop in self.spans for n in range(start // step, -(-stop // step))}
-        return {n * step: digests[n] for n in sorted(needed)}
-
-    @cached_property
-    def pieces(self) -> list[tuple[int, int]]:
-        """What is read: all that the checksums of the needed bytes cover."""
-        blocks, size = self.record.blocks, self.record.bytes
-        step = blocks.bytes if blocks and self.blocks is not None else PIECE_BYTES
-        pieces: list[tuple[int, int]] = []
-        for start in range(0, size, step) if self.blocks is None else self.blocks:
-            stop = min(start + step, size)
-            if pieces and pieces[-1][1] == start and stop - pieces[-1][0] <= PIECE_BYTES:
-                start = pieces.pop()[0]
-            pieces.append((start, stop))
-        return pieces
-
-
 class _Buffer:
     """Host memory for one piece."""
 
-    def __init__(self, memory: torch.Tensor) -> None:
-        self._memory, self.array = memory, memory.numpy()
+    def __init__(self, memory: torch.Tensor, on_gpu: bool) -> None:
+        self._memory, self.array = _storage(memory), memory.numpy()
+        self._sent = torch.cuda.Event() if on_gpu else None
 
-    def send(self, start: int, destination: torch.Tensor) -> None:
-        """To flat bytes. Returns once they have arrived."""
-        size = destination.nbytes
-        assert destination.is_contiguous() and start + size <= self.array.size
-        if destination.is_cpu:  # torch would start a team of threads under each of ours
-            ctypes.memmove(destination.data_ptr(), self._memory.data_ptr() + start, size)
-        elif size == self.array.size:
-            destination.copy_(self._memory)
+    def send(self, start: int, destination: torch.UntypedStorage) -> None:
+        source = self._memory[start : start + destination.nbytes()]
+        assert source.nbytes() == destination.nbytes()
+        if destination.device.type == "cpu":  # torch would start a team of threads under ours
+            ctypes.memmove(destination.data_ptr(), source.data_ptr(), source.nbytes())
         else:
-            destination.copy_(self._memory[start : start + size])
+            destination.copy_(source, non_blocking=bool(self._sent))
+        if self._sent:
+            self._sent.record()
+
+    def wait(self) -> None:
+        """Until all that was sent has arrived."""
+        if self._sent and not self._sent.query():
+            self._sent.synchronize()
+
+
+def _storage(flat: torch.Tensor) -> torch.UntypedStorage:
+    """The same memory as these bytes."""
+    assert flat.is_contiguous() and flat.itemsize == 1
+    return flat.untyped_storage()[flat.storage_offset() :][: flat.nbytes]
 
 
 _Move = Callable[[_Buffer], None]
@@ -103,12 +83,18 @@ class Transport:
     """Its copies join the caller's CUDA stream, so they follow whatever was queued before."""
 
     def __init__(
-        self, device: torch.device, threads: int, cancelled: threading.Event | None = None
+        self,
+        device: torch.device,
+        threads: int,
+        *,
+        piece_bytes: int | None = None,
+        cancelled: threading.Event | None = None,
     ) -> None:
         self.device, self._cancelled = device, cancelled or threading.Event()
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._threads, self._buffers = threads, list[_Buffer]()
-        self._make_room(PIECE_BYTES)
+        self._piece_bytes = piece_bytes or PIECE_BYTES
+        self._make_room(self._piece_bytes)
         self._pool = ThreadPoolExecutor(threads, "moeconv-load", self._join_stream)
 
     def __enter__(self) -> "Transport":
@@ -121,22 +107,23 @@ class Transport:
         """Fill the destinations, and return whether each file is sound, as far as was checked."""
         # One checksum takes one call a piece, but a file's pieces must then be hashed in turn.
         spread = len(files) * _THREADS_FOR_A_FILE >= self._threads
-        checks = [_Check(file, spread) if hashed else None for file in files]
-        self._make_room(max((b - a for file in files for a, b in file.pieces), default=0))
+        checks = [FileCheck(file, spread) if hashed else None for file in files]
         with ExitStack() as stack:
-            pieces = [
-                _pieces(file, stack.enter_context(open(file.path, "rb", 0)).fileno(), check)
-                for file, check in zip(files, checks, strict=True)
-            ]
+            pieces = []
+            for file, check in zip(files, checks, strict=True):
+                descriptor = stack.enter_context(open(file.path, "rb", 0)).fileno()
+                pieces.append([*_pieces(file, self._piece_bytes, descriptor, check)])
+            self._make_room(max((piece.size for own in pieces for piece in own), default=0))
             self._run(piece.move for turn in zip_longest(*pieces) for piece in turn if piece)
         return [not check or check.passed for check in checks]
 
     def copy(self, destination: torch.Tensor, source: torch.Tensor) -> None:
         """Matrices of bytes. The source's rows may lie apart, and each must fit in a piece."""
         size = min(max(source.nbytes // self._threads, LEAST_PIECE_BYTES), PIECE_BYTES)
-        step, rows = max(size // source.shape[1], 1), source.numpy()
+        flat, rows, width = _storage(destination), source.numpy(), source.shape[1]
+        step = max(size // width, 1)
         self._run(
-            partial(_copy_rows, destination[row : row + step].view(-1), rows[row : row + step])
+            partial(_copy_rows, flat[row * width :][: step * width], rows[row : row + step])
             for row in range(0, len(rows), step)
         )
 
@@ -151,9 +138,9 @@ class Transport:
 
     def read_unchecked(self, path: Path, offset: int, size: int) -> torch.Tensor:
         """These bytes of a file, for a caller that judges them itself."""
-        result = torch.empty(size, dtype=torch.uint8, device=self.device)
+        flat = _storage(result := torch.empty(size, dtype=torch.uint8, device=self.device))
         self._run(
-            partial(_copy_span, result[at : at + PIECE_BYTES], path, offset + at)
+            partial(_copy_span, flat[at : at + PIECE_BYTES], path, offset + at)
             for at in range(0, size, PIECE_BYTES)
         )
         return result
@@ -163,7 +150,7 @@ class Transport:
         if not self._buffers or size > self._buffers[0].array.size:
             shape, pinned = (self._threads, size), bool(self._stream)
             memory = torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=pinned)
-            self._buffers = [_Buffer(row) for row in memory]
+            self._buffers = [_Buffer(row, pinned) for row in memory]
 
     def _join_stream(self) -> None:
         if self._stream:
@@ -183,50 +170,26 @@ class Transport:
             worker.result()
 
     def _work(self, waiting: deque[_Move], buffer: _Buffer) -> None:
-        with torch.inference_mode():  # it lets a thread write to tensors that an engine made in it
-            while not self._cancelled.is_set():
-                try:
-                    move = waiting.popleft()
-                except IndexError:
-                    return
+        while not self._cancelled.is_set():
+            try:
+                move = waiting.popleft()
+            except IndexError:
+                return
+            try:
                 move(buffer)
+            finally:
+                buffer.wait()
         raise CancelledError
 
 
-def _copy_rows(destination: torch.Tensor, rows: np.ndarray, buffer: _Buffer) -> None:
+def _copy_rows(destination: torch.UntypedStorage, rows: np.ndarray, buffer: _Buffer) -> None:
     buffer.array[: rows.size].reshape(rows.shape)[:] = rows
     buffer.send(0, destination)
 
 
-def _copy_span(destination: torch.Tensor, path: Path, offset: int, buffer: _Buffer) -> None:
-    read_file_into(path, offset, buffer.array[: destination.nbytes])
+def _copy_span(destination: torch.UntypedStorage, path: Path, offset: int, buffer: _Buffer) -> None:
+    read_file_into(path, offset, buffer.array[: destination.nbytes()])
     buffer.send(0, destination)
-
-
-class _Check:
-    """Of a file by its blocks, in any order; or else by its one checksum, in order."""
-
-    def __init__(self, file: FileRead, rather_whole: bool) -> None:
-        self._file, self._digest, self._sound = file, xxhash.xxh3_128(), True
-        all_read = sum(stop - start for start, stop in file.pieces) == file.record.bytes
-        self._digests = None if rather_whole and all_read else file.blocks
-
-    def take(self, offset: int, data: memoryview, previous: threading.Event | None) -> None:
-        if (digests := self._digests) is None or not (blocks := self._file.record.blocks):
-            if previous:  # it started earlier, so it has a thread
-                previous.wait()
-            self._digest.update(data)
-            return
-        for start in range(0, len(data), blocks.bytes):
-            # Unlike `xxh3_64_digest`, `update` lets go of the GIL.
-            (digest := xxhash.xxh3_64()).update(data[start : start + blocks.bytes])
-            if digest.digest() != digests[offset + start]:
-                self._sound = False
-
-    @property
-    def passed(self) -> bool:
-        whole = self._digests is None
-        return self._digest.hexdigest() == self._file.record.xxh3_128 if whole else self._sound
 
 
 @dataclass(frozen=True)
@@ -235,8 +198,8 @@ class _Piece:
     descriptor: int
     offset: int
     size: int
-    destinations: list[tuple[int, torch.Tensor]]  # each with its offset in the piece
-    check: _Check | None
+    destinations: list[tuple[int, torch.UntypedStorage]]  # each with its offset in the piece
+    check: FileCheck | None
     previous: threading.Event | None  # set once the file's piece before this one is done
     done: threading.Event
 
@@ -261,14 +224,17 @@ class _Piece:
             filled += count
 
 
-def _pieces(file: FileRead, descriptor: int, check: _Check | None) -> Iterator[_Piece]:
+def _pieces(
+    file: FileRead, most: int, descriptor: int, check: FileCheck | None
+) -> Iterator[_Piece]:
     previous = None
-    for offset, end in file.pieces:
+    wanted = [(at, at + tensor.nbytes, _storage(tensor)) for at, tensor in file.destinations]
+    for offset, end in file.pieces(most):
         destinations = []
-        for start, tensor in file.destinations:
-            first, stop = max(start, offset), min(start + tensor.nbytes, end)
+        for at, until, storage in wanted:
+            first, stop = max(at, offset), min(until, end)
             if first < stop:
-                destinations.append((first - offset, tensor[first - start : stop - start]))
+                destinations.append((first - offset, storage[first - at : stop - at]))
         done = threading.Event()
         yield _Piece(file, descriptor, offset, end - offset, destinations, check, previous, done)
         previous = done

@@ -133,7 +133,7 @@ def test_a_cancelled_read_stops_and_vouches_for_nothing(shards, monkeypatch):
     layers = {Slots.of_rank(output.manifest, 0, PREFIX): {}}
     output.entries("rank-0")
     monkeypatch.setattr(os, "preadv", lambda *a: cancelled.set() or reads.append(a) or read(*a))
-    moving = transport.Transport(torch.device("cpu"), 2, cancelled)
+    moving = transport.Transport(torch.device("cpu"), 2, cancelled=cancelled)
     with moving, pytest.raises(CancelledError):
         fill_layers(output, layers, moving)
     assert len(reads) in (1, 2)

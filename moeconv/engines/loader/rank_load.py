@@ -9,7 +9,6 @@ Portable shards are read first, and the step runs on them.
 import logging
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
@@ -57,11 +56,9 @@ class RankLoad:
         for handoff in handoffs:
             self._waiting.add(handoff.engine.name)
             self._replace_step(handoff)
-        self._probes = _read_meanwhile(handoffs)
 
     def prove(self, handoff: Handoff, step: Step) -> Proof:
-        ahead = self._probes.pop(handoff.engine.name, None)
-        handoff.prove(probe := ahead.result() if ahead else handoff.read_probe(), step)
+        handoff.prove(probe := handoff.read_probe(), step)
         return Proof(handoff, probe)
 
     def repeat(self, handoff: Handoff, step: Step, proof: Proof) -> None:
@@ -137,17 +134,6 @@ class RankLoad:
             self._bytes / 1e9 / self._seconds,
             self._threads,
         )
-
-
-def _read_meanwhile(handoffs: Sequence[Handoff]) -> dict[str, Future[LayoutProbe]]:
-    """Each kind's probe, by its first layer, and the outlines, while the engine loads common/."""
-    firsts = {handoff.kind: handoff for handoff in reversed(handoffs)}
-    thread = ThreadPoolExecutor(1, "moeconv-load")
-    probes = {first.engine.name: thread.submit(first.read_probe) for first in firsts.values()}
-    for handoff in handoffs:
-        thread.submit(getattr, handoff, "outline")  # it is cached; a fault recurs when it is used
-    thread.shutdown(wait=False)
-    return probes
 
 
 def _devices(module: torch.nn.Module) -> list[torch.device]:

@@ -15,56 +15,70 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
 import torch
+from torch.nn import Module, Parameter
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from moeconv.shards.load import empty_layer, fill_layers
+from moeconv.errors import MoeconvError
+from moeconv.shards.load import Fill, empty_layer
 from moeconv.shards.output import Output
 from moeconv.shards.slots import Slots
 from moeconv.shards.transport import Transport
 
-Tensors = Mapping[str, torch.Tensor]
+# Each piece takes the GIL from the engine's thread twice, so they are few and large.
+PIECE_BYTES = 16 * 2**20
+MOST_THREADS = 8
 
 
 class Staging:
     def __init__(self, output: Output, rank: int, device: torch.device, threads: int) -> None:
         self.bytes, self.seconds = 0, 0.0
-        prefixes = list(output.manifest.layers)[:-1]
-        self._slots = [Slots.of_rank(output.manifest, rank, prefix) for prefix in prefixes]
-        self._vacated: dict[torch.nn.Module, list[tuple[torch.Tensor, int, torch.Tensor]]] = {}
-        self._staged: dict[Slots, Tensors] = {}
+        self._vacated: dict[Module, list[_Vacated]] = {}
+        self._staged: dict[Slots, Mapping[str, torch.Tensor]] = {}
         self._cancelled = threading.Event()
-        # torch reuses freed memory only on the stream that it was taken on: the engine's.
-        stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        try:
+            for prefix in list(output.manifest.layers)[:-1]:
+                slots = Slots.of_rank(output.manifest, rank, prefix)
+                self._staged[slots] = empty_layer(output, rank, prefix, device).tensors
+            fill = Fill(output, self._staged)
+        except (MoeconvError, OSError, torch.OutOfMemoryError):  # as with files still on the Hub
+            self._staged.clear()
+            fill = Fill(output, {})
+        stream = None
+        if device.type == "cuda":  # on a stream of their own, the copies do not hold up the engine
+            (stream := torch.cuda.Stream(device)).wait_stream(torch.cuda.current_stream(device))
         thread = ThreadPoolExecutor(1, "moeconv-load")
-        self._read = thread.submit(self._stage, output, rank, device, stream, threads)
+        self._read = thread.submit(self._run, fill, device, stream, min(threads, MOST_THREADS))
         thread.shutdown(wait=False)
 
     @contextmanager
-    def vacating(self, kind: type[torch.nn.Module]) -> Iterator[None]:
-        """Layers of this kind give up their weights' memory on becoming part of a model."""
+    def vacating(self, kinds: tuple[type[Module], ...]) -> Iterator[None]:
+        """Layers of these kinds give up their weights' memory on becoming part of a model."""
 
-        def on_joining(_parent: object, _name: str, module: torch.nn.Module | None) -> None:
-            if isinstance(module, kind) and module not in self._vacated:
-                self._vacate(module)
+        def on_joining(_parent: Module, _name: str, module: Module | None) -> None:
+            if isinstance(module, kinds) and module not in self._vacated:
+                self._vacated[module] = [
+                    _Vacated(weight)
+                    for weight in module.parameters(recurse=False)
+                    if weight.ndim > 2 and weight.untyped_storage().nbytes() == weight.nbytes > 0
+                ]
 
         with register_module_module_registration_hook(on_joining):
             yield
 
-    def expect(self, layers: Mapping[torch.nn.Module, Slots]) -> None:
+    def expect(self, layers: Mapping[Module, Slots]) -> None:
         """The layers that the engine has built for the shards. Any others load as ever."""
-        if not set(self._slots) <= set(layers.values()):
+        if not self._staged.keys() <= set(layers.values()):
             self.drop()
         for module in self._vacated.keys() - layers.keys():
             self.restore(module)
 
-    def restore(self, module: torch.nn.Module) -> None:
-        for weight, size, initial in self._vacated.pop(module, ()):
-            weight.untyped_storage().resize_(size)
-            weight.copy_(initial)
+    def restore(self, module: Module) -> None:
+        for weight in self._vacated.pop(module, ()):
+            weight.restore()
 
-    def move_in(self, slots: Slots, destinations: Tensors) -> bool:
+    def move_in(self, slots: Slots, destinations: Mapping[str, torch.Tensor]) -> bool:
         """Waits for the read. False if the layer is not staged."""
-        if slots in self._slots and self._read.exception():
+        if slots in self._staged and self._read.exception():
             self.drop()
         if (staged := self._staged.pop(slots, None)) is None:
             return False
@@ -79,38 +93,40 @@ class Staging:
         self.bytes, self.seconds = 0, 0.0
         while self._staged:
             _free(self._staged.popitem()[1].values())
-        self._slots.clear()
 
-    def _stage(
-        self,
-        output: Output,
-        rank: int,
-        device: torch.device,
-        stream: torch.cuda.Stream | None,
-        threads: int,
+    def _run(
+        self, fill: Fill, device: torch.device, stream: torch.cuda.Stream | None, threads: int
     ) -> None:
         start = time.perf_counter()
         if stream:
             torch.cuda.set_device(stream.device)
             torch.cuda.set_stream(stream)
-        for slots in self._slots:
-            self._staged[slots] = empty_layer(output, rank, slots.prefix, device).tensors
-        if stream:  # on a stream of their own, the copies do not hold up the engine
-            torch.cuda.set_stream(torch.cuda.Stream())
-            torch.cuda.current_stream().wait_stream(stream)
-        with Transport(device, threads, self._cancelled) as transport:
-            self.bytes = fill_layers(output, self._staged, transport)
+        with Transport(
+            device, threads, piece_bytes=PIECE_BYTES, cancelled=self._cancelled
+        ) as mover:
+            self.bytes = fill.run(mover)
         self.seconds = time.perf_counter() - start
 
-    def _vacate(self, module: torch.nn.Module) -> None:
-        """The storage stays the same object, so any view that the engine has made stays true."""
-        weights = [p.data for p in module.parameters(recurse=False) if p.ndim > 2 and p.numel()]
-        # An engine starts a weight as zeros, as ones or uninitialised: one element tells which.
-        self._vacated[module] = [
-            (weight, weight.untyped_storage().nbytes(), weight[(0,) * weight.ndim].clone())
-            for weight in weights
-        ]
-        _free(weights)
+
+class _Vacated:
+    """A weight without its memory. Its storage stays the same object, so earlier views stay true.
+
+    An engine starts a weight as zeros, as ones or uninitialised, and may yet zero it. Meanwhile one
+    element stands for all of it.
+    """
+
+    def __init__(self, parameter: Parameter) -> None:
+        self._parameter, self._data = parameter, parameter.data
+        self._size = self._data.untyped_storage().nbytes()
+        self._element = self._data[(0,) * parameter.ndim].clone()
+        parameter.data = self._element.expand_as(self._data)
+        _free([self._data])
+
+    def restore(self) -> None:
+        if self._parameter.data_ptr() == self._element.data_ptr():  # else it was given other data
+            self._data.untyped_storage().resize_(self._size)
+            self._parameter.data = self._data.copy_(self._element)
+            _free([self._element])  # a view of it must not pass for the weight
 
 
 def _free(tensors: Iterable[torch.Tensor]) -> None:

@@ -71,7 +71,7 @@ class ShardLoader(DefaultModelLoader):
             if rank is not None and self.startup.manifest.kernel_ready and _all_on_gpu(vllm_config):
                 self.staging = Staging(self.startup.output, rank, self.device, threads)
                 stack.callback(self.staging.drop)
-                stack.enter_context(self.staging.vacating(vllm_layers.RoutedExperts))
+                stack.enter_context(self.staging.vacating(vllm_layers.EXPERT_LAYERS))
             self.read_ahead = ReadAhead(self.startup.output, None if self.staging else rank)
             stack.callback(self.read_ahead.stop)
             model = super().load_model(vllm_config, model_config, prefix)

@@ -4,7 +4,6 @@ import shutil
 from unittest import mock
 
 import pytest
-import torch
 
 import moeconv
 from moeconv.engines.loader import rank_load, read_ahead, staging
@@ -22,18 +21,20 @@ FIRST, LAST = (f"model.layers.{n}.mlp.experts" for n in (0, 1))
 def reads(monkeypatch):
     """The layers that were staged, and those that were filled from their files, with tensors."""
     found = {"staged": {}, "filled": {}}
-    for module, layers in zip((staging, rank_load), found.values(), strict=True):
+    for module, name, kind in (staging, "Fill", "staged"), (rank_load, "fill_layers", "filled"):
+        fill = getattr(module, name)
 
-        def noting(output, wanted, transport, layers=layers, fill=module.fill_layers):
+        def noting(output, wanted, *rest, layers=found[kind], fill=fill):
             layers.update({slots.prefix: tensors for slots, tensors in wanted.items()})
-            return fill(output, wanted, transport)
+            return fill(output, wanted, *rest)
 
-        monkeypatch.setattr(module, "fill_layers", noting)
+        monkeypatch.setattr(module, name, noting)
     return found
 
 
 def held(tensors):
-    return sum(tensor.untyped_storage().nbytes() for tensor in tensors if tensor.ndim > 2)
+    """In whole kB, so without the elements that stand for vacated weights."""
+    return sum(tensor.untyped_storage().nbytes() // 1000 for tensor in tensors if tensor.ndim > 2)
 
 
 @pytest.mark.parametrize("parallel", [{"tp": 2}, {"dp": 2, "ep": 2}], ids=["tp", "dp"])
@@ -77,14 +78,16 @@ def test_experts_that_the_engine_places_otherwise_are_read_again(sharded, reads)
 
 
 def test_a_failed_read_is_never_used(model, sharded, monkeypatch):
-    def failing(output, layers, transport):
-        for tensor in (tensor for tensors in layers.values() for tensor in tensors.values()):
-            tensor.view(-1).view(torch.uint8).fill_(1)
-        raise OSError
-
-    monkeypatch.setattr(staging, "fill_layers", failing)
+    monkeypatch.setattr(staging, "Fill", lambda *_: mock.Mock(**{"run.side_effect": OSError}))
     calls = vllm_rank.kernel_calls(sharded(NVFP4, tp=1).serve_command, rank=0)
     assert kernels.error(model(NVFP4), [calls]) < 1e-5
+
+
+def test_a_model_that_zeroes_its_weights_as_it_is_built_still_meets_its_refusal(sharded):
+    out = sharded(Recipe("nvfp4", "kimi_k3", intermediate=384), tp=2, ep=2)
+    command = out.serve_command.replace("--enable-expert-parallel", "")
+    with pytest.raises(moeconv.Refusal, match="the experts' TP size is 1"):
+        vllm_rank.kernel_calls(command, rank=0)
 
 
 def test_a_refusal_frees_what_was_staged(sharded, reads, tmp_path):
