@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from click import option
+from click import BadParameter, option
 
 Decorator = Callable[[Any], Any]
 
@@ -20,7 +20,7 @@ def integer(given: object) -> int:
     try:
         return int(re.sub(r"\.0+$", "", str(given)))
     except ValueError:
-        raise ValueError(f"{given!r} is not a whole number") from None
+        raise BadParameter(f"{given!r} is not a whole number") from None
 
 
 def together(*options: Decorator) -> Decorator:

@@ -30,24 +30,25 @@ class Gather:
         room = np.empty(run * max(len(index) for b in bands for _, index in b.takes), np.uint8)
         runs, taken = buffer.view(f"V{run}"), room.view(f"V{run}")
         for expert, following in zip_longest(experts, experts[1:]):
+            if following is not None:
+                self._read_ahead(groups, following)
+            places = [group.locate(expert) for group in groups]
             for band in bands:
                 for tensor, offset, into in band.reads:
-                    self._read(groups[tensor], offset, buffer[into], expert, following)
+                    entry, start = places[tensor]
+                    sharder.store.read_into(entry.file, start + offset, buffer[into])
+                    if codes.valid and not codes.valid(buffer[into]):  # the plain reader says where
+                        everything = range(sharder.spec.intermediate)
+                        sharder.reader(self.gemm, 1).read([expert], everything)
                 for rank, index in band.takes:
                     runs.take(index, out=taken[: len(index)], mode=UNCHECKED)
                     yield rank, room[: run * len(index)]
 
-    def _read(
-        self, group: TensorGroup, offset: int, into: np.ndarray, expert: int, following: int | None
-    ) -> None:
-        sharder, valid = self.sharder, self.sharder.source.format.codes.valid
-        if following is not None:  # these reads skip about, so the system foresees none
-            entry, start = group.locate(following)
-            read_ahead(sharder.store, entry.file, start + offset, into.nbytes)
-        entry, start = group.locate(expert)
-        sharder.store.read_into(entry.file, start + offset, into)
-        if valid and not valid(into):  # the plain reader says where
-            sharder.reader(self.gemm, 1).read([expert], range(sharder.spec.intermediate))
+    def _read_ahead(self, groups: list[TensorGroup], expert: int) -> None:
+        """The reads skip between tensors, so the system foresees none."""
+        for group, span in zip(groups, self.plan.spans, strict=True):
+            entry, start = group.locate(expert)
+            read_ahead(self.sharder.store, entry.file, start + span.start, len(span))
 
 
 def plan_gathers(sharder: LayerSharder, ranks: Sequence[int], experts: list[int]) -> list[Gather]:

@@ -17,7 +17,7 @@ from moeconv.convert.slicing import LayerSharder
 from moeconv.experts import DOWN, Gemm, Shape
 from moeconv.io.arrays import chunks, item_offsets
 
-BAND_BYTES = 2**21
+BAND_BYTES = 2**19  # with its gathered copy, it fits in a core's own cache
 LEAST_BYTES = 2**17  # of an expert on a rank: smaller ones are quicker in batches
 _SHORTEST_RUN = 16  # bytes
 _MOST_RUNS = 2**20  # in an expert: bounds the plan's memory
@@ -55,6 +55,7 @@ class Band:
 class GatherPlan:
     run: int  # bytes; the buffer's first run is padding
     bands: list[Band]
+    spans: list[range]  # the bytes that they read of each tensor
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ def plan_gather(sharder: LayerSharder, gemm: Gemm, ranks: Sequence[int]) -> Gath
     roles, groups = range(len(gemm.roles)), sharder.source.find(gemm, "codes")
     tensors = tuple((roles[group.roles_in(gemm)], group.order) for group in groups)
     # Ranks share the rows of down, so each takes its piece of a band before the next is read.
-    piece = max(BAND_BYTES // (parallel.moe_tp if gemm == DOWN else 2), LEAST_BYTES)
+    piece = max(BAND_BYTES // (parallel.moe_tp if gemm == DOWN else 1), LEAST_BYTES)
     return _plan(_Geometry(gemm, source, padded, tuple(views), tensors, run, piece, BAND_BYTES))
 
 
@@ -105,8 +106,14 @@ def _plan(geometry: _Geometry) -> GatherPlan:
         row, column = np.divmod(item_offsets(view, expert, run), expert.shape[-1] // run)
         tensor = np.where(column < row_bytes // run, places[0, row], _PADDING)
         pieces.append(_Piece(rank, tensor, places[1, row], column))
-    banded = _banded(pieces, len(geometry.tensors), geometry.band_bytes // row_bytes)
-    return GatherPlan(run, [_band(spans, own, run, row_bytes) for spans, own in banded])
+    banded = [*_banded(pieces, len(geometry.tensors), geometry.band_bytes // row_bytes)]
+    of_tensors = zip(*(spans for spans, _ in banded), strict=True)
+    rows = (functools.reduce(_covering, spans) for spans in of_tensors)
+    return GatherPlan(
+        run,
+        [_band(spans, own, run, row_bytes) for spans, own in banded],
+        [range(each.start * row_bytes, each.stop * row_bytes) for each in rows],
+    )
 
 
 def _places(geometry: _Geometry) -> np.ndarray:

@@ -16,7 +16,7 @@ from moeconv.targets.rank_tensors import RankTensors
 from moeconv.transforms.transform import Loss, ValueTransform
 
 # Small experts are read several at a time, so that Python's overhead stays out of the way.
-_BATCH_BYTES = 8 * 2**20
+_BATCH_BYTES = 2 * 2**20
 
 
 @dataclass(frozen=True)

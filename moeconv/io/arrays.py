@@ -15,7 +15,7 @@ UNCHECKED: Final = "wrap"  # the fastest mode of `take`, for indexes that are kn
 
 _TILE_WORDS = 2**15  # transposed at a time
 _WORTH_TUNING = 2**16  # bytes
-_MOST_GATHERED = 2**16  # items in an index
+_LEAST_GATHERED, _MOST_GATHERED = 2**9, 2**16  # items in an index
 
 
 def compiled(function: Callable[..., None]) -> Callable[..., None]:
@@ -106,12 +106,13 @@ def copy_span(target: np.ndarray, source: np.ndarray, start: int) -> None:
 def _copy_items(target: np.ndarray, source: np.ndarray) -> None:
     size = source.itemsize
     gatherable = target.flags.c_contiguous and not any(stride % size for stride in source.strides)
-    if not gatherable or source.shape[-1] > 32:
+    counts = (math.prod(source.shape[n:]) for n in range(source.ndim + 1))
+    outer, count = next(each for each in enumerate(counts) if each[1] <= _MOST_GATHERED)
+    if not gatherable or source.shape[-1] > 32 or count < _LEAST_GATHERED:
         np.copyto(target, source)
         return
     # Innermost axes this short make a gather by index several times faster. One index serves
     # every position on the outer axes, so it stays in cache.
-    outer = next(n for n in range(source.ndim) if math.prod(source.shape[n:]) <= _MOST_GATHERED)
     strides = tuple(stride // size for stride in source.strides)
     index, starts, span = _item_index(source.shape, strides, outer)
     lowest = source[tuple(slice(None, None, -1 if stride < 0 else 1) for stride in strides)]

@@ -16,6 +16,8 @@ from moeconv.errors import CheckFailed, Refusal
 from moeconv.io import descriptors
 from moeconv.io.paths import real_path
 
+_ANNOUNCED_BYTES = 2**20  # at a time: Linux cuts a longer request down to one read of the disk
+
 
 class Store(Protocol):
     """A folder, a Hub repository or shards. Only read, from any thread; it can be pickled."""
@@ -68,7 +70,9 @@ def read_ahead(store: Store, name: str, offset: int, size: int) -> None:
         with suppress(OSError):
             descriptor = descriptors.acquire(path)
             try:
-                os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)
+                for done in range(0, size, _ANNOUNCED_BYTES):
+                    step = min(size - done, _ANNOUNCED_BYTES)
+                    os.posix_fadvise(descriptor, offset + done, step, os.POSIX_FADV_WILLNEED)
             finally:
                 descriptors.release(descriptor)
 
