@@ -17,7 +17,7 @@ from moeconv.convert.slicing import LayerSharder
 from moeconv.experts import DOWN, Gemm, Shape
 from moeconv.io.arrays import chunks, item_offsets
 
-BAND_BYTES = 2**19  # with its gathered copy, it fits in a core's own cache
+BAND_BYTES = 640 * 2**10  # with its gathered copy, it fits in a core's own cache
 LEAST_BYTES = 2**17  # of an expert on a rank: smaller ones are quicker in batches
 _SHORTEST_RUN = 16  # bytes
 _MOST_RUNS = 2**20  # in an expert: bounds the plan's memory
