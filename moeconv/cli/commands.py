@@ -244,6 +244,6 @@ def demo(**arguments: Any) -> None:
 
 def main() -> None:
     # Imports and headers make few cycles, and the usual collections add a tenth to their time.
-    gc.set_threshold(50_000)
+    gc.set_threshold(500_000)
     atexit.register(gc.freeze)  # spares the last collection: half a second, once torch is imported
     run_app(app)

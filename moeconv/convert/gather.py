@@ -28,21 +28,33 @@ class Gather:
         size = max((into.stop for band in bands for *_, into in band.reads), default=run)
         buffer = np.full(size, codes.pad, np.uint8)
         room = np.empty(run * max(len(index) for b in bands for _, index in b.takes), np.uint8)
-        runs, taken = buffer.view(f"V{run}"), room.view(f"V{run}")
+        runs, read_into, valid = buffer.view(f"V{run}"), sharder.store.read_into, codes.valid
+        # Made once: after a write, Python runs with cold caches, and each step costs threefold.
+        steps = [
+            (
+                [(tensor, offset, buffer[into]) for tensor, offset, into in band.reads],
+                [
+                    (rank, index, piece.view(runs.dtype), piece)
+                    for rank, index in band.takes
+                    for piece in [room[: run * len(index)]]
+                ],
+            )
+            for band in bands
+        ]
         for expert, following in zip_longest(experts, experts[1:]):
             if following is not None:
                 self._read_ahead(groups, following)
             places = [group.locate(expert) for group in groups]
-            for band in bands:
-                for tensor, offset, into in band.reads:
+            for reads, takes in steps:
+                for tensor, offset, into in reads:
                     entry, start = places[tensor]
-                    sharder.store.read_into(entry.file, start + offset, buffer[into])
-                    if codes.valid and not codes.valid(buffer[into]):  # the plain reader says where
+                    read_into(entry.file, start + offset, into)
+                    if valid and not valid(into):  # the plain reader says where
                         everything = range(sharder.spec.intermediate)
                         sharder.reader(self.gemm, 1).read([expert], everything)
-                for rank, index in band.takes:
-                    runs.take(index, out=taken[: len(index)], mode=UNCHECKED)
-                    yield rank, room[: run * len(index)]
+                for rank, index, taken, piece in takes:
+                    runs.take(index, None, taken, UNCHECKED)
+                    yield rank, piece
 
     def _read_ahead(self, groups: list[TensorGroup], expert: int) -> None:
         """The reads skip between tensors, so the system foresees none."""

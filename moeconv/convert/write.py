@@ -225,8 +225,9 @@ def write_layer(
         gathers = plan_gathers(sharder, ranks, experts)
         for gather in gathers:
             tensor = f"{prefix}.{stored_name(gather.gemm, 'codes')}"
+            writes = {rank: holders[rank, tensor].append_bytes for rank in ranks}
             for rank, piece in gather.pieces(experts):
-                holders[rank, tensor].append_bytes(tensor, piece)
+                writes[rank](tensor, piece)
         for rank_slice in sharder.rank_slices(ranks, experts, codes=not gathers):
             roles = rank_slice.gemm.roles
             all_zero = sharder.scalars.all_zero[rank_slice.gemm][rank_slice.experts]

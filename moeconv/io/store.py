@@ -1,7 +1,6 @@
 """Where a checkpoint's files are read from."""
 
 import errno
-import functools
 import os
 import re
 import stat
@@ -89,7 +88,7 @@ def is_inner_path(name: str) -> bool:
 class Folder:
     def __init__(self, path: Path) -> None:
         self.path = real_path(path)
-        self.label = str(path)
+        self.label, self._prefix = str(path), os.path.join(self.path, "")  # a Path is slow to join
         cached = re.search(r"/models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})$", str(self.path))
         self.id = f"{cached[1]}/{cached[2]}" if cached else None
         self.commit = cached[3] if cached else None
@@ -110,13 +109,13 @@ class Folder:
         return status.st_size if stat.S_ISREG(status.st_mode) else None
 
     def read_into(self, name: str, offset: int, buffer: np.ndarray) -> None:
-        read_file_into(self.path_of(name), offset, buffer)
+        read_file_into(f"{self._prefix}{name}", offset, buffer)
 
     def fetch(self, names: Iterable[str]) -> None:
         pass
 
     def path_of(self, name: str) -> Path:
-        return _joined(self.path, name)
+        return self.path / name
 
     def stamp(self, name: str) -> str:
         try:
@@ -124,12 +123,6 @@ class Folder:
         except FileNotFoundError:
             return "absent"
         return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-
-
-@functools.lru_cache(1024)
-def _joined(folder: Path, name: str) -> Path:
-    """Kept, as making a path takes longer than a small read."""
-    return folder / name
 
 
 def leads_elsewhere(store: Store, name: str) -> bool:
@@ -161,7 +154,7 @@ class FileDiffers(CheckFailed):
     """A file lacks the bytes that were about to be written to it. The message is its path."""
 
 
-def file_holds(path: Path, offset: int, data: np.ndarray) -> bool:
+def file_holds(path: Path, offset: int, data: np.ndarray | memoryview) -> bool:
     """Whether a file has these contiguous bytes at this offset."""
     with open(path, "rb") as file:
         file.seek(offset)

@@ -115,42 +115,42 @@ class FileWriter:
             self.append_bytes(section, contiguous(piece, scratch).reshape(-1).view(np.uint8))
 
     def append_bytes(self, section: str, data: np.ndarray) -> None:
-        self._start()
-        self._write(self._next[section], data)
-        self._next[section] += len(data)
+        if not self._hashed:
+            self._write_header()
+        self._write(offset := self._next[section], data.data)
+        self._next[section] = offset + len(data)
 
     def finish(self) -> FileRecord:
         """Complete the checksum, and wait until the file is on disk."""
-        self._start()
+        if not self._hashed:
+            self._write_header()
         assert self._next == self._end, "a section was not filled exactly"
         buffer = np.empty(min(CHUNK, self._size - self._hashed), np.uint8)
         while rest := self._size - self._hashed:
             read_file_into(self.path, self._hashed, buffer[:rest])
-            self._hash(buffer[:rest])
+            self._hash(buffer[:rest].data)
         os.fsync(self._file.fileno())
         self._file.close()
         blocks = self.blocks.finish() if self.blocks else None
         return FileRecord(self._size, self._digest.hexdigest(), blocks)
 
-    def _start(self) -> None:
-        if self._header and not self._hashed:
-            self._write(0, np.frombuffer(self._header, np.uint8))
+    def _write_header(self) -> None:
+        self._write(0, memoryview(self._header))
 
-    def _write(self, offset: int, data: np.ndarray) -> None:
+    def _write(self, offset: int, data: memoryview) -> None:
         self._put(offset, data)
         if offset == self._hashed:
             self._hash(data)
         self._advance(len(data))
 
-    def _put(self, offset: int, data: np.ndarray) -> None:
-        done = 0
-        while done < len(data):
-            done += os.pwrite(self._file.fileno(), data[done:].data, offset + done)
+    def _put(self, offset: int, data: memoryview) -> None:
+        while (done := os.pwrite(self._file.fileno(), data, offset)) < len(data):
+            data, offset = data[done:], offset + done
 
-    def _hash(self, data: np.ndarray) -> None:
-        self._digest.update(data.data)
+    def _hash(self, data: memoryview) -> None:
+        self._digest.update(data)
         if self.blocks:
-            self.blocks.update(data.data)
+            self.blocks.update(data)
         self._hashed += len(data)
         if self._hashed - self._flushed >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
             # This starts the disk now, instead of at the final sync. It also frees the pages that
@@ -167,7 +167,7 @@ class FileComparer(FileWriter):
     def __exit__(self, *error: object) -> None:
         self._file.close()
 
-    def _put(self, offset: int, data: np.ndarray) -> None:
+    def _put(self, offset: int, data: memoryview) -> None:
         if not file_holds(self.path, offset, data):
             raise FileDiffers(str(self.path))
 

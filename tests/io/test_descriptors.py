@@ -21,10 +21,10 @@ def held(store):
 
 def test_a_kept_file_is_opened_once(store, monkeypatch):
     opened, open_file = [], os.open
-    monkeypatch.setattr(os, "open", lambda *a: opened.append(a[0].name) or open_file(*a))
+    monkeypatch.setattr(os, "open", lambda *a: opened.append(a[0]) or open_file(*a))
     with descriptors.files_kept_open():
         assert [read(store, name, 2, 1)[0] for name in "12121"] == [1, 2, 1, 2, 1]
-    assert opened == ["1", "2"] and not held(store)
+    assert list(map(os.path.basename, opened)) == ["1", "2"] and not held(store)
 
 
 def test_few_files_are_kept_and_none_after_an_error(store):
