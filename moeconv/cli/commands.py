@@ -31,6 +31,14 @@ def _examples(*lines: str) -> str:
     return "\b\nExamples:\n" + "\n".join(f"  moeconv {line}" for line in lines)
 
 
+def _import_numpy() -> None:
+    """Without its BLAS's threads, which nothing here uses, and which spin while Python starts."""
+    from moeconv.runtime.processes import environment
+
+    with environment(OPENBLAS_NUM_THREADS="1"):
+        import_module("numpy")
+
+
 def _call(name: str, arguments: dict[str, Any]) -> None:
     """Run the library function of this name, whose arguments are named as the command's."""
     as_json, context = arguments.pop("as_json"), click.get_current_context()
@@ -39,6 +47,7 @@ def _call(name: str, arguments: dict[str, Any]) -> None:
             del arguments[option_name]  # so that the GPU, or the source's shards, may choose it
     if arguments.pop("expert_parallel", False) and arguments["ep"] is None:
         arguments["ep"] = (arguments["tp"] or 1) * (arguments["dp"] or 1)
+    _import_numpy()
     show = getattr(import_module("moeconv.cli.show"), f"show_{name}")
     run(lambda: getattr(moeconv, name)(**arguments), show, as_json)
 

@@ -97,7 +97,7 @@ def workers_for(
 def _make_pool(
     count: int, progress: Connection, workers_end: Connection, warm_up: Callable[[], object] | None
 ) -> Any:
-    with _environment(**_NO_RESTARTS):  # read on import, and a fork does not import it again
+    with environment(**_NO_RESTARTS):  # read on import, and a fork does not import it again
         import loky
 
     if _can_fork():  # which spares each worker half a second of imports
@@ -107,7 +107,7 @@ def _make_pool(
         )
     # Two helper processes start here. They remove the pool's semaphores if the run is killed, and
     # would warn of it. loky's `env` does not reach them.
-    with _environment(**_SAFE_PATH, PYTHONWARNINGS="ignore"):
+    with environment(**_SAFE_PATH, PYTHONWARNINGS="ignore"):
         resource_tracker.ensure_running()
         return loky.ProcessPoolExecutor(
             count,
@@ -124,7 +124,7 @@ def _can_fork() -> bool:
 
 
 @contextmanager
-def _environment(**variables: str) -> Iterator[None]:
+def environment(**variables: str) -> Iterator[None]:
     earlier = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:
