@@ -50,17 +50,17 @@ def thread_count(ranks_on_node: int = 1) -> int:
 class _Buffer:
     """Host memory for one piece."""
 
-    def __init__(self, memory: torch.Tensor, on_gpu: bool) -> None:
-        self._memory, self.array = _storage(memory), memory.numpy()
-        self._sent = torch.cuda.Event() if on_gpu else None
+    def __init__(self, memory: torch.Tensor, gpu: torch.device | None) -> None:
+        self._memory, self.array, self._gpu = _storage(memory), memory.numpy(), gpu
+        self._sent = torch.Event(gpu) if gpu else None  # torch.cuda's own lets go of the GIL
 
     def send(self, start: int, destination: torch.UntypedStorage) -> None:
         source = self._memory[start : start + destination.nbytes()]
         assert source.nbytes() == destination.nbytes()
         if destination.device.type == "cpu":  # torch would start a team of threads under ours
             ctypes.memmove(destination.data_ptr(), source.data_ptr(), source.nbytes())
-        else:
-            destination.copy_(source, non_blocking=bool(self._sent))
+        else:  # the event would not cover a copy to another GPU
+            destination.copy_(source, non_blocking=destination.device == self._gpu)
         if self._sent:
             self._sent.record()
 
@@ -73,7 +73,9 @@ class _Buffer:
 def _storage(flat: torch.Tensor) -> torch.UntypedStorage:
     """The same memory as these bytes."""
     assert flat.is_contiguous() and flat.itemsize == 1
-    return flat.untyped_storage()[flat.storage_offset() :][: flat.nbytes]
+    storage = flat.untyped_storage()[flat.storage_offset() :][: flat.nbytes]
+    assert storage.nbytes() == flat.nbytes, "the tensor's memory was freed"
+    return storage
 
 
 _Move = Callable[[_Buffer], None]
@@ -148,9 +150,9 @@ class Transport:
     def _make_room(self, size: int) -> None:
         """A piece is larger than usual if one checksum covers a larger block."""
         if not self._buffers or size > self._buffers[0].array.size:
-            shape, pinned = (self._threads, size), bool(self._stream)
-            memory = torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=pinned)
-            self._buffers = [_Buffer(row, pinned) for row in memory]
+            shape, gpu = (self._threads, size), self._stream.device if self._stream else None
+            memory = torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=bool(gpu))
+            self._buffers = [_Buffer(row, gpu) for row in memory]
 
     def _join_stream(self) -> None:
         if self._stream:

@@ -191,6 +191,16 @@ def test_an_engines_copies_keep_their_meaning(device, monkeypatch, take, dtype, 
     assert torch.equal(destination.cpu(), source.to(dtype)) and bool(calls) == threaded
 
 
+def test_a_copy_into_freed_memory_does_not_pass_for_done(device):
+    destination = torch.empty(2048, 1024, device=device)
+    destination.untyped_storage().resize_(0)
+    with (
+        common.threaded_copies(destination.device, 3),
+        pytest.raises(AssertionError, match="freed"),
+    ):
+        destination.copy_(torch.ones(2048, 1024))
+
+
 @pytest.mark.parametrize(
     ("cores", "quota", "ranks", "threads"),
     [(16, 99, 1, 16), (16, 99, 8, 2), (2, 99, 8, 1), (192, 999, 8, 16), (192, 24, 8, 3)],
