@@ -69,7 +69,8 @@ def playing(rank, ranks):
     """This process is one rank of a world whose collectives do nothing, and open no socket."""
     torch.distributed.init_process_group("fake", rank=rank, world_size=ranks, store=FakeStore())
     try:
-        with HostMemory():
+        # A broadcast's receiver would allocate and unpickle by a length that never arrives.
+        with HostMemory(), mock.patch("torch.distributed.broadcast_object_list"):
             yield
     finally:
         torch.distributed.destroy_process_group()
