@@ -40,13 +40,18 @@ class ShardLoader(DefaultModelLoader):
     def __init__(self, load_config: Any, common_loader: Any) -> None:
         BaseModelLoader.__init__(self, load_config)  # the other loader has checked its options
         self.common_loader = common_loader
+        self.read_ahead: Any = None
 
     def load_model(self, **configs: Any) -> Any:
         from moeconv.engines.loader.releases import release_checked
         from moeconv.engines.sglang.facts import SGLANG
 
-        with release_checked(SGLANG):
-            return super().load_model(**configs)
+        try:
+            with release_checked(SGLANG):
+                return super().load_model(**configs)
+        finally:
+            if self.read_ahead:
+                self.read_ahead.stop()
 
     def load_weights(self, *, model: Any, model_config: Any, device_config: Any) -> Any:
         from moeconv.engines.sglang import layers as sglang_layers
