@@ -59,6 +59,7 @@ class Syntax:
     updated: Callable[[Settings], dict[str, Any]] = lambda settings: {}
     # Flags of another engine or an older release, which would stop it; and what it takes for each.
     mistaken: Mapping[str, str] = field(default_factory=dict)
+    underscores: bool = True  # whether they may stand for the dashes inside a flag
     image: str | None = None  # the container image that has the command as its entry point
 
 

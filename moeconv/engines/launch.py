@@ -197,12 +197,13 @@ def _flags(syntax: Syntax, arguments: Sequence[Word]) -> Iterator[_Flag]:
 
 def _long_name(syntax: Syntax, spelled: str) -> str | None:
     """argparse takes any start of a flag that no other flag shares."""
-    head, dot, key = spelled.partition(".")
-    head = head.replace("_", "-")
-    if head in syntax.mistaken:
+    written, dot, key = spelled.partition(".")
+    head = written.replace("_", "-")
+    respelled = head != written and head in syntax.flags and not syntax.underscores
+    if head in syntax.mistaken or respelled:
         raise Refusal(
-            f"--launch has {head}, which that engine's tested release does not take. Write "
-            f"{syntax.mistaken[head]}."
+            f"--launch has {written}, which that engine's tested release does not take. Write "
+            f"{syntax.mistaken.get(head, head)}."
         )
     if head not in syntax.flags and head.startswith("--"):
         longer = {name for flag, name in syntax.flags.items() if flag.startswith(head)}

@@ -102,6 +102,7 @@ SYNTAX = Syntax(
     changes_layout=_changes_layout,
     for_shards=_for_shards,
     updated=_updated,
+    underscores=False,
     mistaken={
         "-tp": "--tp-size",
         "-dp": "--dp-size",

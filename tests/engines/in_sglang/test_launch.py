@@ -46,6 +46,13 @@ def test_a_flag_that_is_called_a_mistake_is_one(wrong, right):
         parsed_by_sglang(f"--model-path m {wrong} {value}")
 
 
+def test_underscores_are_refused_as_sglang_refuses_them():
+    with pytest.raises(SystemExit):
+        parsed_by_sglang("--model-path m --tp_size 2")
+    with pytest.raises(moeconv.Refusal, match=r"has --tp_size, .* Write --tp-size\."):
+        parse_launch("sglang serve --model-path m --tp_size 2")
+
+
 @pytest.mark.parametrize(
     "recipe",
     [
