@@ -4,9 +4,8 @@ Each thread has one pinned buffer. It reads a piece of a file into it, copies it
 hashes it, while the other threads do the same. A whole file's checksum takes its pieces in order,
 so the threads are given pieces of different files in turn, and seldom wait for each other.
 
-A call that lets go of the GIL wakes another thread, which in a virtual machine is slow enough to
-set the rate. A piece takes two such calls, the read and the hash. It is sent by a copy between
-storages, which unlike one between tensors keeps the GIL, and it arrives while it is hashed.
+Every call into torch or the system hands the GIL to another thread, which is slow enough to set
+the rate. So the work is planned beforehand, and a piece takes three such calls.
 """
 
 import ctypes
@@ -50,32 +49,19 @@ def thread_count(ranks_on_node: int = 1) -> int:
 class _Buffer:
     """Host memory for one piece."""
 
-    def __init__(self, memory: torch.Tensor, gpu: torch.device | None) -> None:
-        self._memory, self.array, self._gpu = _storage(memory), memory.numpy(), gpu
-        self._sent = torch.Event(gpu) if gpu else None  # torch.cuda's own lets go of the GIL
+    def __init__(self, memory: torch.Tensor) -> None:
+        self._memory, self.array = memory, memory.numpy()
 
-    def send(self, start: int, destination: torch.UntypedStorage) -> None:
-        source = self._memory[start : start + destination.nbytes()]
-        assert source.nbytes() == destination.nbytes()
-        if destination.device.type == "cpu":  # torch would start a team of threads under ours
-            ctypes.memmove(destination.data_ptr(), source.data_ptr(), source.nbytes())
-        else:  # the event would not cover a copy to another GPU
-            destination.copy_(source, non_blocking=destination.device == self._gpu)
-        if self._sent:
-            self._sent.record()
-
-    def wait(self) -> None:
-        """Until all that was sent has arrived."""
-        if self._sent and not self._sent.query():
-            self._sent.synchronize()
-
-
-def _storage(flat: torch.Tensor) -> torch.UntypedStorage:
-    """The same memory as these bytes."""
-    assert flat.is_contiguous() and flat.itemsize == 1
-    storage = flat.untyped_storage()[flat.storage_offset() :][: flat.nbytes]
-    assert storage.nbytes() == flat.nbytes, "the tensor's memory was freed"
-    return storage
+    def send(self, start: int, destination: torch.Tensor) -> None:
+        """To flat bytes. Returns once they have arrived."""
+        size = destination.nbytes
+        assert destination.is_contiguous() and start + size <= self.array.size
+        if destination.is_cpu:  # torch would start a team of threads under each of ours
+            ctypes.memmove(destination.data_ptr(), self._memory.data_ptr() + start, size)
+        elif size == self.array.size:
+            destination.copy_(self._memory)
+        else:
+            destination.copy_(self._memory[start : start + size])
 
 
 _Move = Callable[[_Buffer], None]
@@ -122,10 +108,9 @@ class Transport:
     def copy(self, destination: torch.Tensor, source: torch.Tensor) -> None:
         """Matrices of bytes. The source's rows may lie apart, and each must fit in a piece."""
         size = min(max(source.nbytes // self._threads, LEAST_PIECE_BYTES), PIECE_BYTES)
-        flat, rows, width = _storage(destination), source.numpy(), source.shape[1]
-        step = max(size // width, 1)
+        step, rows = max(size // source.shape[1], 1), source.numpy()
         self._run(
-            partial(_copy_rows, flat[row * width :][: step * width], rows[row : row + step])
+            partial(_copy_rows, destination[row : row + step].view(-1), rows[row : row + step])
             for row in range(0, len(rows), step)
         )
 
@@ -140,9 +125,9 @@ class Transport:
 
     def read_unchecked(self, path: Path, offset: int, size: int) -> torch.Tensor:
         """These bytes of a file, for a caller that judges them itself."""
-        flat = _storage(result := torch.empty(size, dtype=torch.uint8, device=self.device))
+        result = torch.empty(size, dtype=torch.uint8, device=self.device)
         self._run(
-            partial(_copy_span, flat[at : at + PIECE_BYTES], path, offset + at)
+            partial(_copy_span, result[at : at + PIECE_BYTES], path, offset + at)
             for at in range(0, size, PIECE_BYTES)
         )
         return result
@@ -150,9 +135,9 @@ class Transport:
     def _make_room(self, size: int) -> None:
         """A piece is larger than usual if one checksum covers a larger block."""
         if not self._buffers or size > self._buffers[0].array.size:
-            shape, gpu = (self._threads, size), self._stream.device if self._stream else None
-            memory = torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=bool(gpu))
-            self._buffers = [_Buffer(row, gpu) for row in memory]
+            shape, pinned = (self._threads, size), bool(self._stream)
+            memory = torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+            self._buffers = [_Buffer(row) for row in memory]
 
     def _join_stream(self) -> None:
         if self._stream:
@@ -172,25 +157,23 @@ class Transport:
             worker.result()
 
     def _work(self, waiting: deque[_Move], buffer: _Buffer) -> None:
-        while not self._cancelled.is_set():
-            try:
-                move = waiting.popleft()
-            except IndexError:
-                return
-            try:
+        with torch.inference_mode():  # it lets a thread write to tensors that an engine made in it
+            while not self._cancelled.is_set():
+                try:
+                    move = waiting.popleft()
+                except IndexError:
+                    return
                 move(buffer)
-            finally:
-                buffer.wait()
         raise CancelledError
 
 
-def _copy_rows(destination: torch.UntypedStorage, rows: np.ndarray, buffer: _Buffer) -> None:
+def _copy_rows(destination: torch.Tensor, rows: np.ndarray, buffer: _Buffer) -> None:
     buffer.array[: rows.size].reshape(rows.shape)[:] = rows
     buffer.send(0, destination)
 
 
-def _copy_span(destination: torch.UntypedStorage, path: Path, offset: int, buffer: _Buffer) -> None:
-    read_file_into(path, offset, buffer.array[: destination.nbytes()])
+def _copy_span(destination: torch.Tensor, path: Path, offset: int, buffer: _Buffer) -> None:
+    read_file_into(path, offset, buffer.array[: destination.nbytes])
     buffer.send(0, destination)
 
 
@@ -200,7 +183,7 @@ class _Piece:
     descriptor: int
     offset: int
     size: int
-    destinations: list[tuple[int, torch.UntypedStorage]]  # each with its offset in the piece
+    destinations: list[tuple[int, torch.Tensor]]  # each with its offset in the piece
     check: FileCheck | None
     previous: threading.Event | None  # set once the file's piece before this one is done
     done: threading.Event
@@ -230,13 +213,12 @@ def _pieces(
     file: FileRead, most: int, descriptor: int, check: FileCheck | None
 ) -> Iterator[_Piece]:
     previous = None
-    wanted = [(at, at + tensor.nbytes, _storage(tensor)) for at, tensor in file.destinations]
     for offset, end in file.pieces(most):
         destinations = []
-        for at, until, storage in wanted:
-            first, stop = max(at, offset), min(until, end)
+        for start, tensor in file.destinations:
+            first, stop = max(start, offset), min(start + tensor.nbytes, end)
             if first < stop:
-                destinations.append((first - offset, storage[first - at : stop - at]))
+                destinations.append((first - offset, tensor[first - start : stop - start]))
         done = threading.Event()
         yield _Piece(file, descriptor, offset, end - offset, destinations, check, previous, done)
         previous = done

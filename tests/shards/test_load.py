@@ -196,7 +196,7 @@ def test_a_copy_into_freed_memory_does_not_pass_for_done(device):
     destination.untyped_storage().resize_(0)
     with (
         common.threaded_copies(destination.device, 3),
-        pytest.raises(AssertionError, match="freed"),
+        pytest.raises(RuntimeError, match="storage of size 0"),
     ):
         destination.copy_(torch.ones(2048, 1024))
 
