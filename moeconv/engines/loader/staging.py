@@ -61,6 +61,9 @@ class Staging:
                     for weight in module.parameters(recurse=False)
                     if weight.ndim > 2 and weight.untyped_storage().nbytes() == weight.nbytes > 0
                 ]
+                # vLLM has torch keep large blocks whole. From the cache, the next layer's dense
+                # weight would take one of these for good, though it is up to 20 MiB too large.
+                torch.cuda.empty_cache()
 
         with register_module_module_registration_hook(on_joining):
             yield

@@ -4,6 +4,7 @@ import shutil
 from unittest import mock
 
 import pytest
+import torch
 
 import moeconv
 from moeconv.engines.loader import rank_load, read_ahead, staging
@@ -64,6 +65,20 @@ def test_no_layer_is_held_twice_but_in_the_last_ones_room(sharded, reads, monkey
     monkeypatch.setattr(Handoff, "settle_scalars", after_a_step)
     with vllm_rank.started(sharded(NVFP4, tp=2).serve_command, rank=0):
         assert totals == [0, held(weights()), held(weights())]
+
+
+def test_a_vacated_layer_leaves_no_block_in_torchs_cache(monkeypatch):
+    first, second, parent = (
+        torch.nn.Conv1d(64, 64, 4),
+        torch.nn.Conv1d(64, 64, 4),
+        torch.nn.Module(),
+    )
+    weights, held_then = [first.weight.data, second.weight.data], []
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: held_then.append(held(weights)))
+    no_layers = mock.Mock(**{"manifest.layers": {}})
+    with staging.Staging(no_layers, 0, torch.device("cpu"), 1).vacating((torch.nn.Conv1d,)):
+        parent.first, parent.second = first, second
+    assert held_then == [65, 0]
 
 
 def test_experts_that_the_engine_places_otherwise_are_read_again(sharded, reads):
