@@ -19,6 +19,8 @@ _TOKEN = re.compile(
                   |[^\s'"`\\;&|<>()])++)""",
     re.VERBOSE | re.DOTALL,
 )
+# A continued line that has lost its line break: the backslash now joins a space to a word.
+_FLATTENED = re.compile(r"""\\[ \t]|(?:'[^']*'|"[^"]*"|[^'"\\])*+\\[ \t](?:--?[A-Za-z]|$)""")
 _EXPANDS = re.compile(r"""'[^']*'|\\.|(?P<expansion>[$`])|"(?P<quoted>(?:[^"\\]|\\.)*+)\"""")
 
 
@@ -57,6 +59,11 @@ class CommandLine:
                 rest = text[position : position + 40]
                 raise Refusal(f"--launch has a quote or a backslash that is not closed: {rest}")
             if raw := token["word"]:
+                if _FLATTENED.match(raw):
+                    raise Refusal(
+                        f"--launch has a backslash that ends no line: {text[position:][:40]}. Take "
+                        "each one out. A space that belongs to a word can go in quotes."
+                    )
                 words.append(Word(_unquoted(raw), *token.span(), statement, _expands(raw)))
             position, statement = token.end(), statement + bool(token["end"])
         return cls(text, tuple(words))

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from moeconv.engines.arguments import Flag, long_name, read_flags
 from moeconv.engines.command_line import CommandLine, Edit, Word, is_flag
 from moeconv.engines.deployment import Settings, Wishes
 from moeconv.engines.engine import Engine, Syntax
@@ -17,15 +18,6 @@ from moeconv.io.paths import user_path
 _CONFIG_BYTES = 2**20
 _CONTAINERS = ("docker", "podman", "nerdctl", "apptainer", "singularity")
 _ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", re.DOTALL)
-# Flags that do not bear on the experts, and take no value: the model may come next.
-_SWITCH = re.compile(r"--(enable|disable|no|trust|enforce|skip)[-_][\w-]+")
-
-
-@dataclass(frozen=True)
-class _Flag:
-    name: str
-    value: Any
-    words: Sequence[Word]
 
 
 @dataclass(frozen=True)
@@ -34,7 +26,7 @@ class Launch:
     command: CommandLine
     settings: Settings
     wishes: Wishes
-    flags: Sequence[_Flag]
+    flags: Sequence[Flag]
     in_file: frozenset[str]  # the flags that its --config sets
     program: Word  # its last word
     end: int  # of the engine's arguments
@@ -50,6 +42,10 @@ class Launch:
     def _comes_after(self, *programs: str) -> bool:
         before = (word for word in self.command.words if word.start < self.program.start)
         return any(word.text.rpartition("/")[2] in programs for word in before)
+
+    def _follows_flags(self, model: Word) -> bool:
+        words = self.command.words
+        return not is_flag(model.text) and words[words.index(model) - 1] != self.program
 
     def notes(self) -> Iterator[str]:
         """What the printed command leaves to its user."""
@@ -75,6 +71,9 @@ class Launch:
         for flag, value in {"model": model, "revision": None, **name, **changes}.items():
             values = [] if value is True else [str(value)]
             given = [each.words for each in self.flags if each.name == flag]
+            if flag == "model" and given and self._follows_flags(word := given[0][0]):
+                edits.append(Edit(word.start, word.stop, []))
+                given = []  # with --served-model-name, vLLM wants it first
             edits += [
                 Edit(w[0].start, w[-1].stop, _respelled(w[0], values) if value else [])
                 for w in given
@@ -105,12 +104,7 @@ def parse_launch(pasted: str) -> Launch:
             "redirections last."
         )
     arguments = [word for word in command.words[last + 1 :] if word.statement == program.statement]
-    if hidden := next((w for w in arguments if w.expands and _may_be_flags(w, arguments)), None):
-        raise Refusal(
-            f"--launch has {hidden.text[:60]}, which moeconv does not expand, and which may hold "
-            "flags. Write them out, or put the command in double quotes for your shell to expand."
-        )
-    flags = list(_flags(engine.syntax, arguments))
+    flags = read_flags(engine.syntax, arguments)
     config = _settings(flags).get("config")
     from_file = list(_from_file(engine.syntax, config)) if config else []
     settings, in_file = _settings([*from_file, *flags]), frozenset(f.name for f in from_file)
@@ -157,62 +151,7 @@ def _images(words: Sequence[str]) -> Iterator[tuple[Engine, int]]:
                     yield engine, index + verb
 
 
-def _may_be_flags(word: Word, arguments: Sequence[Word]) -> bool:
-    """A variable is taken for a value only right after a flag, or as the model."""
-    index = arguments.index(word)
-    previous = arguments[index - 1].text
-    return bool(index) and not is_flag(word.text) and (not is_flag(previous) or "=" in previous)
-
-
-def _flags(syntax: Syntax, arguments: Sequence[Word]) -> Iterator[_Flag]:
-    """Those that bear on the experts."""
-    groups: list[list[Word]] = []
-    for word in arguments:
-        if is_flag(word.text) or not groups:
-            groups.append([])
-        groups[-1].append(word)
-    for first, *rest in groups:
-        if not is_flag(first.text):
-            yield _Flag("model", first.text, [first])
-            continue
-        spelled, assigns, value = first.text.partition("=")
-        if not (name := _long_name(syntax, spelled)):
-            if len(rest) == 1 and not syntax.model_flag and _SWITCH.fullmatch(first.text):
-                yield _Flag("model", rest[0].text, rest)
-            continue
-        if name in syntax.switches:
-            if rest and rest[0].expands:
-                raise Refusal(f"--launch has {rest[0].text[:60]}, which moeconv does not expand.")
-            negated = spelled.startswith(("--no", "--disable")) and name.startswith("enable")
-            yield _Flag(name, not negated, [first])
-        elif assigns:
-            yield _Flag(name, value, [first])
-        elif rest:
-            yield _Flag(name, rest[0].text, [first, rest.pop(0)])
-        else:
-            raise Refusal(f"--launch gives {spelled} no value.")
-        if len(rest) == 1 and not syntax.model_flag and name != "served-model-name":
-            yield _Flag("model", rest[0].text, rest)
-
-
-def _long_name(syntax: Syntax, spelled: str) -> str | None:
-    """argparse takes any start of a flag that no other flag shares."""
-    written, dot, key = spelled.partition(".")
-    head = written.replace("_", "-")
-    respelled = head != written and head in syntax.flags and not syntax.underscores
-    if head in syntax.mistaken or respelled:
-        raise Refusal(
-            f"--launch has {written}, which that engine's tested release does not take. Write "
-            f"{syntax.mistaken.get(head, head)}."
-        )
-    if head not in syntax.flags and head.startswith("--"):
-        longer = {name for flag, name in syntax.flags.items() if flag.startswith(head)}
-        return longer.pop() if len(longer) == 1 else None
-    name = syntax.flags.get(head)
-    return f"{name}.{key.replace('-', '_')}" if name and dot else name
-
-
-def _settings(flags: Sequence[_Flag]) -> Settings:
+def _settings(flags: Sequence[Flag]) -> Settings:
     """The last of a flag counts. A JSON object's keys also count as `flag.key`."""
     values, unexpanded = {}, set()
     for flag in flags:
@@ -225,7 +164,7 @@ def _settings(flags: Sequence[_Flag]) -> Settings:
     return Settings(values, frozenset(unexpanded))
 
 
-def _object(flag: _Flag) -> dict[str, Any]:
+def _object(flag: Flag) -> dict[str, Any]:
     try:
         found = json.loads(flag.value) if isinstance(flag.value, str) else flag.value
     except (ValueError, RecursionError):
@@ -235,7 +174,7 @@ def _object(flag: _Flag) -> dict[str, Any]:
     return found
 
 
-def _from_file(syntax: Syntax, name: str) -> Iterator[_Flag]:
+def _from_file(syntax: Syntax, name: str) -> Iterator[Flag]:
     import yaml
 
     path = user_path(name)
@@ -251,7 +190,7 @@ def _from_file(syntax: Syntax, name: str) -> Iterator[_Flag]:
     if not isinstance(document, dict | None):
         raise Refusal(f"{name} is not a YAML mapping of flags to values.")
     for key, value in (document or {}).items():
-        if (flag := _long_name(syntax, f"--{key}")) and value is not None:
+        if (flag := long_name(syntax, f"--{key}")) and value is not None:
             if isinstance(value, list | dict) and not flag.endswith("-config"):
                 value = "a list"  # it is only tested for, and YAML's aliases can make it vast
-            yield _Flag(flag, value, [])
+            yield Flag(flag, value, [])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import pytest
 
 import moeconv
+from moeconv.engines.arguments import long_name
 from moeconv.engines.launch import parse_launch
 from moeconv.targets.gpus import find_gpu
 from tests.engines.harness import device, kernels
@@ -185,3 +186,11 @@ def assert_loads_as_stock(engine, harness, published, model, out):
             ours, theirs = (harness.chosen_kernel(each, last) for each in commands)
             assert ours == theirs and ours.split("_")[0] in made.launch.kernel
             assert differences_from_stock(harness, made.manifest, commands, last) == []
+
+
+def assert_flags_are_told_apart(syntax, parser):
+    for action in filter(lambda action: action.option_strings, parser._actions):
+        known = {syntax.flags[flag] for flag in action.option_strings if flag in syntax.flags}
+        assert {long_name(syntax, flag) for flag in action.option_strings} == (known or {None})
+        if known - {"served-model-name", "lora-paths"}:  # a second value of another is refused
+            assert action.nargs in (None, 0, "?"), action

@@ -13,10 +13,17 @@ from tests.engines.harness import launches, sglang_rank, sweep
 from tests.engines.harness.models import Recipe, name
 
 
+def parser():
+    ServerArgs.add_cli_args(made := argparse.ArgumentParser())
+    return made
+
+
 def parsed_by_sglang(flags):
-    parser = argparse.ArgumentParser()
-    ServerArgs.add_cli_args(parser)
-    return parser.parse_args(shlex.split(flags))
+    return parser().parse_args(shlex.split(flags))
+
+
+def test_no_flag_of_sglangs_is_taken_for_another_or_for_a_mistake():
+    launches.assert_flags_are_told_apart(SYNTAX, parser())
 
 
 @pytest.mark.parametrize(

@@ -24,18 +24,23 @@ SPELLINGS = (
     "m -tp 2 --kernel-config.moe_backend deep_gemm",
     """m -dp 2 -ep --enable-eplb --eplb-config '{"num_redundant_experts": 6}'""",
     "m -dp 2 -ep --enable-eplb --eplb-config.num_redundant_experts=2",
+    "m -tp 2 --disable-access-log-for-endpoints /health",
+    "--port=8000 m -tp 2",
     "--config CONFIG -tp 2",
     "other --config CONFIG",
 )
 
 
-def parsed_by_vllm(flags):
+def parsers():
     from vllm.entrypoints.common.cli_args import make_arg_parser
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     parser = FlexibleArgumentParser()
-    make_arg_parser(parser.add_subparsers().add_parser("serve"))
-    return parser.parse_args(["serve", *shlex.split(flags)])
+    return parser, make_arg_parser(parser.add_subparsers().add_parser("serve"))
+
+
+def parsed_by_vllm(flags):
+    return parsers()[0].parse_args(["serve", *shlex.split(flags)])
 
 
 @pytest.mark.parametrize("flags", SPELLINGS)
@@ -52,6 +57,20 @@ def test_a_command_is_read_as_vllm_reads_it(flags, tmp_path):
     assert wishes.backend == (backend if theirs.moe_backend == "auto" else theirs.moe_backend)
     assert (wishes.lora, wishes.balanced) == (bool(theirs.enable_lora), theirs.enable_eplb)
     assert wishes.redundant_experts == (theirs.eplb_config.num_redundant_experts or 0)
+    printed = parsed_by_vllm(ours.for_output("OUT", {}).removeprefix("vllm serve"))
+    assert (printed.model_tag, printed.served_model_name) == ("OUT", [ours.settings.get("model")])
+    assert printed.tensor_parallel_size == theirs.tensor_parallel_size
+
+
+def test_no_flag_of_vllms_is_taken_for_another_or_for_a_mistake():
+    launches.assert_flags_are_told_apart(SYNTAX, parsers()[1])
+
+
+def test_a_config_file_that_vllm_ignores_is_refused(tmp_path):
+    (config := tmp_path / "serve.yaml").write_text("tensor-parallel-size: 8")
+    assert parsed_by_vllm(f"m --config={config}").tensor_parallel_size == 1
+    with pytest.raises(moeconv.Refusal, match="does not read the file"):
+        parse_launch(f"vllm serve m --config={config}")
 
 
 @pytest.mark.parametrize(("wrong", "right"), SYNTAX.mistaken.items())
