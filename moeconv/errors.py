@@ -35,7 +35,8 @@ class Unavailable(MoeconvError):
 
 
 _REMEDIES = {
-    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Free some space"),
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Free some space"),
+    errno.EFBIG: "Raise the limit with `ulimit -f`, or write to a filesystem for larger files",
     errno.EMFILE: "Raise the limit with `ulimit -n`, or give fewer --workers",
     errno.ENFILE: "Raise the system's limit, fs.file-max, or give fewer --workers",
 }

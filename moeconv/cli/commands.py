@@ -11,6 +11,7 @@ from click import argument, option
 import moeconv
 from moeconv.cli import options
 from moeconv.cli.options import flag
+from moeconv.cli.parsing import Commands
 from moeconv.cli.running import run, run_app
 
 _SOURCE = argument("source", metavar="[SRC]", default=".")
@@ -20,11 +21,6 @@ _DEPLOYMENT = options.deployment(
     "trtllm",
     "By default the first that takes the model, on --gpu or --arch. Resharding keeps the old one.",
 )
-
-
-class _InOrder(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(self.commands)
 
 
 def _examples(*lines: str) -> str:
@@ -53,7 +49,7 @@ def _call(name: str, arguments: dict[str, Any]) -> None:
 
 
 @click.group(
-    cls=_InOrder,
+    cls=Commands,
     invoke_without_command=True,
     subcommand_metavar="COMMAND [ARGS]...",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
@@ -64,7 +60,8 @@ def _call(name: str, arguments: dict[str, Any]) -> None:
 def app(context: click.Context, version: bool) -> None:
     """Convert quantized Mixture-of-Experts checkpoints into verified, kernel-ready shards.
 
-    Exit status: 0 done, 1 a check failed, 2 usage or input refused, 3 the environment.
+    Exit status: 0 done, 1 a check failed, 2 usage or input refused, 3 the environment,
+    130 interrupted.
     """
     if version:
         print(f"moeconv {moeconv.__version__}")
@@ -186,7 +183,7 @@ def inspect(**arguments: Any) -> None:
 @options.activation
 @options.as_json
 def pad(**arguments: Any) -> None:
-    """Pad a checkpoint so that an unmodified engine shards it correctly.
+    """Pad a checkpoint for an engine that has no plugin.
 
     SRC is a checkpoint's folder or Hub id, or a folder of shards; by default, the current folder.
     """

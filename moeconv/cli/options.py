@@ -52,7 +52,12 @@ def deployment(default_backend: str | None, without_backend: str) -> Decorator:
         _size("tp", "-tp", "--tensor-parallel-size", "--tp-size", help="Tensor-parallel size."),
         _size("dp", "-dp", "--data-parallel-size", help="Data-parallel size. Ranks = tp x dp."),
         _size("ep", "--expert-parallel-size", "--ep-size", help="EP size: it divides tp x dp."),
-        flag("--enable-expert-parallel", "expert_parallel", help="As in vLLM: --ep is tp x dp."),
+        flag(
+            "--enable-expert-parallel",
+            "-ep",
+            "expert_parallel",
+            help="As in vLLM: --ep is tp x dp.",
+        ),
         option(
             *_BACKEND_FLAGS,
             "backend",
@@ -80,7 +85,9 @@ def _alignment(name: str, size: str) -> Decorator:
 
 revision = option("--revision", help="A branch, tag or commit on the Hub.")
 ranks = option("--ranks", help="Only these ranks, as in 0,1 or 0-3.")
-workers = option("--workers", type=integer, help="Parallel workers. By default, one for each core.")
+workers = option(
+    "--workers", type=integer, help="Parallel workers. By default, one for each core, up to 16."
+)
 strict = flag("--strict", help="Fail on any warning.")
 overwrite = flag("--overwrite", help="Replace other shards there.")
 align = _alignment("--align", "each rank's intermediate size")

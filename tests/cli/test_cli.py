@@ -51,6 +51,31 @@ def test_sizes_may_be_spelled_as_in_vllm(source):
     assert short.returncode == 0 and short.stdout == long.stdout
 
 
+def test_ep_is_the_switch_that_it_is_in_vllm(source):
+    switch, size = (run("plan", source, "--tp", 2, *ep) for ep in (["-ep"], ["--ep", 2]))
+    assert switch.returncode == 0 and switch.stdout == size.stdout
+
+
+def test_a_short_flag_takes_its_value_after_an_equals_sign(source, tmp_path):
+    assert run("shard", source, "-o=out", "--no-verify", cwd=tmp_path).returncode == 0
+    assert (tmp_path / "out/moeconv.json").is_file()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("plan --gpu B200 --launch vllm serve m -tp 8", "after --launch in quotes"),
+        ("--json plan m", "Put --json after `plan`"),
+        ("plan m -tp 2 -tp4", "No such option.*-tp4"),
+        ("plan m --bakend=cutlass", "--bakend.*Did you mean.*--backend"),
+        ("plan m --tp", "See `moeconv plan --help`"),
+    ],
+)
+def test_a_usage_error_names_what_was_typed(arguments, message):
+    result = run(*arguments.split())
+    assert result.returncode == 2 and re.search(message, result.stderr)
+
+
 def test_a_size_may_be_a_whole_float(source):
     assert run("plan", source, "--tp", 2.0).stdout == run("plan", source, "--tp", 2).stdout != ""
     assert "'2.5' is not a whole number" in run("plan", source, "--tp", 2.5).stderr
