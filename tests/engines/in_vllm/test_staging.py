@@ -67,7 +67,7 @@ def test_no_layer_is_held_twice_but_in_the_last_ones_room(sharded, reads, monkey
         assert totals == [0, held(weights()), held(weights())]
 
 
-def test_a_vacated_layer_leaves_no_block_in_torchs_cache(monkeypatch):
+def test_torchs_cache_is_emptied_after_each_layer_is_vacated(monkeypatch):
     first, second, parent = (
         torch.nn.Conv1d(64, 64, 4),
         torch.nn.Conv1d(64, 64, 4),
@@ -122,4 +122,4 @@ def test_weights_that_leave_the_gpu_are_only_read_ahead(sharded, reads, monkeypa
     monkeypatch.setattr(allocator, lambda _: True)
     assert vllm_rank.kernel_calls(f"{sharded(NVFP4, tp=2).serve_command} {flags}", rank=1)
     assert not reads["staged"]
-    assert ahead.mock_calls[:2] == [mock.call(mock.ANY, 1), mock.call().stop()]
+    assert ahead.mock_calls == [mock.call(mock.ANY, 1), mock.call().stop(), mock.call().stop()]
