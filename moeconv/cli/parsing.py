@@ -33,7 +33,7 @@ class Commands(click.Group):
 
     def parse_args(self, ctx: Context, args: list[str]) -> list[str]:
         try:
-            return super().parse_args(ctx, [*args])
+            return super().parse_args(ctx, [*args])  # Click empties the list that it is given
         except NoSuchOption:
             if command := next((word for word in args if word in self.commands), None):
                 raise UsageError(f"Put {args[0]} after `{command}`", ctx) from None

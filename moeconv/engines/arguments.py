@@ -86,10 +86,10 @@ def _known(syntax: Syntax, head: str) -> str | None:
 
 def _mistyped(syntax: Syntax, head: str) -> str | None:
     """What was meant, if this is a size's flag that is misspelled or joined to its number."""
-    stem = head.rstrip(digits)
-    joined = syntax.mistaken.get(stem) or f"--{_known(syntax, stem)}"
-    if stem != head and joined.endswith("-size"):
-        return f"{joined} {head.removeprefix(stem)}"
+    if (stem := head.rstrip(digits)) != head:
+        flag = syntax.mistaken.get(stem) or _known(syntax, stem)
+        if flag and flag.endswith("-size"):
+            return f"--{flag.removeprefix('--')} {head.removeprefix(stem)}"
     sizes = [flag for flag in syntax.flags if flag.endswith("-parallel-size")]
     return next(iter(get_close_matches(head, sizes, 1, _LIKENESS)), None)
 
@@ -130,15 +130,16 @@ def _flag(syntax: Syntax, first: Word, *rest: Word) -> Flag | None:
 def _guessed_model(arguments: Sequence[Word]) -> list[Word]:
     """Among the words after flags that moeconv does not know."""
     guesses = [
-        rest for first, *rest in _groups(arguments) if _SWITCH.fullmatch(first.text) and rest
+        word
+        for previous, word in pairwise(arguments)
+        if _SWITCH.fullmatch(previous.text) and not is_flag(word.text)
     ]
-    doubtful = [*_after_a_value(arguments), *(guess[0] for guess in guesses)]
-    if len(doubtful) > len(guesses) or len(guesses) > 1:
+    if doubtful := [*_after_a_value(arguments), *guesses[:-1]]:
         raise Refusal(
             f"moeconv cannot tell whether {doubtful[0].text[:60]} in --launch is the model or a "
             "flag's value. Put the model before the flags."
         )
-    return doubtful
+    return guesses
 
 
 def _after_a_value(arguments: Sequence[Word]) -> Iterator[Word]:
