@@ -40,15 +40,6 @@ def load_layer(
     return _layer(output, rank, prefix, experts, tensors)
 
 
-def empty_layer(output: Output, rank: int, prefix: str, device: torch.device) -> RankLayer:
-    """Room for one layer of one rank, for `fill_layers`."""
-    tensors = {
-        name: torch.empty(entry.shape, dtype=TORCH_DTYPES[entry.dtype], device=device)
-        for name, entry in output.layer_entries(rank, prefix).items()
-    }
-    return _layer(output, rank, prefix, output.experts(rank, prefix), tensors)
-
-
 def outline_layer(output: Output, slots: Slots) -> RankLayer:
     """A layer's scalars, unchecked. Its large tensors are on the meta device: only their forms."""
     runs = list(slots.runs(output.manifest))
@@ -74,41 +65,15 @@ def fill_layers(
 
     The tensors have the kernel's shapes. If a file is damaged, what they then hold is of no use.
     """
-    return Fill(output, layers).run(transport, check)
-
-
-class Fill:
-    """`fill_layers`, planned now and run later."""
-
-    def __init__(self, output: Output, layers: Mapping[Slots, Mapping[str, torch.Tensor]]) -> None:
-        self._output, self._files = output, dict[str, FileRead]()
-        self._with_gaps = list[tuple[torch.Tensor, torch.Tensor]]()  # each with a contiguous one
-        for slots, tensors in layers.items():
-            self._add(slots, tensors)
-        for name in self._files:
-            if damage := output.damage(name, hashed=False):
-                raise CheckFailed(damage)
-
-    def run(self, transport: Transport, check: bool = True) -> int:
-        output, files = self._output, self._files
-        for name, sound in zip(files, transport.read([*files.values()], check), strict=True):
-            if not sound:
-                remedy = "Get the output again."
-                if output.store.commit:  # in the Hub cache, where a link leads to the bytes
-                    remedy = f"Delete {(output.path / name).resolve()}, so that it is fetched anew."
-                raise CheckFailed(f"{name} does not match its checksum. {remedy}")
-        for tensor, contiguous in self._with_gaps:
-            tensor.copy_(contiguous)
-        return sum(file.nbytes for file in files.values())
-
-    def _add(self, slots: Slots, tensors: Mapping[str, torch.Tensor]) -> None:
-        output, files = self._output, self._files
+    files: dict[str, FileRead] = {}
+    with_gaps = []  # each with a contiguous tensor that is filled in its place
+    for slots, tensors in layers.items():
         transposed, rows = output.manifest.rank_tensors(slots.prefix).transposed, {}
         for name, tensor in tensors.items():
             tensor = tensor.mT if name in transposed else tensor
             if not tensor.is_contiguous():
-                self._with_gaps.append((tensor, tensor.new_empty(tensor.shape)))
-                tensor = self._with_gaps[-1][1]
+                with_gaps.append((tensor, tensor.new_empty(tensor.shape)))
+                tensor = with_gaps[-1][1]
             rows[name] = tensor.view(-1).view(torch.uint8)
         for run in slots.runs(output.manifest):
             for name, entry in output.layer_entries(run.rank, slots.prefix).items():
@@ -116,6 +81,18 @@ class Fill:
                     record, header = output.manifest.files[entry.file], (0, entry.offset)
                     files[entry.file] = FileRead(output.path / entry.file, record, [header])
                 _ask_for(files[entry.file], entry, run, rows.get(name), len(slots.experts))
+    for name in files:
+        if damage := output.damage(name, hashed=False):
+            raise CheckFailed(damage)
+    for name, sound in zip(files, transport.read([*files.values()], check), strict=True):
+        if not sound:
+            remedy = "Get the output again."
+            if output.store.commit:  # in the Hub cache, where a link leads to the bytes
+                remedy = f"Delete {(output.path / name).resolve()}, so that it is fetched anew."
+            raise CheckFailed(f"{name} does not match its checksum. {remedy}")
+    for tensor, contiguous in with_gaps:
+        tensor.copy_(contiguous)
+    return sum(file.nbytes for file in files.values())
 
 
 def _ask_for(file: FileRead, entry: Entry, run: Run, data: torch.Tensor | None, slots: int) -> None:
@@ -126,6 +103,10 @@ def _ask_for(file: FileRead, entry: Entry, run: Run, data: torch.Tensor | None, 
     if data is not None:
         assert data.nbytes == (slots * each or size)
         file.destinations.append((start, data[run.slot * each :][:size]))
+
+
+def _empty(entry: Entry, device: torch.device) -> torch.Tensor:
+    return torch.empty(entry.shape, dtype=TORCH_DTYPES[entry.dtype], device=device)
 
 
 def _from_array(array: np.ndarray, dtype: str) -> torch.Tensor:
@@ -167,8 +148,11 @@ class Rank(Mapping[str, RankLayer]):
     @system_errors()
     def load(self, prefixes: Iterable[str] | None = None) -> dict[str, RankLayer]:
         """These layers, or all. It is faster than looking them up, as files are read together."""
-        output, rank, prefixes = self._output, self.rank, self if prefixes is None else prefixes
-        layers = {prefix: empty_layer(output, rank, prefix, self.device) for prefix in prefixes}
+        output, rank, layers = self._output, self.rank, {}
+        for prefix in self if prefixes is None else prefixes:
+            entries = output.layer_entries(rank, prefix)
+            tensors = {name: _empty(entry, self.device) for name, entry in entries.items()}
+            layers[prefix] = _layer(output, rank, prefix, output.experts(rank, prefix), tensors)
         with Transport(self.device, thread_count()) as transport:
             wanted = {Slots.of_rank(self.manifest, rank, p): x.tensors for p, x in layers.items()}
             fill_layers(output, wanted, transport, self._check)

@@ -14,7 +14,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -70,19 +70,11 @@ _Move = Callable[[_Buffer], None]
 class Transport:
     """Its copies join the caller's CUDA stream, so they follow whatever was queued before."""
 
-    def __init__(
-        self,
-        device: torch.device,
-        threads: int,
-        *,
-        piece_bytes: int | None = None,
-        cancelled: threading.Event | None = None,
-    ) -> None:
-        self.device, self._cancelled = device, cancelled or threading.Event()
+    def __init__(self, device: torch.device, threads: int) -> None:
+        self.device = device
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._threads, self._buffers = threads, list[_Buffer]()
-        self._piece_bytes = piece_bytes or PIECE_BYTES
-        self._make_room(self._piece_bytes)
+        self._make_room(PIECE_BYTES)
         self._pool = ThreadPoolExecutor(threads, "moeconv-load", self._join_stream)
 
     def __enter__(self) -> "Transport":
@@ -100,7 +92,7 @@ class Transport:
             pieces = []
             for file, check in zip(files, checks, strict=True):
                 descriptor = stack.enter_context(open(file.path, "rb", 0)).fileno()
-                pieces.append([*_pieces(file, self._piece_bytes, descriptor, check)])
+                pieces.append([*_pieces(file, descriptor, check)])
             self._make_room(max((piece.size for own in pieces for piece in own), default=0))
             self._run(piece.move for turn in zip_longest(*pieces) for piece in turn if piece)
         return [not check or check.passed for check in checks]
@@ -147,7 +139,7 @@ class Transport:
     def _run(self, moves: Iterable[_Move]) -> None:
         """They start in order. After an error or an interrupt, no more do."""
         waiting = deque(moves)
-        workers = [self._pool.submit(self._work, waiting, b) for b in self._buffers[: len(waiting)]]
+        workers = [self._pool.submit(_work, waiting, b) for b in self._buffers[: len(waiting)]]
         try:
             wait(workers, return_when=FIRST_EXCEPTION)
         finally:
@@ -156,15 +148,15 @@ class Transport:
         for worker in workers:
             worker.result()
 
-    def _work(self, waiting: deque[_Move], buffer: _Buffer) -> None:
-        with torch.inference_mode():  # it lets a thread write to tensors that an engine made in it
-            while not self._cancelled.is_set():
-                try:
-                    move = waiting.popleft()
-                except IndexError:
-                    return
-                move(buffer)
-        raise CancelledError
+
+def _work(waiting: deque[_Move], buffer: _Buffer) -> None:
+    with torch.inference_mode():  # it lets a thread write to tensors that an engine made in it
+        while True:
+            try:
+                move = waiting.popleft()
+            except IndexError:
+                return
+            move(buffer)
 
 
 def _copy_rows(destination: torch.Tensor, rows: np.ndarray, buffer: _Buffer) -> None:
@@ -209,11 +201,9 @@ class _Piece:
             filled += count
 
 
-def _pieces(
-    file: FileRead, most: int, descriptor: int, check: FileCheck | None
-) -> Iterator[_Piece]:
+def _pieces(file: FileRead, descriptor: int, check: FileCheck | None) -> Iterator[_Piece]:
     previous = None
-    for offset, end in file.pieces(most):
+    for offset, end in file.pieces(PIECE_BYTES):
         destinations = []
         for start, tensor in file.destinations:
             first, stop = max(start, offset), min(start + tensor.nbytes, end)

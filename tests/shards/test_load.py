@@ -1,8 +1,6 @@
 """The one-pass reader gives the files' bytes, and notices damage wherever it lies."""
 
 import os
-import threading
-from concurrent.futures import CancelledError
 
 import pytest
 import torch
@@ -126,17 +124,6 @@ def test_reading_ahead_covers_what_a_rank_will_open(shards, monkeypatch, rank, f
     for thread in read_ahead.ReadAhead(Output.open(shards), rank).threads:
         thread.join()
     assert sum(sizes) == sum(f.stat().st_size for n in folders for f in (shards / n).iterdir())
-
-
-def test_a_cancelled_read_stops_and_vouches_for_nothing(shards, monkeypatch):
-    output, cancelled, read, reads = Output.open(shards), threading.Event(), os.preadv, []
-    layers = {Slots.of_rank(output.manifest, 0, PREFIX): {}}
-    output.entries("rank-0")
-    monkeypatch.setattr(os, "preadv", lambda *a: cancelled.set() or reads.append(a) or read(*a))
-    moving = transport.Transport(torch.device("cpu"), 2, cancelled=cancelled)
-    with moving, pytest.raises(CancelledError):
-        fill_layers(output, layers, moving)
-    assert len(reads) in (1, 2)
 
 
 def test_short_reads_are_continued(shards, monkeypatch):

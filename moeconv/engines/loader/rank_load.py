@@ -2,8 +2,7 @@
 
 The engine's layout step also builds its kernel objects, so it runs on every layer. For kernel-ready
 shards it runs on a probe. After the last layer's, the rank's files are read in one pass, straight
-into the tensors that those steps left; but a layer that was staged is moved in after its own step.
-Portable shards are read first, and the step runs on them.
+into the tensors that those steps left. Portable shards are read first, and the step runs on them.
 """
 
 import logging
@@ -16,7 +15,6 @@ import torch
 from moeconv.engines.loader.handoff import Handoff, refuse_reload
 from moeconv.engines.loader.portable import load_portable
 from moeconv.engines.loader.probe import LayoutProbe
-from moeconv.engines.loader.staging import Staging
 from moeconv.errors import CheckFailed, abbreviate
 from moeconv.shards.load import fill_layers
 from moeconv.shards.transport import Transport
@@ -33,16 +31,8 @@ class Proof:
 
 
 class RankLoad:
-    def __init__(
-        self,
-        handoffs: Sequence[Handoff],
-        threads: int,
-        log: logging.Logger,
-        staging: Staging | None = None,
-    ) -> None:
-        self._threads, self._log, self._staging = threads, log, staging
-        if staging:
-            staging.expect({handoff.engine.module: handoff.slots for handoff in handoffs})
+    def __init__(self, handoffs: Sequence[Handoff], threads: int, log: logging.Logger) -> None:
+        self._threads, self._log = threads, log
         self._proofs: dict[object, Proof] = {}
         self._waiting: set[str] = set()  # for the engine's step
         self._unfilled: list[Handoff] = []
@@ -85,13 +75,10 @@ class RankLoad:
         def first_time(_: object) -> None:
             method.process_weights_after_loading = refuse_reload
             offloaded = _devices(module) != devices or self.is_in_host_memory(module)
-            if staging := self._staging:
-                staging.restore(module)
             self._prepare(handoff, lambda: step(module))
-            if not (staging and staging.move_in(handoff.slots, handoff.destinations())):
-                self._unfilled.append(handoff)
+            self._unfilled.append(handoff)
             # An offloaded layer is on the GPU only during this call.
-            if self._unfilled and (offloaded or not self._waiting):
+            if offloaded or not self._waiting:
                 self._fill()
             if not self._waiting:
                 self._proofs.clear()  # they hold GPU memory
@@ -122,9 +109,6 @@ class RankLoad:
         self._unfilled.clear()
 
     def _report(self, rank: int) -> None:
-        if self._staging:
-            self._bytes += self._staging.bytes
-            self._seconds += self._staging.seconds
         self._log.info(
             "moeconv: rank %d read and checked %.2f GB of experts in %.2f s (%.1f GB/s, "
             "%d threads)",

@@ -11,8 +11,6 @@ from moeconv.engines.loader.activations import EngineActivation
 from moeconv.engines.loader.layers import EngineLayer
 from moeconv.engines.loader.startup import unsupported
 
-EXPERT_LAYERS = RoutedExperts, DeepGemmMegaMoEExperts
-
 _BACKEND_ATTRIBUTES = (
     "nvfp4_backend",
     "mxfp4_backend",

@@ -39,7 +39,6 @@ class ShardLoader(DefaultModelLoader):
         )
         self.draft = False
         self.startup: Any = None
-        self.staging: Any = None
         self.rank_load: Any = None
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
@@ -53,10 +52,8 @@ class ShardLoader(DefaultModelLoader):
 
         with release_checked(VLLM), ExitStack() as stack:
             from moeconv.engines.loader.read_ahead import ReadAhead
-            from moeconv.engines.loader.staging import Staging
             from moeconv.engines.loader.startup import Startup, unsupported
             from moeconv.engines.vllm import layers as vllm_layers
-            from moeconv.shards.transport import thread_count
 
             self.parallel = vllm_config.parallel_config
             self.device = torch.device(self.load_config.device or vllm_config.device_config.device)
@@ -67,12 +64,7 @@ class ShardLoader(DefaultModelLoader):
                 raise unsupported("elastic EP", "Leave out --enable-elastic-ep")
             rank = None if self.draft else vllm_layers.expected_rank(self.parallel)
             rank = self.startup.own_rank(rank, self.parallel.world_size_across_dp)
-            threads = self.threads = thread_count(vllm_layers.ranks_on_node(self.parallel))
-            if rank is not None and self.startup.manifest.kernel_ready and _all_on_gpu(vllm_config):
-                self.staging = Staging(self.startup.output, rank, self.device, threads)
-                stack.callback(self.staging.drop)
-                stack.enter_context(self.staging.vacating(vllm_layers.EXPERT_LAYERS))
-            self.read_ahead = ReadAhead(self.startup.output, None if self.staging else rank)
+            self.read_ahead = ReadAhead(self.startup.output, rank)
             stack.callback(self.read_ahead.stop)
             model = super().load_model(vllm_config, model_config, prefix)
         self.rank_load.require_finished()
@@ -95,14 +87,16 @@ class ShardLoader(DefaultModelLoader):
         from moeconv.engines.loader.handoff import refuse_reload
         from moeconv.engines.vllm import layers as vllm_layers
         from moeconv.engines.vllm.rank_load import VllmRankLoad
+        from moeconv.shards.transport import thread_count
 
         if not self.startup:  # it is asked to fill a model that it did not build
             refuse_reload()
-        parallel, threads = self.parallel, self.threads
+        parallel = self.parallel
+        threads = thread_count(vllm_layers.ranks_on_node(parallel))
         layers = [] if self.draft else vllm_layers.describe(model)  # a draft's are in common/
         whole_model = parallel.pipeline_parallel_size == 1 and not self.draft
         handoffs = self.startup.handoffs(layers, whole_model)
-        self.rank_load = VllmRankLoad(handoffs, threads, init_logger("vllm.moeconv"), self.staging)
+        self.rank_load = VllmRankLoad(handoffs, threads, init_logger("vllm.moeconv"))
         common = copy.copy(model_config)
         common.model = str(self.startup.common_folder)
         with threaded_copies(self.device, threads):
@@ -113,10 +107,3 @@ class ShardLoader(DefaultModelLoader):
         from moeconv.engines.loader.handoff import refuse_reload
 
         refuse_reload()
-
-
-def _all_on_gpu(vllm_config: Any) -> bool:
-    """Whether the weights stay in the GPU's ordinary memory: no offloading, and no sleep mode."""
-    offload = vllm_config.offload_config
-    offloads = offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size
-    return not offloads and not vllm_config.model_config.enable_cumem_allocator

@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 import moeconv
 import moeconv.targets
 from moeconv.checkpoint import families
+from moeconv.engines.loader import read_ahead
 from moeconv.engines.serving import padded_serve_command, serve_command
 from moeconv.experts import Routing
 from tests.engines.harness import kernels
@@ -61,6 +62,14 @@ class LoaderTests:
         file.write_bytes(data)
         with pytest.raises(moeconv.CheckFailed, match=f"{file.name} does not match its checksum"):
             self.rank.kernel_calls(serve_command(out.manifest, str(folder)), rank=1)
+
+    @pytest.mark.parametrize("parallel", [{"tp": 2}, {"dp": 2, "ep": 2}], ids=["tp", "dp"])
+    def test_a_rank_reads_its_own_files_ahead(self, sharded, monkeypatch, parallel):
+        ahead = mock.Mock()
+        monkeypatch.setattr(read_ahead, "ReadAhead", ahead)
+        self.rank.kernel_calls(sharded(NVFP4, engine=self.engine, **parallel).serve_command, rank=1)
+        # It is stopped once common/ is loaded, and again as the load ends.
+        assert ahead.mock_calls == [mock.call(mock.ANY, 1), mock.call().stop(), mock.call().stop()]
 
     def test_each_rank_logs_its_load_once(self, sharded):
         with mock.patch.object(logging.getLogger(f"{self.engine}.moeconv"), "info") as info:

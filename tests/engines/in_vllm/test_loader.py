@@ -7,7 +7,6 @@ from vllm.model_executor.model_loader import base_loader, default_loader, runai_
 
 from moeconv import CheckFailed, Refusal
 from moeconv.engines.loader import rank_load
-from moeconv.engines.vllm import loader
 from moeconv.engines.vllm.rank_load import VllmRankLoad
 from tests.engines.harness import kernels, vllm_rank
 from tests.engines.harness.either_engine import NVFP4, LoaderTests
@@ -62,7 +61,6 @@ def test_costly_conversions_get_one_expert(sharded, monkeypatch, recipe, module,
 def test_an_offloaded_layer_is_filled_before_it_is_moved_back(model, sharded, monkeypatch):
     fill, filled = rank_load.fill_layers, []
     monkeypatch.setattr(rank_load, "fill_layers", lambda *a: filled.append(len(a[1])) or fill(*a))
-    monkeypatch.setattr(loader, "_all_on_gpu", lambda _: False)
     command = sharded(NVFP4, tp=1).serve_command
     vllm_rank.kernel_calls(command, rank=0)
     monkeypatch.setattr(VllmRankLoad, "is_in_host_memory", lambda *_: True)
