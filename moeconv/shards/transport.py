@@ -30,7 +30,7 @@ from moeconv.runtime.workers import cpu_quota
 from moeconv.shards.file_read import FileCheck, FileRead
 
 PIECE_BYTES = 4 * 2**20  # the fastest of 2 to 16 MiB, with 16 threads on an H100's host
-LEAST_PIECE_BYTES = 2**19  # of a matrix that is too small to give every thread a whole piece
+LEAST_PIECE_BYTES = 2**21  # of a matrix: a smaller piece is not worth waking a thread for
 THREADS_VARIABLE = "MOECONV_LOAD_THREADS"
 _MOST_THREADS = 16
 _THREADS_FOR_A_FILE = 2  # that seldom wait for each other, as hashing is a quarter of their work

@@ -43,6 +43,6 @@ class _ThreadedCopies(torch.overrides.TorchFunctionMode):
             and source.ndim == 2
             and source.stride(1) == 1
             and destination.is_contiguous()
-            and source.nbytes > 2 * LEAST_PIECE_BYTES
+            and source.nbytes >= 2 * LEAST_PIECE_BYTES
             and source.nbytes // len(source) <= PIECE_BYTES
         )
