@@ -8,7 +8,7 @@ import bisect
 import os
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +28,7 @@ ZERO_RUN = "zero bytes in a row"  # in the warning, which shards made of shards 
 LEAST = 2**14  # bytes of weights in a run that is reported
 _PROBES = 2048  # in a file, at most: a run that is shorter than their spacing can be missed
 _PROBE = 64  # bytes; fewer zeros than this occur in trained weights
-_PATIENCE = 0.05  # seconds: several cached files are scanned in that time, and not one on a disk
+_ONE_THREAD = threading.Lock()  # several that make such small reads only pass the GIL about
 
 
 class ZeroRuns:
@@ -125,7 +125,7 @@ class ZeroRuns:
 def find_zero_runs(path: Path, start: int, advance: Advance) -> list[range]:
     """Those after `start`, of LEAST bytes or more, that hold a probe or the file's first hole."""
     runs = []
-    with _TURNS.taken(), open(path, "rb", buffering=0) as file:
+    with _ONE_THREAD, open(path, "rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
         for run in _zero_runs(file.fileno(), start, size):
             runs.append(run)
@@ -134,32 +134,12 @@ def find_zero_runs(path: Path, start: int, advance: Advance) -> list[range]:
     return runs
 
 
-class _Turns:
-    """Threads hide a disk's latency, but on cached files they only pass the GIL about."""
-
-    def __init__(self) -> None:
-        self._lock, self._count = threading.Lock(), 0
-
-    @contextmanager
-    def taken(self) -> Iterator[None]:
-        """Waits for as long as the turns ahead are short."""
-        ours, seen = False, None
-        while not ours and seen != self._count:
-            seen, ours = self._count, self._lock.acquire(timeout=_PATIENCE)
-        try:
-            yield
-        finally:
-            if ours:
-                self._count += 1
-                self._lock.release()
-
-
-_TURNS = _Turns()
-
-
 def _zero_runs(descriptor: int, start: int, size: int) -> Iterator[range]:
     nothing = bytes(_PROBE)
     probes = [*range(start, size - _PROBE, max(LEAST - _PROBE, size // _PROBES)), size - _PROBE]
+    with suppress(OSError, AttributeError):  # so that a disk works on many at once
+        for probe in probes:
+            os.posix_fadvise(descriptor, probe, _PROBE, os.POSIX_FADV_WILLNEED)
     with suppress(OSError, AttributeError):
         probes.append(os.lseek(descriptor, start, os.SEEK_HOLE))
     done = start
