@@ -71,11 +71,6 @@ def system_errors() -> Iterator[None]:
         raise Refusal("A path holds a NUL character, which no file's name can.") from error
 
 
-def with_path(error: OSError, path: object) -> OSError:
-    """The error of a call on a file descriptor, which names no file."""
-    return OSError(error.errno, error.strerror, str(path))
-
-
 def abbreviate(items: Sequence[object], limit: int = 4) -> str:
     """The first few items, for a message that must stay short."""
     rest = f" and {len(items) - limit} more" if len(items) > limit else ""

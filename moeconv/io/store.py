@@ -11,7 +11,7 @@ from typing import Protocol
 
 import numpy as np
 
-from moeconv.errors import CheckFailed, Refusal, with_path
+from moeconv.errors import CheckFailed, Refusal
 from moeconv.io import descriptors
 from moeconv.io.paths import real_path
 
@@ -146,8 +146,6 @@ def read_file_into(path: str | Path, offset: int, buffer: np.ndarray) -> None:
             if not count:
                 raise Refusal(f"{path} ended while it was being read. Get the file again.")
             buffer, offset = buffer.reshape(-1).view(np.uint8)[count:], offset + count
-    except OSError as error:
-        raise with_path(error, path) from None
     finally:
         descriptors.release(descriptor)
 

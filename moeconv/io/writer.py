@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from moeconv.errors import Refusal, with_path
+from moeconv.errors import Refusal
 from moeconv.experts import Shape
 from moeconv.io.arrays import CHUNK, chunks, contiguous
 from moeconv.io.blocks import BlockHasher, Blocks
@@ -129,10 +129,7 @@ class FileWriter:
         while rest := self._size - self._hashed:
             read_file_into(self.path, self._hashed, buffer[:rest])
             self._hash(buffer[:rest].data)
-        try:
-            os.fsync(self._file.fileno())
-        except OSError as error:  # NFS reports a full disk only now
-            raise with_path(error, self.path) from None
+        os.fsync(self._file.fileno())
         self._file.close()
         blocks = self.blocks.finish() if self.blocks else None
         return FileRecord(self._size, self._digest.hexdigest(), blocks)
@@ -147,11 +144,8 @@ class FileWriter:
         self._advance(len(data))
 
     def _put(self, offset: int, data: memoryview) -> None:
-        try:
-            while (done := os.pwrite(self._file.fileno(), data, offset)) < len(data):
-                data, offset = data[done:], offset + done
-        except OSError as error:
-            raise with_path(error, self.path) from None
+        while (done := os.pwrite(self._file.fileno(), data, offset)) < len(data):
+            data, offset = data[done:], offset + done
 
     def _hash(self, data: memoryview) -> None:
         self._digest.update(data)

@@ -24,7 +24,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from moeconv.errors import Refusal, with_path
+from moeconv.errors import Refusal
 from moeconv.io.store import read_file_into
 from moeconv.runtime.workers import cpu_quota
 from moeconv.shards.file_read import FileCheck, FileRead
@@ -188,8 +188,6 @@ class _Piece:
                 buffer.send(start, destination)
             if self.check:
                 self.check.take(self.offset, data.data, self.previous)
-        except OSError as error:
-            raise with_path(error, self.file.path) from None
         finally:
             self.done.set()
 

@@ -1,6 +1,5 @@
 """The one-pass reader gives the files' bytes, and notices damage wherever it lies."""
 
-import errno
 import os
 
 import pytest
@@ -125,19 +124,6 @@ def test_reading_ahead_covers_what_a_rank_will_open(shards, monkeypatch, rank, f
     for thread in read_ahead.ReadAhead(Output.open(shards), rank).threads:
         thread.join()
     assert sum(sizes) == sum(f.stat().st_size for n in folders for f in (shards / n).iterdir())
-
-
-def test_a_file_that_cannot_be_read_is_named(shards, monkeypatch):
-    read = os.preadv
-
-    def failing_for_pieces(file, into, at):
-        if into[0].nbytes == PIECE:
-            raise OSError(errno.EIO, os.strerror(errno.EIO))
-        return read(file, into, at)
-
-    monkeypatch.setattr(os, "preadv", failing_for_pieces)
-    with pytest.raises(moeconv.Unavailable, match="rank-0/layer-.*: Input/output error"):
-        moeconv.load_rank(shards, 0).load()
 
 
 def test_short_reads_are_continued(shards, monkeypatch):
