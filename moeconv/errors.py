@@ -71,6 +71,23 @@ def system_errors() -> Iterator[None]:
         raise Refusal("A path holds a NUL character, which no file's name can.") from error
 
 
+class naming:
+    """Gives this path to the errors of calls on an open file, which have none.
+
+    A class, as a generator would slow the many small reads.
+    """
+
+    def __init__(self, path: object) -> None:
+        self._path = path
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, OSError) and error.errno and not error.filename:
+            error.filename = str(self._path)
+
+
 def abbreviate(items: Sequence[object], limit: int = 4) -> str:
     """The first few items, for a message that must stay short."""
     rest = f" and {len(items) - limit} more" if len(items) > limit else ""

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from moeconv.engines.serving import serve_command
-from moeconv.errors import CheckFailed, Refusal, system_errors
+from moeconv.errors import CheckFailed, Refusal, naming, system_errors
 from moeconv.hub.client import TRANSFERS
 from moeconv.hub.download import download
 from moeconv.hub.shards import choose_ranks, matches, read_manifest, require_files
@@ -145,7 +145,7 @@ def _fetch(
     if path.is_file() and matches(manifest, name, path, lambda _: advance(0)):
         return advance(size)
     downloaded = download(snapshot, name, downloads, partial(matches, manifest), advance)
-    with open(downloaded, "rb") as file:
+    with naming(downloaded), open(downloaded, "rb") as file:
         os.fsync(file.fileno())
     path.parent.mkdir(parents=True, exist_ok=True)
     downloaded.replace(path)

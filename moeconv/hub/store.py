@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from moeconv.checkpoint.index import INDEX
-from moeconv.errors import Refusal, Unavailable
+from moeconv.errors import Refusal, Unavailable, naming
 from moeconv.hub.client import LOG_IN, NoRepository
 from moeconv.hub.download import download_to_cache
 from moeconv.hub.snapshot import Snapshot
@@ -103,7 +103,7 @@ class HubStore:
 
     def _confirm_blocks(self, name: str, path: Path) -> None:
         """A range has no checksum, and headers and scalars have already been taken from some."""
-        with open(path, "rb") as file:
+        with naming(path), open(path, "rb") as file:
             for number, digest in [*self._digests.get(name, {}).items()]:
                 file.seek(number * _BLOCK)
                 if xxhash.xxh3_64_intdigest(file.read(_BLOCK)) != digest:

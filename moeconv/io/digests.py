@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from moeconv.errors import naming
 from moeconv.io.arrays import CHUNK
 from moeconv.io.store import Folder, Store
 from moeconv.runtime.progress import Advance, ignore
@@ -29,7 +30,7 @@ def hub_digests(pieces: Iterable[bytes], size: int, advance: Advance = ignore) -
 
 
 def file_digests(path: Path, advance: Advance = ignore) -> set[str]:
-    with open(path, "rb") as file:
+    with naming(path), open(path, "rb") as file:
         return hub_digests(iter(lambda: file.read(CHUNK), b""), path.stat().st_size, advance)
 
 

@@ -11,7 +11,7 @@ from typing import Protocol
 
 import numpy as np
 
-from moeconv.errors import CheckFailed, Refusal
+from moeconv.errors import CheckFailed, Refusal, naming
 from moeconv.io import descriptors
 from moeconv.io.paths import real_path
 
@@ -142,10 +142,11 @@ def read_file_into(path: str | Path, offset: int, buffer: np.ndarray) -> None:
     assert buffer.flags.c_contiguous
     descriptor = descriptors.acquire(path)
     try:
-        while (count := os.preadv(descriptor, [buffer.data], offset)) < buffer.nbytes:
-            if not count:
-                raise Refusal(f"{path} ended while it was being read. Get the file again.")
-            buffer, offset = buffer.reshape(-1).view(np.uint8)[count:], offset + count
+        with naming(path):
+            while (count := os.preadv(descriptor, [buffer.data], offset)) < buffer.nbytes:
+                if not count:
+                    raise Refusal(f"{path} ended while it was being read. Get the file again.")
+                buffer, offset = buffer.reshape(-1).view(np.uint8)[count:], offset + count
     finally:
         descriptors.release(descriptor)
 

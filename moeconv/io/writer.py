@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import xxhash
 
-from moeconv.errors import Refusal
+from moeconv.errors import Refusal, naming
 from moeconv.experts import Shape
 from moeconv.io.arrays import CHUNK, chunks, contiguous
 from moeconv.io.blocks import BlockHasher, Blocks
@@ -51,7 +52,7 @@ def pack(tensors: Iterable[tuple[str, tuple[str, Shape]]], limit: int) -> list[I
 def checksum(path: Path, advance: Advance = ignore, block: int = 0) -> FileRecord:
     digest, buffer, size = xxhash.xxh3_128(), bytearray(CHUNK // 2), 0
     blocks = BlockHasher(block) if block else None
-    with open(path, "rb", buffering=0) as file:
+    with naming(path), open(path, "rb", buffering=0) as file:
         while count := file.readinto(buffer):
             digest.update(data := memoryview(buffer)[:count])
             if blocks:
@@ -106,7 +107,8 @@ class FileWriter:
 
     def __exit__(self, *error: object) -> None:
         """Whatever has not been moved away by now is unfinished."""
-        self._file.close()
+        with suppress(OSError):  # NFS may report a failed write again
+            self._file.close()
         self.path.unlink(missing_ok=True)
 
     def append(self, section: str, view: np.ndarray, scratch: np.ndarray | None = None) -> None:
@@ -129,8 +131,9 @@ class FileWriter:
         while rest := self._size - self._hashed:
             read_file_into(self.path, self._hashed, buffer[:rest])
             self._hash(buffer[:rest].data)
-        os.fsync(self._file.fileno())
-        self._file.close()
+        with naming(self.path):
+            os.fsync(self._file.fileno())
+            self._file.close()
         blocks = self.blocks.finish() if self.blocks else None
         return FileRecord(self._size, self._digest.hexdigest(), blocks)
 
@@ -138,7 +141,8 @@ class FileWriter:
         self._write(0, memoryview(self._header))
 
     def _write(self, offset: int, data: memoryview) -> None:
-        self._put(offset, data)
+        with naming(self.path):
+            self._put(offset, data)
         if offset == self._hashed:
             self._hash(data)
         self._advance(len(data))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import xxhash
 
-from moeconv.errors import Refusal
+from moeconv.errors import Refusal, naming
 from moeconv.io.dtypes import nbytes
 from moeconv.io.header import Inventory, build_header
 from moeconv.io.jsonfile import decode, dump, parse_object
@@ -61,7 +61,8 @@ class OutputDir:
     def mark_done(self, name: str, record: FileRecord, changes: Sequence[Change] = ()) -> None:
         done_marker = DoneMarker(record, (self.root / name).stat().st_mtime_ns, [*changes])
         # Not synced: if the marker is lost or torn, the file is only written again.
-        self._marker_path(name).write_bytes(dump(dataclasses.asdict(done_marker)))
+        with naming(path := self._marker_path(name)):
+            path.write_bytes(dump(dataclasses.asdict(done_marker)))
 
     def done_marker(self, name: str) -> DoneMarker | None:
         """None unless the file was finished, and still has the same bytes."""
@@ -103,7 +104,8 @@ def inside(root: Path, name: str) -> Path:
 def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        with naming(folder):
+            os.fsync(descriptor)
     except OSError as error:  # some mounts cannot, and keep their names by other means
         if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EBADF):
             raise
@@ -114,7 +116,7 @@ def sync_folder(folder: Path) -> None:
 def replace_file(path: Path, data: bytes, temporary: Path) -> None:
     """Put `data` at `path`, whole or not at all, and on disk."""
     try:
-        with open(temporary, "xb") as file:
+        with naming(path), open(temporary, "xb") as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())

@@ -24,7 +24,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from moeconv.errors import Refusal
+from moeconv.errors import Refusal, naming
 from moeconv.io.store import read_file_into
 from moeconv.runtime.workers import cpu_quota
 from moeconv.shards.file_read import FileCheck, FileRead
@@ -183,7 +183,8 @@ class _Piece:
     def move(self, buffer: _Buffer) -> None:
         try:
             data = buffer.array[: self.size]
-            self._read(data)
+            with naming(self.file.path):
+                self._read(data)
             for start, destination in self.destinations:
                 buffer.send(start, destination)
             if self.check:

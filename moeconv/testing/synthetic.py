@@ -13,6 +13,7 @@ from moeconv.checkpoint.dialects.dialect import Example, Kind
 from moeconv.checkpoint.families import FAMILIES
 from moeconv.checkpoint.families.family import Stacking
 from moeconv.checkpoint.index import INDEX
+from moeconv.errors import naming
 from moeconv.experts import Shape, gemms
 from moeconv.formats import FORMATS
 from moeconv.io.dtypes import from_float32, nbytes
@@ -56,7 +57,7 @@ class Synthetic:
         name = f"model-{layer + 1:05}-of-{self.layers:05}.safetensors"
         # As the safetensors library orders them.
         tensors = sorted(self._tensors(layer), key=lambda t: (-nbytes(t[1], ()), t[1], t[0]))
-        with open(folder / name, "wb") as file:
+        with naming(folder / name), open(folder / name, "wb") as file:
             file.write(build_header({t[0]: (t[1], t[2]) for t in tensors}))
             size = file.tell() + sum(nbytes(t[1], t[2]) for t in tensors)
             if random:

@@ -106,7 +106,7 @@ def test_a_full_disk_exits_3_and_the_run_resumes(source, out, unbroken, monkeypa
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "pwrite", until_full)
-        with pytest.raises(moeconv.Unavailable, match="No space left.*same command"):
+        with pytest.raises(moeconv.Unavailable, match=f"{out}/.*: No space left.*same"):
             moeconv.shard(source, out, tp=2, workers=1, verify=False)
     finished = modified_times(out)
     assert len(list(out.glob("rank-*/*"))) == 2  # the first layer's
@@ -114,6 +114,35 @@ def test_a_full_disk_exits_3_and_the_run_resumes(source, out, unbroken, monkeypa
     moeconv.shard(source, out, tp=2, verify=False)
     assert digests(out) == unbroken
     assert finished.items() <= modified_times(out).items()
+
+
+@pytest.mark.parametrize("least", [0, 10**6], ids=["the first file", "a layer's"])
+def test_a_disk_that_is_found_full_at_a_sync_is_named(source, out, monkeypatch, least):
+    fsync = os.fsync
+
+    def full(descriptor):
+        if os.fstat(descriptor).st_size >= least:
+            raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(moeconv.Unavailable, match=f"{out}.*: Disk quota exceeded"):
+        moeconv.shard(source, out, tp=2, verify=False)
+    assert not list(out.rglob("*.part"))
+
+
+@pytest.mark.parametrize("call", ["pread", "preadv"], ids=["scanning", "converting"])
+def test_weights_that_cannot_be_read_are_named(source, out, monkeypatch, call):
+    read = getattr(os, call)
+
+    def failing(descriptor, wanted, offset):
+        if offset > 10**6 and (call == "pread" or wanted[0].nbytes > 10**4):
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return read(descriptor, wanted, offset)
+
+    monkeypatch.setattr(os, call, failing)
+    with pytest.raises(moeconv.Unavailable, match=f"{source}/.*safetensors: Input/output error"):
+        moeconv.shard(source, out, tp=2, verify=False)
 
 
 def test_a_file_size_limit_exits_3(source, out):

@@ -3,13 +3,16 @@
 import hashlib
 import os
 import shutil
+import threading
 import time
 
 import pytest
 import torch
 
 import moeconv
+from moeconv.checkpoint.guards.zero_runs import find_zero_runs
 from moeconv.formats import FORMATS
+from moeconv.runtime.progress import ignore
 from moeconv.testing.synthetic import Synthetic
 from tests.outputs import edit_json, edit_tensors, flip_last_bit
 from tests.producers import NAMES, exported
@@ -186,3 +189,31 @@ def test_no_real_export_is_accused(tmp_path, name):
     backend = "portable"  # which takes every format
     warnings = moeconv.pad(exported(name).path, tmp_path / "out", backend=backend).warnings
     assert [w for w in warnings if "zero bytes" in w or "typical size" in w] == []
+
+
+def test_the_scan_announces_its_reads(tmp_path, monkeypatch):
+    announced, unannounced, read = set(), [], os.pread
+
+    def noting(descriptor, size, offset):
+        unannounced.append(offset not in announced)
+        return read(descriptor, size, offset)
+
+    monkeypatch.setattr(os, "posix_fadvise", lambda _, offset, *rest: announced.add(offset))
+    monkeypatch.setattr(os, "pread", noting)
+    find_zero_runs(make(tmp_path) / FILE, 0, ignore)
+    assert len(unannounced) > 10 and sum(unannounced) <= 1  # the first hole is found by seeking
+
+
+def test_a_slow_scan_does_not_hold_up_the_others(tmp_path, monkeypatch):
+    source, both, read = make(tmp_path / "source"), threading.Barrier(2, timeout=60), os.pread
+    waited = set()
+
+    def slow(descriptor, size, offset):
+        if threading.current_thread() not in waited:
+            waited.add(threading.current_thread())
+            both.wait()
+        return read(descriptor, size, offset)
+
+    monkeypatch.setattr(os, "pread", slow)
+    assert moeconv.shard(source, tmp_path / "out", workers=2, verify=False).warnings == []
+    assert len(waited) == 2

@@ -62,7 +62,6 @@ def test_any_architecture_that_runs_the_shards_is_accepted(shards):
 
 
 def test_a_tensor_held_twice_fails_every_reader(shards):
-    """The loader reads ahead, and leaves what it meets there for the real reader to raise."""
     first, second, _ = sorted((shards / "rank-0").iterdir())
     second.write_bytes(first.read_bytes())
     output = Output.open(shards)
@@ -112,7 +111,7 @@ def test_an_error_in_one_piece_ends_the_load(shards, monkeypatch):
         return read(descriptor, buffers, offset)
 
     monkeypatch.setattr(os, "preadv", failing)
-    with pytest.raises(moeconv.Unavailable, match="Input/output error"):
+    with pytest.raises(moeconv.Unavailable, match="rank-0/layer-.*: Input/output error"):
         moeconv.load_rank(shards, 0).load()
 
 
@@ -179,6 +178,7 @@ def test_an_engines_copies_keep_their_meaning(device, monkeypatch, take, dtype, 
 
 
 def test_a_copy_into_freed_memory_does_not_pass_for_done(device):
+    """The transport writes through raw pointers, and an engine can free a weight's storage."""
     destination = torch.empty(2048, 1024, device=device)
     destination.untyped_storage().resize_(0)
     with (

@@ -8,7 +8,7 @@ import bisect
 import os
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,7 @@ from moeconv.checkpoint.layer import SourceLayer, TensorGroup
 from moeconv.checkpoint.model import Model
 from moeconv.checkpoint.names import parse, split_projection
 from moeconv.checkpoint.scalars import Scalars
+from moeconv.errors import naming
 from moeconv.io.arrays import CHUNK
 from moeconv.io.descriptors import files_kept_open
 from moeconv.io.header import Entry
@@ -28,7 +29,8 @@ ZERO_RUN = "zero bytes in a row"  # in the warning, which shards made of shards 
 LEAST = 2**14  # bytes of weights in a run that is reported
 _PROBES = 2048  # in a file, at most: a run that is shorter than their spacing can be missed
 _PROBE = 64  # bytes; fewer zeros than this occur in trained weights
-_ONE_THREAD = threading.Lock()  # several that make such small reads only pass the GIL about
+_PATIENCE = 0.1  # seconds: many cached files are scanned in that time
+_TURN = threading.Lock()
 
 
 class ZeroRuns:
@@ -125,13 +127,24 @@ class ZeroRuns:
 def find_zero_runs(path: Path, start: int, advance: Advance) -> list[range]:
     """Those after `start`, of LEAST bytes or more, that hold a probe or the file's first hole."""
     runs = []
-    with _ONE_THREAD, open(path, "rb", buffering=0) as file:
+    with _in_turn(), naming(path), open(path, "rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
         for run in _zero_runs(file.fileno(), start, size):
             runs.append(run)
             advance(0)
     advance(size)
     return runs
+
+
+@contextmanager
+def _in_turn() -> Iterator[None]:
+    """On cached files, threads only pass the GIL about. On a slow mount, they hide its latency."""
+    ours = _TURN.acquire(timeout=_PATIENCE)
+    try:
+        yield
+    finally:
+        if ours:
+            _TURN.release()
 
 
 def _zero_runs(descriptor: int, start: int, size: int) -> Iterator[range]:
