@@ -106,7 +106,7 @@ def test_a_full_disk_exits_3_and_the_run_resumes(source, out, unbroken, monkeypa
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "pwrite", until_full)
-        with pytest.raises(moeconv.Unavailable, match=f"{out}/.*: No space left.*same"):
+        with pytest.raises(moeconv.Unavailable, match=f"{out}/.*: No space left.*same command"):
             moeconv.shard(source, out, tp=2, workers=1, verify=False)
     finished = modified_times(out)
     assert len(list(out.glob("rank-*/*"))) == 2  # the first layer's
