@@ -139,16 +139,21 @@ def leads_elsewhere(store: Store, name: str) -> bool:
 
 
 def read_file_into(path: str | Path, offset: int, buffer: np.ndarray) -> None:
-    assert buffer.flags.c_contiguous
     descriptor = descriptors.acquire(path)
     try:
-        with naming(path):
-            while (count := os.preadv(descriptor, [buffer.data], offset)) < buffer.nbytes:
-                if not count:
-                    raise Refusal(f"{path} ended while it was being read. Get the file again.")
-                buffer, offset = buffer.reshape(-1).view(np.uint8)[count:], offset + count
+        read_open_file_into(descriptor, path, offset, buffer)
     finally:
         descriptors.release(descriptor)
+
+
+def read_open_file_into(descriptor: int, path: str | Path, offset: int, buffer: np.ndarray) -> None:
+    """`path` only names the file in errors."""
+    assert buffer.flags.c_contiguous
+    with naming(path):
+        while (count := os.preadv(descriptor, [buffer.data], offset)) < buffer.nbytes:
+            if not count:
+                raise Refusal(f"{path} ended while it was being read. Get the file again.")
+            buffer, offset = buffer.reshape(-1).view(np.uint8)[count:], offset + count
 
 
 class FileDiffers(CheckFailed):

@@ -24,8 +24,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from moeconv.errors import Refusal, naming
-from moeconv.io.store import read_file_into
+from moeconv.errors import Refusal
+from moeconv.io.store import read_file_into, read_open_file_into
 from moeconv.runtime.workers import cpu_quota
 from moeconv.shards.file_read import FileCheck, FileRead
 
@@ -183,23 +183,13 @@ class _Piece:
     def move(self, buffer: _Buffer) -> None:
         try:
             data = buffer.array[: self.size]
-            with naming(self.file.path):
-                self._read(data)
+            read_open_file_into(self.descriptor, self.file.path, self.offset, data)
             for start, destination in self.destinations:
                 buffer.send(start, destination)
             if self.check:
                 self.check.take(self.offset, data.data, self.previous)
         finally:
             self.done.set()
-
-    def _read(self, data: np.ndarray) -> None:
-        filled = 0
-        while filled < data.size:
-            count = os.preadv(self.descriptor, [data[filled:].data], self.offset + filled)
-            if not count:
-                path = self.file.path
-                raise Refusal(f"{path} ended while it was being read. Get the file again.")
-            filled += count
 
 
 def _pieces(file: FileRead, descriptor: int, check: FileCheck | None) -> Iterator[_Piece]:
