@@ -2,7 +2,6 @@
 
 import copy
 import gc
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -50,7 +49,7 @@ class ShardLoader(DefaultModelLoader):
         from moeconv.engines.loader.releases import release_checked
         from moeconv.engines.vllm.facts import VLLM
 
-        with release_checked(VLLM), ExitStack() as stack:
+        with release_checked(VLLM):
             from moeconv.engines.loader.read_ahead import ReadAhead
             from moeconv.engines.loader.startup import Startup, unsupported
             from moeconv.engines.vllm import layers as vllm_layers
@@ -65,8 +64,10 @@ class ShardLoader(DefaultModelLoader):
             rank = None if self.draft else vllm_layers.expected_rank(self.parallel)
             rank = self.startup.own_rank(rank, self.parallel.world_size_across_dp)
             self.read_ahead = ReadAhead(self.startup.output, rank)
-            stack.callback(self.read_ahead.stop)
-            model = super().load_model(vllm_config, model_config, prefix)
+            try:
+                model = super().load_model(vllm_config, model_config, prefix)
+            finally:
+                self.read_ahead.stop()
         self.rank_load.require_finished()
         return model
 
