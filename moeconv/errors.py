@@ -71,21 +71,20 @@ def system_errors() -> Iterator[None]:
         raise Refusal("A path holds a NUL character, which no file's name can.") from error
 
 
-class naming:
-    """Gives this path to the errors of calls on an open file, which have none.
+@contextmanager
+def naming(path: object) -> Iterator[None]:
+    """Gives this path to the errors of calls on an open file, which have none."""
+    try:
+        yield
+    except OSError as error:
+        name_file(error, path)
+        raise
 
-    A class, as a generator would slow the many small reads.
-    """
 
-    def __init__(self, path: object) -> None:
-        self._path = path
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        if isinstance(error, OSError) and error.errno and not error.filename:
-            error.filename = str(self._path)
+def name_file(error: OSError, path: object) -> None:
+    """As `naming`, for the many small reads and writes that a context would slow."""
+    if error.errno and not error.filename:
+        error.filename = str(path)
 
 
 def abbreviate(items: Sequence[object], limit: int = 4) -> str:

@@ -25,7 +25,8 @@ from moeconv.convert.target_choice import (
     target_flags,
     workable,
 )
-from moeconv.convert.write import rank_files, shared_files
+from moeconv.convert.write import shared_files
+from moeconv.convert.write_layer import rank_files
 from moeconv.engines.deployment import Wishes
 from moeconv.engines.servability import deployments
 from moeconv.engines.serving import serve_command

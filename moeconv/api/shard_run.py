@@ -25,14 +25,8 @@ from moeconv.convert.stamps import (
     source_stamps,
     touched_files,
 )
-from moeconv.convert.write import (
-    RankFiles,
-    SharedFile,
-    balanced,
-    rank_files,
-    shared_files,
-    write_layer,
-)
+from moeconv.convert.write import SharedFile, shared_files
+from moeconv.convert.write_layer import RankFiles, balanced, rank_files, write_layer
 from moeconv.errors import CheckFailed, MoeconvError, Refusal, Unavailable, abbreviate
 from moeconv.io.header import file_size
 from moeconv.io.store import FileDiffers

@@ -1,17 +1,15 @@
 """The codes of a GEMM, from the source to the ranks' files a band at a time, in cache."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
-import numpy as np
-
-from moeconv.checkpoint.layer import TensorGroup
 from moeconv.convert.gather_plan import LEAST_BYTES, GatherPlan, plan_gather
 from moeconv.convert.slicing import LayerSharder
 from moeconv.experts import Gemm
-from moeconv.io.arrays import UNCHECKED
+from moeconv.io.arrays import UNCHECKED, aligned
 from moeconv.io.store import read_ahead
 
 
@@ -21,20 +19,22 @@ class Gather:
     gemm: Gemm
     plan: GatherPlan
 
-    def pieces(self, experts: list[int]) -> Iterator[tuple[int, np.ndarray]]:
+    def pieces(self, experts: list[int]) -> Iterator[tuple[int, memoryview]]:
         """Each rank's bytes of these experts, in order. They last until the next are asked for."""
         sharder, bands, run = self.sharder, self.plan.bands, self.plan.run
         groups, codes = sharder.source.find(self.gemm, "codes"), sharder.source.format.codes
         size = max((into.stop for band in bands for *_, into in band.reads), default=run)
-        buffer = np.full(size, codes.pad, np.uint8)
-        room = np.empty(run * max(len(index) for b in bands for _, index in b.takes), np.uint8)
+        buffer = aligned(size, groups[0].locate(experts[0])[1] - run)  # reads follow the padding
+        buffer[:run] = codes.pad
+        room = aligned(run * max(len(index) for band in bands for _, index in band.takes))
+        path_of = functools.cache(sharder.store.path_of)
         runs, read_into, valid = buffer.view(f"V{run}"), sharder.store.read_into, codes.valid
         # Made once: after a write, Python runs with cold caches, and each step costs threefold.
         steps = [
             (
                 [(tensor, offset, buffer[into]) for tensor, offset, into in band.reads],
                 [
-                    (rank, index, piece.view(runs.dtype), piece)
+                    (rank, index, piece.view(runs.dtype), piece.data)
                     for rank, index in band.takes
                     for piece in [room[: run * len(index)]]
                 ],
@@ -42,8 +42,11 @@ class Gather:
             for band in bands
         ]
         for expert, following in zip_longest(experts, experts[1:]):
-            if following is not None:
-                self._read_ahead(groups, following)
+            if following is not None:  # the reads skip between tensors, so the system foresees none
+                for group, span in zip(groups, self.plan.spans, strict=True):
+                    entry, start = group.locate(following)
+                    if path := path_of(entry.file):
+                        read_ahead(path, start + span.start, len(span))
             places = [group.locate(expert) for group in groups]
             for reads, takes in steps:
                 for tensor, offset, into in reads:
@@ -55,12 +58,6 @@ class Gather:
                 for rank, index, taken, piece in takes:
                     runs.take(index, None, taken, UNCHECKED)
                     yield rank, piece
-
-    def _read_ahead(self, groups: list[TensorGroup], expert: int) -> None:
-        """The reads skip between tensors, so the system foresees none."""
-        for group, span in zip(groups, self.plan.spans, strict=True):
-            entry, start = group.locate(expert)
-            read_ahead(self.sharder.store, entry.file, start + span.start, len(span))
 
 
 def plan_gathers(sharder: LayerSharder, ranks: Sequence[int], experts: list[int]) -> list[Gather]:

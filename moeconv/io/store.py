@@ -11,7 +11,7 @@ from typing import Protocol
 
 import numpy as np
 
-from moeconv.errors import CheckFailed, Refusal, naming
+from moeconv.errors import CheckFailed, Refusal, name_file
 from moeconv.io import descriptors
 from moeconv.io.paths import real_path
 
@@ -63,9 +63,9 @@ def read_whole(store: Store, name: str) -> bytes:
     return read(store, name, 0, store.size(name) or 0)
 
 
-def read_ahead(store: Store, name: str, offset: int, size: int) -> None:
+def read_ahead(path: Path, offset: int, size: int) -> None:
     """Have the disk start on bytes that will soon be read. The read itself reports any fault."""
-    if hasattr(os, "posix_fadvise") and (path := store.path_of(name)):
+    if hasattr(os, "posix_fadvise"):
         with suppress(OSError):
             descriptor = descriptors.acquire(path)
             try:
@@ -149,11 +149,14 @@ def read_file_into(path: str | Path, offset: int, buffer: np.ndarray) -> None:
 def read_open_file_into(descriptor: int, path: str | Path, offset: int, buffer: np.ndarray) -> None:
     """`path` only names the file in errors."""
     assert buffer.flags.c_contiguous
-    with naming(path):
+    try:
         while (count := os.preadv(descriptor, [buffer.data], offset)) < buffer.nbytes:
             if not count:
                 raise Refusal(f"{path} ended while it was being read. Get the file again.")
             buffer, offset = buffer.reshape(-1).view(np.uint8)[count:], offset + count
+    except OSError as error:
+        name_file(error, path)
+        raise
 
 
 class FileDiffers(CheckFailed):

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from moeconv.errors import Refusal, naming
+from moeconv.errors import Refusal, name_file, naming
 from moeconv.experts import Shape
 from moeconv.io.arrays import CHUNK, chunks, contiguous
 from moeconv.io.blocks import BlockHasher, Blocks
@@ -21,6 +21,7 @@ from moeconv.runtime.progress import Advance, ignore
 LARGEST_FILE = 20 * 10**9
 _MOST_TENSORS = 100_000  # in a file: keeps its header well under the limit
 _WRITEBACK_BYTES = 4 * 2**20
+_REPORTED_BYTES = 2 * 2**20  # of progress at a time
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ class FileWriter:
     def __init__(
         self, path: Path, header: bytes, sections: Mapping[str, int], advance: Advance
     ) -> None:
-        self.path, self._advance = path, advance
+        self.path, self._advance, self._unreported = path, advance, 0
         self._next, self._end, self._size = {}, {}, len(header)
         for name, size in sections.items():
             self._next[name], self._end[name] = self._size, self._size + size
@@ -114,12 +115,12 @@ class FileWriter:
     def append(self, section: str, view: np.ndarray, scratch: np.ndarray | None = None) -> None:
         """Write `view` in C order. A strided one passes through `scratch`, of CHUNK bytes."""
         for piece in chunks(view):
-            self.append_bytes(section, contiguous(piece, scratch).reshape(-1).view(np.uint8))
+            self.append_bytes(section, contiguous(piece, scratch).reshape(-1).view(np.uint8).data)
 
-    def append_bytes(self, section: str, data: np.ndarray) -> None:
+    def append_bytes(self, section: str, data: memoryview) -> None:
         if not self._hashed:
             self._write_header()
-        self._write(offset := self._next[section], data.data)
+        self._write(offset := self._next[section], data)
         self._next[section] = offset + len(data)
 
     def finish(self) -> FileRecord:
@@ -127,6 +128,7 @@ class FileWriter:
         if not self._hashed:
             self._write_header()
         assert self._next == self._end, "a section was not filled exactly"
+        self._report()
         buffer = np.empty(min(CHUNK, self._size - self._hashed), np.uint8)
         while rest := self._size - self._hashed:
             read_file_into(self.path, self._hashed, buffer[:rest])
@@ -141,11 +143,20 @@ class FileWriter:
         self._write(0, memoryview(self._header))
 
     def _write(self, offset: int, data: memoryview) -> None:
-        with naming(self.path):
+        try:
             self._put(offset, data)
+        except OSError as error:
+            name_file(error, self.path)
+            raise
         if offset == self._hashed:
             self._hash(data)
-        self._advance(len(data))
+        self._unreported += len(data)
+        if self._unreported >= _REPORTED_BYTES:
+            self._report()
+
+    def _report(self) -> None:
+        self._advance(self._unreported)
+        self._unreported = 0
 
     def _put(self, offset: int, data: memoryview) -> None:
         while (done := os.pwrite(self._file.fileno(), data, offset)) < len(data):

@@ -72,11 +72,13 @@ class RankTensors:
 
     def lay_out(self, gemm: Gemm, matrices: Matrices) -> Arrays:
         """Views that, read in C order, are these experts' slice of each stored tensor."""
-        laid_out = {
+        return self.lay_out_parts(gemm, matrices) | self.expert_scalars(gemm, matrices.global_scale)
+
+    def lay_out_parts(self, gemm: Gemm, matrices: Matrices) -> Arrays:
+        return {
             stored_name(gemm, part): self.stored(part).layout.apply(array, array.shape[1:])
             for part, array in self.in_kernel_units(gemm, matrices).items()
         }
-        return laid_out | self.expert_scalars(gemm, matrices.global_scale)
 
     def undo(self, gemm: Gemm, part: Part, stored: np.ndarray) -> np.ndarray:
         """[experts, roles, rows, columns] again, from a slice of a stored tensor."""

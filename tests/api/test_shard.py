@@ -10,7 +10,7 @@ import xxhash
 from safetensors.torch import load_file
 
 import moeconv
-from moeconv.convert import write as files
+from moeconv.convert import write_layer
 from moeconv.io.store import Folder
 from moeconv.parallel import ParallelConfig
 from moeconv.testing.synthetic import Synthetic
@@ -176,7 +176,7 @@ def test_the_bytes_do_not_depend_on_workers_or_batches(source, tmp_path, monkeyp
 
 
 def test_a_layer_too_large_for_one_file_is_spread_over_several(source, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "LARGEST_FILE", 2_000_000)
+    monkeypatch.setattr(write_layer, "LARGEST_FILE", 2_000_000)
     result = moeconv.shard(source, tmp_path / "out")
     assert "rank-0/layer-001-2.safetensors" in result.manifest.files
     assert max(record.bytes for record in result.manifest.files.values()) <= 2_000_000

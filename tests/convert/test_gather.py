@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import moeconv
-from moeconv.convert import gather, gather_plan, write
+from moeconv.convert import gather, gather_plan, write_layer
 from moeconv.io.store import Folder
 from moeconv.targets import TARGETS
 from moeconv.testing.synthetic import Synthetic
@@ -27,14 +27,14 @@ def planned(monkeypatch):
     monkeypatch.setattr(gather, "LEAST_BYTES", 2**11)
     monkeypatch.setattr(gather_plan, "LEAST_BYTES", 2**11)
     monkeypatch.setattr(gather_plan, "BAND_BYTES", 2**13)
-    monkeypatch.setattr(write, "plan_gathers", noting)
+    monkeypatch.setattr(write_layer, "plan_gathers", noting)
     return found
 
 
 def both_ways(source, tmp_path, monkeypatch, **options):
     options |= {"verify": False, "allow_lossy": True, "workers": 1}
     gathered = moeconv.shard(source, tmp_path / "gathered", **options).path
-    monkeypatch.setattr(write, "plan_gathers", lambda *_: [])
+    monkeypatch.setattr(write_layer, "plan_gathers", lambda *_: [])
     return digests(gathered), digests(moeconv.shard(source, tmp_path / "plain", **options).path)
 
 
@@ -96,6 +96,6 @@ def test_a_source_that_is_truncated_meanwhile_is_refused(planned, monkeypatch, t
     ("layers", "sizes"), [(2, [1] * 8), (16, [4] * 16), (24, [4] * 16 + [2] * 16)]
 )
 def test_few_layers_are_shared_out_among_16_workers(layers, sizes):
-    units = list(write.balanced([(str(n), [0, 1, 2, 3]) for n in range(layers)], 16))
+    units = list(write_layer.balanced([(str(n), [0, 1, 2, 3]) for n in range(layers)], 16))
     assert [len(ranks) for _, ranks in units] == sizes
     assert len({(prefix, rank) for prefix, ranks in units for rank in ranks}) == 4 * layers
