@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+from operator import attrgetter
 
 import xxhash
 
@@ -26,6 +27,7 @@ from moeconv.errors import Refusal
 from moeconv.experts import ROUTING_CONSTANTS, USUAL_ACTIVATIONS, Activation, Routing
 from moeconv.io.store import read
 
+_LINES_AT_ONCE = 4096
 _CHOICES = ", ".join(USUAL_ACTIVATIONS)
 # Where the bias of one router lies depends on the tool that saved the model.
 _BIASES = (
@@ -129,13 +131,15 @@ def fingerprint(model: Model, scalars: dict[str, Scalars]) -> str:
     It covers the configs, every tensor's name, dtype and shape, the experts' scalars, and the
     first bytes of some codes and other tensors. It is no checksum of the weights.
     """
-    tensors = model.weights.tensors
+    tensors = sorted(model.weights.tensors.values(), key=attrgetter("name"))
     digest = xxhash.xxh3_128(json.dumps(model.config.files, sort_keys=True).encode())
     spelled = functools.cache(str)  # thousands of tensors have each shape
-    for name in sorted(tensors):
-        _, dtype, shape, _, _, size = tensors[name]
-        shape = shape if size > 4 else ()  # scalars are [] or [1]
-        digest.update(f"{name} {dtype} {spelled(shape)}\n".encode())
+    for start in range(0, len(tensors), _LINES_AT_ONCE):
+        lines = [
+            f"{name} {dtype} {spelled(shape) if size > 4 else '()'}\n"  # scalars are [] or [1]
+            for name, dtype, shape, _, _, size in tensors[start : start + _LINES_AT_ONCE]
+        ]
+        digest.update("".join(lines).encode())
     for layer in scalars.values():
         for values in (*layer.global_scale.values(), *layer.input_scale.values()):
             digest.update(values.tobytes())

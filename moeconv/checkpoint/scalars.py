@@ -28,7 +28,7 @@ class Scalars:
 
 
 def read_scalars(store: Store, layer: SourceLayer) -> Scalars:
-    data = dict(read_small(store, layer.entries("global_scale", "input_scale")))
+    data = read_small(store, layer.entries("global_scale", "input_scale"))
     scalars = Scalars({}, {}, {})
     for gemm in layer.gemms:
         scale = _gather(layer, gemm, "global_scale", data, absent=1)
@@ -74,13 +74,13 @@ def layer_input_scales(
 
 
 def _gather(
-    layer: SourceLayer, gemm: Gemm, kind: Kind, data: dict[Entry, bytes], absent: float
+    layer: SourceLayer, gemm: Gemm, kind: Kind, data: dict[str, bytes], absent: float
 ) -> np.ndarray:
     gathered = np.full((layer.experts, len(gemm.roles)), absent, np.float32)
     for group in layer.find(gemm, kind):
         columns = gathered[:, group.roles_in(gemm)]
         for dtype in {entry.dtype for entry in group.entries.values()}:
-            held = {n: data[entry] for n, entry in group.entries.items() if entry.dtype == dtype}
+            held = {n: data[e.name] for n, e in group.entries.items() if e.dtype == dtype}
             values = to_float32(np.frombuffer(b"".join(held.values()), storage_dtype(dtype)), dtype)
             if group.pattern.stacked:
                 columns[...] = values.reshape(min(len(values), layer.experts), -1)

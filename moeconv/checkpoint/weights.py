@@ -1,10 +1,11 @@
 """Which files of a folder are the model's weights, and the tensors in them."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import chain, groupby, repeat
-from operator import attrgetter
+from itertools import chain, repeat
+from operator import add
 
 from moeconv.checkpoint.dialects import mistral
 from moeconv.checkpoint.index import INDEX, read_index, refuse_too_many_files
@@ -174,12 +175,16 @@ def _files_without_index(store: Store) -> list[str]:
     )
 
 
-def read_small(store: Store, entries: Iterable[Entry]) -> Iterator[tuple[Entry, bytes]]:
-    """The bytes of many small tensors, with one read for those that lie close together."""
-    ordered = sorted(set(entries), key=attrgetter("file", "offset"))
-    for _, neighbours in groupby(ordered, key=lambda entry: (entry.file, entry.offset >> 16)):
-        group = list(neighbours)
-        start = group[0].offset
-        data = read(store, group[0].file, start, max(e.offset + e.nbytes for e in group) - start)
-        for entry in group:
-            yield entry, data[entry.offset - start : entry.offset - start + entry.nbytes]
+def read_small(store: Store, entries: Iterable[Entry]) -> dict[str, bytes]:
+    """The bytes of many small tensors by name, with one read for those that lie close together."""
+    neighbours: dict[tuple[str, int], list[Entry]] = defaultdict(list)
+    for entry in entries:
+        neighbours[entry.file, entry.offset >> 16].append(entry)
+    found = {}
+    for (file, _), group in sorted(neighbours.items()):
+        names, _, _, _, offsets, sizes = zip(*group, strict=True)
+        start, stops = min(offsets), [*map(add, offsets, sizes)]
+        data = read(store, file, start, max(stops) - start)
+        for name, offset, stop in zip(names, offsets, stops, strict=True):
+            found[name] = data[offset - start : stop - start]
+    return found

@@ -38,10 +38,10 @@ class Copy:
 
 def stream(store: Store, copies: list[Copy]) -> Iterator[tuple[Copy, np.ndarray]]:
     """Each copy's bytes, in order, in pieces that last until the next."""
-    small = dict(read_small(store, (c.entry for c in copies if c.entry.nbytes <= _SMALL)))
+    small = read_small(store, (c.entry for c in copies if c.entry.nbytes <= _SMALL))
     buffer = np.empty(CHUNK, np.uint8)
     for copy in copies:
-        if (data := small.get(copy.entry)) is not None and not copy.resized and not copy.data:
+        if (data := small.get(copy.entry.name)) is not None and not copy.resized and not copy.data:
             yield copy, np.frombuffer(data, np.uint8)
         else:
             for start in range(0, copy.nbytes, CHUNK):

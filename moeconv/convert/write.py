@@ -1,6 +1,6 @@
 """The files that every rank has, or those of a whole checkpoint, and writing them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -8,12 +8,13 @@ from operator import attrgetter
 
 import numpy as np
 
+from moeconv.checkpoint.weights import read_small
 from moeconv.convert.assembled import AssembledCheckpoint
 from moeconv.convert.copies import Copy, joined, stream, without_nans
 from moeconv.convert.planning import Plan
 from moeconv.io.descriptors import files_kept_open
 from moeconv.io.dtypes import BITS
-from moeconv.io.header import Entry, Inventory, build_header, file_size
+from moeconv.io.header import Entries, Entry, Inventory, build_header, file_size
 from moeconv.io.jsonfile import dump
 from moeconv.io.store import Store, read_whole
 from moeconv.io.writer import FileRecord, pack
@@ -29,6 +30,7 @@ from moeconv.shards.manifest import (
 from moeconv.shards.output_dir import OutputDir
 
 _COMMON_FILE_BYTES = 2 * 10**9  # small enough to be written side by side
+_HELD_BYTES = 2**24  # of a file that is put together in memory
 _DATA = "data"  # the one section of a file whose tensors come in order
 
 
@@ -49,24 +51,32 @@ def shared_files(plan: Plan) -> dict[str, SharedFile]:
     for name, source in _verbatim_files(plan).items():
         files[name] = SharedFile(store.size(source) or 0, partial(_write_file, name, store, source))
     grown = {copy.entry.name: copy for copy in plan.common if copy.resized}
-
-    for stem, entries in (
-        (f"{COMMON}/{model.config.weights_stem}", model.common),
-        (f"{ORIGIN}/scalars", model.small_expert_tensors),
+    for name, entries, size in _packed(
+        f"{COMMON}/{model.config.weights_stem}", model.common, grown
     ):
-        # Wide dtypes first, so that every tensor is aligned.
-        ordered = sorted(sorted(entries, key=attrgetter("name")), key=lambda e: -BITS[e.dtype])
-        inventory = ((e.name, (e.dtype, grown.get(e.name, e).shape)) for e in ordered)
-        rest = iter(ordered)
-        for number, tensors in enumerate(pack(inventory, _COMMON_FILE_BYTES), 1):
-            name = f"{stem}-{number:05}.safetensors"
-            write = partial(_write_entries, name, store, [*islice(rest, len(tensors))], grown)
-            files[name] = SharedFile(file_size(tensors), write)
+        files[name] = SharedFile(size, partial(_write_entries, name, store, entries, grown))
+    for name, entries, size in _packed(f"{ORIGIN}/scalars", model.small_expert_tensors, {}):
+        write = partial(_write_entries, name, store, entries, {})
+        if size <= _HELD_BYTES:
+            write = partial(_write_scalars, name, store, entries)
+        files[name] = SharedFile(size, write)
     headers = model.weights.headers
     files[ORIGIN_HEADERS] = SharedFile(
         file_size(_blob_inventory(headers)), partial(_write_headers, headers)
     )
     return files
+
+
+def _packed(
+    stem: str, entries: list[Entry], grown: dict[str, Copy]
+) -> Iterator[tuple[str, Entries, int]]:
+    """Each file's name, tensors and size. Wide dtypes come first, so that all are aligned."""
+    ordered = sorted(sorted(entries, key=attrgetter("name")), key=lambda e: -BITS[e.dtype])
+    inventory = {e.name: (e.dtype, grown.get(e.name, e).shape) for e in ordered}
+    rest = iter(ordered)
+    for number, tensors in enumerate(pack(inventory, _COMMON_FILE_BYTES), 1):
+        own = Entries(islice(rest, len(tensors)))
+        yield f"{stem}-{number:05}.safetensors", own, file_size(tensors)
 
 
 def _verbatim_files(plan: Plan) -> dict[str, str]:
@@ -119,6 +129,18 @@ def _write_entries(
 ) -> FileRecord:
     copies = [grown.get(entry.name) or Copy(entry, entry.shape) for entry in entries]
     return _write_copies(name, store, copies, output_dir, advance)
+
+
+@files_kept_open()
+def _write_scalars(
+    name: str, store: Store, entries: list[Entry], output_dir: OutputDir, advance: Advance
+) -> FileRecord:
+    """All at once, as a stream pays for each tensor. The prescan has refused any NaN scale."""
+    header = build_header({entry.name: (entry.dtype, entry.shape) for entry in entries})
+    data = read_small(store, entries)
+    return output_dir.write_bytes(
+        name, b"".join([header, *(data[e.name] for e in entries)]), advance
+    )
 
 
 @files_kept_open()

@@ -32,15 +32,18 @@ RankFiles = dict[int, dict[str, Inventory]]  # by rank: each file's tensors, for
 def rank_files(manifest: Manifest, ranks: list[int]) -> Iterator[tuple[str, RankFiles]]:
     """Each layer's files: one on each rank, or more if that would be too large."""
     for prefix, number in file_numbers(manifest).items():
-        spec, files = manifest.layers[prefix], {}
-        for rank in ranks:
-            inventory = manifest.rank_tensors(prefix).inventory(
-                len(manifest.parallel.experts(rank, spec))
+        tensors = manifest.rank_tensors(prefix)
+        counts = {rank: len(manifest.parallel.experts(rank, tensors.spec)) for rank in ranks}
+        parts = {
+            count: pack(
+                {f"{prefix}.{n}": t for n, t in tensors.inventory(count).items()}, LARGEST_FILE
             )
-            parts = pack(
-                ((f"{prefix}.{name}", tensor) for name, tensor in inventory.items()), LARGEST_FILE
-            )
-            files[rank] = dict(zip(file_names(rank, number), parts, strict=False))
+            for count in set(counts.values())
+        }
+        files = {
+            rank: dict(zip(file_names(rank, number), parts[count], strict=False))
+            for rank, count in counts.items()
+        }
         yield prefix, files
 
 

@@ -9,10 +9,10 @@ import math
 import re
 from bisect import bisect_left
 from collections.abc import Mapping
-from itertools import accumulate
+from itertools import accumulate, repeat
 from json.encoder import encode_basestring_ascii as _quoted
 from operator import attrgetter, itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -46,6 +46,17 @@ class Entry(NamedTuple):
     file: str
     offset: int
     nbytes: int
+
+
+class Entries(list[Entry]):
+    """Pickled as columns, which is ten times quicker. Workers are sent a hundred thousand."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _from_columns, tuple(zip(*self, strict=True))
+
+
+def _from_columns(*columns: tuple[Any, ...]) -> Entries:
+    return Entries(map(tuple.__new__, repeat(Entry), zip(*columns, strict=True)))
 
 
 def read_header(store: Store, file: str) -> bytes:

@@ -3,6 +3,8 @@
 A scale that is inverted, missing or applied twice makes them thousands of times too large or small.
 """
 
+import math
+
 import numpy as np
 
 from moeconv.checkpoint.layer import SourceLayer
@@ -29,8 +31,20 @@ def implausible_size(
     """A warning, if any, about the experts that lie in these files."""
     parts = layer.format.part_formats(biased=True)
     groups = [group for group in layer.tensor_groups if group.kind in parts]
-    experts = [e for e in range(layer.experts) if all(g.locate(e)[0].file in files for g in groups)]
+    elsewhere = {
+        expert
+        for group in groups
+        for number, entry in group.entries.items()
+        if entry.file not in files
+        for expert in (range(layer.experts) if group.pattern.stacked else [number])
+    }
+    experts = [expert for expert in range(layer.experts) if expert not in elsewhere]
     for gemm in layer.gemms if experts else ():
+        if (  # none can be too large, and the first is not too small
+            _ceiling(layer, scalars, gemm) <= LARGEST
+            and _bounds(store, layer, scalars, gemm, experts[:1]).min() >= 100 * SMALLEST
+        ):
+            continue
         for role, bounds in enumerate(_bounds(store, layer, scalars, gemm, experts).T):
             # A bound is seldom 100 times the size, and never below it by much.
             if 100 * SMALLEST <= bounds.max() <= LARGEST:
@@ -45,6 +59,13 @@ def implausible_size(
                     "may be damaged, inverted or misnamed: export the checkpoint again."
                 )
     return None
+
+
+def _ceiling(layer: SourceLayer, scalars: Scalars, gemm: Gemm) -> float:
+    """The largest weight that the format can give with these global scales."""
+    tables = [part.values for part in layer.format.part_formats(biased=False).values()]
+    largest = (np.inf if values is None else float(np.nanmax(values)) for values in tables)
+    return math.prod(largest, start=float(scalars.global_scale[gemm].max()))
 
 
 def _bounds(
