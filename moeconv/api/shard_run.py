@@ -36,7 +36,7 @@ from moeconv.runtime.progress import ignore, warn
 from moeconv.runtime.ray import run_on_ray
 from moeconv.runtime.spans import to_spans
 from moeconv.runtime.workers import Unit
-from moeconv.shards.manifest import MANIFEST, Manifest, rank_of
+from moeconv.shards.manifest import COMMON, MANIFEST, Manifest, rank_of
 from moeconv.shards.output import Output
 from moeconv.shards.output_dir import OutputDir
 from moeconv.shards.partial import conversion, unchecked_ranks, with_files, with_records
@@ -233,22 +233,24 @@ class Run(Job):
     def _units(self, output_dir: OutputDir, names: Collection[str]) -> list[Unit[Any]]:
         """The work that gives these files. The files of a rank's layer are made together."""
         which = all if output_dir.comparing else any
-        shared = [file for name, file in self._shared.items() if name in names]
-        units, runs = [], []
+        common: list[Unit[Any]] = []  # first, so that a NaN in it is refused at once
+        units: list[Unit[Any]] = []
+        for name, file in self._shared.items():
+            if name in names:
+                unit = Unit(partial(file.write, output_dir), file.nbytes)
+                (common if name.startswith(f"{COMMON}/") else units).append(unit)
+        runs = []
         for prefix, files in self._layers.items():
             ranks = [rank for rank, own in files.items() if which(name in names for name in own)]
             runs += [(prefix, run) for run in self.scan.manifest.parallel.adjacent_ranks(ranks)]
-        for prefix, ranks in balanced(runs, 1 if self.ray else self.workers):
+        for prefix, ranks, threaded in balanced(runs, 1 if self.ray else self.workers):
             batch = {rank: self._layers[prefix][rank] for rank in ranks}
             nbytes = sum(file_size(file) for own in batch.values() for file in own.values())
             sharder = self.scan.sharders[prefix]
-            write = partial(write_layer, sharder, batch, self.scan.forbidden, output_dir)
+            into = dataclasses.replace(output_dir, threaded=threaded)
+            write = partial(write_layer, sharder, batch, self.scan.forbidden, into)
             units.append(Unit(write, nbytes))
-        # No worker starts a long one last. A shared file of many scalars is long for its size, and
-        # slow to send: it goes once the other workers are busy.
-        units.sort(key=lambda unit: -unit.nbytes)
-        first, rest = units[: self.workers - 1], units[self.workers - 1 :]
-        return [*first, *(Unit(partial(f.write, output_dir), f.nbytes) for f in shared), *rest]
+        return common + sorted(units, key=lambda unit: -unit.nbytes)  # no long one starts last
 
     def _complete(self, output_dir: OutputDir, names: list[str], warnings: list[str]) -> Manifest:
         base = self.earlier or self.scan.manifest

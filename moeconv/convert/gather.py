@@ -46,7 +46,7 @@ class Gather:
                 for group, span in zip(groups, self.plan.spans, strict=True):
                     entry, start = group.locate(following)
                     if path := path_of(entry.file):
-                        read_ahead(path, start + span.start, len(span))
+                        read_ahead(str(path), start + span.start, len(span))
             places = [group.locate(expert) for group in groups]
             for reads, takes in steps:
                 for tensor, offset, into in reads:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
 
 import numpy as np
 
@@ -47,7 +48,15 @@ def rank_files(manifest: Manifest, ranks: list[int]) -> Iterator[tuple[str, Rank
         yield prefix, files
 
 
-def balanced(runs: list[tuple[str, list[int]]], workers: int) -> Iterator[tuple[str, list[int]]]:
+class Share(NamedTuple):
+    """What one unit of work writes."""
+
+    prefix: str
+    ranks: list[int]
+    threaded: bool  # a worker that has no file of its own writes this one's bytes
+
+
+def balanced(runs: list[tuple[str, list[int]]], workers: int) -> Iterator[Share]:
     """Layers' runs of ranks, as units. A last round that would leave workers idle is split.
 
     The others stay whole, as each unit reads all of down.
@@ -56,7 +65,8 @@ def balanced(runs: list[tuple[str, list[int]]], workers: int) -> Iterator[tuple[
     for number, (prefix, ranks) in enumerate(runs):
         pieces = workers // left_over if number >= len(runs) - left_over else 1
         size = min(ceil_div(len(ranks), pieces), _RANKS_AT_ONCE)
-        yield from ((prefix, ranks[start : start + size]) for start in range(0, len(ranks), size))
+        for start in range(0, len(ranks), size):
+            yield Share(prefix, ranks[start : start + size], pieces >= 2 * len(ranks))
 
 
 @files_kept_open()

@@ -41,7 +41,7 @@ def compiled(function: Callable[..., None]) -> Callable[..., None]:
 def aligned(size: int, offset: int = 0) -> np.ndarray:
     """Room for bytes that lie within cache lines as a file's do from this offset.
 
-    The system copies a fifth faster between the two than where every line must be shifted.
+    The system copies faster between the two than where every line must be shifted.
     """
     room = np.empty(size + _CACHE_LINE, np.uint8)
     return room[(offset - room.ctypes.data) % _CACHE_LINE :][:size]

@@ -5,7 +5,6 @@ import os
 import re
 import stat
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -63,17 +62,18 @@ def read_whole(store: Store, name: str) -> bytes:
     return read(store, name, 0, store.size(name) or 0)
 
 
-def read_ahead(path: Path, offset: int, size: int) -> None:
-    """Have the disk start on bytes that will soon be read. The read itself reports any fault."""
-    if hasattr(os, "posix_fadvise"):
-        with suppress(OSError):
-            descriptor = descriptors.acquire(path)
-            try:
-                for done in range(0, size, _ANNOUNCED_BYTES):
-                    step = min(size - done, _ANNOUNCED_BYTES)
-                    os.posix_fadvise(descriptor, offset + done, step, os.POSIX_FADV_WILLNEED)
-            finally:
-                descriptors.release(descriptor)
+def read_ahead(path: str, offset: int, size: int) -> None:
+    """Have the disk start on bytes that will soon be read."""
+    try:
+        descriptor = descriptors.acquire(path)
+        try:
+            for done in range(0, size, _ANNOUNCED_BYTES):
+                step = min(size - done, _ANNOUNCED_BYTES)
+                os.posix_fadvise(descriptor, offset + done, step, os.POSIX_FADV_WILLNEED)
+        finally:
+            descriptors.release(descriptor)
+    except (OSError, AttributeError):  # the read reports any fault; macOS lacks the call
+        pass
 
 
 def is_inner_path(name: str) -> bool:

@@ -15,7 +15,7 @@ from moeconv.io.dtypes import nbytes
 from moeconv.io.header import Inventory, build_header
 from moeconv.io.jsonfile import decode, dump, parse_object
 from moeconv.io.paths import real_path
-from moeconv.io.writer import FileComparer, FileRecord, FileWriter, checksum
+from moeconv.io.writer import FileComparer, FileRecord, FileWriter, ThreadedWriter, checksum
 from moeconv.runtime.progress import Advance
 from moeconv.shards.changes import Change
 
@@ -36,6 +36,7 @@ class OutputDir:
     root: Path
     work: Path
     comparing: bool = False  # with the files that are there, instead of writing them
+    threaded: bool = False  # each file is written by a thread of its own
 
     def temporary(self) -> Path:
         return self.work / f"{uuid.uuid4().hex}.part"
@@ -87,7 +88,8 @@ class OutputDir:
     ) -> FileWriter:
         if self.comparing:
             return FileComparer(inside(self.root, name), header, sections, advance)
-        return FileWriter(self.temporary(), header, sections, advance)
+        writer = ThreadedWriter if self.threaded else FileWriter
+        return writer(self.temporary(), header, sections, advance)
 
     def _marker_path(self, name: str) -> Path:
         return self.work / f"{xxhash.xxh3_128_hexdigest(name.encode())}.receipt"

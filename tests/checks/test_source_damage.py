@@ -178,9 +178,10 @@ def test_weights_of_a_size_that_no_training_gives_are_named(tmp_path, verb, form
     assert [w for w in warnings if w.startswith(f"{PREFIX}, expert ") and "typical size" in w]
 
 
-def test_one_expert_that_decayed_is_no_damage(tmp_path):
-    source = make(tmp_path / "model")
-    edit_tensors(source / FILE, every_expert("2.down_proj.weight_scale_2", lambda s: s.mul_(1e-9)))
+@pytest.mark.parametrize("expert", [0, 2])
+def test_one_expert_that_decayed_is_no_damage(tmp_path, expert):
+    source, scale = make(tmp_path / "model"), f"{expert}.down_proj.weight_scale_2"
+    edit_tensors(source / FILE, every_expert(scale, lambda s: s.mul_(1e-9)))
     assert moeconv.shard(source, tmp_path / "out", verify=False).warnings == []
 
 

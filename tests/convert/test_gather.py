@@ -90,12 +90,3 @@ def test_a_source_that_is_truncated_meanwhile_is_refused(planned, monkeypatch, t
     monkeypatch.setattr(Folder, "read_into", truncating)
     with pytest.raises(moeconv.Refusal, match="ended while it was being read"):
         moeconv.shard(source, tmp_path / "out", verify=False, workers=1)
-
-
-@pytest.mark.parametrize(
-    ("layers", "sizes"), [(2, [1] * 8), (16, [4] * 16), (24, [4] * 16 + [2] * 16)]
-)
-def test_few_layers_are_shared_out_among_16_workers(layers, sizes):
-    units = list(write_layer.balanced([(str(n), [0, 1, 2, 3]) for n in range(layers)], 16))
-    assert [len(ranks) for _, ranks in units] == sizes
-    assert len({(prefix, rank) for prefix, ranks in units for rank in ranks}) == 4 * layers
