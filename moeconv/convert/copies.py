@@ -14,7 +14,7 @@ from moeconv.io.dtypes import E4M3, FLOATS, nbytes, storage_dtype, to_float32
 from moeconv.io.header import Entry
 from moeconv.io.store import Store
 
-_SMALL = 1024
+SMALL = 1024  # bytes of a tensor that is read together with its neighbours
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +38,7 @@ class Copy:
 
 def stream(store: Store, copies: list[Copy]) -> Iterator[tuple[Copy, np.ndarray]]:
     """Each copy's bytes, in order, in pieces that last until the next."""
-    small = read_small(store, (c.entry for c in copies if c.entry.nbytes <= _SMALL))
+    small = read_small(store, (c.entry for c in copies if c.entry.nbytes <= SMALL))
     buffer = np.empty(CHUNK, np.uint8)
     for copy in copies:
         if (data := small.get(copy.entry.name)) is not None and not copy.resized and not copy.data:
@@ -75,7 +75,7 @@ def joined(pieces: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
     """The same bytes, with small pieces put together. They last until the next are asked for."""
     held = bytearray()
     for piece in pieces:
-        small = len(piece) <= _SMALL
+        small = len(piece) <= SMALL
         if held and (not small or len(held) >= CHUNK):
             yield np.frombuffer(held, np.uint8)
             held = bytearray()

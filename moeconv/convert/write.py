@@ -10,7 +10,7 @@ import numpy as np
 
 from moeconv.checkpoint.weights import read_small
 from moeconv.convert.assembled import AssembledCheckpoint
-from moeconv.convert.copies import Copy, joined, stream, without_nans
+from moeconv.convert.copies import SMALL, Copy, joined, stream, without_nans
 from moeconv.convert.planning import Plan
 from moeconv.io.descriptors import files_kept_open
 from moeconv.io.dtypes import BITS
@@ -30,7 +30,6 @@ from moeconv.shards.manifest import (
 from moeconv.shards.output_dir import OutputDir
 
 _COMMON_FILE_BYTES = 2 * 10**9  # small enough to be written side by side
-_HELD_BYTES = 2**24  # of a file that is put together in memory
 _DATA = "data"  # the one section of a file whose tensors come in order
 
 
@@ -56,10 +55,7 @@ def shared_files(plan: Plan) -> dict[str, SharedFile]:
     ):
         files[name] = SharedFile(size, partial(_write_entries, name, store, entries, grown))
     for name, entries, size in _packed(f"{ORIGIN}/scalars", model.small_expert_tensors, {}):
-        write = partial(_write_entries, name, store, entries, {})
-        if size <= _HELD_BYTES:
-            write = partial(_write_scalars, name, store, entries)
-        files[name] = SharedFile(size, write)
+        files[name] = SharedFile(size, partial(_write_scalars, name, store, entries))
     headers = model.weights.headers
     files[ORIGIN_HEADERS] = SharedFile(
         file_size(_blob_inventory(headers)), partial(_write_headers, headers)
@@ -136,6 +132,8 @@ def _write_scalars(
     name: str, store: Store, entries: list[Entry], output_dir: OutputDir, advance: Advance
 ) -> FileRecord:
     """All at once, as a stream pays for each tensor. The prescan has refused any NaN scale."""
+    if any(entry.nbytes > SMALL for entry in entries):  # biases, which must not all be held
+        return _write_entries(name, store, entries, {}, output_dir, advance)
     header = build_header({entry.name: (entry.dtype, entry.shape) for entry in entries})
     data = read_small(store, entries)
     return output_dir.write_bytes(

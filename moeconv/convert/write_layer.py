@@ -53,7 +53,7 @@ class Share(NamedTuple):
 
     prefix: str
     ranks: list[int]
-    threaded: bool  # a worker that has no file of its own writes this one's bytes
+    threaded: bool  # it writes on a second thread, in the place of a worker that has no file
 
 
 def balanced(runs: list[tuple[str, list[int]]], workers: int) -> Iterator[Share]:
@@ -114,12 +114,14 @@ def write_layer(
             if not gathers:
                 _transform(sharder, rank_slice, forbidden, ledger)
             with _naming_matrices(prefix, gemm):
-                append(rank, sharder.tensors.lay_out_parts(gemm, rank_slice.matrices))
+                laid_out = sharder.tensors.lay_out_parts(gemm, rank_slice.matrices)
+            append(rank, laid_out)
             global_scales[rank, gemm].append(rank_slice.matrices.global_scale)
-            del rank_slice  # it holds the last GEMM's arrays while the next is read
+            del rank_slice, laid_out  # they hold the last GEMM's arrays while the next is read
         for (rank, gemm), batches in global_scales.items():
             with _naming_matrices(prefix, gemm):
-                append(rank, sharder.tensors.expert_scalars(gemm, np.concatenate(batches)))
+                scalars = sharder.tensors.expert_scalars(gemm, np.concatenate(batches))
+            append(rank, scalars)
         for rank in ranks:
             append(rank, sharder.tensors.layer_scalars())
             for number, name in enumerate(files[rank]):

@@ -64,6 +64,8 @@ def read_whole(store: Store, name: str) -> bytes:
 
 def read_ahead(path: str, offset: int, size: int) -> None:
     """Have the disk start on bytes that will soon be read."""
+    if not hasattr(os, "posix_fadvise"):
+        return
     try:
         descriptor = descriptors.acquire(path)
         try:
@@ -72,7 +74,7 @@ def read_ahead(path: str, offset: int, size: int) -> None:
                 os.posix_fadvise(descriptor, offset + done, step, os.POSIX_FADV_WILLNEED)
         finally:
             descriptors.release(descriptor)
-    except (OSError, AttributeError):  # the read reports any fault; macOS lacks the call
+    except OSError:  # the read itself reports any fault
         pass
 
 

@@ -188,10 +188,12 @@ class ThreadedWriter(FileWriter):
     A third would only wait: Linux lets one thread at a time write a file's cached pages.
     """
 
-    def __enter__(self) -> "FileWriter":
+    def __init__(
+        self, path: Path, header: bytes, sections: Mapping[str, int], advance: Advance
+    ) -> None:
+        super().__init__(path, header, sections, advance)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="moeconv-writer")
         self._pending: deque[Future[None]] = deque()
-        return self
 
     def __exit__(self, *error: object) -> None:
         self._thread.shutdown(cancel_futures=True)

@@ -38,7 +38,7 @@ def test_few_layers_are_shared_out_among_16_workers(layers, ranks, units):
     assert len({(share.prefix, rank) for share in shares for rank in share.ranks}) == layers * ranks
 
 
-def test_a_worker_with_no_file_writes_anothers_same_bytes(one_layer, tmp_path, monkeypatch):
+def test_a_spare_workers_thread_writes_the_same_bytes(one_layer, tmp_path, monkeypatch):
     pwrite, helped = os.pwrite, set()
     monkeypatch.setattr(os, "pwrite", lambda *a: helped.add(on_writer_thread()) or pwrite(*a))
     alone = moeconv.shard(one_layer, tmp_path / "alone", workers=1, verify=False).path
