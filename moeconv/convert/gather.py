@@ -2,10 +2,12 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
+from pathlib import Path
 
+from moeconv.checkpoint.layer import TensorGroup
 from moeconv.convert.gather_plan import LEAST_BYTES, GatherPlan, plan_gather
 from moeconv.convert.slicing import LayerSharder
 from moeconv.experts import Gemm
@@ -27,7 +29,7 @@ class Gather:
         buffer = aligned(size, groups[0].locate(experts[0])[1] - run)  # reads follow the padding
         buffer[:run] = codes.pad
         room = aligned(run * max(len(index) for band in bands for _, index in band.takes))
-        path_of = functools.cache(sharder.store.path_of)
+        path_of = functools.cache(sharder.store.path_of)  # a Path is slow to make
         runs, read_into, valid = buffer.view(f"V{run}"), sharder.store.read_into, codes.valid
         # Made once: after a write, Python runs with cold caches, and each step costs threefold.
         steps = [
@@ -42,11 +44,8 @@ class Gather:
             for band in bands
         ]
         for expert, following in zip_longest(experts, experts[1:]):
-            if following is not None:  # the reads skip between tensors, so the system foresees none
-                for group, span in zip(groups, self.plan.spans, strict=True):
-                    entry, start = group.locate(following)
-                    if path := path_of(entry.file):
-                        read_ahead(str(path), start + span.start, len(span))
+            if following is not None:
+                self._read_ahead(groups, following, path_of)
             places = [group.locate(expert) for group in groups]
             for reads, takes in steps:
                 for tensor, offset, into in reads:
@@ -58,6 +57,15 @@ class Gather:
                 for rank, index, taken, piece in takes:
                     runs.take(index, None, taken, UNCHECKED)
                     yield rank, piece
+
+    def _read_ahead(
+        self, groups: list[TensorGroup], expert: int, path_of: Callable[[str], Path | None]
+    ) -> None:
+        """The reads skip between tensors, so the system foresees none."""
+        for group, span in zip(groups, self.plan.spans, strict=True):
+            entry, start = group.locate(expert)
+            if path := path_of(entry.file):
+                read_ahead(str(path), start + span.start, len(span))
 
 
 def plan_gathers(sharder: LayerSharder, ranks: Sequence[int], experts: list[int]) -> list[Gather]:

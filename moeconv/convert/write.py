@@ -68,7 +68,7 @@ def _packed(
 ) -> Iterator[tuple[str, Entries, int]]:
     """Each file's name, tensors and size. Wide dtypes come first, so that all are aligned."""
     ordered = sorted(sorted(entries, key=attrgetter("name")), key=lambda e: -BITS[e.dtype])
-    inventory = {e.name: (e.dtype, grown.get(e.name, e).shape) for e in ordered}
+    inventory = ((e.name, (e.dtype, grown.get(e.name, e).shape)) for e in ordered)
     rest = iter(ordered)
     for number, tensors in enumerate(pack(inventory, _COMMON_FILE_BYTES), 1):
         own = Entries(islice(rest, len(tensors)))

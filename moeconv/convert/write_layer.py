@@ -37,7 +37,7 @@ def rank_files(manifest: Manifest, ranks: list[int]) -> Iterator[tuple[str, Rank
         counts = {rank: len(manifest.parallel.experts(rank, tensors.spec)) for rank in ranks}
         parts = {
             count: pack(
-                {f"{prefix}.{n}": t for n, t in tensors.inventory(count).items()}, LARGEST_FILE
+                ((f"{prefix}.{n}", t) for n, t in tensors.inventory(count).items()), LARGEST_FILE
             )
             for count in set(counts.values())
         }

@@ -1,19 +1,18 @@
 """Writing a file piece by piece, with its checksum taken on the way."""
 
 import os
-from bisect import bisect
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import accumulate, islice
 from pathlib import Path
 
 import numpy as np
 import xxhash
 
 from moeconv.errors import Refusal, name_file, naming
+from moeconv.experts import Shape
 from moeconv.io.arrays import CHUNK, chunks, contiguous
 from moeconv.io.blocks import BlockHasher, Blocks
 from moeconv.io.dtypes import nbytes
@@ -35,22 +34,23 @@ class FileRecord:
     blocks: Blocks | None = field(default=None, compare=False)  # if it may be read in parts
 
 
-def pack(tensors: Inventory, limit: int) -> list[Inventory]:
+def pack(tensors: Iterable[tuple[str, tuple[str, Shape]]], limit: int) -> list[Inventory]:
     """Tensors, in order, in files of at most `limit` bytes; a larger one gets a file to itself."""
-    # Each with its line in the header.
-    sizes = [nbytes(*tensor) + len(name) + 200 for name, tensor in tensors.items()]
-    if (largest := max(sizes, default=0)) + 4096 > LARGEST_FILE:
-        raise Refusal(
-            f"{[*tensors][sizes.index(largest)]} would fill {largest:,} bytes; no file may pass "
-            f"{LARGEST_FILE:,}. Use more ranks."
-        )
-    files: list[Inventory] = []
-    start, ends, rest = 0, [0, *accumulate(sizes)], iter(tensors.items())
-    while start < len(sizes):
-        fitting = bisect(ends, ends[start] + limit - 4096) - 1 - start
-        files.append(dict(islice(rest, min(max(fitting, 1), _MOST_TENSORS))))
-        start += len(files[-1])
-    return files
+    files: list[dict] = []
+    used = 0
+    for name, tensor in tensors:
+        size = nbytes(*tensor) + len(name) + 200  # with its line in the header
+        if size + 4096 > LARGEST_FILE:
+            raise Refusal(
+                f"{name} would fill {size:,} bytes; no file may pass {LARGEST_FILE:,}. Use more "
+                "ranks."
+            )
+        if not files or used + size > limit or len(files[-1]) == _MOST_TENSORS:
+            files.append({})
+            used = 4096
+        files[-1][name] = tensor
+        used += size
+    return [*files]
 
 
 def checksum(path: Path, advance: Advance = ignore, block: int = 0) -> FileRecord:

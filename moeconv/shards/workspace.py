@@ -158,9 +158,7 @@ class Workspace:
         if not (ours or restarted or self.others_files() or (earlier and earlier.found)):
             refuse_extra_files(self.folder)
         names = sorted({*files, *(earlier.files if earlier else ())})
-        for name in {os.path.dirname(name): name for name in (*names, *ours)}.values():
-            inside(self.folder, name)  # one of each folder
-        there = [name for name in {*names, *ours} if os.path.lexists(f"{self.folder}/{name}")]
+        there = [name for name in {*names, *ours} if os.path.lexists(inside(self.folder, name))]
         found = {n for n in there if n not in ours and not (restart and _OWN_NAME.fullmatch(n))}
         for name in sorted(found) if staged else ():
             raise self.in_the_way(name)

@@ -20,7 +20,7 @@ from moeconv.runtime.progress import ignore
 def test_tensors_fill_files_in_order(sizes, files):
     tensors = {name: ("U8", (size,)) for name, size in zip("abcd", sizes, strict=False)}
     header = 4096 + 2 * 201  # of two tensors
-    assert ["".join(file) for file in pack(tensors, header + 1000)] == files
+    assert ["".join(file) for file in pack(tensors.items(), header + 1000)] == files
 
 
 def test_a_write_that_fails_only_at_close_is_named_and_leaves_no_file(tmp_path):
