@@ -11,10 +11,11 @@ VLLM = ENGINES["vllm"]
 
 @pytest.mark.parametrize("engine", ENGINES.values(), ids=ENGINES)
 def test_the_engine_tests_and_the_manual_have_the_tested_release(engine):
-    here = Path(__file__).parent
+    root = Path(__file__).parents[2]
     release = engine.tested_releases[-1]
-    assert f"{engine.name}=={release}" in (here / "requirements-no-deps.txt").read_text().split()
-    assert f"{engine.title} {release}" in (here.parent.parent / "docs/serving.md").read_text()
+    pinned = (root / "requirements/engines-no-deps.txt").read_text().split()
+    assert f"{engine.name}=={release}" in pinned
+    assert f"{engine.title} {release}" in (root / "docs/serving.md").read_text()
 
 
 def test_a_tested_release_gets_no_warning_and_no_blame(monkeypatch, caplog):

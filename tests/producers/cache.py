@@ -4,7 +4,6 @@ import functools
 import hashlib
 import json
 import os
-import re
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +12,7 @@ from filelock import FileLock
 from safetensors import safe_open
 
 from .recipes import RECIPES
-from .toolchains import REPOSITORY, TOOLCHAINS, run_module
+from .toolchains import REPOSITORY, pins, run_module
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ class Order:
     @property
     def folder(self):
         recipe = RECIPES[self.name]
-        inputs = repr((recipe, TOOLCHAINS[recipe.toolchain], _code(recipe.producer)))
+        inputs = repr((recipe, pins(recipe.toolchain), _code(recipe.producer)))
         return _root() / f"{self.label}.{hashlib.sha256(inputs.encode()).hexdigest()[:10]}"
 
 
@@ -84,8 +83,6 @@ def _root():
 
 @functools.cache
 def _code(producer):
-    """The source and the pinned versions that decide a checkpoint's bytes."""
+    """The source that decides a checkpoint's bytes."""
     modules = ("make", "models", "shrunken", "weights", "answer", f"by_{producer}")
-    project = (REPOSITORY / "pyproject.toml").read_text()
-    pins = re.findall(r"(?:nvidia-modelopt|transformers)==[\w.]+", project)
-    return [Path(__file__).with_name(f"{module}.py").read_text() for module in modules], pins
+    return [Path(__file__).with_name(f"{module}.py").read_text() for module in modules]

@@ -5,21 +5,14 @@ one's packages behind its own. So torch is never installed twice.
 """
 
 import os
-import shutil
-import site
+import re
 import subprocess
 import sys
-import venv
-from importlib import metadata, util
 from pathlib import Path
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 
-TOOLCHAINS = {
-    "current": [],
-    "llmcompressor": ["llmcompressor==0.15.0", "compressed-tensors==0.20.1"],
-    "modelopt-0.37": ["nvidia-modelopt==0.37.0", "transformers==4.56.2"],
-}
+TOOLCHAINS = ("current", "llmcompressor", "modelopt-0.37")
 
 OFFLINE = {
     "CUDA_VISIBLE_DEVICES": "",
@@ -38,20 +31,19 @@ def run_module(toolchain, module, *arguments):
 
 
 def _python(toolchain):
-    if not TOOLCHAINS[toolchain]:
+    if toolchain == "current":
         return sys.executable
-    requirements = [*TOOLCHAINS[toolchain], f"torch=={metadata.version('torch')}"]
-    folder = REPOSITORY / ".cache" / "toolchains" / toolchain
-    python, receipt = folder / "bin" / "python", folder / "installed.txt"
-    contents = "\n".join([sys.prefix, *requirements])
-    if not receipt.exists() or receipt.read_text() != contents:
-        shutil.rmtree(folder, ignore_errors=True)
-        venv.create(folder, symlinks=True, with_pip=util.find_spec("pip") is None)
-        packages = next(folder.glob("lib/python*/site-packages"))
-        (packages / "parent.pth").write_text("\n".join(site.getsitepackages()))
-        _run([python, "-m", "pip", "install", "--no-compile", *requirements], os.environ)
-        receipt.write_text(contents)
-    return python
+    make = ["bash", "-ec", f". scripts/venv producer-{toolchain}"]
+    _run(make, os.environ | {"PYTHON": sys.executable})
+    return REPOSITORY / f".venv-producer-{toolchain}" / "bin" / "python"
+
+
+def pins(toolchain):
+    """The releases that decide what a toolchain's producers write."""
+    lock = "main" if toolchain == "current" else f"producer-{toolchain}"
+    text = (REPOSITORY / "requirements" / f"{lock}.txt").read_text()
+    producers = "compressed-tensors|llmcompressor|nvidia-modelopt|transformers"
+    return re.findall(rf"^(?:{producers})==\S+", text, re.MULTILINE)
 
 
 def _run(command, environment):
