@@ -27,14 +27,19 @@ class ParallelConfig:
     def __post_init__(self) -> None:
         for flag, value in (("--ep", self.ep), ("--tp", self.tp), ("--dp", self.dp)):
             if value < 1:
-                raise Refusal(f"{flag} is {value}; it must be 1 or more.")
+                raise Refusal(f"{flag} is {value}; it must be 1 or more.", code="bad_option")
         if self.ranks > limits.RANKS:
-            raise Refusal(f"--tp x --dp makes {self.ranks} ranks; the limit is {limits.RANKS}.")
+            raise Refusal(
+                f"--tp x --dp makes {self.ranks} ranks; the limit is {limits.RANKS}.",
+                code="over_limit",
+            )
         if self.ranks % self.ep:
             divisors = ", ".join(str(n) for n in range(1, self.ranks + 1) if self.ranks % n == 0)
             raise Refusal(
-                f"--ep {self.ep} does not divide the {self.ranks} ranks of --tp {self.tp} x "
-                f"--dp {self.dp}. Give --ep one of {divisors}."
+                f"--ep {self.ep} does not divide the {self.ranks} ranks of --tp {self.tp} x --dp "
+                f"{self.dp}.",
+                f"Give --ep one of {divisors}.",
+                code="bad_option",
             )
 
     @property

@@ -38,7 +38,11 @@ def demo(out: Location | None = None) -> Demo:
             stack.enter_context(tempfile.TemporaryDirectory()) if out is None else out
         )
         if folder.is_file() or any(folder.glob("*")):
-            raise Refusal(f"{folder} already holds something. Give -o a new or empty folder.")
+            raise Refusal(
+                f"{folder} already holds something.",
+                "Give -o a new or empty folder.",
+                code="output_not_empty",
+            )
         source = Synthetic("nvfp4", intermediate=704).write(folder / "checkpoint")
         shards = shard(source, folder / "shards", tp=4, backend="trtllm", verify=False)
         report = verify(shards.path, source, record=True)

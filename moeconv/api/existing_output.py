@@ -67,7 +67,9 @@ def require_same(
     old, new, model = output.manifest, scan.manifest, plan.model
     if _options(old) != _options(new):
         raise Refusal(
-            f"{output.path} holds shards for {_options(old)}, not {_options(new)}. {_REMEDY}"
+            f"{output.path} holds shards for {_options(old)}, not {_options(new)}.",
+            _REMEDY,
+            code="other_conversion",
         )
     _require_whole(output, ranks, workers)
     if (other := other_small_files(output, model)) or (
@@ -76,7 +78,9 @@ def require_same(
         raise _changed(output, other)
     if _sizes_and_maths(old) != _sizes_and_maths(new):
         raise Refusal(
-            f"{output.path} holds shards with another --align, --activation or layout. {_REMEDY}"
+            f"{output.path} holds shards with another --align, --activation or layout.",
+            _REMEDY,
+            code="other_conversion",
         )
     scan.refuse_forbidden(old)
     warn_of_unlisted(output)
@@ -102,7 +106,7 @@ def warn_of_unlisted(output: Output) -> None:
 def _require_whole(output: Output, ranks: list[int], workers: int) -> None:
     manifest = output.manifest
     if manifest.edited_keys:
-        raise CheckFailed(edit_message(manifest))
+        raise CheckFailed(edit_message(manifest), code="damaged_output")
     hashed = {
         name: file for name, file in manifest.files.items() if rank_of(name) in (None, *ranks)
     }
@@ -112,14 +116,18 @@ def _require_whole(output: Output, ranks: list[int], workers: int) -> None:
         kept = {*manifest.present_ranks, *ranks}
         which = f" and --ranks {to_spans(kept)}" * (kept != set(ranks))
         raise CheckFailed(
-            f"{output.path} is damaged: {problems[0]} To write it again, give --overwrite{which}."
+            f"{output.path} is damaged: {problems[0]}",
+            f"To write it again, give --overwrite{which}.",
+            code="damaged_output",
         )
 
 
 def _changed(output: Output, files: list[str]) -> Refusal:
     where = f" in {abbreviate(files)}" if files else ""
     return Refusal(
-        f"{output.path} holds shards of another source, or the source has changed{where}. {_REMEDY}"
+        f"{output.path} holds shards of another source, or the source has changed{where}.",
+        _REMEDY,
+        code="other_conversion",
     )
 
 

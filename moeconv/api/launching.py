@@ -8,7 +8,7 @@ from pathlib import Path
 from moeconv.checkpoint.model import Model
 from moeconv.checkpoint.scalars import Scalars
 from moeconv.convert.launch_choice import Choice, choose
-from moeconv.convert.target_choice import DEFAULT_BACKEND, DEFAULT_ENGINE, Request
+from moeconv.convert.target_choice import DEFAULT_BACKEND, DEFAULT_ENGINE, DEFAULT_SOURCE, Request
 from moeconv.engines import quant_config
 from moeconv.engines.command_line import quoted
 from moeconv.engines.deployment import Stock
@@ -18,6 +18,7 @@ from moeconv.engines.serving import ENGINES
 from moeconv.errors import Refusal
 from moeconv.io.paths import Location, is_hub_id, user_path
 from moeconv.parallel import ParallelConfig
+from moeconv.shards.manifest import Manifest
 from moeconv.targets import BACKENDS
 from moeconv.targets.portable import PORTABLE
 
@@ -60,16 +61,23 @@ class Asked:
         engine = parsed.engine.name if request.engine is DEFAULT_ENGINE else request.engine
         if sizes != (None, None, None) or engine != parsed.engine.name:
             raise Refusal(
-                "--launch gives the engine and the sizes. Leave out --tp, --dp, --ep and --engine."
+                "--launch gives the engine and the sizes.",
+                "Leave out --tp, --dp, --ep and --engine.",
+                code="bad_option",
             )
         if request.gpu is None and request.arch is None:
-            raise Refusal("The engine picks its kernel by the GPU. With --launch, give --gpu too.")
-        if source == ".":
+            raise Refusal(
+                "The engine picks its kernel by the GPU. With --launch, give --gpu too.",
+                code="bad_option",
+            )
+        if source is DEFAULT_SOURCE:
             source = parsed.settings.get("model")
             if not source:
                 start = " ".join(parsed.engine.serve)
                 raise Refusal(
-                    f"--launch names no model that moeconv can find. Put it after `{start}`."
+                    "--launch names no model that moeconv can find.",
+                    f"Put it after `{start}`.",
+                    code="bad_launch",
                 )
             _require_here(str(source), parsed)
         if is_hub_id(source) and source == parsed.settings.values.get("model"):
@@ -92,15 +100,17 @@ class Asked:
         self,
         model: Model,
         folder: Path,
-        unservable: str | None,
+        draft: Manifest,
         scalars: Mapping[str, Scalars] | None = None,
         shards: bool = True,
     ) -> Launched | None:
         """Refuses an output that the command could not serve. `scalars`: if they have been read."""
         if not (self.launch and self.choice):
             return None
-        if unservable:
-            raise Refusal(f"That command could not serve the output. {unservable}")
+        if draft.unservable:
+            raise Refusal(
+                f"That command could not serve the output. {draft.unservable}", code="unservable"
+            )
         launch, choice, engine = self.launch, self.choice, self.launch.engine
         shared = "shared" in model.passed_through.values()
         changes = engine.syntax.updated(launch.settings)
@@ -133,9 +143,13 @@ def _require_here(model: str, launch: Launch) -> None:
         return
     path, remedy = user_path(model), "Give the checkpoint's folder on this machine as SRC."
     if launch.in_container and not path.exists():
-        raise Refusal(f"--launch serves {model}, a path in the container. {remedy}")
+        raise Refusal(
+            f"--launch serves {model}, a path in the container.", remedy, code="bad_launch"
+        )
     if launch.changes_folder and not path.is_absolute():
-        raise Refusal(f"--launch serves {model} from another folder than this. {remedy}")
+        raise Refusal(
+            f"--launch serves {model} from another folder than this.", remedy, code="bad_launch"
+        )
 
 
 def _kept_kernel(engine: Engine, choice: Choice) -> tuple[dict[str, str], list[str]]:
@@ -168,7 +182,9 @@ def _require_fixed_by_padding(
     if padded.outcome == "wrong":
         raise Refusal(
             f"{engine.title} would be silently wrong with a padded checkpoint too: "
-            f"{padded.reason}. Use `moeconv shard`."
+            f"{padded.reason}.",
+            "Use `moeconv shard`.",
+            code="unservable",
         )
 
 

@@ -55,7 +55,11 @@ def merge(out: Location, destination: Location, *, workers: int | None = None) -
     output, folder = Output.open(out), user_path(destination)
     require_every_rank(output)
     if real_path(folder).is_relative_to(real_path(output.path)):
-        raise Refusal(f"{folder} is inside {output.path}, which is only read. Give another -o.")
+        raise Refusal(
+            f"{folder} is inside {output.path}, which is only read.",
+            "Give another -o.",
+            code="bad_option",
+        )
     require_plain_names(list(output.source_headers()))
     _require_whole(output, workers)
     source = ShardStore(output, workers)
@@ -93,8 +97,9 @@ def _compare(source: ShardStore, sizes: dict[str, int], folder: Path, workers: i
             write_checkpoint(source, comparer, "Comparing", workers)
     except FileDiffers as error:
         raise CheckFailed(
-            f"{error} is not what these shards give: it is missing, damaged, or another model's. "
-            "Give -o a new or empty folder."
+            f"{error} is not what these shards give: it is missing, damaged, or another model's.",
+            "Give -o a new or empty folder.",
+            code="other_conversion",
         ) from None
 
 

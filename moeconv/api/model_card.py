@@ -36,7 +36,11 @@ class Card:
     @classmethod
     def of(cls, output: Output, base_model: str | None) -> "Card":
         if base_model is not None and not _HUB_ID.fullmatch(base_model):
-            raise Refusal(f"--base-model is {base_model[:200]!r}. Write it as owner/name.")
+            raise Refusal(
+                f"--base-model is {base_model[:200]!r}.",
+                "Write it as owner/name.",
+                code="bad_option",
+            )
         source = base_model or output.manifest.source.id or ""
         front = _front_matter(output)
         if isinstance(front.get("license"), str):

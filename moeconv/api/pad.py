@@ -1,6 +1,7 @@
 """`pad`: an ordinary checkpoint, padded so that an unmodified engine shards it correctly."""
 
 import dataclasses
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,22 +14,22 @@ from moeconv.checkpoint.describe import fingerprint
 from moeconv.checkpoint.model import read_model
 from moeconv.checkpoint.scalars import Scalars, read_scalars
 from moeconv.checks.padded import check_padded_bytes, check_padded_files
-from moeconv.checks.source import examine_weights, file_warnings
+from moeconv.checks.source import examine_weights
+from moeconv.checks.source_files import file_warnings
 from moeconv.convert.padded import PaddedCheckpoint
-from moeconv.convert.planning import (
-    common_alignment,
-    draft_manifest,
-    output_folder,
-    padded_sizes,
-    resized,
-    warnings_of,
-)
+from moeconv.convert.planning import draft_manifest, output_folder, warnings_of
+from moeconv.convert.served import as_padded, common_alignment, padded_sizes
 from moeconv.convert.stamps import changed_under_run, is_as_planned, source_stamps, touched_files
-from moeconv.convert.target_choice import DEFAULT_BACKEND, DEFAULT_ENGINE, Request, resolve
+from moeconv.convert.target_choice import (
+    DEFAULT_BACKEND,
+    DEFAULT_ENGINE,
+    DEFAULT_SOURCE,
+    Request,
+    resolve,
+)
 from moeconv.convert.write import write_checkpoint
-from moeconv.engines.servability import unservable_reason, unsupported_padded
-from moeconv.engines.serving import ENGINES, padded_serve_command
-from moeconv.errors import CheckFailed, Refusal, system_errors
+from moeconv.engines.serving import padded_serve_command
+from moeconv.errors import CheckFailed, Refusal, allowed_codes, let_through, system_errors
 from moeconv.io.paths import Location
 from moeconv.io.store import Folder
 from moeconv.runtime.progress import ignore, warn
@@ -60,7 +61,7 @@ class Padded:
 
 @system_errors()
 def pad(
-    source: Location = ".",
+    source: Location = DEFAULT_SOURCE,
     out: Location | None = None,
     *,
     tp: int | None = None,
@@ -76,6 +77,7 @@ def pad(
     activation: str | None = None,
     gpu: str | None = None,
     launch: str | None = None,
+    allow: Iterable[str] = (),
 ) -> Padded:
     """Write the source again, in its own dialect, with zeros after its intermediate columns.
 
@@ -83,9 +85,11 @@ def pad(
         source: A checkpoint's folder or Hub id, or a folder of shards.
         out: The folder to write. If it already holds that checkpoint, it is only checked.
         tp, dp, ep, backend, arch, gpu, engine, launch: How it will be served, as for `shard`.
-        revision, workers, strict, align, activation: As for `shard`.
+        revision, workers, strict, align, activation, allow: As for `shard`.
     """
-    request = Request(backend, arch, engine, align, activation=activation, gpu=gpu)
+    request = Request(
+        backend, arch, engine, align, activation=activation, gpu=gpu, allow=allowed_codes(allow)
+    )
     asked, workers = (
         Asked.of(source, revision, (tp, dp, ep), request, launch),
         worker_count(workers),
@@ -101,21 +105,22 @@ def pad(
         alignment = max(common_alignment(manifest), whole_number(request.align, "--align"))
         manifest = draft_manifest(model, dataclasses.replace(request, align=alignment), parallel)
     sizes, first = padded_sizes(model, manifest), next(iter(model.layers.values()))
-    old, size, config = first.intermediate, sizes[first.prefix], resized(model, sizes)
+    old, size, served = first.intermediate, sizes[first.prefix], as_padded(model, manifest, request)
     scalars = {prefix: read_scalars(store, layer) for prefix, layer in model.layers.items()}
     warnings = [*notes, *warnings_of(model, request, manifest), *_scale_warnings(scalars)]
     warnings = list(dict.fromkeys(warnings + describe_inherited(inherited_steps(store))))
-    served_by = ENGINES[request.engine]
-    unservable = unservable_reason(served_by, manifest, model, config, request.wishes, request.arch)
-    unservable = unservable or unsupported_padded(served_by, config)
-    launched = asked.launched(model, folder, unservable, scalars, shards=False)
+    allowed, unservable = let_through(served.problems, request.allow), served.unservable
+    manifest = dataclasses.replace(
+        manifest, unservable=unservable, repairs=served.repairs, allowed=allowed
+    )
+    launched = asked.launched(model, folder, manifest, scalars, shards=False)
     warn(warnings, strict)
     origin = {"id": store.id, "commit": store.commit}
     record = PadRecord(origin, old, size, fingerprint(model, scalars))
 
     def examine() -> None:
-        warn(damage := examine_weights(model, scalars, set(model.weights.headers), workers), strict)
-        warnings.extend(damage)
+        damage = examine_weights(model, scalars, set(model.weights.headers), workers)
+        let_through(damage, request.allow)
 
     clear_unfinished(folder)
     if (folder / PAD_RECORD).exists():
@@ -125,7 +130,7 @@ def pad(
             raise _other_checkpoint(folder, f", or the source has changed ({failures[0]})")
         written = 0
     else:
-        padded = PaddedCheckpoint(model, scalars, config, sizes)
+        padded = PaddedCheckpoint(model, scalars, served.config, sizes)
         names = [*padded.small_files, *padded.headers]
         with new_checkpoint(folder, [*names, PAD_RECORD]) as output_dir:
             require_space(folder, written := sum(padded.size(name) or 0 for name in names))
@@ -146,23 +151,35 @@ def _require_same(folder: Path, record: PadRecord, sizes: dict[str, int], worker
     earlier = PadRecord.read(folder)
     if earlier.files and (failures := check_padded_files(folder, earlier, workers)):
         raise CheckFailed(
-            f"{folder} is damaged: {failures[0].message} Delete it, or give another -o."
+            f"{folder} is damaged: {failures[0].message}",
+            "Delete it, or give another -o.",
+            code="damaged_output",
         )
     if earlier.fingerprint not in (None, record.fingerprint):
         raise _other_checkpoint(folder, ", or the source has changed")
     if earlier.padded_intermediate != record.padded_intermediate:
         raise Refusal(
             f"{folder} is padded to {earlier.padded_intermediate}, not to "
-            f"{record.padded_intermediate}. Give -o a new or empty folder."
+            f"{record.padded_intermediate}.",
+            "Give -o a new or empty folder.",
+            code="other_conversion",
         )
     if len(set(sizes.values())) > 1:  # the record has only the first layer's
         layers = read_model(Folder(folder)).layers
         if sizes != {prefix: layer.intermediate for prefix, layer in layers.items()}:
-            raise Refusal(f"{folder} is padded to other sizes. Give -o a new or empty folder.")
+            raise Refusal(
+                f"{folder} is padded to other sizes.",
+                "Give -o a new or empty folder.",
+                code="other_conversion",
+            )
 
 
 def _other_checkpoint(folder: Path, more: str) -> Refusal:
-    return Refusal(f"{folder} was padded from another source{more}. Give -o a new or empty folder.")
+    return Refusal(
+        f"{folder} was padded from another source{more}.",
+        "Give -o a new or empty folder.",
+        code="other_conversion",
+    )
 
 
 def _scale_warnings(scalars: dict[str, Scalars]) -> list[str]:

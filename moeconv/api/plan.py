@@ -1,6 +1,7 @@
 """`plan`: what `shard` would do and cost, or the TP and EP sizes and backends to choose from."""
 
 import dataclasses
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,16 +11,17 @@ from moeconv.api.sources import open_checkpoint
 from moeconv.checkpoint.guards.warnings import source_warnings
 from moeconv.checkpoint.model import Model, read_model
 from moeconv.convert.planning import (
-    as_served,
     draft_manifest,
     empty_ranks,
     make_plan,
     output_folder,
     padding_of,
 )
+from moeconv.convert.served import as_served
 from moeconv.convert.target_choice import (
     DEFAULT_BACKEND,
     DEFAULT_ENGINE,
+    DEFAULT_SOURCE,
     Request,
     resolve,
     target_flags,
@@ -30,7 +32,7 @@ from moeconv.convert.write_layer import rank_files
 from moeconv.engines.deployment import Wishes
 from moeconv.engines.servability import deployments
 from moeconv.engines.serving import serve_command
-from moeconv.errors import Refusal, system_errors
+from moeconv.errors import Refusal, allowed_codes, system_errors
 from moeconv.io.header import file_size
 from moeconv.io.jsonfile import paused_collector
 from moeconv.io.paths import Location
@@ -126,7 +128,7 @@ class Options:
 @system_errors()
 @paused_collector()
 def plan(
-    source: Location = ".",
+    source: Location = DEFAULT_SOURCE,
     out: Location | None = None,
     *,
     tp: int | None = None,
@@ -141,6 +143,7 @@ def plan(
     activation: str | None = None,
     gpu: str | None = None,
     launch: str | None = None,
+    allow: Iterable[str] = (),
 ) -> Preview | Options:
     """From headers alone, what `shard` would do and cost.
 
@@ -151,10 +154,18 @@ def plan(
         out: The folder that `shard` would write, for the serve command.
         backend: As for `shard`; but `Options` has every backend unless one is given.
         gpu: A card, such as "H200". It sets `arch`, and the memory that `Options` sizes for.
-        tp, dp, ep, arch, engine, revision, align, align_hidden, activation, launch: As for `shard`.
+        tp, dp, ep, arch, engine, revision, align, align_hidden, activation, launch, allow:
+            As for `shard`.
     """
     request = Request(
-        backend or DEFAULT_BACKEND, arch, engine, align, align_hidden, activation, gpu
+        backend or DEFAULT_BACKEND,
+        arch,
+        engine,
+        align,
+        align_hidden,
+        activation,
+        gpu,
+        allowed_codes(allow),
     )
     asked = Asked.of(source, revision, (tp, dp, ep), request, launch)
     model = read_model(open_checkpoint(asked.source, asked.revision))
@@ -169,7 +180,7 @@ def plan(
         for rank, own in files.items():
             rank_bytes[rank] += sum(map(file_size, own.values()))
     folder = output_folder(model.store, out, f"{manifest.backend}-tp{parallel.tp}")
-    launched = asked.launched(model, folder, manifest.unservable)
+    launched = asked.launched(model, folder, manifest)
     warn(warnings := [*model.left_out, *manifest.warnings])
     return Preview(
         manifest,
@@ -248,5 +259,5 @@ def _option(model: Model, manifest: Manifest, request: Request) -> Option:
         ),
         any(d.splits_block for d in deployments(manifest, model, Wishes(parallel), None)),
         bool(_possible_steps(manifest)),
-        as_served(model, manifest, request)[2] is None,
+        as_served(model, manifest, request).unservable is None,
     )

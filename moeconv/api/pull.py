@@ -114,12 +114,17 @@ def pull(
 def _require_same(output: Output, manifest: Manifest, repo: str, workers: int) -> None:
     if not belong_together(output.manifest, manifest):
         raise Refusal(
-            f"{output.path} holds other shards than {repo}. Give another -o, or add --overwrite to "
-            "replace them."
+            f"{output.path} holds other shards than {repo}.",
+            "Give another -o, or add --overwrite to replace them.",
+            code="other_conversion",
         )
     units = [Unit(partial(output.damage, n), f.bytes) for n, f in output.manifest.files.items()]
     for damage in filter(None, run_on_threads("Checksums", units, workers)):
-        raise CheckFailed(f"{output.path} is damaged: {damage} Add --overwrite to fix it.")
+        raise CheckFailed(
+            f"{output.path} is damaged: {damage}",
+            "Add --overwrite to fix it.",
+            code="damaged_output",
+        )
 
 
 def _offer_earlier_files(folder: Path, output_dir: OutputDir, manifest: Manifest) -> None:

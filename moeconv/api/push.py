@@ -1,6 +1,7 @@
 """`push`: shards to a branch on the Hub."""
 
 import re
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -53,8 +54,11 @@ class Pushed:
 
 
 @system_errors()
-def preflight(repo: str, draft: Manifest) -> None:
-    """Refuse now what `push` would refuse after the conversion. This creates the repository."""
+def preflight(repo: str, draft: Manifest, files: Iterable[str], allow: Collection[str]) -> None:
+    """Refuse now what `push` would refuse after the conversion. This creates the repository.
+
+    `files` are the names in the output of the source's files that it will carry.
+    """
     api = _log_in(repo)
     branch = _open_branch(api, repo, MAIN, public=False)
     with suppress(NoRepository):  # it exists, so the server lacks this endpoint
@@ -73,6 +77,7 @@ def push(
     base_model: str | None = None,
     overwrite: bool = False,
     workers: int | None = None,
+    allow: Iterable[str] = (),
 ) -> Pushed:
     """Check shards, and upload what their manifest lists, a model card, and the manifest last.
 
@@ -89,9 +94,15 @@ def push(
     """
     output, name = Output.open(out), revision or MAIN
     if CARD in output.manifest.files:
-        raise Refusal(f"{MANIFEST} lists {CARD}, the model card's name. Convert the model again.")
+        raise Refusal(
+            f"{MANIFEST} lists {CARD}, the model card's name.",
+            "Convert the model again.",
+            code="damaged_output",
+        )
     if re.fullmatch(r"[0-9a-f]{40}|refs/.*", name):
-        raise Refusal(f"{name} is no branch. Give --revision a name, such as tp8.")
+        raise Refusal(
+            f"{name} is no branch.", "Give --revision a name, such as tp8.", code="bad_option"
+        )
     api = _log_in(repo)
     with suppress(NoRepository, NoRevision):  # what can be refused before every file is read
         branch = Branch.open(repo, name)
@@ -118,13 +129,15 @@ def push(
 def _log_in(repo: str) -> HfApi:
     api = connect(repo)
     if not get_token():
-        raise Refusal(f"Pushing to {repo} needs a token that can write. {LOG_IN}")
+        raise Refusal(f"Pushing to {repo} needs a token that can write.", LOG_IN, code="hub_access")
     return api
 
 
 def _digests(output: Output, name: str, advance: Advance) -> set[str]:
     if damage := output.damage(name, lambda _: advance(0)):
-        raise CheckFailed(f"{output.path} is damaged, so nothing was pushed: {damage}")
+        raise CheckFailed(
+            f"{output.path} is damaged, so nothing was pushed: {damage}", code="damaged_output"
+        )
     return file_digests(output.path / name, advance)
 
 

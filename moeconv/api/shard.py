@@ -12,13 +12,14 @@ from moeconv.api.shard_run import Job, Run
 from moeconv.api.sources import open_checkpoint
 from moeconv.checkpoint.model import read_model
 from moeconv.checks.report import Report
-from moeconv.checks.source import file_warnings
+from moeconv.checks.source_files import file_warnings
 from moeconv.convert.planning import make_plan, output_folder
 from moeconv.convert.prescan import prescan
 from moeconv.convert.stamps import source_stamps
-from moeconv.convert.target_choice import DEFAULT_BACKEND, DEFAULT_ENGINE, Request
+from moeconv.convert.target_choice import DEFAULT_BACKEND, DEFAULT_ENGINE, DEFAULT_SOURCE, Request
+from moeconv.convert.write import carried_files
 from moeconv.engines.serving import serve_command
-from moeconv.errors import system_errors
+from moeconv.errors import allowed_codes, system_errors
 from moeconv.io.paths import Location
 from moeconv.runtime.progress import log, warn
 from moeconv.runtime.spans import select, to_spans
@@ -66,7 +67,7 @@ class Sharded:
 
 @system_errors()
 def shard(
-    source: Location = ".",
+    source: Location = DEFAULT_SOURCE,
     out: Location | None = None,
     *,
     tp: int | None = None,
@@ -89,6 +90,7 @@ def shard(
     ray: str | None = None,
     gpu: str | None = None,
     launch: str | None = None,
+    allow: Iterable[str] = (),
 ) -> Sharded:
     """Convert a checkpoint to kernel-ready shards, check a sample, and write the manifest last.
 
@@ -120,8 +122,11 @@ def shard(
         gpu: A card, such as "H200". It sets `arch`.
         launch: A `vllm serve` or SGLang command, which is parsed and never run. With `gpu`, it
             gives the engine, the sizes and the backend; and the source, if that is left out.
+        allow: Codes of refusals to let through, of those that rest on a heuristic.
     """
-    request = Request(backend, arch, engine, align, align_hidden, activation, gpu)
+    request = Request(
+        backend, arch, engine, align, align_hidden, activation, gpu, allowed_codes(allow)
+    )
     asked, workers = (
         Asked.of(source, revision, (tp, dp, ep), request, launch),
         worker_count(workers),
@@ -140,21 +145,25 @@ def shard(
     chosen = select(range(parallel.ranks) if ranks is None else ranks, parallel.ranks, "rank")
     scan = prescan(plan, allow_lossy)
     scalars = {prefix: sharder.scalars for prefix, sharder in scan.sharders.items()}
-    launched = asked.launched(model, folder, plan.manifest.unservable, scalars)
+    launched = asked.launched(model, folder, scan.manifest, scalars)
     warn([*notes, *scan.manifest.warnings], strict)
     if plan.manifest.unservable:
         log.info("The engine cannot load these shards: %s", plan.manifest.unservable)
     if push:
         from moeconv.api.push import preflight
 
-        preflight(push, scan.manifest)  # before hours of conversion
+        preflight(
+            push, scan.manifest, carried_files(plan), request.allow
+        )  # before hours of conversion
     job = Job(plan, scan, stamps, chosen, workers, strict, overwrite, ray)
     result = _finish(job, folder, verify)
     result = dataclasses.replace(result, warnings=[*notes, *result.warnings], launch=launched)
     if push:
         from moeconv.api.push import push as upload
 
-        result = dataclasses.replace(result, pushed=upload(folder, push, workers=workers))
+        result = dataclasses.replace(
+            result, pushed=upload(folder, push, workers=workers, allow=request.allow)
+        )
     return result
 
 

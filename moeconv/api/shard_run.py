@@ -27,7 +27,7 @@ from moeconv.convert.stamps import (
 )
 from moeconv.convert.write import SharedFile, shared_files
 from moeconv.convert.write_layer import RankFiles, balanced, rank_files, write_layer
-from moeconv.errors import CheckFailed, MoeconvError, Refusal, Unavailable, abbreviate
+from moeconv.errors import CheckFailed, MoeconvError, Refusal, Unavailable, abbreviate, let_through
 from moeconv.io.header import file_size
 from moeconv.io.store import FileDiffers
 from moeconv.io.writer import checksum
@@ -135,7 +135,7 @@ class Run(Job):
         warm_up = partial(import_module, write_layer.__module__)
         with workers_for(sizes, self.workers, warm_up=warm_up) as on_workers:
             damage = examine_weights(model, scalars, needed, self.workers, on_workers)
-            warn(damage, self.strict)
+            allowed = let_through(damage, self.plan.request.allow)
             self._resume(output_dir, staged)
             self._adopt(output_dir, [name for name in found if name in self._tensor_files])
             units = self._units(output_dir, set(self._tensor_files) - self._finished(output_dir))
@@ -146,7 +146,7 @@ class Run(Job):
                 on_workers("Converting", units)
         names = [*self._copy_small_files(output_dir), *self._tensor_files]
         self._confirm_source(output_dir)
-        manifest = self._complete(output_dir, names, damage)
+        manifest = self._complete(output_dir, names, allowed)
         self.scan.refuse_forbidden(manifest)  # which the run that was resumed allowed
         warn(repair_warnings(manifest, manifest.changes), self.strict)
         return manifest
@@ -158,8 +158,9 @@ class Run(Job):
             if not self.overwrite:
                 raise Refusal(
                     f"{self.workspace.folder} holds an unfinished run, and its source has changed "
-                    f"since, in {abbreviate(changed)}. Give another -o, or add --overwrite to "
-                    "discard it."
+                    f"since, in {abbreviate(changed)}.",
+                    "Give another -o, or add --overwrite to discard it.",
+                    code="source_changed",
                 )
             self.workspace.abandon()
             self._begin(staged)
@@ -199,8 +200,10 @@ class Run(Job):
             if rank_of(name) is None and not self.workspace.others_files():
                 raise self.workspace.in_the_way(name)
             raise CheckFailed(
-                f"{output_dir.root / name} is damaged, or was made of another source or with other "
-                "options. Delete it, and run the same command again."
+                f"{output_dir.root / name} is damaged, or was made of another source or with "
+                "other options.",
+                "Delete it, and run the same command again.",
+                code="damaged_output",
             )
 
     def _compare(self, output_dir: OutputDir, names: set[str]) -> str | None:
@@ -252,19 +255,20 @@ class Run(Job):
             units.append(Unit(write, nbytes))
         return common + sorted(units, key=lambda unit: -unit.nbytes)  # no long one starts last
 
-    def _complete(self, output_dir: OutputDir, names: list[str], warnings: list[str]) -> Manifest:
+    def _complete(self, output_dir: OutputDir, names: list[str], allowed: list[str]) -> Manifest:
         base = self.earlier or self.scan.manifest
         files, changes = dict(base.files), list(base.changes)
         for name in names:
             if not (done_marker := output_dir.done_marker(name)):
                 raise Unavailable(
-                    f"{name} was written, but is not in {output_dir.root}. Is that folder shared "
-                    "by all workers?"
+                    f"{name} was written, but is not in {output_dir.root}.",
+                    "Is that folder shared by all workers?",
+                    code="worker_failed",
                 )
             files[name] = done_marker.record
             changes += done_marker.changes
-        warnings = list(dict.fromkeys([*base.warnings, *warnings]))
-        return with_files(dataclasses.replace(base, warnings=warnings), files, changes)
+        allowed = sorted({*base.allowed, *allowed})
+        return with_files(dataclasses.replace(base, allowed=allowed), files, changes)
 
     def _warn_of_dropped_ranks(self, manifest: Manifest) -> None:
         old = self.workspace.manifest()

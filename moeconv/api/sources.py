@@ -21,8 +21,9 @@ def open_checkpoint(
     if not isinstance(store, Folder):
         at = f" --revision {shlex.quote(revision)}" if revision else ""
         raise Refusal(
-            f"{store.label} holds shards, which are only read from a folder. Get them with "
-            f"`moeconv pull {location}{at} -o shards`, and give that folder."
+            f"{store.label} holds shards, which are only read from a folder.",
+            f"Get them with `moeconv pull {location}{at} -o shards`, and give that folder.",
+            code="unsupported_location",
         )
     return ShardStore(Output.open(location), workers)
 
@@ -37,9 +38,15 @@ def open_store(location: Location, revision: str | None = None) -> Store:
     if not path.is_dir():
         kind = f"{UNREADABLE.get(path.suffix.lower(), '')} file".lstrip()
         found = f"is a {kind}" if path.exists() else "does not exist"
-        raise Refusal(f"{path} {found}. Give a folder of safetensors files, or a Hub id.")
+        raise Refusal(
+            f"{path} {found}.", "Give a folder of safetensors files, or a Hub id.", code="not_found"
+        )
     if revision:
-        raise Refusal(f"--revision is for a Hub id, but {path} is a folder. Leave it out.")
+        raise Refusal(
+            f"--revision is for a Hub id, but {path} is a folder.",
+            "Leave it out.",
+            code="bad_option",
+        )
     if not any(path.glob("*.safetensors")):
         refuse_unfinished(path)
     return Folder(path)

@@ -1,6 +1,6 @@
 """`verify`, and the sampled check that ends `shard`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -13,10 +13,16 @@ from moeconv.checks.padded import check_padded_bytes, check_padded_files
 from moeconv.checks.report import Failure, Report
 from moeconv.checks.source import examine_weights
 from moeconv.checks.values import check_values, reference_workers
-from moeconv.errors import Refusal, Unavailable, system_errors
+from moeconv.errors import (
+    CheckFailed,
+    Refusal,
+    Unavailable,
+    allowed_codes,
+    let_through,
+    system_errors,
+)
 from moeconv.io.paths import Location, is_hub_id, user_path
 from moeconv.io.store import Folder, Store
-from moeconv.runtime.progress import warn
 from moeconv.shards.lossy_record import inherited_steps, require_same_history
 from moeconv.shards.manifest import MANIFEST, edit_message
 from moeconv.shards.origin import read_source
@@ -41,6 +47,7 @@ def verify(
     methods: Sequence[str] | None = None,
     workers: int | None = None,
     record: bool = False,
+    allow: Iterable[str] = (),
 ) -> Report:
     """Check every layer, rank and expert. A failure raises `CheckFailed`, with a `report`.
 
@@ -54,18 +61,23 @@ def verify(
             reference runs on a sample, as "bytes" covers the rest; named here, it runs on all.
         workers: How many layers are checked at once; by default, one for each core.
         record: Note a pass in the manifest.
+        allow: As for `shard`. What the output records as allowed is let through again.
     """
     folder, asked = user_path(out), {*(methods or ()), *(["kernel"] * kernel)}
+    allow = allowed_codes(allow)
     if unknown := sorted(asked - set(METHODS)):
-        raise Refusal(f"{unknown[0]!r} is no method. Choose from {', '.join(METHODS)}.")
+        raise Refusal(
+            f"{unknown[0]!r} is no method.", f"Choose from {', '.join(METHODS)}.", code="bad_option"
+        )
     chosen = asked | set(() if methods else METHODS[:3] if source is not None else METHODS[:1])
     if (folder / PAD_RECORD).exists() and not (folder / MANIFEST).exists():
         if asked - set(METHODS[:2]) or device or record:
             raise Refusal(
-                f"{folder} is a padded checkpoint, which only `checksums` and `bytes` apply to. "
-                "Give no other --method, and no --kernel, --device or --record."
+                f"{folder} is a padded checkpoint, which only `checksums` and `bytes` apply to.",
+                "Give no other --method, and no --kernel, --device or --record.",
+                code="bad_option",
             )
-        return _verify_padded(folder, source, revision, chosen, workers)
+        return _verify_padded(folder, source, revision, chosen, workers, allow)
 
     output = Output.open(folder, even_if_edited=True)
     manifest = output.manifest
@@ -78,9 +90,9 @@ def verify(
         from moeconv.checks.kernel import unavailable_reason
 
         if reason := unavailable_reason(manifest, device, may_compile=True):
-            raise Unavailable(reason)
+            raise Unavailable(reason, code="missing_dependency")
     if source is None and (chosen != {"checksums"} or device):
-        raise Refusal(_NEEDS_SOURCE)
+        raise Refusal(_NEEDS_SOURCE, code="bad_option")
     on_all = "reference" in asked
     with reference_workers(output, device, workers) if on_all else nullcontext() as full_reference:
         if "reference" in chosen and (device or on_all):  # refused, or opened, before a long wait
@@ -99,7 +111,16 @@ def verify(
         elif source is not None and chosen != {"checksums"}:
             store = _open_source(source, revision, manifest.source.id, manifest.source.commit)
             model = read_source(store, output)
-            check_values(output, model, chosen, device, workers, report, full_reference)
+            check_values(
+                output,
+                model,
+                chosen,
+                device,
+                workers,
+                report,
+                full_reference,
+                allow | set(manifest.allowed),
+            )
     if not report.failures and ("checksums" in chosen or record):  # else they say what was edited
         report.failures += edit
     report.raise_if_failed()
@@ -122,12 +143,17 @@ def _verify_padded(
     revision: str | None,
     chosen: set[str],
     workers: int | None,
+    allow: frozenset[str],
 ) -> Report:
     padding, report = PadRecord.read(folder), Report("all", [], [])
     if source is None and "bytes" in chosen:
-        raise Refusal(_NEEDS_SOURCE)
+        raise Refusal(_NEEDS_SOURCE, code="bad_option")
     if not padding.files and (source is None or "bytes" not in chosen):
-        raise Refusal(f"{PAD_RECORD} is an early one, with no checksums. Verify it with --source.")
+        raise Refusal(
+            f"{PAD_RECORD} is an early one, with no checksums.",
+            "Verify it with --source.",
+            code="bad_option",
+        )
     if "checksums" in chosen and padding.files:
         report.methods.append("checksums")
         report.failures += check_padded_files(folder, padding, workers)
@@ -136,7 +162,8 @@ def _verify_padded(
         model = read_model(_open_source(source, revision, repo, commit))
         model.require_experts()
         scalars = {p: read_scalars(model.store, layer) for p, layer in model.layers.items()}
-        warn(examine_weights(model, scalars, set(model.weights.headers), workers))
+        damage = examine_weights(model, scalars, set(model.weights.headers), workers)
+        let_through(damage, allow | set(padding.allowed), CheckFailed)
         report.methods.append("bytes")
         if (failures := check_padded_bytes(folder, model, scalars, workers)) and report.ok:
             require_same_history(inherited_steps(Folder(folder)), model.store, folder)
@@ -148,5 +175,9 @@ def _verify_padded(
 def _record(output: Output, report: Report) -> None:
     with claim(output.path) as workspace:
         if Output.open(output.path).manifest != output.manifest:
-            raise Refusal(f"{output.path} changed while it was being verified. Verify it again.")
+            raise Refusal(
+                f"{output.path} changed while it was being verified.",
+                "Verify it again.",
+                code="output_locked",
+            )
         workspace.write_manifest(with_records(output.manifest, report.records()))

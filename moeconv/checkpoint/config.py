@@ -44,7 +44,11 @@ def _word(value: Any) -> str:
 def _read(store: Store, name: str) -> Json:
     data = read_json_bytes(store, name)
     if leads_elsewhere(store, name):
-        raise Refusal(f"{name} is a link to an unrelated file elsewhere. If it is right, copy it.")
+        raise Refusal(
+            f"{name} is a link to an unrelated file elsewhere.",
+            "If it is right, copy it.",
+            code="unsafe_path",
+        )
     return parse_object(
         data, name, most_bytes=limits.CONFIG_BYTES, most_values=limits.CONFIG_VALUES
     )
@@ -66,7 +70,11 @@ class Config:
         names = {wanted: find_name(store, wanted) for wanted in (main, QUANT_CONFIG)}
         if not names[main]:
             absent = f"{CONFIG} or {mistral.PARAMS}" if is_consolidated(store) else main
-            raise Refusal(f"{store.label} has no {absent}. Put the model's beside its weights.")
+            raise Refusal(
+                f"{store.label} has no {absent}.",
+                "Put the model's beside its weights.",
+                code="bad_config",
+            )
         return cls({wanted: _read(store, name) for wanted, name in names.items() if name})
 
     @property
@@ -213,7 +221,8 @@ class Config:
     def _bad(self, keys: tuple[str, ...], wanted: str) -> Refusal:
         shown = reprlib.repr(self.value(*keys))[:60]
         return Refusal(
-            f"{self.name}: {self.spelling(self.key(*keys) or '')} is {shown}; it must be {wanted}."
+            f"{self.name}: {self.spelling(self.key(*keys) or '')} is {shown}; it must be {wanted}.",
+            code="bad_config",
         )
 
     def spelling(self, key: str) -> str:

@@ -48,7 +48,11 @@ def activation_of(model: Model, layer: SourceLayer, override: str | None) -> Act
     agree = stated and named and stated.name == named.name
     activation = stated if override is None or agree else named
     if override is not None and activation is None:
-        raise Refusal(f"--activation {override[:60]} is unknown. Choose from {_CHOICES}.")
+        raise Refusal(
+            f"--activation {override[:60]} is unknown.",
+            f"Choose from {_CHOICES}.",
+            code="bad_option",
+        )
     if activation is None:
         raise _no_activation(maths)
     if activation.gated != layer.gated:
@@ -58,8 +62,10 @@ def activation_of(model: Model, layer: SourceLayer, override: str | None) -> Act
             else "Check --activation: only relu2 has no gate."
         )
         raise Refusal(
-            f"{layer.prefix} has {'a' if layer.gated else 'no'} gate projection, which contradicts "
-            f"the activation {activation.name}. {remedy}"
+            f"{layer.prefix} has {'a' if layer.gated else 'no'} gate projection, which "
+            f"contradicts the activation {activation.name}.",
+            remedy,
+            code="unknown_activation",
         )
     return activation
 
@@ -90,10 +96,16 @@ def _no_activation(maths: Maths) -> Refusal:
     cause = f"{config.name} names no activation in hidden_act, and its model_type is unknown"
     if config.number("swiglu_limit"):  # --activation has only gpt-oss's way to clamp
         return Refusal(
-            f'{cause}. Add hidden_act: "silu" if it applies swiglu_limit as DeepSeek-V4 does, or '
-            '"swigluoai" if as gpt-oss does.'
+            f"{cause}.",
+            'Add hidden_act: "silu" if it applies swiglu_limit as DeepSeek-V4 does, or '
+            '"swigluoai" if as gpt-oss does.',
+            code="unknown_activation",
         )
-    return Refusal(f"{cause}. If its code computes one of {_CHOICES}, give that as --activation.")
+    return Refusal(
+        f"{cause}.",
+        f"If its code computes one of {_CHOICES}, give that as --activation.",
+        code="unknown_activation",
+    )
 
 
 def stated_routing(family: Family, config: Config, prefix: str) -> Routing:

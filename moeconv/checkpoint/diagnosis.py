@@ -18,6 +18,8 @@ _UNSUPPORTED = "This layout is not supported."
 class UnknownLayout(Refusal):
     """The tensors fit no layout that moeconv reads, and nothing shows that they are damaged."""
 
+    code = "unknown_layout"
+
 
 class WrongAxis(UnknownLayout):
     """A stack's shapes are those of codes that are packed along the output axis."""
@@ -29,9 +31,10 @@ def explained(error: UnknownLayout, config: Config, tensors: Iterable[Entry]) ->
     if isinstance(error, WrongAxis) and any("MXFP4" in algorithm for algorithm in said):
         return Refusal(
             f"{error} ModelOpt 0.49 exports stacked MXFP4 experts so. No kernel reads that, and no "
-            "reordering fixes it: quantize the model again, to NVFP4 or FP8."
+            "reordering fixes it: quantize the model again, to NVFP4 or FP8.",
+            code="unknown_layout",
         )
-    return Refusal(f"{error} {_UNSUPPORTED} {_seen(config, tensors, 2)}")
+    return Refusal(f"{error} {_UNSUPPORTED} {_seen(config, tensors, 2)}", code="unknown_layout")
 
 
 def no_experts(label: str, config: Config, tensors: list[Entry]) -> str:

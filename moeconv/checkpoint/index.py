@@ -27,7 +27,11 @@ class _UsualIndex(msgspec.Struct, forbid_unknown_fields=True):
 def read_index(store: Store, name: str) -> dict[str, str]:
     size = store.size(name)
     if size is None:
-        raise Refusal(f"{name} in {store.label} is not a readable file. Finish the download.")
+        raise Refusal(
+            f"{name} in {store.label} is not a readable file.",
+            "Finish the download.",
+            code="damaged_file",
+        )
     refuse_oversized(size, name, limits.INDEX_BYTES)
     return parse_index(read_large(store, name), name)
 
@@ -38,23 +42,36 @@ def parse_index(data: bytes | bytearray, name: str) -> dict[str, str]:
         weight_map = _usual_weight_map(data) or parse_object(bytes(data), name).get("weight_map")
     elif size > limits.INDEX_BYTES:
         raise Refusal(
-            f"{name} passes the limit of {limits.INDEX_BYTES // 4:,} bytes on non-ASCII JSON."
+            f"{name} passes the limit of {limits.INDEX_BYTES // 4:,} bytes on non-ASCII JSON.",
+            code="over_limit",
         )
     elif values > limits.TENSORS + _OTHER_VALUES:
-        raise Refusal(f"{name} has {values:,} entries; the limit is {limits.TENSORS:,} tensors.")
+        raise Refusal(
+            f"{name} has {values:,} entries; the limit is {limits.TENSORS:,} tensors.",
+            code="over_limit",
+        )
     else:
         weight_map = _large_weight_map(data, name)
     if not weight_map or type(weight_map) is not dict or {*map(type, weight_map.values())} != {str}:
-        raise Refusal(f"{name} has no weight_map of tensors to files. Get the file again.")
+        raise Refusal(
+            f"{name} has no weight_map of tensors to files.",
+            "Get the file again.",
+            code="damaged_file",
+        )
     if len(weight_map) > limits.TENSORS:
-        raise Refusal(f"{name} lists {len(weight_map):,} tensors; the limit is {limits.TENSORS:,}.")
+        raise Refusal(
+            f"{name} lists {len(weight_map):,} tensors; the limit is {limits.TENSORS:,}.",
+            code="over_limit",
+        )
     plain = {file: file.removeprefix("./") for file in set(weight_map.values())}
     refuse_too_many_files(len(plain), name)
     for file in sorted(plain):
         if not is_inner_path(plain[file]):
             raise Refusal(
                 f"{name} names {file[:200]!r}, which is outside its folder, or is no plain file "
-                "name. Get the checkpoint from a source that you trust."
+                "name.",
+                "Get the checkpoint from a source that you trust.",
+                code="unsafe_path",
             )
     if all(file == path for file, path in plain.items()):
         return weight_map
@@ -82,9 +99,14 @@ def _large_weight_map(data: bytes | bytearray, name: str) -> dict[str, str]:
     except msgspec.ValidationError:
         return {}
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
-        raise Refusal(f"{name} is not valid JSON ({error}). Fix it, or get it again.") from None
+        raise Refusal(
+            f"{name} is not valid JSON ({error}).", "Fix it, or get it again.", code="damaged_file"
+        ) from None
 
 
 def refuse_too_many_files(files: int, where: str) -> None:
     if files > limits.WEIGHT_FILES:
-        raise Refusal(f"{where} has {files:,} weight files; the limit is {limits.WEIGHT_FILES:,}.")
+        raise Refusal(
+            f"{where} has {files:,} weight files; the limit is {limits.WEIGHT_FILES:,}.",
+            code="over_limit",
+        )

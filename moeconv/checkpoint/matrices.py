@@ -157,6 +157,7 @@ def _refuse_first_invalid(found: list[ByteRange], part_format: PartFormat) -> No
         value = values[start] if part_format.values is None else part_format.values[values[start]]
         raise Refusal(
             f"{entry.name} in {entry.file} holds {'NaN' if np.isnan(value) else value} at "
-            f"{position}, which would spoil the output. Export the checkpoint again, with a "
-            "current release of its quantizer."
+            f"{position}, which would spoil the output.",
+            "Export the checkpoint again, with a current release of its quantizer.",
+            code="bad_values",
         )

@@ -67,14 +67,18 @@ class Model:
         if self.layers:
             return
         if "unquantized" not in self.passed_through.values():
-            raise Refusal(no_experts(self.store.label, self.config, self.common))
+            raise Refusal(
+                no_experts(self.store.label, self.config, self.common), code="unknown_layout"
+            )
         prefix = next(p for p, reason in self.passed_through.items() if reason == "unquantized")
         found = find_experts(self.common)[0].get(prefix)
         entry = found[0] if found else self.weights.tensors[f"{prefix}.weight"]
         raise Refusal(
             f"{self.store.label} is not quantized: {entry.name} in {entry.file} is {entry.dtype}. "
-            "moeconv does not quantize. Export the model to an FP4, FP8 or INT4 format first, "
-            "for example with NVIDIA ModelOpt, or take a quantized release of it."
+            "moeconv does not quantize.",
+            "Export the model to an FP4, FP8 or INT4 format first, for example with NVIDIA "
+            "ModelOpt, or take a quantized release of it.",
+            code="not_quantized",
         )
 
 
@@ -89,7 +93,8 @@ def read_model(store: Store) -> Model:
     common = len(weights.tensors) - sum(map(len, quantized.values()))
     if layers and common > limits.COMMON_TENSORS:
         raise Refusal(
-            f"{common:,} tensors would go to common/; the limit is {limits.COMMON_TENSORS:,}."
+            f"{common:,} tensors would go to common/; the limit is {limits.COMMON_TENSORS:,}.",
+            code="over_limit",
         )
     cross_check(config, layers.values())
     if layers and family is not UNKNOWN:  # other models may count their layers in other ways
@@ -135,7 +140,10 @@ def _recognise_all(
             raise explained(error, config, entries) from None
         experts += layers[prefix].experts
     if experts > limits.ALL_EXPERTS:
-        raise Refusal(f"There are {experts:,} experts in all; the limit is {limits.ALL_EXPERTS:,}.")
+        raise Refusal(
+            f"There are {experts:,} experts in all; the limit is {limits.ALL_EXPERTS:,}.",
+            code="over_limit",
+        )
     return layers, stacking
 
 
@@ -152,7 +160,8 @@ def _sort_experts(
     for what, count in (("", len(groups)), ("shared or other ", len(passed_through))):
         if count > limits.LAYERS:
             raise Refusal(
-                f"There are {count:,} {what}expert layers; the limit is {limits.LAYERS:,}."
+                f"There are {count:,} {what}expert layers; the limit is {limits.LAYERS:,}.",
+                code="over_limit",
             )
     layers, drafts = {}, _numbered_drafts(config)
     for prefix in sorted(groups, key=_by_number):
@@ -194,6 +203,8 @@ def _is_draft(prefix: str, drafts: range | None, config: Config) -> bool:
     if number not in drafts:
         raise Refusal(
             f"In {config.name}, {config.spelling('num_hidden_layers')} is {drafts.start}, but "
-            f"there is a {prefix}. If it is a draft layer, count it in num_nextn_predict_layers."
+            f"there is a {prefix}.",
+            "If it is a draft layer, count it in num_nextn_predict_layers.",
+            code="bad_config",
         )
     return True

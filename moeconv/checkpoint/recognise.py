@@ -39,21 +39,27 @@ def recognise(
         format = _format(_only(prefix, groups, "up", "scales"), up, intermediate, hidden, expected)
     except Refusal:
         if hint := hints.other_integers(tensors.values()):
-            raise Refusal(hint) from None
+            raise Refusal(hint, code="unknown_layout") from None
         raise
     if expected and format is not expected:
-        raise Refusal(f"{prefix} has format {format.name}, not {expected.name}.")
+        raise Refusal(
+            f"{prefix} has format {format.name}, not {expected.name}.", code="unknown_layout"
+        )
     if up.order[0] == 2 and format.codes.packing(up.dtype) > 1:
         raise Refusal(
             f"{_first(up).name} is a transposed stack of packed words, which moeconv does not "
-            "read. Export it with a tensor for each projection."
+            "read.",
+            "Export it with a tensor for each projection.",
+            code="unknown_layout",
         )
     height = format.scales.block[0] if format.scales else 1
     interleaved = up.order.index(0) > up.order.index(1)
     if len(up.pattern.roles) > 1 and height > 1 and (interleaved or intermediate % height):
         raise Refusal(
             f"{_first(up).name} has scale blocks that cover both gate and up rows, so the two "
-            "cannot be separated. Export it with a tensor for each projection."
+            "cannot be separated.",
+            "Export it with a tensor for each projection.",
+            code="unknown_layout",
         )
     if not format.scales:
         groups = [
@@ -77,7 +83,11 @@ def _group(prefix: str, tensors: dict[str, Entry], stacking: Stacking | None) ->
             )
         pattern, expert = parsed
         if (first := groups[pattern].setdefault(expert, entry)) is not entry:
-            raise Refusal(f"{first.name} and {entry.name} name the same tensor. {_AGAIN}")
+            raise Refusal(
+                f"{first.name} and {entry.name} name the same tensor.",
+                _AGAIN,
+                code="unknown_layout",
+            )
     stacked = {pattern.stacked for pattern in groups}
     if len(stacked) > 1:
         raise UnknownLayout(f"{prefix} has both stacked and per-expert tensors.")
@@ -178,7 +188,9 @@ def _check_limits(layer: SourceLayer) -> None:
         ("weights in a matrix", layer.hidden * layer.intermediate, limits.MATRIX_VALUES),
     ):
         if size > limit:
-            raise Refusal(f"{layer.prefix} has {size:,} {what}; the limit is {limit:,}.")
+            raise Refusal(
+                f"{layer.prefix} has {size:,} {what}; the limit is {limit:,}.", code="over_limit"
+            )
 
 
 def _check_complete(layer: SourceLayer) -> None:
@@ -201,7 +213,7 @@ def _check_complete(layer: SourceLayer) -> None:
         ):
             expert = next(e for e in range(layer.experts) if e not in group.entries)
             name = f"{layer.prefix}.{expert}.{group.pattern.projection}.{group.pattern.suffix}"
-            raise Refusal(f"{name} is missing. {_AGAIN}")
+            raise Refusal(f"{name} is missing.", _AGAIN, code="missing_tensor")
         # One tensor of each dtype and shape is enough to check.
         for entry in {(e.dtype, e.shape): e for e in group.entries.values()}.values():
             if not _fits(layer, group, entry):

@@ -35,8 +35,9 @@ def read_scalars(store: Store, layer: SourceLayer) -> Scalars:
         for expert, role in np.argwhere(~((scale >= 0) & (scale < np.inf)))[:1]:
             raise Refusal(
                 f"{_name(layer, gemm, 'global_scale', expert, role)} gives a global scale of "
-                f"{scale[expert, role]}, but it must be finite and not negative. Export the "
-                "checkpoint again."
+                f"{scale[expert, role]}, but it must be finite and not negative.",
+                "Export the checkpoint again.",
+                code="bad_values",
             )
         # A zero matrix can have any scale. Use the other half's, so that no merge is triggered.
         other_half = scale.max(axis=1, keepdims=True)

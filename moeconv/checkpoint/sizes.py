@@ -104,8 +104,9 @@ def with_intermediates(config: Config, sizes: Mapping[str, tuple[int, int]]) -> 
         if len(keys) != 1 or not uniform:
             raise Refusal(
                 f"moeconv cannot tell which key of {config.name} gives the experts' intermediate "
-                f"size, {old}, so it cannot write the padded one. Choose a TP size that needs no "
-                "padding: `moeconv plan` lists them."
+                f"size, {old}, so it cannot write the padded one.",
+                "Choose a TP size that needs no padding: `moeconv plan` lists them.",
+                code="bad_config",
             )
         aliases = [key for key in INTERMEDIATE_KEYS[:-1] if config.key(key)]
         for key in {*keys, *(key for key in aliases if before.value(key) == old)}:

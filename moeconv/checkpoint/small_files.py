@@ -51,7 +51,9 @@ def find_small_files(store: Store, weights: Weights) -> tuple[list[str], list[st
     if len(names) > limits.SMALL_FILES:
         raise Refusal(
             f"{store.label} has {len(names):,} files beside its weights; the limit is "
-            f"{limits.SMALL_FILES:,}. Move out those that are no part of the model."
+            f"{limits.SMALL_FILES:,}.",
+            "Move out those that are no part of the model.",
+            code="over_limit",
         )
     kept, warnings = [], []
     if store.has_folder(TEMPLATES):

@@ -39,7 +39,11 @@ def holds_weights(name: str) -> bool:
 def read_json_bytes(store: Store, name: str) -> bytes:
     size = store.size(name)
     if size is None:
-        raise Refusal(f"{name} in {store.label} is not a readable file. Finish the download.")
+        raise Refusal(
+            f"{name} in {store.label} is not a readable file.",
+            "Finish the download.",
+            code="damaged_file",
+        )
     refuse_oversized(size, name)
     return read(store, name, 0, size)
 
@@ -88,8 +92,9 @@ def _refuse_twice(headers: dict[str, bytes]) -> None:
         for entry in parse_header(header, file, None):
             if (first := homes.setdefault(entry.name, file)) != file:
                 raise Refusal(
-                    f"{entry.name} is in both {first} and {file}. Move the file that is not part "
-                    "of this model out of the folder."
+                    f"{entry.name} is in both {first} and {file}.",
+                    "Move the file that is not part of this model out of the folder.",
+                    code="damaged_file",
                 )
 
 
@@ -98,8 +103,10 @@ def _check_index(index: str, weight_map: dict[str, str], tensors: dict[str, Entr
         listed = weight_map.get(name, "no file")
         if listed != (found := tensors[name].file if name in tensors else "none of them"):
             raise Refusal(
-                f"{index} disagrees with its files: it puts {name[:200]} in {listed}, but it is in "
-                f"{found}. Get the index and the weights from one revision."
+                f"{index} disagrees with its files: it puts {name[:200]} in {listed}, but it is "
+                f"in {found}.",
+                "Get the index and the weights from one revision.",
+                code="damaged_file",
             )
 
 
@@ -123,13 +130,18 @@ def _read_headers(store: Store, files: list[str]) -> dict[str, bytes]:
         for marker in (file + ending for ending in _UNFINISHED):
             # aria2 gives a file its full size at once, so only its marker tells.
             if marker in names and (file not in names or marker.endswith(".aria2")):
-                raise Refusal(f"{file} is an unfinished download ({marker}). Finish it.")
+                raise Refusal(
+                    f"{file} is an unfinished download ({marker}).",
+                    "Finish it.",
+                    code="damaged_file",
+                )
         header = read_header(store, file)
         size, values = size + count_bytes(header[8:]), values + count_values(header)
         if size > limits.HEADER_BYTES or values > limits.HEADER_VALUES:
             raise Refusal(
                 f"With {file}, the headers pass the limit of {limits.HEADER_BYTES:,} bytes or "
-                f"{limits.HEADER_VALUES:,} JSON values."
+                f"{limits.HEADER_VALUES:,} JSON values.",
+                code="over_limit",
             )
         _refuse_too_many_tensors(tensors := tensors + header.count(b'"data_offsets":'), file)
         if size <= _HELD_UNMEASURED:
@@ -139,7 +151,9 @@ def _read_headers(store: Store, files: list[str]) -> dict[str, bytes]:
 
 def _refuse_too_many_tensors(count: int, file: str) -> None:
     if count > limits.TENSORS:
-        raise Refusal(f"With {file}, the tensors pass the limit of {limits.TENSORS:,}.")
+        raise Refusal(
+            f"With {file}, the tensors pass the limit of {limits.TENSORS:,}.", code="over_limit"
+        )
 
 
 def _files_without_index(store: Store) -> list[str]:
@@ -150,28 +164,35 @@ def _files_without_index(store: Store) -> list[str]:
         totals = sorted({int(match[2]) for match in numbered})
         if len(totals) > 1:
             raise Refusal(
-                f"{store.label} has no {INDEX}, and holds sets of {abbreviate(totals)} files. "
-                "Add the index, or move out all sets but one."
+                f"{store.label} has no {INDEX}, and holds sets of {abbreviate(totals)} files.",
+                "Add the index, or move out all sets but one.",
+                code="damaged_file",
             )
         absent = sorted(set(range(1, totals[0] + 1)) - {int(match[1]) for match in numbered})
         if absent:
             first, (start, stop) = numbered[0][0], numbered[0].span(1)
             name = f"{first[:start]}{absent[0]:0{stop - start}}{first[stop:]}"
-            raise Refusal(f"{name} is missing from {store.label}: its download is unfinished.")
+            raise Refusal(
+                f"{name} is missing from {store.label}: its download is unfinished.",
+                code="damaged_file",
+            )
         return [match[0] for match in numbered]
     files = [n for n in names if n.endswith(".safetensors") and not n.startswith(".")]
     if files:
         return [name for name in files if not name.startswith(_NOT_THE_MODEL)] or files
     for name in names:
         if name.endswith(_UNFINISHED):
-            raise Refusal(f"{name} is an unfinished download. Finish it.")
+            raise Refusal(f"{name} is an unfinished download.", "Finish it.", code="damaged_file")
         if kind := UNREADABLE.get("." + name.rpartition(".")[2].lower()):
             raise Refusal(
                 f"{name} is a {kind} file. moeconv reads only safetensors: get that form of the "
-                "checkpoint."
+                "checkpoint.",
+                code="unknown_layout",
             )
     raise Refusal(
-        f"{store.label} holds no .safetensors file. Give a checkpoint's folder or Hub id."
+        f"{store.label} holds no .safetensors file.",
+        "Give a checkpoint's folder or Hub id.",
+        code="not_found",
     )
 
 

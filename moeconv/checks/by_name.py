@@ -104,4 +104,6 @@ def _load(path: Path, name: str, index: int | None) -> torch.Tensor:
         with safe_open(path, framework="pt") as tensors:
             return tensors.get_tensor(name) if index is None else tensors.get_slice(name)[index]
     except SafetensorError as error:
-        raise Refusal(f"The safetensors library cannot read {name} in {path}: {error}.") from None
+        raise Refusal(
+            f"The safetensors library cannot read {name} in {path}: {error}.", code="damaged_file"
+        ) from None

@@ -67,7 +67,9 @@ def check_inventory(output: Output) -> list[Failure]:
             for prefix in output.manifest.layers:
                 extra -= {entry.name for entry in output.layer_entries(rank, prefix).values()}
             if extra:
-                raise CheckFailed(f"{min(extra)} is no tensor of this target.")
+                raise CheckFailed(
+                    f"{min(extra)} is no tensor of this target.", code="damaged_output"
+                )
         except CheckFailed as error:
             failures.append(Failure("checksums", str(error), rank=rank))
     return failures

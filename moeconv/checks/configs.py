@@ -54,7 +54,8 @@ def require_same_maths(output: Output, source: Config, label: str) -> None:
             if ours != theirs:
                 raise Refusal(
                     f"{label} is not the source of {output.path}: its {source.name} gives the "
-                    f"{what} {theirs}, not {ours}."
+                    f"{what} {theirs}, not {ours}.",
+                    code="other_source",
                 )
 
 

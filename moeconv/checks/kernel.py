@@ -181,5 +181,6 @@ def _library_errors(prefix: str) -> Iterator[None]:
     except Exception as error:
         reason = " ".join(str(error).split())[:600]
         raise Unavailable(
-            f"The kernel did not run for {prefix}: {type(error).__name__}: {reason}"
+            f"The kernel did not run for {prefix}: {type(error).__name__}: {reason}",
+            code="missing_dependency",
         ) from error

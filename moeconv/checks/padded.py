@@ -41,7 +41,10 @@ def check_padded_bytes(
     except Refusal as error:
         return [Failure("bytes", str(error))]
     if _outline(padded) != _outline(source):
-        raise Refusal(f"{source.store.label} is not the source of {folder}: their tensors differ.")
+        raise Refusal(
+            f"{source.store.label} is not the source of {folder}: their tensors differ.",
+            code="other_source",
+        )
     sizes = {prefix: layer.intermediate for prefix, layer in padded.layers.items()}
     copies = widen_whole(source, sizes)
     plain = [copies[e.name] for e in (*source.common, *source.entries(*WHOLE_MATRIX_KINDS))]

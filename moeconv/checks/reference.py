@@ -59,8 +59,9 @@ def check_reference(
             raise
         reason = str(fault).partition("\n")[0].partition(". ")[0] or "out of memory"
         raise Unavailable(
-            f"The reference could not run on {device} ({reason}). Give fewer --workers, of which "
-            "two share one process, or --device cpu."
+            f"The reference could not run on {device} ({reason}).",
+            "Give fewer --workers, of which two share one process, or --device cpu.",
+            code="system_error",
         ) from None
     finally:
         torch.set_num_threads(threads)

@@ -76,6 +76,8 @@ class Report:
 
 
 class VerificationFailed(CheckFailed):
+    code = "verification_failed"
+
     def __init__(self, report: Report) -> None:
         lines = [str(failure) for failure in report.failures[:_SHOWN]]
         if (rest := len(report.failures) - _SHOWN) > 0:

@@ -1,5 +1,6 @@
 """The checks that need the source: of every expert, or of the sample that ends `shard`."""
 
+from collections.abc import Collection
 from contextlib import AbstractContextManager
 from functools import partial
 from importlib import import_module
@@ -16,9 +17,10 @@ from moeconv.checks.scope import (
     sample,
     sharders_for,
 )
-from moeconv.checks.source import edited_small_files, examine_weights
+from moeconv.checks.source import examine_weights
+from moeconv.checks.source_files import edited_small_files
 from moeconv.convert.slicing import LayerSharder
-from moeconv.errors import Refusal, abbreviate
+from moeconv.errors import CheckFailed, Refusal, abbreviate, let_through
 from moeconv.runtime.processes import Runner, workers_for
 from moeconv.runtime.progress import warn
 from moeconv.runtime.workers import worker_count
@@ -53,6 +55,7 @@ def check_values(
     workers: int | None,
     report: Report,
     full_reference: Runner | None,
+    allow: Collection[str],
 ) -> None:
     """With no workers for a `full_reference`, it samples the layers that lost nothing."""
     require_same_maths(output, model.config, model.store.label)
@@ -60,7 +63,8 @@ def check_values(
     groups = every_expert(sharders, report.ranks)
     scalars = {prefix: sharder.scalars for prefix, sharder in sharders.items()}
     warn(edited_small_files(model))
-    warn(examine_weights(model, scalars, files_needed(model, groups), workers))
+    damage = examine_weights(model, scalars, files_needed(model, groups), workers)
+    let_through(damage, allow, CheckFailed)
     whole_layers = set(sharders)
     if "bytes" in chosen:
         report.methods.append("bytes")
@@ -109,7 +113,9 @@ def _run(
     if report.bytes_only and "bytes" not in report.methods:
         raise Refusal(
             f"The activation of {report.bytes_only[0]} is unknown, so there is no reference to "
-            "run. Give --method bytes."
+            "run.",
+            "Give --method bytes.",
+            code="unknown_activation",
         )
     if "reference" in chosen:
         from moeconv.checks.by_name import check_by_name

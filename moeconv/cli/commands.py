@@ -38,9 +38,9 @@ def _import_numpy() -> None:
 def _call(name: str, arguments: dict[str, Any]) -> None:
     """Run the library function of this name, whose arguments are named as the command's."""
     as_json, context = arguments.pop("as_json"), click.get_current_context()
-    for option_name in {"backend", "engine"} & set(arguments):
+    for option_name in {"backend", "engine", "source"} & set(arguments):
         if context.get_parameter_source(option_name) is click.core.ParameterSource.DEFAULT:
-            del arguments[option_name]  # so that the GPU, or the source's shards, may choose it
+            del arguments[option_name]  # so that --gpu, --launch or the source may choose it
     if arguments.pop("expert_parallel", False) and arguments["ep"] is None:
         arguments["ep"] = (arguments["tp"] or 1) * (arguments["dp"] or 1)
     _import_numpy()
@@ -93,6 +93,7 @@ def app(context: click.Context, version: bool) -> None:
     help="End by verifying a few experts of each rank.",
 )
 @flag("--allow-lossy", help="Allow transforms that change values.")
+@options.allow
 @options.strict
 @options.overwrite
 @options.align
@@ -132,6 +133,7 @@ def shard(**arguments: Any) -> None:
     help="Only these of checksums, bytes, reference and kernel.",
 )
 @options.workers
+@options.allow
 @flag("--record", help="Record the result in moeconv.json.")
 @options.as_json
 def verify(**arguments: Any) -> None:
@@ -147,6 +149,7 @@ def verify(**arguments: Any) -> None:
 @options.output(help="The folder that `shard` would write.")
 @options.deployment(None, "By default, as for `shard`.")
 @options.revision
+@options.allow
 @options.align
 @options.align_hidden
 @options.activation
@@ -178,6 +181,7 @@ def inspect(**arguments: Any) -> None:
 @_DEPLOYMENT
 @options.revision
 @options.workers
+@options.allow
 @options.strict
 @options.align
 @options.activation
@@ -213,6 +217,7 @@ def merge(**arguments: Any) -> None:
 @option("--revision", help="The branch to push to; it is created if need be.")
 @flag("--public", help="Make a new repository public.")
 @option("--base-model", help="The source's Hub id, if the manifest has none.")
+@options.allow
 @flag("--overwrite", help="Replace other shards on that branch.")
 @options.workers
 @options.as_json

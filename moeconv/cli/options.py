@@ -89,6 +89,12 @@ workers = option(
     "--workers", type=integer, help="Parallel workers. By default, one for each core, up to 16."
 )
 strict = flag("--strict", help="Fail on any warning.")
+allow = option(
+    "--allow",
+    metavar="CODE",
+    multiple=True,
+    help="Let through a refusal that rests on a heuristic. It can be repeated.",
+)
 overwrite = flag("--overwrite", help="Replace other shards there.")
 align = _alignment("--align", "each rank's intermediate size")
 align_hidden = _alignment("--align-hidden", "the hidden size")

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any, TypeVar
 
 import click
@@ -14,6 +15,7 @@ from click.exceptions import Exit
 from moeconv.cli.streams import protect_streams, stdout_failure
 from moeconv.cli.terminal import Notices, say, show_progress
 from moeconv.errors import MoeconvError, Unavailable, system_errors
+from moeconv.errors.problems import Problem
 from moeconv.runtime.progress import log, shown_on
 
 T = TypeVar("T")
@@ -38,10 +40,11 @@ def run(work: Callable[[], T], show: Callable[[T], None], as_json: bool) -> None
 
             show_report(report)
         raise Exit(
-            fail(str(error), error.exit_code, as_json, report and report.to_json())
+            fail(error.problem, error.exit_code, as_json, report and report.to_json())
         ) from None
     except KeyboardInterrupt:
-        fail("Interrupted. Run the same command to go on.", _INTERRUPTED, as_json)
+        problem = Problem("interrupted", "Interrupted.", "Run the same command to go on.")
+        fail(problem, _INTERRUPTED, as_json)
         sys.stdout.flush()
         os._exit(_INTERRUPTED)  # without waiting for threads: every run can be killed safely
     finally:
@@ -51,24 +54,24 @@ def run(work: Callable[[], T], show: Callable[[T], None], as_json: bool) -> None
     else:
         show(result)
     if lost := stdout_failure():
-        problem = f"The command is done, but its result could not be printed: {lost.strerror}."
+        cause = f"The command is done, but its result could not be printed: {lost.strerror}."
         if as_json:
-            raise Exit(fail(problem, Unavailable.exit_code, as_json=False))
+            raise Exit(fail(Problem("system_error", cause), Unavailable.exit_code, as_json=False))
         if not isinstance(lost, BrokenPipeError):  # as under `head`, which has read its fill
-            say(f"warning: {problem}", "yellow", error=True)
+            say(f"warning: {cause}", "yellow", error=True)
 
 
-def fail(message: str, status: int, as_json: bool, details: dict[str, Any] | None = None) -> int:
+def fail(
+    problem: Problem, status: int, as_json: bool, details: dict[str, Any] | None = None
+) -> int:
+    message = str(problem)
     first, *rest = message.split("\n") if details else [message]
-    say(f"error: {first}", "bold red", error=True)
+    say(f"error: {first} [{problem.code}]", "bold red", error=True)
     for line in rest:
         say(f"  {line}", error=True)
     if as_json:
-        print(
-            json.dumps(
-                {**(details or {}), "ok": False, "error": message, "exit_code": status}, indent=2
-            )
-        )
+        failure = {"ok": False, "error": message, **asdict(problem), "exit_code": status}
+        print(json.dumps((details or {}) | failure, indent=2))
     return status
 
 
@@ -88,7 +91,7 @@ def run_app(app: click.Group) -> None:
         status = _INTERRUPTED
     except click.UsageError as error:
         hint = f"{error.ctx.command_path if error.ctx else 'moeconv'} --help"
-        problem = error.format_message()
-        problem += "" if problem.rstrip(")").endswith((".", "?")) else "."
-        status = fail(f"{problem} See `{hint}`.", 2, "--json" in sys.argv)
+        cause = error.format_message()
+        cause += "" if cause.rstrip(")").endswith((".", "?")) else "."
+        status = fail(Problem("bad_option", cause, f"See `{hint}`."), 2, "--json" in sys.argv)
     sys.exit(status or 0)

@@ -64,8 +64,9 @@ def without_nans(pieces: Iterator[tuple[Copy, np.ndarray]]) -> Iterator[tuple[Co
             flat = done // storage_dtype(entry.dtype).itemsize + nans.argmax()
             position = [int(index) for index in np.unravel_index(flat, copy.shape)]
             raise Refusal(
-                f"{name} in {entry.file} holds NaN at {position}, which would spoil the output. "
-                "Export the checkpoint again, with a current release of its quantizer."
+                f"{name} in {entry.file} holds NaN at {position}, which would spoil the output.",
+                "Export the checkpoint again, with a current release of its quantizer.",
+                code="bad_values",
             )
         done += len(piece)
         yield copy, piece

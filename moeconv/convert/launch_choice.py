@@ -5,7 +5,8 @@ import math
 from dataclasses import dataclass
 
 from moeconv.checkpoint.model import Model
-from moeconv.convert.planning import as_served, draft_manifest
+from moeconv.convert.planning import draft_manifest
+from moeconv.convert.served import as_served
 from moeconv.convert.target_choice import DEFAULT_BACKEND, Request, unsupported_reason
 from moeconv.engines.deployment import AUTO, Deployment, Stock
 from moeconv.engines.launch import Launch
@@ -56,7 +57,11 @@ def choose(model: Model, request: Request, launch: Launch) -> Choice:
         )
     if asked not in (None, PORTABLE):
         cause = runs if reason == _NO_LAYOUT else f"{runs}, and {reason}"
-        raise Refusal(f"--backend {asked} does not suit --launch: {cause}. Leave out --backend.")
+        raise Refusal(
+            f"--backend {asked} does not suit --launch: {cause}.",
+            "Leave out --backend.",
+            code="bad_option",
+        )
     if request.align == 1 and stock.outcome == "right":
         portable = dataclasses.replace(portable, align=_as_stock(deployed))
     return Choice(portable, parallel, kernel, f"{runs}, and {reason}.", stock, deployed)
@@ -69,11 +74,17 @@ def _stored_sizes(model: Model, launch: Launch) -> ParallelConfig:
     if parallel.ep <= experts:
         return parallel
     if not engine.more_ranks_than_experts:
-        raise Refusal(f"{engine.title} takes no more ranks than the {experts} experts. Use fewer.")
+        raise Refusal(
+            f"{engine.title} takes no more ranks than the {experts} experts.",
+            "Use fewer.",
+            code="bad_launch",
+        )
     if wishes.redundant_experts is not None and parallel.ep > experts + wishes.redundant_experts:
         raise Refusal(
             f"--launch spreads {experts + wishes.redundant_experts} experts over {parallel.ep} "
-            f"ranks. Use fewer ranks, or EPLB with {parallel.ep - experts} redundant experts."
+            "ranks.",
+            f"Use fewer ranks, or EPLB with {parallel.ep - experts} redundant experts.",
+            code="bad_launch",
         )
     return ParallelConfig(parallel.moe_tp * experts, 1, experts)
 
@@ -116,7 +127,7 @@ def _obstacle(
         return f"{other} changes the kernel's inputs"
     if reason := unsupported_reason(model, request, request.backend, request.arch or ""):
         return reason
-    return as_served(model, draft_manifest(model, request, parallel), request)[2]
+    return as_served(model, draft_manifest(model, request, parallel), request).unservable
 
 
 def _as_stock(deployed: list[Deployment]) -> int:

@@ -1,8 +1,6 @@
 """What a conversion will do, decided from headers alone."""
 
 import dataclasses
-import math
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,15 +9,12 @@ from moeconv.checkpoint.families import UNKNOWN
 from moeconv.checkpoint.families.family import Stacking
 from moeconv.checkpoint.guards.warnings import source_warnings, unknown_activation
 from moeconv.checkpoint.model import Model
-from moeconv.checkpoint.sizes import Sizes, with_intermediates
 from moeconv.convert.copies import Copy
+from moeconv.convert.served import as_served
 from moeconv.convert.shard_store import ShardStore
 from moeconv.convert.target_choice import Request, layer_spec, resolve, stored_arch
-from moeconv.convert.widening import widen
-from moeconv.engines import quant_config
-from moeconv.engines.servability import unservable_reason
 from moeconv.engines.serving import ENGINES
-from moeconv.errors import Refusal
+from moeconv.errors import Refusal, let_through
 from moeconv.io import limits
 from moeconv.io.paths import Location, real_path, user_path
 from moeconv.io.store import Folder, Store
@@ -46,13 +41,16 @@ def draft_manifest(model: Model, request: Request, parallel: ParallelConfig) -> 
     layers = {p: layer_spec(model, layer, request, parallel) for p, layer in model.layers.items()}
     if parallel.ranks * len(layers) > limits.RANK_LAYERS:
         raise Refusal(
-            f"Ranks x layers passes the limit of {limits.RANK_LAYERS:,}. Use fewer ranks."
+            f"Ranks x layers passes the limit of {limits.RANK_LAYERS:,}.",
+            "Use fewer ranks.",
+            code="over_limit",
         )
     for prefix, spec in layers.items():
         if parallel.ep > spec.experts:
             raise Refusal(
-                f"--ep {parallel.ep} exceeds the {spec.experts} experts of {prefix}. Give an --ep "
-                f"of {spec.experts} or less."
+                f"--ep {parallel.ep} exceeds the {spec.experts} experts of {prefix}.",
+                f"Give an --ep of {spec.experts} or less.",
+                code="bad_option",
             )
         if (
             parallel.moe_tp * spec.rank_intermediate * spec.padded_hidden
@@ -60,7 +58,9 @@ def draft_manifest(model: Model, request: Request, parallel: ParallelConfig) -> 
         ):
             raise Refusal(
                 f"Padded, a matrix of {prefix} would pass the limit of "
-                f"{limits.PADDED_MATRIX_VALUES:,} weights. Lower --tp or the alignment."
+                f"{limits.PADDED_MATRIX_VALUES:,} weights.",
+                "Lower --tp or the alignment.",
+                code="over_limit",
             )
     model_type = next(iter(model.config.model_types), None)
     return Manifest(
@@ -84,71 +84,21 @@ def make_plan(model: Model, request: Request, parallel: ParallelConfig) -> Plan:
     model.require_experts()
     request = resolve(model, request)
     manifest = draft_manifest(model, request, parallel)
-    config, common, unservable = as_served(model, manifest, request)
+    served = as_served(model, manifest, request)
     manifest = dataclasses.replace(
         manifest,
         widened={
             copy.entry.name: copy.segments
-            for copy in sorted(common, key=lambda c: c.entry.name)
+            for copy in sorted(served.common, key=lambda c: c.entry.name)
             if copy.resized
         },
         lossy=inherited_steps(model.store),
-        unservable=unservable,
+        unservable=served.unservable,
+        allowed=let_through(served.problems, request.allow),
+        repairs=served.repairs,
         warnings=warnings_of(model, request, manifest),
     )
-    return Plan(model, request, manifest, config, common)
-
-
-def as_served(
-    model: Model, manifest: Manifest, request: Request
-) -> tuple[Config, list[Copy], str | None]:
-    """The output's configs and common/, and why its engine could not load them, if it could not."""
-    entries = model.common
-    try:  # an engine allocates its experts by config.json, so that must give the padded size
-        sizes = padded_sizes(model, manifest)
-        config, common = resized(model, sizes), widen(model, entries, sizes)
-    except Refusal as error:
-        return model.config, [Copy(entry, entry.shape) for entry in entries], str(error)
-    engine = ENGINES[manifest.engine]
-    reason = unservable_reason(engine, manifest, model, config, request.wishes, request.arch)
-    if quant_config.is_foreign(config):
-        common = [
-            dataclasses.replace(c, shape=quant_config.served_shape(config, c.entry.name, c.shape))
-            for c in common
-        ]
-    with suppress(Refusal):  # there is no name that the engine knows, as `reason` says
-        config = quant_config.renamed(manifest, config, [entry.name for entry in entries])
-    return config, common, reason
-
-
-def padded_sizes(model: Model, manifest: Manifest) -> dict[str, int]:
-    """Each layer's intermediate size. Layers that share a setting in the config must agree."""
-    padded = {p: manifest.moe_tp * spec.rank_intermediate for p, spec in manifest.layers.items()}
-    pairs = {(layer.intermediate, padded[prefix]) for prefix, layer in model.layers.items()}
-    if len(pairs) > len(dict(pairs)):
-        sizes = Sizes(model.config)
-        shared = [p for p, x in model.layers.items() if not sizes.is_by_layer(p, x.intermediate)]
-        if len({padded[prefix] for prefix in shared}) > 1:
-            raise Refusal(
-                f"{model.config.name} has one intermediate size, but these layers are padded to "
-                f"different ones. Add --align {common_alignment(manifest)}."
-            )
-    return padded
-
-
-def common_alignment(manifest: Manifest) -> int:
-    used = [(manifest.target(prefix), spec) for prefix, spec in manifest.layers.items()]
-    return math.lcm(
-        *(target.alignment.intermediate(s.activation.gated) for target, s in used),
-        *(target.safe_alignment for target, _ in used),
-    )
-
-
-def resized(model: Model, sizes: dict[str, int]) -> Config:
-    changes = {p: (layer.intermediate, sizes[p]) for p, layer in model.layers.items()}
-    return quant_config.completed(
-        with_intermediates(model.config, changes), [e.name for e in model.common]
-    )
+    return Plan(model, request, manifest, served.config, served.common)
 
 
 def padding_of(manifest: Manifest) -> float:
@@ -225,5 +175,9 @@ def output_folder(store: Store, out: Location | None, suffix: str) -> Path:
     beside = source.parent if source and Path.cwd().is_relative_to(source) else Path()
     folder = beside / f"{name}-{suffix}" if out is None else user_path(out)
     if source and real_path(folder).is_relative_to(source):
-        raise Refusal(f"{folder} is inside the source, which is only ever read. Give another -o.")
+        raise Refusal(
+            f"{folder} is inside the source, which is only ever read.",
+            "Give another -o.",
+            code="bad_option",
+        )
     return folder

@@ -28,7 +28,7 @@ class Prescan:
     def refuse_forbidden(self, manifest: Manifest) -> None:
         for step in manifest.lossy:
             if step.step in self.forbidden and not step.inherited:
-                raise Refusal(f"{step.layer}: {self.forbidden[step.step]}")
+                raise Refusal(f"{step.layer}: {self.forbidden[step.step]}", code="needs_lossy")
 
 
 def prescan(plan: Plan, allow_lossy: bool) -> Prescan:
@@ -47,8 +47,10 @@ def prescan(plan: Plan, allow_lossy: bool) -> Prescan:
                     model, plan.request, lambda t, _: not t.epilogue.takes_input_scales
                 )
                 raise Refusal(
-                    f"Every input_scale of a GEMM of {prefix} is zero, denormal or not finite, and "
-                    f"this kernel needs one. Calibrate the model again. {others}"
+                    f"Every input_scale of a GEMM of {prefix} is zero, denormal or not finite, "
+                    "and this kernel needs one.",
+                    f"Calibrate the model again. {others}",
+                    code="bad_values",
                 )
     source = dataclasses.replace(draft.source, fingerprint=fingerprint(model, scalars))
     manifest = dataclasses.replace(
@@ -68,7 +70,10 @@ def prescan(plan: Plan, allow_lossy: bool) -> Prescan:
     for prefix, sharder in sharders.items():
         for step, experts in sharder.foreseen_transforms():
             if step.name in forbidden:
-                raise Refusal(f"{prefix}, expert {abbreviate(experts)}: {forbidden[step.name]}")
+                raise Refusal(
+                    f"{prefix}, expert {abbreviate(experts)}: {forbidden[step.name]}",
+                    code="needs_lossy",
+                )
     return Prescan(manifest, sharders, forbidden)
 
 

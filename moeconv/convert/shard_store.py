@@ -37,7 +37,7 @@ class ShardStore(AssembledCheckpoint):
         self.output, self.path, self._workers = output, output.store.path, workers
         manifest = output.manifest
         if manifest.edited_keys:
-            raise CheckFailed(edit_message(manifest))
+            raise CheckFailed(edit_message(manifest), code="damaged_output")
         self._checked: set[str] = set()
         self._refuse_damage(output.damage(name, hashed=False) for name in manifest.files)
         self._check([name for name in manifest.files if "/" not in name or name.startswith(ORIGIN)])
@@ -130,7 +130,11 @@ class ShardStore(AssembledCheckpoint):
 
     def _refuse_damage(self, problems: Iterable[str | None]) -> None:
         for problem in filter(None, problems):
-            raise CheckFailed(f"{self.output.path} is damaged: {problem} Get or make it again.")
+            raise CheckFailed(
+                f"{self.output.path} is damaged: {problem}",
+                "Get or make it again.",
+                code="damaged_output",
+            )
 
     def _raise_scales(self, change: Change) -> None:
         """Give each changed matrix the larger of its GEMM's global scales, as the transform did."""
@@ -158,7 +162,8 @@ def require_every_rank(output: Output) -> None:
     if absent := output.manifest.absent_ranks:
         raise Refusal(
             f"The whole model needs every rank, and {output.path} lacks rank {to_spans(absent)}. "
-            "`pull --ranks` or `shard --ranks` adds it."
+            "`pull --ranks` or `shard --ranks` adds it.",
+            code="missing_ranks",
         )
 
 
@@ -187,4 +192,6 @@ def _copy(output: Output, folder: str, wanted: Entry) -> Copy:
             return Copy(held, wanted.shape)
         if segments and wanted.nbytes and held.nbytes % segments == wanted.nbytes % segments == 0:
             return Copy(held, wanted.shape, segments)
-    raise CheckFailed(f"{folder}/ does not hold {wanted.name} as the source had it.")
+    raise CheckFailed(
+        f"{folder}/ does not hold {wanted.name} as the source had it.", code="damaged_output"
+    )

@@ -49,6 +49,7 @@ def _served(names: list[str]) -> list[str]:
 
 def changed_under_run(model: Model, files: Iterable[str], how: str = "") -> Refusal:
     return Refusal(
-        f"{abbreviate(list(files))} in {model.store.label} changed while it was being read. Run "
-        f"the same command again once the source is complete{how}."
+        f"{abbreviate(list(files))} in {model.store.label} changed while it was being read.",
+        f"Run the same command again once the source is complete{how}.",
+        code="source_changed",
     )

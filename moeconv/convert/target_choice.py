@@ -25,6 +25,7 @@ class _Unchosen(str):
     """A default that can be told from the same text given on purpose."""
 
 
+DEFAULT_SOURCE: str = _Unchosen(".")
 DEFAULT_BACKEND: str = _Unchosen(BACKENDS[0])
 DEFAULT_ENGINE: str = _Unchosen(next(iter(ENGINES)))
 
@@ -40,6 +41,7 @@ class Request:
     align_hidden: int = 1
     activation: str | None = None
     gpu: str | None = None
+    allow: frozenset[str] = frozenset()
     wishes: Wishes | None = None  # of the launch command, if there is one
 
     def continuing(self, source: Store) -> "Request":
@@ -63,12 +65,20 @@ class Request:
             ("--engine", self.engine, ENGINES),
         ):
             if value not in choices:
-                raise Refusal(f"{flag} {value[:40]} is unknown. Choose from {', '.join(choices)}.")
+                raise Refusal(
+                    f"{flag} {value[:40]} is unknown.",
+                    f"Choose from {', '.join(choices)}.",
+                    code="bad_option",
+                )
         if self.gpu is None:
             return self
         gpu = find_gpu(self.gpu)
         if self.arch not in (None, ANY_ARCH, gpu.arch, ARCHS[gpu.arch].runs_like):
-            raise Refusal(f"--gpu {gpu.name} is {gpu.arch}, not {self.arch}. Leave out --arch.")
+            raise Refusal(
+                f"--gpu {gpu.name} is {gpu.arch}, not {self.arch}.",
+                "Leave out --arch.",
+                code="bad_option",
+            )
         return dataclasses.replace(self, arch=gpu.arch)
 
 
@@ -91,7 +101,9 @@ def resolve(model: Model, request: Request) -> Request:
             reasons.append(reason)
     reason = min(reasons, key=lambda r: r.startswith("There"))
     advised = target_flags(PORTABLE, ANY_ARCH) in reason
-    raise Refusal(reason if advised else f"{reason} {alternatives(model, request)}")
+    raise Refusal(
+        reason if advised else f"{reason} {alternatives(model, request)}", code="no_target"
+    )
 
 
 def stored_arch(request: Request) -> str:
@@ -233,5 +245,9 @@ def layer_spec(
 def _raised(own: int, asked: int, flag: str) -> int:
     asked = whole_number(asked, flag)
     if asked < 1 or (asked % own and own % asked):
-        raise Refusal(f"{flag} is {asked}, but this kernel needs a multiple of {own}. Give one.")
+        raise Refusal(
+            f"{flag} is {asked}, but this kernel needs a multiple of {own}.",
+            "Give one.",
+            code="bad_option",
+        )
     return max(own, asked)

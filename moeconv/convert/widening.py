@@ -103,7 +103,8 @@ def _require_one_tower(model: Model) -> None:
         if stack_of(prefix) != own or words & others:
             raise Refusal(
                 f"{prefix} is quantized, but is no part of the language model, and moeconv can "
-                f"give a padded size in {model.config.name} only to that. {_NO_PADDING}"
+                f"give a padded size in {model.config.name} only to that. {_NO_PADDING}",
+                code="unservable",
             )
 
 
@@ -111,7 +112,8 @@ def _widen(model: Model, entry: Entry, growth: _Growth, layer: SourceLayer, size
     old, new = layer.intermediate * growth.multiple, size * growth.multiple
     cannot_widen = Refusal(
         f"{entry.name} ({entry.dtype} {list(entry.shape)}) must grow with the intermediate size "
-        f"in {model.config.name}, from {old} to {new}, and moeconv cannot tell how. {_NO_PADDING}"
+        f"in {model.config.name}, from {old} to {new}, and moeconv cannot tell how. {_NO_PADDING}",
+        code="unservable",
     )
     parsed = parse(growth.rest)
     unordered = parsed and len(parsed[0].roles) > 1 and model.family.stacking is None

@@ -12,6 +12,7 @@ from moeconv.checkpoint.weights import read_small
 from moeconv.convert.assembled import AssembledCheckpoint
 from moeconv.convert.copies import SMALL, Copy, joined, stream, without_nans
 from moeconv.convert.planning import Plan
+from moeconv.io.blocks import BlockHasher, block_size
 from moeconv.io.descriptors import files_kept_open
 from moeconv.io.dtypes import BITS
 from moeconv.io.header import Entries, Entry, Inventory, build_header, file_size
@@ -47,7 +48,7 @@ def shared_files(plan: Plan) -> dict[str, SharedFile]:
     for name, config in plan.config.files.items():
         data = dump(config)
         files[name] = SharedFile(len(data), partial(_write_bytes, name, data))
-    for name, source in _verbatim_files(plan).items():
+    for name, source in carried_files(plan).items():
         files[name] = SharedFile(store.size(source) or 0, partial(_write_file, name, store, source))
     grown = {copy.entry.name: copy for copy in plan.common if copy.resized}
     for name, entries, size in _packed(
@@ -75,7 +76,7 @@ def _packed(
         yield f"{stem}-{number:05}.safetensors", own, file_size(tensors)
 
 
-def _verbatim_files(plan: Plan) -> dict[str, str]:
+def carried_files(plan: Plan) -> dict[str, str]:
     """The source's small files, by their names in the output."""
     model, files = plan.model, {}
     for name in (*model.small_files, *filter(None, [model.weights.index])):
@@ -153,6 +154,8 @@ def _write_copies(
     header = header or build_header({c.entry.name: (c.entry.dtype, c.shape) for c in copies})
     data = {_DATA: ("U8", (sum(copy.nbytes for copy in copies),))}
     with output_dir.writer(name, data, advance, header) as writer:
+        if name.startswith(f"{COMMON}/"):  # a node's ranks each check a share of it
+            writer.blocks = BlockHasher(block_size(len(header) + data[_DATA][1][0], 1))
         for piece in joined(piece for _, piece in without_nans(stream(store, copies))):
             writer.append_bytes(_DATA, piece.data)
         return output_dir.commit(writer, name)

@@ -138,7 +138,9 @@ def _transform(
     for step, index, role, loss in sharder.adjust(rank_slice):
         if step.name in forbidden:
             prefix = sharder.source.prefix
-            raise Refusal(f"{prefix}, expert {experts[index]}: {forbidden[step.name]}")
+            raise Refusal(
+                f"{prefix}, expert {experts[index]}: {forbidden[step.name]}", code="needs_lossy"
+            )
         ledger.add(rank, step, roles[role], experts[index], loss)
 
 
@@ -148,4 +150,6 @@ def _naming_matrices(prefix: str, gemm: Gemm) -> Iterator[None]:
     try:
         yield
     except Refusal as error:
-        raise Refusal(f"{prefix}, {' and '.join(gemm.roles)}: {error}") from None
+        raise Refusal(
+            f"{prefix}, {' and '.join(gemm.roles)}: {error.cause}", error.remedy, code=error.code
+        ) from None

@@ -35,10 +35,16 @@ def read_flags(syntax: Syntax, arguments: Sequence[Word]) -> list[Flag]:
     if hidden := next((word for word in _after_a_value(arguments) if word.expands), None):
         raise Refusal(
             f"--launch has {hidden.text[:60]}, which moeconv does not expand, and which may hold "
-            "flags. Write them out, or put the command in double quotes for your shell to expand."
+            "flags.",
+            "Write them out, or put the command in double quotes for your shell to expand.",
+            code="bad_launch",
         )
     if typeset := next((word for word in arguments if _TYPESET_FLAG.match(word.text)), None):
-        raise Refusal(f"--launch has {typeset.text[:60]}, with a typeset dash. Type it again.")
+        raise Refusal(
+            f"--launch has {typeset.text[:60]}, with a typeset dash.",
+            "Type it again.",
+            code="bad_launch",
+        )
     flags: list[Flag] = []
     spare: list[Word] = []  # the words that are no flag's value
     for group in _groups(arguments):
@@ -56,8 +62,9 @@ def read_flags(syntax: Syntax, arguments: Sequence[Word]) -> list[Flag]:
         flags.append(Flag("model", spare[0].text, [spare.pop(0)]))
     if spare:
         raise Refusal(
-            f"--launch has {spare[0].text[:60]}, which is neither the model nor a flag's value. "
-            "Leave it out. A switch takes no value."
+            f"--launch has {spare[0].text[:60]}, which is neither the model nor a flag's value.",
+            "Leave it out. A switch takes no value.",
+            code="bad_launch",
         )
     return flags
 
@@ -70,8 +77,9 @@ def long_name(syntax: Syntax, spelled: str) -> str | None:
     meant = syntax.mistaken.get(head) or (None if name else _mistyped(syntax, head))
     if meant or (head != written and not syntax.underscores):
         raise Refusal(
-            f"--launch has {written[:60]}, which that engine's tested release does not take. Write "
-            f"{(meant or head)[:60]}."
+            f"--launch has {written[:60]}, which that engine's tested release does not take.",
+            f"Write {(meant or head)[:60]}.",
+            code="bad_launch",
         )
     return f"{name}.{key.replace('-', '_')}" if name and dot else name
 
@@ -110,20 +118,28 @@ def _flag(syntax: Syntax, first: Word, *rest: Word) -> Flag | None:
         return None
     if name == "config" and first.text != "--config":  # both engines look for that very word
         raise Refusal(
-            f"--launch has {first.text[:60]}, with which the engine does not read the file. Write "
-            "--config, a space and the file."
+            f"--launch has {first.text[:60]}, with which the engine does not read the file.",
+            "Write --config, a space and the file.",
+            code="bad_launch",
         )
     if name in syntax.switches:
         if assigns:
-            raise Refusal(f"--launch gives {spelled} a value. Give it alone, or leave it out.")
+            raise Refusal(
+                f"--launch gives {spelled} a value.",
+                "Give it alone, or leave it out.",
+                code="bad_launch",
+            )
         if rest and rest[0].expands:
-            raise Refusal(f"--launch has {rest[0].text[:60]}, which moeconv does not expand.")
+            raise Refusal(
+                f"--launch has {rest[0].text[:60]}, which moeconv does not expand.",
+                code="bad_launch",
+            )
         negated = spelled.startswith(("--no", "--disable")) and name.startswith("enable")
         return Flag(name, not negated, [first])
     if assigns:
         return Flag(name, value, [first])
     if not rest:
-        raise Refusal(f"--launch gives {spelled} no value.")
+        raise Refusal(f"--launch gives {spelled} no value.", code="bad_launch")
     return Flag(name, rest[0].text, [first, rest[0]])
 
 
@@ -137,7 +153,9 @@ def _guessed_model(arguments: Sequence[Word]) -> list[Word]:
     if doubtful := [*_after_a_value(arguments), *guesses[:-1]]:
         raise Refusal(
             f"moeconv cannot tell whether {doubtful[0].text[:60]} in --launch is the model or a "
-            "flag's value. Put the model before the flags."
+            "flag's value.",
+            "Put the model before the flags.",
+            code="bad_launch",
         )
     return guesses
 

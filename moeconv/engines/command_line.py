@@ -48,21 +48,30 @@ class CommandLine:
     @classmethod
     def of(cls, pasted: str) -> "CommandLine":
         if len(pasted) > LONGEST:
-            raise Refusal(f"--launch has {len(pasted):,} characters; the limit is {LONGEST:,}.")
+            raise Refusal(
+                f"--launch has {len(pasted):,} characters; the limit is {LONGEST:,}.",
+                code="over_limit",
+            )
         text = pasted.replace("\r\n", "\n").replace("\N{NO-BREAK SPACE}", " ")
         text = re.sub(r"\\[ \t]+\n", "\\\\\n", text.strip().removeprefix("$ "))
         if odd := next((c for c in text if not c.isprintable() and c not in "\n\t"), None):
-            raise Refusal(f"--launch has the control character {odd!a}. Remove it.")
+            raise Refusal(
+                f"--launch has the control character {odd!a}.", "Remove it.", code="bad_launch"
+            )
         words, position, statement = [], 0, 0
         while position < len(text):
             if not (token := _TOKEN.match(text, position)):
                 rest = text[position : position + 40]
-                raise Refusal(f"--launch has a quote or a backslash that is not closed: {rest}")
+                raise Refusal(
+                    f"--launch has a quote or a backslash that is not closed: {rest}",
+                    code="bad_launch",
+                )
             if raw := token["word"]:
                 if _FLATTENED.match(raw):
                     raise Refusal(
                         f"--launch has a backslash that ends no line: {text[position:][:40]}. Take "
-                        "each one out. A space that belongs to a word can go in quotes."
+                        "each one out. A space that belongs to a word can go in quotes.",
+                        code="bad_launch",
                     )
                 words.append(Word(_unquoted(raw), *token.span(), statement, _expands(raw)))
             position, statement = token.end(), statement + bool(token["end"])

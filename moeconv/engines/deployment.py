@@ -23,15 +23,19 @@ class Settings:
     def get(self, name: str, default: Any = None) -> Any:
         if name in self.unexpanded:
             raise Refusal(
-                f"--launch gives --{name} as {self.values[name]}, which moeconv does not expand. "
-                "Write its value, or put the command in double quotes for your shell to expand."
+                f"--launch gives --{name} as {self.values[name]}, which moeconv does not expand.",
+                "Write its value, or put the command in double quotes for your shell to expand.",
+                code="bad_launch",
             )
         return self.values.get(name, default)
 
     def count(self, name: str, default: int = 1) -> int:
         text = str(self.get(name, default))
         if not text.isdecimal() or len(text) > 9:
-            raise Refusal(f"--launch gives --{name} as {text[:40]!r}. It must be a whole number.")
+            raise Refusal(
+                f"--launch gives --{name} as {text[:40]!r}. It must be a whole number.",
+                code="bad_launch",
+            )
         return int(text)
 
 

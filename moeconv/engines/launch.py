@@ -65,7 +65,9 @@ class Launch:
         if stuck := [f for f, value in changes.items() if value is None and f in self.in_file]:
             raise Refusal(
                 f"{settings.get('config')} sets {' and '.join(stuck)}, which must be changed for "
-                "the output. Move that from the file to the command, where moeconv can change it."
+                "the output.",
+                "Move that from the file to the command, where moeconv can change it.",
+                code="bad_launch",
             )
         edits, added = [], []
         for flag, value in {"model": model, "revision": None, **name, **changes}.items():
@@ -101,7 +103,8 @@ def parse_launch(pasted: str) -> Launch:
         raise Refusal(
             f"--launch has {stranded.text[:60]} after the end of the engine's command. End each "
             "line before it with a backslash, take out comments and <placeholders> there, and put "
-            "redirections last."
+            "redirections last.",
+            code="bad_launch",
         )
     arguments = [word for word in command.words[last + 1 :] if word.statement == program.statement]
     flags = read_flags(engine.syntax, arguments)
@@ -120,13 +123,16 @@ def _only_program(words: Sequence[Word]) -> tuple[Engine, int]:
     starts = list(_programs(texts))
     if not starts and any(any(_programs(text.split())) for text in texts):
         raise Refusal(
-            "--launch has the engine's command inside quotes, as for `bash -c`. Give what is "
-            "inside them alone."
+            "--launch has the engine's command inside quotes, as for `bash -c`.",
+            "Give what is inside them alone.",
+            code="bad_launch",
         )
     if len(starts := starts or list(_images(texts))) != 1:
         known = " or ".join(f"`{' '.join(e.syntax.programs[0])}`" for e in ENGINES.values())
         count = f"{len(starts)} commands" if starts else "no command"
-        raise Refusal(f"--launch has {count} that moeconv knows. Give one {known}.")
+        raise Refusal(
+            f"--launch has {count} that moeconv knows.", f"Give one {known}.", code="bad_launch"
+        )
     return starts[0]
 
 
@@ -170,7 +176,10 @@ def _object(flag: Flag) -> dict[str, Any]:
     except (ValueError, RecursionError):
         found = None
     if not isinstance(found, dict):
-        raise Refusal(f"--launch gives --{flag.name} as {str(flag.value)[:60]}: not a JSON object.")
+        raise Refusal(
+            f"--launch gives --{flag.name} as {str(flag.value)[:60]}: not a JSON object.",
+            code="bad_launch",
+        )
     return found
 
 
@@ -181,14 +190,18 @@ def _from_file(syntax: Syntax, name: str) -> Iterator[Flag]:
     if not path.is_file() or path.stat().st_size > _CONFIG_BYTES:
         raise Refusal(
             f"--launch names --config {name}, which is no file here, or is over {_CONFIG_BYTES:,} "
-            "bytes. Run moeconv in the folder that the command is run in."
+            "bytes.",
+            "Run moeconv in the folder that the command is run in.",
+            code="bad_launch",
         )
     try:
         document = yaml.safe_load(path.read_bytes())
     except (yaml.YAMLError, RecursionError) as error:
-        raise Refusal(f"{name} is not valid YAML: {' '.join(str(error).split())[:200]}") from None
+        raise Refusal(
+            f"{name} is not valid YAML: {' '.join(str(error).split())[:200]}", code="bad_launch"
+        ) from None
     if not isinstance(document, dict | None):
-        raise Refusal(f"{name} is not a YAML mapping of flags to values.")
+        raise Refusal(f"{name} is not a YAML mapping of flags to values.", code="bad_launch")
     for key, value in (document or {}).items():
         if (flag := long_name(syntax, f"--{key}")) and value is not None:
             if isinstance(value, list | dict) and not flag.endswith("-config"):

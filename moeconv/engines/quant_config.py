@@ -82,18 +82,19 @@ def renamed(manifest: Manifest, config: Config, common: Sequence[str]) -> Config
         able = [name for name, engine in ENGINES.items() if engine.modelopt_block_linears]
         if linears and manifest.engine not in able:
             other = f" Or serve it with --engine {' or '.join(able)}."
-            raise Refusal(_only_experts(algorithm, linears) + other)
+            raise Refusal(_only_experts(algorithm, linears) + other, code="unservable")
         return _with_section(config, _as_mixed(config, [*manifest.layers, *linears]))
     if algorithm in _CHANNEL_FP8:
         return _with_section(config, _as_compressed(config, common))
     if algorithm in _MXFP4:
         if others := linears + [name for name in common if name.endswith(_KV_SCALES)]:
-            raise Refusal(_only_experts(algorithm, others))
+            raise Refusal(_only_experts(algorithm, others), code="unservable")
         return _with_section(config, {"quant_method": openai.DIALECT.methods[0]})
     if algorithm == "MIXED_PRECISION" and (odd := formats & {MXFP4.name, FP8_CHANNEL.name}):
         raise Refusal(
-            f"the engines take no {min(odd)} experts in a MIXED_PRECISION checkpoint. Export those "
-            "layers as NVFP4 or MXFP8."
+            f"the engines take no {min(odd)} experts in a MIXED_PRECISION checkpoint.",
+            "Export those layers as NVFP4 or MXFP8.",
+            code="unservable",
         )
     return config
 

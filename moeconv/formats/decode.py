@@ -16,12 +16,16 @@ def open_device(device: str | torch.device) -> torch.device:
     try:
         opened = torch.device(device)
     except RuntimeError:
-        raise Refusal(f"--device {device} is not a device. Give cpu, cuda or cuda:N.") from None
+        raise Refusal(
+            f"--device {device} is not a device.", "Give cpu, cuda or cuda:N.", code="bad_option"
+        ) from None
     try:
         torch.zeros(1, device=opened).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).splitlines()[0]
-        raise Unavailable(f"--device {device} is not available ({reason}). Use cpu.") from None
+        raise Unavailable(
+            f"--device {device} is not available ({reason}).", "Use cpu.", code="missing_dependency"
+        ) from None
     return opened
 
 
@@ -90,7 +94,10 @@ def activate(activation: Activation, gate: torch.Tensor, up: torch.Tensor) -> to
         limit = activation.limit
         return F.silu(gate).clamp(max=limit) * up.clamp(-limit, limit)
     if not activation.known:
-        raise Refusal("moeconv does not know this model's activation: only an engine can run it.")
+        raise Refusal(
+            "moeconv does not know this model's activation: only an engine can run it.",
+            code="unknown_activation",
+        )
     assert activation.alpha is not None and activation.beta is not None and activation.limit
     gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
     return (up + activation.beta) * gate * torch.sigmoid(activation.alpha * gate)

@@ -53,8 +53,10 @@ class Branch:
             unfinished, unreadable = _read(head, UNFINISHED, Unfinished.parse)
         elif extra_files := [n for n in head.files if n != CARD and not n.startswith(".")]:
             raise Refusal(
-                f"{label} holds {abbreviate(extra_files)}, and no shards. Push to another "
-                "repository or --revision; not even --overwrite replaces other files."
+                f"{label} holds {abbreviate(extra_files)}, and no shards.",
+                "Push to another repository or --revision; not even --overwrite replaces other "
+                "files.",
+                code="output_not_empty",
             )
         return cls(label, head, manifest, unfinished, unreadable)
 
@@ -75,8 +77,9 @@ class Branch:
         elif self.unreadable:
             held += f", whose record cannot be read ({self.unreadable.removesuffix('.')})"
         return Refusal(
-            f"{self.label} holds {held}. Give `moeconv push` another --revision, or --overwrite to "
-            "replace them."
+            f"{self.label} holds {held}.",
+            "Give `moeconv push` another --revision, or --overwrite to replace them.",
+            code="other_conversion",
         )
 
     def own_files(self) -> set[str]:

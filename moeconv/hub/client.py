@@ -51,9 +51,13 @@ def is_repository_name(repo: str) -> bool:
 def connect(repo: str) -> HfApi:
     """The client, once the name and the token are fit to send."""
     if not is_repository_name(repo):
-        raise NoRepository(f"{repo[:200]!r} is no repository's name. Write it as owner/name.")
+        raise NoRepository(
+            f"{repo[:200]!r} is no repository's name.", "Write it as owner/name.", code="bad_option"
+        )
     if not re.fullmatch(r"[!-~]*", call(repo, get_token) or ""):
-        raise Refusal(f"The Hub token holds characters that no token has. {LOG_IN}")
+        raise Refusal(
+            "The Hub token holds characters that no token has.", LOG_IN, code="hub_access"
+        )
     return HfApi()
 
 
@@ -79,7 +83,11 @@ def call(repo: str, request: Callable[[], T], waits: Sequence[int] = WAITS) -> T
             silent = _timed_out(causes) and time.monotonic() - start > 5 * timeouts.SILENCE
             if silent or tries > len(waits):
                 times = f", {tries} times" if tries > 1 else ""
-                raise Unavailable(f"{trouble}{times}. Run the same command again later.") from None
+                raise Unavailable(
+                    f"{trouble}{times}.",
+                    "Run the same command again later.",
+                    code="hub_unavailable",
+                ) from None
             wait = min(max(waits[tries - 1], _wait_asked(reply) if reply else 0), _LONGEST_WAIT)
             warn([f"{trouble}. Trying again in {wait} s."])
             time.sleep(wait)
@@ -119,28 +127,48 @@ def _refusal(repo: str, reply: errors.HfHubHTTPError) -> MoeconvError | None:
     if status in _PASSING:
         return None
     if isinstance(reply, errors.GatedRepoError):
-        return Refusal(f"{repo} is gated ({status}). Accept its terms on the Hub. {LOG_IN}")
+        return Refusal(
+            f"{repo} is gated ({status}).",
+            f"Accept its terms on the Hub. {LOG_IN}",
+            code="hub_access",
+        )
     if isinstance(reply, errors.RevisionNotFoundError):
-        return NoRevision(f"{repo} has no such branch, tag or commit (404). Check --revision.")
+        return NoRevision(
+            f"{repo} has no such branch, tag or commit (404).",
+            "Check --revision.",
+            code="not_found",
+        )
     if isinstance(reply, errors.EntryNotFoundError):
-        return Refusal(f"A file is missing from {repo} ({status}){_reason(reply)}.")
+        return Refusal(
+            f"A file is missing from {repo} ({status}){_reason(reply)}.", code="not_found"
+        )
     # To a user with no access, the Hub answers 401 whether a repository is private or absent.
     if status == 404 or (status == 401 and "authorization" not in reply.response.request.headers):
         return NoRepository(
-            f"The Hub shows no repository {repo} ({status}). Check the name. If it is private, a "
-            f"token that can read it is needed. {LOG_IN}"
+            f"The Hub shows no repository {repo} ({status}).",
+            f"Check the name. If it is private, a token that can read it is needed. {LOG_IN}",
+            code="not_found",
         )
     if status == 401:
-        return Refusal(f"The Hub does not accept the token for {repo} (401). {LOG_IN}")
+        return Refusal(
+            f"The Hub does not accept the token for {repo} (401).", LOG_IN, code="hub_access"
+        )
     if status == 403:
         return Refusal(
-            f"The Hub denies access to {repo} (403){_reason(reply)}. Check the name, the token's "
-            "rights and the account's storage."
+            f"The Hub denies access to {repo} (403){_reason(reply)}.",
+            "Check the name, the token's rights and the account's storage.",
+            code="hub_access",
         )
     if status in (409, 412):
-        return BranchMoved(f"{repo} keeps changing ({status}). Run the same command again later.")
+        return BranchMoved(
+            f"{repo} keeps changing ({status}).",
+            "Run the same command again later.",
+            code="hub_unavailable",
+        )
     if status == 400 and reply.response.request.url.path.endswith("/validate-yaml"):
-        return CardRejected(f"The Hub rejects the model card's metadata{_reason(reply)}.")
+        return CardRejected(
+            f"The Hub rejects the model card's metadata{_reason(reply)}.", code="bad_option"
+        )
     kind = Refusal if status < 500 else Unavailable
     return kind(f"The Hub turned down a request for {repo} ({status}){_reason(reply)}.")
 
@@ -150,18 +178,26 @@ def _lasting_failure(repo: str, causes: list[BaseException]) -> Exception | None
         return local
     if (status := xet.status(causes[0])) in (401, 403):
         return Refusal(
-            f"The Hub's Xet storage denies access to {repo} ({status}). Check the token's rights "
-            f"and the account's storage. If a proxy blocks that storage, set {_NO_XET}."
+            f"The Hub's Xet storage denies access to {repo} ({status}).",
+            "Check the token's rights and the account's storage. If a proxy blocks that storage, "
+            f"set {_NO_XET}.",
+            code="hub_access",
         )
     if status and status not in _PASSING:
         return Unavailable(
-            f"A Xet transfer for {repo} failed: {_said(causes[0])}. Try it with {_NO_XET}."
+            f"A Xet transfer for {repo} failed: {_said(causes[0])}.",
+            f"Try it with {_NO_XET}.",
+            code="hub_unavailable",
         )
     if any(isinstance(cause, errors.OfflineModeIsEnabled) for cause in causes):
-        return Unavailable(f"{repo} is on the Hub, and HF_HUB_OFFLINE is set. Unset it.")
+        return Unavailable(
+            f"{repo} is on the Hub, and HF_HUB_OFFLINE is set.", "Unset it.", code="hub_unavailable"
+        )
     # A gateway's error page, read as JSON, is as passing as its status.
     if isinstance(causes[-1], ValueError) and not isinstance(causes[-1], json.JSONDecodeError):
-        return Unavailable(f"The Hub's client failed on {repo}: {_said(causes[-1])}.")
+        return Unavailable(
+            f"The Hub's client failed on {repo}: {_said(causes[-1])}.", code="hub_unavailable"
+        )
     return None
 
 

@@ -28,8 +28,9 @@ def download_to_cache(snapshot: Snapshot, names: Iterable[str], sound: Check) ->
     if (free := free_bytes(Path(constants.HF_HUB_CACHE))) < needed:
         raise Unavailable(
             f"Downloading {snapshot.repo} needs {size_text(needed)}, and the disk of "
-            f"{constants.HF_HUB_CACHE} has {size_text(free)} free. Free some space, or set "
-            "HF_HUB_CACHE to a folder on a larger disk."
+            f"{constants.HF_HUB_CACHE} has {size_text(free)} free.",
+            "Free some space, or set HF_HUB_CACHE to a folder on a larger disk.",
+            code="no_space",
         )
     units = [Unit(partial(download, snapshot, name, None, sound), n) for name, n in sizes.items()]
     return dict(zip(sizes, run_on_threads("Fetching", units, TRANSFERS), strict=True))

@@ -42,7 +42,9 @@ def find_hub_manifest(repo: str, revision: str | None) -> Path | None:
             if known and isinstance(error, Unavailable):
                 # The branch may have moved, and other nodes may hold another of its commits.
                 raise Unavailable(
-                    f"{error} To start from the Hub cache, give --revision {known.parent.name}."
+                    f"{error}",
+                    f"To start from the Hub cache, give --revision {known.parent.name}.",
+                    code="hub_unavailable",
                 ) from None
             raise
     from moeconv.hub.shards import cache_manifest

@@ -35,12 +35,15 @@ def read_manifest(snapshot: Snapshot) -> Manifest:
         return parse_manifest(read_json(snapshot, MANIFEST))
     if UNFINISHED in snapshot.files:
         raise Refusal(
-            f"The upload to {snapshot.repo} is unfinished: it has no {MANIFEST} yet. Wait for it, "
-            "or run its `moeconv push` again."
+            f"The upload to {snapshot.repo} is unfinished: it has no {MANIFEST} yet.",
+            "Wait for it, or run its `moeconv push` again.",
+            code="unfinished_output",
         )
     raise Refusal(
-        f"{snapshot.repo} has no {MANIFEST}, so it holds no shards. Give --revision if they are "
-        "on another branch. If it is a checkpoint, convert it with `moeconv shard`."
+        f"{snapshot.repo} has no {MANIFEST}, so it holds no shards.",
+        "Give --revision if they are on another branch. If it is a checkpoint, convert it with "
+        "`moeconv shard`.",
+        code="not_found",
     )
 
 
@@ -49,7 +52,9 @@ def choose_ranks(repo: str, manifest: Manifest, ranks: str | int | Iterable[int]
     if absent := set(chosen) - set(present):
         raise Refusal(
             f"{repo} holds ranks {to_spans(present)} of {manifest.parallel.ranks}, and not "
-            f"{to_spans(absent)}. Push those from where they were made."
+            f"{to_spans(absent)}.",
+            "Push those from where they were made.",
+            code="missing_ranks",
         )
     return chosen
 
@@ -60,7 +65,11 @@ def require_files(snapshot: Snapshot, manifest: Manifest, names: Iterable[str]) 
         file, size = snapshot.files.get(name), manifest.files[name].bytes
         if file is None or file.size != size:
             found = f"has {file.size:,} bytes, not {size:,}" if file else "is missing"
-            raise CheckFailed(f"{snapshot.repo} is damaged: {name} {found}. Push the shards again.")
+            raise CheckFailed(
+                f"{snapshot.repo} is damaged: {name} {found}.",
+                "Push the shards again.",
+                code="damaged_output",
+            )
 
 
 def matches(manifest: Manifest, name: str, path: Path, advance: Advance) -> bool:
@@ -73,7 +82,9 @@ def cache_manifest(repo: str, revision: str | None) -> Path:
     if constants.HF_HUB_OFFLINE:
         connect(repo)
         if not (path := cached(repo, MANIFEST, revision)):
-            raise Unavailable(f"The Hub cache has no {MANIFEST} of {repo}, {_OFFLINE}")
+            raise Unavailable(
+                f"The Hub cache has no {MANIFEST} of {repo}, {_OFFLINE}", code="hub_unavailable"
+            )
         return path
     if is_hash(revision) and (path := cached(repo, MANIFEST, revision)):
         blob = path.resolve().name  # its digest, unless the cache has no links
@@ -118,10 +129,10 @@ def _cache_files(repo: str, output: Output, names: list[str], hashed: Collection
         return
     problem = f"In the Hub cache, {next(iter(lacking.values())).removesuffix('.')}"
     if constants.HF_HUB_OFFLINE:
-        raise Unavailable(f"{problem}, {_OFFLINE}")
+        raise Unavailable(f"{problem}, {_OFFLINE}", code="hub_unavailable")
     try:
         snapshot = Snapshot.open(repo, output.path.name)
     except Unavailable as error:
-        raise Unavailable(f"{problem}. {error}") from None
+        raise Unavailable(f"{problem}. {error}", code="hub_unavailable") from None
     require_files(snapshot, manifest, lacking)
     download_to_cache(snapshot, lacking, partial(matches, manifest))

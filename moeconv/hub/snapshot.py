@@ -41,7 +41,9 @@ class Snapshot:
         api = connect(repo)
         info = call(repo, lambda: api.model_info(repo, revision=revision))
         if not info.sha or not is_hash(info.sha):
-            raise Unavailable(f"The Hub names no commit for {repo}. Check HF_ENDPOINT.")
+            raise Unavailable(
+                f"The Hub names no commit for {repo}.", "Check HF_ENDPOINT.", code="hub_unavailable"
+            )
         tree = call(repo, lambda: [*api.list_repo_tree(repo, revision=info.sha, recursive=True)])
         files = {entry.path: RemoteFile.of(entry) for entry in tree if isinstance(entry, RepoFile)}
         return cls(repo, info.sha, bool(info.private), files)
@@ -69,8 +71,9 @@ class Snapshot:
                 hf_raise_for_status(response)
                 if response.status_code != 206 and stop - start < self.files[name].size:
                     raise Unavailable(
-                        f"The server of {self.repo} ignores range requests. Download the model "
-                        "with `hf download`, and give its folder."
+                        f"The server of {self.repo} ignores range requests.",
+                        "Download the model with `hf download`, and give its folder.",
+                        code="hub_unavailable",
                     )
                 for piece in response.iter_bytes():
                     data += piece
@@ -90,6 +93,7 @@ class Snapshot:
         if last_try:
             raise CheckFailed(
                 f"{problem}, twice, and was not kept. Either the download is corrupted on its way "
-                "(check any proxy or mirror), or the repository's file is."
+                "(check any proxy or mirror), or the repository's file is.",
+                code="damaged_file",
             )
         warn([f"{problem}. Downloading it again."])

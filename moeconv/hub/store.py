@@ -30,11 +30,14 @@ class HubStore:
             self._snapshot = Snapshot.open(repo, revision)
         except NoRepository:
             raise Refusal(
-                f"{repo} is neither a folder nor a repository that the Hub shows. Check the name. "
-                f"A private repository needs a token that can read it. {LOG_IN}"
+                f"{repo} is neither a folder nor a repository that the Hub shows.",
+                f"Check the name. A private repository needs a token that can read it. {LOG_IN}",
+                code="not_found",
             ) from None
         except Unavailable as error:
-            raise Unavailable(f"{repo} is no folder, so it is taken as a Hub id. {error}") from None
+            raise Unavailable(
+                f"{repo} is no folder, so it is taken as a Hub id. {error}", code="hub_unavailable"
+            ) from None
         self.label = repo
         self.id: str | None = repo
         self.commit: str | None = self._snapshot.commit
@@ -76,12 +79,13 @@ class HubStore:
                 return read_file_into(path, offset, buffer)
             except FileNotFoundError:
                 raise Unavailable(
-                    f"{path} was downloaded, but is not there. With --ray, set HF_HUB_CACHE to a "
-                    "folder that all nodes share."
+                    f"{path} was downloaded, but is not there.",
+                    "With --ray, set HF_HUB_CACHE to a folder that all nodes share.",
+                    code="worker_failed",
                 ) from None
         size, stop = self.size(name) or 0, offset + buffer.nbytes
         if stop > size:
-            raise Refusal(f"{name} in {self.label} ends before byte {stop:,}.")
+            raise Refusal(f"{name} in {self.label} ends before byte {stop:,}.", code="damaged_file")
         if not buffer.size:
             return None
         if buffer.nbytes == size:
@@ -109,8 +113,9 @@ class HubStore:
                 if xxhash.xxh3_64_intdigest(file.read(_BLOCK)) != digest:
                     raise Unavailable(
                         f"Part of {name} from {self.label} was corrupted on its way: it differs "
-                        "from the whole file, which matches its checksum. Run the same command "
-                        "again."
+                        "from the whole file, which matches its checksum.",
+                        "Run the same command again.",
+                        code="hub_unavailable",
                     )
 
     def _read(self, name: str, start: int, stop: int) -> bytes:
@@ -128,7 +133,10 @@ class HubStore:
                     blocks[n] = self._blocks[name, n] = block
                     digest = xxhash.xxh3_64_intdigest(block)
                     if self._digests.setdefault(name, {}).setdefault(n, digest) != digest:
-                        raise Unavailable(f"{name} from {self.label} reads differently each time.")
+                        raise Unavailable(
+                            f"{name} from {self.label} reads differently each time.",
+                            code="hub_unavailable",
+                        )
                 while len(self._blocks) > _KEPT_BLOCKS:
                     del self._blocks[next(iter(self._blocks))]
         skipped = numbers.start * _BLOCK

@@ -146,7 +146,9 @@ class Upload:
     def _lost(self, name: str) -> CheckFailed:
         return CheckFailed(
             f"{name} was sent, but {self.repo} does not hold it as it is listed. It changed "
-            "meanwhile, here or there, or the repository's .gitignore names it. Push again."
+            "meanwhile, here or there, or the repository's .gitignore names it.",
+            "Push again.",
+            code="damaged_output",
         )
 
     def _size(self, name: str) -> int:

@@ -65,3 +65,10 @@ def _download_note(folder: Path, name: str) -> str | None:
         if (folder / name).stat().st_mtime - 1 <= float(time):
             return digest
     return None
+
+
+def fails_its_digest(store: Store, name: str, advance: Advance = ignore) -> bool:
+    digest = noted_digest(store, name)
+    return bool(
+        digest and (path := store.path_of(name)) and digest not in file_digests(path, advance)
+    )

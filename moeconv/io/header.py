@@ -63,7 +63,9 @@ def read_header(store: Store, file: str) -> bytes:
     """The bytes before the first tensor, with their length prefix."""
     size = store.size(file)
     if size is None:
-        raise Refusal(f"{file} is missing from {store.label}. Finish the download.")
+        raise Refusal(
+            f"{file} is missing from {store.label}.", "Finish the download.", code="damaged_file"
+        )
     start = read(store, file, 0, min(size, 64))
     refuse_lfs_pointer(start, file)
     length = int.from_bytes(start[:8], "little")
@@ -74,26 +76,44 @@ def read_header(store: Store, file: str) -> bytes:
     for magic, kind in _OTHER_FORMATS.items():
         if start.startswith(magic) and start[8:9] != b"{":
             raise Refusal(
-                f"{file} is a {kind} file, whatever its name. Get the checkpoint as safetensors."
+                f"{file} is a {kind} file, whatever its name.",
+                "Get the checkpoint as safetensors.",
+                code="unknown_layout",
             )
-    raise Refusal(f"{file} is truncated, or is not a safetensors file: it has no header. {_AGAIN}")
+    raise Refusal(
+        f"{file} is truncated, or is not a safetensors file: it has no header.",
+        _AGAIN,
+        code="damaged_file",
+    )
 
 
 def parse_header(header: bytes, file: str, size: int | None) -> list[Entry]:
     """The tensors of a file of `size` bytes, in the order in which they lie."""
     if not header[8:].lstrip(b"\0"):
-        raise Refusal(f"{file} starts with zeros, as an unfinished download does. {_AGAIN}")
+        raise Refusal(
+            f"{file} starts with zeros, as an unfinished download does.",
+            _AGAIN,
+            code="damaged_file",
+        )
     table = _usual_table(header[8:], file) or _any_table(header[8:], file)
     entries = _entries(table, file, len(header))
     entries.sort(key=attrgetter("offset", "nbytes"))
     end = len(header)
     for entry in entries:
         if entry.offset != end:
-            raise Refusal(f"{file}: {entry.name} overlaps another tensor or leaves a gap. {_AGAIN}")
+            raise Refusal(
+                f"{file}: {entry.name} overlaps another tensor or leaves a gap.",
+                _AGAIN,
+                code="damaged_file",
+            )
         end += entry.nbytes
     if size is not None and size != end:
         cause = "is truncated, or its download is unfinished" if size < end else "is too long"
-        raise Refusal(f"{file} {cause}: it has {size:,} bytes, its header says {end:,}. {_AGAIN}")
+        raise Refusal(
+            f"{file} {cause}: it has {size:,} bytes, its header says {end:,}.",
+            _AGAIN,
+            code="damaged_file",
+        )
     return entries
 
 
@@ -113,12 +133,14 @@ def _any_table(text: bytes, file: str) -> dict[str, _Fields]:
     if metadata is not None and not (
         type(metadata) is dict and all(type(value) is str for value in metadata.values())
     ):
-        raise Refusal(f"{file} has metadata that is not text. {_AGAIN}")
+        raise Refusal(f"{file} has metadata that is not text.", _AGAIN, code="damaged_file")
     for name, fields in table.items():
         try:
             table[name] = msgspec.convert(fields, _Fields)
         except msgspec.ValidationError:
-            raise Refusal(f"{file}: {name[: limits.NAME_LENGTH]} {_INVALID}") from None
+            raise Refusal(
+                f"{file}: {name[: limits.NAME_LENGTH]} {_INVALID}", code="damaged_file"
+            ) from None
     return table
 
 
@@ -141,18 +163,22 @@ def _usual_table(text: bytes, file: str) -> dict[str, _Fields] | None:
 def _entries(table: dict[str, _Fields], file: str, start: int) -> list[Entry]:
     if len(name := max(table, key=len, default="")) > limits.NAME_LENGTH:
         raise Refusal(
-            f"{file}: the name {name[:60]!r} passes the limit of {limits.NAME_LENGTH:,} characters."
+            f"{file}: the name {name[:60]!r} passes the limit of {limits.NAME_LENGTH:,} "
+            "characters.",
+            code="over_limit",
         )
     entries, new = [], tuple.__new__  # a NamedTuple's own constructor takes twice as long
     for name, fields in table.items():
         try:
             dtype, shape, size = _measure(fields.dtype, fields.shape)
         except Refusal as error:
-            raise Refusal(f"{file}: {name} {error}") from None
+            raise Refusal(f"{file}: {name} {error.cause}", error.remedy, code=error.code) from None
         begin, end = fields.data_offsets
         if end - begin != size:
             raise Refusal(
-                f"{file}: {name} has offsets that do not fit {dtype} {list(shape)}. {_AGAIN}"
+                f"{file}: {name} has offsets that do not fit {dtype} {list(shape)}.",
+                _AGAIN,
+                code="damaged_file",
             )
         entries.append(new(Entry, (name, dtype, shape, file, start + begin, size)))
     return entries
@@ -161,11 +187,13 @@ def _entries(table: dict[str, _Fields], file: str, start: int) -> list[Entry]:
 @functools.lru_cache  # thousands of tensors share each answer, in time and in memory
 def _measure(dtype: str, shape: Shape) -> tuple[str, Shape, int]:
     if len(shape) > limits.AXES:
-        raise Refusal(f"has {len(shape):,} axes; the limit is {limits.AXES}.")
+        raise Refusal(f"has {len(shape):,} axes; the limit is {limits.AXES}.", code="over_limit")
     if dtype not in BITS or min(shape, default=0) < 0 or math.prod(shape) * BITS[dtype] % 8:
-        raise Refusal(_INVALID)
+        raise Refusal(_INVALID, code="damaged_file")
     if math.prod(filter(None, shape)) > limits.TENSOR_VALUES:
-        raise Refusal(f"has more values than the limit of {limits.TENSOR_VALUES:,}.")
+        raise Refusal(
+            f"has more values than the limit of {limits.TENSOR_VALUES:,}.", code="over_limit"
+        )
     return dtype, shape, nbytes(dtype, shape)
 
 

@@ -25,12 +25,18 @@ _HALF_A_PAIR = re.compile(
 
 def refuse_lfs_pointer(start: bytes, name: str) -> None:
     if start.startswith(LFS_POINTER):
-        raise Refusal(f"{name} is a Git LFS pointer, not the file. Run `git lfs pull`.")
+        raise Refusal(
+            f"{name} is a Git LFS pointer, not the file.",
+            "Run `git lfs pull`.",
+            code="damaged_file",
+        )
 
 
 def refuse_oversized(size: int, name: str, limit: int = limits.JSON_BYTES) -> None:
     if size > limit:
-        raise Refusal(f"{name} has {size:,} bytes of JSON; the limit is {limit:,}.")
+        raise Refusal(
+            f"{name} has {size:,} bytes of JSON; the limit is {limit:,}.", code="over_limit"
+        )
 
 
 def count_bytes(data: bytes | bytearray) -> int:
@@ -70,9 +76,14 @@ def parse_object(
     refuse_lfs_pointer(data, name)
     refuse_oversized(len(data), name, most_bytes)
     if count_bytes(data) > most_bytes:
-        raise Refusal(f"{name} passes the limit of {most_bytes // 4:,} bytes on non-ASCII JSON.")
+        raise Refusal(
+            f"{name} passes the limit of {most_bytes // 4:,} bytes on non-ASCII JSON.",
+            code="over_limit",
+        )
     if count_values(data) > most_values:
-        raise Refusal(f"{name} holds more JSON values than the limit of {most_values:,}.")
+        raise Refusal(
+            f"{name} holds more JSON values than the limit of {most_values:,}.", code="over_limit"
+        )
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         members = dict(pairs)
@@ -80,11 +91,17 @@ def parse_object(
             seen: dict[str, Any] = {}
             for key, value in pairs:
                 if key in seen and (strict or seen[key] != value):
-                    raise Refusal(f"{name} gives {key[:200]!r} twice. Keep one of them.")
+                    raise Refusal(
+                        f"{name} gives {key[:200]!r} twice.",
+                        "Keep one of them.",
+                        code="damaged_file",
+                    )
                 seen[key] = value
         return members
 
-    too_deep = Refusal(f"{name} is nested deeper than the limit of {limits.JSON_DEPTH}.")
+    too_deep = Refusal(
+        f"{name} is nested deeper than the limit of {limits.JSON_DEPTH}.", code="over_limit"
+    )
     parse_int = _signed_zero_as_float if strict and b"-0" in data else int
     try:
         text = _text(data, "utf-8" if strict else json.detect_encoding(data))
@@ -92,9 +109,13 @@ def parse_object(
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
-        raise invalid(f"{name} is not valid JSON ({error}). Fix it, or get it again.") from None
+        raise invalid(
+            f"{name} is not valid JSON ({error}).", "Fix it, or get it again.", code="damaged_file"
+        ) from None
     if not isinstance(value, dict):
-        raise Refusal(f"{name} does not hold a JSON object. Get the file again.")
+        raise Refusal(
+            f"{name} does not hold a JSON object.", "Get the file again.", code="damaged_file"
+        )
     if not strict and _is_too_deep(value):
         raise too_deep
     return value
@@ -153,4 +174,6 @@ def decode(kind: type[T], value: Any, where: str) -> T:
     except (ValueError, msgspec.ValidationError) as error:
         newer = str(error).startswith("Invalid enum value")
         remedy = "Upgrade moeconv." if newer else "Get the file again."
-        raise Refusal(f"{where} cannot be read: {error!s:.200}. {remedy}") from None
+        raise Refusal(
+            f"{where} cannot be read: {error!s:.200}.", remedy, code="damaged_file"
+        ) from None

@@ -22,7 +22,9 @@ def user_path(location: Location) -> Path:
         path.stat()
     except OSError as error:
         if error.errno == errno.ELOOP:
-            raise Refusal(f"{path} leads through links that form a loop. Fix them.") from None
+            raise Refusal(
+                f"{path} leads through links that form a loop.", "Fix them.", code="unsafe_path"
+            ) from None
     return path
 
 

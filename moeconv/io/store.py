@@ -154,7 +154,11 @@ def read_open_file_into(descriptor: int, path: str | Path, offset: int, buffer: 
     try:
         while (count := os.preadv(descriptor, [buffer.data], offset)) < buffer.nbytes:
             if not count:
-                raise Refusal(f"{path} ended while it was being read. Get the file again.")
+                raise Refusal(
+                    f"{path} ended while it was being read.",
+                    "Get the file again.",
+                    code="damaged_file",
+                )
             buffer, offset = buffer.reshape(-1).view(np.uint8)[count:], offset + count
     except OSError as error:
         name_file(error, path)

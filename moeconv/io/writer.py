@@ -42,8 +42,9 @@ def pack(tensors: Iterable[tuple[str, tuple[str, Shape]]], limit: int) -> list[I
         size = nbytes(*tensor) + len(name) + 200  # with its line in the header
         if size + 4096 > LARGEST_FILE:
             raise Refusal(
-                f"{name} would fill {size:,} bytes; no file may pass {LARGEST_FILE:,}. Use more "
-                "ranks."
+                f"{name} would fill {size:,} bytes; no file may pass {LARGEST_FILE:,}.",
+                "Use more ranks.",
+                code="over_limit",
             )
         if not files or used + size > limit or len(files[-1]) == _MOST_TENSORS:
             files.append({})

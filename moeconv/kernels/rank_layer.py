@@ -48,7 +48,10 @@ class RankLayer:
     def call(self) -> Any:
         """The target's real kernel call."""
         if self.target.call is None:
-            raise Refusal(f"{self.target.backend} shards name no kernel: an engine picks one.")
+            raise Refusal(
+                f"{self.target.backend} shards name no kernel: an engine picks one.",
+                code="bad_option",
+            )
         return pkgutil.resolve_name(self.target.call)
 
     def run(
@@ -87,11 +90,13 @@ class RankLayer:
             raise Refusal(
                 f"{self.prefix} takes hidden states [tokens, {self.spec.hidden}] with ids and "
                 f"weights [tokens, top_k], not {list(hidden.shape)}, {list(ids.shape)} and "
-                f"{list(weights.shape)}."
+                f"{list(weights.shape)}.",
+                code="bad_option",
             )
         if ids.numel() and not 0 <= int(ids.min()) <= int(ids.max()) < self.spec.experts:
             raise Refusal(
-                f"{self.prefix} has experts 0 to {self.spec.experts - 1}; an id is not one."
+                f"{self.prefix} has experts 0 to {self.spec.experts - 1}; an id is not one.",
+                code="bad_option",
             )
         return [tensor.to(self.device) for tensor in (hidden, ids, weights)]
 

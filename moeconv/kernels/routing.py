@@ -24,17 +24,21 @@ class Logits(NamedTuple):
 def route(routing: Routing, router: Logits) -> TopK:
     if routing.method not in _METHODS or routing.top_k is None:
         raise Refusal(
-            "This layer's routing is unknown, so router logits cannot be used. "
+            "This layer's routing is unknown, so router logits cannot be used.",
             "Pass each token's experts and weights instead.",
+            code="bad_option",
         )
     if routing.expert_scale and router.expert_scale is None:
         raise Refusal(
-            f"This layer's routing needs {routing.expert_scale}. Pass it as expert_scale."
+            f"This layer's routing needs {routing.expert_scale}.",
+            "Pass it as expert_scale.",
+            code="bad_option",
         )
     if routing.hash_table and router.chosen is None:
         raise Refusal(
-            f"This layer takes each token's experts from {routing.hash_table}. Pass that table's "
-            "rows for the token ids as chosen."
+            f"This layer takes each token's experts from {routing.hash_table}.",
+            "Pass that table's rows for the token ids as chosen.",
+            code="bad_option",
         )
     assert routing.scale is not None
     weights, ids = _METHODS[routing.method](routing, routing.top_k, router)

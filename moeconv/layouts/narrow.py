@@ -22,7 +22,9 @@ class Narrow:
         if inexact.any():
             raise Refusal(
                 f"this kernel takes {self.dtype} values, which cannot hold the checkpoint's "
-                f"{batch[inexact][0]}. Choose another --backend."
+                f"{batch[inexact][0]}.",
+                "Choose another --backend.",
+                code="bad_values",
             )
         return narrowed
 

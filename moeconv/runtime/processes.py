@@ -86,8 +86,9 @@ def workers_for(
             yield in_processes
         except BrokenExecutor as error:
             raise Unavailable(
-                "A worker process died, perhaps because memory ran out. Run the same command "
-                "again, with fewer --workers."
+                "A worker process died, perhaps because memory ran out.",
+                "Run the same command again, with fewer --workers.",
+                code="worker_failed",
             ) from error
         finally:
             progress.close()  # they all end at once, where loky would wait for each in turn

@@ -17,7 +17,7 @@ _display: ContextVar[Display | None] = ContextVar("display", default=None)
 
 def warn(warnings: Sequence[str], strict: bool = False) -> None:
     if strict and warnings:
-        raise Refusal(f"--strict makes this warning an error: {warnings[0]}")
+        raise Refusal(f"--strict makes this warning an error: {warnings[0]}", code="strict")
     for warning in warnings:
         log.warning("%s", warning)
 

@@ -24,13 +24,17 @@ def run_on_ray(description: str, units: Sequence[Unit[None]], address: str) -> N
     try:
         import ray
     except ImportError:
-        raise Unavailable("--ray needs Ray: install moeconv with its `ray` extra.") from None
+        raise Unavailable(
+            "--ray needs Ray: install moeconv with its `ray` extra.", code="missing_dependency"
+        ) from None
     connect = not ray.is_initialized()
     if connect:
         try:
             ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
         except (ConnectionError, ValueError, RuntimeError) as error:
-            raise Unavailable(f"No Ray cluster answers at {address}: {error}") from None
+            raise Unavailable(
+                f"No Ray cluster answers at {address}: {error}", code="missing_dependency"
+            ) from None
     pending: dict[Any, int] = {}
     try:
         task = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(_run)
@@ -44,7 +48,8 @@ def run_on_ray(description: str, units: Sequence[Unit[None]], address: str) -> N
     except ray.exceptions.RayError as error:
         raise Unavailable(
             f"Ray could not finish a task: {str(error).strip().splitlines()[-1]} Every node needs "
-            "moeconv, and the source and the output at the same paths."
+            "moeconv, and the source and the output at the same paths.",
+            code="worker_failed",
         ) from None
     finally:
         for waiting in pending:

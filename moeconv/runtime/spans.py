@@ -13,7 +13,8 @@ def whole_number(value: object, name: str) -> int:
     """A caller's number as a plain int, which JSON can hold. NumPy's integers are welcome."""
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise Refusal(
-            f"{name} is {value!r:.40}, of type {type(value).__name__}; it must be an integer."
+            f"{name} is {value!r:.40}, of type {type(value).__name__}; it must be an integer.",
+            code="bad_option",
         )
     return int(value)
 
@@ -45,11 +46,13 @@ def parse_spans(chosen: str | int | Iterable[int], count: int, what: str) -> lis
         numbers = (whole_number(each, f"The {what}") for each in _each(chosen))
         spans = [range(number, number + 1) for number in numbers]
     if not spans:
-        raise Refusal(f"No {what}s were named. Write them as in 0,1 or 0-3.")
+        raise Refusal(f"No {what}s were named.", "Write them as in 0,1 or 0-3.", code="bad_option")
     for span in spans:
         if span.start < 0 or span.stop > count:
             wrong = span.start if span.start < 0 else span.stop - 1
-            raise Refusal(f"There is no {what} {wrong}: the {what}s are 0 to {count - 1}.")
+            raise Refusal(
+                f"There is no {what} {wrong}: the {what}s are 0 to {count - 1}.", code="bad_option"
+            )
     return spans
 
 
@@ -64,5 +67,7 @@ def _each(chosen: Any) -> Iterable[object]:
 def _parse(span: str, what: str) -> range:
     match = re.fullmatch(r"\s*([0-9]{1,9})(?:-([0-9]{1,9}))?\s*", span)
     if not match or int(match[2] or match[1]) < int(match[1]):
-        raise Refusal(f"{span[:40]!r} names no {what}. Write them as in 0,1 or 0-3.")
+        raise Refusal(
+            f"{span[:40]!r} names no {what}.", "Write them as in 0,1 or 0-3.", code="bad_option"
+        )
     return range(int(match[1]), int(match[2] or match[1]) + 1)

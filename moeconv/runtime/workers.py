@@ -35,7 +35,7 @@ def worker_count(workers: int | None = None) -> int:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         return max(1, math.ceil(min(cores or 1, cpu_quota(), _MOST_BY_DEFAULT)))
     if (workers := whole_number(workers, "workers")) < 1:
-        raise Refusal(f"--workers is {workers}; it must be 1 or more.")
+        raise Refusal(f"--workers is {workers}; it must be 1 or more.", code="bad_option")
     return workers
 
 

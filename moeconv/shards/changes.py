@@ -32,6 +32,15 @@ class LossyStep:
     inherited: bool = False  # it was applied in making the source, which was shards or their merge
 
 
+@dataclass(frozen=True)
+class Repair:
+    """A fault of the source that the output does not have. `merge` undoes the repair."""
+
+    step: str
+    cause: str  # what is wrong with the source
+    stock: str  # what an engine does with the source: "refuses", "wrong" or "unknown"
+
+
 class Ledger:
     """Collects changes matrix by matrix. The result does not depend on their order."""
 

@@ -83,13 +83,13 @@ def fill_layers(
                 _ask_for(files[entry.file], entry, run, rows.get(name), len(slots.experts))
     for name in files:
         if damage := output.damage(name, hashed=False):
-            raise CheckFailed(damage)
+            raise CheckFailed(damage, code="damaged_output")
     for name, sound in zip(files, transport.read([*files.values()], check), strict=True):
         if not sound:
             remedy = "Get the output again."
             if output.store.commit:  # in the Hub cache, where a link leads to the bytes
                 remedy = f"Delete {(output.path / name).resolve()}, so that it is fetched anew."
-            raise CheckFailed(f"{name} does not match its checksum. {remedy}")
+            raise CheckFailed(f"{name} does not match its checksum.", remedy, code="damaged_output")
     for tensor, contiguous in with_gaps:
         tensor.copy_(contiguous)
     return sum(file.nbytes for file in files.values())
@@ -184,8 +184,9 @@ def load_rank(
     if (backend and backend != manifest.backend) or (arch and not manifest.runs_on(arch)):
         flags = f"--backend {backend or manifest.backend}" + (f" --arch {arch}" if arch else "")
         raise Refusal(
-            f"{output.path} holds shards for {manifest.backend} on {manifest.arch}. Make others "
-            f"with `moeconv shard {flags}`."
+            f"{output.path} holds shards for {manifest.backend} on {manifest.arch}.",
+            f"Make others with `moeconv shard {flags}`.",
+            code="engine_mismatch",
         )
     output.require_rank(rank := whole_number(rank, "The rank"))
     return Rank(output, rank, open_device(device), check)

@@ -37,8 +37,9 @@ def require_same_history(made_of: list[LossyStep], source: Store, output: Path) 
     if other := {step.step for step in set(made_of) ^ set(inherited_steps(source))}:
         raise Refusal(
             f"{source.label} is not the source of {output}: they differ by an earlier "
-            f"{abbreviate(sorted(other))}, which changed values. Give --source the very shards or "
-            "checkpoint that it was made of."
+            f"{abbreviate(sorted(other))}, which changed values.",
+            "Give --source the very shards or checkpoint that it was made of.",
+            code="other_source",
         )
 
 

@@ -16,7 +16,7 @@ from moeconv.io.store import is_inner_path
 from moeconv.io.writer import FileRecord
 from moeconv.parallel import ParallelConfig
 from moeconv.runtime.spans import as_range, parse_spans
-from moeconv.shards.changes import Change, LossyStep
+from moeconv.shards.changes import Change, LossyStep, Repair
 from moeconv.shards.seal import RECORDS, SEAL, is_sealed, seal
 from moeconv.shards.unknown_keys import KeyPath, holds, put_back, unknown_keys
 from moeconv.targets import Target, find_target
@@ -92,6 +92,8 @@ class Manifest:
     verification: list[Verification] = field(default_factory=list)
     files: dict[str, FileRecord] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    allowed: list[str] = field(default_factory=list)  # the codes that --allow let through
+    repairs: list[Repair] = field(default_factory=list)  # of the configs; values have `changes`
     stacking: Stacking | None = field(default=None, compare=False)  # the source's, if recorded
     # Written back as they were read: unknown keys, and the seals that an edit has broken.
     carried: dict[KeyPath, Any] = field(default_factory=dict, compare=False, repr=False)
@@ -130,7 +132,9 @@ class Manifest:
             raise Refusal(
                 f"{MANIFEST} has {format[:40]} for {self.backend[:40]} on {self.arch[:40]} and "
                 f"{self.engine[:40]}, in layout_version {version}: a target that this release "
-                f"does not know. {_UPGRADE}"
+                "does not know.",
+                _UPGRADE,
+                code="newer_format",
             )
         return target
 
@@ -200,7 +204,7 @@ def parse_manifest(data: bytes, placed: bool = True) -> Manifest:
     """A manifest that is safe to act on, and that still says how its tensors were written."""
     manifest = parse_edited_manifest(data, placed)
     if manifest.would_mislead:
-        raise CheckFailed(edit_message(manifest))
+        raise CheckFailed(edit_message(manifest), code="damaged_output")
     return manifest
 
 
@@ -234,12 +238,15 @@ def _decode(document: dict[str, Any]) -> Manifest:
     if type(version) is int and version > FORMAT_VERSION:
         raise Refusal(
             f"{MANIFEST} has format_version {version}, from a newer moeconv; this one reads up to "
-            f"{FORMAT_VERSION}. {_UPGRADE}"
+            f"{FORMAT_VERSION}.",
+            _UPGRADE,
+            code="newer_format",
         )
     for key, value in document.items():
         if isinstance(value, list | dict) and len(value) > limits.MANIFEST_RECORDS:
             raise Refusal(
-                f"{MANIFEST}: {key[:60]} passes the limit of {limits.MANIFEST_RECORDS:,}."
+                f"{MANIFEST}: {key[:60]} passes the limit of {limits.MANIFEST_RECORDS:,}.",
+                code="over_limit",
             )
     manifest = decode(Manifest, document | {"carried": {}}, MANIFEST)
     _require(min(manifest.tp, manifest.dp, manifest.moe_ep) > 0, "tp, dp or moe_ep")
@@ -254,7 +261,10 @@ def _decode(document: dict[str, Any]) -> Manifest:
         _check_layer(manifest, prefix)
     for name, record in manifest.files.items():
         if not is_output_file(name):
-            raise Refusal(f"{MANIFEST} lists {name[:200]!r}, which is outside an output's layout.")
+            raise Refusal(
+                f"{MANIFEST} lists {name[:200]!r}, which is outside an output's layout.",
+                code="unsafe_path",
+            )
         sound = record.bytes >= 0 and re.fullmatch(r"[0-9a-f]{32}", record.xxh3_128)
         _require(not record.blocks or record.blocks.digests(record.bytes), f"files.{name}")
         _require(sound and (rank_of(name) or 0) < ranks, f"files.{name}")
@@ -307,4 +317,8 @@ def _check_layer(manifest: Manifest, prefix: str) -> None:
 
 def _require(condition: object, key: str) -> None:
     if not condition:
-        raise Damaged(f"{MANIFEST} is damaged: {key} is not valid. Get the output again.")
+        raise Damaged(
+            f"{MANIFEST} is damaged: {key} is not valid.",
+            "Get the output again.",
+            code="damaged_output",
+        )

@@ -18,18 +18,26 @@ _IDENTITY = "checkpoint"  # of every such run: an unfinished one is begun again
 def require_plain_names(files: list[str]) -> None:
     for name in files:
         if not is_inner_path(name) or name.startswith(".") or name == MANIFEST:
-            raise Refusal(f"{name[:200]!r} cannot be the name of a checkpoint's file.")
+            raise Refusal(
+                f"{name[:200]!r} cannot be the name of a checkpoint's file.", code="unsafe_path"
+            )
 
 
 def clear_unfinished(folder: Path) -> None:
     """Remove what a killed run left. All that is there afterwards was finished."""
     if (folder / MANIFEST).exists():
-        raise Refusal(f"{folder} holds shards. Give -o a new or empty folder.")
+        raise Refusal(
+            f"{folder} holds shards.", "Give -o a new or empty folder.", code="output_not_empty"
+        )
     if (folder / WORK).exists():
         with claim(folder) as workspace:
             runs = filter(None, (w.unfinished() for w in (workspace, *workspace.others())))
             if any(run.identity != _IDENTITY for run in runs):
-                raise Refusal(f"{folder} holds unfinished shards. Give -o a new or empty folder.")
+                raise Refusal(
+                    f"{folder} holds unfinished shards.",
+                    "Give -o a new or empty folder.",
+                    code="output_not_empty",
+                )
             workspace.abandon()
 
 

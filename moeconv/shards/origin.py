@@ -45,7 +45,9 @@ def read_source(store: Store, output: Output) -> Model:
     try:
         layers = source_layers(weights.tensors, output)
     except Refusal as error:
-        raise Refusal(f"{store.label} is not the source of {output.path}: {error}") from None
+        raise Refusal(
+            f"{store.label} is not the source of {output.path}: {error}", code="other_source"
+        ) from None
     family, passed_through = find_family(config), output.manifest.passed_through
     small_files, left_out = find_small_files(store, weights)
     return Model(
@@ -67,7 +69,9 @@ def source_layers(tensors: Mapping[str, Entry], output: Output) -> dict[str, Sou
     layers, stacking = {}, stacking_of(output)
     for prefix, spec in output.manifest.layers.items():
         if prefix not in groups:
-            raise Refusal(f"only one of them has quantized experts in {prefix}.")
+            raise Refusal(
+                f"only one of them has quantized experts in {prefix}.", code="other_source"
+            )
         layer = layers[prefix] = recognise(
             prefix, by_rest(prefix, groups[prefix]), stacking, FORMATS[spec.format]
         )
@@ -79,5 +83,5 @@ def source_layers(tensors: Mapping[str, Entry], output: Output) -> dict[str, Sou
             ("gated", layer.gated, spec.activation.gated),
         ):
             if found != recorded:
-                raise Refusal(f"{prefix} has {key} {found}, not {recorded}.")
+                raise Refusal(f"{prefix} has {key} {found}, not {recorded}.", code="other_source")
     return layers

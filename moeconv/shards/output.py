@@ -35,7 +35,11 @@ from moeconv.shards.workspace import WORK
 
 def refuse_unfinished(path: Path) -> None:
     if (path / WORK).exists() and not (path / MANIFEST).is_file():
-        raise Refusal(f"{path} is unfinished: it has no {MANIFEST}. Run its command again.")
+        raise Refusal(
+            f"{path} is unfinished: it has no {MANIFEST}.",
+            "Run its command again.",
+            code="unfinished_output",
+        )
 
 
 class Output:
@@ -52,8 +56,9 @@ class Output:
         refuse_unfinished(path)
         if not (path / MANIFEST).is_file():
             raise Refusal(
-                f"{path} has no {MANIFEST}, so it is not an output. Make one with `moeconv shard`, "
-                "or fetch one with `moeconv pull`."
+                f"{path} has no {MANIFEST}, so it is not an output.",
+                "Make one with `moeconv shard`, or fetch one with `moeconv pull`.",
+                code="not_found",
             )
         parse = parse_edited_manifest if even_if_edited else parse_manifest
         return cls(path, with_ranks_found(parse(read_json_bytes(Folder(path), MANIFEST)), path))
@@ -69,7 +74,8 @@ class Output:
             )
             raise Refusal(
                 f"Rank {rank} is absent from {self.path}, which holds ranks {to_spans(present)} of "
-                f"{self.manifest.parallel.ranks}.{remedy if exists else ''}"
+                f"{self.manifest.parallel.ranks}.{remedy if exists else ''}",
+                code="missing_ranks",
             )
 
     def entries(self, folder: str) -> dict[str, Entry]:
@@ -79,10 +85,10 @@ class Output:
             try:
                 found = [entry for file in files for entry in read_entries(self.store, file)]
             except Refusal as error:
-                raise CheckFailed(str(error)) from None
+                raise CheckFailed.of(error.problem) from None
             by_name = {entry.name: entry for entry in found}
             if len(by_name) < len(found):
-                raise CheckFailed(f"{folder}/ holds a tensor twice.")
+                raise CheckFailed(f"{folder}/ holds a tensor twice.", code="damaged_output")
             self._entries[folder] = by_name
         return self._entries[folder]
 
@@ -93,7 +99,9 @@ class Output:
             sum(entry.nbytes for entry in kept) > limits.HEADER_BYTES
             or len(kept) > limits.WEIGHT_FILES
         ):
-            raise Refusal(f"{ORIGIN_HEADERS} passes the limits on a checkpoint's headers.")
+            raise Refusal(
+                f"{ORIGIN_HEADERS} passes the limits on a checkpoint's headers.", code="over_limit"
+            )
         return {
             entry.name: read(self.store, entry.file, entry.offset, entry.nbytes) for entry in kept
         }
@@ -113,7 +121,7 @@ class Output:
     def _config(self, folder: str) -> Config:
         listed = {name.lower(): name for name in self.manifest.files}
         if folder + (main := self.config_name) not in listed:
-            raise CheckFailed(f"The manifest lists no {folder}{main}.")
+            raise CheckFailed(f"The manifest lists no {folder}{main}.", code="damaged_output")
         names = {wanted: listed.get(folder + wanted) for wanted in (main, QUANT_CONFIG)}
         try:
             files = {
@@ -122,7 +130,7 @@ class Output:
                 if name
             }
         except Refusal as error:
-            raise CheckFailed(str(error)) from None
+            raise CheckFailed.of(error.problem) from None
         return Config(files)
 
     def experts(self, rank: int, prefix: str) -> list[int]:
@@ -139,7 +147,8 @@ class Output:
                 found = f"{entry.dtype} {list(entry.shape)}" if entry else "missing"
                 raise CheckFailed(
                     f"{prefix}.{name} of rank {rank} is {found}; it should be {dtype} "
-                    f"{list(shape)}."
+                    f"{list(shape)}.",
+                    code="damaged_output",
                 )
             entries[name] = entry
         return entries

@@ -99,7 +99,11 @@ def inside(root: Path, name: str) -> Path:
     """`root / name`, unless a linked folder on the way leads out of `root`."""
     path = root / name
     if not real_path(path.parent).is_relative_to(real_path(root)):
-        raise Refusal(f"{path.parent} is a link that leads out of {root}. Remove the link.")
+        raise Refusal(
+            f"{path.parent} is a link that leads out of {root}.",
+            "Remove the link.",
+            code="unsafe_path",
+        )
     return path
 
 

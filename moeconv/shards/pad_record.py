@@ -21,6 +21,7 @@ class PadRecord:
     # The first release wrote neither of these.
     fingerprint: str | None = None
     files: dict[str, FileRecord] = field(default_factory=dict)
+    allowed: list[str] = field(default_factory=list)  # the codes that --allow let through
 
     @classmethod
     def read(cls, folder: Path) -> "PadRecord":
@@ -29,7 +30,11 @@ class PadRecord:
         )
         record = decode(cls, document, PAD_RECORD)
         if not all(map(is_inner_path, record.files)):
-            raise Refusal(f"{PAD_RECORD} lists files outside its folder. Get the checkpoint again.")
+            raise Refusal(
+                f"{PAD_RECORD} lists files outside its folder.",
+                "Get the checkpoint again.",
+                code="unsafe_path",
+            )
         return record
 
     def to_bytes(self) -> bytes:

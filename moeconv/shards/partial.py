@@ -20,7 +20,7 @@ _ADDED_KEYS = {"scale_dtype", "linear_beta", "hash_layers", "hash_table", "block
 def conversion(manifest: Manifest) -> Manifest:
     """The source and the options: what is known before any file is written."""
     return dataclasses.replace(
-        manifest, files={}, changes=[], lossy=[], verification=[], warnings=[]
+        manifest, files={}, changes=[], lossy=[], verification=[], warnings=[], allowed=[]
     )
 
 
@@ -28,7 +28,7 @@ def identity(manifest: Manifest) -> str:
     """The same for every part of one set of shards, and in every release."""
     part = dataclasses.replace(conversion(manifest), files=_files(manifest, set()))
     document = part.known_keys() | {"ranks": part.placement()}
-    del document["stacking"]
+    del document["stacking"], document["allowed"], document["repairs"]
     for layer in document["layers"].values():
         layer["routing"] = with_placeholders(layer["routing"])
     layers = document["layers"].values()

@@ -40,7 +40,11 @@ def thread_count(ranks_on_node: int = 1) -> int:
     """This rank's share of the node's cores."""
     if given := os.environ.get(THREADS_VARIABLE):
         if not given.isdecimal() or not int(given):
-            raise Refusal(f"{THREADS_VARIABLE} is {given!r}. Set it to 1 or more, or unset it.")
+            raise Refusal(
+                f"{THREADS_VARIABLE} is {given!r}.",
+                "Set it to 1 or more, or unset it.",
+                code="bad_option",
+            )
         return int(given)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(math.ceil(min(cores or 1, cpu_quota()) / ranks_on_node), _MOST_THREADS)

@@ -62,7 +62,9 @@ def require_space(folder: Path, nbytes: int) -> None:
     if (free := free_bytes(folder)) < nbytes:
         raise Unavailable(
             f"Writing to {folder} needs {size_text(nbytes)}, and its disk has {size_text(free)} "
-            "free. Free some space, or write elsewhere."
+            "free.",
+            "Free some space, or write elsewhere.",
+            code="no_space",
         )
 
 
@@ -70,8 +72,9 @@ def refuse_extra_files(folder: Path) -> None:
     names = set(os.listdir(folder)) - {WORK, "lost+found"}
     if extra_files := sorted(name for name in names if not is_log(folder / name)):
         raise Refusal(
-            f"{folder} already holds {abbreviate(extra_files)}, and is no output of moeconv. "
-            "Give -o a new or empty folder; not even --overwrite deletes other files."
+            f"{folder} already holds {abbreviate(extra_files)}, and is no output of moeconv.",
+            "Give -o a new or empty folder; not even --overwrite deletes other files.",
+            code="output_not_empty",
         )
 
 
@@ -90,12 +93,16 @@ def claim(folder: Path, ranks: str | None = None, alone: bool = True) -> Iterato
     If the run leaves nothing in a folder that it made, the folder goes too.
     """
     if os.path.lexists(folder) and not folder.is_dir():
-        raise Refusal(f"{folder} is a file. Give -o a new or empty folder.")
+        raise Refusal(
+            f"{folder} is a file.", "Give -o a new or empty folder.", code="output_not_empty"
+        )
     made, top = not folder.exists(), real_path(folder) / WORK
     own = top / (_OF_RANKS + xxhash.xxh3_64_hexdigest(ranks.encode())) if ranks else top
     for path in (top, *top.glob(f"{_OF_RANKS}*")):
         if path.is_symlink():
-            raise Refusal(f"{path} is a link, which moeconv did not make. Remove it.")
+            raise Refusal(
+                f"{path} is a link, which moeconv did not make.", "Remove it.", code="unsafe_path"
+            )
     if not made and not top.exists() and not (folder / MANIFEST).exists():
         refuse_extra_files(folder)
     workspace = Workspace(top.parent, own, alone or not ranks)
@@ -105,7 +112,9 @@ def claim(folder: Path, ranks: str | None = None, alone: bool = True) -> Iterato
                 lock = Lock(path)
                 if not lock.acquire(shared=path == top and not workspace.alone):
                     raise Refusal(
-                        f"Another moeconv is writing to {folder}. Wait for it, or give another -o."
+                        f"Another moeconv is writing to {folder}.",
+                        "Wait for it, or give another -o.",
+                        code="output_locked",
                     )
                 stack.callback(lock.release)
             if not lock.supported:
@@ -166,7 +175,9 @@ class Workspace:
             if not _is_ours(self.folder, name, listed[name]):
                 raise Refusal(
                     f"{self.folder / name} is not as moeconv wrote it, so it cannot be deleted, "
-                    "and it must not stay beside other shards. Move it away."
+                    "and it must not stay beside other shards.",
+                    "Move it away.",
+                    code="output_not_empty",
                 )
         own = [name for name in names if name not in found]
         stamps = earlier.stamps if earlier else stamps
@@ -174,7 +185,11 @@ class Workspace:
         return OutputDir(self._staging if staged else self.folder, self.work)
 
     def in_the_way(self, name: str) -> Refusal:
-        return Refusal(f"{self.folder / name} is in the way, and is not this run's. Move it.")
+        return Refusal(
+            f"{self.folder / name} is in the way, and is not this run's.",
+            "Move it.",
+            code="output_not_empty",
+        )
 
     def _another_run(self, run: Run, stamps: dict[str, str]) -> Refusal:
         touched = [name for name, stamp in run.stamps.items() if stamps.get(name) != stamp]
@@ -182,8 +197,9 @@ class Workspace:
             f" or another source ({abbreviate(touched)} may differ)" if touched and stamps else ""
         )
         return Refusal(
-            f"{self.folder} holds an unfinished run with other options{cause}. Give another -o, "
-            "or add --overwrite to discard it."
+            f"{self.folder} holds an unfinished run with other options{cause}.",
+            "Give another -o, or add --overwrite to discard it.",
+            code="other_conversion",
         )
 
     def note_stamps(self, stamps: Mapping[str, str]) -> None:
@@ -275,7 +291,9 @@ class Workspace:
             return with_ranks_found(parse_edited_manifest(path.read_bytes()), self.folder)
         except Refusal as error:
             remedy = f"Without it nothing says which files are moeconv's: delete {self.folder}"
-            raise Refusal(f"{error} {remedy} yourself, or give another -o.") from None
+            raise Refusal(
+                f"{error}", f"{remedy} yourself, or give another -o.", code="damaged_output"
+            ) from None
 
     def write_manifest(self, manifest: Manifest) -> None:
         replace_file(self.folder / MANIFEST, manifest.to_bytes(), self._output_dir.temporary())
@@ -316,11 +334,16 @@ class Workspace:
             return None
         except Refusal:
             raise Damaged(
-                f"{path} is damaged, and nothing else says which files that run wrote. Delete "
-                f"{self.work} and those files, or give another -o."
+                f"{path} is damaged, and nothing else says which files that run wrote.",
+                f"Delete {self.work} and those files, or give another -o.",
+                code="damaged_output",
             ) from None
         if not all(map(is_inner_path, run.files)):
-            raise Refusal(f"{path} names files outside its folder. Delete {self.work}.")
+            raise Refusal(
+                f"{path} names files outside its folder.",
+                f"Delete {self.work}.",
+                code="unsafe_path",
+            )
         return run
 
     def others(self) -> list["Workspace"]:

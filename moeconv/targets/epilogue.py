@@ -128,7 +128,9 @@ class OutputScales(Epilogue):
             if not ((values >= np.finfo(np.float32).tiny) & (values < np.inf)).all():
                 raise Refusal(
                     f"{name}, a global scale times an input scale, leaves float32's range: the "
-                    "checkpoint's scales are damaged. Export it again."
+                    "checkpoint's scales are damaged.",
+                    "Export it again.",
+                    code="bad_values",
                 )
         return scalars | super().expert_scalars(spec, gemm, global_scale, inputs)
 

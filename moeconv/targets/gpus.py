@@ -55,8 +55,9 @@ def find_gpu(text: str) -> Gpu:
     found = [gpu for gpu in GPUS if "".join(_words(gpu.name)) in starts]
     if not found:
         raise Refusal(
-            f"--gpu {text[:60]} is unknown. Choose from {', '.join(gpu.name for gpu in GPUS)}; or "
-            "give --arch."
+            f"--gpu {text[:60]} is unknown.",
+            f"Choose from {', '.join(gpu.name for gpu in GPUS)}; or give --arch.",
+            code="bad_option",
         )
     gpu = max(found, key=lambda gpu: len(gpu.name))
     memory = re.search(r"(?<![a-z0-9])([1-9][0-9]{1,3}) ?gb\b", text.lower())

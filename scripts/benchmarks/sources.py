@@ -12,7 +12,8 @@ import moeconv
 from moeconv.checkpoint.guards.warnings import source_warnings
 from moeconv.checkpoint.model import read_model
 from moeconv.checkpoint.scalars import read_scalars
-from moeconv.checks.source import edited_small_files, examine_weights
+from moeconv.checks.source import examine_weights
+from moeconv.checks.source_files import edited_small_files
 from moeconv.convert.stamps import source_stamps
 from moeconv.io.digests import file_digests
 from moeconv.io.store import Folder

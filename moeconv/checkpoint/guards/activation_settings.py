@@ -70,9 +70,10 @@ def require_followed(config: Config, dropped: list[Setting]) -> None:
 
 def cannot_compute(config: Config, settings: list[Setting]) -> Refusal:
     return Refusal(
-        f"{config.name} sets {abbreviate(settings)}. No activation that moeconv computes "
-        "follows that, so it cannot lay this model out for a kernel. Give --backend portable, "
-        "which leaves the activation to the engine."
+        f"{config.name} sets {abbreviate(settings)}. No activation that moeconv computes follows "
+        "that, so it cannot lay this model out for a kernel.",
+        "Give --backend portable, which leaves the activation to the engine.",
+        code="unknown_activation",
     )
 
 

@@ -41,11 +41,12 @@ def disagreement(config: Config, file: str, claim: str, layer: SourceLayer, fact
     known, unread = find_family(config) is not UNKNOWN, unread_keys(config)
     unread = [key for key in unread if not (known and key in config.text)]
     if known and not unread:
-        return Refusal(f"{file} contradicts the tensors: {both}. {_FIX}")
+        return Refusal(f"{file} contradicts the tensors: {both}.", _FIX, code="bad_config")
     keys = f" Keys not read: {abbreviate(unread, 6)}." if unread else ""
     return Refusal(
-        f"In {file}, {both}. If that is as the model was published, its layout is not "
-        f"supported.{keys}"
+        f"In {file}, {both}.",
+        f"If that is as the model was published, its layout is not supported.{keys}",
+        code="bad_config",
     )
 
 
@@ -87,7 +88,9 @@ def require_every_layer(config: Config, names: Iterable[str]) -> None:
         raise Refusal(
             f"{config.name} contradicts the tensors: {config.spelling('num_hidden_layers')} is "
             f"{count}, but no file has a tensor of layer {absent}. If one is missing, finish the "
-            f"download. {_FIX}"
+            "download.",
+            _FIX,
+            code="bad_config",
         )
 
 

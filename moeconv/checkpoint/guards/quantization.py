@@ -31,8 +31,9 @@ def quantization_warnings(config: Config) -> list[str]:
             if _AT_RUN_TIME.search(setting.path):
                 raise Refusal(
                     f"{file} sets {setting}: the experts' activations are rotated at run time. No "
-                    "kernel here does that, so the shards would compute another model. Export it "
-                    "with no rotation, or only those that are folded into the weights."
+                    "kernel here does that, so the shards would compute another model.",
+                    "Export it with no rotation, or only those that are folded into the weights.",
+                    code="unknown_layout",
                 )
         if settings:
             warnings.append(

@@ -74,8 +74,10 @@ class Handoff:
             if not explained.all():
                 raise CheckFailed(
                     f"{self.engine.name}: the engine works out another {name} than the shards "
-                    "hold. Leave out any option that changes how activations are quantized, such "
-                    f"as per-token NVFP4 scaling. {self.remedy}"
+                    "hold.",
+                    "Leave out any option that changes how activations are quantized, such as "
+                    f"per-token NVFP4 scaling. {self.remedy}",
+                    code="engine_mismatch",
                 )
             theirs.copy_(torch.where(agree, theirs, ours))
 
@@ -92,7 +94,8 @@ class Handoff:
                 wanted = "no such tensor" if theirs is None else _form(theirs)
                 raise CheckFailed(
                     f"{self.engine.name}: {name} is {_form(ours)} in the shards, but the engine "
-                    f"has {wanted}. {self.remedy}"
+                    f"has {wanted}. {self.remedy}",
+                    code="engine_mismatch",
                 )
             pairs[name] = ours, theirs.data
         return pairs
@@ -101,7 +104,8 @@ class Handoff:
         if (differing := np.flatnonzero(expected.ravel() != found.ravel())).size:
             raise CheckFailed(
                 f"{self.engine.name}: the engine lays out {name} differently from the shards "
-                f"(expert {self.engine.experts[0]}, from byte {differing[0]}). {self.remedy}"
+                f"(expert {self.engine.experts[0]}, from byte {differing[0]}). {self.remedy}",
+                code="engine_mismatch",
             )
 
 
@@ -121,5 +125,6 @@ def _form(tensor: torch.Tensor) -> str:
 def refuse_reload(*_: object, **__: object) -> None:
     raise Refusal(
         "Weights that came from moeconv's shards cannot be reloaded or updated in place. Restart "
-        "the server, or serve the output of `moeconv pad`, which is an ordinary checkpoint."
+        "the server, or serve the output of `moeconv pad`, which is an ordinary checkpoint.",
+        code="unsupported_feature",
     )

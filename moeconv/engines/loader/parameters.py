@@ -40,8 +40,9 @@ def scalar_values(
 
 def unknown_parameter(engine: EngineLayer, name: str, format: str) -> Refusal:
     return Refusal(
-        f"{engine.name}: the engine wants a {name}, which {format} shards do not have. Leave out "
-        "any option that changes the quantization."
+        f"{engine.name}: the engine wants a {name}, which {format} shards do not have.",
+        "Leave out any option that changes the quantization.",
+        code="engine_mismatch",
     )
 
 
@@ -82,7 +83,9 @@ def find_arrangement(engine: EngineLayer, name: str, gemm: Gemm, part: PartForma
             return Arrangement(order, transposed)
     raise Refusal(
         f"{engine.name}: the engine's weight loader puts {name} in an order that moeconv does not "
-        "know. Serve the output of `moeconv pad`."
+        "know.",
+        "Serve the output of `moeconv pad`.",
+        code="engine_mismatch",
     )
 
 

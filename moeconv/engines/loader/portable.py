@@ -217,6 +217,7 @@ def _require_shape(handoff: Handoff, gemm: Gemm, part: Part, parameter: torch.Te
 def _other_format(handoff: Handoff, what: str) -> Refusal:
     return Refusal(
         f"{handoff.engine.name}: the engine {what}, which does not fit these "
-        f"{handoff.outline.spec.format} shards. Leave out any option that changes the "
-        "quantization or the model's config."
+        f"{handoff.outline.spec.format} shards.",
+        "Leave out any option that changes the quantization or the model's config.",
+        code="engine_mismatch",
     )

@@ -63,8 +63,10 @@ class RankLoad:
     def require_finished(self) -> None:
         if self._waiting:
             raise CheckFailed(
-                f"The engine never ran its layout step for {abbreviate(sorted(self._waiting), 2)}, "
-                "so the shards were not loaded. Serve the output of `moeconv pad`."
+                "The engine never ran its layout step for "
+                f"{abbreviate(sorted(self._waiting), 2)}, so the shards were not loaded.",
+                "Serve the output of `moeconv pad`.",
+                code="engine_mismatch",
             )
 
     def _replace_step(self, handoff: Handoff) -> None:

@@ -37,7 +37,9 @@ def release_checked(engine: Engine) -> Iterator[None]:
     try:
         yield
     except (ImportError, AttributeError, TypeError) as error:
-        raise Unavailable(f"{unfit(engine)} It met {type(error).__name__}: {error}") from error
+        raise Unavailable(
+            f"{unfit(engine)} It met {type(error).__name__}: {error}", code="engine_release"
+        ) from error
 
 
 def _tested(engine: Engine) -> str:

@@ -29,8 +29,9 @@ from moeconv.targets.portable import PORTABLE
 
 def unsupported(feature: str, remedy: str) -> Refusal:
     return Refusal(
-        f"moeconv's shards cannot be served with {feature}. {remedy}, or serve the output of "
-        "`moeconv pad`, which is an ordinary checkpoint."
+        f"moeconv's shards cannot be served with {feature}.",
+        f"{remedy}, or serve the output of `moeconv pad`, which is an ordinary checkpoint.",
+        code="unsupported_feature",
     )
 
 
@@ -48,7 +49,7 @@ class Startup:
             found = fetch_shared(location, revision) / MANIFEST  # for its account of why not
         startup = cls(engine, location, revision, Output.open(found.parent if found else location))
         if reason := unbound_reason(engine, startup.manifest):
-            raise Refusal(f"{location} cannot be served. {reason}")
+            raise Refusal(f"{location} cannot be served. {reason}", code="unservable")
         return startup
 
     @property
@@ -62,8 +63,10 @@ class Startup:
     def require_portable(self, feature: str) -> None:
         if self.manifest.kernel_ready:
             raise Refusal(
-                f"Kernel-ready shards cannot be served with {feature}. Make others with "
-                f"`moeconv shard {self.manifest.parallel.flags} --backend {PORTABLE}`."
+                f"Kernel-ready shards cannot be served with {feature}.",
+                f"Make others with `moeconv shard {self.manifest.parallel.flags} --backend "
+                f"{PORTABLE}`.",
+                code="unsupported_feature",
             )
 
     @cached_property
@@ -77,7 +80,9 @@ class Startup:
         present = (f"{COMMON}/{path.name}" for path in folder.glob("*.safetensors"))
         problems += [f"{name} is not in the manifest." for name in present if name not in listed]
         if problems:
-            raise CheckFailed(f"{self.location}: {problems[0]} Get the output again.")
+            raise CheckFailed(
+                f"{self.location}: {problems[0]}", "Get the output again.", code="damaged_output"
+            )
         return folder
 
     def common_tensors(self) -> list[str]:
@@ -121,13 +126,14 @@ class Startup:
             where = f"--arch {arch}" if arch in ARCHS else f"--backend {PORTABLE}"
             flags = f"{manifest.parallel.flags} {where} --engine {self.engine.name}"
             raise Refusal(
-                f"The GPU is {manifest.arch} in {self.location}, but {arch} here. Run "
-                f"`moeconv shard {flags}`."
+                f"The GPU is {manifest.arch} in {self.location}, but {arch} here.",
+                f"Run `moeconv shard {flags}`.",
+                code="engine_mismatch",
             )
         self.common_tensors()  # which fetches them and the configs
         model = served_model(self.output)
         if reason := unloadable_reason(self.engine, manifest, model, model.config):
-            raise Refusal(f"{self.location} cannot be served. {reason}")
+            raise Refusal(f"{self.location} cannot be served. {reason}", code="unservable")
         return model
 
     def _match(self, layers: Sequence[EngineLayer], whole_model: bool) -> dict[str, EngineLayer]:
@@ -138,13 +144,16 @@ class Startup:
             elif prefix not in self.manifest.passed_through:
                 raise Refusal(
                     f"{self.engine.title} built {layer.name}, for which {self.location} has no "
-                    "experts. Leave out any override of the model's config."
+                    "experts.",
+                    "Leave out any override of the model's config.",
+                    code="engine_mismatch",
                 )
         missing = [prefix for prefix in self.manifest.layers if prefix not in matched]
         if missing and whole_model:
             raise Refusal(
-                f"{self.engine.title} built no fused experts for {abbreviate(missing, 2)}. Serve "
-                f"with `{self._command()}`, or serve the output of `moeconv pad`."
+                f"{self.engine.title} built no fused experts for {abbreviate(missing, 2)}.",
+                f"Serve with `{self._command()}`, or serve the output of `moeconv pad`.",
+                code="engine_mismatch",
             )
         return matched
 
@@ -161,8 +170,9 @@ class Startup:
             if ours != theirs:
                 ours, theirs = (abbreviate(v) if isinstance(v, list) else v for v in (ours, theirs))
                 raise Refusal(
-                    f"{layer.name}: {what} is {ours} in {self.location}, but {theirs} here. "
-                    f"{remedy}."
+                    f"{layer.name}: {what} is {ours} in {self.location}, but {theirs} here.",
+                    f"{remedy}.",
+                    code="engine_mismatch",
                 )
 
         ranks = f"--tp {layer.moe_tp * layer.moe_ep}" + f" --ep {layer.moe_ep}" * (layer.moe_ep > 1)
@@ -198,7 +208,10 @@ class Startup:
         arch, wishes = arch_of(torch.cuda.get_device_capability()), Wishes(self.manifest.parallel)
         deployed = deployment(self.manifest, model, prefix, wishes, arch)
         if wrong := self.engine.wrong_result(deployed, layer.backend):
-            raise Refusal(f"{layer.name}: {self.engine.title} cannot run these experts: {wrong}.")
+            raise Refusal(
+                f"{layer.name}: {self.engine.title} cannot run these experts: {wrong}.",
+                code="unservable",
+            )
 
     def _command(self) -> str:
         engine = self.engine

@@ -49,7 +49,11 @@ _FLAGS = spellings(
 def _wishes(settings: Settings) -> Wishes:
     for name in ("elastic-ep-backend", "enable-paged-experts"):
         if settings.get(name) not in (None, False, "none"):
-            raise Refusal(f"--{name} loads experts again as the server runs. Leave it out.")
+            raise Refusal(
+                f"--{name} loads experts again as the server runs.",
+                "Leave it out.",
+                code="unsupported_feature",
+            )
     # --tp-size counts every rank. Other data parallelism is whole replicas of them.
     ranks = settings.count("tp-size") // max(settings.count("moe-dp-size"), 1)
     dp = settings.count("dp-size" if settings.get("enable-dp-attention") else "attn-dp-size")
@@ -77,11 +81,16 @@ def _changes_layout(settings: Settings, environment: Mapping[str, str]) -> str |
 def _for_shards(settings: Settings, has_shared_experts: bool) -> dict[str, Any]:
     if (theirs := settings.get("load-format", AUTO)) not in _FILE_FORMATS:
         raise Refusal(
-            f"Shards cannot be served with --load-format {str(theirs)[:40]}. Leave it out, or give "
-            f"one of {', '.join(_FILE_FORMATS)}."
+            f"Shards cannot be served with --load-format {str(theirs)[:40]}.",
+            f"Leave it out, or give one of {', '.join(_FILE_FORMATS)}.",
+            code="unsupported_feature",
         )
     if settings.get("enforce-shared-experts-fusion"):
-        raise Refusal("Shards hold no shared expert. Leave out --enforce-shared-experts-fusion.")
+        raise Refusal(
+            "Shards hold no shared expert.",
+            "Leave out --enforce-shared-experts-fusion.",
+            code="unsupported_feature",
+        )
     needed = has_shared_experts and not settings.get("disable-shared-experts-fusion")
     return {"disable-shared-experts-fusion": True} if needed else {}
 

@@ -42,7 +42,11 @@ _FLAGS = spellings(
 
 def _wishes(settings: Settings) -> Wishes:
     if settings.get("enable-elastic-ep"):
-        raise Refusal("Elastic EP loads experts again as it runs. Leave out --enable-elastic-ep.")
+        raise Refusal(
+            "Elastic EP loads experts again as it runs.",
+            "Leave out --enable-elastic-ep.",
+            code="unsupported_feature",
+        )
     tp = settings.count("tensor-parallel-size") * settings.count("prefill-context-parallel-size")
     dp = settings.count("data-parallel-size")
     ep = tp * dp if settings.get("enable-expert-parallel") else 1
@@ -75,8 +79,9 @@ def _for_shards(settings: Settings, has_shared_experts: bool) -> dict[str, Any]:
         return {"load-format": "moeconv"}
     if theirs not in COMMON_FORMATS:
         raise Refusal(
-            f"Shards cannot be served with --load-format {str(theirs)[:40]}. Leave it out, or give "
-            f"one of {', '.join(COMMON_FORMATS)}."
+            f"Shards cannot be served with --load-format {str(theirs)[:40]}.",
+            f"Leave it out, or give one of {', '.join(COMMON_FORMATS)}.",
+            code="unsupported_feature",
         )
     given = settings.get(extra, {})
     options = json.loads(given) if isinstance(given, str) else given

@@ -29,8 +29,9 @@ class ShardLoader(DefaultModelLoader):
         extra = dict(load_config.model_loader_extra_config)
         if (common_format := extra.pop("common_format", "auto")) not in COMMON_FORMATS:
             raise Refusal(
-                f"common_format is {common_format!r} in --model-loader-extra-config. Give one of "
-                f"{', '.join(COMMON_FORMATS)}."
+                f"common_format is {common_format!r} in --model-loader-extra-config.",
+                f"Give one of {', '.join(COMMON_FORMATS)}.",
+                code="bad_option",
             )
         super().__init__(replace(load_config, load_format="auto", model_loader_extra_config={}))
         self.common_loader = get_model_loader(

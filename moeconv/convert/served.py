@@ -1,0 +1,87 @@
+"""What an engine meets beside the experts: an output's configs and its other tensors."""
+
+import dataclasses
+import math
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from moeconv.checkpoint.config import Config
+from moeconv.checkpoint.model import Model
+from moeconv.checkpoint.sizes import Sizes, with_intermediates
+from moeconv.convert.copies import Copy
+from moeconv.convert.target_choice import Request
+from moeconv.convert.widening import widen
+from moeconv.engines import quant_config
+from moeconv.engines.servability import unservable_reason, unsupported_padded
+from moeconv.engines.serving import ENGINES
+from moeconv.errors import Refusal
+from moeconv.errors.problems import Problem
+from moeconv.shards.changes import Repair
+from moeconv.shards.manifest import Manifest
+
+
+@dataclass(frozen=True)
+class Served:
+    config: Config
+    common: list[Copy]
+    unservable: str | None  # why the engine could not load it
+    repairs: list[Repair] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)  # refused, whatever the backend
+
+
+def as_served(model: Model, manifest: Manifest, request: Request) -> Served:
+    entries = model.common
+    try:  # an engine allocates its experts by config.json, so that must give the padded size
+        sizes = padded_sizes(model, manifest)
+        config, common = resized(model, sizes), widen(model, entries, sizes)
+    except Refusal as error:
+        return Served(model.config, [Copy(entry, entry.shape) for entry in entries], str(error))
+    engine = ENGINES[manifest.engine]
+    reason = unservable_reason(engine, manifest, model, config, request.wishes, request.arch)
+    if quant_config.is_foreign(config):
+        common = [
+            dataclasses.replace(c, shape=quant_config.served_shape(config, c.entry.name, c.shape))
+            for c in common
+        ]
+    with suppress(Refusal):  # there is no name that the engine knows, as `reason` says
+        config = quant_config.renamed(manifest, config, [entry.name for entry in entries])
+    return Served(config, common, reason)
+
+
+def as_padded(model: Model, manifest: Manifest, request: Request) -> Served:
+    """For `pad`, whose output keeps the source's dialect. It has no common/."""
+    config, engine = resized(model, padded_sizes(model, manifest)), ENGINES[request.engine]
+    reason = unservable_reason(engine, manifest, model, config, request.wishes, request.arch)
+    return Served(config, [], reason or unsupported_padded(engine, config))
+
+
+def padded_sizes(model: Model, manifest: Manifest) -> dict[str, int]:
+    """Each layer's intermediate size. Layers that share a setting in the config must agree."""
+    padded = {p: manifest.moe_tp * spec.rank_intermediate for p, spec in manifest.layers.items()}
+    pairs = {(layer.intermediate, padded[prefix]) for prefix, layer in model.layers.items()}
+    if len(pairs) > len(dict(pairs)):
+        sizes = Sizes(model.config)
+        shared = [p for p, x in model.layers.items() if not sizes.is_by_layer(p, x.intermediate)]
+        if len({padded[prefix] for prefix in shared}) > 1:
+            raise Refusal(
+                f"{model.config.name} has one intermediate size, but these layers are padded to "
+                "different ones.",
+                f"Add --align {common_alignment(manifest)}.",
+                code="unservable",
+            )
+    return padded
+
+
+def common_alignment(manifest: Manifest) -> int:
+    used = [(manifest.target(prefix), spec) for prefix, spec in manifest.layers.items()]
+    return math.lcm(
+        *(target.alignment.intermediate(s.activation.gated) for target, s in used),
+        *(target.safe_alignment for target, _ in used),
+    )
+
+
+def resized(model: Model, sizes: dict[str, int]) -> Config:
+    changes = {p: (layer.intermediate, sizes[p]) for p, layer in model.layers.items()}
+    return quant_config.completed(
+        with_intermediates(model.config, changes), [e.name for e in model.common]
+    )
