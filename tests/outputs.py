@@ -7,7 +7,7 @@ import sys
 import xxhash
 from safetensors.torch import load_file, save_file
 
-from moeconv.shards.seal import seal
+from moeconv.shards.seal import digest, seal
 
 COMMAND = (sys.executable, "-m", "moeconv")
 
@@ -34,7 +34,10 @@ def edit_json(path, change):
 
 def edit_manifest(out, change):
     """As if moeconv had written it so: with a seal that fits."""
-    edit_json(out / "moeconv.json", lambda m: (change(m), m.update(seal=seal(m))))
+    edit_json(
+        out / "moeconv.json",
+        lambda m: (change(m), m["seal"].update(seal(m)), m.update(digest=digest(m))),
+    )
 
 
 def edit_tensors(path, change):

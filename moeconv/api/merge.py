@@ -17,7 +17,7 @@ from moeconv.io.store import FileDiffers, Folder, file_holds
 from moeconv.runtime.progress import warn
 from moeconv.shards.changes import LossyStep
 from moeconv.shards.lossy_record import describe_inherited
-from moeconv.shards.manifest import ORIGIN_HEADERS, edit_message
+from moeconv.shards.manifest import ORIGIN_HEADERS
 from moeconv.shards.new_checkpoint import clear_unfinished, new_checkpoint, require_plain_names
 from moeconv.shards.output import Output
 from moeconv.shards.output_dir import OutputDir
@@ -90,14 +90,15 @@ def _is_begun(folder: Path, headers: dict[str, bytes]) -> bool:
 
 def _compare(source: ShardStore, sizes: dict[str, int], folder: Path, workers: int | None) -> None:
     try:
-        for name in (name for name, size in sizes.items() if Folder(folder).size(name) != size):
-            raise FileDiffers(str(folder / name))
+        if others := [name for name, size in sizes.items() if Folder(folder).size(name) != size]:
+            raise FileDiffers(folder / others[0])
         with TemporaryDirectory() as work:  # the folder may be read-only
             comparer = OutputDir(folder, Path(work), comparing=True)
             write_checkpoint(source, comparer, "Comparing", workers)
     except FileDiffers as error:
         raise CheckFailed(
-            f"{error} is not what these shards give: it is missing, damaged, or another model's.",
+            f"{error.path} is not what these shards give: it is missing, damaged, or another "
+            "model's.",
             "Give -o a new or empty folder.",
             code="other_conversion",
         ) from None
@@ -111,6 +112,4 @@ def _require_whole(output: Output, workers: int | None) -> None:
     report.failures += check_inventory(output)
     if ORIGIN_HEADERS not in manifest.files:
         report.failures.append(Failure("checksums", f"The manifest lists no {ORIGIN_HEADERS}."))
-    if manifest.edited_keys:
-        report.failures.append(Failure("checksums", edit_message(manifest)))
     report.raise_if_failed()

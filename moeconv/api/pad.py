@@ -15,7 +15,7 @@ from moeconv.checkpoint.model import read_model
 from moeconv.checkpoint.scalars import Scalars, read_scalars
 from moeconv.checks.padded import check_padded_bytes, check_padded_files
 from moeconv.checks.source import examine_weights
-from moeconv.checks.source_files import file_warnings
+from moeconv.checks.source_files import check_source_files
 from moeconv.convert.padded import PaddedCheckpoint
 from moeconv.convert.planning import draft_manifest, output_folder, warnings_of
 from moeconv.convert.served import as_padded, common_alignment, padded_sizes
@@ -99,7 +99,8 @@ def pad(
     asked = asked.settled(model)
     request, parallel = resolve(model, asked.request), asked.parallel
     folder = output_folder(store, out, f"padded-{request.backend}-tp{parallel.tp}")
-    stamps, notes = source_stamps(model), file_warnings(model)
+    stamps, notes = source_stamps(model), model.left_out
+    check_source_files(model, request.allow)
     manifest = draft_manifest(model, request, parallel)
     if manifest.kernel_ready or request.align == 1:  # one that suits every layer
         alignment = max(common_alignment(manifest), whole_number(request.align, "--align"))

@@ -27,6 +27,7 @@ from moeconv.convert.target_choice import (
     target_flags,
     workable,
 )
+from moeconv.convert.work import small_files
 from moeconv.convert.write import shared_files
 from moeconv.convert.write_layer import rank_files
 from moeconv.engines.deployment import Wishes
@@ -186,7 +187,7 @@ def plan(
         manifest,
         folder,
         rank_bytes,
-        sum(file.nbytes for file in shared_files(planned).values()),
+        sum(file.nbytes for file in (shared_files(planned) | small_files(planned)).values()),
         sum(entry.nbytes for entry in model.weights.tensors.values()),
         _possible_steps(manifest),
         warnings,

@@ -17,11 +17,13 @@ from moeconv.hub.shards import choose_ranks, matches, read_manifest, require_fil
 from moeconv.hub.snapshot import Snapshot
 from moeconv.io.paths import Location, user_path
 from moeconv.runtime.progress import Advance, ignore
+from moeconv.runtime.spans import to_spans
 from moeconv.runtime.workers import Unit, run_on_threads, worker_count
+from moeconv.shards.identity import are_parts_of_one_output, conversion_id
 from moeconv.shards.manifest import MANIFEST, Manifest
 from moeconv.shards.output import Output
 from moeconv.shards.output_dir import OutputDir, inside
-from moeconv.shards.partial import belong_together, identity, joined, with_ranks
+from moeconv.shards.partial import joined, with_ranks
 from moeconv.shards.workspace import claim, require_space
 
 
@@ -75,6 +77,14 @@ def pull(
     manifest = read_manifest(snapshot)
     if ranks is not None:
         manifest = with_ranks(manifest, choose_ranks(repo, manifest, ranks))
+    elif manifest.absent_ranks:
+        raise CheckFailed(
+            f"{repo} holds only part of the model: it lacks ranks "
+            f"{to_spans(manifest.absent_ranks)}.",
+            "Push those first. To fetch the others, give --ranks "
+            f"{to_spans(manifest.present_ranks)}.",
+            code="missing_ranks",
+        )
     require_files(snapshot, manifest, manifest.files)
 
     with claim(folder) as workspace:
@@ -84,7 +94,9 @@ def pull(
             _require_same(kept, manifest, repo, workers)
         names = [name for name in manifest.files if not kept or name not in kept.manifest.files]
         replacing = earlier and overwrite
-        output_dir = workspace.begin(identity(manifest), names, staged=replacing, restart=overwrite)
+        output_dir = workspace.begin(
+            conversion_id(manifest), names, staged=replacing, restart=overwrite
+        )
         for name in workspace.run.found:
             if not matches(manifest, name, folder / name, ignore):
                 workspace.abandon()
@@ -106,13 +118,13 @@ def pull(
         if replacing:
             workspace.install()
         if kept:
-            manifest = joined(kept.manifest, manifest) if names else kept.manifest
+            manifest = joined([kept.manifest], manifest) if names else kept.manifest
         workspace.finish(manifest)
     return Pulled(folder, repo, snapshot.commit, manifest)
 
 
 def _require_same(output: Output, manifest: Manifest, repo: str, workers: int) -> None:
-    if not belong_together(output.manifest, manifest):
+    if not are_parts_of_one_output(output.manifest, manifest):
         raise Refusal(
             f"{output.path} holds other shards than {repo}.",
             "Give another -o, or add --overwrite to replace them.",

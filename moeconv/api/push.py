@@ -21,9 +21,9 @@ from moeconv.io.digests import file_digests
 from moeconv.io.paths import Location
 from moeconv.runtime.progress import Advance, warn
 from moeconv.runtime.workers import Unit, run_on_threads, worker_count
+from moeconv.shards.identity import agree, claims
 from moeconv.shards.manifest import MANIFEST, Manifest
 from moeconv.shards.output import Output
-from moeconv.shards.partial import conversion
 
 MAIN = "main"
 
@@ -63,7 +63,7 @@ def preflight(repo: str, draft: Manifest, files: Iterable[str], allow: Collectio
     branch = _open_branch(api, repo, MAIN, public=False)
     with suppress(NoRepository):  # it exists, so the server lacks this endpoint
         call(repo, lambda: api.auth_check(repo, write=True))
-    if branch.unreadable or (branch.manifest and conversion(branch.manifest) != conversion(draft)):
+    if branch.unreadable or (branch.manifest and not agree(claims(branch.manifest), claims(draft))):
         raise branch.taken()
 
 

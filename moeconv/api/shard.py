@@ -2,25 +2,28 @@
 
 import dataclasses
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from moeconv.api.existing_output import other_ep, remember_source, require_same, warn_of_unlisted
+from moeconv.api.existing_output import other_ep, outdated_files, require_same
 from moeconv.api.launching import Asked, Launched
 from moeconv.api.shard_run import Job, Run
 from moeconv.api.sources import open_checkpoint
 from moeconv.checkpoint.model import read_model
+from moeconv.checks.checksums import check_unlisted
 from moeconv.checks.report import Report
-from moeconv.checks.source_files import file_warnings
+from moeconv.checks.source_files import check_source_files
 from moeconv.convert.planning import make_plan, output_folder
 from moeconv.convert.prescan import prescan
+from moeconv.convert.source_digest import sample_experts
 from moeconv.convert.stamps import source_stamps
 from moeconv.convert.target_choice import DEFAULT_BACKEND, DEFAULT_ENGINE, DEFAULT_SOURCE, Request
-from moeconv.convert.write import carried_files
+from moeconv.convert.work import Work
 from moeconv.engines.serving import serve_command
-from moeconv.errors import allowed_codes, system_errors
+from moeconv.errors import CheckFailed, abbreviate, allowed_codes, system_errors
 from moeconv.io.paths import Location
+from moeconv.io.store import Folder
 from moeconv.runtime.progress import log, warn
 from moeconv.runtime.spans import select, to_spans
 from moeconv.runtime.workers import worker_count
@@ -38,9 +41,10 @@ if TYPE_CHECKING:
 class Sharded:
     path: Path
     manifest: Manifest
-    bytes_written: int  # by this run: 0 if every file was already there
+    bytes_written: int  # by this run: 0 if nothing had to be converted
     warnings: list[str]
     report: Report | None = None  # of the sampled check, if this run made one
+    refreshed: list[str] = field(default_factory=list)  # a finished output's small files
     pushed: "Pushed | None" = None
     launch: Launched | None = None
 
@@ -57,6 +61,7 @@ class Sharded:
             **self.manifest.to_json(),
             "output": str(self.path),
             "bytes_written": self.bytes_written,
+            "refreshed": self.refreshed,
             "warnings": self.warnings,
             "report": self.report and self.report.to_json(),
             "serve_command": self.serve_command,
@@ -135,7 +140,8 @@ def shard(
         ranks = select(ranks, asked.parallel.ranks, "rank")
     model = read_model(store := open_checkpoint(asked.source, asked.revision, workers))
     asked = asked.settled(model)
-    stamps, notes = source_stamps(model), file_warnings(model)
+    stamps, notes = source_stamps(model), model.left_out
+    allowed = check_source_files(model, request.allow)
     plan = make_plan(model, asked.request, asked.parallel)
     folder = output_folder(store, out, f"{plan.manifest.backend}-tp{plan.manifest.tp}")
     if launch and ranks is None and not overwrite and (kept := other_ep(folder, plan.manifest)):
@@ -144,6 +150,13 @@ def shard(
     parallel = plan.manifest.parallel
     chosen = select(range(parallel.ranks) if ranks is None else ranks, parallel.ranks, "rank")
     scan = prescan(plan, allow_lossy)
+    identity = scan.manifest.source
+    if parallel.ep > 1 and not identity.commit:
+        identity = dataclasses.replace(identity, samples=sample_experts(model, workers))
+    allowed = sorted({*allowed, *scan.manifest.allowed})
+    draft = dataclasses.replace(scan.manifest, source=identity, allowed=allowed)
+    work = Work(plan, scan := dataclasses.replace(scan, manifest=draft), workers)
+    work.require_readable_manifest()
     scalars = {prefix: sharder.scalars for prefix, sharder in scan.sharders.items()}
     launched = asked.launched(model, folder, scan.manifest, scalars)
     warn([*notes, *scan.manifest.warnings], strict)
@@ -152,10 +165,8 @@ def shard(
     if push:
         from moeconv.api.push import preflight
 
-        preflight(
-            push, scan.manifest, carried_files(plan), request.allow
-        )  # before hours of conversion
-    job = Job(plan, scan, stamps, chosen, workers, strict, overwrite, ray)
+        preflight(push, scan.manifest, work.small, request.allow)  # before hours of conversion
+    job = Job(work, stamps, chosen, strict, overwrite, ray)
     result = _finish(job, folder, verify)
     result = dataclasses.replace(result, warnings=[*notes, *result.warnings], launch=launched)
     if push:
@@ -169,30 +180,34 @@ def shard(
 
 def _finish(job: Job, folder: Path, verify: bool) -> Sharded:
     """Write and check whatever the folder lacks."""
-    ranks, overwrite = job.ranks, job.overwrite
-    earlier = _finished(job, folder)
-    if earlier and _nothing_to_do(folder, earlier, ranks, verify):
-        warn([w for w in earlier.warnings if w not in job.scan.manifest.warnings], job.strict)
-        return Sharded(folder, earlier, 0, earlier.warnings)
-    only = to_spans(ranks) if len(ranks) < job.plan.manifest.parallel.ranks else None
-    with claim(folder, only, alone=overwrite) as workspace:
-        if not overwrite and earlier != workspace.manifest():  # written before we held the lock
-            earlier = _finished(job, folder)
-        run = Run(**vars(job), workspace=workspace, earlier=earlier)
-        manifest, report = run.convert(verify)
-        remember_source(folder, run.stamps, {*ranks, *(earlier.present_ranks if earlier else ())})
-    if overwrite:  # which keeps the files that moeconv did not write
-        warn_of_unlisted(Output(folder, manifest))
-    return Sharded(folder, manifest, run.bytes_written, manifest.warnings, report)
+    ranks, overwrite, draft = job.ranks, job.overwrite, job.work.scan.manifest
+    earlier, outdated = _finished(job, folder)
+    if earlier and not outdated and _nothing_to_do(folder, earlier, ranks, verify):
+        warn([w for w in earlier.warnings if w not in draft.warnings], job.strict)
+        result = Sharded(folder, earlier, 0, earlier.warnings)
+    else:
+        only = to_spans(ranks) if len(ranks) < draft.parallel.ranks else None
+        with claim(folder, only, alone=overwrite) as workspace:
+            if not overwrite and earlier != workspace.manifest():  # written before we held the lock
+                earlier, outdated = _finished(job, folder)
+            run = Run(**vars(job), workspace=workspace, earlier=earlier)
+            manifest, report = run.convert(verify)
+        if outdated:
+            log.info("Brought up to date with the source: %s.", abbreviate(outdated))
+        result = Sharded(folder, manifest, run.bytes_written, manifest.warnings, report, outdated)
+    # Not even --overwrite removes a file that moeconv did not write.
+    if (earlier or overwrite) and (others := check_unlisted(Folder(folder), result.manifest.files)):
+        raise CheckFailed(others[0].message, code="damaged_output")
+    return result
 
 
-def _finished(job: Job, folder: Path) -> Manifest | None:
-    """The manifest of a finished output of this conversion. Any other output is refused."""
+def _finished(job: Job, folder: Path) -> tuple[Manifest | None, list[str]]:
+    """A finished output of this conversion, and its outdated files. Any other is refused."""
     if job.overwrite or not (folder / MANIFEST).exists():
-        return None
+        return None, []
     output = Output.open(folder)
-    require_same(output, job.plan, job.scan, job.stamps, job.ranks, job.workers)
-    return output.manifest
+    require_same(output, job.work, job.ranks)
+    return output.manifest, outdated_files(output, job.work)
 
 
 def _nothing_to_do(folder: Path, earlier: Manifest, ranks: list[int], verify: bool) -> bool:

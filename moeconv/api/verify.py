@@ -23,12 +23,13 @@ from moeconv.errors import (
 )
 from moeconv.io.paths import Location, is_hub_id, user_path
 from moeconv.io.store import Folder, Store
+from moeconv.runtime.spans import select, to_spans
 from moeconv.shards.lossy_record import inherited_steps, require_same_history
-from moeconv.shards.manifest import MANIFEST, edit_message
+from moeconv.shards.manifest import EDITED, MANIFEST
 from moeconv.shards.origin import read_source
 from moeconv.shards.output import Output
 from moeconv.shards.pad_record import PAD_RECORD, PadRecord
-from moeconv.shards.partial import with_records
+from moeconv.shards.partial import with_ranks, with_records
 from moeconv.shards.workspace import claim
 
 METHODS = ("checksums", "bytes", "reference", "kernel")
@@ -47,6 +48,7 @@ def verify(
     methods: Sequence[str] | None = None,
     workers: int | None = None,
     record: bool = False,
+    ranks: str | int | Iterable[int] | None = None,
     allow: Iterable[str] = (),
 ) -> Report:
     """Check every layer, rank and expert. A failure raises `CheckFailed`, with a `report`.
@@ -61,6 +63,7 @@ def verify(
             reference runs on a sample, as "bytes" covers the rest; named here, it runs on all.
         workers: How many layers are checked at once; by default, one for each core.
         record: Note a pass in the manifest.
+        ranks: Only these, as a node's share. By default, all that the output holds.
         allow: As for `shard`. What the output records as allowed is let through again.
     """
     folder, asked = user_path(out), {*(methods or ()), *(["kernel"] * kernel)}
@@ -71,20 +74,20 @@ def verify(
         )
     chosen = asked | set(() if methods else METHODS[:3] if source is not None else METHODS[:1])
     if (folder / PAD_RECORD).exists() and not (folder / MANIFEST).exists():
-        if asked - set(METHODS[:2]) or device or record:
+        if asked - set(METHODS[:2]) or device or record or ranks is not None:
             raise Refusal(
                 f"{folder} is a padded checkpoint, which only `checksums` and `bytes` apply to.",
-                "Give no other --method, and no --kernel, --device or --record.",
+                "Give no other --method, and no --kernel, --device, --ranks or --record.",
                 code="bad_option",
             )
         return _verify_padded(folder, source, revision, chosen, workers, allow)
 
-    output = Output.open(folder, even_if_edited=True)
+    whole = Output.open(folder, even_if_edited=True)
+    output = _share(whole, ranks)
     manifest = output.manifest
-    report = Report("all", manifest.present_ranks, manifest.absent_ranks)
-    edit = [Failure("checksums", edit_message(manifest))] if manifest.edited_keys else []
-    if manifest.would_mislead:
-        report.methods, report.failures = ["checksums"], edit
+    report = Report("all", manifest.present_ranks, whole.manifest.absent_ranks)
+    if manifest.edited:
+        report.methods, report.failures = ["checksums"], [Failure("checksums", str(EDITED))]
         report.raise_if_failed()
     if "kernel" in chosen:
         from moeconv.checks.kernel import unavailable_reason
@@ -121,12 +124,24 @@ def verify(
                 full_reference,
                 allow | set(manifest.allowed),
             )
-    if not report.failures and ("checksums" in chosen or record):  # else they say what was edited
-        report.failures += edit
     report.raise_if_failed()
     if record:
-        _record(output, report)
+        _record(whole, report)
     return report
+
+
+def _share(output: Output, ranks: str | int | Iterable[int] | None) -> Output:
+    if ranks is None:
+        output.require_no_other_ranks()
+        return output
+    chosen = select(ranks, output.manifest.parallel.ranks, "rank")
+    if absent := set(chosen) - set(output.manifest.present_ranks):
+        raise CheckFailed(
+            f"{output.path} lacks ranks {to_spans(absent)}.",
+            f"Add them with `moeconv pull --ranks {to_spans(absent)}`, or with `shard`.",
+            code="missing_ranks",
+        )
+    return Output(output.path, with_ranks(output.manifest, chosen))
 
 
 def _open_source(

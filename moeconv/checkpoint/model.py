@@ -1,6 +1,7 @@
 """A whole source checkpoint, described from its configs and headers."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -21,6 +22,7 @@ from moeconv.checkpoint.stacks import find_stacking, is_fused
 from moeconv.checkpoint.towers import tower_of
 from moeconv.checkpoint.weights import Weights, read_weights
 from moeconv.errors import Refusal, abbreviate
+from moeconv.errors.problems import Problem
 from moeconv.io import limits
 from moeconv.io.dtypes import FLOATS
 from moeconv.io.header import Entry
@@ -36,8 +38,8 @@ class Model:
     family: Family
     layers: dict[str, SourceLayer]  # those to convert, in order, by prefix
     passed_through: dict[str, str]  # the other experts, by prefix: why they are not converted
-    small_files: list[str]  # configs, tokenizer, licence
-    left_out: list[str]  # warnings about files that are neither weights nor small files
+    small_files: list[str]  # configs, tokenizer, licence; subfolders that an engine reads
+    uncarried: Mapping[str, Problem]  # the files beside the weights that an output cannot have
     stacking: Stacking | None = None  # None if nothing says how a stack would be ordered
     # What `find_experts` gave, less the converted layers. It spares `common` a second search.
     found: tuple[dict[str, list[Entry]], list[Entry]] | None = None
@@ -52,6 +54,14 @@ class Model:
         """Every tensor that is not converted."""
         groups, others = self.found or find_experts(self.weights.tensors.values())
         return [*others, *(e for p, own in groups.items() if p not in self.layers for e in own)]
+
+    @property
+    def left_out(self) -> list[str]:
+        """Warnings about the files that an output will not have."""
+        warnings = [f"Left out: {problem.cause}" for problem in self.uncarried.values()]
+        if extra := self.weights.extra_files:
+            warnings.append(f"Left out, as no part of the model's weights: {abbreviate(extra)}.")
+        return warnings
 
     @property
     def small_expert_tensors(self) -> list[Entry]:
@@ -99,11 +109,7 @@ def read_model(store: Store) -> Model:
     cross_check(config, layers.values())
     if layers and family is not UNKNOWN:  # other models may count their layers in other ways
         require_every_layer(config, chain(layers, passed_through, (e.name for e in others)))
-    small_files, left_out = find_small_files(store, weights)
-    if weights.extra_files:
-        left_out.append(
-            f"Left out, as no part of the model's weights: {abbreviate(weights.extra_files)}."
-        )
+    small_files, uncarried = find_small_files(store, weights, config)
     found = {prefix: own for prefix, own in groups.items() if prefix not in layers}, others
     return Model(
         store,
@@ -113,7 +119,7 @@ def read_model(store: Store) -> Model:
         layers,
         passed_through,
         small_files,
-        left_out,
+        uncarried,
         stacking,
         found,
     )

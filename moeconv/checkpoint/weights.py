@@ -3,21 +3,22 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
-from itertools import chain, repeat
+from dataclasses import dataclass, field
+from itertools import chain
 from operator import add
 
 from moeconv.checkpoint.dialects import mistral
 from moeconv.checkpoint.index import INDEX, read_index, refuse_too_many_files
 from moeconv.errors import Refusal, abbreviate
 from moeconv.io import limits
-from moeconv.io.header import Entry, parse_header, read_header
+from moeconv.io.header import Entry, parse_header, read_entries, read_header
 from moeconv.io.jsonfile import count_bytes, count_values, refuse_oversized
 from moeconv.io.store import Store, read
 
 _HELD_UNMEASURED = 2**28  # bytes of headers; any more are read twice
 _NUMBERED = re.compile(r"model(?:\.safetensors)?-([0-9]{1,6})-of-([0-9]{1,6})\.safetensors")
 _NOT_THE_MODEL = ("mtp", mistral.STEM, "adapter")
+_DRAFT = "mtp.safetensors"
 _UNFINISHED = (".incomplete", ".part", ".partial", ".aria2", ".crdownload", ".download", ".tmp")
 UNREADABLE = {".gguf": "GGUF", **dict.fromkeys((".bin", ".pt", ".pth", ".ckpt", ".pkl"), "pickle")}
 _OTHER_WEIGHTS = (".index.json", ".onnx", ".h5", ".msgpack", ".npz", *UNREADABLE)
@@ -29,6 +30,7 @@ class Weights:
     headers: dict[str, bytes]  # by file
     index: str | None
     extra_files: list[str]  # safetensors files that are no part of the model
+    shadowed: list[Entry] = field(default_factory=list)  # copies that the index does not choose
 
 
 def holds_weights(name: str) -> bool:
@@ -61,19 +63,41 @@ def read_weights(store: Store) -> Weights:
     )
     headers = _read_headers(store, files)
     tensors: dict[str, Entry] = {}
-    found = 0
+    copies: list[Entry] = []  # of tensors that a later file has too
     for file, header in headers.items():
         own = {entry.name: entry for entry in parse_header(header, file, store.size(file))}
-        expected = len(tensors) + len(own)
+        copies += (tensors[name] for name in sorted(own.keys() & tensors.keys()))
         tensors |= own
-        if len(tensors) < expected:
-            _refuse_twice(headers)
-        found += _digest(zip(own, repeat(file)))
-        _refuse_too_many_tensors(len(tensors), file)
-    if index and found != listed:
-        _check_index(index, read_index(store, index), tensors)
-    extra_files = [n for n in store.names() if n.endswith(".safetensors") and n not in headers]
-    return Weights(tensors, headers, index, [name for name in extra_files if name[0] != "."])
+        _refuse_too_many_tensors(len(tensors) + len(copies), file)
+    if index and _digest((name, entry.file) for name, entry in tensors.items()) != listed:
+        weight_map = read_index(store, index)
+        for number, copy in enumerate(copies):
+            if weight_map.get(copy.name) == copy.file:
+                tensors[copy.name], copies[number] = copy, tensors[copy.name]
+        _check_index(index, weight_map, tensors)
+    extra_files = []
+    for file in store.names():
+        if file.endswith(".safetensors") and file not in headers and not file.startswith("."):
+            further = read_entries(store, file) if _is_loaded_too(file, index) else []
+            if all(entry.name in tensors for entry in further):  # a second copy, if anything
+                extra_files.append(file)
+                continue
+            headers |= _read_headers(store, [file])
+            copies += (entry for entry in further if tensors.setdefault(entry.name, entry) != entry)
+            _refuse_too_many_tensors(len(tensors) + len(copies), file)
+    if copies and not index:
+        name = copies[0].name
+        raise Refusal(
+            f"{name} is in both {copies[0].file} and {tensors[name].file}, and no index chooses.",
+            "Move the file that is not part of this model out of the folder.",
+            code="damaged_file",
+        )
+    return Weights(tensors, headers, index, extra_files, copies)
+
+
+def _is_loaded_too(file: str, index: str | None) -> bool:
+    """With no index, an engine loads every file. SGLang loads a draft's that the index omits."""
+    return file == _DRAFT or not (index or file.lower().startswith(_NOT_THE_MODEL))
 
 
 def _listing(weight_map: dict[str, str]) -> tuple[list[str], int]:
@@ -84,18 +108,6 @@ def _listing(weight_map: dict[str, str]) -> tuple[list[str], int]:
 def _digest(homes: Iterable[tuple[str, str]]) -> int:
     """Of tensors' names with their files, in any order."""
     return sum(map(hash, homes))
-
-
-def _refuse_twice(headers: dict[str, bytes]) -> None:
-    homes: dict[str, str] = {}
-    for file, header in headers.items():
-        for entry in parse_header(header, file, None):
-            if (first := homes.setdefault(entry.name, file)) != file:
-                raise Refusal(
-                    f"{entry.name} is in both {first} and {file}.",
-                    "Move the file that is not part of this model out of the folder.",
-                    code="damaged_file",
-                )
 
 
 def _check_index(index: str, weight_map: dict[str, str], tensors: dict[str, Entry]) -> None:

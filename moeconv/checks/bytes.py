@@ -4,23 +4,23 @@ from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
-import xxhash
 
 from moeconv.checkpoint.model import Model
 from moeconv.checkpoint.small_files import is_read_by_engines
 from moeconv.checks.expert_bytes import Compared, compare_experts, same
 from moeconv.checks.report import Failure
 from moeconv.checks.scope import ExpertGroup, shared_out
+from moeconv.convert.carried import Carried
 from moeconv.convert.copies import Copy, stream
-from moeconv.errors import CheckFailed
+from moeconv.errors import CheckFailed, abbreviate
 from moeconv.io.descriptors import files_kept_open
 from moeconv.io.dtypes import from_float32
 from moeconv.io.header import Entry
-from moeconv.io.store import Store, read_whole
+from moeconv.io.store import Store
 from moeconv.runtime.processes import run_in_parallel
 from moeconv.runtime.progress import Advance
 from moeconv.runtime.workers import Unit
-from moeconv.shards.manifest import COMMON, ORIGIN, ORIGIN_FILES
+from moeconv.shards.manifest import COMMON, ORIGIN
 from moeconv.shards.output import Output
 
 
@@ -117,16 +117,15 @@ def differing_copies(
     return wrong
 
 
-def other_small_files(output: Output, model: Model) -> list[str]:
-    """The files that an engine reads, of which the output and the source have not the same."""
-    kept = {name: file for name, file in output.manifest.files.items() if "/" not in name}
-    for name, file in output.manifest.files.items():
-        if name.startswith(f"{ORIGIN_FILES}/"):
-            kept.pop(name.rpartition("/")[2].lower(), None)  # the output's own form of a config
-            kept[name.rpartition("/")[2]] = file
-    ours = {name: file.xxh3_128 for name, file in kept.items() if is_read_by_engines(name)}
-    theirs = {
-        name: xxhash.xxh3_128_hexdigest(read_whole(model.store, name))
-        for name in filter(is_read_by_engines, model.small_files)
-    }
-    return [name for name in theirs | ours if theirs.get(name) != ours.get(name)]
+def compare_small_files(output: Output, model: Model) -> list[Failure]:
+    """Those that an engine reads. The output must have the source's, and no others."""
+    ours = {name: output.manifest.files[kept] for name, kept in output.source_files().items()}
+    theirs = {name: Carried(model.store, name) for name in model.small_files}
+    differing = [
+        name
+        for name in filter(is_read_by_engines, sorted({*ours, *theirs, *model.uncarried}))
+        if name not in theirs or theirs[name].record() != ours.get(name)
+    ]
+    remedy = "If the source's are right, run `shard` again: it refreshes them without converting."
+    message = f"These files are not as the source has them: {abbreviate(differing)}. {remedy}"
+    return [Failure("bytes", message)] if differing else []

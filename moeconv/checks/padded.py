@@ -14,10 +14,12 @@ from moeconv.checks.bytes import differing_copies
 from moeconv.checks.checksums import check_checksums, check_unlisted
 from moeconv.checks.configs import config_differences
 from moeconv.checks.report import Failure
+from moeconv.convert.carried import Carried
 from moeconv.convert.copies import Copy
 from moeconv.convert.widening import widen_whole
 from moeconv.errors import Refusal, abbreviate
-from moeconv.io.store import Folder, read_whole
+from moeconv.io.store import Folder
+from moeconv.io.writer import FileRecord
 from moeconv.runtime.progress import Advance
 from moeconv.runtime.workers import Unit, run_on_threads
 from moeconv.shards.pad_record import PAD_RECORD, PadRecord
@@ -68,10 +70,10 @@ def _outline(model: Model) -> tuple[object, ...]:
 
 
 def _other_small_files(source: Model, padded: Model) -> list[str]:
-    def contents(model: Model) -> dict[str, bytes]:
+    def contents(model: Model) -> dict[str, FileRecord]:
         names = filter(is_read_by_engines, model.small_files)
         kept = (name for name in names if name.lower() not in source.config.files)
-        return {name: read_whole(model.store, name) for name in kept}
+        return {name: Carried(model.store, name).record() for name in kept}
 
     theirs, ours = contents(source), contents(padded)
     return sorted(name for name in theirs | ours if theirs.get(name) != ours.get(name))

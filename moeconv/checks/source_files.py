@@ -1,29 +1,57 @@
 """Checks of the files beside a source's weights."""
 
+from collections.abc import Collection
+
 from moeconv.checkpoint.model import Model
+from moeconv.checkpoint.small_files import is_read_by_engines
 from moeconv.checks.checksums import unlisted_files
 from moeconv.convert.shard_store import ShardStore
-from moeconv.errors import abbreviate
+from moeconv.errors import abbreviate, let_through
+from moeconv.errors.problems import Problem
 from moeconv.io.digests import fails_its_digest
+from moeconv.shards.manifest import is_output_file, is_tensor_file
 
 
-def file_warnings(model: Model) -> list[str]:
-    """Of the files that a conversion leaves out, or that were edited."""
-    warnings = [*model.left_out, *edited_small_files(model)]
+def check_source_files(model: Model, allow: Collection[str]) -> list[str]:
+    """Refuse a source whose output would lack, or spoil, a file that an engine reads.
+
+    Returns the codes that were let through.
+    """
+    return let_through([*uncarried_files(model), *edited_files(model)], allow)
+
+
+def uncarried_files(model: Model) -> list[Problem]:
+    has_code = "auto_map" in model.config.root  # which may import any module beside it
+    problems = [
+        problem
+        for name, problem in model.uncarried.items()
+        if is_read_by_engines(name) or (has_code and name.endswith(".py"))
+    ]
+    for name in filter(is_read_by_engines, model.small_files):
+        if is_tensor_file(name) or not is_output_file(name):
+            cause = f"{name} is in a folder whose name an output needs for itself."
+            problems.append(Problem("file_not_carried", cause, "Rename that folder, or move it."))
     if isinstance(model.store, ShardStore):
         output = model.store.output
         if added := unlisted_files(output.store, output.manifest.files):
-            warnings.append(f"Left out {abbreviate(added)}: the shards' manifest does not list it.")
-    return warnings
+            cause = f"{abbreviate(added)} in {output.path} is no part of those shards."
+            remedy = (
+                "Move it away. To add a file, add it to their source, or to what `merge` gives."
+            )
+            problems.append(Problem("file_not_carried", cause, remedy))
+    return problems
 
 
-def edited_small_files(model: Model) -> list[str]:
-    """A warning if any differs from its digest. The store then no longer claims a commit."""
+def edited_files(model: Model) -> list[Problem]:
+    """If any differs from the digest that the Hub gave, the store no longer claims a commit."""
     store, names = model.store, [*model.small_files, *filter(None, [model.weights.index])]
-    if not (edited := [name for name in names if fails_its_digest(store, name)]):
-        return []
-    store.commit = None
+    if edited := [name for name in names if fails_its_digest(store, name)]:
+        store.commit = None
     return [
-        f"Edited or damaged since the download, as the Hub's digests show: {abbreviate(edited)}. "
-        "No Hub commit is recorded."
+        Problem(
+            "edited_file",
+            f"{name} is damaged, or was edited: it does not match the digest that the Hub gave.",
+            "Get it again with `hf download --force-download`.",
+        )
+        for name in filter(is_read_by_engines, edited)
     ]

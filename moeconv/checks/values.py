@@ -6,7 +6,7 @@ from functools import partial
 from importlib import import_module
 
 from moeconv.checkpoint.model import Model
-from moeconv.checks.bytes import compare_bytes, other_small_files
+from moeconv.checks.bytes import compare_bytes, compare_small_files
 from moeconv.checks.configs import require_same_maths
 from moeconv.checks.report import Report
 from moeconv.checks.scope import (
@@ -18,11 +18,10 @@ from moeconv.checks.scope import (
     sharders_for,
 )
 from moeconv.checks.source import examine_weights
-from moeconv.checks.source_files import edited_small_files
+from moeconv.checks.source_files import edited_files
 from moeconv.convert.slicing import LayerSharder
-from moeconv.errors import CheckFailed, Refusal, abbreviate, let_through
+from moeconv.errors import CheckFailed, Refusal, let_through
 from moeconv.runtime.processes import Runner, workers_for
-from moeconv.runtime.progress import warn
 from moeconv.runtime.workers import worker_count
 from moeconv.shards.lossy_record import require_same_history
 from moeconv.shards.origin import stacking_of
@@ -62,9 +61,8 @@ def check_values(
     sharders = sharders_for(output, model)
     groups = every_expert(sharders, report.ranks)
     scalars = {prefix: sharder.scalars for prefix, sharder in sharders.items()}
-    warn(edited_small_files(model))
     damage = examine_weights(model, scalars, files_needed(model, groups), workers)
-    let_through(damage, allow, CheckFailed)
+    let_through([*edited_files(model), *damage], allow, CheckFailed)
     whole_layers = set(sharders)
     if "bytes" in chosen:
         report.methods.append("bytes")
@@ -72,13 +70,7 @@ def check_values(
         report.failures += compared.failures
         if not full_reference:  # only decoded weights show what a lossy transform cost
             whole_layers = compared.lossy_layers
-        if other := other_small_files(output, model):
-            warn(
-                [
-                    "These files of the source are not those that were converted: "
-                    f"{abbreviate(other)}."
-                ]
-            )
+        report.failures += compare_small_files(output, model)
     _run(output, groups, whole_layers, chosen, device, workers, report, full_reference)
     if report.failures and all(failure.method != "checksums" for failure in report.failures):
         require_same_history(output.manifest.inherited, model.store, output.path)

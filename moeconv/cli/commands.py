@@ -133,6 +133,7 @@ def shard(**arguments: Any) -> None:
     help="Only these of checksums, bytes, reference and kernel.",
 )
 @options.workers
+@options.ranks
 @options.allow
 @flag("--record", help="Record the result in moeconv.json.")
 @options.as_json

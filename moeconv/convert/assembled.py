@@ -13,12 +13,13 @@ import numpy as np
 
 from moeconv.checkpoint.layer import SourceLayer, TensorGroup
 from moeconv.checkpoint.matrices import as_stored
+from moeconv.convert.carried import Carried, SmallFile
 from moeconv.convert.copies import Copy, read_copy
 from moeconv.experts import Gemm, Part
 from moeconv.io.arrays import contiguous, copy_span
 from moeconv.io.dtypes import from_float32
 from moeconv.io.header import Entry, parse_header
-from moeconv.io.store import Store
+from moeconv.io.store import Store, files_in, folders_in
 
 
 class AssembledCheckpoint(ABC):
@@ -28,13 +29,17 @@ class AssembledCheckpoint(ABC):
     commit: str | None = None
 
     def __init__(
-        self, origin: Store, headers: Mapping[str, bytes], small_files: Mapping[str, bytes]
+        self,
+        origin: Store,
+        origin_weights: list[str],
+        headers: Mapping[str, bytes],
+        small_files: Mapping[str, SmallFile],
     ) -> None:
-        self.origin, self.label = origin, origin.label
+        self.origin, self._origin_weights, self.label = origin, origin_weights, origin.label
         self.headers, self.small_files = dict(headers), dict(small_files)
         self.files = {file: parse_header(header, file, None) for file, header in headers.items()}
-        self.tensors = {entry.name: entry for entries in self.files.values() for entry in entries}
         self.copies: dict[str, Copy] = {}  # from `origin`
+        self.shadowed: dict[Entry, Copy] = {}  # second copies of tensors, which no index chooses
         self.matrices: dict[str, tuple[SourceLayer, TensorGroup, int]] = {}  # and the first expert
         self._recent = threading.local()
 
@@ -48,22 +53,24 @@ class AssembledCheckpoint(ABC):
     def read_expert(self, layer: SourceLayer, gemm: Gemm, part: Part, expert: int) -> np.ndarray:
         """[roles, rows, columns], with or without padding after the last row and column."""
 
-    def names(self) -> list[str]:
-        return sorted(name for name in (*self.small_files, *self.headers) if "/" not in name)
+    def names(self, folder: str = "") -> list[str]:
+        return files_in((*self.small_files, *self.headers), folder)
 
-    def has_folder(self, name: str) -> bool:
-        return False
+    def folders(self, folder: str = "") -> list[str]:
+        return folders_in((*self.small_files, *self.headers), folder)
 
     def size(self, name: str) -> int | None:
         if name in self.small_files:
-            return len(self.small_files[name])
+            return self.small_files[name].nbytes
         if entries := self.files.get(name):
             return entries[-1].offset + entries[-1].nbytes
         return len(self.headers[name]) if name in self.headers else None
 
     def read_into(self, name: str, offset: int, buffer: np.ndarray) -> None:
         rest = buffer.reshape(-1).view(np.uint8)
-        head = memoryview(self.headers.get(name) or self.small_files[name])[offset:][: len(rest)]
+        if name in self.small_files:
+            return self.small_files[name].read_into(offset, rest)
+        head = memoryview(self.headers[name])[offset:][: len(rest)]
         rest[: len(head)] = np.frombuffer(head, np.uint8)
         rest, offset = rest[len(head) :], offset + len(head)
         while rest.size:
@@ -81,10 +88,15 @@ class AssembledCheckpoint(ABC):
     def stamp(self, name: str) -> str:
         return self.origin.stamp(name)
 
+    def umask(self, names: Iterable[str]) -> int:
+        small = (self.small_files.get(name) for name in names)
+        carried = [file.source for file in small if isinstance(file, Carried)]
+        return self.origin.umask([*self._origin_weights, *carried])
+
     def _read_some(self, entry: Entry, start: int, buffer: np.ndarray) -> int:
         """Up to the end of the tensor, or of one expert in a stack. Returns the byte count."""
         assert start < entry.nbytes, "a read past the end of the file"
-        if copy := self.copies.get(entry.name):
+        if copy := self.shadowed.get(entry) or self.copies.get(entry.name):
             buffer = buffer[: entry.nbytes - start]
             read_copy(self.origin, copy, start, buffer)
             return len(buffer)

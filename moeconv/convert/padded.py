@@ -12,12 +12,12 @@ from moeconv.checkpoint.matrices import MatrixReader, padded_part
 from moeconv.checkpoint.model import Model
 from moeconv.checkpoint.scalars import Scalars
 from moeconv.convert.assembled import AssembledCheckpoint
+from moeconv.convert.carried import Carried, SmallFile, Written
 from moeconv.convert.copies import Copy
 from moeconv.convert.widening import widen_whole
 from moeconv.experts import Gemm, Part
 from moeconv.io.header import build_header
 from moeconv.io.jsonfile import dump
-from moeconv.io.store import read_whole
 from moeconv.shards.pad_record import PAD_RECORD
 
 
@@ -26,7 +26,8 @@ class PaddedCheckpoint(AssembledCheckpoint):
         self, model: Model, scalars: Mapping[str, Scalars], config: Config, sizes: Mapping[str, int]
     ) -> None:
         copies = widen_whole(model, sizes)
-        super().__init__(model.store, _headers(model, copies), _small_files(model, config, copies))
+        headers, small_files = _headers(model, copies), _small_files(model, config, copies)
+        super().__init__(model.store, [*model.weights.headers], headers, small_files)
         self._model, self._scalars = model, scalars
         plain = (*model.common, *model.entries(*WHOLE_MATRIX_KINDS))
         self.copies = {entry.name: copies[entry.name] for entry in plain}
@@ -49,14 +50,13 @@ def _headers(model: Model, copies: dict[str, Copy]) -> dict[str, bytes]:
     return {file: build_header(tensors) for file, tensors in files.items()}
 
 
-def _small_files(model: Model, config: Config, copies: dict[str, Copy]) -> dict[str, bytes]:
+def _small_files(model: Model, config: Config, copies: dict[str, Copy]) -> dict[str, SmallFile]:
     names = (name for name in model.small_files if name.lower() not in (*config.files, PAD_RECORD))
-    small = {name: read_whole(model.store, name) for name in names}
-    small |= {name: dump(document) for name, document in config.files.items()}
+    small: dict[str, SmallFile] = {name: Carried(model.store, name) for name in names}
+    small |= {name: Written(dump(document)) for name, document in config.files.items()}
     if model.weights.index or len(model.weights.headers) > 1:
         total = sum(copy.nbytes for copy in copies.values())
         weight_map = {name: copies[name].entry.file for name in sorted(copies)}
-        small[f"{config.weights_stem}.safetensors.index.json"] = dump(
-            {"metadata": {"total_size": total}, "weight_map": weight_map}
-        )
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        small[f"{config.weights_stem}.safetensors.index.json"] = Written(dump(index))
     return small

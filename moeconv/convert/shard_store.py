@@ -5,28 +5,29 @@ It has the source's files byte for byte, except where a transform changed values
 
 import functools
 from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import xxhash
 
-from moeconv.checkpoint.config import QUANT_CONFIG
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.matrices import padded_part, window_of
 from moeconv.checkpoint.scalars import locate_scalar
 from moeconv.convert.assembled import AssembledCheckpoint
+from moeconv.convert.carried import Carried, SmallFile, Written
 from moeconv.convert.copies import Copy
 from moeconv.errors import CheckFailed, Refusal
 from moeconv.experts import Gemm, Part
 from moeconv.io.dtypes import from_float32, storage_dtype, to_float32
 from moeconv.io.header import Entry
-from moeconv.io.store import read, read_whole
+from moeconv.io.store import read
 from moeconv.runtime.spans import select, to_spans
 from moeconv.runtime.workers import Unit, run_on_threads
 from moeconv.shards.changes import Change
 from moeconv.shards.lossy_record import LOSSY_RECORD, lossy_record
-from moeconv.shards.manifest import COMMON, MANIFEST, ORIGIN, ORIGIN_FILES, edit_message
-from moeconv.shards.origin import source_layers
+from moeconv.shards.manifest import COMMON, MANIFEST, ORIGIN, is_tensor_file
+from moeconv.shards.origin import shadow_name, source_layers
 from moeconv.shards.output import Output
 from moeconv.targets.target import stored_name
 
@@ -36,12 +37,17 @@ class ShardStore(AssembledCheckpoint):
         require_every_rank(output)
         self.output, self.path, self._workers = output, output.store.path, workers
         manifest = output.manifest
-        if manifest.edited_keys:
-            raise CheckFailed(edit_message(manifest), code="damaged_output")
         self._checked: set[str] = set()
         self._refuse_damage(output.damage(name, hashed=False) for name in manifest.files)
-        self._check([name for name in manifest.files if "/" not in name or name.startswith(ORIGIN)])
-        super().__init__(output.store, output.source_headers(), _small_files(output))
+        weights = [name for name in manifest.files if is_tensor_file(name)]
+        self._check([n for n in manifest.files if n.startswith(ORIGIN) or not is_tensor_file(n)])
+        super().__init__(output.store, weights, output.source_headers(), _small_files(output))
+        kept, self.tensors = output.entries(ORIGIN), {}
+        for entry in chain.from_iterable(self.files.values()):
+            if (name := shadow_name(entry)) in kept:
+                self.shadowed[entry] = _copy(output, ORIGIN, entry._replace(name=name))
+            else:
+                self.tensors[entry.name] = entry
         self.id, self.commit = manifest.source.id, manifest.source.commit
         self.layers = source_layers(self.tensors, output)
         self.add_layers(self.layers.values())
@@ -73,11 +79,11 @@ class ShardStore(AssembledCheckpoint):
 
     def fetch(self, names: Iterable[str]) -> None:
         """Shards are only read once they match their checksums."""
-        self._check(self._inputs(names))
+        self._check(self._inputs(name for name in names if name in self.headers))
 
     def stamp(self, name: str) -> str:
         if name in self.small_files:
-            return xxhash.xxh3_128_hexdigest(self.small_files[name])
+            return self._stamp([])
         return self._stamp(self._inputs([name]))
 
     def changed_tensors(self) -> dict[str, str]:
@@ -92,7 +98,7 @@ class ShardStore(AssembledCheckpoint):
         }
 
     def _read_some(self, entry: Entry, start: int, buffer: np.ndarray) -> int:
-        if entry.name not in self._raised:
+        if entry.name not in self._raised or entry in self.shadowed:
             return super()._read_some(entry, start, buffer)
         data = self._raised[entry.name].view(np.uint8)[start:][: len(buffer)]
         buffer[: len(data)] = data
@@ -159,6 +165,7 @@ class ShardStore(AssembledCheckpoint):
 
 
 def require_every_rank(output: Output) -> None:
+    output.require_no_other_ranks()
     if absent := output.manifest.absent_ranks:
         raise Refusal(
             f"The whole model needs every rank, and {output.path} lacks rank {to_spans(absent)}. "
@@ -172,15 +179,12 @@ def _reopen(path: Path, stamp: str) -> ShardStore:
     return ShardStore(Output.open(path), workers=1)
 
 
-def _small_files(output: Output) -> dict[str, bytes]:
-    names, rewritten = {}, (output.config_name, QUANT_CONFIG)
-    for name in output.manifest.files:
-        folder, _, base = name.rpartition("/")
-        if folder == ORIGIN_FILES or (not folder and name not in rewritten):
-            names[base] = name
-    files = {base: read_whole(output.store, name) for base, name in names.items()}
+def _small_files(output: Output) -> dict[str, SmallFile]:
+    files: dict[str, SmallFile] = {
+        name: Carried(output.store, kept) for name, kept in output.source_files().items()
+    }
     if lossy := output.manifest.lossy:
-        files[LOSSY_RECORD] = lossy_record(lossy)
+        files[LOSSY_RECORD] = Written(lossy_record(lossy))
     return files
 
 

@@ -32,7 +32,8 @@ def is_as_planned(model: Model, planned_fingerprint: str) -> bool:
     store = model.store
     try:
         return (
-            _served(model.small_files) == _served(find_small_files(store, model.weights)[0])
+            _served(model.small_files)
+            == _served(find_small_files(store, model.weights, model.config)[0])
             and repr(Config.read(store, model.config.name))
             == repr(model.config)  # a NaN is not equal to itself
             and all(read_header(store, file) == old for file, old in model.weights.headers.items())

@@ -16,18 +16,16 @@ from moeconv.io.blocks import BlockHasher, block_size
 from moeconv.io.descriptors import files_kept_open
 from moeconv.io.dtypes import BITS
 from moeconv.io.header import Entries, Entry, Inventory, build_header, file_size
-from moeconv.io.jsonfile import dump
-from moeconv.io.store import Store, read_whole
+from moeconv.io.store import Store
 from moeconv.io.writer import FileRecord, pack
 from moeconv.runtime.progress import Advance
 from moeconv.runtime.workers import Unit, run_on_threads
 from moeconv.shards.manifest import (
     COMMON,
     ORIGIN,
-    ORIGIN_FILES,
     ORIGIN_HEADERS,
-    is_output_file,
 )
+from moeconv.shards.origin import shadow_name
 from moeconv.shards.output_dir import OutputDir
 
 _COMMON_FILE_BYTES = 2 * 10**9  # small enough to be written side by side
@@ -36,30 +34,29 @@ _DATA = "data"  # the one section of a file whose tensors come in order
 
 @dataclass(frozen=True)
 class SharedFile:
-    """A file that every rank has."""
+    """A tensor file that every rank has."""
 
     nbytes: int
     write: Callable[[OutputDir, Advance], object]
+    sources: frozenset[str]  # the source's files that it is made from
 
 
 def shared_files(plan: Plan) -> dict[str, SharedFile]:
     model, store = plan.model, plan.model.store
-    files: dict[str, SharedFile] = {}
-    for name, config in plan.config.files.items():
-        data = dump(config)
-        files[name] = SharedFile(len(data), partial(_write_bytes, name, data))
-    for name, source in carried_files(plan).items():
-        files[name] = SharedFile(store.size(source) or 0, partial(_write_file, name, store, source))
     grown = {copy.entry.name: copy for copy in plan.common if copy.resized}
-    for name, entries, size in _packed(
-        f"{COMMON}/{model.config.weights_stem}", model.common, grown
+    shadowed = [entry._replace(name=shadow_name(entry)) for entry in model.weights.shadowed]
+    files: dict[str, SharedFile] = {}
+    for stem, tensors, write in (
+        (f"{COMMON}/{model.config.weights_stem}", model.common, partial(_write_entries, grown)),
+        (f"{ORIGIN}/scalars", model.small_expert_tensors, _write_scalars),
+        (f"{ORIGIN}/shadowed", shadowed, partial(_write_entries, {})),
     ):
-        files[name] = SharedFile(size, partial(_write_entries, name, store, entries, grown))
-    for name, entries, size in _packed(f"{ORIGIN}/scalars", model.small_expert_tensors, {}):
-        files[name] = SharedFile(size, partial(_write_scalars, name, store, entries))
+        for name, entries, size in _packed(stem, tensors, grown):
+            sources = frozenset(entry.file for entry in entries)
+            files[name] = SharedFile(size, partial(write, name, store, entries), sources)
     headers = model.weights.headers
     files[ORIGIN_HEADERS] = SharedFile(
-        file_size(_blob_inventory(headers)), partial(_write_headers, headers)
+        file_size(_blob_inventory(headers)), partial(_write_headers, headers), frozenset(headers)
     )
     return files
 
@@ -76,16 +73,6 @@ def _packed(
         yield f"{stem}-{number:05}.safetensors", own, file_size(tensors)
 
 
-def carried_files(plan: Plan) -> dict[str, str]:
-    """The source's small files, by their names in the output."""
-    model, files = plan.model, {}
-    for name in (*model.small_files, *filter(None, [model.weights.index])):
-        # These describe the source, not the shards: an engine or a reader would be misled.
-        aside = name.lower() in (*plan.config.files, "readme.md") or name == model.weights.index
-        files[f"{ORIGIN_FILES}/{name}" if aside or not is_output_file(name) else name] = name
-    return files
-
-
 def _blob_inventory(blobs: dict[str, bytes]) -> Inventory:
     return {key: ("U8", (len(blob),)) for key, blob in blobs.items()}
 
@@ -94,9 +81,10 @@ def write_checkpoint(
     checkpoint: AssembledCheckpoint, output_dir: OutputDir, description: str, workers: int | None
 ) -> dict[str, FileRecord]:
     """Write out a checkpoint's files, or compare them with those that are there."""
+    output_dir = output_dir.as_private_as(checkpoint, checkpoint.headers)
     units = {
-        name: Unit(partial(output_dir.write_bytes, name, data), len(data))
-        for name, data in checkpoint.small_files.items()
+        name: Unit(partial(file.write, name, output_dir), file.nbytes)
+        for name, file in checkpoint.small_files.items()
     }
     for name, entries in checkpoint.files.items():
         copies, header = [Copy(entry, entry.shape) for entry in entries], checkpoint.headers[name]
@@ -106,21 +94,11 @@ def write_checkpoint(
     return dict(sorted(zip(units, records, strict=True)))
 
 
-def _write_bytes(name: str, data: bytes, output_dir: OutputDir, advance: Advance) -> FileRecord:
-    return output_dir.write_bytes(name, data, advance)
-
-
-def _write_file(
-    name: str, store: Store, source: str, output_dir: OutputDir, advance: Advance
-) -> FileRecord:
-    return output_dir.write_bytes(name, read_whole(store, source), advance)
-
-
 def _write_entries(
+    grown: dict[str, Copy],
     name: str,
     store: Store,
     entries: list[Entry],
-    grown: dict[str, Copy],
     output_dir: OutputDir,
     advance: Advance,
 ) -> FileRecord:
@@ -134,7 +112,7 @@ def _write_scalars(
 ) -> FileRecord:
     """All at once, as a stream pays for each tensor. The prescan has refused any NaN scale."""
     if any(entry.nbytes > SMALL for entry in entries):  # biases, which must not all be held
-        return _write_entries(name, store, entries, {}, output_dir, advance)
+        return _write_entries({}, name, store, entries, output_dir, advance)
     header = build_header({entry.name: (entry.dtype, entry.shape) for entry in entries})
     data = read_small(store, entries)
     return output_dir.write_bytes(

@@ -3,12 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from moeconv.convert.gather import plan_gathers
 from moeconv.convert.slicing import LayerSharder, RankSlice
+from moeconv.convert.source_digest import DigestingStore
 from moeconv.errors import Refusal
 from moeconv.experts import Gemm, ceil_div
 from moeconv.io.arrays import CHUNK, aligned
@@ -80,6 +82,8 @@ def write_layer(
     """One layer for neighbouring ranks. `forbidden` has the refusal for each lossy transform."""
     prefix, ranks = sharder.source.prefix, list(files)
     experts = sharder.parallel.experts(ranks[0], sharder.spec)
+    source = DigestingStore(sharder, experts)
+    sharder = replace(sharder, store=source)
     ledger, scratch = Ledger(prefix, sharder.source.format), aligned(CHUNK)
     with ExitStack() as stack:
         writers = {
@@ -122,10 +126,12 @@ def write_layer(
             with _naming_matrices(prefix, gemm):
                 scalars = sharder.tensors.expert_scalars(gemm, np.concatenate(batches))
             append(rank, scalars)
+        made_from = source.finish()
         for rank in ranks:
             append(rank, sharder.tensors.layer_scalars())
             for number, name in enumerate(files[rank]):
-                output_dir.commit(writers[name], name, [] if number else ledger.changes(rank))
+                changes = [] if number else ledger.changes(rank)
+                output_dir.commit(writers[name], name, changes, made_from)
 
 
 def _transform(

@@ -76,7 +76,7 @@ def served_model(output: Output) -> Model:
         for p, s in manifest.layers.items()
     }
     weights, family = Weights(output.entries(COMMON), {}, None, []), find_family(config)
-    return Model(output.store, config, weights, family, layers, manifest.passed_through, [], [])
+    return Model(output.store, config, weights, family, layers, manifest.passed_through, [], {})
 
 
 def deployment(

@@ -4,12 +4,22 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
+import xxhash
+
 from moeconv.errors import CheckFailed, Refusal, abbreviate
 from moeconv.hub.shards import UNFINISHED
 from moeconv.hub.snapshot import Snapshot
 from moeconv.io.jsonfile import decode, dump, parse_object, refuse_oversized
-from moeconv.shards.manifest import MANIFEST, Manifest, is_output_file, parse_manifest, rank_of
-from moeconv.shards.partial import belong_together, identity
+from moeconv.shards.identity import are_parts_of_one_output, conversion_id
+from moeconv.shards.manifest import (
+    MANIFEST,
+    ORIGIN_FILES,
+    Manifest,
+    is_output_file,
+    is_tensor_file,
+    parse_manifest,
+    rank_of,
+)
 
 T = TypeVar("T")
 
@@ -25,7 +35,9 @@ class Unfinished:
 
     @classmethod
     def of(cls, manifest: Manifest) -> "Unfinished":
-        return cls(identity(manifest), [name for name in manifest.files if rank_of(name) is None])
+        shared = {n: file.xxh3_128 for n, file in manifest.files.items() if rank_of(n) is None}
+        digest = xxhash.xxh3_128_hexdigest(dump([conversion_id(manifest), sorted(shared.items())]))
+        return cls(digest, [*shared])
 
     @classmethod
     def parse(cls, data: bytes) -> "Unfinished":
@@ -67,8 +79,8 @@ class Branch:
     def is_for(self, manifest: Manifest) -> bool:
         """Whether it holds a part of these shards, finished or not."""
         if self.manifest:
-            return belong_together(self.manifest, manifest)
-        return self.unfinished is not None and self.unfinished.identity == identity(manifest)
+            return are_parts_of_one_output(self.manifest, manifest)
+        return self.unfinished == Unfinished.of(manifest)
 
     def taken(self) -> Refusal:
         held = "an unfinished upload of other shards" if self.unfinished else "other shards"
@@ -86,7 +98,11 @@ class Branch:
         """Those that a push put there. A file that a person added is not among them."""
         record = self.manifest or self.unfinished
         listed = {MANIFEST, CARD, *filter(is_output_file, record.files if record else ())}
-        return {n for n in self.head.files if n in listed or ("/" in n and is_output_file(n))}
+        return {
+            name
+            for name in self.head.files
+            if name in listed or is_tensor_file(name) or name.startswith(f"{ORIGIN_FILES}/")
+        }
 
 
 def _read(head: Snapshot, name: str, parse: Callable[[bytes], T]) -> tuple[T | None, str | None]:

@@ -16,7 +16,7 @@ from moeconv.errors import Refusal, Unavailable, naming
 from moeconv.hub.client import LOG_IN, NoRepository
 from moeconv.hub.download import download_to_cache
 from moeconv.hub.snapshot import Snapshot
-from moeconv.io.store import read_file_into
+from moeconv.io.store import files_in, folders_in, read_file_into
 
 _BLOCK = 2**16
 _KEPT_BLOCKS = 2048
@@ -56,11 +56,11 @@ class HubStore:
         vars(self).update(state)
         self._forget_blocks()
 
-    def names(self) -> list[str]:
-        return sorted(name for name in self._snapshot.files if "/" not in name)
+    def names(self, folder: str = "") -> list[str]:
+        return files_in(self._snapshot.files, folder)
 
-    def has_folder(self, name: str) -> bool:
-        return any(file.startswith(f"{name}/") for file in self._snapshot.files)
+    def folders(self, folder: str = "") -> list[str]:
+        return folders_in(self._snapshot.files, folder)
 
     def size(self, name: str) -> int | None:
         file = self._snapshot.files.get(name)
@@ -71,6 +71,9 @@ class HubStore:
 
     def stamp(self, name: str) -> str:
         return self._snapshot.files[name].digest or self._snapshot.commit
+
+    def umask(self, names: Iterable[str]) -> int:
+        return 0
 
     def read_into(self, name: str, offset: int, buffer: np.ndarray) -> None:
         assert buffer.flags.c_contiguous

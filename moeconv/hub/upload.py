@@ -121,7 +121,7 @@ class Upload:
 
     def _finish(self, branch: Branch) -> tuple[str, Manifest]:
         own = self.output.manifest
-        manifest = joined(branch.manifest, own) if branch.manifest else own
+        manifest = joined([branch.manifest], own) if branch.manifest else own
         card = self.card.to_bytes(manifest, self.repo, self.revision)
         changed = [
             CommitOperationAdd(name, data)

@@ -16,6 +16,11 @@ class Blocks:
     bytes: int  # of each but the last
     xxh3_64: str  # their digests, joined, in base64
 
+    @classmethod
+    def blank(cls, block: int, size: int) -> "Blocks":
+        """As long as those of a file of this size will be."""
+        return cls(block, base64.b64encode(bytes(_DIGEST_BYTES * -(-size // block))).decode())
+
     def digests(self, size: int) -> list[builtins.bytes] | None:
         """None if they cannot be those of a file of this size."""
         try:

@@ -58,6 +58,24 @@ def count_of(data: bytes | bytearray, characters: bytes) -> int:
     return sum(int(np.count_nonzero(piece == byte)) for piece in pieces for byte in characters)
 
 
+def require_within_limits(
+    data: bytes,
+    name: str,
+    most_bytes: int = limits.JSON_BYTES,
+    most_values: int = limits.JSON_VALUES,
+) -> None:
+    refuse_oversized(len(data), name, most_bytes)
+    if count_bytes(data) > most_bytes:
+        raise Refusal(
+            f"{name} passes the limit of {most_bytes // 4:,} bytes on non-ASCII JSON.",
+            code="over_limit",
+        )
+    if count_values(data) > most_values:
+        raise Refusal(
+            f"{name} holds more JSON values than the limit of {most_values:,}.", code="over_limit"
+        )
+
+
 def parse_object(
     data: bytes,
     name: str,
@@ -74,16 +92,7 @@ def parse_object(
     check the whole structure, as the depth is not measured.
     """
     refuse_lfs_pointer(data, name)
-    refuse_oversized(len(data), name, most_bytes)
-    if count_bytes(data) > most_bytes:
-        raise Refusal(
-            f"{name} passes the limit of {most_bytes // 4:,} bytes on non-ASCII JSON.",
-            code="over_limit",
-        )
-    if count_values(data) > most_values:
-        raise Refusal(
-            f"{name} holds more JSON values than the limit of {most_values:,}.", code="over_limit"
-        )
+    require_within_limits(data, name, most_bytes, most_values)
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         members = dict(pairs)

@@ -2,10 +2,11 @@
 
 import errno
 import os
+import posixpath
 import re
 import stat
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePosixPath
 from typing import Protocol
 
 import numpy as np
@@ -14,6 +15,7 @@ from moeconv.errors import CheckFailed, Refusal, name_file
 from moeconv.io import descriptors
 from moeconv.io.paths import real_path
 
+_PIECE_BYTES = 2**23
 _ANNOUNCED_BYTES = 2**20  # at a time: Linux cuts a longer request down to one read of the disk
 
 
@@ -24,10 +26,11 @@ class Store(Protocol):
     id: str | None  # on the Hub, if known
     commit: str | None
 
-    def names(self) -> list[str]:
-        """The files of the top folder, sorted."""
+    def names(self, folder: str = "") -> list[str]:
+        """The paths of the files directly in a folder, sorted. By default it is the top one."""
 
-    def has_folder(self, name: str) -> bool: ...
+    def folders(self, folder: str = "") -> list[str]:
+        """The same for its subfolders."""
 
     def size(self, name: str) -> int | None:
         """In bytes; None if there is no such file."""
@@ -43,6 +46,9 @@ class Store(Protocol):
 
     def stamp(self, name: str) -> str:
         """Text that changes whenever a file's bytes do, and perhaps at other times."""
+
+    def umask(self, names: Iterable[str]) -> int:
+        """What keeps a copy of these files from whoever cannot read them here."""
 
 
 def read(store: Store, name: str, offset: int, size: int) -> bytes:
@@ -60,6 +66,25 @@ def read_large(store: Store, name: str) -> bytearray:
 
 def read_whole(store: Store, name: str) -> bytes:
     return read(store, name, 0, store.size(name) or 0)
+
+
+def read_pieces(store: Store, name: str) -> Iterator[bytes]:
+    """A whole file of any size."""
+    size = store.size(name) or 0
+    if size > _PIECE_BYTES:
+        store.fetch([name])
+    for start in range(0, size, _PIECE_BYTES):
+        yield read(store, name, start, min(size - start, _PIECE_BYTES))
+
+
+def files_in(paths: Iterable[str], folder: str) -> list[str]:
+    """`Store.names`, for a store that has a list of all its files."""
+    return sorted(path for path in paths if posixpath.dirname(path) == folder)
+
+
+def folders_in(paths: Iterable[str], folder: str) -> list[str]:
+    parents = {str(up) for path in paths if "/" in path for up in PurePosixPath(path).parents[:-1]}
+    return files_in(parents, folder)
 
 
 def read_ahead(path: str, offset: int, size: int) -> None:
@@ -95,11 +120,14 @@ class Folder:
         self.id = f"{cached[1]}/{cached[2]}" if cached else None
         self.commit = cached[3] if cached else None
 
-    def names(self) -> list[str]:
-        return sorted(n for n in os.listdir(self.path) if not os.path.isdir(f"{self.path}/{n}"))
+    def names(self, folder: str = "") -> list[str]:
+        return [name for name in self._listing(folder) if not os.path.isdir(self._prefix + name)]
 
-    def has_folder(self, name: str) -> bool:
-        return os.path.isdir(self.path / name)
+    def folders(self, folder: str = "") -> list[str]:
+        return [name for name in self._listing(folder) if os.path.isdir(self._prefix + name)]
+
+    def _listing(self, folder: str) -> list[str]:
+        return sorted(posixpath.join(folder, name) for name in os.listdir(self.path / folder))
 
     def size(self, name: str) -> int | None:
         try:
@@ -124,7 +152,15 @@ class Folder:
             status = os.stat(self.path / name)
         except FileNotFoundError:
             return "absent"
-        return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+        return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+    def umask(self, names: Iterable[str]) -> int:
+        paths = {self.path / up for name in names for up in (Path(name), *Path(name).parents)}
+        modes = [path.stat().st_mode for path in paths if path.exists()]
+        # A folder need only be searchable.
+        readable = [mode << 2 if stat.S_ISDIR(mode) else mode for mode in modes]
+        classes = {stat.S_IRGRP: stat.S_IRWXG, stat.S_IROTH: stat.S_IRWXO}
+        return sum(bits for read, bits in classes.items() if not all(m & read for m in readable))
 
 
 def leads_elsewhere(store: Store, name: str) -> bool:
@@ -137,7 +173,7 @@ def leads_elsewhere(store: Store, name: str) -> bool:
     real = Path(os.path.realpath(store.path / name))
     if real.is_relative_to(store.path) or "blobs" in real.parts[-3:-1]:
         return False
-    return not (real.name == name and any(real.parent.glob("*.safetensors")))
+    return not (real.name == Path(name).name and any(real.parent.glob("*.safetensors")))
 
 
 def read_file_into(path: str | Path, offset: int, buffer: np.ndarray) -> None:
@@ -166,7 +202,14 @@ def read_open_file_into(descriptor: int, path: str | Path, offset: int, buffer: 
 
 
 class FileDiffers(CheckFailed):
-    """A file lacks the bytes that were about to be written to it. The message is its path."""
+    """A file lacks the bytes that were about to be written to it."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"{path} does not hold what it should.")
+        self.path = path
+
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        return type(self), (self.path,)
 
 
 def file_holds(path: Path, offset: int, data: np.ndarray | memoryview) -> bool:

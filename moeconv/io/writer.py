@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +33,8 @@ class FileRecord:
     bytes: int
     xxh3_128: str
     blocks: Blocks | None = field(default=None, compare=False)  # if it may be read in parts
+    # Of the source's bytes, for a rank's file. Any other is a copy, and its checksum says the same.
+    made_from: str | None = field(default=None, compare=False)
 
 
 def pack(tensors: Iterable[tuple[str, tuple[str, Shape]]], limit: int) -> list[Inventory]:
@@ -67,6 +70,14 @@ def checksum(path: Path, advance: Advance = ignore, block: int = 0) -> FileRecor
     return FileRecord(size, digest.hexdigest(), blocks.finish() if blocks else None)
 
 
+def record_of(pieces: Iterable[bytes]) -> FileRecord:
+    digest, size = xxhash.xxh3_128(), 0
+    for piece in pieces:
+        digest.update(piece)
+        size += len(piece)
+    return FileRecord(size, digest.hexdigest())
+
+
 def damage(
     store: Folder, file: str, record: FileRecord, advance: Advance = ignore, *, hashed: bool = True
 ) -> str | None:
@@ -95,7 +106,12 @@ class FileWriter:
     _MODE = "xb"
 
     def __init__(
-        self, path: Path, header: bytes, sections: Mapping[str, int], advance: Advance
+        self,
+        path: Path,
+        header: bytes,
+        sections: Mapping[str, int],
+        advance: Advance,
+        umask: int = 0,
     ) -> None:
         self.path, self._advance, self._unreported = path, advance, 0
         self._next, self._end, self._size = {}, {}, len(header)
@@ -103,7 +119,8 @@ class FileWriter:
             self._next[name], self._end[name] = self._size, self._size + size
             self._size += size
         self._digest, self._hashed, self._flushed = xxhash.xxh3_128(), 0, 0
-        self._file = open(path, self._MODE, buffering=0)  # noqa: SIM115 (closed on exit)
+        opener = partial(os.open, mode=0o666 & ~umask)
+        self._file = open(path, self._MODE, 0, opener=opener)  # noqa: SIM115 (closed on exit)
         self._header = header
         self.blocks: BlockHasher | None = None  # to be set before the first write
 
@@ -190,9 +207,14 @@ class ThreadedWriter(FileWriter):
     """
 
     def __init__(
-        self, path: Path, header: bytes, sections: Mapping[str, int], advance: Advance
+        self,
+        path: Path,
+        header: bytes,
+        sections: Mapping[str, int],
+        advance: Advance,
+        umask: int = 0,
     ) -> None:
-        super().__init__(path, header, sections, advance)
+        super().__init__(path, header, sections, advance, umask)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="moeconv-writer")
         self._pending: deque[Future[None]] = deque()
 
@@ -220,9 +242,9 @@ class FileComparer(FileWriter):
 
     def _put(self, offset: int, data: memoryview) -> None:
         if not file_holds(self.path, offset, data):
-            raise FileDiffers(str(self.path))
+            raise FileDiffers(self.path)
 
     def finish(self) -> FileRecord:
         if os.fstat(self._file.fileno()).st_size != self._size:
-            raise FileDiffers(str(self.path))
+            raise FileDiffers(self.path)
         return super().finish()

@@ -4,19 +4,17 @@ An output that lacks ranks keeps, in each rank's folder, the manifest of that ra
 rank is lost when one moeconv.json replaces another: by a copy, or as two nodes finish at once.
 """
 
-import dataclasses
-from collections.abc import Iterable
 from pathlib import Path
 
-from moeconv.checkpoint.small_files import is_read_by_engines
 from moeconv.checkpoint.weights import read_json_bytes
 from moeconv.errors import MoeconvError
+from moeconv.errors.problems import Problem
 from moeconv.io.store import Folder
-from moeconv.runtime.progress import warn
 from moeconv.runtime.spans import to_spans
+from moeconv.shards.identity import agree, claims
 from moeconv.shards.manifest import Manifest, parse_manifest, rank_folder
 from moeconv.shards.output_dir import OutputDir, inside, replace_file
-from moeconv.shards.partial import belong_together, joined, with_ranks
+from moeconv.shards.partial import each_rank, joined
 
 _NAME = ".moeconv-rank.json"
 
@@ -25,50 +23,41 @@ def rank_manifest(rank: int) -> str:
     return f"{rank_folder(rank)}/{_NAME}"
 
 
-def with_ranks_found(manifest: Manifest, folder: Path) -> Manifest:
-    """With each absent rank that lies in `folder` all the same, whole and of this conversion."""
+def with_ranks_found(manifest: Manifest, folder: Path) -> tuple[Manifest, list[int]]:
+    """With the absent ranks that lie in `folder` all the same; and those that do not belong there.
+
+    Only their records are read. If a file is then missing or cut short, that is damage.
+    """
     store, parts, foreign = Folder(folder), [], []
-    for rank in manifest.absent_ranks:
-        if store.size(name := rank_manifest(rank)) is None:
-            continue
+    absent = [rank for rank in manifest.absent_ranks if store.size(rank_manifest(rank)) is not None]
+    known = claims(manifest) if absent else {}
+    for rank in absent:
         try:
-            part = _without_notes(parse_manifest(read_json_bytes(store, name), placed=False))
+            part = parse_manifest(read_json_bytes(store, rank_manifest(rank)), placed=False)
         except (MoeconvError, FileNotFoundError):
             part = None
-        if (
-            part
-            and part.present_ranks == [rank]
-            and belong_together(_without_notes(manifest), part)
-            and all(store.size(file) == record.bytes for file, record in part.files.items())
-        ):
+        if part and part.present_ranks == [rank] and agree(known, new := claims(part)):
             parts.append(part)
-        elif store.size(name) is not None:  # else another run has just tidied it away
+            known |= new
+        elif store.size(rank_manifest(rank)) is not None:  # else another run has tidied it away
             foreign.append(rank)
-    if foreign:
-        warn(
-            [
-                f"Ranks {to_spans(foreign)} in {folder} are incomplete or of another conversion, "
-                f"and count as absent. `moeconv shard --ranks {to_spans(foreign)}` checks them."
-            ]
-        )
-    for part in parts:
-        manifest = joined(part, manifest)
-    return manifest
+    return joined(parts, manifest), foreign
 
 
-def _without_notes(manifest: Manifest) -> Manifest:
-    """Nodes may have met another README, or any other small file that no engine reads."""
-    files = {
-        name: record
-        for name, record in manifest.files.items()
-        if name.endswith(".safetensors") or is_read_by_engines(name)
-    }
-    return dataclasses.replace(manifest, files=files)
+def not_joined(folder: Path, ranks: list[int]) -> Problem:
+    spans = to_spans(ranks)
+    return Problem(
+        "other_conversion",
+        f"Ranks {spans} in {folder} are no part of that output: they were made of another source "
+        f"or with other options, or their {_NAME} is missing or damaged.",
+        f"Delete their folders. Then copy them again, hidden files too, or make them with `moeconv "
+        f"shard --ranks {spans}`.",
+    )
 
 
-def write_rank_manifests(manifest: Manifest, ranks: Iterable[int], output_dir: OutputDir) -> None:
-    for rank in ranks:
-        document = with_ranks(manifest, [rank]).to_bytes(placed=False)  # `ranks` is long
+def write_rank_manifests(manifest: Manifest, output_dir: OutputDir) -> None:
+    for rank, part in each_rank(manifest):
+        document = part.to_bytes(placed=False)  # `ranks` is long
         replace_file(inside(output_dir.root, rank_manifest(rank)), document, output_dir.temporary())
 
 

@@ -7,17 +7,25 @@ from typing import Any
 
 from moeconv.checkpoint.describe import can_route
 from moeconv.checkpoint.families.family import Stacking
-from moeconv.errors import CheckFailed, Damaged, Refusal
+from moeconv.errors import CheckFailed, Damaged, Refusal, abbreviate
+from moeconv.errors.problems import Problem
 from moeconv.experts import ROUTING_CONSTANTS, InputScales, LayerSpec
 from moeconv.io import limits
 from moeconv.io.dtypes import FLOATS
-from moeconv.io.jsonfile import as_json, decode, dump, parse_object, paused_collector
+from moeconv.io.jsonfile import (
+    as_json,
+    decode,
+    dump,
+    parse_object,
+    paused_collector,
+    require_within_limits,
+)
 from moeconv.io.store import is_inner_path
 from moeconv.io.writer import FileRecord
 from moeconv.parallel import ParallelConfig
 from moeconv.runtime.spans import as_range, parse_spans
 from moeconv.shards.changes import Change, LossyStep, Repair
-from moeconv.shards.seal import RECORDS, SEAL, is_sealed, seal
+from moeconv.shards.seal import DIGEST, SEAL, SEALED, digest, is_edited, seal
 from moeconv.shards.unknown_keys import KeyPath, holds, put_back, unknown_keys
 from moeconv.targets import Target, find_target
 from moeconv.targets.rank_tensors import RankTensors
@@ -30,11 +38,17 @@ ORIGIN = "origin"
 ORIGIN_HEADERS = f"{ORIGIN}/headers.safetensors"
 ORIGIN_FILES = f"{ORIGIN}/files"
 
-_UPGRADE = "Upgrade moeconv."
-_FILE = re.compile(
-    rf"(?:(?:rank-(?P<rank>0|[1-9][0-9]{{0,3}})|{COMMON}|{ORIGIN})/[\w-]+\.safetensors"
-    rf"|(?:{ORIGIN_FILES}/)?[^/.][^/]*)"
+EDITED = Problem(
+    "damaged_output",
+    f"{MANIFEST} has been edited or damaged: it does not match its digest.",
+    "Restore it, or make the output again with --overwrite.",
 )
+
+_UPGRADE = "Upgrade moeconv."
+_TENSOR_FILE = re.compile(
+    rf"(?:rank-(?P<rank>0|[1-9][0-9]{{0,3}})|{COMMON}|{ORIGIN})/[\w-]+\.safetensors"
+)
+_RESERVED = re.compile(rf"(?:{MANIFEST}|{COMMON}|{ORIGIN}|rank-[0-9]+)(?:/.*)?")
 
 
 def rank_folder(rank: int) -> str:
@@ -43,14 +57,21 @@ def rank_folder(rank: int) -> str:
 
 def rank_of(file: str) -> int | None:
     """The rank that a file belongs to; None if it is for every rank."""
-    match = _FILE.fullmatch(file)
+    match = _TENSOR_FILE.fullmatch(file)
     return int(match["rank"]) if match and match["rank"] else None
+
+
+def is_tensor_file(name: str) -> bool:
+    """Whether a conversion makes it. Every other file is a config, or is carried as it is."""
+    return bool(_TENSOR_FILE.fullmatch(name))
 
 
 def is_output_file(name: str) -> bool:
     """Whether moeconv could have written a file of this name."""
-    reserved = name in (MANIFEST, COMMON, ORIGIN) or re.fullmatch(r"rank-[0-9]+", name)
-    return is_inner_path(name) and bool(_FILE.fullmatch(name)) and not reserved
+    if not is_inner_path(name) or "/." in f"/{name}":
+        return False
+    own = is_tensor_file(name) or name.startswith(f"{ORIGIN_FILES}/")
+    return own or not _RESERVED.fullmatch(name)
 
 
 @dataclass(frozen=True)
@@ -59,6 +80,7 @@ class Source:
     commit: str | None
     fingerprint: str
     model_type: str | None
+    samples: str | None = None  # a digest of a little of every expert, where ranks share none
 
 
 @dataclass(frozen=True)
@@ -95,17 +117,9 @@ class Manifest:
     allowed: list[str] = field(default_factory=list)  # the codes that --allow let through
     repairs: list[Repair] = field(default_factory=list)  # of the configs; values have `changes`
     stacking: Stacking | None = field(default=None, compare=False)  # the source's, if recorded
-    # Written back as they were read: unknown keys, and the seals that an edit has broken.
+    # Keys of a later release, which are written back as they were read.
     carried: dict[KeyPath, Any] = field(default_factory=dict, compare=False, repr=False)
-
-    @property
-    def edited_keys(self) -> list[str]:
-        return [path[1] for path in self.carried if path[:-1] == (SEAL,) and is_sealed(path[1])]
-
-    @property
-    def would_mislead(self) -> bool:
-        """Whether an edit has changed what the tensors are taken to be."""
-        return bool(set(self.edited_keys) - set(RECORDS))
+    edited: bool = field(default=False, compare=False)  # its digest did not fit when it was read
 
     @property
     def parallel(self) -> ParallelConfig:
@@ -176,7 +190,7 @@ class Manifest:
     def known_keys(self) -> dict[str, Any]:
         """The fields as JSON, and nothing that is derived from them."""
         document = as_json(dataclasses.replace(self, carried={}))
-        del document["carried"]
+        del document["carried"], document["edited"]
         return document
 
     def to_json(self, placed: bool = True) -> dict[str, Any]:
@@ -184,15 +198,24 @@ class Manifest:
         document |= {"ranks": self.placement()} if placed else {}
         document[SEAL] = seal(document)
         put_back(document, self.carried)
-        return document
+        return document | {DIGEST: digest(document)}
 
     def to_bytes(self, placed: bool = True) -> bytes:
+        """Refuses to give what `parse_manifest` would refuse for its size."""
         document = self.to_json(placed)
         for layer in document["layers"].values():  # the first release would refuse nulls here
             for key in ROUTING_CONSTANTS:
                 if layer["routing"][key] is None:
                     del layer["routing"][key]
-        return dump(document)
+        try:
+            _require_few_records(document)
+            require_within_limits(data := dump(document), MANIFEST)
+        except Refusal as error:
+            foreign = [name for name in self.files if not name.isascii()]
+            rename = f" Or give {abbreviate(foreign, 2)} an ASCII name." if foreign else ""
+            cause = f"The manifest could not be read again: {error.cause}"
+            raise Refusal(cause, f"Use fewer ranks.{rename}", code="over_limit") from None
+        return data
 
 
 def _slots_as_json(experts: list[int]) -> dict[str, list[int]]:
@@ -201,36 +224,36 @@ def _slots_as_json(experts: list[int]) -> dict[str, list[int]]:
 
 
 def parse_manifest(data: bytes, placed: bool = True) -> Manifest:
-    """A manifest that is safe to act on, and that still says how its tensors were written."""
+    """A manifest that is safe to act on, and is as it was written."""
     manifest = parse_edited_manifest(data, placed)
-    if manifest.would_mislead:
-        raise CheckFailed(edit_message(manifest), code="damaged_output")
+    if manifest.edited:
+        raise CheckFailed.of(EDITED)
     return manifest
-
-
-def edit_message(manifest: Manifest) -> str:
-    return (
-        f"{MANIFEST} has been edited or damaged: its seal does not match "
-        f"{', '.join(manifest.edited_keys)}. Restore it, or make the output again with --overwrite."
-    )
 
 
 @paused_collector()
 def parse_edited_manifest(data: bytes, placed: bool = True) -> Manifest:
-    """A manifest that is safe to act on, whatever its seal says. `placed`: it must have `ranks`."""
+    """A manifest that is safe to act on, edited or not. `placed`: it must have `ranks`."""
     document = parse_object(data, MANIFEST, invalid=Damaged)
     manifest = _decode(document)
     known = manifest.known_keys()
     if placed:
         known["ranks"] = manifest.placement()
         _require(holds(document.get("ranks"), known["ranks"]), "ranks")
-    digests, found = seal(known), document.pop(SEAL, {})
-    _require(isinstance(found, dict), SEAL)
-    if "stacking" in document:  # only the first release wrote neither
-        found = dict.fromkeys(digests) | found
+    _require(isinstance(document.get(SEAL, {}), dict), SEAL)
+    edited = is_edited(document, known)
+    known |= {SEAL: dict.fromkeys(SEALED), DIGEST: None}
     carried = dict(unknown_keys(document, known))
-    carried |= {(SEAL, key): digest for key, digest in found.items() if digest != digests.get(key)}
-    return dataclasses.replace(manifest, carried=carried)
+    return dataclasses.replace(manifest, carried=carried, edited=edited)
+
+
+def _require_few_records(document: dict[str, Any]) -> None:
+    for key, value in document.items():
+        if isinstance(value, list | dict) and len(value) > limits.MANIFEST_RECORDS:
+            raise Refusal(
+                f"{MANIFEST}: {key[:60]} passes the limit of {limits.MANIFEST_RECORDS:,}.",
+                code="over_limit",
+            )
 
 
 def _decode(document: dict[str, Any]) -> Manifest:
@@ -242,13 +265,8 @@ def _decode(document: dict[str, Any]) -> Manifest:
             _UPGRADE,
             code="newer_format",
         )
-    for key, value in document.items():
-        if isinstance(value, list | dict) and len(value) > limits.MANIFEST_RECORDS:
-            raise Refusal(
-                f"{MANIFEST}: {key[:60]} passes the limit of {limits.MANIFEST_RECORDS:,}.",
-                code="over_limit",
-            )
-    manifest = decode(Manifest, document | {"carried": {}}, MANIFEST)
+    _require_few_records(document)
+    manifest = decode(Manifest, document | {"carried": {}, "edited": False}, MANIFEST)
     _require(min(manifest.tp, manifest.dp, manifest.moe_ep) > 0, "tp, dp or moe_ep")
     ranks = manifest.tp * manifest.dp
     _require(ranks <= limits.RANKS and ranks % manifest.moe_ep == 0, "tp, dp or moe_ep")

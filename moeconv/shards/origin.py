@@ -31,6 +31,11 @@ _FIRST_STACKINGS = {
 }
 
 
+def shadow_name(entry: Entry) -> str:
+    """In origin/, of a copy of a tensor that the source's index does not choose."""
+    return f"{entry.file}:{entry.name}"
+
+
 def stacking_of(output: Output) -> Stacking:
     if output.manifest.stacking:
         return output.manifest.stacking
@@ -49,7 +54,7 @@ def read_source(store: Store, output: Output) -> Model:
             f"{store.label} is not the source of {output.path}: {error}", code="other_source"
         ) from None
     family, passed_through = find_family(config), output.manifest.passed_through
-    small_files, left_out = find_small_files(store, weights)
+    small_files, uncarried = find_small_files(store, weights, config)
     return Model(
         store,
         config,
@@ -58,7 +63,7 @@ def read_source(store: Store, output: Output) -> Model:
         layers,
         passed_through,
         small_files,
-        left_out,
+        uncarried,
         stacking_of(output),
     )
 

@@ -19,13 +19,14 @@ from moeconv.io.store import Folder, read, read_file_into
 from moeconv.io.writer import damage
 from moeconv.runtime.progress import Advance, ignore
 from moeconv.runtime.spans import to_spans
-from moeconv.shards.joining import with_ranks_found
+from moeconv.shards.joining import not_joined, with_ranks_found
 from moeconv.shards.manifest import (
     MANIFEST,
     ORIGIN,
     ORIGIN_FILES,
     ORIGIN_HEADERS,
     Manifest,
+    is_tensor_file,
     parse_edited_manifest,
     parse_manifest,
     rank_folder,
@@ -61,7 +62,14 @@ class Output:
                 code="not_found",
             )
         parse = parse_edited_manifest if even_if_edited else parse_manifest
-        return cls(path, with_ranks_found(parse(read_json_bytes(Folder(path), MANIFEST)), path))
+        manifest, _ = with_ranks_found(parse(read_json_bytes(Folder(path), MANIFEST)), path)
+        return cls(path, manifest)
+
+    def require_no_other_ranks(self) -> None:
+        """A rank's folder that lies here must not pass for absent."""
+        absent = self.manifest.absent_ranks
+        if others := [rank for rank in absent if any(self.path.glob(f"{rank_folder(rank)}/*"))]:
+            raise CheckFailed.of(not_joined(self.path, others))
 
     def damage(self, file: str, advance: Advance = ignore, *, hashed: bool = True) -> str | None:
         return damage(self.store, file, self.manifest.files[file], advance, hashed=hashed)
@@ -104,6 +112,15 @@ class Output:
             )
         return {
             entry.name: read(self.store, entry.file, entry.offset, entry.nbytes) for entry in kept
+        }
+
+    def source_files(self) -> dict[str, str]:
+        """Each of the source's small files, and its name here."""
+        rewritten = (self.config_name, QUANT_CONFIG)  # origin/ has the source's
+        return {
+            name.removeprefix(f"{ORIGIN_FILES}/"): name
+            for name in self.manifest.files
+            if not is_tensor_file(name) and name not in rewritten
         }
 
     @property

@@ -4,7 +4,7 @@ import dataclasses
 import errno
 import os
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,14 +15,15 @@ from moeconv.io.dtypes import nbytes
 from moeconv.io.header import Inventory, build_header
 from moeconv.io.jsonfile import decode, dump, parse_object
 from moeconv.io.paths import real_path
+from moeconv.io.store import Store, read_pieces
 from moeconv.io.writer import FileComparer, FileRecord, FileWriter, ThreadedWriter, checksum
 from moeconv.runtime.progress import Advance
 from moeconv.shards.changes import Change
 
 
 @dataclass(frozen=True)
-class DoneMarker:
-    """Proof that a file was finished, for a run that resumes."""
+class Receipt:
+    """What a finished file holds and was made from, until the manifest has that."""
 
     record: FileRecord
     mtime_ns: int
@@ -37,6 +38,7 @@ class OutputDir:
     work: Path
     comparing: bool = False  # with the files that are there, instead of writing them
     threaded: bool = False  # each file is written by a thread of its own
+    umask: int = 0  # beyond the process's own, so that a private source stays private
 
     def temporary(self) -> Path:
         return self.work / f"{uuid.uuid4().hex}.part"
@@ -51,37 +53,53 @@ class OutputDir:
         with self._open(name, data, {}, advance) as writer:
             return self.commit(writer, name)
 
-    def commit(self, writer: FileWriter, name: str, changes: Sequence[Change] = ()) -> FileRecord:
-        record, path = writer.finish(), inside(self.root, name)
+    def copy(self, store: Store, source: str, name: str, advance: Advance) -> FileRecord:
+        with self._open(name, b"", {source: store.size(source) or 0}, advance) as writer:
+            for piece in read_pieces(store, source):
+                writer.append_bytes(source, memoryview(piece))
+            return self.commit(writer, name)
+
+    def as_private_as(self, store: Store, names: Iterable[str]) -> "OutputDir":
+        return dataclasses.replace(self, umask=self.umask | store.umask(names))
+
+    def commit(
+        self,
+        writer: FileWriter,
+        name: str,
+        changes: Sequence[Change] = (),
+        made_from: str | None = None,
+    ) -> FileRecord:
+        record = dataclasses.replace(writer.finish(), made_from=made_from)
+        path = inside(self.root, name)
         if writer.path != path:
             path.parent.mkdir(parents=True, exist_ok=True)
             writer.path.replace(path)
-        self.mark_done(name, record, changes)
+        self.give_receipt(name, record, changes)
         return record
 
-    def mark_done(self, name: str, record: FileRecord, changes: Sequence[Change] = ()) -> None:
-        done_marker = DoneMarker(record, (self.root / name).stat().st_mtime_ns, [*changes])
-        # Not synced: if the marker is lost or torn, the file is only written again.
-        with naming(path := self._marker_path(name)):
-            path.write_bytes(dump(dataclasses.asdict(done_marker)))
+    def give_receipt(self, name: str, record: FileRecord, changes: Sequence[Change] = ()) -> None:
+        receipt = Receipt(record, (self.root / name).stat().st_mtime_ns, [*changes])
+        # Not synced: if the receipt is lost or torn, the file is only written again.
+        with naming(path := self._receipt_path(name)):
+            path.write_bytes(dump(dataclasses.asdict(receipt)))
 
-    def done_marker(self, name: str) -> DoneMarker | None:
+    def receipt(self, name: str) -> Receipt | None:
         """None unless the file was finished, and still has the same bytes."""
         try:
-            done_marker = decode(
-                DoneMarker, parse_object(self._marker_path(name).read_bytes(), name), name
+            receipt = decode(
+                Receipt, parse_object(self._receipt_path(name).read_bytes(), name), name
             )
             status = (self.root / name).stat()
         except (FileNotFoundError, Refusal):
             return None
-        if status.st_size != done_marker.record.bytes:
+        if status.st_size != receipt.record.bytes:
             return None
         # A time that differs proves nothing: some mounts set it late, or on every rename.
-        if status.st_mtime_ns != done_marker.mtime_ns:
-            if checksum(self.root / name) != done_marker.record:
+        if status.st_mtime_ns != receipt.mtime_ns:
+            if checksum(self.root / name) != receipt.record:
                 return None
-            self.mark_done(name, done_marker.record, done_marker.changes)
-        return done_marker
+            self.give_receipt(name, receipt.record, receipt.changes)
+        return receipt
 
     def _open(
         self, name: str, header: bytes, sections: Mapping[str, int], advance: Advance
@@ -89,9 +107,9 @@ class OutputDir:
         if self.comparing:
             return FileComparer(inside(self.root, name), header, sections, advance)
         writer = ThreadedWriter if self.threaded else FileWriter
-        return writer(self.temporary(), header, sections, advance)
+        return writer(self.temporary(), header, sections, advance, self.umask)
 
-    def _marker_path(self, name: str) -> Path:
+    def _receipt_path(self, name: str) -> Path:
         return self.work / f"{xxhash.xxh3_128_hexdigest(name.encode())}.receipt"
 
 

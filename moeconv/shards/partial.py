@@ -1,49 +1,14 @@
 """Manifests of some ranks of a conversion: taken apart, and joined."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 
-import xxhash
-
-from moeconv.io.jsonfile import dump
 from moeconv.io.writer import FileRecord
 from moeconv.runtime.spans import select, to_spans
 from moeconv.shards.changes import Change, lossy_steps
 from moeconv.shards.manifest import Manifest, Verification, rank_of
 from moeconv.shards.repairs import repair_warnings
-from moeconv.shards.seal import with_placeholders
-
-# Since the first release.
-_ADDED_KEYS = {"scale_dtype", "linear_beta", "hash_layers", "hash_table", "blocks"}
-
-
-def conversion(manifest: Manifest) -> Manifest:
-    """The source and the options: what is known before any file is written."""
-    return dataclasses.replace(
-        manifest, files={}, changes=[], lossy=[], verification=[], warnings=[], allowed=[]
-    )
-
-
-def identity(manifest: Manifest) -> str:
-    """The same for every part of one set of shards, and in every release."""
-    part = dataclasses.replace(conversion(manifest), files=_files(manifest, set()))
-    document = part.known_keys() | {"ranks": part.placement()}
-    del document["stacking"], document["allowed"], document["repairs"]
-    for layer in document["layers"].values():
-        layer["routing"] = with_placeholders(layer["routing"])
-    layers = document["layers"].values()
-    nested = (layer[key] for layer in layers for key in ("activation", "routing"))
-    for owner in (*layers, *nested, *document["files"].values()):
-        for key in _ADDED_KEYS & owner.keys():
-            if owner[key] is None:
-                del owner[key]
-    document["files"] = dict(sorted(document["files"].items()))
-    return xxhash.xxh3_128_hexdigest(dump(document))
-
-
-def belong_together(first: Manifest, second: Manifest) -> bool:
-    both = set(first.present_ranks) & set(second.present_ranks)
-    return conversion(first) == conversion(second) and _files(first, both) == _files(second, both)
 
 
 def with_files(manifest: Manifest, files: dict[str, FileRecord], changes: list[Change]) -> Manifest:
@@ -69,15 +34,35 @@ def with_ranks(manifest: Manifest, ranks: Iterable[int]) -> Manifest:
     return with_records(with_files(manifest, _files(manifest, kept), changes), [])
 
 
-def joined(old: Manifest, new: Manifest) -> Manifest:
-    """Both parts' ranks. The parts must belong together."""
-    if not (others := set(old.present_ranks) - set(new.present_ranks)):
-        return new
-    changes = new.changes + [change for change in old.changes if change.rank in others]
-    repairs = repair_warnings(old, old.changes)
-    warnings = [*new.warnings, *(w for w in old.warnings if w not in (*new.warnings, *repairs))]
-    both = dataclasses.replace(new, warnings=warnings, carried=old.carried | new.carried)
-    return with_records(with_files(both, old.files | new.files, changes), old.verification)
+def each_rank(manifest: Manifest) -> Iterator[tuple[int, Manifest]]:
+    """As `with_ranks` for every rank, in one pass over the files."""
+    shared = with_files(manifest, _files(manifest, set()), [])
+    files: dict[int | None, dict[str, FileRecord]] = defaultdict(dict)
+    changes: dict[int, list[Change]] = defaultdict(list)
+    for name, record in manifest.files.items():
+        files[rank_of(name)][name] = record
+    for change in manifest.changes:
+        changes[change.rank].append(change)
+    for rank in manifest.present_ranks:
+        yield rank, with_records(with_files(shared, shared.files | files[rank], changes[rank]), [])
+
+
+def joined(parts: Sequence[Manifest], main: Manifest) -> Manifest:
+    """`main`, with the ranks that only the other parts have. All must belong together."""
+    held, files, changes = set(main.present_ranks), dict(main.files), list(main.changes)
+    allowed, carried, records = set(main.allowed), dict(main.carried), []
+    for part in parts:
+        if new := set(part.present_ranks) - held:
+            held |= new
+            files |= {name: file for name, file in part.files.items() if rank_of(name) in new}
+            changes += (change for change in part.changes if change.rank in new)
+            allowed.update(part.allowed)
+            carried = part.carried | carried
+            records += part.verification
+    if files == main.files:
+        return main
+    both = dataclasses.replace(main, allowed=sorted(allowed), carried=carried)
+    return with_records(with_files(both, files, changes), records)
 
 
 def _files(manifest: Manifest, ranks: set[int]) -> dict[str, FileRecord]:

@@ -1,6 +1,6 @@
-"""The manifest's seal: a digest of each of its keys, which shows an edit made by hand.
+"""The manifest's digest, which shows an edit; and the seal that earlier releases have instead.
 
-It guards against accidents, not against a forger, who can compute it too.
+Each guards against accidents, not against a forger, who can compute it too.
 """
 
 import json
@@ -8,16 +8,16 @@ from typing import Any
 
 import xxhash
 
-SEAL = "seal"
+DIGEST, SEAL = "digest", "seal"
 
 
 def _keys(names: str, **nested: Any) -> dict[str, Any]:
     return dict.fromkeys(names.split()) | nested
 
 
-# What each digest covers; "*" stands for any name. Never change an entry: every release must get
-# the same digest. A key that is added later needs a top-level entry of its own, or goes unsealed.
-_SEALED = _keys(
+# What the seal covers; "*" stands for any name. Never change an entry: it is part of format version
+# 1, and release 0.2 opens no manifest without it.
+SEALED = _keys(
     "backend arch engine tp dp moe_tp moe_ep activation_override passed_through widened "
     "unservable warnings",
     source=_keys("id commit fingerprint model_type"),
@@ -39,8 +39,24 @@ _SEALED = _keys(
     stacking=_keys("interleaved transposed"),
 )
 
-# An edit of one of these fails `verify`, but cannot make a reader misread the tensors.
-RECORDS = ("source", "lossy", "changes", "unservable", "verification", "files", "warnings")
+
+def digest(document: dict[str, Any]) -> str:
+    """Of every key but the digest. Spacing, order, nulls and how 1.0 is written do not count."""
+    plain = json.loads(
+        json.dumps(document | {DIGEST: None}),
+        parse_float=lambda text: _covered(float(text), None),
+        object_hook=lambda node: {key: value for key, value in node.items() if value is not None},
+    )
+    return xxhash.xxh3_128_hexdigest(json.dumps(plain, sort_keys=True).encode())
+
+
+def is_edited(document: dict[str, Any], known: dict[str, Any]) -> bool:
+    """`known` is the document as it was understood. Other keys tell which release wrote it."""
+    if document.keys() & {DIGEST, "allowed"}:
+        return document.get(DIGEST) != digest(document)
+    if document.keys() & {SEAL, "stacking"}:
+        return not seal(known).items() <= document.get(SEAL, {}).items()
+    return False
 
 
 def seal(document: dict[str, Any]) -> dict[str, str]:
@@ -48,12 +64,8 @@ def seal(document: dict[str, Any]) -> dict[str, str]:
         key: xxhash.xxh3_64_hexdigest(
             json.dumps(_covered(document[key], covered), sort_keys=True).encode()
         )
-        for key, covered in _SEALED.items()
+        for key, covered in SEALED.items()
     }
-
-
-def is_sealed(key: str) -> bool:
-    return key in _SEALED
 
 
 def _covered(value: Any, keys: dict[str, Any] | None) -> Any:
@@ -65,10 +77,10 @@ def _covered(value: Any, keys: dict[str, Any] | None) -> Any:
         return [_covered(item, keys) for item in value]
     if "*" in keys:
         return {name: _covered(item, keys["*"]) for name, item in value.items()}
-    return {key: _covered(with_placeholders(value)[key], below) for key, below in keys.items()}
+    return {key: _covered(_with_placeholders(value)[key], below) for key, below in keys.items()}
 
 
-def with_placeholders(value: dict[str, Any]) -> dict[str, Any]:
+def _with_placeholders(value: dict[str, Any]) -> dict[str, Any]:
     """An unknown routing as the first release wrote it, and as it reads one without these keys."""
     if value.get("method") != "unknown":
         return value

@@ -4,7 +4,7 @@ Everything temporary lies in one hidden folder, which goes when the last run suc
 
     lock        held by one run alone, or shared by runs that each add ranks of their own
     run.json    what the unfinished run is, and the files that it may have written
-    *.receipt   a `DoneMarker` for each finished file
+    *.receipt   a `Receipt` for each finished file
     next/       the new files, while an output that they replace is still whole
     old.json    that output's manifest, while the two are being swapped
     ranks-*/    the same again, for each run that makes only some ranks
@@ -18,7 +18,7 @@ import itertools
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -33,14 +33,21 @@ from moeconv.io.paths import real_path
 from moeconv.io.store import is_inner_path
 from moeconv.io.writer import FileRecord, checksum
 from moeconv.runtime.progress import size_text, warn
-from moeconv.shards.joining import rank_manifests, with_ranks_found, write_rank_manifests
+from moeconv.shards.joining import (
+    not_joined,
+    rank_manifests,
+    with_ranks_found,
+    write_rank_manifests,
+)
 from moeconv.shards.manifest import MANIFEST, Manifest, parse_edited_manifest, rank_of
 from moeconv.shards.output_dir import OutputDir, inside, replace_file, sync_folder
 
 WORK = ".moeconv-work"
 
 _OF_RANKS = "ranks-"
-_OWN_NAME = re.compile(r"(rank-\d+/layer|common/model|origin/(scalars|headers))[\d-]*\.safetensors")
+_OWN_NAME = re.compile(
+    r"(rank-\d+/layer|common/model|origin/(scalars|shadowed|headers))[\d-]*\.safetensors"
+)
 
 
 @dataclass(frozen=True)
@@ -49,8 +56,7 @@ class Run:
     files: list[str]
     staged: bool  # whether they lie in next/, and not in the output
     found: list[str] = field(default_factory=list)  # needed too, but there before the run began
-    stamps: dict[str, str] = field(default_factory=dict)  # of the source's files
-    fingerprint: str = ""  # of the source; runs that share a folder must agree on it
+    source: str = ""  # what little is known of it beforehand; runs in one folder must agree
 
 
 def free_bytes(folder: Path) -> int:
@@ -140,23 +146,27 @@ class Workspace:
         *,
         staged: bool,
         restart: bool,
-        stamps: Mapping[str, str] | None = None,
-        fingerprint: str = "",
+        source: str = "",
     ) -> OutputDir:
         """Start writing `files`, or resume the unfinished run of the same `identity`.
 
         `staged` keeps them apart until `install`. `restart` discards other unfinished runs. Files
         that are there already, and are not this run's, are left to the caller as `run.found`.
         """
-        stamps, restarted = dict(stamps or {}), False
+        restarted = False
         for workspace in (self, *self.others()):
             if (workspace.work / "old.json").exists() and not (self.folder / MANIFEST).exists():
                 workspace.install()  # it was killed while it replaced an output
             run = workspace.unfinished()
-            fits = run and (workspace is self or (run.fingerprint == fingerprint and not staged))
+            fits = run and (workspace is self or (run.source == source and not staged))
             if run and (run.identity != identity or not fits):
                 if not restart:
-                    raise self._another_run(run, stamps)
+                    raise Refusal(
+                        f"{self.folder} holds an unfinished run with other options, or of "
+                        "another source.",
+                        "Give another -o, or add --overwrite to discard it.",
+                        code="other_conversion",
+                    )
                 workspace.discard()
                 restarted = True
         for leftover in self.work.glob("*.part"):
@@ -180,8 +190,7 @@ class Workspace:
                     code="output_not_empty",
                 )
         own = [name for name in names if name not in found]
-        stamps = earlier.stamps if earlier else stamps
-        self._note(Run(identity, own, staged, sorted(found), stamps, fingerprint))
+        self._note(Run(identity, own, staged, sorted(found), source))
         return OutputDir(self._staging if staged else self.folder, self.work)
 
     def in_the_way(self, name: str) -> Refusal:
@@ -190,22 +199,6 @@ class Workspace:
             "Move it.",
             code="output_not_empty",
         )
-
-    def _another_run(self, run: Run, stamps: dict[str, str]) -> Refusal:
-        touched = [name for name, stamp in run.stamps.items() if stamps.get(name) != stamp]
-        cause = (
-            f" or another source ({abbreviate(touched)} may differ)" if touched and stamps else ""
-        )
-        return Refusal(
-            f"{self.folder} holds an unfinished run with other options{cause}.",
-            "Give another -o, or add --overwrite to discard it.",
-            code="other_conversion",
-        )
-
-    def note_stamps(self, stamps: Mapping[str, str]) -> None:
-        """Once the finished files are known to fit the source as these describe it."""
-        if stamps != self.run.stamps:
-            self._note(dataclasses.replace(self.run, stamps=dict(stamps)))
 
     def install(self, last: str | None = None) -> None:
         """Replace the earlier output, if any, by the staged files; `last` is moved last."""
@@ -250,19 +243,20 @@ class Workspace:
         for folder in {self.folder / up for name in names for up in Path(name).parents}:
             if folder.exists():
                 sync_folder(folder)
+        foreign: list[int] = []
         if manifest:
             self._remove_unwanted(manifest)
             if manifest.absent_ranks or not self.alone:
-                ranks = {rank for name in names if (rank := rank_of(name)) is not None}
-                write_rank_manifests(
-                    manifest, ranks & set(manifest.present_ranks), self._output_dir
-                )
-            self.write_manifest(manifest := with_ranks_found(manifest, self.folder))
+                write_rank_manifests(manifest, self._output_dir)
+            manifest, foreign = with_ranks_found(manifest, self.folder)
+            self.write_manifest(manifest)
             for other in self.others() if self.alone and not manifest.absent_ranks else ():
                 other.discard()
         (self.work / "run.json").unlink(missing_ok=True)
         if manifest and rank_manifests(self.folder) and not self.others_files():
             self._settle()
+        if foreign:
+            raise Refusal.of(not_joined(self.folder, foreign))
         return manifest
 
     def _remove_unwanted(self, manifest: Manifest) -> None:
@@ -288,7 +282,7 @@ class Workspace:
         if not path.exists():
             return None
         try:
-            return with_ranks_found(parse_edited_manifest(path.read_bytes()), self.folder)
+            return with_ranks_found(parse_edited_manifest(path.read_bytes()), self.folder)[0]
         except Refusal as error:
             remedy = f"Without it nothing says which files are moeconv's: delete {self.folder}"
             raise Refusal(

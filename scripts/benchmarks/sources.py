@@ -13,7 +13,7 @@ from moeconv.checkpoint.guards.warnings import source_warnings
 from moeconv.checkpoint.model import read_model
 from moeconv.checkpoint.scalars import read_scalars
 from moeconv.checks.source import examine_weights
-from moeconv.checks.source_files import edited_small_files
+from moeconv.checks.source_files import edited_files
 from moeconv.convert.stamps import source_stamps
 from moeconv.io.digests import file_digests
 from moeconv.io.store import Folder
@@ -39,7 +39,7 @@ def _time_guards(source: Path, out: Path) -> tuple[float, float, float]:
     scalars = {prefix: read_scalars(model.store, layer) for prefix, layer in model.layers.items()}
 
     def guard() -> None:
-        source_stamps(model), edited_small_files(model), source_warnings(model)
+        source_stamps(model), edited_files(model), source_warnings(model)
         examine_weights(model, scalars, set(model.weights.headers), workers=2)
         source_stamps(model)
 

@@ -1,17 +1,18 @@
 """Ranks that separate nodes make: joined on disk, or written into one folder at once."""
 
 import fcntl
+import os
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 import moeconv
 from moeconv.api import shard_run as run
 from moeconv.shards.workspace import Workspace, claim
-from moeconv.testing.synthetic import Synthetic
-from tests.outputs import digests, flip_last_bit, modified_times
+from tests.outputs import digests, edit_tensors, flip_last_bit, modified_times
 
 OPTIONS = {"tp": 3, "verify": False, "workers": 1}
 
@@ -66,12 +67,75 @@ def test_a_damaged_copy_is_not_kept_and_the_advice_works(nodes, source, whole):
     assert digests(out) == whole
 
 
-def test_a_rank_of_another_model_is_never_joined(nodes, tmp_path, caplog):
-    other = Synthetic("nvfp4", 10, 256, 704, layers=3, seed=1).write(tmp_path / "other")
-    stranger = moeconv.shard(other, tmp_path / "stranger", ranks="1", **OPTIONS).path
-    shutil.copytree(stranger / "rank-1", nodes[0] / "rank-1")
-    assert moeconv.verify(nodes[0]).absent_ranks == [1, 2]
-    assert "Ranks 1 in" in caplog.text and "another conversion" in caplog.text
+@pytest.mark.parametrize(
+    ("sizes", "tensor", "rows"),
+    [
+        ({"tp": 3}, "3.gate_proj.weight", slice(0, 1)),  # which only rank 0 holds
+        ({"tp": 3}, "3.up_proj.weight_scale", slice(700, 701)),  # which neither rank holds
+        ({"tp": 3}, "9.down_proj.weight", slice(5, 6)),
+        ({"ep": 2}, "1.up_proj.weight", slice(None)),
+        ({"ep": 2}, "8.down_proj.weight_scale", slice(None)),
+    ],
+)
+def test_a_rank_of_a_fine_tune_is_never_joined(source, out, tmp_path, sizes, tensor, rows):
+    tuned, name = (
+        shutil.copytree(source, tmp_path / "tuned"),
+        f"model.layers.1.mlp.experts.{tensor}",
+    )
+    edit_tensors(
+        tuned / "model-00002-of-00003.safetensors",
+        lambda tensors: tensors[name].view(torch.uint8)[rows].bitwise_and_(0x76),
+    )
+    options = {"verify": False, **sizes}
+    moeconv.shard(source, out, ranks="0", **options)
+    stranger = moeconv.shard(tuned, tmp_path / "stranger", ranks="1", **options).path
+    shutil.copytree(stranger / "rank-1", out / "rank-1")
+    assert moeconv.inspect(out).manifest.present_ranks == moeconv.verify(out, ranks=0).ranks == [0]
+    for command in (moeconv.verify, lambda out: moeconv.merge(out, tmp_path / "merged")):
+        with pytest.raises(moeconv.CheckFailed, match="Ranks 1 in .* another source"):
+            command(out)
+    shutil.rmtree(out / "rank-1")
+    moeconv.shard(source, out, ranks="1", **options)
+    assert moeconv.verify(out, source, methods=["bytes"]).ranks == [0, 1]
+
+
+def test_a_fine_tune_s_rank_is_not_added_to_an_output(source, nodes):
+    before, name = digests(nodes[0]), "model.layers.0.mlp.experts.3.gate_proj.weight"
+    edit_tensors(source / "model-00001-of-00003.safetensors", lambda t: t[name][-1].bitwise_not_())
+    with pytest.raises(moeconv.Refusal, match="another source"):
+        moeconv.shard(source, nodes[0], ranks="1", **OPTIONS)
+    assert digests(nodes[0]) == before
+
+
+CUTS = {
+    "a file is cut short": lambda rank: os.truncate(rank / "layer-001.safetensors", 5000),
+    "a file is missing": lambda rank: (rank / "layer-002.safetensors").unlink(),
+    "its record is cut short": lambda rank: os.truncate(rank / ".moeconv-rank.json", 100),
+    "its record is missing": lambda rank: (rank / ".moeconv-rank.json").unlink(),
+}
+
+
+@pytest.mark.parametrize("cut", CUTS)
+def test_a_half_copied_rank_fails_and_does_not_pass_for_absent(nodes, source, cut):
+    out = nodes[0]
+    CUTS[cut](shutil.copytree(nodes[1] / "rank-1", out / "rank-1"))
+    for options in ({}, {"source": source}, {"ranks": "0-1"}):
+        with pytest.raises(moeconv.CheckFailed, match="(?i)rank.? ?1"):
+            moeconv.verify(out, **options)
+    with pytest.raises(moeconv.MoeconvError):
+        moeconv.load_rank(out, 1).load()
+    assert moeconv.verify(out, source, ranks="0", methods=["checksums", "bytes"]).ranks == [0]
+    shutil.copytree(nodes[1] / "rank-1", out / "rank-1", dirs_exist_ok=True)
+    assert moeconv.verify(out).ranks == [0, 1]
+
+
+def test_a_node_checks_its_share_of_a_whole_output(source, out):
+    moeconv.shard(source, out, **OPTIONS)
+    shutil.rmtree(out / "rank-2")
+    assert moeconv.verify(out, ranks="0,1", record=True).ranks == [0, 1]
+    assert moeconv.inspect(out).manifest.present_ranks == [0, 1, 2]
+    with pytest.raises(moeconv.CheckFailed, match="rank-2/.* is missing"):
+        moeconv.verify(out, ranks="1-2")
 
 
 @pytest.mark.parametrize("locks_reach", [True, False])

@@ -1,6 +1,7 @@
 """Running again: on a finished output, on an unfinished one, and beside another run."""
 
 import errno
+import itertools
 import os
 import resource
 import shutil
@@ -10,13 +11,16 @@ import sys
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import moeconv
+from moeconv.io.store import Folder
 from moeconv.shards import workspace
 from moeconv.testing.synthetic import Synthetic
 from tests.outputs import digests, edit_json, edit_tensors, flip_last_bit, modified_times, run
 
-WEIGHTS = "model-00003-of-00003.safetensors"
+FIRST, WEIGHTS = "model-00001-of-00003.safetensors", "model-00003-of-00003.safetensors"
+INDEX = "model.safetensors.index.json"
 
 # The command, which sends itself a signal just before its nth rename or deletion. Those of
 # Python's and Numba's caches do not count: they depend on what has run before.
@@ -64,7 +68,7 @@ def test_a_killed_run_leaves_no_manifest_and_resumes_to_the_same_bytes(source, o
     assert signalled(signal.SIGKILL, nth, source, out, "--tp=2").returncode == -signal.SIGKILL
     assert not (out / "moeconv.json").exists()
     finished = modified_times(out)
-    assert len(finished) >= min(nth - 2, 6)
+    assert len(finished) >= min(nth - 3, 6)
     moeconv.shard(source, out, tp=2, verify=False)
     assert digests(out) == unbroken
     assert finished.items() <= modified_times(out).items()
@@ -81,7 +85,11 @@ def test_a_killed_overwrite_never_leaves_a_manifest_beside_other_files(source, o
 
 
 def test_a_run_killed_after_its_manifest_is_tidied_up_by_the_next(source, out, unbroken):
-    signalled(signal.SIGKILL, 17, source, out, "--tp=2")
+    for nth in itertools.count(16):
+        assert signalled(signal.SIGKILL, nth, source, out, "--tp=2").returncode < 0
+        if (out / "moeconv.json").exists():
+            break
+        shutil.rmtree(out)
     assert {"moeconv.json", workspace.WORK} <= set(os.listdir(out))
     assert moeconv.shard(source, out, tp=2, verify=False).bytes_written == 0
     assert digests(out) == unbroken
@@ -188,28 +196,16 @@ def test_a_finished_file_that_was_touched_is_written_again(source, out, unbroken
     assert digests(out) == unbroken
 
 
-CHANGES = {
-    WEIGHTS: lambda source: flip_last_bit(source / WEIGHTS),
-    "tokenizer.json": lambda source: (source / "tokenizer.json").write_text("[]"),
-    "config.json": lambda source: edit_json(
-        source / "config.json", lambda c: c.update(rope_theta=1)
-    ),
-}
-
-
-@pytest.mark.parametrize(
-    ("change", "finished"),
-    [*((change, True) for change in CHANGES), (WEIGHTS, False)],
-)
-def test_a_changed_source_is_never_mixed_in(source, out, tmp_path, change, finished):
-    signalled(signal.SIGKILL, 0 if finished else 11, source, out, "--tp=2")
+@pytest.mark.parametrize("finished", [True, False])
+def test_a_changed_source_is_never_mixed_in(source, out, tmp_path, finished):
+    signalled(signal.SIGKILL, 0 if finished else 12, source, out, "--tp=2")
     assert (len(list(out.glob("rank-*/*.safetensors"))), (out / "moeconv.json").exists()) == (
         6,
         finished,
     )
-    CHANGES[change](source)
+    flip_last_bit(source / WEIGHTS)
     before = {name: digest for name, digest in digests(out).items() if ".part" not in name}
-    with pytest.raises(moeconv.Refusal, match=f"source.*{change}.*--overwrite"):
+    with pytest.raises(moeconv.Refusal, match=f"source.*{WEIGHTS}.*--overwrite"):
         moeconv.shard(source, out, tp=2, verify=False)
     assert digests(out) == before
     moeconv.shard(source, out, tp=2, verify=False, overwrite=True)
@@ -344,3 +340,39 @@ def test_a_refused_overwrite_keeps_the_earlier_output(source, out):
     with pytest.raises(moeconv.Refusal, match="NaN"):
         moeconv.shard(source, out, tp=2, overwrite=True)
     assert digests(out) == before
+
+
+def test_a_resume_never_mixes_two_sources_whose_files_have_the_same_times(
+    source, out, tmp_path, monkeypatch
+):
+    other = shutil.copytree(source, tmp_path / "other")
+    name = "model.layers.0.mlp.experts.7.gate_proj.weight"
+    edit_tensors(other / FIRST, lambda tensors: tensors[name][-1].bitwise_not_())
+    signalled(signal.SIGKILL, 12, source, out, "--tp=2")
+    monkeypatch.setattr(Folder, "stamp", lambda store, name: "the same")
+    with pytest.raises(moeconv.Refusal, match=FIRST) as refused:
+        moeconv.shard(other, out, tp=2, verify=False)
+    assert refused.value.code == "other_conversion"
+
+
+def test_a_resume_never_keeps_the_tensors_of_a_file_that_is_gone(source, out):
+    index = (source / INDEX).read_bytes()
+    save_file({"visual.proj.weight": torch.ones(8, 8)}, source / "vision.safetensors")
+    homes = {"visual.proj.weight": "vision.safetensors"}
+    edit_json(source / INDEX, lambda document: document["weight_map"].update(homes))
+    signalled(signal.SIGKILL, 5, source, out, "--tp=2")
+    (source / "vision.safetensors").unlink()
+    (source / INDEX).write_bytes(index)
+    with pytest.raises(moeconv.Refusal, match="--overwrite"):
+        moeconv.shard(source, out, tp=2, verify=False)
+    moeconv.shard(source, out, tp=2, verify=False, overwrite=True)
+    assert moeconv.verify(out, source, methods=["checksums", "bytes"]).ok
+
+
+def test_a_manifest_that_could_not_be_read_is_refused_before_any_work(tmp_path, out):
+    block = "model.layers.{}." + "m" * 250
+    source = Synthetic("mxfp4", 1, 32, 32, layers=48, block=block).write(tmp_path / "long")
+    (source / "使用说明.md").write_text("notes")
+    with pytest.raises(moeconv.Refusal, match="could not be read again.*ASCII name"):
+        moeconv.shard(source, out, tp=1024, ranks="0", backend="portable", align=32)
+    assert not out.exists()

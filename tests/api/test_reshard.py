@@ -115,17 +115,17 @@ def test_the_architecture_is_kept_wherever_the_backend_runs_on_it(tmp_path, out)
 def test_a_file_that_was_added_to_the_shards_is_named(source, out, tmp_path):
     moeconv.shard(source, out, verify=False)
     (out / "chat_template.jinja").write_text("{{ messages }}")
-    with pytest.raises(moeconv.Refusal, match=r"Left out chat_template\.jinja"):
-        moeconv.shard(out, tmp_path / "new", strict=True)
+    with pytest.raises(moeconv.Refusal, match=r"chat_template\.jinja in .* is no part"):
+        moeconv.shard(out, tmp_path / "new")
 
 
-def test_a_warning_about_the_source_is_inherited(source, out, tmp_path):
+def test_what_was_allowed_of_the_source_is_inherited(source, out, tmp_path):
     file = source / "model-00002-of-00003.safetensors"
     data = bytearray(file.read_bytes())
     data[-300_000:] = bytes(300_000)
     file.write_bytes(data)
-    (warning,) = moeconv.shard(source, out, verify=False).warnings
-    assert moeconv.shard(out, tmp_path / "new", verify=False).warnings == [warning]
+    moeconv.shard(source, out, verify=False, allow=["zero_run"])
+    assert moeconv.shard(out, tmp_path / "new", verify=False).manifest.allowed == ["zero_run"]
 
 
 @pytest.mark.parametrize(

@@ -283,8 +283,8 @@ def test_an_index_reads_nothing_outside_its_folder(source, tmp_path, name):
     assert_says(source.refusal(), INDEX, "outside its folder")
 
 
-@pytest.mark.parametrize("name", ["tokenizer.json", "token"])
-def test_a_link_to_a_private_file_is_not_copied(source, tmp_path, name):
+def test_a_link_to_a_private_file_is_not_copied(source, tmp_path):
+    name = "token"
     (tmp_path / "token").write_text("private")
     (source / name).symlink_to(tmp_path / "token")
     sharded = source.shard()

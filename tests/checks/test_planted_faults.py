@@ -162,11 +162,11 @@ def test_weights_in_the_top_folder_fail(out):
     assert "an engine would read it" in failures(out, None)[0].message
 
 
-def test_a_source_with_another_config_is_pointed_out(clean, source, tmp_path, caplog):
+def test_a_source_with_another_config_fails(clean, source, tmp_path):
     other = shutil.copytree(source, tmp_path / "other")
     edit_json(other / "config.json", lambda config: config.update(rms_norm_eps=0.5))
-    moeconv.verify(clean, other, methods=["bytes"])
-    assert "not those that were converted: config.json" in caplog.text
+    with pytest.raises(moeconv.CheckFailed, match="not as the source has them: config.json"):
+        moeconv.verify(clean, other, methods=["bytes"])
 
 
 def test_a_deleted_rank_is_damage_and_not_a_partial_output(out):

@@ -39,6 +39,14 @@ def test_some_ranks_are_an_output_that_says_what_is_absent(hub, source, convert,
     assert contents(tmp_path / "out") == contents(convert(verify=True))
 
 
+def test_half_a_model_is_pulled_only_when_its_ranks_are_named(hub, convert, tmp_path):
+    hub.add(REPO, convert(ranks="0,1"))
+    with pytest.raises(CheckFailed, match="lacks ranks 2-3.*--ranks 0-1") as failed:
+        moeconv.pull(REPO, "out")
+    assert failed.value.code == "missing_ranks" and not (tmp_path / "out").exists()
+    assert moeconv.pull(REPO, "out", ranks="0-1").manifest.present_ranks == [0, 1]
+
+
 def test_the_record_of_changed_values_follows_the_ranks(hub, source, tmp_path):
     folder = shutil.copytree(source, tmp_path / "model")
     weights = folder / "model-00001-of-00002.safetensors"

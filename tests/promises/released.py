@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-RELEASES = ["978e55f"]
+RELEASES = ["978e55f", "e5a1c97"]
 
 _CALLS = """
 import json, sys, moeconv

@@ -11,6 +11,7 @@ from moeconv.errors import Refusal
 from moeconv.io import limits
 from moeconv.runtime.spans import select, to_spans
 from moeconv.shards.manifest import FORMAT_VERSION, ORIGIN_HEADERS, parse_manifest
+from moeconv.shards.seal import digest
 from tests.checkpoint.folders import EXPERTS, Source, serialize, snapshot
 from tests.checkpoint.judges import judge_manifest
 
@@ -39,7 +40,7 @@ def document(written):
 
 
 def parse(document):
-    return parse_manifest(json.dumps(document).encode())
+    return parse_manifest(json.dumps(document | {"digest": digest(document)}).encode())
 
 
 def put(document, keys, value):
@@ -88,7 +89,9 @@ def test_a_newer_target_is_refused_with_the_remedy(document, keys, value):
         "origin/files/..",
         "..\\x",
         ".git",
-        "notes/x.safetensors",
+        "common/notes.txt",
+        "origin/x",
+        "notes/.git/config",
         "rank-0",
         "moeconv.json",
         "x\n",
@@ -159,11 +162,28 @@ def test_merge_writes_nothing_outside_its_folder(tmp_path, name):
     document = json.loads((out / "moeconv.json").read_bytes())
     record = {"bytes": len(data), "xxh3_128": xxhash.xxh3_128_hexdigest(data)}
     put(document, ("files", ORIGIN_HEADERS), record)
-    (out / "moeconv.json").write_text(json.dumps(document))
+    (out / "moeconv.json").write_text(json.dumps(document | {"digest": digest(document)}))
     before = snapshot(tmp_path)
     with pytest.raises(Refusal, match=r"leads out of|cannot be the name"):
         moeconv.merge(out, tmp_path / "merged")
     assert snapshot(tmp_path) == before
+
+
+def test_no_member_can_be_edited_unnoticed(written):
+    def edits(node):
+        for key, value in list(node.items() if isinstance(node, dict) else enumerate(node)):
+            if isinstance(value, dict | list):
+                yield from edits(value)
+                continue
+            node[key] = value + 1 if type(value) in (int, float) else f"{value}x"
+            yield key
+            node[key] = value
+
+    document = json.loads(written.manifest.to_bytes())
+    for _ in edits(document):
+        with pytest.raises(moeconv.MoeconvError):
+            parse_manifest(json.dumps(document).encode())
+    assert parse_manifest(json.dumps(document, sort_keys=True).encode()) == written.manifest
 
 
 def test_too_many_records_are_refused(document):

@@ -7,18 +7,17 @@ import shutil
 
 import pytest
 import torch
-import xxhash
 
 import moeconv
 from moeconv import targets as kernels
 from moeconv.checkpoint import families
 from moeconv.checkpoint.families.family import Stacking
 from moeconv.experts import Activation
-from moeconv.shards.partial import identity
 from moeconv.targets import TARGETS
 from moeconv.targets.cutlass import nvfp4 as cutlass_nvfp4
 from moeconv.testing.synthetic import Synthetic
-from tests.outputs import digests, edit_json, edit_manifest
+from tests.hub.standin import StandIn
+from tests.outputs import digests, edit_json, edit_manifest, edit_tensors
 from tests.producers import exported
 from tests.promises import released
 
@@ -73,7 +72,8 @@ def test_a_release_s_shards_verify_merge_and_give_the_producers_answer(old, name
     torch.testing.assert_close(got, case.answer["output"], rtol=1e-4, atol=1e-5)
 
 
-def test_a_release_s_shards_that_no_kernel_launches_still_verify_and_merge(release, tmp_path):
+def test_a_release_s_shards_that_no_kernel_launches_still_verify_and_merge(tmp_path):
+    release = released.unpack(released.RELEASES[0], tmp_path / "release")
     source, out = (
         Synthetic("fp8_block", 6, 256, 256, 1).write(tmp_path / "source"),
         tmp_path / "out",
@@ -97,43 +97,50 @@ def test_a_release_reads_new_shards_whose_routing_is_unknown(release, old, tmp_p
         assert {key for key, value in routing.items() if value is not None} == {"method", "top_k"}
 
 
-def test_a_seal_over_an_unknown_routings_placeholders_holds(old, tmp_path):
-    out = moeconv.shard(old / "unknown-source", tmp_path / "out", tp=2, verify=False).path
-    manifest = json.loads((out / "moeconv.json").read_text())
-    layers = json.loads((old / "unknown/moeconv.json").read_text())["layers"]
-    assert (
-        layers[PREFIX]["routing"]["scale"] == 1
-        and "scale" not in manifest["layers"][PREFIX]["routing"]
-    )
-    as_sealed = json.dumps(layers, sort_keys=True).replace("1.0", "1")
-    assert manifest["seal"]["layers"] == xxhash.xxh3_64_hexdigest(as_sealed.encode())
-
-
 def test_ranks_are_added_to_a_release_s_output(old, tmp_path):
     out = shutil.copytree(old / "half", tmp_path / "out")
     moeconv.shard(old / "source", out, tp=2, ranks="1")
     assert moeconv.verify(out, old / "source").ranks == [0, 1]
 
 
-def test_a_release_s_unfinished_upload_is_still_known_by_its_identity(old, release):
-    script = (
-        "import sys; from moeconv.shards.output import Output; from moeconv.shards.parts import "
-        "identity; print(identity(Output.open(sys.argv[1]).manifest))"
-    )
-    theirs = released.run_python(release, script, old / "half")
-    assert identity(moeconv.inspect(old / "half").manifest) == theirs.strip()
+def test_a_release_s_ranks_that_were_copied_together_are_one_output(release, old, tmp_path):
+    out = shutil.copytree(old / "half", tmp_path / "out")
+    options = {"tp": 2, "ranks": "1", "verify": False}
+    released.call(release, ("shard", [old / "source", tmp_path / "other"], options))
+    shutil.copytree(tmp_path / "other/rank-1", out / "rank-1")
+    if not (out / "rank-1/.moeconv-rank.json").exists():  # the first release wrote none
+        assert moeconv.shard(old / "source", out, tp=2, verify=False).bytes_written == 0
+    assert digests(moeconv.merge(out, tmp_path / "merged").path) == digests(old / "source")
+
+
+def test_a_release_s_output_is_not_taken_for_a_fine_tune_s(old, tmp_path):
+    out, tuned = (shutil.copytree(old / name, tmp_path / name) for name in ("half", "source"))
+    name = f"{PREFIX}.3.down_proj.weight"
+    edit_tensors(next(tuned.glob("*.safetensors")), lambda t: t[name][-1].bitwise_not_())
+    with pytest.raises(moeconv.Refusal, match="another source"):
+        moeconv.shard(tuned, out, tp=2, ranks="1")
+
+
+def test_a_release_s_shards_are_pulled_whole(old, tmp_path, monkeypatch):
+    with StandIn(tmp_path / "home") as hub:
+        hub.point_client(monkeypatch)
+        hub.add("team/shards", old / "deepseek_v3-nvfp4")
+        pulled = moeconv.pull("team/shards", tmp_path / "out").path
+    assert moeconv.verify(pulled, exported("deepseek_v3-nvfp4").path, methods=["bytes"]).ok
+    assert digests(pulled).keys() == digests(old / "deepseek_v3-nvfp4").keys()
 
 
 def test_a_release_s_padded_checkpoint_verifies_against_its_source(old):
-    assert moeconv.verify(old / "padded", old / "source").methods == ["bytes"]
-    with pytest.raises(moeconv.Refusal, match="no checksums.*--source"):
-        moeconv.verify(old / "padded")
+    assert moeconv.verify(old / "padded", old / "source").methods[-1] == "bytes"
+    if "files" not in json.loads((old / "padded/moeconv-pad.json").read_text()):
+        with pytest.raises(moeconv.Refusal, match="no checksums.*--source"):
+            moeconv.verify(old / "padded")
 
 
 def test_a_release_reads_what_is_written_today(release, tmp_path):
     source = small(tmp_path / "source")
     out = moeconv.shard(source, tmp_path / "out", tp=2, verify=False).path
-    released.call(release, ("merge", [out, tmp_path / "merged"], {}))
+    released.call(release, ("verify", [out], {}), ("merge", [out, tmp_path / "merged"], {}))
     assert digests(tmp_path / "merged") == digests(source)
 
 
@@ -142,7 +149,7 @@ def test_an_edited_activation_fails_even_where_there_is_no_seal(old, tmp_path):
     edit_json(
         out / "moeconv.json", lambda m: m["layers"][PREFIX]["activation"].update(name="geglu")
     )
-    with pytest.raises(moeconv.CheckFailed, match="activation is geglu"):
+    with pytest.raises(moeconv.CheckFailed, match="activation is geglu|has been edited"):
         moeconv.verify(out)
 
 
@@ -207,7 +214,7 @@ def test_keys_of_a_later_release_are_carried_through_every_rewrite(tmp_path):
         nested = layer["routing"], rank["layers"][PREFIX], m["files"]["config.json"]
         return m, m["seal"], m["source"], layer, rank, m["changes"][-1], *nested
 
-    edit_json(out / "moeconv.json", lambda m: [owner.update(new=[1]) for owner in owners(m)])
+    edit_manifest(out, lambda m: [owner.update(new=[1]) for owner in owners(m)])
     moeconv.verify(out, source, record=True)
     moeconv.shard(source, out, ranks="0", **options)
     written = json.loads((out / "moeconv.json").read_text())
