@@ -14,9 +14,9 @@ from moeconv.errors import Unavailable
 from moeconv.hub.cache import cached
 from moeconv.hub.client import TRANSFERS, call
 from moeconv.hub.snapshot import Snapshot
+from moeconv.io.space import free_bytes
 from moeconv.runtime.progress import Advance, size_text
 from moeconv.runtime.workers import Unit, run_on_threads
-from moeconv.shards.workspace import free_bytes
 
 Check = Callable[[str, Path, Advance], bool]  # whether the file of this name is sound
 
