@@ -31,8 +31,11 @@ def open_checkpoint(
 def open_store(location: Location, revision: str | None = None) -> Store:
     """A folder if there is one of that name, or else a repository on the Hub."""
     if is_hub_id(location):
+        from moeconv.hub.client import refuse_empty_variable
         from moeconv.hub.store import HubStore
 
+        # The client would put its cache, and so the whole model, in the current folder.
+        refuse_empty_variable("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME", "XDG_CACHE_HOME")
         return HubStore(str(location), revision)
     path = user_path(location)
     if not path.is_dir():

@@ -16,6 +16,7 @@ from moeconv.cli.streams import protect_streams, stdout_failure
 from moeconv.cli.terminal import Notices, say, show_progress
 from moeconv.errors import MoeconvError, Unavailable, system_errors
 from moeconv.errors.problems import Problem
+from moeconv.io.paths import without_url_secrets
 from moeconv.runtime.progress import log, shown_on
 
 T = TypeVar("T")
@@ -91,7 +92,7 @@ def run_app(app: click.Group) -> None:
         status = _INTERRUPTED
     except click.UsageError as error:
         hint = f"{error.ctx.command_path if error.ctx else 'moeconv'} --help"
-        cause = error.format_message()
+        cause = without_url_secrets(error.format_message())
         cause += "" if cause.rstrip(")").endswith((".", "?")) else "."
         status = fail(Problem("bad_option", cause, f"See `{hint}`."), 2, "--json" in sys.argv)
     sys.exit(status or 0)

@@ -1,6 +1,7 @@
 """Calling huggingface_hub: what is retried, and what the user is told when it fails."""
 
 import json
+import os
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +12,7 @@ from huggingface_hub.utils import parse_ratelimit_headers, validate_repo_id
 
 from moeconv.errors import MoeconvError, Refusal, Unavailable
 from moeconv.hub import timeouts, xet
+from moeconv.io.paths import without_url_secrets
 from moeconv.runtime.progress import warn
 
 T = TypeVar("T")
@@ -48,8 +50,16 @@ def is_repository_name(repo: str) -> bool:
     return "/" in repo
 
 
+def refuse_empty_variable(*names: str) -> None:
+    """The client takes the first of these that is set, even if it is set to nothing."""
+    name = next((name for name in names if name in os.environ), None)
+    if name and not os.environ[name].strip():
+        raise Refusal(f"{name} is empty.", "Give it a value, or unset it.", code="bad_option")
+
+
 def connect(repo: str) -> HfApi:
     """The client, once the name and the token are fit to send."""
+    refuse_empty_variable("HF_ENDPOINT")
     if not is_repository_name(repo):
         raise NoRepository(
             f"{repo[:200]!r} is no repository's name.", "Write it as owner/name.", code="bad_option"
@@ -169,8 +179,10 @@ def _refusal(repo: str, reply: errors.HfHubHTTPError) -> MoeconvError | None:
         return CardRejected(
             f"The Hub rejects the model card's metadata{_reason(reply)}.", code="bad_option"
         )
-    kind = Refusal if status < 500 else Unavailable
-    return kind(f"The Hub turned down a request for {repo} ({status}){_reason(reply)}.")
+    cause = f"The Hub turned down a request for {repo} ({status}){_reason(reply)}."
+    if status < 500:
+        return Refusal(cause, code="hub_access")
+    return Unavailable(cause, code="hub_unavailable")
 
 
 def _lasting_failure(repo: str, causes: list[BaseException]) -> Exception | None:
@@ -218,4 +230,4 @@ def _said(message: object) -> str:
     text = str(message) or type(message).__name__
     if token := get_token():
         text = text.replace(token, "***")
-    return " ".join(re.sub(r"(https?://[^\s?]*)\?\S*", r"\1", text).split())[:300].rstrip(".")
+    return " ".join(without_url_secrets(text).split())[:300].rstrip(".")

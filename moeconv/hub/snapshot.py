@@ -92,8 +92,9 @@ class Snapshot:
         problem = f"{name} from {self.repo} does not match its checksum"
         if last_try:
             raise CheckFailed(
-                f"{problem}, twice, and was not kept. Either the download is corrupted on its way "
-                "(check any proxy or mirror), or the repository's file is.",
+                f"{problem}, twice, and was not kept. Either the download is corrupted on its way, "
+                "or the repository's file is.",
+                "Check any proxy or mirror.",
                 code="damaged_file",
             )
         warn([f"{problem}. Downloading it again."])

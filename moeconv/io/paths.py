@@ -9,6 +9,30 @@ from moeconv.errors import Refusal
 
 Location = str | os.PathLike[str]  # a folder, or a Hub id
 
+# A Path turns s3://bucket into s3:/bucket, and may have been made absolute since.
+_URL = re.compile(
+    r"^\s*([a-z][a-z0-9+.-]{1,30}):/"
+    r"|\b([a-z][a-z0-9+.-]{0,30})://"
+    r"|(?:^|/|::)(s3[an]?|gs|gcs|az|abfss?|wasbs?|hdfs|oss|r2|hf|https?|file):(?:/|$)",
+    re.IGNORECASE,
+)
+
+
+def refuse_url(location: Location, label: str = "The location") -> None:
+    """Only the scheme is repeated: the rest may hold a password or a signature."""
+    if url := _URL.search(os.fspath(location)):
+        raise Refusal(
+            f"{label} is a URL ({''.join(url.groups(''))}://), which moeconv cannot read or write.",
+            "Give a folder's path, or a repository on the Hub as owner/name. Mount a bucket, or "
+            "copy the folder with the bucket's own tool.",
+            code="unsupported_location",
+        )
+
+
+def without_url_secrets(text: str) -> str:
+    """With no user, password or query in any URL."""
+    return re.sub(r"://(?:[^\s/]*@)?([^\s?]*)(?:\?\S*)?", r"://\1", text)
+
 
 def is_hub_id(location: Location) -> bool:
     looks_like_one = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(location), re.ASCII)
@@ -17,6 +41,7 @@ def is_hub_id(location: Location) -> bool:
 
 def user_path(location: Location) -> Path:
     """With `~` expanded. As in a shell, a `~name` that is no user's stays as it is."""
+    refuse_url(location)
     path = Path(os.path.expanduser(location))
     try:
         path.stat()

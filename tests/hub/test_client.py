@@ -1,13 +1,14 @@
 """What the user sees when the Hub says no, or says nothing."""
 
 import json
+import os
 
 import pytest
 from huggingface_hub import constants
 
 import moeconv
 from moeconv import Refusal, Unavailable
-from tests.hub.faults import MODEL, REPO, contents, fail, run
+from tests.hub.faults import MODEL, REPO, contents, fail, fetch_ranks, run
 from tests.hub.standin import TOKEN, Reply, error
 
 PUSH_ROUTES = ["create", "history", "branch", "preupload", "batch", "put", "validate", "commit"]
@@ -104,3 +105,19 @@ def test_the_token_is_in_no_output_and_no_file(hub, source, tmp_path):
     pushed = [data for files in hub.repos[REPO].commits.values() for data in files.values()]
     written = contents(tmp_path).values()
     assert not any(TOKEN.encode() in data for data in (*uploads, *pushed, *written))
+
+
+@pytest.mark.parametrize("name", ["HF_ENDPOINT", "HF_HUB_CACHE", "HF_HOME"])
+def test_an_empty_variable_is_no_address_and_no_cache(hub, source, monkeypatch, tmp_path, name):
+    hub.add(MODEL, source)
+    for other in ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"):
+        monkeypatch.delenv(other, raising=False)
+    monkeypatch.setenv(name, "")
+    status, text = run("shard", MODEL, "-o", "out", "--no-verify")
+    assert status == 2 and f"{name} is empty" in text and not os.listdir(tmp_path)
+
+
+def test_a_cache_on_a_mount_that_reports_no_size_takes_a_download(hub, shards, monkeypatch):
+    hub.add(REPO, shards)
+    monkeypatch.setattr(os, "statvfs", lambda path: os.statvfs_result([0] * 10))
+    assert contents(fetch_ranks(REPO, [1]) / "rank-1") == contents(shards / "rank-1")
