@@ -1,17 +1,37 @@
 """Running units of work as Ray tasks, over a shared file system. Ray schedules and retries."""
 
+import functools
 import logging
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
+
+import xxhash
 
 from moeconv.errors import MoeconvError, Unavailable
 from moeconv.runtime.progress import ignore, stage
 from moeconv.runtime.workers import Unit
 
+_SAME_MOECONV = "Install the same moeconv on every node"
 
-def _run(unit: Unit[None]) -> MoeconvError | OSError | None:
+
+@functools.cache
+def _code_digest() -> str:
+    """Of the package's source, since many commits have one version."""
+    files = sorted(Path(__file__).parents[1].rglob("[!.]*.py"))
+    return xxhash.xxh3_64_hexdigest(b"\0".join(path.read_bytes() for path in files))
+
+
+def _run(unit: Unit[None], code_digest: str) -> MoeconvError | OSError | None:
     """Errors are returned, so that they arrive as they are, without Ray's traceback."""
+    if code_digest != _code_digest():  # a unit is sent as the names of its functions
+        return Unavailable(
+            f"The Ray worker on {os.uname().nodename} has another moeconv than this command, in "
+            f"{Path(__file__).parents[1]}.",
+            f"{_SAME_MOECONV}.",
+            code="worker_failed",
+        )
     try:
         unit.run(ignore)
     except (MoeconvError, OSError) as error:
@@ -20,12 +40,13 @@ def _run(unit: Unit[None]) -> MoeconvError | OSError | None:
 
 
 def run_on_ray(description: str, units: Sequence[Unit[None]], address: str) -> None:
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if not os.environ.get("RAY_USAGE_STATS_ENABLED", "").strip():
+        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     try:
         import ray
     except ImportError:
         raise Unavailable(
-            "--ray needs Ray: install moeconv with its `ray` extra.", code="missing_dependency"
+            "--ray needs Ray.", "Install moeconv with its `ray` extra.", code="missing_dependency"
         ) from None
     connect = not ray.is_initialized()
     if connect:
@@ -33,12 +54,14 @@ def run_on_ray(description: str, units: Sequence[Unit[None]], address: str) -> N
             ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise Unavailable(
-                f"No Ray cluster answers at {address}: {error}", code="missing_dependency"
+                f"No Ray cluster answers at {address}: {error}",
+                "Check the address, and that the cluster has this Python and Ray.",
+                code="worker_failed",
             ) from None
     pending: dict[Any, int] = {}
     try:
         task = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(_run)
-        pending = {task.remote(unit): unit.nbytes for unit in units}
+        pending = {task.remote(unit, _code_digest()): unit.nbytes for unit in units}
         with stage(description, sum(pending.values())) as advance:
             while pending:
                 (done,), _ = ray.wait(list(pending))
@@ -47,8 +70,8 @@ def run_on_ray(description: str, units: Sequence[Unit[None]], address: str) -> N
                 advance(pending.pop(done))
     except ray.exceptions.RayError as error:
         raise Unavailable(
-            f"Ray could not finish a task: {str(error).strip().splitlines()[-1]} Every node needs "
-            "moeconv, and the source and the output at the same paths.",
+            f"Ray could not finish a task: {str(error).strip().splitlines()[-1]}",
+            f"{_SAME_MOECONV}, and give each the source and the output at the same paths.",
             code="worker_failed",
         ) from None
     finally:

@@ -1,10 +1,13 @@
 """Converts on a real Ray cluster of two nodes on loopback, and kills a worker half-way.
 
+Then it tries again from a copy of moeconv that differs from the workers' by a line.
+
 Run as `python -m tests.runtime.ray_cluster SOURCE OUT`; prints what it saw as JSON.
 """
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -19,6 +22,8 @@ import psutil
 from ray._private.node import Node
 from ray.cluster_utils import Cluster
 
+import moeconv
+
 # Even with the dashboard and statistics off, its API server asks cloud metadata addresses.
 Node.start_api_server = lambda *arguments, **options: None
 
@@ -32,6 +37,23 @@ def writing_workers(out):
                 for path in map(Path.readlink, Path(f"/proc/{process.pid}/fd").iterdir())
             ):
                 yield process, process.ppid()
+
+
+def from_another_moeconv(source, folder, flags):
+    """The JSON of a run from that copy, and the weights that it wrote."""
+    copy = shutil.copytree(Path(moeconv.__file__).parent, folder / "code/moeconv")
+    with open(copy / "layouts/tiles.py", "a") as file:
+        file.write("VECTOR_OF_ANOTHER_COMMIT = 8\n")
+    # Ray puts the script's folder and the current one on its workers' paths, so neither has it.
+    (folder / "run.py").write_text("from moeconv.cli import main\nmain()\n")
+    run = subprocess.run(
+        [sys.executable, "run.py", "shard", source, "-o", "out", "--json", *flags],
+        cwd=folder,
+        env=os.environ | {"PYTHONPATH": str(copy.parent)},
+        stdout=subprocess.PIPE,
+        check=False,
+    )
+    return json.loads(run.stdout) | {"written": len([*folder.glob("out/*/*.safetensors")])}
 
 
 def main(source, out):
@@ -56,9 +78,11 @@ def main(source, out):
                     worker.send_signal(signal.SIGKILL)
                     killed = True
             time.sleep(0.005)
+        other = from_another_moeconv(source, out.with_name("other"), flags)
     finally:
         cluster.shutdown()
-    print(json.dumps({"status": run.returncode, "killed": killed, "nodes": len(nodes)}))
+    same = {"status": run.returncode, "killed": killed, "nodes": len(nodes)}
+    print(json.dumps({"same": same, "other": other}))
 
 
 if __name__ == "__main__":

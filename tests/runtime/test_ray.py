@@ -4,29 +4,42 @@ import subprocess
 import sys
 import tempfile
 
+import pytest
+
 import moeconv
 from moeconv.testing.synthetic import Synthetic
 from tests.outputs import digests
 
 
-def test_two_nodes_and_a_killed_worker_give_the_bytes_of_a_local_run(tmp_path):
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("ray")
+
+
+@pytest.fixture(scope="module")
+def seen(folder):
     source = Synthetic("nvfp4", experts=16, hidden=1024, intermediate=704, layers=16).write(
-        tmp_path / "source"
+        folder / "source"
     )
     with tempfile.TemporaryDirectory() as short:  # Ray puts sockets there, whose paths are limited
         result = subprocess.run(
-            [sys.executable, "-m", "tests.runtime.ray_cluster", source, tmp_path / "ray"],
+            [sys.executable, "-m", "tests.runtime.ray_cluster", source, folder / "ray"],
             env={**os.environ, "RAY_TMPDIR": short},
-            capture_output=True,
+            stdout=subprocess.PIPE,
             text=True,
-            check=False,
+            check=True,
         )
-    assert result.returncode == 0, result.stderr
-    assert json.loads(result.stdout.splitlines()[-1]) == {
-        "status": 0,
-        "killed": True,
-        "nodes": 2,
-    }, result.stderr
-    assert digests(tmp_path / "ray") == digests(
-        moeconv.shard(source, tmp_path / "local", tp=4, verify=False).path
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def test_two_nodes_and_a_killed_worker_give_the_bytes_of_a_local_run(folder, seen):
+    assert seen["same"] == {"status": 0, "killed": True, "nodes": 2}
+    assert digests(folder / "ray") == digests(
+        moeconv.shard(folder / "source", folder / "local", tp=4, verify=False).path
     )
+
+
+def test_workers_with_another_moeconv_write_nothing(seen):
+    other = seen["other"]
+    assert (other["exit_code"], other["code"], other["written"]) == (3, "worker_failed", 0)
+    assert "has another moeconv" in other["cause"]
