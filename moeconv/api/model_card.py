@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,10 +32,13 @@ class Card:
     licence: dict[str, str]  # as the keys of the front matter
     notices: list[str]  # files
     gated: bool
+    unknown_files: Sequence[str]  # that are uploaded all the same
     metadata: bool = True  # whether the front matter names the licence and the source
 
     @classmethod
-    def of(cls, output: Output, base_model: str | None) -> "Card":
+    def of(
+        cls, output: Output, base_model: str | None, unknown_files: Sequence[str] = ()
+    ) -> "Card":
         if base_model is not None and not _HUB_ID.fullmatch(base_model):
             raise Refusal(
                 f"--base-model is {base_model[:200]!r}.",
@@ -52,7 +56,8 @@ class Card:
         }
         notices = [name for name in output.manifest.files if _NOTICE.match(name)]
         gated = any(key.startswith("extra_gated_") for key in front)
-        return cls(source if _HUB_ID.fullmatch(source) else None, licence, notices, gated)
+        named = source if _HUB_ID.fullmatch(source) else None
+        return cls(named, licence, notices, gated, unknown_files)
 
     def without_metadata(self) -> "Card":
         return dataclasses.replace(self, metadata=False)
@@ -79,6 +84,8 @@ class Card:
             "Serving": _serving(manifest, repo, None if revision == "main" else revision),
             "Verification": _verification(manifest),
             "Changed values": _changes(manifest),
+            "Repairs": _items([f"{_code(r.step)}: {_code(r.cause)}" for r in manifest.repairs]),
+            "Let through with --allow": _items(self._allowed(manifest)),
             "Warnings": _items([_code(warning) for warning in manifest.warnings]),
         }
         parts = [
@@ -90,6 +97,12 @@ class Card:
             *(f"## {title}\n\n{text}" for title, text in sections.items() if text),
         ]
         return ("\n\n".join(parts) + "\n").encode()
+
+    def _allowed(self, manifest: Manifest) -> list[str]:
+        return [
+            *map(_code, manifest.allowed),
+            *(f"`unknown_file`: {_code(name)}" for name in self.unknown_files),
+        ]
 
     def _facts(self, manifest: Manifest) -> list[str]:
         source, formats = manifest.source, sorted({s.format for s in manifest.layers.values()})
@@ -126,6 +139,8 @@ def _front_matter(output: Output) -> dict[str, Any]:
 def _serving(manifest: Manifest, repo: str, revision: str | None) -> str:
     if not (command := serve_command(manifest, repo, revision)):
         return f"The engine cannot load these shards: {_code(manifest.unservable or 'unknown')}"
+    if absent := manifest.absent_ranks:
+        return f"These shards cannot be served yet: ranks {to_spans(absent)} are still to come."
     command = _one_line(command)
     fence = "``" + _ticks(command)
     return f"With moeconv installed beside the engine:\n\n{fence}sh\n{command}\n{fence}"
@@ -153,7 +168,7 @@ def _changes(manifest: Manifest) -> str:
 
 
 def _items(lines: list[str]) -> str:
-    rest = [f"and {len(lines) - _MOST_ITEMS} more"] * (len(lines) > _MOST_ITEMS)
+    rest = [f"and {len(lines) - _MOST_ITEMS} more"] if len(lines) > _MOST_ITEMS else []
     return "\n".join(f"- {line}" for line in lines[:_MOST_ITEMS] + rest)
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 from urllib.parse import quote
@@ -13,16 +13,18 @@ from huggingface_hub.utils import disable_progress_bars
 
 from moeconv.api.model_card import Card
 from moeconv.engines.serving import serve_command
-from moeconv.errors import CheckFailed, Refusal, system_errors
+from moeconv.errors import CheckFailed, Refusal, allowed_codes, let_through, system_errors
 from moeconv.hub.branch import CARD, Branch
 from moeconv.hub.client import LOG_IN, TRANSFERS, NoRepository, NoRevision, call, connect
-from moeconv.hub.upload import Upload
+from moeconv.hub.known_files import unknown_file_problems, unknown_files
+from moeconv.hub.upload import Upload, require_private
 from moeconv.io.digests import file_digests
-from moeconv.io.paths import Location
+from moeconv.io.paths import Location, without_url_secrets
+from moeconv.io.store import Store, read_whole
 from moeconv.runtime.progress import Advance, warn
 from moeconv.runtime.workers import Unit, run_on_threads, worker_count
 from moeconv.shards.identity import agree, claims
-from moeconv.shards.manifest import MANIFEST, Manifest
+from moeconv.shards.manifest import MANIFEST, ORIGIN_FILES, Manifest
 from moeconv.shards.output import Output
 
 MAIN = "main"
@@ -35,10 +37,14 @@ class Pushed:
     url: str
     commit: str
     manifest: Manifest  # the branch's, which may have more ranks than were pushed
+    allowed: list[str] = field(default_factory=list)  # the codes that this push let through
+    unknown_files: list[str] = field(default_factory=list)  # uploaded all the same
 
     @property
     def serve_command(self) -> str | None:
-        """Names the commit, so that every node loads the same shards."""
+        """Names the commit, so that every node loads the same shards. None until it has all."""
+        if self.manifest.absent_ranks:
+            return None
         return serve_command(self.manifest, self.repo, self.commit)
 
     def to_json(self) -> dict[str, Any]:
@@ -49,17 +55,31 @@ class Pushed:
             "commit": self.commit,
             "present_ranks": self.manifest.present_ranks,
             "absent_ranks": self.manifest.absent_ranks,
+            "allowed": self.allowed,
+            "unknown_files": self.unknown_files,
             "serve_command": self.serve_command,
         }
 
 
 @system_errors()
-def preflight(repo: str, draft: Manifest, files: Iterable[str], allow: Collection[str]) -> None:
+def preflight(
+    repo: str,
+    draft: Manifest,
+    files: Iterable[str],
+    allow: Collection[str],
+    source: Store | None = None,
+) -> None:
     """Refuse now what `push` would refuse after the conversion. This creates the repository.
 
-    `files` are the names in the output of the source's files that it will carry.
+    `files` are the names in the output of the source's files that it will carry. Without the
+    `source` to read them from, they are judged by their names alone.
     """
+
+    def read(name: str) -> bytes:
+        return read_whole(source, name.removeprefix(f"{ORIGIN_FILES}/")) if source else b""
+
     api = _log_in(repo)
+    let_through(unknown_file_problems(unknown_files(files, read, draft.source)), allow)
     branch = _open_branch(api, repo, MAIN, public=False)
     with suppress(NoRepository):  # it exists, so the server lacks this endpoint
         call(repo, lambda: api.auth_check(repo, write=True))
@@ -87,11 +107,13 @@ def push(
         out: The folder of shards. If the branch holds other ranks of them, those are kept.
         repo: The Hub repository, as "owner/name". It is created if need be.
         revision: The branch, which is created if need be.
-        public: Make a new repository public.
+        public: Make a new repository public, or accept one that is.
         base_model: The source's Hub id for the model card, if the manifest has none.
-        overwrite: Replace other shards on that branch.
+        overwrite: Replace other shards on that branch, and a README that someone wrote.
         workers: How many files are hashed or uploaded at once.
+        allow: With "unknown_file", also upload the source's files that are of no known kind.
     """
+    allow = allowed_codes(allow)
     output, name = Output.open(out), revision or MAIN
     if CARD in output.manifest.files:
         raise Refusal(
@@ -105,25 +127,29 @@ def push(
         )
     api = _log_in(repo)
     with suppress(NoRepository, NoRevision):  # what can be refused before every file is read
+        if not public:
+            require_private(api, repo)
         branch = Branch.open(repo, name)
         if not (overwrite or branch.vacant or branch.is_for(output.manifest)):
             raise branch.taken()
+    read = partial(read_whole, output.store)
+    unknown = unknown_files(output.manifest.files, read, output.manifest.source)
+    allowed = let_through(unknown_file_problems(unknown), allow)
     units = [Unit(partial(_digests, output, n), f.bytes) for n, f in output.manifest.files.items()]
     found = run_on_threads("Checksums", units, workers)
     digests = dict(zip(output.manifest.files, found, strict=True))
-    card = Card.of(output, base_model)
+    card = Card.of(output, base_model, unknown)
 
     branch = _open_branch(api, repo, name, public)
-    if public == branch.head.private:
-        seen = "private" if public else "public"
-        warn([f"{repo} already exists, and stays {seen}. Change that in its settings on the Hub."])
+    if public and branch.head.private:
+        warn([f"{repo} already exists, and stays private. Change that in its settings on the Hub."])
     warn(card.warnings(public=not branch.head.private))
     transfers = TRANSFERS if workers is None else worker_count(workers)
-    upload = Upload(api, repo, name, output, digests, card, transfers, overwrite)
+    upload = Upload(api, repo, name, output, digests, card, transfers, overwrite, public)
     with disable_progress_bars():
         commit, manifest = upload.run(branch)
     url = f"{api.endpoint}/{repo}" + (f"/tree/{quote(name, safe='')}" if name != MAIN else "")
-    return Pushed(repo, name, url, commit, manifest)
+    return Pushed(repo, name, without_url_secrets(url), commit, manifest, allowed, unknown)
 
 
 def _log_in(repo: str) -> HfApi:
@@ -136,13 +162,17 @@ def _log_in(repo: str) -> HfApi:
 def _digests(output: Output, name: str, advance: Advance) -> set[str]:
     if damage := output.damage(name, lambda _: advance(0)):
         raise CheckFailed(
-            f"{output.path} is damaged, so nothing was pushed: {damage}", code="damaged_output"
+            f"{output.path} is damaged, so nothing was pushed: {damage}",
+            "Get or make it again.",
+            code="damaged_output",
         )
     return file_digests(output.path / name, advance)
 
 
 def _open_branch(api: HfApi, repo: str, name: str, public: bool) -> Branch:
     call(repo, lambda: api.create_repo(repo, private=not public, exist_ok=True))
+    if not public:
+        require_private(api, repo)
     try:
         return Branch.open(repo, name)
     except NoRevision:

@@ -216,10 +216,10 @@ def merge(**arguments: Any) -> None:
 @_SHARDS
 @_REPO
 @option("--revision", help="The branch to push to; it is created if need be.")
-@flag("--public", help="Make a new repository public.")
+@flag("--public", help="Make a new repository public, or accept one that is.")
 @option("--base-model", help="The source's Hub id, if the manifest has none.")
 @options.allow
-@flag("--overwrite", help="Replace other shards on that branch.")
+@flag("--overwrite", help="Replace other shards on that branch, and a README that someone wrote.")
 @options.workers
 @options.as_json
 def push(**arguments: Any) -> None:

@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
+import xxhash
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
-from moeconv.errors import CheckFailed, abbreviate
+from moeconv.errors import CheckFailed, Refusal, abbreviate
 from moeconv.hub.branch import CARD, Branch, Unfinished
 from moeconv.hub.client import BranchMoved, CardRejected, call
 from moeconv.hub.shards import UNFINISHED
@@ -24,6 +25,32 @@ from moeconv.shards.partial import joined
 
 _COMMIT_FILES = 100  # the Hub's advice, as a commit request has 60 s
 _COMMIT_BYTES = 50 * 10**9
+_CARD_BYTES = 2**20  # more than any card of ours has
+
+
+def require_private(api: HfApi, repo: str) -> None:
+    if not call(repo, lambda: api.model_info(repo)).private:
+        raise Refusal(
+            f"{repo} is public, so anyone could download these weights.",
+            "Make it private on the Hub, or name another repository. To publish them, use "
+            f"`moeconv push OUT {repo} --public`, after a `moeconv shard` without --push.",
+            code="public_repository",
+        )
+
+
+def _stamped(card: bytes) -> bytes:
+    """With a last line by which a later push can tell that nobody has edited it."""
+    return card + f"\n<!-- moeconv {xxhash.xxh3_64_hexdigest(card)} -->\n".encode()
+
+
+def _has_written_card(branch: Branch) -> bool:
+    """Whether its README is a person's, in whole or in part."""
+    if (file := branch.head.files.get(CARD)) is None:
+        return False
+    if file.size > _CARD_BYTES:
+        return True
+    text = branch.head.read(CARD)
+    return bool(text.strip()) and text != _stamped(text.rpartition(b"\n<!-- ")[0])
 
 
 class Card(Protocol):
@@ -44,6 +71,7 @@ class Upload:
     card: Card
     transfers: int
     overwrite: bool
+    public: bool  # whether the repository may be
     _stored: dict[str, CommitOperationAdd] = field(default_factory=dict)  # but not yet committed
     _committed: set[str] = field(default_factory=set)
 
@@ -78,6 +106,8 @@ class Upload:
         if begun:
             raise self._lost(UNFINISHED)
         stale = sorted(branch.own_files() - set(self.digests))
+        if self._keeps_card(branch):
+            stale.remove(CARD)
         others = branch.head.files.keys() - {*stale, *self.digests}
         if branch.unreadable and (left := sorted(n for n in others if not n.startswith("."))):
             warn(
@@ -108,6 +138,7 @@ class Upload:
     def _store(self, names: list[str]) -> None:
         """The client sends nothing that the Hub already has."""
         files = {name: CommitOperationAdd(name, self.output.path / name) for name in names}
+        self._check_visibility()
         request = partial(
             self.api.preupload_lfs_files,
             self.repo,
@@ -122,10 +153,19 @@ class Upload:
     def _finish(self, branch: Branch) -> tuple[str, Manifest]:
         own = self.output.manifest
         manifest = joined([branch.manifest], own) if branch.manifest else own
-        card = self.card.to_bytes(manifest, self.repo, self.revision)
+        files = {MANIFEST: manifest.to_bytes()}
+        if self._keeps_card(branch):
+            warn(
+                [
+                    f"{branch.label} keeps its {CARD}, which someone wrote or edited. "
+                    "`moeconv push --overwrite` replaces it with the model card."
+                ]
+            )
+        else:
+            files[CARD] = _stamped(self.card.to_bytes(manifest, self.repo, self.revision))
         changed = [
             CommitOperationAdd(name, data)
-            for name, data in ((CARD, card), (MANIFEST, manifest.to_bytes()))
+            for name, data in files.items()
             if not self._holds(branch, name, len(data), hub_digests([data], len(data)))
         ]
         if not changed:
@@ -133,6 +173,14 @@ class Upload:
         title = f"Add shards for {manifest.parallel.flags}"
         note = [UNFINISHED] if UNFINISHED in branch.head.files else []
         return self._commit(branch, title, changed, note), manifest
+
+    def _keeps_card(self, branch: Branch) -> bool:
+        return not self.overwrite and _has_written_card(branch)
+
+    def _check_visibility(self) -> None:
+        """Before each thing that is sent: an upload takes hours, and the setting may change."""
+        if not self.public:
+            require_private(self.api, self.repo)
 
     def _absent(self, branch: Branch) -> list[str]:
         return [n for n, d in self.digests.items() if not self._holds(branch, n, self._size(n), d)]
@@ -161,6 +209,7 @@ class Upload:
         added: Sequence[CommitOperationAdd],
         deleted: Sequence[str] = (),
     ) -> str:
+        self._check_visibility()
         request = partial(
             self.api.create_commit,
             self.repo,

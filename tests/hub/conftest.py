@@ -32,7 +32,7 @@ def source(tmp_path_factory):
     (folder / "README.md").write_text(SOURCE_CARD)
     (folder / "LICENSE").write_text("The licence.\n")
     (folder / "NOTICE é #1.txt").write_text("The notice.\n")
-    (folder / "empty.txt").write_text("")
+    (folder / "__init__.py").write_text("")
     return folder
 
 

@@ -46,6 +46,17 @@ def fail(hub, route, status, times, skip=0, **headers):
     return turns  # those still to come
 
 
+def once(hub, route, skip, action):
+    """Do something just before a request, as another machine might."""
+
+    def before(request):
+        if request.route == route and len(hub.seen(route)) > skip:
+            hub.before = lambda request: None
+            action()
+
+    hub.before = before
+
+
 def corrupt(hub, file, times, ranges=False, position=-1):
     """Flip a bit in the next few downloads of a file: whole ones, or else ranges."""
     left = [None] * times

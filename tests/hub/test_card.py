@@ -8,7 +8,7 @@ from markdown_it import MarkdownIt
 import moeconv
 from moeconv.api.model_card import Card
 from moeconv.engines.serving import serve_command
-from moeconv.shards.changes import LossyStep
+from moeconv.shards.changes import LossyStep, Repair
 from moeconv.shards.manifest import Verification
 from moeconv.shards.output import Output
 from tests.hub.faults import MODEL, REPO
@@ -42,6 +42,14 @@ def test_the_card_says_what_the_shards_are(hub, convert):
     for text in (*facts, serve_command(manifest, REPO, "tp4"), "LICENSE", "NOTICE é #1.txt"):
         assert text in card.text
     assert {"LICENSE", "NOTICE é #1.txt"} <= files.keys()
+
+
+def test_the_card_lists_what_was_let_through_and_what_was_repaired(convert):
+    output, repair = Output.open(convert()), Repair("exclude", "The gate is unquantized.", "wrong")
+    manifest = dataclasses.replace(output.manifest, allowed=["zero_run"], repairs=[repair])
+    card = Card.of(output, None).to_bytes(manifest, REPO, "main").decode()
+    assert "--allow\n\n- `zero_run`\n" in card
+    assert "Repairs\n\n- `exclude`: `The gate is unquantized.`\n" in card
 
 
 def test_a_custom_licence_is_carried_over_and_a_gate_is_pointed_out(card_of, caplog):
@@ -85,11 +93,13 @@ def test_names_stay_text(convert, opening):
         output.manifest,
         source=dataclasses.replace(output.manifest.source, id=text, commit=text),
         warnings=[text],
+        allowed=[text],
+        repairs=[Repair(text, text, text)],
         lossy=[LossyStep(text, text, 0.1)],
         verification=[Verification(text, text, text, text)],
     )
     for shown in (manifest, dataclasses.replace(manifest, unservable=text)):
-        card = ModelCard(Card.of(output, None).to_bytes(shown, REPO, text).decode())
+        card = ModelCard(Card.of(output, None, [text]).to_bytes(shown, REPO, text).decode())
         tokens = [t for block in MarkdownIt().parse(card.text) for t in block.children or [block]]
         kinds = {token.type for token in tokens if "PLANTED" in token.content}
         assert "code_inline" in kinds and kinds <= {"code_inline", "fence"}

@@ -15,6 +15,7 @@ from tests.hub.faults import (
     corrupt,
     fail,
     flipped,
+    once,
     run,
     start,
 )
@@ -32,17 +33,6 @@ def held(hub, revision="main"):
     return {name: files[name] for name in files.keys() - {"README.md", ".gitattributes"}}
 
 
-def once(hub, route, skip, action):
-    """Do something just before a request, as another machine might."""
-
-    def before(request):
-        if request.route == route and len(hub.seen(route)) > skip:
-            hub.before = lambda request: None
-            action()
-
-    hub.before = before
-
-
 def test_push_is_private_uploads_only_what_is_listed_and_the_manifest_last(hub, shards):
     listed = contents(shards)
     (shards / ".env").write_text("a secret")
@@ -55,11 +45,12 @@ def test_push_is_private_uploads_only_what_is_listed_and_the_manifest_last(hub, 
     assert REPO in pushed.serve_command
 
 
-def test_public_is_asked_for_and_an_existing_public_repository_is_pointed_out(hub, shards, caplog):
+def test_public_is_asked_for_and_an_existing_private_repository_is_pointed_out(hub, shards, caplog):
     moeconv.push(shards, REPO, public=True)
-    assert not hub.repos[REPO].private and "stays public" not in caplog.text
-    moeconv.push(shards, REPO)
-    assert "stays public" in caplog.text
+    assert not hub.repos[REPO].private and "stays private" not in caplog.text
+    hub.repos[REPO].private = True
+    moeconv.push(shards, REPO, public=True)
+    assert hub.repos[REPO].private and "stays private" in caplog.text
 
 
 def test_pushing_again_sends_nothing(hub, shards):
