@@ -31,6 +31,7 @@ from moeconv.convert.write import write_checkpoint
 from moeconv.engines.serving import padded_serve_command
 from moeconv.errors import CheckFailed, Refusal, allowed_codes, let_through, system_errors
 from moeconv.io.paths import Location
+from moeconv.io.space import require_space
 from moeconv.io.store import Folder
 from moeconv.runtime.progress import ignore, warn
 from moeconv.runtime.spans import to_spans, whole_number
@@ -38,7 +39,6 @@ from moeconv.runtime.workers import worker_count
 from moeconv.shards.lossy_record import describe_inherited, inherited_steps
 from moeconv.shards.new_checkpoint import clear_unfinished, new_checkpoint
 from moeconv.shards.pad_record import PAD_RECORD, PadRecord
-from moeconv.shards.workspace import require_space
 from moeconv.transforms.zero_matrix import ZERO_MATRIX
 
 

@@ -16,6 +16,7 @@ from moeconv.hub.download import download
 from moeconv.hub.shards import choose_ranks, matches, read_manifest, require_files
 from moeconv.hub.snapshot import Snapshot
 from moeconv.io.paths import Location, user_path
+from moeconv.io.space import require_space
 from moeconv.runtime.progress import Advance, ignore
 from moeconv.runtime.spans import to_spans
 from moeconv.runtime.workers import Unit, run_on_threads, worker_count
@@ -24,7 +25,7 @@ from moeconv.shards.manifest import MANIFEST, Manifest
 from moeconv.shards.output import Output
 from moeconv.shards.output_dir import OutputDir, inside
 from moeconv.shards.partial import joined, with_ranks
-from moeconv.shards.workspace import claim, require_space
+from moeconv.shards.workspace import claim
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,19 @@
 """`push`: shards to a branch on the Hub."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 from urllib.parse import quote
 
+import numpy as np
 from huggingface_hub import HfApi, get_token
 from huggingface_hub.utils import disable_progress_bars
 
 from moeconv.api.model_card import Card
+from moeconv.convert.carried import SmallFile
 from moeconv.engines.serving import serve_command
 from moeconv.errors import CheckFailed, Refusal, allowed_codes, let_through, system_errors
 from moeconv.hub.branch import CARD, Branch
@@ -20,11 +22,10 @@ from moeconv.hub.known_files import unknown_file_problems, unknown_files
 from moeconv.hub.upload import Upload, require_private
 from moeconv.io.digests import file_digests
 from moeconv.io.paths import Location, without_url_secrets
-from moeconv.io.store import Store, read_whole
+from moeconv.io.store import read_whole
 from moeconv.runtime.progress import Advance, warn
 from moeconv.runtime.workers import Unit, run_on_threads, worker_count
-from moeconv.shards.identity import agree, claims
-from moeconv.shards.manifest import MANIFEST, ORIGIN_FILES, Manifest
+from moeconv.shards.manifest import MANIFEST, Manifest
 from moeconv.shards.output import Output
 
 MAIN = "main"
@@ -63,27 +64,21 @@ class Pushed:
 
 @system_errors()
 def preflight(
-    repo: str,
-    draft: Manifest,
-    files: Iterable[str],
-    allow: Collection[str],
-    source: Store | None = None,
+    repo: str, draft: Manifest, files: Mapping[str, SmallFile], allow: Collection[str]
 ) -> None:
-    """Refuse now what `push` would refuse after the conversion. This creates the repository.
-
-    `files` are the names in the output of the source's files that it will carry. Without the
-    `source` to read them from, they are judged by their names alone.
-    """
+    """Refuse now what `push` would refuse after the conversion. This creates the repository."""
 
     def read(name: str) -> bytes:
-        return read_whole(source, name.removeprefix(f"{ORIGIN_FILES}/")) if source else b""
+        files[name].read_into(0, data := np.empty(files[name].nbytes, np.uint8))
+        return data.tobytes()
 
     api = _log_in(repo)
     let_through(unknown_file_problems(unknown_files(files, read, draft.source)), allow)
     branch = _open_branch(api, repo, MAIN, public=False)
     with suppress(NoRepository):  # it exists, so the server lacks this endpoint
         call(repo, lambda: api.auth_check(repo, write=True))
-    if branch.unreadable or (branch.manifest and not agree(claims(branch.manifest), claims(draft))):
+    draft = replace(draft, files={name: file.record() for name, file in files.items()})
+    if branch.unreadable or (branch.manifest and not branch.is_for(draft)):
         raise branch.taken()
 
 
@@ -115,6 +110,7 @@ def push(
     """
     allow = allowed_codes(allow)
     output, name = Output.open(out), revision or MAIN
+    output.require_no_other_ranks()
     if CARD in output.manifest.files:
         raise Refusal(
             f"{MANIFEST} lists {CARD}, the model card's name.",

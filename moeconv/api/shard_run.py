@@ -22,6 +22,7 @@ from moeconv.convert.stamps import (
 from moeconv.convert.work import Work
 from moeconv.convert.write_layer import write_layer
 from moeconv.errors import CheckFailed, MoeconvError, Refusal, Unavailable, abbreviate, let_through
+from moeconv.io.space import require_space
 from moeconv.io.writer import FileRecord, checksum
 from moeconv.runtime.processes import workers_for
 from moeconv.runtime.progress import ignore, warn
@@ -34,7 +35,7 @@ from moeconv.shards.output import Output
 from moeconv.shards.output_dir import OutputDir
 from moeconv.shards.partial import unchecked_ranks, with_files, with_records
 from moeconv.shards.repairs import repair_warnings
-from moeconv.shards.workspace import Workspace, require_space
+from moeconv.shards.workspace import Workspace
 
 
 @dataclass
@@ -212,7 +213,10 @@ class Run(Job):
         earlier = self.earlier or draft
         files, changes = self._kept | small, list(earlier.changes)
         for name in self._tensor_files:
-            if not (receipt := output_dir.receipt(name)):
+            receipt = output_dir.receipt(name)
+            if not receipt and self.workspace.others_files():  # one of them has replaced it
+                raise self._not_this_run_s(name)
+            if not receipt:
                 raise Unavailable(
                     f"{name} was written, but is not in {output_dir.root}.",
                     "Give -o a folder that all workers share.",

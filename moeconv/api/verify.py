@@ -13,6 +13,7 @@ from moeconv.checks.padded import check_padded_bytes, check_padded_files
 from moeconv.checks.report import Failure, Report
 from moeconv.checks.source import examine_weights
 from moeconv.checks.values import check_values, reference_workers
+from moeconv.convert.shard_store import ShardStore
 from moeconv.errors import (
     CheckFailed,
     Refusal,
@@ -21,11 +22,12 @@ from moeconv.errors import (
     let_through,
     system_errors,
 )
-from moeconv.io.paths import Location, is_hub_id, user_path
+from moeconv.errors.problems import Problem
+from moeconv.io.paths import Location, is_hub_id, real_path, user_path
 from moeconv.io.store import Folder, Store
 from moeconv.runtime.spans import select, to_spans
 from moeconv.shards.lossy_record import inherited_steps, require_same_history
-from moeconv.shards.manifest import EDITED, MANIFEST
+from moeconv.shards.manifest import EDITED, MANIFEST, rank_of
 from moeconv.shards.origin import read_source
 from moeconv.shards.output import Output
 from moeconv.shards.pad_record import PAD_RECORD, PadRecord
@@ -34,6 +36,11 @@ from moeconv.shards.workspace import claim
 
 METHODS = ("checksums", "bytes", "reference", "kernel")
 
+_ITSELF = Problem(
+    "other_source",
+    "--source is that output itself, or a copy of it, so a comparison would show nothing.",
+    "Give the checkpoint that it was made of.",
+)
 _NEEDS_SOURCE = "That check compares the output with its source. Add --source."
 
 
@@ -113,6 +120,8 @@ def verify(
             report.failures += [failure for failure in misshapen if failure.rank not in damaged]
         elif source is not None and chosen != {"checksums"}:
             store = _open_source(source, revision, manifest.source.id, manifest.source.commit)
+            if isinstance(store, ShardStore) and _has_the_ranks_of(store.output, output):
+                raise Refusal.of(_ITSELF)
             model = read_source(store, output)
             check_values(
                 output,
@@ -142,6 +151,11 @@ def _share(output: Output, ranks: str | int | Iterable[int] | None) -> Output:
             code="missing_ranks",
         )
     return Output(output.path, with_ranks(output.manifest, chosen))
+
+
+def _has_the_ranks_of(other: Output, output: Output) -> bool:
+    files = output.manifest.files.items()
+    return all(other.manifest.files.get(n) == file for n, file in files if rank_of(n) is not None)
 
 
 def _open_source(
@@ -176,6 +190,8 @@ def _verify_padded(
         repo, commit = padding.source.get("id"), padding.source.get("commit")
         model = read_model(_open_source(source, revision, repo, commit))
         model.require_experts()
+        if isinstance(store := model.store, Folder) and store.path == real_path(folder):
+            raise Refusal.of(_ITSELF)
         scalars = {p: read_scalars(model.store, layer) for p, layer in model.layers.items()}
         damage = examine_weights(model, scalars, set(model.weights.headers), workers)
         let_through(damage, allow | set(padding.allowed), CheckFailed)

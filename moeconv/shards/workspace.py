@@ -26,13 +26,13 @@ from pathlib import Path
 import xxhash
 
 from moeconv.checkpoint.small_files import is_log
-from moeconv.errors import Damaged, Refusal, Unavailable, abbreviate
+from moeconv.errors import Damaged, Refusal, abbreviate
 from moeconv.io.jsonfile import decode, dump, parse_object
 from moeconv.io.locks import Lock
 from moeconv.io.paths import real_path
 from moeconv.io.store import is_inner_path
 from moeconv.io.writer import FileRecord, checksum
-from moeconv.runtime.progress import size_text, warn
+from moeconv.runtime.progress import warn
 from moeconv.shards.joining import (
     not_joined,
     rank_manifests,
@@ -57,21 +57,6 @@ class Run:
     staged: bool  # whether they lie in next/, and not in the output
     found: list[str] = field(default_factory=list)  # needed too, but there before the run began
     source: str = ""  # what little is known of it beforehand; runs in one folder must agree
-
-
-def free_bytes(folder: Path) -> int:
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    return shutil.disk_usage(existing).free
-
-
-def require_space(folder: Path, nbytes: int) -> None:
-    if (free := free_bytes(folder)) < nbytes:
-        raise Unavailable(
-            f"Writing to {folder} needs {size_text(nbytes)}, and its disk has {size_text(free)} "
-            "free.",
-            "Free some space, or write elsewhere.",
-            code="no_space",
-        )
 
 
 def refuse_extra_files(folder: Path) -> None:

@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import save_file
 
 import moeconv
+from moeconv.io import space
 from moeconv.io.store import Folder
 from moeconv.shards import workspace
 from moeconv.testing.synthetic import Synthetic
@@ -170,7 +171,7 @@ def test_a_file_size_limit_exits_3(source, out):
 
 @pytest.mark.parametrize("verb", [moeconv.shard, moeconv.pad])
 def test_free_space_is_checked_before_writing(source, out, monkeypatch, verb):
-    monkeypatch.setattr(workspace, "free_bytes", lambda folder: 10**6)
+    monkeypatch.setattr(space, "free_bytes", lambda folder: 10**6)
     with pytest.raises(moeconv.Unavailable, match="needs .* MB, and its disk has 1 MB"):
         verb(source, out)
     assert not out.exists()

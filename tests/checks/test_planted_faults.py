@@ -266,3 +266,10 @@ def test_a_writer_that_errs_in_one_expert_outside_the_sample_is_caught(
         moeconv.verify(out, source, workers=1)  # in the same batches
     found = raised.value.report.failures
     assert {(f.expert, "makes of its scalars" in f.message) for f in found} == {(1, True)}
+
+
+@pytest.mark.parametrize("verb", [moeconv.shard, moeconv.pad])
+def test_an_output_is_not_its_own_source(tmp_path, verb):
+    out = verb(Synthetic(layers=1).write(tmp_path / "source"), tmp_path / "out", tp=2).path
+    with pytest.raises(moeconv.Refusal, match="that output itself"):
+        moeconv.verify(out, out)

@@ -72,6 +72,7 @@ def test_code_is_the_models_own_if_its_config_leads_to_it(hub, model):
     (model / "media_utils.py").write_text("from . import (\n    resize,\n)\n")
     for name in ("resize.py", "secrets.py"):
         (model / name).write_text("VALUE = 1\n")
+    assert "have: secrets.py." in refusal(shard, model, push=REPO).cause
     pushed = moeconv.push(shard(model).path, REPO, allow=["unknown_file"])
     assert pushed.unknown_files == ["secrets.py"]
 
@@ -87,6 +88,14 @@ def test_unknown_files_stop_a_push_before_anything_is_converted_or_made(hub, mod
     assert not hub.repos
 
 
+def test_the_advice_for_an_unknown_file_works(hub, model):
+    (model / "secrets.env").write_bytes(SECRET)
+    assert refusal(moeconv.push, shard(model).path, REPO).code == "unknown_file"
+    (model / "secrets.env").unlink()
+    assert shard(model, push=REPO).bytes_written == 0
+    assert SECRET not in hub.repos[REPO].files().values()
+
+
 def test_an_unknown_file_is_uploaded_on_request_and_that_is_shown(hub, model):
     (model / "serve.yaml").write_bytes(SECRET)
     pushed = shard(model, push=REPO, allow=["unknown_file"]).to_json()["pushed"]
@@ -100,7 +109,7 @@ def test_an_unknown_file_is_uploaded_on_request_and_that_is_shown(hub, model):
 def test_a_file_that_its_owner_has_published_is_no_secret(hub, model):
     (model / "eval_results.csv").write_text("1")
     hub.add(MODEL, model, private=False)
-    assert moeconv.push(shard(MODEL).path, REPO).unknown_files == []
+    assert shard(MODEL, push=REPO).pushed.unknown_files == []
     hub.repos[MODEL].private = True
     assert refusal(moeconv.push, "out", "team/other").code == "unknown_file"
 
@@ -161,6 +170,7 @@ def test_a_card_is_written_anew_until_someone_edits_it(hub, convert):
 def test_there_is_no_serve_command_until_the_branch_has_every_rank(hub, convert):
     status, text = run("push", convert(ranks="0,1"), REPO, "--json")
     assert status == 0 and json.loads(text[text.index("{") :])["serve_command"] is None
+    assert "until ranks 2-3 are pushed" in run("push", convert(ranks="0,1"), REPO)[1]
     assert b"vllm serve" not in readme(hub) and b"ranks 2-3 are still to come" in readme(hub)
     assert REPO in moeconv.push(convert(ranks="2,3"), REPO).serve_command
     assert b"vllm serve" in readme(hub)

@@ -153,7 +153,7 @@ def test_pull_refuses_a_checkpoint_a_busy_folder_and_a_full_disk(
         moeconv.pull(REPO, "out", ranks="4")
     with claim(tmp_path / "out"), pytest.raises(Refusal, match="Another moeconv"):
         moeconv.pull(REPO, "out")
-    monkeypatch.setattr("moeconv.shards.workspace.free_bytes", lambda folder: 1000)
+    monkeypatch.setattr("moeconv.io.space.free_bytes", lambda folder: 1000)
     with pytest.raises(Unavailable, match="Free some space"):
         moeconv.pull(REPO, "out")
     assert not downloaded(hub) and not (tmp_path / "out").exists()
