@@ -15,7 +15,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import zip_longest
@@ -33,6 +33,7 @@ PIECE_BYTES = 4 * 2**20  # the fastest of 2 to 16 MiB, with 16 threads on an H10
 LEAST_PIECE_BYTES = 2**21  # of a matrix: a smaller piece is not worth waking a thread for
 THREADS_VARIABLE = "MOECONV_LOAD_THREADS"
 _MOST_THREADS = 16
+_MOST_OPEN_FILES = 128  # a process may have only 1,024, and an engine has many of its own
 _THREADS_FOR_A_FILE = 2  # that seldom wait for each other, as hashing is a quarter of their work
 
 
@@ -46,8 +47,17 @@ def thread_count(ranks_on_node: int = 1) -> int:
                 code="bad_option",
             )
         return int(given)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(math.ceil(min(cores or 1, cpu_quota()) / ranks_on_node), _MOST_THREADS)
+    own = shared = _cores(0)
+    # An engine may bind each rank to its NUMA node. The process that started them all is not bound.
+    with suppress(OSError):  # it may have ended
+        shared = max(own, _cores(os.getpgrp()))
+    return min(math.ceil(min(shared, cpu_quota()) / ranks_on_node), own, _MOST_THREADS)
+
+
+def _cores(process: int) -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(process))
+    return os.cpu_count() or 1
 
 
 class _Buffer:
@@ -89,6 +99,13 @@ class Transport:
 
     def read(self, files: Sequence[FileRead], hashed: bool) -> list[bool]:
         """Fill the destinations, and return whether each file is sound, as far as was checked."""
+        turns = math.ceil(len(files) / _MOST_OPEN_FILES)
+        parts = (
+            files[len(files) * n // turns : len(files) * (n + 1) // turns] for n in range(turns)
+        )
+        return [sound for part in parts for sound in self._read_together(part, hashed)]
+
+    def _read_together(self, files: Sequence[FileRead], hashed: bool) -> list[bool]:
         # One checksum takes one call a piece, but a file's pieces must then be hashed in turn.
         spread = len(files) * _THREADS_FOR_A_FILE >= self._threads
         checks = [FileCheck(file, spread) if hashed else None for file in files]

@@ -1,6 +1,7 @@
 """The one-pass reader gives the files' bytes, and notices damage wherever it lies."""
 
 import os
+import resource
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from safetensors.torch import load_file
 
 import moeconv
 from moeconv.engines.loader import common, read_ahead
-from moeconv.io.writer import FileRecord
+from moeconv.io.writer import FileRecord, checksum
 from moeconv.shards import transport
 from moeconv.shards.load import fill_layers
 from moeconv.shards.output import Output
@@ -100,6 +101,31 @@ def test_a_flipped_bit_is_noticed_in_a_file_with_blocks(source, out, device, thr
     flip_last_bit(out / "rank-0/layer-001.safetensors")
     with pytest.raises(moeconv.CheckFailed, match="layer-001.safetensors does not match"):
         moeconv.load_rank(out, 0, device).load()
+
+
+@pytest.mark.parametrize("block", range(7))
+def test_every_block_of_a_piece_is_checked(tmp_path, block):
+    (path := tmp_path / "file").write_bytes(os.urandom(size := 6 * 4096 + 100))  # one piece
+    read = transport.FileRead(path, checksum(path, block=4096), [(0, size)])
+    with transport.Transport(torch.device("cpu"), 4) as mover:
+        assert mover.read([read], hashed=True) == [True]
+        flip_last_bit(path, back=size - block * 4096)
+        assert mover.read([read], hashed=True) == [False]
+
+
+def test_more_files_are_read_than_can_be_open(tmp_path):
+    reads = []
+    for number in range(600):
+        (path := tmp_path / str(number)).write_text(path.name)
+        reads.append(transport.FileRead(path, checksum(path)))
+    flip_last_bit(tmp_path / "431")
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 300, limits[1]))
+    try:
+        with transport.Transport(torch.device("cpu"), 4) as mover:
+            assert mover.read(reads, hashed=True) == [number != 431 for number in range(600)]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def test_an_error_in_one_piece_ends_the_load(shards, monkeypatch):
@@ -197,6 +223,15 @@ def test_ranks_share_the_nodes_cores(monkeypatch, cores, quota, ranks, threads):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cores))
     monkeypatch.setattr(transport, "cpu_quota", lambda: quota)
     assert transport.thread_count(ranks) == threads
+
+
+@pytest.mark.parametrize(("bound", "threads"), [(48, 12), (4, 4)])
+def test_a_rank_that_is_bound_to_its_numa_node_keeps_its_share(monkeypatch, bound, threads):
+    monkeypatch.delenv("MOECONV_LOAD_THREADS")
+    monkeypatch.setattr(os, "getpgrp", lambda: 7)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range({0: bound, 7: 96}[process]))
+    monkeypatch.setattr(transport, "cpu_quota", lambda: 999)
+    assert transport.thread_count(8) == threads
 
 
 @pytest.mark.parametrize("value", ["0", "-1", "many"])
