@@ -15,8 +15,9 @@ from typing import Any
 
 def register_vllm() -> None:
     _register_after("vllm.model_executor.model_loader", "vllm.loader", "register")
-    _register_after("vllm.transformers_utils.config", "vllm.hooks", "read_headers_from_common")
-    _register_after("vllm.engine.arg_utils", "vllm.hooks", "give_draft_the_revision")
+    _register_after("vllm.transformers_utils.config", "vllm.hooks", "register_config")
+    _register_after("vllm.engine.arg_utils", "vllm.hooks", "register_arguments")
+    _register_after("vllm.v1.engine.core", "vllm.hooks", "register_core")
 
 
 def register_sglang() -> None:
@@ -24,6 +25,11 @@ def register_sglang() -> None:
     _register_after("sglang.srt.configs.model_config", "sglang.hooks", "register_config")
     _register_after(
         "sglang.srt.speculative.pp_draft_embedding", "sglang.hooks", "register_draft_embedding"
+    )
+    _register_after(
+        "sglang.srt.managers.scheduler_components.weight_updater",
+        "sglang.hooks",
+        "register_updater",
     )
 
 

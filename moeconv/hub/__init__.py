@@ -7,7 +7,8 @@ from pathlib import Path
 def fetch_shared(repo: str, revision: str | None = None) -> Path:
     """Put the manifest, the small files and common/ in the Hub cache, and return their folder.
 
-    All are of one commit, and are checked against the manifest.
+    All are of one commit. Small files are checked against the manifest, and so is a large one that
+    was written to since its download. The others are left to the load, whose ranks share that work.
     """
     from moeconv.hub.shards import cache_shared
 

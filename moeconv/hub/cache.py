@@ -23,7 +23,16 @@ def is_as_downloaded(path: Path) -> bool:
     return path.is_symlink() and path.exists() and path.stat().st_mtime <= path.lstat().st_mtime
 
 
-def holds_checkpoint(repo: str, revision: str | None) -> bool:
-    """Whether weights lie beside this revision's config, as they never do in an output."""
+def holds_checkpoint(repo: str, revision: str | None, download_dir: str | None) -> bool:
+    """Whether weights lie in this revision's root, as they never do in an output.
+
+    An engine keeps the config in the Hub cache, even if it has another folder for the weights.
+    """
     config = cached(repo, "config.json", revision) or cached(repo, "params.json", revision)
-    return config is not None and any(p.suffix in _WEIGHTS for p in config.parent.iterdir())
+    if config is None:
+        return False
+    cache = config.parents[3]
+    roots = [
+        Path(folder, config.parent.relative_to(cache)) for folder in (cache, download_dir or cache)
+    ]
+    return any(path.suffix in _WEIGHTS for root in roots for path in root.glob("*"))

@@ -9,44 +9,54 @@ from huggingface_hub.errors import HfHubHTTPError
 from moeconv.errors import MoeconvError, Unavailable
 from moeconv.hub import timeouts
 from moeconv.hub.cache import cached, holds_checkpoint, is_hash
-from moeconv.hub.client import WAITS, call, connect, is_repository_name
+from moeconv.hub.client import call, connect, is_repository_name
 from moeconv.runtime.progress import warn
 
 MANIFEST = "moeconv.json"  # not imported, as that would load the rest of moeconv
 
 
+def shows_manifest(repo: str, revision: str | None, download_dir: str | None) -> bool:
+    """By the cache if that tells, and else by one request. No answer counts as no."""
+    if not is_repository_name(repo):
+        return False
+    try:
+        # The engine has just read the config, so the cache knows the commit that a branch is at.
+        if cached(repo, MANIFEST, revision):
+            return True
+        if constants.HF_HUB_OFFLINE or holds_checkpoint(repo, revision, download_dir):
+            return False
+        connect(repo)
+        return call(repo, partial(_has_manifest, repo, revision), waits=())
+    except (MoeconvError, OSError) as error:
+        warn([f"{repo} is taken for an ordinary checkpoint, and not for shards. {error}"])
+        return False
+
+
 def find_hub_manifest(repo: str, revision: str | None) -> Path | None:
     """The manifest, in its commit's folder of the cache.
 
-    None needs evidence: a 404, or a checkpoint's weights in the cache. With HF_HUB_OFFLINE set,
-    the cache is all there is. Any other failure is raised.
+    None needs a 404. With HF_HUB_OFFLINE set, the cache is all there is. Any other failure is
+    raised.
     """
     if not is_repository_name(repo):
         return None
     known = cached(repo, MANIFEST, revision)
     if constants.HF_HUB_OFFLINE:
         return known
-    ordinary = not known and holds_checkpoint(repo, revision)
-    if is_hash(revision) and ordinary:
-        return None
     if not (is_hash(revision) and known):
         try:
             connect(repo)
-            # An engine starts a cached checkpoint without the Hub, so that is not kept waiting.
-            if not call(repo, partial(_has_manifest, repo, revision), () if ordinary else WAITS):
+            if not call(repo, partial(_has_manifest, repo, revision)):
                 return None
-        except MoeconvError as error:
-            if ordinary:
-                warn([f"{repo} is taken for the checkpoint that the Hub cache holds. {error}"])
-                return None
-            if known and isinstance(error, Unavailable):
-                # The branch may have moved, and other nodes may hold another of its commits.
-                raise Unavailable(
-                    f"{error}",
-                    f"To start from the Hub cache, give --revision {known.parent.name}.",
-                    code="hub_unavailable",
-                ) from None
-            raise
+        except Unavailable as error:
+            if not known:
+                raise
+            # The branch may have moved, and other nodes may hold another of its commits.
+            raise Unavailable(
+                error.cause,
+                f"To start from the Hub cache, give --revision {known.parent.name}.",
+                code="hub_unavailable",
+            ) from None
     from moeconv.hub.shards import cache_manifest
 
     return cache_manifest(repo, revision)

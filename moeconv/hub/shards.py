@@ -17,12 +17,14 @@ from moeconv.io.writer import checksum
 from moeconv.runtime.progress import Advance
 from moeconv.runtime.spans import select, to_spans
 from moeconv.runtime.workers import Unit, run_on_threads
+from moeconv.shards import shared_files
 from moeconv.shards.layer_files import files_holding
-from moeconv.shards.manifest import MANIFEST, ORIGIN, Manifest, parse_manifest, rank_of
+from moeconv.shards.manifest import MANIFEST, Manifest, parse_manifest
 from moeconv.shards.output import Output
 
 UNFINISHED = ".moeconv-upload.json"  # lies on a branch until its first manifest does
-_OFFLINE = "and HF_HUB_OFFLINE is set. Unset it, or serve the folder that `moeconv pull` writes."
+_OFFLINE = "and HF_HUB_OFFLINE is set."
+_GO_ONLINE = "Unset it, or serve the folder that `moeconv pull` writes."
 
 
 def read_json(snapshot: Snapshot, name: str) -> bytes:
@@ -83,7 +85,9 @@ def cache_manifest(repo: str, revision: str | None) -> Path:
         connect(repo)
         if not (path := cached(repo, MANIFEST, revision)):
             raise Unavailable(
-                f"The Hub cache has no {MANIFEST} of {repo}, {_OFFLINE}", code="hub_unavailable"
+                f"The Hub cache has no {MANIFEST} of {repo}, {_OFFLINE}",
+                _GO_ONLINE,
+                code="hub_unavailable",
             )
         return path
     if is_hash(revision) and (path := cached(repo, MANIFEST, revision)):
@@ -101,9 +105,10 @@ def cache_manifest(repo: str, revision: str | None) -> Path:
 @system_errors()
 def cache_shared(repo: str, revision: str | None) -> Path:
     output = Output.open(cache_manifest(repo, revision).parent)
-    files = output.manifest.files
-    names = [name for name in files if rank_of(name) is None and not name.startswith(f"{ORIGIN}/")]
-    _cache_files(repo, output, names, hashed=names)
+    names = shared_files.shared_files(output.manifest)
+    large = [n for n in names if output.manifest.files[n].bytes > shared_files.SMALL_BYTES]
+    touched = {n for n in large if not is_as_downloaded(output.path / n)}
+    _cache_files(repo, output, names, hashed={*names} - {*large} | touched, left_to_load=large)
     return output.path
 
 
@@ -117,7 +122,13 @@ def cache_layers(repo: str, commit: str, layers: Collection[tuple[int, str]]) ->
     return names
 
 
-def _cache_files(repo: str, output: Output, names: list[str], hashed: Collection[str]) -> None:
+def _cache_files(
+    repo: str,
+    output: Output,
+    names: list[str],
+    hashed: Collection[str],
+    left_to_load: Collection[str] = (),
+) -> None:
     """Only files that the cache lacks, or holds damaged, need the Hub."""
     manifest = output.manifest
     units = [
@@ -129,10 +140,24 @@ def _cache_files(repo: str, output: Output, names: list[str], hashed: Collection
         return
     problem = f"In the Hub cache, {next(iter(lacking.values())).removesuffix('.')}"
     if constants.HF_HUB_OFFLINE:
-        raise Unavailable(f"{problem}, {_OFFLINE}", code="hub_unavailable")
+        raise Unavailable(f"{problem}, {_OFFLINE}", _GO_ONLINE, code="hub_unavailable")
     try:
         snapshot = Snapshot.open(repo, output.path.name)
     except Unavailable as error:
-        raise Unavailable(f"{problem}. {error}", code="hub_unavailable") from None
+        raise Unavailable(
+            f"{problem}. {error.cause}", error.remedy, code="hub_unavailable"
+        ) from None
     require_files(snapshot, manifest, lacking)
-    download_to_cache(snapshot, lacking, partial(matches, manifest))
+    if extra := shared_files.unlisted(snapshot.files, manifest.files):
+        raise CheckFailed(
+            f"{repo}: {extra[0]} is not in the manifest, but an engine would read it.",
+            "Delete it there. To keep it, add it to the source, and shard and push that again.",
+            code="damaged_output",
+        )
+
+    def sound(name: str, path: Path, advance: Advance) -> bool:
+        if name in left_to_load and is_as_downloaded(path):
+            return path.stat().st_size == manifest.files[name].bytes
+        return matches(manifest, name, path, advance)
+
+    download_to_cache(snapshot, lacking, sound)

@@ -83,16 +83,21 @@ def fill_layers(
                 _ask_for(files[entry.file], entry, run, rows.get(name), len(slots.experts))
     for name in files:
         if damage := output.damage(name, hashed=False):
-            raise CheckFailed(damage, code="damaged_output")
+            raise CheckFailed(damage, fetch_remedy(output, name), code="damaged_output")
     for name, sound in zip(files, transport.read([*files.values()], check), strict=True):
         if not sound:
-            remedy = "Get the output again."
-            if output.store.commit:  # in the Hub cache, where a link leads to the bytes
-                remedy = f"Delete {(output.path / name).resolve()}, so that it is fetched anew."
+            remedy = fetch_remedy(output, name)
             raise CheckFailed(f"{name} does not match its checksum.", remedy, code="damaged_output")
     for tensor, contiguous in with_gaps:
         tensor.copy_(contiguous)
     return sum(file.nbytes for file in files.values())
+
+
+def fetch_remedy(output: Output, damaged: str) -> str:
+    path = output.path / damaged
+    if output.store.commit and path.exists():  # in the Hub cache, where a link leads to the bytes
+        return f"Delete {path.resolve()}, so that it is fetched anew."
+    return "Get the output again."
 
 
 def _ask_for(file: FileRead, entry: Entry, run: Run, data: torch.Tensor | None, slots: int) -> None:

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from moeconv.engines.loader.matching import source_prefixes
+from moeconv.engines.loader.matching import source_prefixes, stage_prefixes
 
 THINKER, TALKER = "thinker.model", "talker.model"
 
@@ -33,3 +33,20 @@ def test_a_layer_is_matched_within_its_tower(converted, unquantized, built, matc
     )
     layers = [SimpleNamespace(name=experts(stack), number=3) for stack in built]
     assert source_prefixes(manifest, layers) == [experts(stack) for stack in matched]
+
+
+@pytest.mark.parametrize(
+    ("converted", "matrices", "owned"),
+    [
+        ("model", ["model.layers.3.mlp.unheard_of.w"], True),
+        ("model.language_model", ["language_model.model.layers.3.attention.w"], True),
+        ("unheard_of.model", ["model.layers.3.attention.w"], True),
+        ("model", ["model.layers.4.attention.w", "lm_head.weight"], False),
+        ("model", ["model.layers.4.attention.w", "visual.blocks.3.mlp.w"], False),
+        ("model", ["model.layers.4.attention.w", "model.mtp.layers.3.mlp.w"], False),
+        (TALKER, [f"{TALKER}.layers.4.mlp.w", "model.layers.3.mlp.w"], False),
+    ],
+)
+def test_a_stage_owns_the_layers_of_which_it_built_a_matrix(converted, matrices, owned):
+    manifest = SimpleNamespace(layers={experts(converted): None})
+    assert stage_prefixes(manifest, [], matrices) == ([experts(converted)] if owned else [])

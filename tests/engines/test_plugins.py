@@ -21,7 +21,8 @@ def test_registering_imports_no_engine_and_no_library():
         "print(*set(sys.modules) - before)"
     ).stdout.split()
     others = {name for name in loaded if name.split(".")[0] not in sys.stdlib_module_names}
-    assert others == {"moeconv", "moeconv.errors", "moeconv.engines", "moeconv.engines.plugins"}
+    errors = {"moeconv.errors", "moeconv.errors.problems"}
+    assert others == {"moeconv", *errors, "moeconv.engines", "moeconv.engines.plugins"}
 
 
 @pytest.mark.parametrize("imported_first", [False, True])
@@ -38,6 +39,49 @@ def test_an_engine_that_the_loader_does_not_fit_still_imports(tmp_path, imported
         tmp_path,
     )
     assert "loader does not work with vLLM 9.9.0. Install vLLM 0." in result.stderr
+
+
+def write_package(root, modules):
+    for name, text in modules.items():
+        (path := root / f"{name.replace('.', '/')}.py").parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+
+
+def echoing(*names, indent=""):
+    return "".join(f"{indent}def {name}(*a, **k): return a[-1:], k\n" for name in names)
+
+
+@pytest.mark.parametrize("has_names", [False, True], ids=["other names", "other signatures"])
+def test_vllms_hooks_leave_another_model_alone_in_any_release(tmp_path, has_names):
+    """As in vLLM 0.20, the arguments have no `spec_method`."""
+    hooked = {
+        "transformers_utils.config": (
+            "", "_read_safetensors_metadata_in_dir", "_read_safetensors_metadata_in_repo"
+        ),
+        "engine.arg_utils": ("EngineArgs", "create_model_config", "create_speculative_config"),
+        "v1.engine.core": ("EngineCore", "sleep", "collective_rpc"),
+    }  # fmt: skip
+    code = "from moeconv.engines.plugins import register_vllm\nregister_vllm()\n"
+    for module, (owner, *names) in hooked.items():
+        names = names if has_names else ["other"]
+        text = f"class {owner}:\n{echoing(*names, indent=' ')}" if owner else echoing(*names)
+        write_package(tmp_path, {f"vllm.{module}": text})
+        holder = f"vllm.{module}.{owner}()" if owner else f"vllm.{module}"
+        code += f"import vllm.{module}\n"
+        code += "".join(f"assert {holder}.{n}(2, new=3) == ((2,), dict(new=3))\n" for n in names)
+    assert not run(code, tmp_path).stderr
+
+
+def test_sglangs_hooks_are_not_registered_for_names_that_a_release_lacks(tmp_path):
+    modules = {
+        "sglang.srt.plugins.hook_registry": "HookRegistry = HookType = None",
+        "sglang.srt.configs.model_config": "",
+        "sglang.srt.speculative.pp_draft_embedding": "",
+        "sglang.srt.managers.scheduler_components.weight_updater": "",
+    }
+    write_package(tmp_path, modules)
+    code = "from moeconv.engines.plugins import register_sglang\nregister_sglang()\n"
+    assert not run(f"{code}import {', '.join(modules)}", tmp_path).stderr
 
 
 def test_the_harness_refuses_any_host_but_this_one():

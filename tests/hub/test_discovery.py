@@ -6,11 +6,12 @@ import sys
 import time
 
 import pytest
-from huggingface_hub import constants, snapshot_download
+from huggingface_hub import constants, hf_hub_download, snapshot_download
 
 from moeconv import CheckFailed, Refusal, Unavailable, load_rank
-from moeconv.engines.loader.discovery import find_manifest
+from moeconv.engines.loader.discovery import find_manifest, is_output
 from moeconv.io import writer
+from moeconv.shards import shared_files
 from tests.hub.faults import MODEL, REPO, contents, downloaded, fetch_ranks, flipped
 from tests.hub.standin import Reply, error
 
@@ -62,7 +63,8 @@ def test_a_passing_error_is_waited_out(hub, shards, waits):
 
 @pytest.mark.parametrize("location", ["s3://bucket/model", "/no/such/folder", "gpt2", "a/b:Q4_K"])
 def test_the_hub_is_not_asked_about_what_cannot_be_shards_on_it(hub, location):
-    assert find_manifest(location, None) is None and not hub.requests
+    assert find_manifest(location, None) is None and not is_output(location, None)
+    assert not hub.requests
 
 
 def test_nor_about_a_model_from_modelscope(hub, monkeypatch):
@@ -70,18 +72,34 @@ def test_nor_about_a_model_from_modelscope(hub, monkeypatch):
     assert find_manifest(MODEL, None) is None and not hub.requests
 
 
-@pytest.mark.parametrize("status", [403, 503])
-def test_a_cached_checkpoint_still_starts_without_the_hub(
-    hub, source, waits, caplog, monkeypatch, status
-):
-    commit = hub.add(MODEL, source)
-    snapshot_download(MODEL)
+@pytest.mark.parametrize("elsewhere", [False, True], ids=["Hub cache", "--download-dir"])
+def test_the_hub_is_not_asked_about_a_cached_checkpoint(hub, source, tmp_path, elsewhere):
+    commit, folder = hub.add(MODEL, source), str(tmp_path / "weights") if elsewhere else None
+    hf_hub_download(MODEL, "config.json")
+    snapshot_download(MODEL, cache_dir=folder)
+    answer(hub, 503)
+    assert not is_output(MODEL, commit, folder) and not is_output(MODEL, None, folder)
+    assert not hub.requests
+
+
+@pytest.mark.parametrize("status", [401, 403, 429, 503])
+def test_any_other_model_is_asked_about_once_and_never_stopped(hub, source, waits, caplog, status):
+    hub.add(MODEL, source)
     answer(hub, status)
-    assert find_manifest(MODEL, commit) is None and not hub.requests
-    assert find_manifest(MODEL, None) is None and not waits
-    assert "taken for the checkpoint that the Hub cache holds" in caplog.text
+    assert not is_output(MODEL, None) and len(hub.requests) == 1 and not waits
+    assert "taken for an ordinary checkpoint" in caplog.text
+
+
+def test_shards_are_known_by_the_hub_and_then_by_the_cache(hub, source, shards, monkeypatch):
+    hub.add(REPO, source)
+    snapshot_download(REPO)
+    hub.add(REPO, shards)
+    hf_hub_download(REPO, "config.json")  # as the engine does first
+    assert is_output(REPO, None) and find_manifest(REPO, None)
+    answer(hub, 503)
+    assert is_output(REPO, None)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert find_manifest(MODEL, None) is None and len(hub.requests) == 1
+    assert not is_output(MODEL, None) and not hub.requests
 
 
 def test_a_cached_config_alone_is_no_evidence(hub, shards, waits):
@@ -126,13 +144,32 @@ def test_a_damaged_cache_is_never_served_and_is_mended_by_the_hub(hub, shards, w
     assert contents(fetch_ranks(REPO, [1], commit)) == sound and downloaded(hub) == [name]
 
 
-def test_a_restart_hashes_common_and_leaves_the_experts_to_their_load(hub, shards, monkeypatch):
+def test_large_files_are_left_to_their_load_unless_they_were_written_to(hub, shards, monkeypatch):
+    monkeypatch.setattr(shared_files, "SMALL_BYTES", 4000)
     commit = hub.add(REPO, shards)
-    folder = fetch_ranks(REPO, [1], commit)
     checksum, hashed = writer.checksum, []
-    monkeypatch.setattr(writer, "checksum", lambda p, *a: hashed.append(p) or checksum(p, *a))
+    for module in "moeconv.io.writer", "moeconv.hub.shards":
+        monkeypatch.setattr(f"{module}.checksum", lambda p, *a: hashed.append(p) or checksum(p, *a))
+    folder = fetch_ranks(REPO, [], commit)
+    assert {path.parent for path in hashed} == {folder}
     fetch_ranks(REPO, [1], commit)
-    assert {path.parent for path in hashed} == {folder, folder / "common"}
+    hashed.clear()
+    fetch_ranks(REPO, [1], commit)
+    assert {path.parent for path in hashed} == {folder}
+
+    file = min((folder / "common").iterdir())
+    file.write_bytes(flipped(sound := file.read_bytes()))
+    os.utime(file, (time.time() + 1,) * 2)
+    fetch_ranks(REPO, [1], commit)
+    assert file.read_bytes() == sound
+
+
+def test_a_file_added_to_the_repository_that_an_engine_would_read(hub, shards):
+    (shards / "chat_template.jinja").write_text("{{ messages }}")
+    hub.add(REPO, shards)
+    for _ in range(2):
+        with pytest.raises(CheckFailed, match="chat_template.jinja is not in the manifest"):
+            fetch_ranks(REPO, [1])
 
 
 def test_damage_that_leaves_no_trace_stops_the_load_and_its_remedy_works(hub, shards):
@@ -152,7 +189,7 @@ def test_damage_that_leaves_no_trace_stops_the_load_and_its_remedy_works(hub, sh
 def test_asking_about_an_ordinary_model_loads_little_of_moeconv(hub, source):
     hub.add(MODEL, source)
     script = (
-        "import sys; from moeconv.engines.loader.discovery import find_manifest; "
-        f"print(find_manifest('{MODEL}', None), 'moeconv.shards' in sys.modules)"
+        "import sys; from moeconv.engines.loader.discovery import is_output; "
+        f"print(is_output('{MODEL}', None), 'moeconv.shards' in sys.modules)"
     )
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "None False\n"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False False\n"

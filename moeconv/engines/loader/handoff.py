@@ -10,7 +10,7 @@ import torch
 from moeconv.engines.engine import BackendBinding
 from moeconv.engines.loader.layers import EngineLayer
 from moeconv.engines.loader.probe import LayoutProbe, stored_bytes
-from moeconv.errors import CheckFailed, Refusal
+from moeconv.errors import CheckFailed
 from moeconv.kernels.rank_layer import RankLayer
 from moeconv.shards.load import load_layer, outline_layer
 from moeconv.shards.output import Output
@@ -62,9 +62,12 @@ class Handoff:
         """The large tensors that the engine gives its kernel, once its step has run."""
         return {name: theirs for name, (ours, theirs) in self._pairs().items() if ours.is_meta}
 
-    def settle_scalars(self) -> None:
-        """Keep the engine's scalars where they are the shard's but for rounding."""
-        layer = self.outline
+    def settle_scalars(self) -> bool:
+        """Keep the engine's scalars where they are the shard's but for rounding.
+
+        Returns whether any was replaced.
+        """
+        layer, replaced = self.outline, False
         for name, (ours, theirs) in self._pairs().items():
             if ours.is_meta:
                 continue
@@ -80,6 +83,8 @@ class Handoff:
                     code="engine_mismatch",
                 )
             theirs.copy_(torch.where(agree, theirs, ours))
+            replaced |= not agree.all()
+        return replaced
 
     def _pairs(self) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
         """Each of the shard's tensors, with the one that the engine gives its kernel for it."""
@@ -94,7 +99,8 @@ class Handoff:
                 wanted = "no such tensor" if theirs is None else _form(theirs)
                 raise CheckFailed(
                     f"{self.engine.name}: {name} is {_form(ours)} in the shards, but the engine "
-                    f"has {wanted}. {self.remedy}",
+                    f"has {wanted}.",
+                    self.remedy,
                     code="engine_mismatch",
                 )
             pairs[name] = ours, theirs.data
@@ -104,7 +110,8 @@ class Handoff:
         if (differing := np.flatnonzero(expected.ravel() != found.ravel())).size:
             raise CheckFailed(
                 f"{self.engine.name}: the engine lays out {name} differently from the shards "
-                f"(expert {self.engine.experts[0]}, from byte {differing[0]}). {self.remedy}",
+                f"(expert {self.engine.experts[0]}, from byte {differing[0]}).",
+                self.remedy,
                 code="engine_mismatch",
             )
 
@@ -120,11 +127,3 @@ def _differs_by_up_scale(layer: RankLayer, theirs: torch.Tensor) -> torch.Tensor
 def _form(tensor: torch.Tensor) -> str:
     """All that must agree for a copy. The engines type the same bytes in several ways."""
     return f"{list(tensor.shape)} of {tensor.itemsize}-byte elements"
-
-
-def refuse_reload(*_: object, **__: object) -> None:
-    raise Refusal(
-        "Weights that came from moeconv's shards cannot be reloaded or updated in place. Restart "
-        "the server, or serve the output of `moeconv pad`, which is an ordinary checkpoint.",
-        code="unsupported_feature",
-    )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from moeconv.checkpoint.names import layer_number
+from moeconv.checkpoint.names import layer_number, split_layer
 from moeconv.checkpoint.towers import tower_of
 from moeconv.engines.loader.layers import EngineLayer
 from moeconv.shards.manifest import Manifest
@@ -21,6 +21,22 @@ def source_prefixes(manifest: Manifest, layers: Sequence[EngineLayer]) -> list[s
         known.get((renamed.get(tower, tower), layer.number))
         for tower, layer in zip(towers, layers, strict=True)
     ]
+
+
+def stage_prefixes(
+    manifest: Manifest, layers: Sequence[EngineLayer], matrices: Iterable[str]
+) -> list[str]:
+    """Those whose decoder layers a pipeline stage has built, by the names of its matrices."""
+    splits = filter(None, map(split_layer, matrices))
+    stacks = {(stack, n) for stack, n, _ in splits if ".mtp" not in f".{stack}"}
+    held = {(tower_of(f"{stack}{n}."), n) for stack, n in stacks}
+    built, renamed = {tower for tower, _ in held}, {(), *_towers(x.name for x in layers)}
+
+    def is_held(prefix: str) -> bool:
+        towers = {tower_of(prefix)} & built or renamed
+        return any((tower, layer_number(prefix)) in held for tower in towers)
+
+    return list(filter(is_held, manifest.layers))
 
 
 def _towers(names: Iterable[str]) -> set[tuple[str, ...]]:

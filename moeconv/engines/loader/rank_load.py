@@ -12,9 +12,10 @@ from dataclasses import dataclass
 
 import torch
 
-from moeconv.engines.loader.handoff import Handoff, refuse_reload
+from moeconv.engines.loader.handoff import Handoff
 from moeconv.engines.loader.portable import load_portable
 from moeconv.engines.loader.probe import LayoutProbe
+from moeconv.engines.loader.reloads import refuse_reload, stop_if_reloaded
 from moeconv.errors import CheckFailed, abbreviate
 from moeconv.shards.load import fill_layers
 from moeconv.shards.transport import Transport
@@ -33,6 +34,8 @@ class Proof:
 class RankLoad:
     def __init__(self, handoffs: Sequence[Handoff], threads: int, log: logging.Logger) -> None:
         self._threads, self._log = threads, log
+        self._modules = [handoff.engine.module for handoff in handoffs]
+        self.replaced_scalars = False  # whether the engine, left to itself, would be wrong
         self._proofs: dict[object, Proof] = {}
         self._waiting: set[str] = set()  # for the engine's step
         self._unfilled: list[Handoff] = []
@@ -60,7 +63,7 @@ class RankLoad:
         """Whether the layer is offloaded to host memory that poses as the GPU's."""
         return False
 
-    def require_finished(self) -> None:
+    def finish(self, model: torch.nn.Module) -> None:
         if self._waiting:
             raise CheckFailed(
                 "The engine never ran its layout step for "
@@ -68,6 +71,9 @@ class RankLoad:
                 "Serve the output of `moeconv pad`.",
                 code="engine_mismatch",
             )
+        if self._modules:  # a draft is all in common/, and loads as any checkpoint does
+            stop_if_reloaded(model, self._modules)
+        self._modules = []
 
     def _replace_step(self, handoff: Handoff) -> None:
         module = handoff.engine.module
@@ -94,7 +100,7 @@ class RankLoad:
                 self.repeat(handoff, step, proof)
             else:
                 self._proofs[handoff.kind] = self.prove(handoff, step)
-            handoff.settle_scalars()
+            self.replaced_scalars |= handoff.settle_scalars()
         except Exception:
             # What was read so far is unchecked, and damage may look like any other fault.
             with Transport(torch.device("cpu"), self._threads) as transport:

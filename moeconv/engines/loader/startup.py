@@ -1,6 +1,7 @@
 """What both loaders do: find the shards, and refuse an engine that was started for others."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,9 +16,10 @@ from moeconv.engines.loader.activations import EngineActivation
 from moeconv.engines.loader.discovery import find_manifest
 from moeconv.engines.loader.handoff import Handoff
 from moeconv.engines.loader.layers import EngineLayer
-from moeconv.engines.loader.matching import source_prefixes
+from moeconv.engines.loader.matching import source_prefixes, stage_prefixes
+from moeconv.engines.loader.shared_check import Share, SharedCheck
 from moeconv.engines.servability import deployment, served_model, unbound_reason, unloadable_reason
-from moeconv.errors import CheckFailed, Refusal, abbreviate
+from moeconv.errors import Refusal, abbreviate
 from moeconv.hub import fetch_layers, fetch_shared
 from moeconv.io.paths import is_hub_id
 from moeconv.shards.manifest import COMMON, MANIFEST, Manifest
@@ -25,6 +27,8 @@ from moeconv.shards.output import Output
 from moeconv.shards.slots import Slots
 from moeconv.targets.gpus import ARCHS, arch_of
 from moeconv.targets.portable import PORTABLE
+
+_checked: set[Path] = set()  # by this process and its node, so that a draft need not do it again
 
 
 def unsupported(feature: str, remedy: str) -> Refusal:
@@ -71,27 +75,34 @@ class Startup:
 
     @cached_property
     def common_folder(self) -> Path:
-        """Fetched, with the configs. An engine would notice no missing file, and no extra one."""
+        """Fetched, with the configs."""
         if is_hub_id(self.location):
             fetch_shared(self.location, self.output.path.name)
-        folder = self.output.path / COMMON
-        listed = [name for name in self.manifest.files if name.startswith(f"{COMMON}/")]
-        problems = [damage for name in listed if (damage := self.output.damage(name, hashed=False))]
-        present = (f"{COMMON}/{path.name}" for path in folder.glob("*.safetensors"))
-        problems += [f"{name} is not in the manifest." for name in present if name not in listed]
-        if problems:
-            raise CheckFailed(
-                f"{self.location}: {problems[0]}", "Get the output again.", code="damaged_output"
-            )
-        return folder
+        return self.output.path / COMMON
+
+    @contextmanager
+    def checking(self, share: Share, threads: int, overrides: str, draft: bool) -> Iterator[None]:
+        """Around a load: what the engine reads for itself must be as it was written."""
+        folder = self.common_folder
+        if draft and folder in _checked:
+            yield
+            return
+        check = SharedCheck(self.output, self.location, overrides)
+        check.require_sound_small_files(hashed=not is_hub_id(self.location))  # as it is fetched
+        # Only the last pipeline stage may load a draft.
+        with check.hashing_large_files(Share() if draft else share, threads):
+            yield
+        _checked.add(folder)
 
     def common_tensors(self) -> list[str]:
         return list(self.output.entries(self.common_folder.name))
 
-    def handoffs(self, layers: Sequence[EngineLayer], whole_model: bool) -> list[Handoff]:
-        """One for each converted layer. A pipeline stage does not hold the whole model."""
-        model = self._require_servable()
-        matched = self._match(layers, whole_model)
+    def handoffs(
+        self, layers: Sequence[EngineLayer], stage: torch.nn.Module | None
+    ) -> list[Handoff]:
+        """One for each converted layer. `stage` is the engine's model, if it has only some."""
+        model = self.require_servable()
+        matched = self._match(layers, stage)
         for prefix, layer in matched.items():
             self._compare(prefix, layer)
             self._refuse_wrong_result(model, prefix, layer)
@@ -119,7 +130,7 @@ class Startup:
             output.require_rank(rank)
         return output
 
-    def _require_servable(self) -> Model:
+    def require_servable(self) -> Model:
         """Decided afresh: this release may serve what the one that wrote the manifest could not."""
         manifest, arch = self.manifest, arch_of(torch.cuda.get_device_capability())
         if not manifest.runs_on(arch):
@@ -136,7 +147,9 @@ class Startup:
             raise Refusal(f"{self.location} cannot be served. {reason}", code="unservable")
         return model
 
-    def _match(self, layers: Sequence[EngineLayer], whole_model: bool) -> dict[str, EngineLayer]:
+    def _match(
+        self, layers: Sequence[EngineLayer], stage: torch.nn.Module | None
+    ) -> dict[str, EngineLayer]:
         matched: dict[str, EngineLayer] = {}
         for layer, prefix in zip(layers, source_prefixes(self.manifest, layers), strict=True):
             if prefix in self.manifest.layers and prefix not in matched:
@@ -148,8 +161,11 @@ class Startup:
                     "Leave out any override of the model's config.",
                     code="engine_mismatch",
                 )
-        missing = [prefix for prefix in self.manifest.layers if prefix not in matched]
-        if missing and whole_model:
+        wanted = list(self.manifest.layers)
+        if stage is not None:
+            matrices = (name for name, tensor in stage.named_parameters() if tensor.ndim > 1)
+            wanted = stage_prefixes(self.manifest, layers, matrices)
+        if missing := [prefix for prefix in wanted if prefix not in matched]:
             raise Refusal(
                 f"{self.engine.title} built no fused experts for {abbreviate(missing, 2)}.",
                 f"Serve with `{self._command()}`, or serve the output of `moeconv pad`.",

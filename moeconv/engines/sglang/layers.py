@@ -7,11 +7,12 @@ from typing import Any
 from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.quantization.mxfp4 import Mxfp4MoEMethod
-from sglang.srt.runtime_context import get_exec, get_lora, get_parallel
+from sglang.srt.runtime_context import get_device, get_exec, get_lora, get_parallel
 
 from moeconv.engines.loader.activations import EngineActivation
 from moeconv.engines.loader.layers import EngineLayer
 from moeconv.engines.loader.rank_load import RankLoad
+from moeconv.engines.loader.shared_check import Share
 from moeconv.engines.loader.startup import Startup, unsupported
 from moeconv.shards.transport import thread_count
 
@@ -35,6 +36,19 @@ def load_threads() -> int:
     return thread_count(math.ceil(ranks / parallel.nnodes))
 
 
+def share() -> Share:
+    """SGLang gives each node a run of ranks, and starts them there. Ray may put them anywhere."""
+    parallel = get_parallel()
+    workers, left_over = divmod(parallel.tp_size * parallel.pp_size, parallel.nnodes)
+    if left_over or get_device().use_ray:
+        return Share()
+    replica, replicas = parallel.dp_rank, parallel.dp_size
+    if parallel.nnodes > 1 or replica not in range(replicas):
+        replica, replicas = 0, 1
+    rank = parallel.pp_rank * parallel.tp_size + parallel.tp_rank
+    return Share(replica * workers + rank % workers, replicas * workers)
+
+
 def expected_rank(startup: Startup) -> int | None:
     """Before the layers are built. None for a pipeline stage, which needs only some files."""
     parallel = get_parallel()
@@ -42,9 +56,12 @@ def expected_rank(startup: Startup) -> int | None:
 
 
 def hand_over(startup: Startup, model: Any, draft: bool) -> RankLoad:
-    modules = () if draft else model.modules()  # a draft layer's experts are in common/
-    layers = [_describe(module) for module in modules if isinstance(module, FusedMoE)]
-    handoffs = startup.handoffs(layers, whole_model=get_parallel().pp_size == 1 and not draft)
+    if draft:  # its experts are in common/
+        startup.require_servable()
+        handoffs = []
+    else:
+        layers = [_describe(module) for module in model.modules() if isinstance(module, FusedMoE)]
+        handoffs = startup.handoffs(layers, stage=model if get_parallel().pp_size > 1 else None)
     return RankLoad(handoffs, load_threads(), logging.getLogger("sglang.moeconv"))
 
 

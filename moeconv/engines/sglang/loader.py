@@ -16,22 +16,30 @@ from sglang.srt.model_loader.loader import (
 )
 from sglang.srt.model_loader.utils import get_model_architecture
 
-from moeconv.engines.loader.discovery import find_manifest
-from moeconv.engines.sglang.hooks import hook
+from moeconv.engines.loader.hooking import argument
+from moeconv.engines.loader.reloads import reload_refusal
+from moeconv.engines.sglang.hooks import FROM_SHARDS, hook, is_ours
+
+_OVERRIDES = (
+    "--json-model-override-args, --preferred-sampling-params, --chat-template or --tokenizer-path"
+)
 
 
 def register() -> None:
     hook("sglang.srt.model_loader.loader.get_model_loader", _choose_loader)
 
 
-def _choose_loader(choose: Callable[..., Any], load_config: Any, model_config: Any = None) -> Any:
-    loader = choose(load_config, model_config)
+def _choose_loader(choose: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    loader = choose(*arguments, **options)
+    load_config, model_config = (
+        argument(name, choose, arguments, options) for name in ("load_config", "model_config")
+    )
     # Other loaders take their weights from somewhere else than the model's files.
     reads_files = isinstance(loader, DefaultModelLoader | RunaiModelStreamerLoader)
-    if not (reads_files and model_config and model_config.quantization):
+    if not (reads_files and getattr(model_config, "quantization", None)):
         return loader
-    manifest = find_manifest(model_config.model_path, model_config.revision)
-    return ShardLoader(load_config, loader) if manifest else loader
+    ours = is_ours(model_config, getattr(load_config, "download_dir", None))
+    return ShardLoader(load_config, loader) if ours else loader
 
 
 class ShardLoader(DefaultModelLoader):
@@ -41,13 +49,14 @@ class ShardLoader(DefaultModelLoader):
         BaseModelLoader.__init__(self, load_config)  # the other loader has checked its options
         self.common_loader = common_loader
         self.read_ahead: Any = None
+        self.checks = contextlib.ExitStack()  # from the model's construction to the end of its load
 
     def load_model(self, **configs: Any) -> Any:
         from moeconv.engines.loader.releases import release_checked
         from moeconv.engines.sglang.facts import SGLANG
 
         try:
-            with release_checked(SGLANG):
+            with release_checked(SGLANG), self.checks:
                 return super().load_model(**configs)
         finally:
             if self.read_ahead:
@@ -65,7 +74,12 @@ class ShardLoader(DefaultModelLoader):
                 f"cuda:{device_config.gpu_id}" if on_gpu else "cpu"
             )
         model = super().load_weights(model=model, model_config=common, device_config=device_config)
-        rank_load.require_finished()
+        self.checks.close()
+        rank_load.finish(model)
+        if not model_config.is_draft_model:
+            setattr(model, FROM_SHARDS, True)
+            # With this, SGLang turns down every kind of update before it writes anything.
+            model._derived_weight_cache_error = str(reload_refusal())
         return model
 
     def _get_all_weights(self, model_config: Any, model: Any) -> Any:
@@ -88,7 +102,11 @@ class ShardLoader(DefaultModelLoader):
 
         self.startup = Startup.open(SGLANG, model_config.model_path, model_config.revision)
         sglang_layers.refuse_unsupported(self.startup)
-        rank = None if model_config.is_draft_model else sglang_layers.expected_rank(self.startup)
+        draft, threads = model_config.is_draft_model, sglang_layers.load_threads()
+        self.checks.enter_context(
+            self.startup.checking(sglang_layers.share(), threads, _OVERRIDES, draft)
+        )
+        rank = None if draft else sglang_layers.expected_rank(self.startup)
         self.read_ahead = ReadAhead(self.startup.output, rank)
         with contextlib.ExitStack() as stack:
             # Llama 4 builds its vision tower only if it finds that in the checkpoint's index.

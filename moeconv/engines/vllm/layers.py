@@ -9,6 +9,7 @@ from vllm.model_executor.layers.fused_moe.deep_gemm_mega_moe import DeepGemmMega
 from moeconv.checkpoint.names import layer_number
 from moeconv.engines.loader.activations import EngineActivation
 from moeconv.engines.loader.layers import EngineLayer
+from moeconv.engines.loader.shared_check import Share
 from moeconv.engines.loader.startup import unsupported
 
 _BACKEND_ATTRIBUTES = (
@@ -44,6 +45,18 @@ def expected_rank(parallel: Any) -> int | None:
 
 def ranks_on_node(parallel: Any) -> int:
     return parallel.local_world_size * (parallel.data_parallel_size_local or 1)
+
+
+def share(parallel: Any) -> Share:
+    """Only where vLLM starts a node's workers itself. Ray or torchrun may put them anywhere."""
+    if parallel.distributed_executor_backend not in ("mp", "uni"):
+        return Share()
+    workers = parallel.local_world_size
+    replica, replicas = parallel.data_parallel_rank_local, parallel.data_parallel_size_local
+    together = parallel.data_parallel_backend == "mp" and parallel.nnodes_within_dp == 1
+    if not (together and replica in range(replicas)):
+        replica, replicas = 0, 1
+    return Share(replica * workers + parallel.rank % workers, replicas * workers)
 
 
 def describe(model: Any) -> list[EngineLayer]:

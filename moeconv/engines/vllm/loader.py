@@ -13,9 +13,13 @@ from vllm.model_executor.model_loader import (
     register_model_loader,
 )
 
-from moeconv.engines.loader.discovery import find_manifest
+from moeconv.engines.loader.discovery import is_output
+from moeconv.engines.loader.reloads import refuse_reload
 from moeconv.engines.vllm.flags import COMMON_FORMATS
+from moeconv.engines.vllm.hooks import refuse_deep_sleep
 from moeconv.errors import Refusal
+
+_OVERRIDES = "--hf-overrides, --override-generation-config, --chat-template or --tokenizer"
 
 
 def register() -> None:
@@ -43,8 +47,9 @@ class ShardLoader(DefaultModelLoader):
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
         # A draft model inherits the load format, but may be an ordinary checkpoint.
-        self.draft = model_config.runner_type == "draft"
-        if self.draft and not find_manifest(model_config.model, model_config.revision):
+        self.draft, self.rank_load = model_config.runner_type == "draft", None
+        location, revision = model_config.model, model_config.revision
+        if self.draft and not is_output(location, revision, self.load_config.download_dir):
             return self.common_loader.load_model(vllm_config, model_config, prefix)
 
         from moeconv.engines.loader.releases import release_checked
@@ -53,23 +58,36 @@ class ShardLoader(DefaultModelLoader):
         with release_checked(VLLM):
             from moeconv.engines.loader.read_ahead import ReadAhead
             from moeconv.engines.loader.startup import Startup, unsupported
+            from moeconv.engines.vllm import guards
             from moeconv.engines.vllm import layers as vllm_layers
+            from moeconv.shards.transport import thread_count
 
             self.parallel = vllm_config.parallel_config
             self.device = torch.device(self.load_config.device or vllm_config.device_config.device)
-            self.startup = Startup.open(VLLM, model_config.model, model_config.revision)
+            self.startup = Startup.open(VLLM, location, revision)
             if vllm_config.lora_config is not None:
                 self.startup.require_portable("LoRA")
             if self.parallel.enable_elastic_ep:
                 raise unsupported("elastic EP", "Leave out --enable-elastic-ep")
+            if getattr(self.parallel, "enable_fault_tolerance", False):  # it reloads lost experts
+                raise unsupported(
+                    "fault tolerance",
+                    "Leave out --enable-fault-tolerance and --fault-tolerance-config",
+                )
             rank = None if self.draft else vllm_layers.expected_rank(self.parallel)
             rank = self.startup.own_rank(rank, self.parallel.world_size_across_dp)
-            self.read_ahead = ReadAhead(self.startup.output, rank)
-            try:
-                model = super().load_model(vllm_config, model_config, prefix)
-            finally:
-                self.read_ahead.stop()
-        self.rank_load.require_finished()
+            self.threads = thread_count(vllm_layers.ranks_on_node(self.parallel))
+            share = vllm_layers.share(self.parallel)
+            with self.startup.checking(share, self.threads, _OVERRIDES, self.draft):
+                self.read_ahead = ReadAhead(self.startup.output, rank)
+                try:
+                    model = super().load_model(vllm_config, model_config, prefix)
+                finally:
+                    self.read_ahead.stop()
+        self.rank_load.finish(model)
+        guards.forbid_reloads(model)
+        if self.rank_load.replaced_scalars:
+            guards.forbid_copies(model, vllm_config)
         return model
 
     def create_model(self, *arguments: Any, **options: Any) -> Any:
@@ -86,26 +104,25 @@ class ShardLoader(DefaultModelLoader):
 
     def load_weights(self, model: Any, model_config: Any) -> None:
         from moeconv.engines.loader.common import threaded_copies
-        from moeconv.engines.loader.handoff import refuse_reload
         from moeconv.engines.vllm import layers as vllm_layers
         from moeconv.engines.vllm.rank_load import VllmRankLoad
-        from moeconv.shards.transport import thread_count
 
-        if not self.startup:  # it is asked to fill a model that it did not build
+        if not self.startup or self.rank_load:  # it did not build this model, or has filled it
             refuse_reload()
-        parallel = self.parallel
-        threads = thread_count(vllm_layers.ranks_on_node(parallel))
-        layers = [] if self.draft else vllm_layers.describe(model)  # a draft's are in common/
-        whole_model = parallel.pipeline_parallel_size == 1 and not self.draft
-        handoffs = self.startup.handoffs(layers, whole_model)
-        self.rank_load = VllmRankLoad(handoffs, threads, init_logger("vllm.moeconv"))
+        stage = model if self.parallel.pipeline_parallel_size > 1 else None
+        if self.draft:  # its experts are in common/
+            self.startup.require_servable()
+        handoffs = [] if self.draft else self.startup.handoffs(vllm_layers.describe(model), stage)
+        self.rank_load = VllmRankLoad(handoffs, self.threads, init_logger("vllm.moeconv"))
         common = copy.copy(model_config)
         common.model = str(self.startup.common_folder)
-        with threaded_copies(self.device, threads):
+        with threaded_copies(self.device, self.threads):
             self.common_loader.load_weights(model, common)
         self.read_ahead.stop()
 
     def reload_model(self, *_: Any, **__: Any) -> None:
-        from moeconv.engines.loader.handoff import refuse_reload
-
         refuse_reload()
+
+    def on_sleep(self, level: int) -> None:
+        """For a program that drives the workers itself. A server has refused by now."""
+        refuse_deep_sleep(level)

@@ -20,8 +20,10 @@ from moeconv.checkpoint import families
 from moeconv.engines.loader import read_ahead
 from moeconv.engines.serving import padded_serve_command, serve_command
 from moeconv.experts import Routing
+from moeconv.shards import shared_files
 from tests.engines.harness import kernels
 from tests.engines.harness.models import Recipe, reconfigured
+from tests.outputs import edit_json, flip_last_bit
 
 NVFP4 = Recipe("nvfp4")
 WITH_DRAFT = Recipe("fp8_block", "deepseek_v3", intermediate=384, draft=True)
@@ -30,8 +32,10 @@ WITH_DRAFT = Recipe("fp8_block", "deepseek_v3", intermediate=384, draft=True)
 class LoaderTests:
     engine: str
     rank: object  # the engine's module of the harness
+    experts_class: str  # where the loader has it
     two_stages: str
     with_draft: str
+    override: str  # the flag that changes the config
 
     def test_moeconv_admits_every_version_that_the_engine_pins(self):
         def needs(package):
@@ -62,6 +66,39 @@ class LoaderTests:
         file.write_bytes(data)
         with pytest.raises(moeconv.CheckFailed, match=f"{file.name} does not match its checksum"):
             self.rank.kernel_calls(serve_command(out.manifest, str(folder)), rank=1)
+
+    @pytest.mark.parametrize("owner", [0, 1])
+    def test_damage_in_a_large_file_of_common_stops_the_rank_whose_share_it_is(
+        self, sharded, tmp_path, monkeypatch, owner
+    ):
+        monkeypatch.setattr(shared_files, "SMALL_BYTES", 10**5)
+        out = sharded(NVFP4, engine=self.engine, tp=2)
+        folder = shutil.copytree(out.path, tmp_path / "copy")
+        (file,) = (folder / "common").iterdir()
+        flip_last_bit(file, 1 if owner else file.stat().st_size - 10**5)
+        command = serve_command(out.manifest, str(folder))
+        assert self.rank.kernel_calls(command, rank=1 - owner)
+        with pytest.raises(moeconv.CheckFailed, match=f"{file.name} does not match its checksum"):
+            self.rank.kernel_calls(command, rank=owner)
+
+    def test_a_draft_checks_all_that_its_process_has_not(self, sharded, tmp_path, monkeypatch):
+        monkeypatch.setattr(shared_files, "SMALL_BYTES", 10**5)
+        out = sharded(WITH_DRAFT, engine=self.engine, tp=2)
+        folder = shutil.copytree(out.path, tmp_path / "copy")
+        flip_last_bit(max((folder / "common").iterdir()))
+        command = f"{serve_command(out.manifest, str(folder))} {self.with_draft}"
+        with pytest.raises(moeconv.CheckFailed, match="does not match its checksum"):
+            self.rank.kernel_calls(command, rank=0, draft=True)
+
+    def test_an_edited_config_stops_the_start_and_the_advice_works(self, sharded, tmp_path):
+        out = sharded(NVFP4, engine=self.engine, tp=2)
+        folder = shutil.copytree(out.path, tmp_path / "copy")
+        edit_json(folder / "config.json", lambda config: config.update(num_experts_per_tok=3))
+        with pytest.raises(moeconv.CheckFailed, match=f"config.json has .* use {self.override}"):
+            self.rank.kernel_calls(serve_command(out.manifest, str(folder)), rank=1)
+        command = f"""{out.serve_command} {self.override} '{{"num_experts_per_tok": 3}}'"""
+        with self.rank.started(command, rank=1) as loaded:
+            assert self.rank.expert_layers(loaded)[0].top_k == 3
 
     @pytest.mark.parametrize("parallel", [{"tp": 2}, {"dp": 2, "ep": 2}], ids=["tp", "dp"])
     def test_a_rank_reads_its_own_files_ahead(self, sharded, monkeypatch, parallel):
@@ -98,6 +135,17 @@ class LoaderTests:
         stages = [self.rank.kernel_calls(command, rank) for rank in range(4)]
         assert [len(calls) for calls in stages] == [1, 1, 1, 1]
         assert kernels.error(model(NVFP4), [stages[0] + stages[2], stages[1] + stages[3]]) < 1e-5
+
+    @pytest.mark.parametrize("stage", [0, 1])
+    def test_a_stage_stops_at_experts_of_an_unknown_class(self, sharded, stage):
+        command = f"{sharded(NVFP4, engine=self.engine, tp=1).serve_command} {self.two_stages}"
+        with (
+            mock.patch(self.experts_class, type("Known", (), {})),
+            pytest.raises(
+                moeconv.Refusal, match=rf"no fused experts for model.layers.{stage}\S*\. "
+            ),
+        ):
+            self.rank.kernel_calls(command, rank=stage)
 
     def test_a_draft_layer_loads_from_common(self, model, sharded):
         out = sharded(WITH_DRAFT, engine=self.engine, tp=2)

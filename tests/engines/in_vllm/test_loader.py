@@ -2,19 +2,25 @@ from glob import glob
 from pathlib import Path
 
 import pytest
+from vllm.config import ParallelConfig
 from vllm.model_executor.layers.quantization import fp8, modelopt, mxfp4
 from vllm.model_executor.model_loader import base_loader, default_loader, runai_streamer_loader
 
+import moeconv
 from moeconv import CheckFailed, Refusal
 from moeconv.engines.loader import rank_load
+from moeconv.engines.loader.shared_check import Share
+from moeconv.engines.vllm import layers
 from moeconv.engines.vllm.rank_load import VllmRankLoad
 from tests.engines.harness import kernels, vllm_rank
 from tests.engines.harness.either_engine import NVFP4, LoaderTests
-from tests.engines.harness.models import Recipe
+from tests.engines.harness.models import Recipe, reconfigured
 
 
 class TestLoader(LoaderTests):
     engine, rank = "vllm", vllm_rank
+    override = "--hf-overrides"
+    experts_class = "moeconv.engines.vllm.layers.RoutedExperts"
     two_stages = "--pipeline-parallel-size 2"
     with_draft = """--speculative-config '{"method": "mtp", "num_speculative_tokens": 1}'"""
 
@@ -99,3 +105,47 @@ def test_common_is_never_left_unread(sharded):
     option = """--model-loader-extra-config '{"common_format": "dummy"}'"""
     with pytest.raises(Refusal, match=r"common_format is 'dummy'.*instanttensor"):
         vllm_rank.kernel_calls(f"{sharded(NVFP4, tp=2).serve_command} {option}", rank=0)
+
+
+def shares(ranks, replicas=(0,), **settings):
+    """Those of some of a server's workers."""
+    parallel = ParallelConfig(distributed_executor_backend="mp")
+    vars(parallel).update(settings)
+    for parallel.data_parallel_rank_local in replicas:
+        for parallel.rank in ranks:
+            yield layers.share(parallel)
+
+
+DP4 = {"data_parallel_size": 4, "world_size": 2}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "replicas", "settings"),
+    [
+        (range(4), [0], {"world_size": 4}),
+        (range(4, 8), [0], {"world_size": 8, "nnodes": 2}),
+        (range(2), range(4), DP4 | {"data_parallel_size_local": 4}),
+        (range(2), range(2), DP4 | {"data_parallel_size_local": 2}),
+        (range(2), [3], DP4 | {"data_parallel_size_local": 1}),
+        (range(2), [1], DP4 | {"data_parallel_size_local": 4, "data_parallel_backend": "ray"}),
+        ([3], [0], {"world_size": 4, "distributed_executor_backend": "ray"}),
+        ([3], [0], {"world_size": 4, "distributed_executor_backend": "external_launcher"}),
+    ],
+    ids=["one node", "two", "DP", "DP on two", "own DP", "DP by Ray", "Ray", "torchrun"],
+)
+def test_the_workers_that_surely_share_a_node_have_every_share(ranks, replicas, settings):
+    found = list(shares(ranks, replicas, **settings))
+    assert found == [Share(index, len(found)) for index in range(len(found))]
+
+
+def test_from_the_hub_no_ranks_header_is_read_for_the_dtype(model, hub, tmp_path):
+    source = reconfigured(model(NVFP4), tmp_path / "source", dtype=None, torch_dtype=None)
+    out = moeconv.shard(source, tmp_path / "out", tp=2, verify=False)
+    command = moeconv.push(out.path, "owner/no-dtype").serve_command
+    for fetched in ("common/", "rank-0/"), ():
+        hub.requests.clear()
+        assert vllm_rank.kernel_calls(command, rank=0)
+        paths = " ".join(request.path for request in hub.requests)
+        assert (
+            tuple(f for f in ("common/", "rank-0/", "rank-1/", "origin/") if f in paths) == fetched
+        )

@@ -5,6 +5,7 @@ import shutil
 from functools import partial
 
 import pytest
+from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.quantization.utils import flashinfer_fp4_moe
 from vllm.model_executor.model_loader.base_loader import get_bound_model_loader
 from vllm.model_executor.models import qwen3_moe
@@ -14,6 +15,7 @@ from moeconv import CheckFailed, Refusal
 from moeconv.engines.loader.activations import EngineActivation
 from moeconv.engines.loader.startup import Startup
 from moeconv.engines.serving import serve_command
+from moeconv.io.writer import checksum
 from tests.engines.harness import device
 from tests.engines.harness.models import Recipe, reconfigured
 from tests.engines.harness.vllm_rank import expert_layers, kernel_calls, started
@@ -53,6 +55,20 @@ def copied(sharded, tmp_path):
 def test_other_flags(sharded, added, message):
     with pytest.raises(Refusal, match=message):
         kernel_calls(f"{sharded(NVFP4, tp=2).serve_command} {added}", rank=1)
+
+
+def test_fault_tolerance(sharded, monkeypatch):
+    """vLLM takes the flag only with libraries that need a GPU."""
+    create = EngineArgs.create_engine_config
+
+    def tolerant(arguments):
+        config = create(arguments)
+        config.parallel_config.enable_fault_tolerance = True
+        return config
+
+    monkeypatch.setattr(EngineArgs, "create_engine_config", tolerant)
+    with pytest.raises(Refusal, match="Leave out --enable-fault-tolerance"):
+        kernel_calls(sharded(NVFP4, tp=2).serve_command, rank=0)
 
 
 def test_per_token_activation_scales(sharded):
@@ -158,6 +174,9 @@ def test_servability_is_decided_afresh(copied):
     edit_manifest(folder, lambda manifest: manifest.update(unservable="An earlier release's."))
     assert kernel_calls(command, rank=0)
     edit_json(folder / "config.json", lambda config: config.update(moe_intermediate_size=192))
+    record = checksum(folder / "config.json")
+    written = {"config.json": {"bytes": record.bytes, "xxh3_128": record.xxh3_128}}
+    edit_manifest(folder, lambda manifest: manifest["files"].update(written))
     with pytest.raises(Refusal, match="cannot be served.*size of 192, and they are padded to 768"):
         kernel_calls(command, rank=0)
 

@@ -1,0 +1,44 @@
+"""The files that every rank reads: common/, the configs, the tokenizer and the like."""
+
+import re
+from collections.abc import Collection, Iterable
+from fnmatch import fnmatchcase
+
+from moeconv.checkpoint.small_files import TEMPLATES, is_read_by_engines
+from moeconv.io.store import Folder
+from moeconv.shards.manifest import COMMON, ORIGIN, Manifest, rank_of
+
+# Up to this size a file takes milliseconds to hash, so every rank does it before reading it.
+SMALL_BYTES = 64 * 2**20
+
+_FOR_PEOPLE = re.compile(r"(.*/)?([^/]*\.md|(README|LICEN[CS]E|NOTICE)[^/]*)")
+# By folder: what an engine takes from there, beside the small files of the root.
+_TAKEN = {
+    "": ("*.safetensors", "*.index.json", "*.bin", "*.pt"),
+    COMMON: ("*.safetensors", "*.index.json"),
+    TEMPLATES: ("*.jinja",),
+}
+
+
+def shared_files(manifest: Manifest) -> list[str]:
+    return [n for n in manifest.files if rank_of(n) is None and not n.startswith(f"{ORIGIN}/")]
+
+
+def is_for_people(name: str) -> bool:
+    return bool(_FOR_PEOPLE.fullmatch(name))
+
+
+def unlisted(names: Iterable[str], listed: Collection[str]) -> list[str]:
+    """Those that an engine would read: it takes whatever lies there, listed or not."""
+    return sorted(name for name in names if name not in listed and _would_be_read(name))
+
+
+def unlisted_files(store: Folder, listed: Collection[str]) -> list[str]:
+    paths = (path for folder in _TAKEN for path in (store.path / folder).glob("*"))
+    return unlisted((str(p.relative_to(store.path)) for p in paths if not p.is_dir()), listed)
+
+
+def _would_be_read(name: str) -> bool:
+    folder, _, file = name.rpartition("/")
+    taken = any(fnmatchcase(file, pattern) for pattern in _TAKEN.get(folder, ()))
+    return file[0] != "." and (taken or (not folder and is_read_by_engines(file)))
