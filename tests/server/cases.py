@@ -31,6 +31,7 @@ MODES = {
         # By default Inductor picks kernels by timing them, and two stock servers differ.
         "compiled": f"{_SIZES} -cc.inductor_compile_config '{json.dumps(_NO_TIMING)}'",
         "offload": "--enforce-eager --cpu-offload-gb 1",
+        "sleep": "--enforce-eager --enable-sleep-mode",
         "eplb": "--enforce-eager --enable-eplb --eplb-config "
         f"'{json.dumps(_EPLB | {'communicator': 'torch_gloo'})}'",
         "mtp": "--enforce-eager --speculative-config "
@@ -39,11 +40,28 @@ MODES = {
     "sglang": {
         "eager": "--disable-decode-cuda-graph",
         "graphs": "--cuda-graph-bs-decode 1 4",
+        "sleep": "--disable-decode-cuda-graph --enable-memory-saver",
         "eplb": "--disable-decode-cuda-graph --enable-eplb --eplb-rebalance-num-iterations 8 "
         "--ep-num-redundant-experts 2",
         "mtp": "--disable-decode-cuda-graph --speculative-algorithm EAGLE "
         "--speculative-num-steps 1 --speculative-eagle-topk 1 --speculative-num-draft-tokens 2",
     },
+}
+# What a server in the mode "sleep" is sent before its prompts: a path, a body, and whether it is
+# carried out. Nothing wakes it after a refusal, as it must not have gone to sleep.
+SLEEP_REQUESTS = {
+    "vllm": (
+        ("/sleep?level=1", {}, True),
+        ("/wake_up", {}, True),
+        ("/sleep?level=2", {}, False),
+        ("/collective_rpc", {"method": "reload_weights"}, False),
+    ),
+    "sglang": (
+        ("/release_memory_occupation", {"tags": ["kv_cache"]}, True),
+        ("/resume_memory_occupation", {"tags": ["kv_cache"]}, True),
+        ("/release_memory_occupation", {}, False),
+        ("/update_weights_from_disk", {"model_path": "/nowhere"}, False),
+    ),
 }
 
 
@@ -59,6 +77,7 @@ class Case:
     pp: int = 1
     # What is served: the shards, or with no plugin the `source` or `moeconv pad`'s output.
     # `swapped` shards have two experts' down matrices exchanged, and `damaged` ones a flipped bit.
+    # `damaged_common` ones have that in common/.
     weights: str = "shards"
     common_format: str | None = None
     made_for_ep: int | None = None  # if the shards were made for another size than `ep`

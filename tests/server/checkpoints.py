@@ -27,6 +27,8 @@ class Checkpoints:
         command = _printed_command(case, source, out)
         if case.weights == "damaged":
             _flip_a_bit(max(out.glob("rank-0/*")))
+        if case.weights == "damaged_common":
+            _flip_a_bit(max(out.glob("common/*"), key=lambda path: path.stat().st_size))
         return stock_command(command, out, source) if case.weights == "source" else command
 
     def _write_source(self, recipe, swapped):

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
@@ -28,7 +28,14 @@ def served(request, tmp_path_factory):
     tests = [item for item in request.session.items if "served" in item.fixturenames]
     cases = dict.fromkeys(case for test in tests for case in test.callspec.params.values())
     pool = ThreadPoolExecutor(at_once)
-    futures = {case: pool.submit(run, case) for case in cases}
-    yield lambda case: futures[case].result()
+    futures = {case: pool.submit(run, case) for case in cases if case.mode != "sleep"}
+
+    def result(case):
+        if case not in futures:  # vLLM asserts that the GPU has more free memory after a sleep
+            wait(futures.values())
+            futures[case] = pool.submit(run, case)
+        return futures[case].result()
+
+    yield result
     stopping.set()
     pool.shutdown(cancel_futures=True)

@@ -13,6 +13,7 @@ import urllib.request
 from dataclasses import dataclass
 
 from tests.server import launch
+from tests.server.cases import SLEEP_REQUESTS
 
 _random = random.Random(0)
 # The longest reaches the kernels that an engine keeps for large batches.
@@ -31,8 +32,9 @@ class Answers:
 
 @dataclass(frozen=True)
 class Served:
-    answers: Answers | None  # None if the server exited
+    answers: Answers | None  # None if the server exited, or is not as the test expects
     log: str
+    replies: list[tuple[int, str]]  # to the requests before the prompts: each status and body
 
 
 def serve(case, command, log, stopping):
@@ -48,8 +50,14 @@ def serve(case, command, log, stopping):
                 subprocess.Popen(words, env=settings, stdout=file, stderr=file, process_group=0)
             )
             stack.callback(_stop, processes[-1])
-        answers = _ask(case.engine, port) if _comes_up(processes, port, stopping) else None
-    return Served(answers, log.read_text(errors="replace"))
+        answers, replies = None, []
+        if _comes_up(processes, port, stopping):
+            requests = SLEEP_REQUESTS[case.engine] if case.mode == "sleep" else ()
+            replies = [_post(port, path, body) for path, body, _ in requests]
+            # A server that was left asleep would keep a prompt waiting for an hour.
+            if [status == 200 for status, _ in replies] == [done for *_, done in requests]:
+                answers = _ask(case.engine, port)
+    return Served(answers, log.read_text(errors="replace"), replies)
 
 
 def _launches(case, command, port):
@@ -57,6 +65,8 @@ def _launches(case, command, port):
     variables, words = launch.split_command(command)
     variables |= {"OMP_NUM_THREADS": "1", "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0"}
     words += [*launch.SMALL[case.engine], *case.flags, "--host", "127.0.0.1"]
+    if case.mode == "sleep":
+        variables["VLLM_SERVER_DEV_MODE"] = "1"  # for its routes
     if case.engine == "sglang":
         words += ["--nccl-port", str(port + 4)]
     if case.ranks <= len(launch.gpus()):
@@ -90,6 +100,18 @@ def _request(port, path, body=None, timeout=_PATIENCE):
     request = urllib.request.Request(f"http://127.0.0.1:{port}{path}", data, headers)
     with _no_proxy.open(request, timeout=timeout) as response:
         return json.load(response)
+
+
+def _post(port, path, body):
+    headers = {"Content-Type": "application/json"}
+    request = urllib.request.Request(
+        f"http://127.0.0.1:{port}{path}", json.dumps(body).encode(), headers
+    )
+    try:
+        with _no_proxy.open(request, timeout=300) as response:
+            return response.status, response.read().decode()
+    except urllib.error.HTTPError as refusal:
+        return refusal.code, refusal.read().decode()
 
 
 def _ask(engine, port):

@@ -53,7 +53,32 @@ def test_planted_fault(served, case, stock):
     assert gap > 0.1
 
 
-@pytest.mark.parametrize("case", [replace(cases.block_fp8(*HERE), weights="damaged")], ids=str)
+ONE = cases.block_fp8(*HERE)
+LARGE = replace(ONE.recipe, vocabulary=2**17 + 256)  # so common/ is hashed while the model is built
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        replace(ONE, weights="damaged"),
+        replace(ONE, weights="damaged_common", recipe=LARGE),
+    ],
+    ids=str,
+)
 def test_damage_stops_the_start(served, case):
+    folder = "rank-0" if case.weights == "damaged" else "common"
     assert served(case).answers is None
-    assert "does not match its checksum" in served(case).log
+    assert re.search(rf"{folder}/\S+ does not match its checksum", served(case).log)
+
+
+@pytest.mark.parametrize(
+    ("case", "stock"), [pytest.param(replace(ONE, mode="sleep"), ONE.stock(), id=str(ONE))]
+)
+def test_a_sleep_that_would_discard_the_weights_is_refused(served, case, stock):
+    ours = served(case)
+    assert ours.replies, f"The server exited:\n{ours.log[-5000:]}"
+    done = [done for *_, done in cases.SLEEP_REQUESTS[case.engine]]
+    assert [status == 200 for status, _ in ours.replies] == done, ours.replies
+    said = ours.log + str(ours.replies)
+    assert "would discard weights" in said and "cannot be reloaded or updated" in said
+    assert difference(answers(ours), answers(served(stock))) == (0, 0)
