@@ -188,7 +188,7 @@ def _as_mixtral(name):
 
 def write_bare_model(folder, recipe):
     family, answers = BARE_FAMILIES[recipe.family], []
-    tensors = {family.embedding: torch.zeros(256, recipe.hidden).bfloat16()}
+    tensors = {family.embedding: torch.full((256, recipe.hidden), 0.02).bfloat16()}
     tokens = torch.randn(8, recipe.hidden).bfloat16().float()
     for prefix in map(family.prefix.format, range(2)):
         layer = {}
@@ -217,7 +217,7 @@ def write_bare_model(folder, recipe):
 
 
 def complete_model(folder, dialect, **settings):
-    """Add to a `Synthetic` checkpoint what an engine needs beside its experts, as zeros."""
+    """Add to a `Synthetic` checkpoint what an engine needs beside its experts, as constants."""
     index_file, config_file = folder / "model.safetensors.index.json", folder / "config.json"
     index, old = json.loads(index_file.read_text()), json.loads(config_file.read_text())
     sizes = (old[key] for key in ("hidden_size", "moe_intermediate_size", "num_experts"))
@@ -229,7 +229,7 @@ def complete_model(folder, dialect, **settings):
         skeleton = transformers.AutoModelForCausalLM.from_config(config)
     others = {name: t for name, t in skeleton.state_dict().items() if ".experts." not in name}
     added = {
-        name: torch.zeros(tensor.shape, dtype=torch.bfloat16)
+        name: torch.full(tensor.shape, 0.02, dtype=torch.bfloat16)
         for name, tensor in others.items()
         if name not in index["weight_map"]
     }
