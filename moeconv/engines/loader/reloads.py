@@ -47,4 +47,5 @@ def stop_if_reloaded(model: Any, expert_layers: Iterable[Any]) -> None:
 
     model.load_weights = refuse_and_stop
     for layer in expert_layers:
-        layer.quant_method.process_weights_after_loading = refuse_and_stop
+        if hasattr(layer, "quant_method"):  # one that lays out as it loads has none
+            layer.quant_method.process_weights_after_loading = refuse_and_stop
