@@ -3,16 +3,14 @@
 from collections.abc import Mapping
 from functools import partial
 
-from moeconv.checkpoint.small_files import TEMPLATES, is_read_by_engines
 from moeconv.checks.report import Failure
 from moeconv.errors import CheckFailed
 from moeconv.io.store import Folder
 from moeconv.io.writer import FileRecord, damage
 from moeconv.runtime.workers import Unit, run_on_threads
-from moeconv.shards.manifest import COMMON, ORIGIN, ORIGIN_HEADERS, rank_folder, rank_of
+from moeconv.shards.manifest import ORIGIN_HEADERS, rank_folder, rank_of
 from moeconv.shards.output import Output
-
-_WEIGHTS = ("*.safetensors", "*.index.json", "*.bin", "*.pt", f"{COMMON}/*.safetensors")
+from moeconv.shards.shared_files import unlisted_files
 
 
 def check_checksums(
@@ -27,19 +25,6 @@ def check_checksums(
         for name, problem in found.items()
         if problem
     ]
-
-
-def unlisted_files(store: Folder, files: Mapping[str, FileRecord]) -> list[str]:
-    """Those that an engine would read: it takes whatever lies there, listed or not."""
-    patterns = (*_WEIGHTS, f"{TEMPLATES}/*.jinja")
-    paths = (path for pattern in patterns for path in store.path.glob(pattern))
-    read = {str(path.relative_to(store.path)) for path in paths}
-    folders = {name.rpartition("/")[0] for name in files if is_read_by_engines(name)}
-    for folder in {"", *folders}:
-        if (store.path / folder).is_dir() and not folder.startswith((COMMON, ORIGIN, "rank-")):
-            read |= {name for name in store.names(folder) if is_read_by_engines(name)}
-    read = {name for name in read if "/." not in f"/{name}"}
-    return sorted(read - set(files))
 
 
 def check_unlisted(store: Folder, files: Mapping[str, FileRecord]) -> list[Failure]:

@@ -53,7 +53,7 @@ _FROM_PACKAGE = re.compile(rb"^[ \t]*from[ \t]+\.[ \t]+import[ \t]+(\([^()]*\)|.
 def unknown_files(names: Iterable[str], read: Read, source: Source) -> list[str]:
     """Of an output's files, those that are of no known kind, and that nobody has published."""
     names = set(names)
-    unknown = {name for name in names if not _is_known(PurePosixPath(name).name.lower())}
+    unknown = {name for name in names if not _is_known(name.removeprefix(f"{ORIGIN_FILES}/"))}
     unknown -= _own_code(names - unknown, unknown, read)
     return sorted(unknown - _published(unknown, read, source))
 
@@ -70,8 +70,11 @@ def unknown_file_problems(names: list[str]) -> list[Problem]:
     return [Problem("unknown_file", cause, remedy)] if names else []
 
 
-def _is_known(name: str) -> bool:
-    return is_read_by_engines(name) or bool(_KNOWN.fullmatch(name))
+def _is_known(path: str) -> bool:
+    name = PurePosixPath(path).name.lower()
+    # A subfolder's weights are the model's, but a script there may be anyone's.
+    read = is_read_by_engines(name if name.endswith(".py") else path)
+    return read or bool(_KNOWN.fullmatch(name))
 
 
 def _own_code(known: set[str], unknown: set[str], read: Read) -> set[str]:

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from moeconv.checkpoint.small_files import TEMPLATES, is_read_by_engines
 from moeconv.io.store import Folder
-from moeconv.shards.manifest import COMMON, ORIGIN, Manifest, rank_of
+from moeconv.shards.manifest import COMMON, ORIGIN, Manifest, is_tensor_file, rank_of
 
 # Up to this size a file takes milliseconds to hash, so every rank does it before reading it.
 SMALL_BYTES = 64 * 2**20
@@ -30,15 +30,23 @@ def is_for_people(name: str) -> bool:
 
 def unlisted(names: Iterable[str], listed: Collection[str]) -> list[str]:
     """Those that an engine would read: it takes whatever lies there, listed or not."""
-    return sorted(name for name in names if name not in listed and _would_be_read(name))
+    folders = _carried_folders(listed)
+    return sorted(name for name in names if name not in listed and _would_be_read(name, folders))
 
 
 def unlisted_files(store: Folder, listed: Collection[str]) -> list[str]:
-    paths = (path for folder in _TAKEN for path in (store.path / folder).glob("*"))
+    folders = {*_TAKEN, *_carried_folders(listed)}
+    paths = (path for folder in folders for path in (store.path / folder).glob("*"))
     return unlisted((str(p.relative_to(store.path)) for p in paths if not p.is_dir()), listed)
 
 
-def _would_be_read(name: str) -> bool:
+def _carried_folders(listed: Collection[str]) -> set[str]:
+    """The source's own, the root among them."""
+    carried = (n for n in listed if not is_tensor_file(n) and not n.startswith(f"{ORIGIN}/"))
+    return {"", *(name.rpartition("/")[0] for name in carried)}
+
+
+def _would_be_read(name: str, carried_folders: set[str]) -> bool:
     folder, _, file = name.rpartition("/")
     taken = any(fnmatchcase(file, pattern) for pattern in _TAKEN.get(folder, ()))
-    return file[0] != "." and (taken or (not folder and is_read_by_engines(file)))
+    return file[0] != "." and (taken or (folder in carried_folders and is_read_by_engines(name)))
