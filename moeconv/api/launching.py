@@ -1,6 +1,7 @@
 """`--launch`: what `plan`, `shard` and `pad` take from a launch command, and say of it."""
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,13 +9,16 @@ from pathlib import Path
 from moeconv.checkpoint.model import Model
 from moeconv.checkpoint.scalars import Scalars
 from moeconv.convert.launch_choice import Choice, choose
+from moeconv.convert.stock_verdict import scale_faults, stock_verdict
 from moeconv.convert.target_choice import DEFAULT_BACKEND, DEFAULT_ENGINE, DEFAULT_SOURCE, Request
 from moeconv.engines import quant_config
-from moeconv.engines.command_line import quoted
-from moeconv.engines.deployment import Stock
+from moeconv.engines.command_line import holds_secret, quoted
+from moeconv.engines.credentials import without_secrets
 from moeconv.engines.engine import Engine
 from moeconv.engines.launch import Launch, parse_launch
+from moeconv.engines.overrides import override_changes
 from moeconv.engines.serving import ENGINES
+from moeconv.engines.source_flags import SourceFlags
 from moeconv.errors import Refusal
 from moeconv.io.paths import Location, is_hub_id, user_path
 from moeconv.parallel import ParallelConfig
@@ -67,7 +71,8 @@ class Asked:
             )
         if request.gpu is None and request.arch is None:
             raise Refusal(
-                "The engine picks its kernel by the GPU. With --launch, give --gpu too.",
+                "The engine picks its kernel by the GPU.",
+                "With --launch, give --gpu too.",
                 code="bad_option",
             )
         if source is DEFAULT_SOURCE:
@@ -76,7 +81,7 @@ class Asked:
                 start = " ".join(parsed.engine.serve)
                 raise Refusal(
                     "--launch names no model that moeconv can find.",
-                    f"Put it after `{start}`.",
+                    f"Give it as SRC, or put it after `{start}`.",
                     code="bad_launch",
                 )
             _require_here(str(source), parsed)
@@ -89,11 +94,10 @@ class Asked:
         if not self.launch:
             return dataclasses.replace(self, request=self.request.continuing(model.store))
         activation = self.request.continuing(model.store).activation
-        choice = choose(
-            model, dataclasses.replace(self.request, activation=activation), self.launch
-        )
+        launch = self.launch.for_model(model.config)
+        choice = choose(model, dataclasses.replace(self.request, activation=activation), launch)
         return dataclasses.replace(
-            self, request=choice.request, parallel=choice.parallel, choice=choice
+            self, request=choice.request, parallel=choice.parallel, launch=launch, choice=choice
         )
 
     def launched(
@@ -122,18 +126,29 @@ class Asked:
             changes["served-model-name"] = None
         pinned, said = _kept_kernel(engine, choice)
         changes |= pinned
-        stock = _stock(engine, choice, scalars)
+        elsewhere = launch.in_container or launch.changes_folder
+        location = str(folder.absolute() if elsewhere else folder)
+        source_flags = SourceFlags(launch, model)
+        changes |= source_flags.changes(location)
+        changes |= override_changes(engine.syntax, launch.settings, model.config)
+        stock = stock_verdict(engine, choice.deployed, model, draft, scalars)
         if not shards:
-            _require_fixed_by_padding(engine, choice, scalars or {})
+            _require_fixed_by_padding(engine, choice, model, scalars or {})
         kernel_ready = shards and choice.request.backend != PORTABLE
         notes = [
             note
             for d in choice.deployed
             for note in engine.notes(dataclasses.replace(d, kernel_ready=kernel_ready), changes)
         ]
-        notes += [*said, *launch.notes()]
-        elsewhere = launch.in_container or launch.changes_folder
-        command = launch.for_output(str(folder.absolute() if elsewhere else folder), changes)
+        notes += [*said, *launch.notes(), *source_flags.notes()]
+        command, variables = without_secrets(
+            launch.for_output(location, changes), launch.program.stop
+        )
+        if variables:
+            notes.append(
+                "The command's secrets are not repeated. Before you run it, set "
+                f"{', '.join(variables)} in the shell."
+            )
         return Launched(choice.kernel, choice.why, *stock, list(dict.fromkeys(notes)), command)
 
 
@@ -141,6 +156,12 @@ def _require_here(model: str, launch: Launch) -> None:
     """The command's model must mean the same to moeconv as to the engine."""
     if is_hub_id(model):
         return
+    if holds_secret(model) and not os.path.exists(model):  # any later message would repeat it
+        raise Refusal(
+            "--launch serves a model that is neither a folder nor a Hub id.",
+            "Give the checkpoint's folder on this machine as SRC.",
+            code="unsupported_location",
+        )
     path, remedy = user_path(model), "Give the checkpoint's folder on this machine as SRC."
     if launch.in_container and not path.exists():
         raise Refusal(
@@ -165,20 +186,12 @@ def _kept_kernel(engine: Engine, choice: Choice) -> tuple[dict[str, str], list[s
     ]
 
 
-def _stock(engine: Engine, choice: Choice, scalars: Mapping[str, Scalars] | None) -> Stock:
-    if_untied = engine.stock_outcome(choice.deployed, untied=True)
-    if choice.stock.outcome != "right" or if_untied == choice.stock:
-        return choice.stock
-    if scalars is None:
-        caveat = "if gate and up share their global scales, which only `shard` reads"
-        return Stock("right", f"{choice.stock.reason}, {caveat}")
-    return if_untied if _untied(scalars) else choice.stock
-
-
 def _require_fixed_by_padding(
-    engine: Engine, choice: Choice, scalars: Mapping[str, Scalars]
+    engine: Engine, choice: Choice, model: Model, scalars: Mapping[str, Scalars]
 ) -> None:
-    padded = engine.stock_outcome([d.padded() for d in choice.deployed], _untied(scalars))
+    padded = engine.stock_outcome(
+        [d.padded() for d in choice.deployed], scale_faults(model, scalars)
+    )
     if padded.outcome == "wrong":
         raise Refusal(
             f"{engine.title} would be silently wrong with a padded checkpoint too: "
@@ -186,11 +199,6 @@ def _require_fixed_by_padding(
             "Use `moeconv shard`.",
             code="unservable",
         )
-
-
-def _untied(scalars: Mapping[str, Scalars]) -> bool:
-    scales = (scale for layer in scalars.values() for scale in layer.global_scale.values())
-    return any((scale != scale[:, :1]).any() for scale in scales)
 
 
 def _own_backend_name(request: Request) -> Request:

@@ -8,7 +8,7 @@ from moeconv.checkpoint.model import Model
 from moeconv.convert.planning import draft_manifest
 from moeconv.convert.served import as_served
 from moeconv.convert.target_choice import DEFAULT_BACKEND, Request, unsupported_reason
-from moeconv.engines.deployment import AUTO, Deployment, Stock
+from moeconv.engines.deployment import AUTO, Deployment
 from moeconv.engines.launch import Launch
 from moeconv.engines.servability import deployments
 from moeconv.errors import Refusal
@@ -28,7 +28,6 @@ class Choice:
     parallel: ParallelConfig  # of the shards, which may have fewer ranks than the command
     kernel: str  # the engine's name for the one that it will run
     why: str
-    stock: Stock  # what the same command does with the source
     deployed: list[Deployment]
 
 
@@ -41,30 +40,29 @@ def choose(model: Model, request: Request, launch: Launch) -> Choice:
     parallel = _stored_sizes(model, launch)
     draft = draft_manifest(model, portable, parallel)
     deployed = list(deployments(draft, model, wishes, request.arch))
-    kernel = " and ".join(dict.fromkeys(map(engine.kernel, deployed)))
-    stock = engine.stock_outcome(deployed)
+    kernel = " and ".join(dict.fromkeys(map(engine.kernel, deployed)))  # for people
     verb = "is asked for" if wishes.backend != AUTO else "picks"
     runs = f"{engine.title} {verb} {kernel}" + (f" on {request.arch}" if request.arch else "")
-    reason = "you asked for portable shards" if asked == PORTABLE else _NO_LAYOUT
-    for backend in _layouts_for(kernel, launch, deployed) if asked != PORTABLE else ():
+    unfit = None  # why a layout that moeconv has would not do
+    for backend in _layouts_for(launch, deployed) if asked != PORTABLE else ():
         ready = _kernel_ready(request, backend, launch, deployed)
         obstacle = _obstacle(model, ready, parallel, launch, deployed)
         if not obstacle and asked in (None, backend):
             why = f"{runs}, whose layout moeconv has."
-            return Choice(ready, parallel, kernel, why, stock, deployed)
-        reason = (
-            f"{backend} shards would not do ({obstacle.removesuffix('.')})" if obstacle else reason
-        )
+            return Choice(ready, parallel, kernel, why, deployed)
+        if obstacle:
+            unfit = f"{backend} shards would not do ({obstacle.removesuffix('.')})"
     if asked not in (None, PORTABLE):
-        cause = runs if reason == _NO_LAYOUT else f"{runs}, and {reason}"
+        cause = f"{runs}, and {unfit}" if unfit else runs
         raise Refusal(
             f"--backend {asked} does not suit --launch: {cause}.",
             "Leave out --backend.",
             code="bad_option",
         )
-    if request.align == 1 and stock.outcome == "right":
+    if request.align == 1 and engine.stock_outcome(deployed).outcome == "right":
         portable = dataclasses.replace(portable, align=_as_stock(deployed))
-    return Choice(portable, parallel, kernel, f"{runs}, and {reason}.", stock, deployed)
+    reason = "you asked for portable shards" if asked == PORTABLE else unfit or _NO_LAYOUT
+    return Choice(portable, parallel, kernel, f"{runs}, and {reason}.", deployed)
 
 
 def _stored_sizes(model: Model, launch: Launch) -> ParallelConfig:
@@ -89,11 +87,13 @@ def _stored_sizes(model: Model, launch: Launch) -> ParallelConfig:
     return ParallelConfig(parallel.moe_tp * experts, 1, experts)
 
 
-def _layouts_for(kernel: str, launch: Launch, deployed: list[Deployment]) -> list[str]:
+def _layouts_for(launch: Launch, deployed: list[Deployment]) -> list[str]:
+    kernels = set(map(launch.engine.kernel, deployed))
+
     def suits(backend: str, d: Deployment) -> bool:
         binding = launch.engine.bindings.get((backend, d.format))
         target = find_target(backend, d.arch or ANY_ARCH, launch.engine.name, d.format)
-        return bool(binding and target and binding.backend == kernel)
+        return bool(binding and target and {binding.backend} == kernels)
 
     return [backend for backend in BACKENDS if all(suits(backend, d) for d in deployed)]
 

@@ -3,14 +3,17 @@
 import os
 import re
 import shlex
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
 
+from moeconv.engines.credentials import find_secrets
 from moeconv.errors import Refusal
 
 LONGEST = 100_000  # characters
+_HIDDEN = "a word that may hold a secret"
 
 _TOKEN = re.compile(
     r"""(?P<gap>[ \t]+|\\[ \t]*\n|\#[^\n]*|`\#[^`]*`)
@@ -31,6 +34,7 @@ class Word:
     stop: int
     statement: int  # counts the separators and redirections before it
     expands: bool  # whether the shell would put something else in its place
+    shown: str  # for a message
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,7 @@ class CommandLine:
         if len(pasted) > LONGEST:
             raise Refusal(
                 f"--launch has {len(pasted):,} characters; the limit is {LONGEST:,}.",
+                "Give the engine's command alone.",
                 code="over_limit",
             )
         text = pasted.replace("\r\n", "\n").replace("\N{NO-BREAK SPACE}", " ")
@@ -58,22 +63,28 @@ class CommandLine:
             raise Refusal(
                 f"--launch has the control character {odd!a}.", "Remove it.", code="bad_launch"
             )
+        secrets = find_secrets(text)
+        starts, stops = [s.first.start for s in secrets], [s.last.stop for s in secrets]
         words, position, statement = [], 0, 0
         while position < len(text):
             if not (token := _TOKEN.match(text, position)):
-                rest = text[position : position + 40]
                 raise Refusal(
-                    f"--launch has a quote or a backslash that is not closed: {rest}",
+                    "--launch has a quote or a backslash that is not closed, at "
+                    f"{_place(text, position)}.",
+                    "Close it, or take it out.",
                     code="bad_launch",
                 )
             if raw := token["word"]:
                 if _FLATTENED.match(raw):
                     raise Refusal(
-                        f"--launch has a backslash that ends no line: {text[position:][:40]}. Take "
-                        "each one out. A space that belongs to a word can go in quotes.",
+                        f"--launch has a backslash that ends no line, at {_place(text, position)}.",
+                        "Take each one out. A space that belongs to a word can go in quotes.",
                         code="bad_launch",
                     )
-                words.append(Word(_unquoted(raw), *token.span(), statement, _expands(raw)))
+                plain, near = _unquoted(raw), bisect_right(stops, position)
+                hidden = near < len(starts) and starts[near] < token.end()
+                label = _HIDDEN if hidden else plain[:60]
+                words.append(Word(plain, *token.span(), statement, _expands(raw), label))
             position, statement = token.end(), statement + bool(token["end"])
         return cls(text, tuple(words))
 
@@ -82,7 +93,8 @@ class CommandLine:
         later = (word for word in self.words if word.statement > statement)
         for _, (first, *rest) in groupby(later, attrgetter("statement")):
             redirected = self.text[: first.start].rstrip(" \t&").endswith(("<", ">"))
-            if flag := next((w for w in [first, *rest * redirected] if is_flag(w.text)), None):
+            words = [first, *rest] if redirected else [first]
+            if flag := next((word for word in words if is_flag(word.text)), None):
                 return flag
         return None
 
@@ -104,6 +116,15 @@ def is_flag(text: str) -> bool:
     return bool(re.match(r"--?[A-Za-z]", text))
 
 
+def holds_secret(word: str) -> bool:
+    return bool(find_secrets(shlex.quote(word)))
+
+
+def shown(word: str, length: int = 60) -> str:
+    """For a message."""
+    return _HIDDEN if holds_secret(word) else word[:length]
+
+
 def quoted(word: str) -> str:
     """For a shell. What a terminal would hide or obey is spelled out by its bytes, in $'...'."""
     if word.isprintable():
@@ -113,6 +134,12 @@ def quoted(word: str) -> str:
         for c in word
     )
     return f"$'{''.join(spelled)}'"
+
+
+def _place(text: str, position: int) -> str:
+    """Of a word that cannot be read, and so cannot be told from a secret."""
+    lines = text[:position].split("\n")
+    return f"line {len(lines)} and column {len(lines[-1]) + 1}"
 
 
 def _unquoted(raw: str) -> str:

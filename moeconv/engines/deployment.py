@@ -1,8 +1,10 @@
 """What an engine's choice of kernel depends on: the model, the GPU and the launch command."""
 
+import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from moeconv.errors import Refusal
 from moeconv.experts import LayerSpec
@@ -12,31 +14,92 @@ from moeconv.parallel import ParallelConfig
 
 AUTO = "auto"
 
+# Of a source's scalars: gate's and up's global scales differ; an expert has no input scale; a
+# layer's largest input scale is not usable; or a smaller one is zero, negative or denormal.
+ScaleFault = Literal["untied", "input_missing", "input_largest", "input_zero"]
+
+
+Changes = dict[str, Any]  # to a command, by long name: True adds a switch, None takes a flag out
+
 
 @dataclass(frozen=True)
 class Settings:
-    """A command's flags by their long names, with its config file's beneath them."""
+    """A command's flags by their long names, with its config file's beneath them.
 
-    values: Mapping[str, Any]
-    unexpanded: frozenset[str] = frozenset()  # those whose value is a shell variable
+    `flag.key` names a member of a JSON object. No message quotes a value: it may be a secret.
+    """
+
+    values: Mapping[str, Any]  # with each object parsed, and also each dotted flag as it was given
+    # Those whose value has a shell variable, each with what a message may show of it.
+    unexpanded: Mapping[str, str] = field(default_factory=dict)
 
     def get(self, name: str, default: Any = None) -> Any:
-        if name in self.unexpanded:
-            raise Refusal(
-                f"--launch gives --{name} as {self.values[name]}, which moeconv does not expand.",
-                "Write its value, or put the command in double quotes for your shell to expand.",
-                code="bad_launch",
-            )
-        return self.values.get(name, default)
+        self._require_expanded(name)
+        return self.written(name, default)
+
+    def written(self, name: str, default: Any = None) -> Any:
+        """With any shell variable left in it. A config file's null reaches an engine as "None"."""
+        found = _member(self.values, name)
+        return default if found in (None, "None") else found
 
     def count(self, name: str, default: int = 1) -> int:
-        text = str(self.get(name, default))
+        text = self._text(name, default)
         if not text.isdecimal() or len(text) > 9:
             raise Refusal(
-                f"--launch gives --{name} as {text[:40]!r}. It must be a whole number.",
-                code="bad_launch",
+                f"In --launch, --{name} must be a whole number.", "Correct it.", code="bad_launch"
             )
         return int(text)
+
+    def choice(self, name: str, default: str) -> str:
+        """The name of a backend, a format or a mode. A message may show it."""
+        text = self._text(name, default)
+        if not re.fullmatch(r"[A-Za-z][\w-]{0,59}", text, re.ASCII):
+            raise Refusal(
+                f"In --launch, --{name} must be one of the engine's names for it.",
+                "Correct it.",
+                code="bad_launch",
+            )
+        return text
+
+    def setting(self, name: str, value: str) -> Changes:
+        """The changes that give a flag, or a member of an object, this value."""
+        flag, _, key = name.partition(".")
+        if not key or self._dotted(flag):
+            return {name: value}
+        return {flag: json.dumps(self.get(flag, {}) | {key: value})}
+
+    def cutting(self, flag: str, kept: dict[str, Any]) -> Changes:
+        """The changes that leave an object with only this part of it."""
+        names = self._dotted(flag) or [flag]
+        parts = {name: _member({flag: kept}, name) for name in names}
+        return {
+            name: json.dumps(part) if part is not None else None
+            for name, part in parts.items()
+            if part != self.written(name)
+        }
+
+    def _text(self, name: str, default: object) -> str:
+        self._require_expanded(name)
+        found = _member(self.values, name)
+        return str(default if found is None else found)
+
+    def _require_expanded(self, name: str) -> None:
+        for flag, shown in self.unexpanded.items():
+            if f"{name}.".startswith(f"{flag}.") or flag.startswith(f"{name}."):
+                raise Refusal(
+                    f"--launch gives --{flag} as {shown}, which moeconv does not expand.",
+                    "Write its value.",
+                    code="bad_launch",
+                )
+
+    def _dotted(self, flag: str) -> list[str]:
+        return [name for name in self.values if name.startswith(f"{flag}.")]
+
+
+def _member(found: Any, name: str) -> Any:
+    for key in name.split("."):
+        found = found.get(key) if isinstance(found, Mapping) else None
+    return found
 
 
 @dataclass(frozen=True)
@@ -66,7 +129,7 @@ class Deployment:
     arch: str | None  # or the one whose kernels it runs; None if any
     wishes: Wishes
     kernel_ready: bool = False
-    untied: bool = False  # whether gate and up are known to have different global scales
+    scale_faults: frozenset[ScaleFault] = frozenset()  # those that are known
 
     @property
     def format(self) -> str:
@@ -106,17 +169,56 @@ class Deployment:
         return any(name.startswith(model_types) for name in self.model_types)
 
 
+@dataclass(frozen=True)
+class WrongResult:
+    """How a kernel is known to compute something else from sound weights."""
+
+    cause: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.cause}. {self.remedy}"
+
+
+Outcome = Literal["right", "unknown", "wrong", "refuses"]
+_BY_SEVERITY: tuple[Outcome, ...] = get_args(Outcome)
+
+
 class Stock(NamedTuple):
     """What an unmodified engine makes of the source."""
 
-    outcome: Literal["right", "unknown", "refuses", "wrong"]
+    outcome: Outcome
     reason: str
+
+    @classmethod
+    def of(cls, outcome: str, reason: str) -> "Stock":
+        """From a record's word for the outcome."""
+        return cls(next((each for each in _BY_SEVERITY if each == outcome), "unknown"), reason)
 
     @property
     def severity(self) -> int:
-        return ("right", "unknown", "wrong", "refuses").index(self.outcome)
+        return _BY_SEVERITY.index(self.outcome)
 
 
 SPLIT_REFUSED = Stock("refuses", "it cannot split the experts at that size")
 MISPLACED_SCALES = Stock("wrong", "it splits a scale block, and gives ranks the wrong scales")
 ONE_GLOBAL_SCALE = Stock("wrong", "it applies gate's global scale to up too, and they differ")
+UNSET_INPUT_SCALES = Stock(
+    "wrong", "some experts have no input scale, and it reads uninitialised memory for them"
+)
+
+
+def input_scale_fault(d: Deployment, uninitialised: bool, by_expert: bool) -> Stock | None:
+    """For a kernel that quantizes its inputs: by the layer's largest scale, or each expert's own.
+
+    `uninitialised`: whether the engine leaves a scale that it does not load so, or sets it to 1.
+    """
+    if "input_missing" in d.scale_faults and uninitialised:
+        return UNSET_INPUT_SCALES
+    if "input_largest" in d.scale_faults:
+        return Stock("wrong", "it uses an input scale that is zero or not finite")
+    if "input_missing" in d.scale_faults:
+        return Stock("unknown", "some experts have no input scale, and it takes 1 for them")
+    if "input_zero" in d.scale_faults and by_expert:
+        return Stock("unknown", "some experts' input scales are zero, and it may divide by them")
+    return None

@@ -4,7 +4,18 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from moeconv.engines.deployment import AUTO, SPLIT_REFUSED, Deployment, Settings, Stock, Wishes
+from moeconv.checkpoint.config import Config
+from moeconv.engines.deployment import (
+    AUTO,
+    SPLIT_REFUSED,
+    Changes,
+    Deployment,
+    ScaleFault,
+    Settings,
+    Stock,
+    Wishes,
+    WrongResult,
+)
 from moeconv.formats import FORMATS, MXFP4
 from moeconv.parallel import ParallelConfig
 from moeconv.targets import TARGETS
@@ -47,19 +58,30 @@ class Syntax:
 
     programs: tuple[tuple[str, ...], ...]  # the words that start it
     model_flag: tuple[str, ...]  # empty if the model needs none
-    flags: Mapping[str, str]  # each spelling of those that bear on the experts, and its long name
+    flags: Mapping[str, str]  # each spelling of those that moeconv reads, and its long name
     switches: tuple[str, ...]  # those that take no value
+    objects: tuple[str, ...]  # those that take a JSON object
     backends: tuple[str, ...]  # its names for the kernels that moeconv has no layouts for
     wishes: Callable[[Settings], Wishes]
     # Given the environment too: an option under which a kernel wants other bytes or scalars.
     changes_layout: Callable[[Settings, Mapping[str, str]], str | None]
     # What shards need changed, by long name, given whether the model has shared experts.
-    for_shards: Callable[[Settings, bool], dict[str, Any]]
+    for_shards: Callable[[Settings, bool], Changes]
+    # The flags that name a model's files, or change its config.
+    tokenizer: str
+    tokenizer_revision: str
+    config_path: str
+    overrides: str
+    paths: Mapping[str, str | None]  # the others, each with the flag that pins its revision
+    code_revision: str | None = None
+    # The flags that it sets by itself for this model.
+    implied: Callable[[Settings, Config], dict[str, Any]] = lambda settings, config: {}
     # The changes that replace flags which the tested releases no longer take.
-    updated: Callable[[Settings], dict[str, Any]] = lambda settings: {}
+    updated: Callable[[Settings], Changes] = lambda settings: {}
     # Flags of another engine or an older release, which would stop it; and what it takes for each.
     mistaken: Mapping[str, str] = field(default_factory=dict)
     underscores: bool = True  # whether they may stand for the dashes inside a flag
+    spells_booleans: bool = False  # whether a config file's `true` is a value, but for a switch
     image: str | None = None  # the container image that has the command as its entry point
 
 
@@ -82,12 +104,13 @@ class Engine:
     bindings: Mapping[tuple[str, str], BackendBinding]  # by backend and format
     syntax: Syntax
     kernel: Callable[[Deployment], str]  # the one that it picks, as `backend_flag` names it
-    # Given a kernel: why it would not run; and how it would compute something else, with a remedy.
+    # Given a kernel: why it would not run, and what it would get wrong.
     refusal: Callable[[Deployment, str], str | None]
     stock_fault: Callable[[Deployment, str], Stock | None]  # in how it splits the source
+    scale_fault: Callable[[Deployment, str], Stock | None]  # with the source's scalars
     # What its layout step changes, and what these changes to the command lose.
     notes: Callable[[Deployment, Mapping[str, Any]], Iterable[str]]
-    wrong_result: Callable[[Deployment, str], str | None] = lambda deployment, kernel: None
+    wrong_result: Callable[[Deployment, str], WrongResult | None] = lambda deployed, kernel: None
     # Whether it runs ModelOpt's block FP8 outside the routed experts too.
     modelopt_block_linears: bool = False
     more_ranks_than_experts: bool = False  # whether redundant experts allow that
@@ -108,9 +131,13 @@ class Engine:
         faults = self.refusal, self.wrong_result, self.beyond_limits
         return not any(fault(asked, kernel) for fault in faults)
 
-    def stock_outcome(self, deployed: Iterable[Deployment], untied: bool = False) -> Stock:
+    def stock_outcome(
+        self, deployed: Iterable[Deployment], scale_faults: frozenset[ScaleFault] = frozenset()
+    ) -> Stock:
         """The worst of any kind of layer."""
-        outcomes = (self._stock_outcome(replace(d, untied=untied)) for d in deployed)
+        deployed = [replace(d, scale_faults=scale_faults) for d in deployed]
+        scales = filter(None, (self.scale_fault(d, self.kernel(d)) for d in deployed))
+        outcomes = [*map(self._stock_outcome, deployed), *scales]
         return max(outcomes, key=lambda each: each.severity)
 
     def _stock_outcome(self, deployed: Deployment) -> Stock:
@@ -119,8 +146,8 @@ class Engine:
             return Stock("refuses", reason)
         if deployed.spec.intermediate % deployed.wishes.parallel.moe_tp:
             return SPLIT_REFUSED
-        if reason := self.wrong_result(deployed, kernel):
-            return Stock("wrong", reason.rpartition(". ")[0])
+        if wrong := self.wrong_result(deployed, kernel):
+            return Stock("wrong", wrong.cause)
         if fault := self.stock_fault(deployed, kernel):
             return fault
         # FlashInfer's kernels have been tried at awkward sizes, and MXFP4's steps all pad.
@@ -129,5 +156,5 @@ class Engine:
             return Stock("unknown", f"moeconv does not know {deployed.wishes.backend[:40]}")
         if size % 64 and not pads and deployed.format != MXFP4.name:
             return Stock("unknown", f"moeconv does not know whether {kernel} takes {size} columns")
-        mends = ", as it pads or refines the scale blocks" * deployed.splits_block
+        mends = ", as it pads or refines the scale blocks" if deployed.splits_block else ""
         return Stock("right", f"it splits the experts soundly{mends}")

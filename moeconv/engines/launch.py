@@ -1,21 +1,20 @@
 """A launch command: what it asks for, and the same command for moeconv's output."""
 
-import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from moeconv.engines.arguments import Flag, long_name, read_flags
+from moeconv.checkpoint.config import Config
+from moeconv.engines.arguments import Flag, read_flags, settings_of
 from moeconv.engines.command_line import CommandLine, Edit, Word, is_flag
+from moeconv.engines.config_file import read_config_file
 from moeconv.engines.deployment import Settings, Wishes
-from moeconv.engines.engine import Engine, Syntax
+from moeconv.engines.engine import Engine
 from moeconv.engines.serving import ENGINES
 from moeconv.errors import Refusal
-from moeconv.io.paths import user_path
 
-_CONFIG_BYTES = 2**20
 _CONTAINERS = ("docker", "podman", "nerdctl", "apptainer", "singularity")
 _ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", re.DOTALL)
 
@@ -39,6 +38,22 @@ class Launch:
     def changes_folder(self) -> bool:
         return self._comes_after("cd", "pushd")
 
+    @property
+    def _model_flag(self) -> tuple[str, ...]:
+        """Only `serve` is sure to take a model with no flag. An image may start the module."""
+        is_verb = self.program.text == self.engine.serve[1]
+        return self.engine.syntax.model_flag or (() if is_verb else ("--model",))
+
+    def for_model(self, config: Config) -> "Launch":
+        """With the flags that the engine sets by itself for this model."""
+        syntax, wishes = self.engine.syntax, self.wishes
+        values = {**self.settings.values, **syntax.implied(self.settings, config)}
+        settings = replace(self.settings, values=values)
+        wishes = replace(
+            syntax.wishes(settings), environment=wishes.environment, arguments=wishes.arguments
+        )
+        return replace(self, settings=settings, wishes=wishes)
+
     def _comes_after(self, *programs: str) -> bool:
         before = (word for word in self.command.words if word.start < self.program.start)
         return any(word.text.rpartition("/")[2] in programs for word in before)
@@ -56,16 +71,15 @@ class Launch:
 
     def for_output(self, location: str, changes: Mapping[str, Any]) -> str:
         """With these changes by long name: True adds a switch, and None takes a flag out."""
-        settings, at = self.settings, self.program.stop
-        model = f"./{location}" if location.startswith("-") else location
+        settings, at, model = self.settings, self.program.stop, as_argument(location)
         # Clients ask for the model by the name that it had.
         unnamed = "served-model-name" not in settings.values and "model" not in settings.unexpanded
         old = settings.get("model") if unnamed else None
         name = {"served-model-name": os.path.expanduser(str(old))} if old else {}
         if stuck := [f for f, value in changes.items() if value is None and f in self.in_file]:
             raise Refusal(
-                f"{settings.get('config')} sets {' and '.join(stuck)}, which must be changed for "
-                "the output.",
+                f"The --config file sets {' and '.join(stuck)}, which must be changed for the "
+                "output.",
                 "Move that from the file to the command, where moeconv can change it.",
                 code="bad_launch",
             )
@@ -81,10 +95,14 @@ class Launch:
                 for w in given
             ]
             if flag == "model" and not given:
-                edits.append(Edit(at, at, [*self.engine.syntax.model_flag, model]))
+                edits.append(Edit(at, at, [*self._model_flag, model]))
             elif value and not given:
                 added += [f"--{flag}", *values]
         return self.command.edited([*edits, Edit(self.end, self.end, added)])
+
+
+def as_argument(location: str) -> str:
+    return f"./{location}" if location.startswith("-") else location
 
 
 def _respelled(first: Word, values: list[str]) -> list[str]:
@@ -101,16 +119,24 @@ def parse_launch(pasted: str) -> Launch:
     program, before = command.words[last], command.words[:last]
     if stranded := command.stranded_flag(program.statement):
         raise Refusal(
-            f"--launch has {stranded.text[:60]} after the end of the engine's command. End each "
-            "line before it with a backslash, take out comments and <placeholders> there, and put "
-            "redirections last.",
+            f"--launch has {stranded.shown} after the end of the engine's command.",
+            "End each line before it with a backslash, take out comments and <placeholders> there, "
+            "and put redirections last.",
             code="bad_launch",
         )
     arguments = [word for word in command.words[last + 1 :] if word.statement == program.statement]
     flags = read_flags(engine.syntax, arguments)
-    config = _settings(flags).get("config")
-    from_file = list(_from_file(engine.syntax, config)) if config else []
-    settings, in_file = _settings([*from_file, *flags]), frozenset(f.name for f in from_file)
+    is_module = bool(before) and before[-1].text == "-m"
+    if is_module and any(f.name == "model" and not is_flag(f.words[0].text) for f in flags):
+        raise Refusal(
+            f"{program.shown} does not serve a model that has no flag.",
+            "Put --model before it.",
+            code="bad_launch",
+        )
+    config = settings_of(engine.syntax, flags).get("config")
+    from_file = read_config_file(engine.syntax, config) if config is not None else []
+    settings = settings_of(engine.syntax, [*from_file, *flags])
+    in_file = frozenset(flag.name for flag in from_file)
     environment = {m[1]: m[2] for word in before if (m := _ASSIGNMENT.fullmatch(word.text))}
     wishes = engine.syntax.wishes(settings)
     wishes = replace(wishes, environment=environment, arguments=tuple(w.text for w in arguments))
@@ -155,55 +181,3 @@ def _images(words: Sequence[str]) -> Iterator[tuple[Engine, int]]:
                 verb = engine.serve[1] in words[index + 1 : index + 2]
                 if verb or not any(each.startswith("--entrypoint") for each in words[:index]):
                     yield engine, index + verb
-
-
-def _settings(flags: Sequence[Flag]) -> Settings:
-    """The last of a flag counts. A JSON object's keys also count as `flag.key`."""
-    values, unexpanded = {}, set()
-    for flag in flags:
-        values[flag.name] = flag.value
-        unexpanded.discard(flag.name)
-        if any(word.expands for word in flag.words):
-            unexpanded.add(flag.name)
-        elif flag.name.endswith("-config"):
-            values |= {f"{flag.name}.{key}": item for key, item in _object(flag).items()}
-    return Settings(values, frozenset(unexpanded))
-
-
-def _object(flag: Flag) -> dict[str, Any]:
-    try:
-        found = json.loads(flag.value) if isinstance(flag.value, str) else flag.value
-    except (ValueError, RecursionError):
-        found = None
-    if not isinstance(found, dict):
-        raise Refusal(
-            f"--launch gives --{flag.name} as {str(flag.value)[:60]}: not a JSON object.",
-            code="bad_launch",
-        )
-    return found
-
-
-def _from_file(syntax: Syntax, name: str) -> Iterator[Flag]:
-    import yaml
-
-    path = user_path(name)
-    if not path.is_file() or path.stat().st_size > _CONFIG_BYTES:
-        raise Refusal(
-            f"--launch names --config {name}, which is no file here, or is over {_CONFIG_BYTES:,} "
-            "bytes.",
-            "Run moeconv in the folder that the command is run in.",
-            code="bad_launch",
-        )
-    try:
-        document = yaml.safe_load(path.read_bytes())
-    except (yaml.YAMLError, RecursionError) as error:
-        raise Refusal(
-            f"{name} is not valid YAML: {' '.join(str(error).split())[:200]}", code="bad_launch"
-        ) from None
-    if not isinstance(document, dict | None):
-        raise Refusal(f"{name} is not a YAML mapping of flags to values.", code="bad_launch")
-    for key, value in (document or {}).items():
-        if (flag := long_name(syntax, f"--{key}")) and value is not None:
-            if isinstance(value, list | dict) and not flag.endswith("-config"):
-                value = "a list"  # it is only tested for, and YAML's aliases can make it vast
-            yield Flag(flag, value, [])

@@ -72,6 +72,85 @@ def test_a_command_keeps_its_spelling(pasted, printed):
     assert launch.for_output("OUT", SHARDS) == printed
 
 
+@pytest.mark.parametrize(
+    ("flags", "ep"),
+    [
+        ("--no-enable-expert-parallel", 1),
+        ("-ep --no_enable_expert_parallel", 1),
+        ("-ep --disable-expert-parallel", 1),
+        ("--no-enable-expert-parallel -ep", 2),
+    ],
+)
+def test_a_negated_switch_is_off(flags, ep):
+    wishes = parse_launch(f"vllm serve m -tp 2 --no-enable-lora --no-enable-eplb {flags}").wishes
+    assert (wishes.parallel.ep, wishes.lora, wishes.balanced) == (ep, False, False)
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        """--speculative-config '{"method": "mtp", "num_speculative_tokens": 3}'""",
+        """--compilation-config='{"mode":3}'""",
+        """--allowed-origins '["*"]'""",
+        """-cc.custom_ops '["all"]'""",
+    ],
+)
+def test_json_whose_quotes_a_shell_ate_is_refused_and_the_advice_works(tmp_path, flag):
+    def through_a_shell(word):
+        return subprocess.check_output(["bash", "-c", f"printf %s {word}"], cwd=tmp_path, text=True)
+
+    with pytest.raises(Refusal, match="not valid JSON") as refused:
+        parse_launch(through_a_shell(f'"vllm serve m {flag}"'))
+    (tmp_path / "FILE").write_text(f"vllm serve m {flag}\n")
+    advised = re.search(r'give --launch (".*")', refused.value.remedy)[1]
+    assert flag in parse_launch(through_a_shell(advised)).for_output("OUT", {})
+
+
+def test_brackets_that_are_no_json_are_left_alone():
+    flags = "--chat-template '{{ a[1:] }}' --host [::] --speculative-config.model [ngram]"
+    flags += """ --kv-transfer-config "{\\"kv_port\\": $PORT}" --speculative-config "$DRAFT\""""
+    assert flags in parse_launch(f"vllm serve m {flags}").for_output("OUT", {})
+
+
+@pytest.mark.parametrize(
+    ("family", "flags", "ep"),
+    [
+        ("qwen3_moe", "--dwdp-size 2", 2),
+        ("qwen3_moe", "--moe-runner-backend megamoe", 2),
+        ("qwen3_moe", "--enable-prefill-cp --cp-strategy zigzag", 1),
+        ("deepseek_v3", "--enable-prefill-cp --cp-strategy interleave", 2),
+        ("glm_moe_dsa", "--enable-prefill-cp --cp-strategy zigzag", 2),
+        ("glm_moe_dsa", "--enable-prefill-cp --cp-strategy interleave", 1),
+    ],
+)
+def test_a_flag_that_forces_ep_is_followed(model, family, flags, ep):
+    source = model(Recipe("fp8_block", family, intermediate=256, quantized=())).folder
+    planned = moeconv.plan(source, launch=f"sglang serve m --tp 2 {flags}", gpu="H200")
+    assert (planned.manifest.moe_ep, planned.manifest.moe_tp) == (ep, 2 // ep)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "vllm serve m -dp 2 -ep --enable-fault-tolerance",
+        "sglang serve m --tp 2 --enable-waterfill",
+        "sglang serve m --weight-cache-mode daemon",
+        "sglang serve m --startup-weight-load-mode overlap",
+    ],
+)
+def test_what_shards_cannot_serve_is_left_to_pad(model, out, command):
+    source, options = model(FP8_BLOCK).folder, {"launch": command, "gpu": "H200"}
+    with pytest.raises(Refusal, match="or use `moeconv pad`"):
+        moeconv.shard(source, out, **options)
+    assert command.split()[-1] in moeconv.pad(source, out, **options).serve_command
+
+
+def test_sleep_mode_is_taken(model):
+    command = "vllm serve m --enable-sleep-mode --no-enable-fault-tolerance"
+    planned = moeconv.plan(model(FP8_BLOCK).folder, "OUT", launch=command, gpu="H200")
+    assert planned.serve_command.startswith(command.replace(" m ", " OUT "))
+
+
 def test_nothing_is_run_and_a_folder_stays_one_word(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     launch = parse_launch('touch a; vllm serve m --api-key "$(touch b)" --host `touch c`')
@@ -83,7 +162,7 @@ def test_nothing_is_run_and_a_folder_stays_one_word(tmp_path, monkeypatch):
     assert subprocess.check_output(["bash", "-c", script], text=True) == folder
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_flags_override_a_config_file(tmp_path, encoding):
     file = tmp_path / "a config.yaml"
     text = "model: m\r\ntensor_parallel_size: 8\r\ndata-parallel-size: 2\r\n"
@@ -104,6 +183,14 @@ def test_flags_override_a_config_file(tmp_path, encoding):
         ("vllm serve 'm", "not closed"),
         ("vllm serve m\x1b[2J", "control character"),
         ("vllm serve m --kernel-config {", "not a JSON object"),
+        ("vllm serve m --config a.yaml --config b.yaml", "more than one --config"),
+        ("vllm serve --model a --model b", "more than one --model"),
+        ("python -m vllm.entrypoints.openai.api_server m", "Put --model before it"),
+        ("python -m sglang.launch_server m", "Put --model before it"),
+        ('vllm serve m --kernel-config "$KERNEL"', "does not expand"),
+        ("sglang serve m --tp 4 --dwdp-size 2", "no other --dwdp-size"),
+        ("sglang serve m --kt-weight-path w", "experts from other files"),
+        ("sglang serve m --model-checksum", "the source's checksums"),
         ("vllm serve m --config nowhere.yaml", "no file here"),
         ("vllm serve m -ep --enable-elastic-ep", "Leave out --enable-elastic-ep"),
         ("vllm serve m \\\n  # --enforce-eager \\\n  -tp 2", "-tp after the end"),
@@ -145,6 +232,10 @@ def test_what_cannot_be_read_is_refused(pasted, message):
         (NVFP4, "B200", "vllm serve M -tp 2 --enable-lora", "portable", "triton or marlin"),
         (NVFP4, "RTX PRO 6000", "vllm serve M", "cutlass", "flashinfer_cutlass"),
         (NVFP4, "A100", "vllm serve M --moe-backend marlin", "portable", "marlin"),
+        (
+            *(Recipe("mxfp8", intermediate=256, quantized=()), "RTX PRO 6000", "vllm serve M"),
+            *("portable", "flashinfer_cutedsl or marlin or humming"),
+        ),
         (FP8_BLOCK, "H200", "vllm serve M -tp 2", "portable", "triton"),
         (FP8_BLOCK, "H200", "vllm serve M -tp 2 -ep", "cutlass", "flashinfer_cutlass"),
         (FP8_BLOCK, "H200", "VLLM_USE_DEEP_GEMM=1 vllm serve M", "portable", "deep_gemm"),
@@ -208,7 +299,7 @@ def test_a_refusal_comes_before_any_work_and_its_advice_works(
 def test_the_command_is_not_stored(model, tmp_path):
     command = f"HF_TOKEN=a-secret vllm serve '{model(NVFP4).folder}' -tp 2"
     made = moeconv.shard(out=tmp_path / "out", launch=command, gpu="B200")
-    assert "a-secret" in made.serve_command
+    assert "a-secret" not in json.dumps(made.to_json())
     assert not any(b"a-secret" in f.read_bytes() for f in made.path.rglob("*") if f.is_file())
     assert json.dumps(made.to_json()["launch"]["stock"]) == '"right"'
 

@@ -75,6 +75,7 @@ SGLANG = Engine(
     kernel=selection.kernel,
     refusal=selection.refusal,
     stock_fault=selection.stock_fault,
+    scale_fault=selection.scale_fault,
     notes=selection.notes,
     wrong_result=selection.wrong_result,
 )

@@ -10,6 +10,8 @@ from moeconv.engines.deployment import (
     SPLIT_REFUSED,
     Deployment,
     Stock,
+    WrongResult,
+    input_scale_fault,
 )
 from moeconv.experts import round_up
 
@@ -93,21 +95,25 @@ def refusal(d: Deployment, name: str) -> str | None:
     return None
 
 
-def wrong_result(d: Deployment, name: str) -> str | None:
-    """How that kernel is known to compute something else from sound weights, and the remedy."""
-    flag = "--moe-runner-backend"
+def wrong_result(d: Deployment, name: str) -> WrongResult | None:
+    launch_with = "Launch it with --moe-runner-backend"
     if (d.format, name) == ("fp8_tensor", CUTLASS) and d.spec.activation.gated:
-        return f"its {name} path takes gate for up in per-tensor FP8. Launch it with {flag} triton"
+        return WrongResult(
+            f"its {name} path takes gate for up in per-tensor FP8", f"{launch_with} triton"
+        )
     if d.format == "nvfp4" and not d.calibrated and name in (TRTLLM, CUTLASS):
-        return (
+        return WrongResult(
             f"its {name} path would round this weight-only model's activations to FP4, with no "
-            f"calibration. Launch it with {flag} marlin"
+            "calibration",
+            f"{launch_with} marlin",
         )
     if d.format == "mxfp4" and d.method != "fp8" and not d.spec.biased:
         if not d.is_a("kimi_k3"):
-            return "its MXFP4 experts would use gpt-oss's activation. Serve it with vLLM"
+            return WrongResult(
+                "its MXFP4 experts would use gpt-oss's activation", "Serve it with vLLM"
+            )
         if name == MXFP4 and d.arch not in ("sm100", None):
-            return f"its {name} path has SiTU only on sm100. Launch it with {flag} marlin"
+            return WrongResult(f"its {name} path has SiTU only on sm100", f"{launch_with} marlin")
     return None
 
 
@@ -119,7 +125,20 @@ def stock_fault(d: Deployment, name: str) -> Stock | None:
     refined = d.format == "fp8_block" and d.method == "fp8" and not d.stock_size % 64
     if d.splits_block and not refined and not d.spec.biased:
         return MISPLACED_SCALES if d.format == "nvfp4" else SPLIT_REFUSED
-    return ONE_GLOBAL_SCALE if d.untied and d.format == "nvfp4" else None
+    return None
+
+
+def scale_fault(d: Deployment, name: str) -> Stock | None:
+    if "untied" in d.scale_faults and d.format == "nvfp4" and name != TRTLLM:
+        return ONE_GLOBAL_SCALE
+    if name in ("marlin", "humming") or d.format not in ("nvfp4", "fp8_tensor"):
+        return None
+    nvfp4 = d.format == "nvfp4"
+    return input_scale_fault(
+        d,
+        uninitialised=nvfp4 and d.method == "compressed-tensors",
+        by_expert=nvfp4 and name not in (TRTLLM, CUTLASS),
+    )
 
 
 def notes(d: Deployment, changes: Mapping[str, Any]) -> Iterator[str]:

@@ -110,6 +110,7 @@ VLLM = Engine(
     kernel=selection.kernel,
     refusal=selection.refusal,
     stock_fault=selection.stock_fault,
+    scale_fault=selection.scale_fault,
     notes=selection.notes,
     modelopt_block_linears=True,
 )

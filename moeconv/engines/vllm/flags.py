@@ -1,10 +1,8 @@
-"""The flags of `vllm serve` that bear on the experts."""
+"""The flags of `vllm serve` that bear on the experts, or name the model's files."""
 
-import json
 from collections.abc import Mapping
-from typing import Any
 
-from moeconv.engines.deployment import AUTO, Settings, Wishes
+from moeconv.engines.deployment import AUTO, Changes, Settings, Wishes
 from moeconv.engines.engine import Syntax, spellings
 from moeconv.errors import Refusal
 from moeconv.parallel import ParallelConfig
@@ -18,25 +16,44 @@ COMMON_FORMATS = (
     "runai_streamer",
 )
 
-_SWITCHES = ("enable-expert-parallel", "enable-eplb", "enable-lora", "enable-elastic-ep")
+_SWITCHES = (
+    "enable-expert-parallel",
+    "enable-eplb",
+    "enable-lora",
+    "enable-elastic-ep",
+    "enable-fault-tolerance",
+)
+_OBJECTS = (
+    "model-loader-extra-config",
+    "quantization-config",
+    "kernel-config",
+    "eplb-config",
+    "speculative-config",
+    "hf-overrides",
+)
 _FLAGS = spellings(
     "model",
     "revision",
     "config",
     "served-model-name",
     "load-format",
-    "model-loader-extra-config",
     "quantization -q",
-    "quantization-config",
     "tensor-parallel-size -tp",
     "data-parallel-size -dp",
     "prefill-context-parallel-size -pcp",
     "enable-expert-parallel -ep",
     *(f"{name} --no-{name} --disable-{name.removeprefix('enable-')}" for name in _SWITCHES),
     "moe-backend",
-    "kernel-config",
     "all2all-backend",
-    "eplb-config",
+    "tokenizer",
+    "tokenizer-revision",
+    "code-revision",
+    "hf-config-path",
+    "generation-config",
+    "chat-template",
+    "spec-model",
+    "speculative-config -sc",
+    *_OBJECTS,
 )
 
 
@@ -50,45 +67,47 @@ def _wishes(settings: Settings) -> Wishes:
     tp = settings.count("tensor-parallel-size") * settings.count("prefill-context-parallel-size")
     dp = settings.count("data-parallel-size")
     ep = tp * dp if settings.get("enable-expert-parallel") else 1
-    backend = settings.get("moe-backend", AUTO)
-    backend = settings.get("kernel-config.moe_backend", AUTO) if backend == AUTO else backend
+    backend = settings.choice("moe-backend", AUTO)
+    backend = settings.choice("kernel-config.moe_backend", AUTO) if backend == AUTO else backend
     balanced, redundant = bool(settings.get("enable-eplb")), "eplb-config.num_redundant_experts"
-    unstated = balanced and settings.get(redundant) is None
+    unread = "eplb-config" in settings.unexpanded  # shards serve any placement
+    unstated = balanced and (unread or settings.get(redundant) is None)
     return Wishes(
         ParallelConfig(tp, dp, ep),
-        str(backend).lower().replace("-", "_"),
-        settings.get("all2all-backend", AUTO) if ep > 1 and dp > 1 else None,
+        backend.lower().replace("-", "_"),
+        settings.choice("all2all-backend", AUTO) if ep > 1 and dp > 1 else None,
         balanced,
-        None if unstated else settings.count(redundant, 0),
+        None if unstated else 0 if unread else settings.count(redundant, 0),
         bool(settings.get("enable-lora")),
     )
 
 
 def _changes_layout(settings: Settings, environment: Mapping[str, str]) -> str | None:
     # MXFP4's bytes serve BF16 and MXFP8 activations alike.
-    override = settings.get(
-        "quantization-config.moe.activation", settings.get("quantization-config")
-    )
+    override = settings.get("quantization-config.moe.activation")
+    override = override or settings.get("quantization-config")
     return "--quantization-config" if override not in (None, "mxfp8") else None
 
 
-def _for_shards(settings: Settings, has_shared_experts: bool) -> dict[str, Any]:
+def _for_shards(settings: Settings, has_shared_experts: bool) -> Changes:
     """The loader that the command asked for goes on reading common/."""
-    theirs, extra = settings.get("load-format", AUTO), "model-loader-extra-config"
+    if settings.get("enable-fault-tolerance"):
+        raise Refusal(
+            "To recover from a fault, vLLM loads experts again, which it cannot do from shards.",
+            "Leave out --enable-fault-tolerance, or use `moeconv pad`.",
+            code="unsupported_feature",
+        )
+    theirs = settings.choice("load-format", AUTO)
     if theirs in (AUTO, "moeconv"):
         return {"load-format": "moeconv"}
     if theirs not in COMMON_FORMATS:
         raise Refusal(
-            f"Shards cannot be served with --load-format {str(theirs)[:40]}.",
+            f"Shards cannot be served with --load-format {theirs}.",
             f"Leave it out, or give one of {', '.join(COMMON_FORMATS)}.",
             code="unsupported_feature",
         )
-    given = settings.get(extra, {})
-    options = json.loads(given) if isinstance(given, str) else given
-    keys = {name.removeprefix(f"{extra}.") for name in settings.values if f"{extra}." in name}
-    if keys - options.keys():  # given with dots, which replace any JSON
-        return {"load-format": "moeconv", f"{extra}.common_format": theirs}
-    return {"load-format": "moeconv", extra: json.dumps(options | {"common_format": theirs})}
+    common = settings.setting("model-loader-extra-config.common_format", theirs)
+    return {"load-format": "moeconv", **common}
 
 
 SYNTAX = Syntax(
@@ -96,6 +115,7 @@ SYNTAX = Syntax(
     model_flag=(),
     flags=_FLAGS,
     switches=_SWITCHES,
+    objects=_OBJECTS,
     backends=(
         *("triton", "marlin", "humming", "b12x", "flashinfer_b12x", "flashinfer_cutedsl"),
         *("deep_gemm_mega_moe", "flashinfer_moe_ep_cutedsl", "flashinfer_moe_ep_mega_deep_gemm"),
@@ -103,6 +123,15 @@ SYNTAX = Syntax(
     wishes=_wishes,
     changes_layout=_changes_layout,
     for_shards=_for_shards,
+    tokenizer="tokenizer",
+    tokenizer_revision="tokenizer-revision",
+    config_path="hf-config-path",
+    overrides="hf-overrides",
+    paths={
+        **dict.fromkeys(("speculative-config.model", "spec-model"), "speculative-config.revision"),
+        **dict.fromkeys(("generation-config", "chat-template")),
+    },
+    code_revision="code-revision",
     mistaken={
         **dict.fromkeys(("--tp", "--tp-size"), "--tensor-parallel-size"),
         **dict.fromkeys(("--dp", "--dp-size"), "--data-parallel-size"),

@@ -11,6 +11,7 @@ from moeconv.engines.deployment import (
     SPLIT_REFUSED,
     Deployment,
     Stock,
+    input_scale_fault,
 )
 
 TRTLLM, CUTLASS, DEEPGEMM = "flashinfer_trtllm", "flashinfer_cutlass", "deep_gemm"
@@ -48,7 +49,8 @@ _FORMATS: dict[str, dict[str, tuple[str, ...]]] = {
     },
     DEEPGEMM: {
         "sm90": ("fp8_block",),
-        **dict.fromkeys(("sm100", "sm120"), ("mxfp4", "mxfp8", "fp8_block")),
+        "sm100": ("mxfp4", "mxfp8", "fp8_block"),
+        "sm120": ("mxfp4", "fp8_block"),
     },
 }
 
@@ -142,8 +144,11 @@ def _trtllm_refusal(d: Deployment) -> str | None:
             return f"its {d.format} kernel takes neither EPLB nor an all-to-all"
         routing = d.spec.routing
         routers: tuple[str, ...] = ("topk_softmax", "grouped_sigmoid", "top1_sigmoid")
-        routers += ("softmax_topk",) * bool(routing.renormalize and not routing.expert_scale)
-        if routing.method not in (*routers, *["sigmoid_topk"] * (d.format == "fp8_tensor")):
+        if routing.renormalize and not routing.expert_scale:
+            routers += ("softmax_topk",)
+        if d.format == "fp8_tensor":
+            routers += ("sigmoid_topk",)
+        if routing.method not in routers:
             return f"its {d.format} kernel does not have this model's router"
     return None
 
@@ -163,7 +168,19 @@ def stock_fault(d: Deployment, name: str) -> Stock | None:
     copied = d.wishes.redundant_experts and d.is_a("deepseek_v3", "kimi_k2", "glm_moe_dsa")
     if copied and (d.format, d.method) == ("nvfp4", "modelopt") and name in (TRTLLM, CUTLASS):
         return Stock("wrong", "it uses the redundant experts' input scales, and never loads them")
-    return ONE_GLOBAL_SCALE if d.untied and d.format == "nvfp4" else None
+    return None
+
+
+def scale_fault(d: Deployment, name: str) -> Stock | None:
+    if "untied" in d.scale_faults and d.format == "nvfp4":
+        return ONE_GLOBAL_SCALE
+    if name in ("marlin", "humming", _WEIGHT_ONLY):
+        return None
+    if d.format == "fp8_tensor":
+        return input_scale_fault(d, uninitialised=False, by_expert=False)
+    if d.format != "nvfp4" or d.wishes.lora or d.arch not in ("sm100", "sm120", None):
+        return None
+    return input_scale_fault(d, uninitialised=True, by_expert=name not in (TRTLLM, CUTLASS))
 
 
 def notes(d: Deployment, changes: Mapping[str, Any]) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Launch commands from vendors' recipes and benchmarks, on small models of the same kind."""
 
+import argparse
 import re
 import shlex
 from dataclasses import dataclass
@@ -186,6 +187,30 @@ def assert_loads_as_stock(engine, harness, published, model, out):
             ours, theirs = (harness.chosen_kernel(each, last) for each in commands)
             assert ours == theirs and ours.split("_")[0] in made.launch.kernel
             assert differences_from_stock(harness, made.manifest, commands, last) == []
+
+
+def assert_broken_json_is_refused(program, parser):
+    """For every flag whose parser takes JSON, and stops at it without its quotes."""
+    pairs = ('{"a": "b"}', "{a: b}"), ('["a"]', "[a]")
+    actions = (action for action in parser._actions if action.option_strings and action.type)
+    flags = [
+        (action.option_strings[0], broken)
+        for action in actions
+        for sound, broken in pairs
+        if _takes(action, sound) and not _takes(action, broken)
+    ]
+    assert len(flags) > 10
+    for flag, broken in flags:
+        with pytest.raises(moeconv.Refusal, match="not valid JSON"):
+            parse_launch(f"{program} m {flag} '{broken}'")
+
+
+def _takes(action, text):
+    try:
+        action.type(text)
+    except (ValueError, TypeError, argparse.ArgumentTypeError):
+        return False
+    return True
 
 
 def assert_flags_are_told_apart(syntax, parser):

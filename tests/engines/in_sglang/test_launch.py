@@ -4,11 +4,15 @@ import argparse
 import shlex
 
 import pytest
-from sglang.srt.server_args import ServerArgs
+from sglang.srt import runtime_context
+from sglang.srt.server_args import ServerArgs, prepare_server_args
+from sglang.srt.utils.server_args_config_parser import ConfigArgumentMerger
 
 import moeconv
+from moeconv.checkpoint.config import Config
 from moeconv.engines.launch import parse_launch
 from moeconv.engines.sglang.flags import SYNTAX
+from moeconv.io.store import Folder
 from tests.engines.harness import launches, sglang_rank, sweep
 from tests.engines.harness.models import Recipe, name
 
@@ -51,6 +55,57 @@ def test_a_flag_that_is_called_a_mistake_is_one(wrong, right):
     assert parsed_by_sglang(f"--model-path m {right.replace('N', '2')} {value}")
     with pytest.raises(SystemExit):
         parsed_by_sglang(f"--model-path m {wrong} {value}")
+
+
+def test_json_that_sglang_would_stop_at_is_refused():
+    launches.assert_broken_json_is_refused("sglang serve", parser())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "enable-eplb: true\nep-size: 2",
+        "enable-eplb: false\nrevision: 2025-06-30",
+        "revision: true",
+        "moe-runner-backend: 3",
+        "ep-size: false",
+        "enable_eplb: true",
+    ],
+)
+def test_a_config_file_is_read_as_sglang_reads_it(tmp_path, text):
+    (config := tmp_path / "serve.yaml").write_text(f"model-path: m\ntp-size: 2\n{text}")
+    words = ConfigArgumentMerger(parser()).merge_config_with_args(["--config", str(config)])
+    try:
+        theirs = parser().parse_args(words)
+    except SystemExit:
+        with pytest.raises(moeconv.Refusal):
+            parse_launch(f"sglang serve --config {config}")
+        return
+    ours = parse_launch(f"sglang serve --config {config}")
+    assert (ours.wishes.parallel.ep, ours.wishes.balanced) == (theirs.ep_size, theirs.enable_eplb)
+    assert ours.settings.get("revision") == theirs.revision
+
+
+@pytest.mark.parametrize(
+    ("family", "flags"),
+    [
+        ("qwen3_moe", "--dwdp-size 2"),
+        ("qwen3_moe", "--enable-prefill-cp --cp-strategy zigzag --attn-cp-size 2"),
+        ("deepseek_v3", "--enable-prefill-cp --cp-strategy zigzag"),
+        ("deepseek_v3", "--enable-waterfill"),
+        ("glm_moe_dsa", "--enable-prefill-cp --cp-strategy zigzag"),
+        ("glm_moe_dsa", "--enable-prefill-cp --cp-strategy interleave"),
+    ],
+)
+def test_the_ep_size_is_the_one_that_sglang_settles_on(model, family, flags):
+    source = model(Recipe("fp8_block", family, intermediate=256, quantized=())).folder
+    command = launches.command_for("sglang", source, f"--tp-size 2 {flags}")
+    runtime_context.reset_context()
+    arguments = prepare_server_args([*shlex.split(command)[2:], "--skip-tokenizer-init"])
+    place = runtime_context.SpawnRanks(world_rank=0, gpu_id=0)
+    runtime_context.publish(arguments, role="scheduler", ranks=place)
+    ours = parse_launch(command).for_model(Config.read(Folder(source)))
+    assert ours.wishes.parallel.ep == runtime_context.get_parallel().ep_size
 
 
 def test_underscores_are_refused_as_sglang_refuses_them():

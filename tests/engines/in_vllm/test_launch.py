@@ -28,6 +28,7 @@ SPELLINGS = (
     "--port=8000 m -tp 2",
     "--config CONFIG -tp 2",
     "other --config CONFIG",
+    """m --kernel-config.moe_backend marlin --kernel-config '{"moe_backend": "triton"}'""",
 )
 
 
@@ -64,6 +65,59 @@ def test_a_command_is_read_as_vllm_reads_it(flags, tmp_path):
 
 def test_no_flag_of_vllms_is_taken_for_another_or_for_a_mistake():
     launches.assert_flags_are_told_apart(SYNTAX, parsers()[1])
+
+
+def test_json_that_vllm_would_stop_at_is_refused():
+    launches.assert_broken_json_is_refused("vllm serve", parsers()[1])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "no-enable-expert-parallel: true",
+        "enable-expert-parallel: true\ndisable-expert-parallel: true",
+        "enable_expert_parallel: true\nenable-expert-parallel: false",
+        "enable-expert-parallel: on\nno-enable-expert-parallel: false",
+        "revision: 2025-06-30\ntokenizer-revision: 1.10",
+        "revision: null\nspeculative-config: null",
+        "data-parallel-size: [2]",
+        "data-parallel-size: null",
+        "enable-expert-parallel: 'true'",
+        "revision: 2025-06-31",
+    ],
+)
+def test_a_config_file_is_read_as_vllm_reads_it(tmp_path, text):
+    (config := tmp_path / "serve.yaml").write_text(f"tensor-parallel-size: 2\n{text}")
+    try:
+        theirs = parsed_by_vllm(f"m --config {config}")
+    except (SystemExit, ValueError):
+        with pytest.raises(moeconv.Refusal):
+            parse_launch(f"vllm serve m --config {config}")
+        return
+    ours, ranks = parse_launch(f"vllm serve m --config {config}"), 2 * theirs.data_parallel_size
+    parallel = ours.wishes.parallel
+    assert (parallel.ranks, parallel.ep > 1) == (ranks, theirs.enable_expert_parallel)
+    assert ours.settings.get("revision") == theirs.revision
+    assert ours.settings.get("tokenizer-revision") == theirs.tokenizer_revision
+
+
+def test_the_api_server_is_given_the_output(tmp_path):
+    (config := tmp_path / "serve.yaml").write_text("model: m")
+    launch = parse_launch(f"python -m vllm.entrypoints.openai.api_server --config {config}")
+    words = shlex.split(launch.for_output("OUT", {}))[3:]
+    assert vllm_rank.parser().parse_args(words).model == "OUT"
+
+
+@pytest.mark.parametrize(
+    "flags", ["--hf-config-path SRC", "--hf-overrides.moe_intermediate_size 704"]
+)
+def test_the_sources_config_does_not_undo_the_padding(model, tmp_path, flags):
+    source = model(Recipe("nvfp4"))
+    flags = flags.replace("SRC", shlex.quote(str(source.folder)))
+    command = launches.command_for("vllm", source.folder, f"-tp 2 {flags}")
+    made = moeconv.shard(out=tmp_path / "out", launch=command, gpu="B200", verify=False)
+    calls = [vllm_rank.kernel_calls(made.serve_command, rank) for rank in range(2)]
+    assert kernels.error(source, calls) < 1e-5
 
 
 def test_a_config_file_that_vllm_ignores_is_refused(tmp_path):
@@ -114,7 +168,10 @@ def test_a_named_loader_keeps_its_options(model, tmp_path, options):
     [
         Recipe(dialect, family, intermediate=512, quantized=())
         for family, dialects in {
-            "qwen3_moe": ("nvfp4", "nvfp4_w4a16", "fp8_block", "fp8_tensor", "fp8_channel", "int4"),
+            "qwen3_moe": (
+                *("nvfp4", "nvfp4_w4a16", "mxfp8"),
+                *("fp8_block", "fp8_tensor", "fp8_channel", "int4"),
+            ),
             "gpt_oss": ("mxfp4",),
             "gemma4_text": ("nvfp4", "mxfp8"),
         }.items()

@@ -1,0 +1,220 @@
+"""The tokens, keys and passwords in a shell command, and the command without them.
+
+A secret is known by its name, its place or its shape. The text need not be a valid command.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+# Secrets are looked for in the text less its quotes. There, these stand for a gap between words,
+# the end of a statement, and a $ or ` that the shell leaves alone.
+_GAP, _END, _PLAIN = "\0", "\1", "\2"
+_PIECE = re.compile(
+    r"""(?P<comment>(?<![^\s;&|()])\#[^\n]*|`\#[^`]*`)
+      |'(?P<single>[^']*)'?
+      |"(?P<double>(?:[^"\\]|\\.)*+)"?
+      |(?P<bare>\\?.)""",
+    re.VERBOSE | re.DOTALL,
+)
+_CHARACTER = {
+    "comment": re.compile(r"[^'\"]"),
+    "single": re.compile(r".", re.DOTALL),
+    "double": re.compile(r'\\[$`"\\\n]|.', re.DOTALL),
+    "bare": re.compile(r".+", re.DOTALL),
+}
+
+_NAME = re.compile(r"[\w.-]+", re.ASCII)
+_SECRET_NAME = re.compile(
+    r"""(token|_keys?|apikey|accesskey|_pat|_pass|\w_pwd|_auth|authorization|_sig|signature|_sas
+         |key_id|cookie)(_\d*|\d+|_b|_read|_write|_ro|_rw|_prod|_value)?$
+      |secret|passw(or)?d|passphrase|(hf|access|auth|bearer)_token_|api_key_""",
+    re.VERBOSE,
+)
+_OTHER_NAME = re.compile(
+    r"""_(per|[be]os|pad|unk|mask|sep|cls|image|video|audio|start|end|stop|first|think)_token$
+      |_(public|cache|sort|prefix|routing|hash)_keys?$
+      |_(file|path|dir|name|url|header)$|^_(enable|disable|no)_""",
+    re.VERBOSE,
+)
+# argparse takes any start of a flag. Each is the shortest that is no other flag, and the whole.
+_ABBREVIATED = {
+    "--api": "--api-key",
+    "--adm": "--admin-api-key",
+    "--hf-t": "--hf-token",
+    "--ssl-keyfile-": "--ssl-keyfile-password",
+}
+_SEVERAL = "api_key"  # this flag may have more values than one
+
+_SCHEME = r"(?:(?:Bearer|Basic|token)(?:[ \0]|%20))?"
+_WORD = r"(?!--|-[\w.=]{0,11}(?![^\0\1]))(?P<value>[^\0\1]+)"  # anything but a flag
+_NEXT_WORD = re.compile(rf"\0+{_WORD}")
+_WHOLE_VALUE = re.compile(rf"={_SCHEME}(?P<value>[^\0\1]+)")
+_QUOTED_FLAGS_VALUE = re.compile(r" +(?!--)(?P<value>[^\0\1\s]+)")
+# After a name inside a word: in a URL or a list, a header, JSON, or JSON inside a JSON string.
+_INNER_VALUES = [
+    re.compile(pattern)
+    for pattern in (
+        rf'={_SCHEME}(?P<value>[^\0\1\s&;,"\\]+)',
+        rf':[ \0]+{_SCHEME}(?P<value>[^\0\1\s,}}"]+)',
+        rf'"\s*:\s*"{_SCHEME}(?P<value>(?:[^"\\\0\1]|\\.)++)',
+        rf'\\"\s*:\s*\\"{_SCHEME}(?P<value>[^"\\\0\1]+)',
+        r'\\?"\s*:\s*(?P<value>-?\d+|\[[^\]\0\1]{1,4096}\])',
+    )
+]
+_UNQUOTED_MEMBER = re.compile(r":(?P<value>[^\0\1,}]+)")  # of JSON that has lost its quotes
+_BY_SHAPE = {
+    "URL_CREDENTIALS": r'://(?P<value>[^/\0\1\s"]+)@(?!sha256:)',
+    "BEARER_TOKEN": r"\bBearer[ \0](?P<value>[^\0\1\s,\"\\]+)",
+    "PASSWORD": rf"\blogin\0[^\1]{{0,200}}?(?<=\0)-p\0+{_WORD}",
+    "CREDENTIALS": rf"\bcurl\0[^\1]{{0,500}}?(?<=\0)(?:-u|--user)\0+{_WORD}",
+    "HF_TOKEN": r"(?<![\w/])(?P<value>hf_[A-Za-z0-9]{20,})",
+    "TOKEN": r"(?<![\w/-])(?P<value>(?:sk-|nvapi-|glpat-|gh[pousr]_|github_pat_)[\w-]{0,40}?"
+    r"[A-Za-z0-9]{16}[\w-]*|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+)",
+}
+_REFERENCE = re.compile(r"(?:[^:]*:)?(?:\$(\w+)|\$\{(\w+)(?::?\?[^}]*|:?-)?\}|(?:\$\(|`).*)")
+_SETTING = re.compile(r"[01]|true|false|null|none|on|off", re.IGNORECASE)
+
+
+class _Place(NamedTuple):
+    """Where a character was written, and the quote that is open before it and after it."""
+
+    start: int
+    stop: int
+    before: str
+    after: str
+    in_comment: bool
+
+
+class _Found(NamedTuple):
+    start: int
+    stop: int
+    name: str
+
+
+@dataclass(frozen=True)
+class Secret:
+    name: str  # for an environment variable
+    value: str
+    first: _Place
+    last: _Place
+
+
+def find_secrets(text: str, arguments: int = 0) -> list[Secret]:
+    """In order. The engine's own arguments start at `arguments`."""
+    flat, places = _flattened(text)
+    since = sum(place.start < arguments for place in places)
+    found = [*_by_name(flat, since), *_by_shape(flat)]
+    # In `T=abc; ... --api-key $T`, the secret is where it is assigned.
+    references = [_REFERENCE.fullmatch(flat, each.start, each.stop) for each in found]
+    variables = {match[1] or match[2] for match in references if match}
+    found = [each for each, match in zip(found, references, strict=True) if not match]
+    found += [
+        _Found(*match.span(2), match[1])
+        for match in re.finditer(r"(?<![^\0\1])(\w+)=([^\0\1]+)", flat)
+        if match[1] in variables and not _REFERENCE.fullmatch(match[2])
+    ]
+    merged: list[_Found] = []
+    for each in sorted(found, key=lambda each: each.start):
+        if merged and each.start < merged[-1].stop:
+            merged[-1] = merged[-1]._replace(stop=max(each.stop, merged[-1].stop))
+        else:
+            merged.append(each)
+    return [
+        Secret(name, flat[start:stop], places[start], places[stop - 1])
+        for start, stop, name in merged
+        if not _SETTING.fullmatch(flat, start, stop)
+    ]
+
+
+def without_secrets(text: str, arguments: int = 0) -> tuple[str, list[str]]:
+    """The command with a variable in each secret's place, and those variables.
+
+    The shell stops if one is unset: with an empty --api-key, a server would be open to all.
+    """
+    variables: dict[str, str] = {}  # by value
+    taken = set(re.findall(r"\$\{?(\w+)", text))
+    pieces, position = [], 0
+    for secret in find_secrets(text, arguments):
+        first, last = secret.first, secret.last
+        if first.in_comment:
+            new = "..."
+        else:
+            if secret.value not in variables:
+                own = text.endswith(f"{secret.name}=", 0, first.start)  # it is being assigned
+                free = own and secret.name not in variables.values()
+                variables[secret.value] = secret.name if free else _unused(secret.name, taken)
+                taken.add(variables[secret.value])
+            new = f'{first.before}"${{{variables[secret.value]}:?}}"{last.after}'
+        pieces += [text[position : first.start], new]
+        position = last.stop
+    return "".join(pieces) + text[position:], [*variables.values()]
+
+
+def _unused(name: str, taken: set[str]) -> str:
+    return f"{name}_{sum(each.startswith(name) for each in taken) + 1}" if name in taken else name
+
+
+def _flattened(text: str) -> tuple[str, list[_Place]]:
+    characters, places = [], []
+    for piece in _PIECE.finditer(text):
+        kind = str(piece.lastgroup)
+        quote, (start, stop) = {"single": "'", "double": '"'}.get(kind, ""), piece.span(kind)
+        for match in _CHARACTER[kind].finditer(text, start, stop):
+            if match[0] == "\\\n":
+                continue
+            characters.append(_meaning(match[0], kind))
+            # A piece's first and last characters take its quotes with them.
+            left = (piece.start(), "") if quote and match.start() == start else None
+            right = (piece.end(), "") if quote and match.end() == stop else None
+            begin, before = left or (match.start(), quote)
+            end, after = right or (match.end(), quote)
+            places.append(_Place(begin, end, before, after, kind == "comment"))
+    return "".join(characters), places
+
+
+def _meaning(written: str, kind: str) -> str:
+    if kind == "single" or len(written) > 1:
+        return _PLAIN if written[-1] in "$`" else written[-1]
+    if kind == "double":
+        return written
+    return _END if written in ";&|<>)\n" else _GAP if written.isspace() else written
+
+
+def _by_name(flat: str, arguments: int) -> Iterator[_Found]:
+    done = 0
+    for match in _NAME.finditer(flat):
+        if match.start() < done or not (name := _secret_name(match[0])):
+            continue
+        is_flag, previous = match[0].startswith("-"), flat[match.start() - 1 : match.start()]
+        if is_flag:
+            forms = [_WHOLE_VALUE, _NEXT_WORD, _QUOTED_FLAGS_VALUE]
+        elif previous in (_GAP, _END, "") or flat.endswith("--env=", 0, match.start()):
+            forms = [_WHOLE_VALUE, *_INNER_VALUES]
+        else:
+            forms = [*_INNER_VALUES, _UNQUOTED_MEMBER] if previous in "{," else _INNER_VALUES
+        value = next(filter(None, (form.match(flat, match.end()) for form in forms)), None)
+        several = is_flag and name.lower() == _SEVERAL and match.start() >= arguments
+        while value:
+            yield _Found(*value.span("value"), name)
+            done = value.end()
+            value = _NEXT_WORD.match(flat, done) if several else None
+
+
+def _secret_name(written: str) -> str | None:
+    """As an environment variable's name, if it is a secret's."""
+    dashed = written.replace("_", "-")
+    wholes = (w for s, w in _ABBREVIATED.items() if dashed.startswith(s) and w.startswith(dashed))
+    name = re.sub(r"^-e(?=[A-Z])", "", next(wholes, written)).rpartition(".")[2]
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name.lstrip("-"))
+    words = f"_{name.lower()}"
+    if not _SECRET_NAME.search(words) or _OTHER_NAME.search(words):
+        return None
+    return f"_{name.upper()}" if name[0].isdigit() else name.upper()
+
+
+def _by_shape(flat: str) -> Iterator[_Found]:
+    for name, pattern in _BY_SHAPE.items():
+        for match in re.finditer(pattern, flat):
+            yield _Found(*match.span("value"), name)

@@ -1,0 +1,130 @@
+"""No secret of a launch command is repeated, and the printed command still runs as it did."""
+
+import json
+import os
+import re
+import subprocess
+
+import pytest
+
+import moeconv
+from moeconv import Refusal
+from moeconv.engines.credentials import without_secrets
+from tests.engines.harness.models import Recipe
+
+FP8_BLOCK = Recipe("fp8_block", intermediate=256, quantized=())
+SECRET = "Zq7x9Wv3"
+PROGRAMS = 'show() { printf "%s\\n" "$HF_TOKEN" "$@"; }; vllm() { show "$@"; }; '
+PROGRAMS += 'docker() { show "$@"; }; curl() { show "$@"; }; srun() { show "$@"; }; '
+
+
+def run(command, **environment):
+    script, environment = PROGRAMS + command, {"PATH": os.environ["PATH"], **environment}
+    return subprocess.run(["bash", "-c", script], env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "HF_TOKEN=@@ vllm serve m",
+        "export HF_TOKEN='@@'; vllm serve m",
+        'AWS_SECRET_ACCESS_KEY="@@" HF_TOKEN=@@ vllm serve m',
+        "T=@@; vllm serve m --api-key $T",
+        "vllm serve m --hf-token @@",
+        "vllm serve m --hf_token=@@ --api-k '@@'",
+        "vllm serve m --api-key \\\n  @@ @@ --port 1",
+        "docker run -e HF_TOKEN=@@ --env=VLLM_API_KEY=@@ -eWANDB_API_KEY=@@ x/vllm-openai m",
+        'docker run --env "HUGGING_FACE_HUB_TOKEN=@@" x/vllm-openai m',
+        "docker login -u me -p @@; vllm serve m",
+        "srun --export=ALL,HF_TOKEN=@@,A=b vllm serve m",
+        """vllm serve m --kv-transfer-config '{"extra": {"password": "@@", "port": 1}}'""",
+        """vllm serve m --additional-config "{\\"apiKey\\":\\"@@\\",\\"a\\":\\"$PATH\\"}" """,
+        """vllm serve m --additional-config '{"inner": "{\\"token\\": \\"@@\\"}"}'""",
+        "vllm serve m --kv-transfer-config.extra.access_token @@",
+        "vllm serve m --otlp-traces-endpoint https://@@@host/v1",
+        "vllm serve m --otlp-traces-endpoint 'https://host/v1?sig=@@&a=b'",
+        'vllm serve m; curl -H "Authorization: Bearer @@" -H "X-Api-Key: @@" -u @@ url',
+        "vllm serve m # it's HF_TOKEN=@@\ncurl -u @@ url",
+    ],
+)
+def test_a_variable_takes_a_secrets_place(model, caplog, command):
+    def planned(secret):
+        launch = command.replace("@@", secret)
+        return moeconv.plan(model(FP8_BLOCK).folder, "OUT", launch=launch, gpu="H200")
+
+    made = planned(SECRET)
+    assert SECRET not in json.dumps(made.to_json()) + caplog.text
+    (name,) = re.findall(r"set (\w+) in the shell", " ".join(made.launch.notes))
+    # "1" is too plain to be a secret, so that command is printed whole.
+    whole = planned("1").serve_command
+    given = {name: "1"} | ({} if name == "HF_TOKEN" else {"HF_TOKEN": ""})
+    assert name not in re.findall(r"\$\{(\w+):", whole)
+    assert run(made.serve_command, **given).stdout == run(whole, **given).stdout != ""
+    assert run(made.serve_command).returncode != 0
+
+
+def test_each_secret_has_its_own_variable():
+    command = """vllm serve m --api-key one 't w$o' "$API_KEY" --w '{"keys": [12, 34]}'"""
+    printed, names = without_secrets(command)
+    values = dict(zip(names, ("one", "t w$o", "[12, 34]"), strict=True), API_KEY="three")
+    assert run(printed, **values).stdout == run(command, API_KEY="three").stdout
+
+
+@pytest.mark.parametrize(
+    "secret",
+    ["hf_" + "aB3" * 11, "sk-proj-" + "aB3" * 11, "ghp_" + "aB3" * 12, "AKIA" + "AB34" * 4],
+)
+def test_a_token_is_known_by_its_shape(secret):
+    assert secret not in without_secrets(f"echo {secret} | login; X={secret} vllm serve m")[0]
+
+
+def test_a_default_value_is_a_secret():
+    assert SECRET not in without_secrets(f'HF_TOKEN="${{HF_TOKEN:-{SECRET}}}" vllm serve m')[0]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        'HF_TOKEN=$HF_TOKEN vllm serve m --api-key "${KEY}" --hf-token "$(cat file)"',
+        "HF_TOKEN_PATH=/t TOKENIZERS_PARALLELISM=false vllm serve m --hf-token -tp 2",
+        "vllm serve m --max-num-batched-tokens 8192 --tokenizer t --ssl-keyfile key.pem",
+        """vllm serve m --x '{"eos_token": "</s>", "num_speculative_tokens": 30, "token": null}'""",
+        "docker run -u root:root -e HF_TOKEN -v /a/token:/b/token x/vllm-openai@sha256:ab m",
+        "apptainer run docker://image@sha256:ab vllm serve m --url https://me:$PASSWORD@host",
+        "sglang serve m --kt-max-deferred-experts-per-token 20 --api-server-count 20",
+    ],
+)
+def test_what_is_no_secret_stays(command):
+    assert without_secrets(command) == (command, [])
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "vllm serve m --api-key '@@",
+        'HF_TOKEN="@@ vllm serve m',
+        "vllm serve m \\ --api-key @@",
+        "vllm serve m\n--api-key=@@",
+        "vllm serve m \N{EM DASH}api-key=@@",
+        "vllm serve m --api-key=a @@",
+        "vllm serve --api-key a @@ --port 1",
+        "vllm serve m -ep HF_TOKEN=@@",
+        "vllm serve m --kernel-config {password:@@}",
+        'vllm serve m --kernel-config "{\\"token\\": \\"@@\\", \\"a\\": $A}"',
+        "vllm serve m --config https://me:@@@host/a.yaml",
+        "vllm serve https://me:@@@host/model",
+        "sglang serve m '--api_key @@' --tp four",
+    ],
+)
+def test_no_refusal_quotes_a_secret(command):
+    with pytest.raises(Refusal) as refused:
+        moeconv.plan(launch=command.replace("@@", SECRET), gpu="H200")
+    assert SECRET not in str(refused.value)
+
+
+def test_a_secret_that_moves_out_of_the_config_file_is_replaced(model, tmp_path):
+    (file := tmp_path / "a.yaml").write_text(f"model-loader-extra-config: {{secret: {SECRET}}}")
+    command = f"vllm serve m --load-format runai_streamer --config {file}"
+    planned = moeconv.plan(model(FP8_BLOCK).folder, launch=command, gpu="H200")
+    assert SECRET not in json.dumps(planned.to_json())
+    assert f'"secret": "{SECRET}"' in run(planned.serve_command, SECRET=SECRET).stdout
