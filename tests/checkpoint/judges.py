@@ -6,18 +6,35 @@ A judge returns whether moeconv accepted the input. Any exception from it is a b
 import json
 import os
 import re
+from contextlib import suppress
 
 import numpy as np
 import safetensors
+import yaml
 
+import moeconv
+from moeconv.api.model_card import Card
 from moeconv.checkpoint.index import INDEX
 from moeconv.checkpoint.weights import read_weights
-from moeconv.errors import Refusal
+from moeconv.engines.launch import parse_launch
+from moeconv.errors import MoeconvError, Refusal
+from moeconv.hub.branch import CARD
 from moeconv.io import limits
 from moeconv.io.header import read_entries
 from moeconv.io.store import Folder
-from moeconv.shards.manifest import parse_edited_manifest
+from moeconv.shards.lossy_record import (
+    LOSSY_RECORD,
+    describe_inherited,
+    inherited_steps,
+    lossy_record,
+)
+from moeconv.shards.manifest import ORIGIN_FILES, parse_edited_manifest
+from moeconv.shards.output import Output
+from moeconv.shards.pad_record import PAD_RECORD, PadRecord
 from moeconv.shards.repairs import repair_warnings
+
+CONFIGS = ("config.json", "hf_quant_config.json")
+_KEY = "Zq7x9Wv3"
 
 
 class Overlay(Folder):
@@ -119,3 +136,89 @@ def judge_manifest(folder, data):
     repair_warnings(manifest, manifest.changes)
     assert parse_edited_manifest(manifest.to_bytes()) == manifest
     return True
+
+
+def _launched(folder, command):
+    """The key reaches no result and no message, and the printed command serves the output."""
+    try:
+        plan = moeconv.plan(folder / "model", "OUT", launch=command, gpu="H200")
+    except Refusal as error:
+        assert _KEY not in str(error)
+        return False
+    assert _KEY not in json.dumps(plan.to_json())
+    expanded = re.sub(r'"\$\{\w+:\?\}"', "11", plan.serve_command)
+    before, after = parse_launch(command), parse_launch(expanded)
+    assert os.path.basename(after.settings.get("model")) == "OUT"
+    sizes = [(each.wishes.parallel.moe_tp, each.wishes.parallel.ep) for each in (before, after)]
+    assert sizes[0] == sizes[1]
+    return True
+
+
+def judge_launch(folder, data):
+    return _launched(folder, f"HF_TOKEN={_KEY} {data.decode(errors='surrogateescape')}")
+
+
+def judge_launch_file(folder, data):
+    (file := folder / "launch.yaml").write_bytes(f"api-key: {_KEY}\n".encode() + data)
+    programs = ("vllm serve", "sglang serve")
+    verdicts = [_launched(folder, f"{program} --config {file}") for program in programs]
+    return any(verdicts)
+
+
+def judge_configs(folder, data):
+    """Accepted configs give a plan for either engine, which is plain JSON."""
+    try:
+        document = json.loads(data)
+        source = folder / f"model-{range(5)[document['model']]}"
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return False
+    for name in CONFIGS:
+        (source / name).unlink(missing_ok=True)
+        if name in document:
+            (source / name).write_text(json.dumps(document[name]))
+    accepted = False
+    for options in ({"tp": 2}, {"launch": "sglang serve m --enable-prefill-cp", "gpu": "B200"}):
+        try:
+            json.dumps(moeconv.plan(source, "OUT", **options).to_json(), allow_nan=False)
+            accepted = True
+        except Refusal:
+            pass
+    return accepted
+
+
+def judge_pad_record(folder, data):
+    """An accepted record stays inside its folder, can be checked, and can be written again."""
+    padded = folder / "padded"
+    (padded / PAD_RECORD).write_bytes(data)
+    try:
+        record = PadRecord.read(padded)
+    except Refusal:
+        return False
+    for name in record.files:
+        assert os.path.normpath(padded / name) == f"{padded}/{name}", name
+    with suppress(MoeconvError):
+        moeconv.verify(padded, workers=1)
+    (padded / PAD_RECORD).write_bytes(record.to_bytes())
+    assert PadRecord.read(padded) == record
+    return True
+
+
+def judge_lossy_record(folder, data):
+    """An accepted record can be described, and written again."""
+    try:
+        steps = inherited_steps(Overlay(folder, {LOSSY_RECORD: data}))
+    except Refusal:
+        return False
+    describe_inherited(steps)
+    assert inherited_steps(Overlay(folder, {LOSSY_RECORD: lossy_record(steps)})) == steps
+    return True
+
+
+def judge_front_matter(folder, data):
+    """Whatever the source's card holds, the output's has front matter with only a licence in it."""
+    output = Output.open(folder / "shards")
+    (output.path / ORIGIN_FILES / CARD).write_bytes(data)
+    card = Card.of(output, None)
+    text = card.to_bytes(output.manifest, "owner/name", "main").decode()
+    assert yaml.safe_load(text.split("\n---\n")[0]) == {"tags": ["moeconv"], **card.licence}
+    return bool(card.licence)
