@@ -142,7 +142,7 @@ class Asked:
         ]
         notes += [*said, *launch.notes(), *source_flags.notes()]
         command, variables = without_secrets(
-            launch.for_output(location, changes), launch.program.stop
+            launch.for_output(location, changes), launch.program_span
         )
         if variables:
             notes.append(

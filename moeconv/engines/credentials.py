@@ -6,6 +6,7 @@ A secret is known by its name, its place or its shape. The text need not be a va
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain, count
 from typing import NamedTuple
 
 # Secrets are looked for in the text less its quotes. There, these stand for a gap between words,
@@ -73,8 +74,9 @@ _BY_SHAPE = {
     "TOKEN": r"(?<![\w/-])(?P<value>(?:sk-|nvapi-|glpat-|gh[pousr]_|github_pat_)[\w-]{0,40}?"
     r"[A-Za-z0-9]{16}[\w-]*|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+)",
 }
-_REFERENCE = re.compile(r"(?:[^:]*:)?(?:\$(\w+)|\$\{(\w+)(?::?\?[^}]*|:?-)?\}|(?:\$\(|`).*)")
+_REFERENCE = re.compile(r"(?:[^:]*:)?(?:\$(\w+)|\$\{(\w+)(?::?\?[^}]*|:?-)?\})|.*(?:\$\(|`).*")
 _SETTING = re.compile(r"[01]|true|false|null|none|on|off", re.IGNORECASE)
+_UNKNOWN = (-1, 0)
 
 
 class _Place(NamedTuple):
@@ -101,11 +103,12 @@ class Secret:
     last: _Place
 
 
-def find_secrets(text: str, arguments: int = 0) -> list[Secret]:
-    """In order. The engine's own arguments start at `arguments`."""
+def find_secrets(text: str, program: tuple[int, int] = _UNKNOWN) -> list[Secret]:
+    """In order. `program` is where the words that start the engine begin and end."""
     flat, places = _flattened(text)
-    since = sum(place.start < arguments for place in places)
+    since = sum(place.start < program[1] for place in places)
     found = [*_by_name(flat, since), *_by_shape(flat)]
+    found = [each for each in found if places[each.start].start != program[0]]  # after a switch
     # In `T=abc; ... --api-key $T`, the secret is where it is assigned.
     references = [_REFERENCE.fullmatch(flat, each.start, each.stop) for each in found]
     variables = {match[1] or match[2] for match in references if match}
@@ -128,7 +131,7 @@ def find_secrets(text: str, arguments: int = 0) -> list[Secret]:
     ]
 
 
-def without_secrets(text: str, arguments: int = 0) -> tuple[str, list[str]]:
+def without_secrets(text: str, program: tuple[int, int] = _UNKNOWN) -> tuple[str, list[str]]:
     """The command with a variable in each secret's place, and those variables.
 
     The shell stops if one is unset: with an empty --api-key, a server would be open to all.
@@ -136,7 +139,7 @@ def without_secrets(text: str, arguments: int = 0) -> tuple[str, list[str]]:
     variables: dict[str, str] = {}  # by value
     taken = set(re.findall(r"\$\{?(\w+)", text))
     pieces, position = [], 0
-    for secret in find_secrets(text, arguments):
+    for secret in find_secrets(text, program):
         first, last = secret.first, secret.last
         if first.in_comment:
             new = "..."
@@ -153,7 +156,8 @@ def without_secrets(text: str, arguments: int = 0) -> tuple[str, list[str]]:
 
 
 def _unused(name: str, taken: set[str]) -> str:
-    return f"{name}_{sum(each.startswith(name) for each in taken) + 1}" if name in taken else name
+    names = chain([name], (f"{name}_{number}" for number in count(2)))
+    return next(each for each in names if each not in taken)
 
 
 def _flattened(text: str) -> tuple[str, list[_Place]]:
@@ -164,7 +168,9 @@ def _flattened(text: str) -> tuple[str, list[_Place]]:
         for match in _CHARACTER[kind].finditer(text, start, stop):
             if match[0] == "\\\n":
                 continue
-            characters.append(_meaning(match[0], kind))
+            is_mark = kind == "comment" and (match.start() == start or match[0] == "`")
+            opens = kind == "bare" and match[0] == "(" and characters[-1:] != ["$"]
+            characters.append(_END if is_mark or opens else _meaning(match[0], kind))
             # A piece's first and last characters take its quotes with them.
             left = (piece.start(), "") if quote and match.start() == start else None
             right = (piece.end(), "") if quote and match.end() == stop else None

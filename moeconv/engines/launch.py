@@ -39,6 +39,14 @@ class Launch:
         return self._comes_after("cd", "pushd")
 
     @property
+    def program_span(self) -> tuple[int, int]:
+        """Of `python -m MODULE`, `ENGINE serve`, or an image's name."""
+        words = self.command.words[: self.command.words.index(self.program) + 1]
+        is_module = any(word.text == "-m" for word in words[-2:])
+        count = 3 if is_module else 2 if self.program.text == self.engine.serve[1] else 1
+        return words[-count:][0].start, self.program.stop
+
+    @property
     def _model_flag(self) -> tuple[str, ...]:
         """Only `serve` is sure to take a model with no flag. An image may start the module."""
         is_verb = self.program.text == self.engine.serve[1]

@@ -31,6 +31,7 @@ def run(command, **environment):
         'AWS_SECRET_ACCESS_KEY="@@" HF_TOKEN=@@ vllm serve m',
         "T=@@; vllm serve m --api-key $T",
         "vllm serve m --hf-token @@",
+        "vllm serve m --api-key @@ `# why` --port 1 --api-key @@ # why",
         "vllm serve m --hf_token=@@ --api-k '@@'",
         "vllm serve m --api-key \\\n  @@ @@ --port 1",
         "docker run -e HF_TOKEN=@@ --env=VLLM_API_KEY=@@ -eWANDB_API_KEY=@@ x/vllm-openai m",
@@ -78,6 +79,13 @@ def test_a_token_is_known_by_its_shape(secret):
     assert secret not in without_secrets(f"echo {secret} | login; X={secret} vllm serve m")[0]
 
 
+@pytest.mark.parametrize("program", ["vllm serve", "python -m sglang.launch_server"])
+def test_the_program_is_no_value_of_a_launchers_switch(model, program):
+    command = f"launcher --with-token {program} --model m"
+    planned = moeconv.plan(model(FP8_BLOCK).folder, "OUT", launch=command, gpu="H200")
+    assert planned.serve_command.startswith(command.replace("--model m", "--model OUT"))
+
+
 def test_a_default_value_is_a_secret():
     assert SECRET not in without_secrets(f'HF_TOKEN="${{HF_TOKEN:-{SECRET}}}" vllm serve m')[0]
 
@@ -86,6 +94,7 @@ def test_a_default_value_is_a_secret():
     "command",
     [
         'HF_TOKEN=$HF_TOKEN vllm serve m --api-key "${KEY}" --hf-token "$(cat file)"',
+        "(HF_TOKEN=${HF_TOKEN:-$(cat file)} vllm serve m)",
         "HF_TOKEN_PATH=/t TOKENIZERS_PARALLELISM=false vllm serve m --hf-token -tp 2",
         "vllm serve m --max-num-batched-tokens 8192 --tokenizer t --ssl-keyfile key.pem",
         """vllm serve m --x '{"eos_token": "</s>", "num_speculative_tokens": 30, "token": null}'""",
