@@ -161,7 +161,8 @@ def _unused(name: str, taken: set[str]) -> str:
 
 
 def _flattened(text: str) -> tuple[str, list[_Place]]:
-    characters, places = [], []
+    characters: list[str] = []
+    places = []
     for piece in _PIECE.finditer(text):
         kind = str(piece.lastgroup)
         quote, (start, stop) = {"single": "'", "double": '"'}.get(kind, ""), piece.span(kind)
