@@ -9,7 +9,12 @@ from moeconv.checkpoint.describe import activation_of, routing_of
 from moeconv.checkpoint.diagnosis import may_have_experts
 from moeconv.checkpoint.families import UNKNOWN
 from moeconv.checkpoint.guards.activation_settings import surely_changes
-from moeconv.checkpoint.guards.warnings import source_warnings
+from moeconv.checkpoint.guards.warnings import (
+    doubtful_activation,
+    source_problems,
+    source_warnings,
+    unlike,
+)
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.model import Model, read_model
 from moeconv.checkpoint.weights import read_json_bytes
@@ -101,10 +106,13 @@ def _doubts(model: Model) -> list[str]:
     plain = "unquantized" in model.passed_through.values()
     if not model.layers and (plain or not may_have_experts(model.config, model.common)):
         return []
+    found: list[object] = []
     try:
-        return source_warnings(model)
+        found += [*source_problems(model), *source_warnings(model)]
+        found += [doubtful_activation(model, layer) for layer in unlike(model)]
     except Refusal as refusal:
-        return [str(refusal)]
+        found.append(refusal)
+    return list(dict.fromkeys(str(finding) for finding in found if finding))
 
 
 def _summarize(model: Model, layer: SourceLayer) -> LayerSummary:

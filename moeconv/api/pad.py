@@ -11,32 +11,36 @@ import numpy as np
 from moeconv.api.launching import Asked, Launched
 from moeconv.api.sources import open_checkpoint
 from moeconv.checkpoint.describe import fingerprint
-from moeconv.checkpoint.model import read_model
+from moeconv.checkpoint.model import Model, read_model
 from moeconv.checkpoint.scalars import Scalars, read_scalars
 from moeconv.checks.padded import check_padded_bytes, check_padded_files
 from moeconv.checks.source import examine_weights
 from moeconv.checks.source_files import check_source_files
 from moeconv.convert.padded import PaddedCheckpoint
-from moeconv.convert.planning import draft_manifest, output_folder, warnings_of
-from moeconv.convert.served import as_padded, common_alignment, padded_sizes
+from moeconv.convert.planning import draft_manifest, make_plan, output_folder
+from moeconv.convert.prescan import check_scalars
+from moeconv.convert.served import Served, as_padded, common_alignment, padded_sizes
 from moeconv.convert.stamps import changed_under_run, is_as_planned, source_stamps, touched_files
 from moeconv.convert.target_choice import (
     DEFAULT_BACKEND,
     DEFAULT_ENGINE,
     DEFAULT_SOURCE,
     Request,
-    resolve,
 )
+from moeconv.convert.unequal_scales import refuse_unequal_scales, unequal_experts
 from moeconv.convert.write import write_checkpoint
 from moeconv.engines.serving import padded_serve_command
 from moeconv.errors import CheckFailed, Refusal, allowed_codes, let_through, system_errors
 from moeconv.io.paths import Location
 from moeconv.io.space import require_space
 from moeconv.io.store import Folder
+from moeconv.parallel import ParallelConfig
 from moeconv.runtime.progress import ignore, warn
 from moeconv.runtime.spans import to_spans, whole_number
 from moeconv.runtime.workers import worker_count
-from moeconv.shards.lossy_record import describe_inherited, inherited_steps
+from moeconv.shards.changes import Repair
+from moeconv.shards.lossy_record import describe_inherited
+from moeconv.shards.manifest import Manifest
 from moeconv.shards.new_checkpoint import clear_unfinished, new_checkpoint
 from moeconv.shards.pad_record import PAD_RECORD, PadRecord
 from moeconv.transforms.zero_matrix import ZERO_MATRIX
@@ -53,6 +57,8 @@ class Padded:
     serve_command: str | None
     unservable: str | None
     launch: Launched | None = None
+    allowed: list[str] = dataclasses.field(default_factory=list)  # what --allow let through
+    repairs: list[Repair] = dataclasses.field(default_factory=list)
 
     def to_json(self) -> dict[str, Any]:
         document = dataclasses.asdict(self)
@@ -97,55 +103,70 @@ def pad(
     model = read_model(store := open_checkpoint(asked.source, asked.revision, workers))
     model.require_experts()
     asked = asked.settled(model)
-    request, parallel = resolve(model, asked.request), asked.parallel
-    folder = output_folder(store, out, f"padded-{request.backend}-tp{parallel.tp}")
     stamps, notes = source_stamps(model), model.left_out
-    check_source_files(model, request.allow)
-    manifest = draft_manifest(model, request, parallel)
-    if manifest.kernel_ready or request.align == 1:  # one that suits every layer
-        alignment = max(common_alignment(manifest), whole_number(request.align, "--align"))
-        manifest = draft_manifest(model, dataclasses.replace(request, align=alignment), parallel)
+    edited = check_source_files(model, request.allow)
+    plan = make_plan(model, asked.request, asked.parallel, _as_padded)
+    manifest, unservable = plan.manifest, plan.manifest.unservable
+    folder = output_folder(store, out, f"padded-{manifest.backend}-tp{manifest.tp}")
     sizes, first = padded_sizes(model, manifest), next(iter(model.layers.values()))
-    old, size, served = first.intermediate, sizes[first.prefix], as_padded(model, manifest, request)
+    old, size = first.intermediate, sizes[first.prefix]
     scalars = {prefix: read_scalars(store, layer) for prefix, layer in model.layers.items()}
-    warnings = [*notes, *warnings_of(model, request, manifest), *_scale_warnings(scalars)]
-    warnings = list(dict.fromkeys(warnings + describe_inherited(inherited_steps(store))))
-    allowed, unservable = let_through(served.problems, request.allow), served.unservable
-    manifest = dataclasses.replace(
-        manifest, unservable=unservable, repairs=served.repairs, allowed=allowed
-    )
+    allowed = sorted({*edited, *check_scalars(plan, scalars)})
+    refuse_unequal_scales(plan, scalars)
+    warnings = [*notes, *manifest.warnings, *_scale_warnings(scalars)]
+    warnings = list(dict.fromkeys(warnings + describe_inherited(manifest.lossy)))
     launched = asked.launched(model, folder, manifest, scalars, shards=False)
     warn(warnings, strict)
     origin = {"id": store.id, "commit": store.commit}
-    record = PadRecord(origin, old, size, fingerprint(model, scalars))
+    record = PadRecord(origin, old, size, fingerprint(model, scalars), repairs=manifest.repairs)
 
-    def examine() -> None:
+    def examine() -> list[str]:
         damage = examine_weights(model, scalars, set(model.weights.headers), workers)
-        let_through(damage, request.allow)
+        return sorted({*allowed, *let_through(damage, plan.request.allow)})
 
     clear_unfinished(folder)
     if (folder / PAD_RECORD).exists():
         _require_same(folder, record, sizes, workers)
-        examine()
+        allowed = examine()
         if failures := check_padded_bytes(folder, model, scalars, workers):
             raise _other_checkpoint(folder, f", or the source has changed ({failures[0]})")
         written = 0
     else:
-        padded = PaddedCheckpoint(model, scalars, served.config, sizes)
+        padded = PaddedCheckpoint(model, scalars, plan.config, sizes)
         names = [*padded.small_files, *padded.headers]
         with new_checkpoint(folder, [*names, PAD_RECORD]) as output_dir:
             require_space(folder, written := sum(padded.size(name) or 0 for name in names))
-            examine()
+            allowed = examine()
             files = write_checkpoint(padded, output_dir, "Padding", workers)
             if touched := touched_files(stamps, source_stamps(model)):
                 planned = is_as_planned(model, record.fingerprint or "")
                 if not planned or check_padded_bytes(output_dir.root, model, scalars, workers):
                     raise changed_under_run(model, touched)
-            record = dataclasses.replace(record, files=files)
+            record = dataclasses.replace(record, files=files, allowed=allowed)
             output_dir.write_bytes(PAD_RECORD, record.to_bytes(), ignore)
     command = None if unservable else padded_serve_command(manifest, str(folder))
     command = launched.serve_command if launched else command
-    return Padded(folder, origin, old, size, written, warnings, command, unservable, launched)
+    return Padded(
+        folder,
+        origin,
+        old,
+        size,
+        written,
+        warnings,
+        command,
+        unservable,
+        launched,
+        allowed,
+        manifest.repairs,
+    )
+
+
+def _as_padded(model: Model, request: Request, parallel: ParallelConfig) -> tuple[Manifest, Served]:
+    manifest = draft_manifest(model, request, parallel)
+    if manifest.kernel_ready or request.align == 1:  # one that suits every layer
+        alignment = max(common_alignment(manifest), whole_number(request.align, "--align"))
+        manifest = draft_manifest(model, dataclasses.replace(request, align=alignment), parallel)
+    return manifest, as_padded(model, manifest, request)
 
 
 def _require_same(folder: Path, record: PadRecord, sizes: dict[str, int], workers: int) -> None:
@@ -184,17 +205,14 @@ def _other_checkpoint(folder: Path, more: str) -> Refusal:
 
 
 def _scale_warnings(scalars: dict[str, Scalars]) -> list[str]:
-    untied = (
-        "gate and up have different global scales, which padding cannot fix and an engine may "
-        "merge wrongly; `moeconv shard` keeps both if the kernel can, or else measures the loss"
+    unequal = (
+        "gate and up have different global scales, which padding keeps: the engine applies both, "
+        "or requantizes one, as it does from the source"
     )
     warnings = []
     for prefix, layer in scalars.items():
-        found = {
-            ZERO_MATRIX.reason: layer.all_zero.values(),
-            untied: [scale != scale[:, :1] for scale in layer.global_scale.values()],
-        }
-        for reason, masks in found.items():
-            if experts := np.flatnonzero(np.hstack([*masks]).any(axis=1)).tolist():
+        idle = np.flatnonzero(np.hstack([*layer.all_zero.values()]).any(axis=1)).tolist()
+        for reason, experts in ((ZERO_MATRIX.reason, idle), (unequal, unequal_experts(layer))):
+            if experts:
                 warnings.append(f"{prefix}, expert {to_spans(experts)}: {reason}.")
     return warnings

@@ -8,14 +8,17 @@ from typing import Any
 
 from moeconv.api.launching import Asked, Launched
 from moeconv.api.sources import open_checkpoint
-from moeconv.checkpoint.guards.warnings import source_warnings
+from moeconv.checkpoint.families import UNKNOWN
+from moeconv.checkpoint.guards.warnings import source_problems, source_warnings
 from moeconv.checkpoint.model import Model, read_model
 from moeconv.convert.planning import (
     draft_manifest,
     empty_ranks,
-    make_plan,
+    inherited_allowances,
+    is_refused,
     output_folder,
     padding_of,
+    preview_plan,
 )
 from moeconv.convert.served import as_served
 from moeconv.convert.target_choice import (
@@ -33,7 +36,7 @@ from moeconv.convert.write_layer import rank_files
 from moeconv.engines.deployment import Wishes
 from moeconv.engines.servability import deployments
 from moeconv.engines.serving import serve_command
-from moeconv.errors import Refusal, allowed_codes, system_errors
+from moeconv.errors import Refusal, allowed_codes, let_through, system_errors
 from moeconv.io.header import file_size
 from moeconv.io.jsonfile import paused_collector
 from moeconv.io.paths import Location
@@ -83,6 +86,7 @@ class Preview:
         draft = self.manifest.to_json()
         return {
             **{key: draft[key] for key in (*known, "passed_through", "unservable", "lossy")},
+            **{key: draft[key] for key in ("allowed", "repairs")},
             "source": {"id": self.manifest.source.id, "commit": self.manifest.source.commit},
             "output": str(self.path),
             "padding": padding_of(self.manifest),
@@ -159,7 +163,7 @@ def plan(
             As for `shard`.
     """
     request = Request(
-        backend or DEFAULT_BACKEND,
+        DEFAULT_BACKEND if backend is None else backend,
         arch,
         engine,
         align,
@@ -174,7 +178,7 @@ def plan(
     request, parallel = asked.request, asked.parallel
     if (tp, dp, ep, launch) == (None, None, None, None):
         return _options(model, dataclasses.replace(request, wishes=None), backend is None)
-    planned = make_plan(model, request, parallel)
+    planned = preview_plan(model, request, parallel)
     manifest = planned.manifest
     rank_bytes = [0] * parallel.ranks
     for _, files in rank_files(manifest, list(range(parallel.ranks))):
@@ -182,7 +186,10 @@ def plan(
             rank_bytes[rank] += sum(map(file_size, own.values()))
     folder = output_folder(model.store, out, f"{manifest.backend}-tp{parallel.tp}")
     launched = asked.launched(model, folder, manifest)
-    warn(warnings := [*model.left_out, *manifest.warnings])
+    warnings = [*model.left_out, *manifest.warnings]
+    if is_refused(planned):
+        warnings.append(f"`shard` writes these only if it is given --backend {manifest.backend}.")
+    warn(warnings)
     return Preview(
         manifest,
         folder,
@@ -207,8 +214,9 @@ def _possible_steps(manifest: Manifest) -> list[PossibleStep]:
 
 
 def _options(model: Model, request: Request, any_backend: bool) -> Options:
-    model.require_experts()
-    request = request.with_arch()
+    allow = request.allow | inherited_allowances(model.store)
+    request = dataclasses.replace(request.with_arch(), allow=allow)
+    let_through(source_problems(model), allow)
     pairs = [
         (backend, arch)
         for backend, arch in workable(model, request)
@@ -217,13 +225,12 @@ def _options(model: Model, request: Request, any_backend: bool) -> Options:
     ]
     if not pairs:
         resolve(model, request)  # which says why there are none
-    kernel_ready = any(arch != ANY_ARCH for _, arch in pairs)
-    warn(warnings := [*model.left_out, *source_warnings(model, request.activation, kernel_ready)])
+    warn(warnings := [*model.left_out, *source_warnings(model, request.activation)])
     fewest = min(layer.experts for layer in model.layers.values())
     sizes = [ParallelConfig(n, 1, ep) for n in _RANKS for ep in sorted({1, n}) if ep <= fewest]
     options, refusals = [], []
     for backend, arch in pairs:
-        asked = dataclasses.replace(request, backend=backend, arch=arch, gpu=None)
+        asked = dataclasses.replace(request, backend=backend, arch=arch, gpu=None, chosen_by="user")
         try:
             options += [
                 _option(model, draft_manifest(model, asked, size), request) for size in sizes
@@ -233,12 +240,13 @@ def _options(model: Model, request: Request, any_backend: bool) -> Options:
     if not options:
         raise refusals[0]
     rest = sum(entry.nbytes for entry in model.common)
+    sure = model.family is not UNKNOWN or request.activation is not None  # else portable is safer
 
     def cost(option: Option) -> tuple[float, ...]:
         gpu = find_gpu(request.gpu) if request.gpu else usual_gpu(request.arch or option.arch)
         excess = max(0, option.rank_bytes + rest / option.tp - _FOR_WEIGHTS * gpu.memory_gb * 1e9)
         # Portable shards are smaller by their scalars alone, which must not decide.
-        flaws = not option.servable, option.arch == ANY_ARCH, option.may_be_lossy
+        flaws = not option.servable, (option.arch == ANY_ARCH) == sure, option.may_be_lossy
         return round(excess / 1e9) + (excess > 0), *flaws, option.tp, option.padding
 
     return Options(options, min(options, key=cost), warnings)

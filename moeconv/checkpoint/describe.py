@@ -119,8 +119,9 @@ def routing_of(model: Model, layer: SourceLayer) -> Routing:
         routing = stated_routing(bare, model.config, layer.prefix)
         if can_route(routing, layer.experts):  # only the defaults for omitted keys do not fit
             return Routing("unknown", routing.top_k)
-        groups = f" from {routing.top_groups} of {routing.groups} equal groups"
-        claim = f"the router takes the top {routing.top_k}{groups * bool(routing.groups)}"
+        claim = f"the router takes the top {routing.top_k}"
+        if routing.groups:
+            claim += f" from {routing.top_groups} of {routing.groups} equal groups"
         fact = f"has {layer.experts} experts"
         raise disagreement(model.config, model.config.name, claim, layer, fact)
     names = (routing.bias, *(f"{block_of(layer.prefix)}.{name}" for name in _BIASES))

@@ -8,6 +8,7 @@ from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.names import Kind
 from moeconv.checkpoint.weights import read_small
 from moeconv.errors import Refusal, abbreviate
+from moeconv.errors.problems import Problem
 from moeconv.experts import Gemm, InputScales
 from moeconv.io.dtypes import storage_dtype, to_float32
 from moeconv.io.header import Entry
@@ -15,6 +16,8 @@ from moeconv.io.store import Store
 
 _TINY = np.finfo(np.float32).tiny
 _OUTLIER = 10_000  # E4M3 spans a factor of 30,000 before it loses precision
+# Of a normed input, whose largest value would be 28,000 in FP8. It is the inverse of a usual one.
+_LARGEST_INPUT_SCALE = 64
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ def read_scalars(store: Store, layer: SourceLayer) -> Scalars:
         scale = _gather(layer, gemm, "global_scale", data, absent=1)
         for expert, role in np.argwhere(~((scale >= 0) & (scale < np.inf)))[:1]:
             raise Refusal(
-                f"{_name(layer, gemm, 'global_scale', expert, role)} gives a global scale of "
+                f"{scalar_name(layer, gemm, 'global_scale', expert, role)} gives a global scale of "
                 f"{scale[expert, role]}, but it must be finite and not negative.",
                 "Export the checkpoint again.",
                 code="bad_values",
@@ -55,23 +58,43 @@ def layer_input_scales(
     """The largest usable input scale of each GEMM, and a warning that names the unusable ones."""
     largest, unusable, warnings = [], [], []
     for gemm, values in scalars.input_scale.items():
-        usable = (values >= _TINY) & (values <= 1 / _TINY)
+        usable = _usable(values)
         if not usable.any():
             return None, []
         largest.append(float(values[usable].max()))
-        if largest[-1] > _OUTLIER * float(np.sort(values[usable])[usable.sum() // 2]):
-            name = _name(layer, gemm, "input_scale", *np.argwhere(values == largest[-1])[0])
-            warnings.append(
-                f"{name} is over {_OUTLIER:,} times its layer's median, yet sets the input scale "
-                "of every expert: the kernel may round the others' inputs to zero."
-            )
-        unusable += [_name(layer, gemm, "input_scale", *at) for at in np.argwhere(~usable)]
+        unusable += [scalar_name(layer, gemm, "input_scale", *at) for at in np.argwhere(~usable)]
     if names := abbreviate(list(dict.fromkeys(unusable)), 12):
         warnings.append(
             "Missing, zero, negative, denormal or not finite, so left out of the layer's "
             f"maximum: {names}."
         )
     return InputScales(*largest), warnings
+
+
+def outlier_input_scale(layer: SourceLayer, scalars: Scalars) -> Problem | None:
+    """For a kernel that gives every expert the largest of its layer."""
+    for gemm, values in scalars.input_scale.items():
+        usable = np.sort(values[_usable(values)]).tolist()
+        if not usable:
+            continue
+        if usable[-1] > _OUTLIER * usable[(len(usable) - 1) // 2]:
+            size = f"over {_OUTLIER:,} times its layer's median"
+        elif gemm == layer.gemms[0] and usable[-1] > _LARGEST_INPUT_SCALE:
+            size = f"equivalent to {usable[-1]:.3g}, where a calibrated one is below 1"
+        else:
+            continue
+        name = scalar_name(layer, gemm, "input_scale", *np.argwhere(values == usable[-1])[0])
+        return Problem(
+            "outlier_input_scale",
+            f"{name} is {size}. It would be every expert's input scale, and the kernel may round "
+            "their inputs to zero.",
+            "Calibrate the model again.",
+        )
+    return None
+
+
+def _usable(input_scales: np.ndarray) -> np.ndarray:
+    return np.asarray((input_scales >= _TINY) & (input_scales <= 1 / _TINY))
 
 
 def _gather(
@@ -103,7 +126,7 @@ def locate_scalar(layer: SourceLayer, gemm: Gemm, expert: int, role: int) -> tup
     return entry, int(by_role[expert, role - group.roles_in(gemm).start])
 
 
-def _name(layer: SourceLayer, gemm: Gemm, kind: Kind, expert: int, role: int) -> str:
+def scalar_name(layer: SourceLayer, gemm: Gemm, kind: Kind, expert: int, role: int) -> str:
     for group in layer.find(gemm, kind):
         if gemm.roles[role] in group.pattern.roles:
             if group.pattern.stacked:

@@ -3,12 +3,15 @@
 from collections.abc import Mapping
 from functools import partial
 
+from moeconv.checkpoint.guards.common_values import damaged_common
+from moeconv.checkpoint.guards.findings import first_of_each
 from moeconv.checkpoint.guards.magnitudes import implausible_size
-from moeconv.checkpoint.guards.zero_runs import ZeroRuns, find_zero_runs
+from moeconv.checkpoint.guards.zero_runs import ZeroRuns, find_zero_runs, middles
+from moeconv.checkpoint.guards.zero_scales import zeroed_block_scales
 from moeconv.checkpoint.model import Model
 from moeconv.checkpoint.scalars import Scalars
 from moeconv.errors import Refusal
-from moeconv.errors.problems import Code, Problem
+from moeconv.errors.problems import Problem
 from moeconv.io.digests import fails_its_digest, noted_digest
 from moeconv.io.store import Store
 from moeconv.runtime.processes import Runner
@@ -33,18 +36,25 @@ def examine_weights(
     if noted := [name for name in sizes if noted_digest(store, name)]:
         units = [Unit(partial(_require_digest, store, name), sizes[name]) for name in noted]
         run_on_threads("Digests", units, workers)
-    magnitudes = [implausible_size(store, model.layers[p], s, files) for p, s in scalars.items()]
-    scans = {
-        name: Unit(partial(find_zero_runs, path, len(model.weights.headers[name])), size)
-        for name, size in sizes.items()
-        if (path := store.path_of(name))  # shards have none, and their source was scanned
-    }
-    found = run("Scanning", [*scans.values()])
-    zeros = [*map(ZeroRuns(model, scalars, files).first_unexplained, scans, found)]
-    return [
-        *_first("zero_run", zeros, "files"),
-        *_first("implausible_scales", magnitudes, "layers"),
+    # Shards have no paths. Their source was scanned, and they are slow to sample.
+    paths = {name: path for name in sizes if (path := store.path_of(name))}
+    headers, probes = model.weights.headers, middles(model.common)
+    scans = [
+        Unit(
+            partial(find_zero_runs, path, len(headers[name]), more_probes=probes.get(name, ())),
+            sizes[name],
+        )
+        for name, path in paths.items()
     ]
+    runs = run("Scanning", scans)
+    layers = [(model.layers[prefix], own) for prefix, own in scalars.items()]
+    found = [
+        *map(ZeroRuns(model, scalars, files).first_unexplained, paths, runs),
+        *(zeroed_block_scales(store, layer, own, set(paths)) for layer, own in layers),
+        *(implausible_size(store, layer, own, files) for layer, own in layers),
+        *damaged_common(model),
+    ]
+    return first_of_each(found)
 
 
 def _require_digest(store: Store, name: str, advance: Advance) -> None:
@@ -55,9 +65,3 @@ def _require_digest(store: Store, name: str, advance: Advance) -> None:
             "Get it again with `hf download --force-download`.",
             code="damaged_file",
         )
-
-
-def _first(code: Code, found: list[str | None], what: str) -> list[Problem]:
-    first, *others = [*filter(None, found)] or [""]
-    more = f" The same holds for {len(others)} more of the {what}." if others else ""
-    return [Problem(code, first + more)] if first else []

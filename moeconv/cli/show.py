@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from moeconv.api.push import Pushed
     from moeconv.api.shard import Sharded
     from moeconv.checks.report import Report
+    from moeconv.shards.changes import Repair
     from moeconv.shards.manifest import Manifest
 
 _BAR = 24
@@ -38,6 +39,7 @@ def show_shard(result: Sharded) -> None:
     _ranks(manifest, manifest.present_ranks)
     _passed_through(manifest.passed_through)
     _lossy(manifest)
+    _mended(manifest.repairs, manifest.allowed)
     if result.report:
         show_report(result.report)
     if unchecked := unchecked_ranks(manifest):
@@ -101,6 +103,7 @@ def show_plan(result: Preview | Options) -> None:
         f"{size_text(result.common_bytes)}. The source has {size_text(result.source_bytes)}."
     )
     _lossy(manifest)
+    _mended(manifest.repairs, manifest.allowed)
     for step in result.lossy_steps:
         say(
             f"Lossy, if the values call for it (--allow-lossy): {step.step}, when {step.reason}.",
@@ -167,6 +170,7 @@ def show_inspect(result: CheckpointSummary | OutputSummary) -> None:
         _ranks(manifest, manifest.present_ranks)
         _passed_through(manifest.passed_through)
         _lossy(manifest)
+        _mended(manifest.repairs, manifest.allowed)
         say(
             f"{len(manifest.files)} files, "
             f"{size_text(sum(f.bytes for f in manifest.files.values()))}."
@@ -207,6 +211,7 @@ def show_pad(result: Padded) -> None:
         )
     else:
         say(f"Padded the intermediate size {sizes}.")
+    _mended(result.repairs, result.allowed)
     _written(result.bytes_written, result.path)
     _launched(result.launch)
     _serve(result.serve_command, result.unservable)
@@ -335,6 +340,13 @@ def _lossy(manifest: Manifest) -> None:
             for s in manifest.lossy
         ]
         table(("Layer", "Lossy transform", "Weight error"), rows)
+
+
+def _mended(repairs: list[Repair], allowed: list[str]) -> None:
+    for repair in repairs:
+        say(f"Repaired ({repair.step}): {repair.cause}")
+    if allowed:
+        say(f"Let through by --allow: {', '.join(allowed)}.", "yellow")
 
 
 def _launched(launch: Launched | None) -> None:

@@ -1,18 +1,27 @@
 """What a conversion will do, decided from headers alone."""
 
 import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from moeconv.checkpoint.config import Config
 from moeconv.checkpoint.families import UNKNOWN
 from moeconv.checkpoint.families.family import Stacking
-from moeconv.checkpoint.guards.warnings import source_warnings, unknown_activation
+from moeconv.checkpoint.guards.warnings import (
+    doubtful_activation,
+    source_problems,
+    source_warnings,
+    unknown_activation,
+    unlike,
+)
 from moeconv.checkpoint.model import Model
 from moeconv.convert.copies import Copy
-from moeconv.convert.served import as_served
+from moeconv.convert.served import Served, as_served, common_alignment
 from moeconv.convert.shard_store import ShardStore
-from moeconv.convert.target_choice import Request, layer_spec, resolve, stored_arch
+from moeconv.convert.target_choice import Request, candidates, layer_spec, resolve, stored_arch
 from moeconv.engines.serving import ENGINES
 from moeconv.errors import Refusal, let_through
 from moeconv.io import limits
@@ -21,7 +30,7 @@ from moeconv.io.store import Folder, Store
 from moeconv.parallel import ParallelConfig
 from moeconv.shards.lossy_record import inherited_steps
 from moeconv.shards.manifest import FORMAT_VERSION, Manifest, Source
-from moeconv.shards.repairs import warnings_about_values
+from moeconv.shards.repairs import repair_warnings
 
 _COSTLY_PADDING = 0.25
 
@@ -80,11 +89,46 @@ def draft_manifest(model: Model, request: Request, parallel: ParallelConfig) -> 
     )
 
 
-def make_plan(model: Model, request: Request, parallel: ParallelConfig) -> Plan:
-    model.require_experts()
-    request = resolve(model, request)
+# What one request would give: its draft, and what an engine meets there.
+Attempt = Callable[[Model, Request, ParallelConfig], tuple[Manifest, Served]]
+
+
+def _as_shards(model: Model, request: Request, parallel: ParallelConfig) -> tuple[Manifest, Served]:
     manifest = draft_manifest(model, request, parallel)
-    served = as_served(model, manifest, request)
+    return manifest, as_served(model, manifest, request)
+
+
+def make_plan(
+    model: Model, request: Request, parallel: ParallelConfig, attempt: Attempt = _as_shards
+) -> Plan:
+    """Refuses an output that the engine cannot serve, unless its backend was named."""
+    plan = preview_plan(model, request, parallel, attempt)
+    if is_refused(plan):
+        raise Refusal(
+            f"The engine could not serve the output. {plan.manifest.unservable}",
+            f"To write it all the same, give --backend {plan.manifest.backend}: moeconv.load_rank "
+            "needs no engine.",
+            code="unservable",
+        )
+    return plan
+
+
+def is_refused(plan: Plan) -> bool:
+    """A launch command has a refusal of its own, whatever the backend."""
+    request = plan.request
+    return bool(plan.manifest.unservable) and request.chosen_by != "user" and not request.wishes
+
+
+def preview_plan(
+    model: Model, request: Request, parallel: ParallelConfig, attempt: Attempt = _as_shards
+) -> Plan:
+    inherited = inherited_allowances(model.store)
+    request = dataclasses.replace(request, allow=request.allow | inherited)
+    allowed = let_through(source_problems(model), request.allow)
+    request, manifest, served = _first_that_serves(model, request, parallel, attempt)
+    problems = list(served.problems)
+    if manifest.kernel_ready and request.activation is None:
+        problems += filter(None, (doubtful_activation(model, layer) for layer in unlike(model)))
     manifest = dataclasses.replace(
         manifest,
         widened={
@@ -94,11 +138,49 @@ def make_plan(model: Model, request: Request, parallel: ParallelConfig) -> Plan:
         },
         lossy=inherited_steps(model.store),
         unservable=served.unservable,
-        allowed=let_through(served.problems, request.allow),
+        allowed=sorted({*inherited, *allowed, *let_through(problems, request.allow)}),
         repairs=served.repairs,
-        warnings=warnings_of(model, request, manifest),
     )
+    manifest = dataclasses.replace(manifest, warnings=_warnings(model, request, manifest))
     return Plan(model, request, manifest, served.config, served.common)
+
+
+def inherited_allowances(store: Store) -> frozenset[str]:
+    """What was let through for shards stays true of all that is made of them."""
+    return frozenset(store.output.manifest.allowed if isinstance(store, ShardStore) else ())
+
+
+def _first_that_serves(
+    model: Model, request: Request, parallel: ParallelConfig, attempt: Attempt
+) -> tuple[Request, Manifest, Served]:
+    """If none does: the first, with the reason of the last, which no other backend would mend."""
+    first = resolve(model, request)
+    manifest, served = attempt(model, first, parallel)
+    if not served.unservable or first.chosen_by == "user" or first.wishes:
+        return first, manifest, served
+    reason = served.unservable
+    for other in _fallbacks(model, request, parallel):
+        with suppress(Refusal):  # as when the padding would pass a limit
+            its_manifest, its_served = attempt(model, other, parallel)
+            if not its_served.unservable:
+                return other, its_manifest, its_served
+            reason = its_served.unservable
+    return first, manifest, dataclasses.replace(served, unservable=reason)
+
+
+def _fallbacks(model: Model, request: Request, parallel: ParallelConfig) -> Iterator[Request]:
+    """Each backend that the engine runs: as asked, then at an alignment that suits every layer."""
+    for candidate in candidates(model, request):
+        known = ENGINES[candidate.engine].bindings
+        pairs = [(known.get((candidate.backend, x.format.name)), x) for x in model.layers.values()]
+        sizes = [b.gated_alignment if x.gated else b.ungated_alignment for b, x in pairs if b]
+        if len(sizes) < len(pairs):
+            continue
+        yield candidate
+        if candidate.align == 1:
+            with suppress(Refusal):
+                own = common_alignment(draft_manifest(model, candidate, parallel))
+                yield dataclasses.replace(candidate, align=math.lcm(own, *sizes))
 
 
 def padding_of(manifest: Manifest) -> float:
@@ -113,10 +195,10 @@ def empty_ranks(manifest: Manifest) -> int:
     return sum(any(not parallel.columns(r, spec) for spec in specs) for r in range(parallel.ranks))
 
 
-def warnings_of(model: Model, request: Request, manifest: Manifest) -> list[str]:
-    warnings = source_warnings(model, request.activation, manifest.kernel_ready)
-    if isinstance(model.store, ShardStore):
-        warnings += warnings_about_values(model.store.output.manifest)
+def _warnings(model: Model, request: Request, manifest: Manifest) -> list[str]:
+    warnings = source_warnings(model, request.activation)
+    if isinstance(model.store, ShardStore):  # those repairs cannot be found again
+        warnings += repair_warnings(old := model.store.output.manifest, old.changes)
     if model.family is UNKNOWN and request.activation is None and manifest.kernel_ready:
         prefix = next(iter(manifest.layers))
         taken = manifest.layers[prefix].activation
@@ -131,8 +213,6 @@ def warnings_of(model: Model, request: Request, manifest: Manifest) -> list[str]
         )
     if unknown := [p for p, spec in manifest.layers.items() if not spec.activation.known]:
         warnings.append(unknown_activation(model, unknown[0]))
-    if not model.config.quantization():
-        warnings.append("No config describes the quantization, and an engine needs one that does.")
     padding, empty = padding_of(manifest), empty_ranks(manifest)
     if empty or padding > _COSTLY_PADDING:
         cost = f"Padding adds {padding:.0%} to the experts"
@@ -141,7 +221,7 @@ def warnings_of(model: Model, request: Request, manifest: Manifest) -> list[str]
         if not (manifest.kernel_ready or request.wishes or request.align > 1):
             cost += " This padding suits every kernel; with --launch it may be less."
         warnings.append(cost)
-    return warnings
+    return list(dict.fromkeys([*warnings, *filter(None, [manifest.unservable])]))
 
 
 def _cheaper(model: Model, request: Request, manifest: Manifest) -> str:
@@ -162,7 +242,7 @@ def _cheaper(model: Model, request: Request, manifest: Manifest) -> str:
         sizes = engine.parallel_arguments(ParallelConfig(parallel.tp, parallel.dp, 1))
         flags = " ".join(engine.parallel_arguments(other)[len(sizes) :])
     # Another command may get a smaller alignment.
-    bound = "at most " * bool(request.wishes and costs[best])
+    bound = "at most " if request.wishes and costs[best] else ""
     return f"With {flags} it would add {bound}{costs[best]:.0%}."
 
 

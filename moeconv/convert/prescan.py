@@ -1,16 +1,24 @@
 """What a plan's scalars say: input scales, and the transforms that will change values."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from moeconv.checkpoint.describe import fingerprint
-from moeconv.checkpoint.scalars import layer_input_scales, read_scalars
+from moeconv.checkpoint.guards.findings import first_of_each
+from moeconv.checkpoint.guards.zero_scales import zeroed_global_scale
+from moeconv.checkpoint.scalars import (
+    Scalars,
+    layer_input_scales,
+    outlier_input_scale,
+    read_scalars,
+)
 from moeconv.convert.planning import Plan
 from moeconv.convert.slicing import LayerSharder
 from moeconv.convert.target_choice import alternatives
 from moeconv.engines.servability import deployment
 from moeconv.engines.serving import ENGINES
-from moeconv.errors import Refusal, abbreviate
+from moeconv.errors import Refusal, abbreviate, let_through
 from moeconv.shards.manifest import Manifest
 from moeconv.shards.repairs import possible_transforms
 from moeconv.targets import Target, find_target
@@ -35,6 +43,7 @@ def prescan(plan: Plan, allow_lossy: bool) -> Prescan:
     """Read every scalar, and refuse now whatever can be refused before a weight is read."""
     model, draft = plan.model, plan.manifest
     scalars = {prefix: read_scalars(model.store, layer) for prefix, layer in model.layers.items()}
+    allowed = check_scalars(plan, scalars)
     input_scales, warnings = {}, list(draft.warnings)
     for prefix, layer in model.layers.items():
         if draft.target(prefix).epilogue.takes_input_scales and layer.has("input_scale"):
@@ -54,7 +63,7 @@ def prescan(plan: Plan, allow_lossy: bool) -> Prescan:
                 )
     source = dataclasses.replace(draft.source, fingerprint=fingerprint(model, scalars))
     manifest = dataclasses.replace(
-        draft, source=source, input_scales=input_scales, warnings=warnings
+        draft, source=source, input_scales=input_scales, warnings=warnings, allowed=allowed
     )
     sharders = {
         prefix: LayerSharder(
@@ -75,6 +84,18 @@ def prescan(plan: Plan, allow_lossy: bool) -> Prescan:
                     code="needs_lossy",
                 )
     return Prescan(manifest, sharders, forbidden)
+
+
+def check_scalars(plan: Plan, scalars: Mapping[str, Scalars]) -> list[str]:
+    """Refuse scalars that would spoil the output. Gives every code that is let through so far."""
+    model, draft = plan.model, plan.manifest
+    found = [zeroed_global_scale(model.store, x, scalars[p]) for p, x in model.layers.items()]
+    found += [
+        outlier_input_scale(layer, scalars[prefix])
+        for prefix, layer in model.layers.items()
+        if draft.target(prefix).epilogue.takes_input_scales
+    ]
+    return sorted({*draft.allowed, *let_through(first_of_each(found), plan.request.allow)})
 
 
 def _refusal(plan: Plan, step: ValueTransform) -> str:

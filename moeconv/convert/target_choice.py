@@ -1,17 +1,20 @@
 """Choosing a target for each layer, or saying which ones would work."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 from moeconv.checkpoint.describe import activation_if_known, activation_of, routing_of
-from moeconv.checkpoint.guards.activation_settings import require_followed
+from moeconv.checkpoint.families import UNKNOWN
+from moeconv.checkpoint.guards.warnings import doubtful_activation
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.model import Model
 from moeconv.convert.shard_store import ShardStore
 from moeconv.engines.deployment import Wishes
 from moeconv.engines.serving import ENGINES
-from moeconv.errors import Refusal
+from moeconv.errors import Refusal, let_through
+from moeconv.errors.problems import Problem
 from moeconv.experts import Activation, LayerSpec, round_up
 from moeconv.io.store import Store
 from moeconv.parallel import ParallelConfig
@@ -43,6 +46,7 @@ class Request:
     gpu: str | None = None
     allow: frozenset[str] = frozenset()
     wishes: Wishes | None = None  # of the launch command, if there is one
+    chosen_by: Literal["user", "moeconv", "source"] = "user"  # the backend, once one is set
 
     def continuing(self, source: Store) -> "Request":
         """If the source is shards, with their choices wherever this request makes none."""
@@ -54,6 +58,9 @@ class Request:
             backend = old.backend if self.backend is DEFAULT_BACKEND else self.backend
             if all(find_target(backend, old.arch, engine, s.format) for s in old.layers.values()):
                 request = dataclasses.replace(self, backend=backend, arch=old.arch)
+                # Unservable shards had theirs named.
+                if self.backend is DEFAULT_BACKEND and not old.unservable:
+                    request = dataclasses.replace(request, chosen_by="source")
         activation = self.activation or old.activation_override
         return dataclasses.replace(request, engine=engine, activation=activation)
 
@@ -70,8 +77,9 @@ class Request:
                     f"Choose from {', '.join(choices)}.",
                     code="bad_option",
                 )
+        chosen_by = "moeconv" if self.backend is DEFAULT_BACKEND else self.chosen_by
         if self.gpu is None:
-            return self
+            return dataclasses.replace(self, chosen_by=chosen_by)
         gpu = find_gpu(self.gpu)
         if self.arch not in (None, ANY_ARCH, gpu.arch, ARCHS[gpu.arch].runs_like):
             raise Refusal(
@@ -79,31 +87,44 @@ class Request:
                 "Leave out --arch.",
                 code="bad_option",
             )
-        return dataclasses.replace(self, arch=gpu.arch)
+        return dataclasses.replace(self, arch=gpu.arch, chosen_by=chosen_by)
 
 
 def resolve(model: Model, request: Request) -> Request:
-    """With a backend and an architecture that take every layer.
+    """With a backend and an architecture that take every layer."""
+    return next(candidates(model, request))
 
-    With no backend given, it is the first on that GPU that the engine runs, if there is one. With
-    no GPU either, it is the default backend, or else portable.
+
+def candidates(model: Model, request: Request) -> Iterator[Request]:
+    """Each backend that takes every layer, best first, with its architecture. Refuses if none does.
+
+    With no backend given, they are those on that GPU, the ones that the engine runs first. With no
+    GPU either, they are the default backend and portable.
     """
     request = request.with_arch()
     backends = [request.backend]
     if request.backend is DEFAULT_BACKEND:
         backends = _by_preference(model, request) if request.arch else [*backends, PORTABLE]
-    reasons = []
+    obstacles, found = {}, False
     for backend in backends:
         for arch in [request.arch] if request.arch else _archs_of(backend):
-            if (reason := unsupported_reason(model, request, backend, arch)) is None:
-                backend, engine = "".join(backend), "".join(request.engine)  # not `_Unchosen`
-                return dataclasses.replace(request, backend=backend, arch=arch, engine=engine)
-            reasons.append(reason)
-    reason = min(reasons, key=lambda r: r.startswith("There"))
-    advised = target_flags(PORTABLE, ANY_ARCH) in reason
-    raise Refusal(
-        reason if advised else f"{reason} {alternatives(model, request)}", code="no_target"
-    )
+            if problem := _obstacle(model, request, backend, arch):
+                obstacles[backend, arch] = problem
+                continue
+            found = True
+            name, engine = "".join(backend), "".join(request.engine)  # not `_Unchosen`
+            yield dataclasses.replace(request, backend=name, arch=arch, engine=engine)
+            break
+    if not found:  # a kernel that exists has the more telling obstacle
+        formats = {layer.format.name for layer in model.layers.values()}
+        telling = (p for (b, a), p in obstacles.items() if all(_exists(b, a, f) for f in formats))
+        problem = next(telling, next(iter(obstacles.values())))
+        remedy = problem.remedy or alternatives(model, request)
+        let_through([dataclasses.replace(problem, remedy=remedy)], allow=())
+
+
+def _exists(backend: str, arch: str, format: str) -> bool:
+    return any(find_target(backend, arch, engine, format) for engine in ENGINES)
 
 
 def stored_arch(request: Request) -> str:
@@ -123,58 +144,83 @@ def _by_preference(model: Model, request: Request) -> list[str]:
 
 def unsupported_reason(model: Model, request: Request, backend: str, arch: str) -> str | None:
     """Why a backend cannot take this checkpoint on an architecture; None if it can."""
-    for prefix, layer in model.layers.items():
+    problem = _obstacle(model, request, backend, arch)
+    return str(problem) if problem else None
+
+
+def _obstacle(model: Model, request: Request, backend: str, arch: str) -> Problem | None:
+    for layer in model.layers.values():
         name = layer.format.name
         target = find_target(backend, arch, request.engine, name)
         if target is None:
-            if any(find_target(backend, arch, engine, name) for engine in ENGINES):
-                return f"moeconv does not know how {request.engine} lays out {name} for {backend}."
-            return f"There is no {backend} kernel for {name} on {arch}."
-        kernel = f"The {backend} kernel for {name}"
+            cause = f"There is no {backend} kernel for {name} on {arch}."
+            if _exists(backend, arch, name):
+                cause = f"moeconv does not know how {request.engine} lays out {name} for {backend}."
+            return Problem("no_target", cause)
+        guessed = target.kernel_ready and request.activation is None
         try:
             activation = _activation(model, layer, request, target)
+            doubt = _doubt(model, layer, request) if guessed else None
         except Refusal as error:
-            if request.activation or not target.kernel_ready:
+            if not guessed:
                 raise
-            return str(error)
-        if activation.name not in target.activations:
-            keys = [key for key in model.family.own_keys[:1] if model.config.key(key)]
-            cause = f", as {model.config.name} sets {keys[0]}" if keys else ""
-            return f"{kernel} has no {activation.name} activation, which {prefix} uses{cause}."
-        if needed := target.limits.unmet(layer.experts, routing_of(model, layer).top_k):
-            return f"{kernel} cannot run {prefix}: it needs {needed}."
-        if layer.has("bias") and not target.bias:
-            return f"{kernel} takes no biases, and {prefix} has them."
-        scales = target.parts.get("scales")
-        if scales and scales.dtype == "BF16" != layer.scale_dtype:
-            return f"{kernel} takes BF16 scales, and those of {prefix} are {layer.scale_dtype}."
-        if target.needs_input_scales and not all(layer.find(g, "input_scale") for g in layer.gemms):
-            return (
-                f"{kernel} needs input scales, and {prefix} has no input_scale: it is weight-only "
-                "(W4A16 or W8A16)."
-            )
+            return error.problem
+        if lack := _lack(model, layer, target, activation):
+            return Problem("no_target", f"The {backend} kernel for {name} {lack}.")
+        if doubt:
+            return doubt
+    return None
+
+
+def _doubt(model: Model, layer: SourceLayer, request: Request) -> Problem | None:
+    """moeconv chooses a kernel only if it is sure of the activation, whatever is allowed."""
+    doubt = doubtful_activation(model, layer)
+    if request.chosen_by != "moeconv":
+        return None if doubt and doubt.code in request.allow else doubt
+    if model.family is UNKNOWN and not doubt:
+        cause = "The model_type is unknown, so its code may have another activation."
+        return Problem("unknown_activation", cause, "Give --activation if you know it.")
+    return doubt
+
+
+def _lack(model: Model, layer: SourceLayer, target: Target, activation: Activation) -> str | None:
+    """What keeps a target's kernel from this layer."""
+    prefix, scales = layer.prefix, target.parts.get("scales")
+    if activation.name not in target.activations:
+        keys = [key for key in model.family.own_keys[:1] if model.config.key(key)]
+        cause = f", as {model.config.name} sets {keys[0]}" if keys else ""
+        return f"has no {activation.name} activation, which {prefix} uses{cause}"
+    if needed := target.limits.unmet(layer.experts, routing_of(model, layer).top_k):
+        return f"cannot run {prefix}: it needs {needed}"
+    if layer.has("bias") and not target.bias:
+        return f"takes no biases, and {prefix} has them"
+    if scales and scales.dtype == "BF16" != layer.scale_dtype:
+        return f"takes BF16 scales, and those of {prefix} are {layer.scale_dtype}"
+    if target.needs_input_scales and not all(layer.find(g, "input_scale") for g in layer.gemms):
+        return (
+            f"needs input scales, and {prefix} has no input_scale: it is weight-only "
+            "(W4A16 or W8A16)"
+        )
     return None
 
 
 def _activation(model: Model, layer: SourceLayer, request: Request, target: Target) -> Activation:
     if not target.kernel_ready:
         return activation_if_known(model, layer, request.activation)
-    activation = activation_of(model, layer, request.activation)
-    if request.activation is None:
-        require_followed(model.config, model.maths[layer.prefix].unfollowed(activation))
-    return activation
+    return activation_of(model, layer, request.activation)
 
 
 def workable(model: Model, request: Request) -> list[tuple[str, str]]:
-    """Each backend and architecture that takes this checkpoint, in order of preference."""
+    """Each backend and architecture that takes this checkpoint if named, the best first."""
     others = [request.arch] if request.arch not in (None, ANY_ARCH, *DEFAULT_ARCHS) else []
+    named = dataclasses.replace(request, chosen_by="user")
     pairs = [
         (backend, arch)
         for backend in BACKENDS
         for arch in (*_archs_of(backend), *(others if backend != PORTABLE else ()))
         if arch
     ]
-    return [pair for pair in pairs if unsupported_reason(model, request, *pair) is None]
+    return [pair for pair in pairs if _obstacle(model, named, *pair) is None]
 
 
 def target_flags(backend: str, arch: str) -> str:
@@ -247,7 +293,7 @@ def _raised(own: int, asked: int, flag: str) -> int:
     if asked < 1 or (asked % own and own % asked):
         raise Refusal(
             f"{flag} is {asked}, but this kernel needs a multiple of {own}.",
-            "Give one.",
+            f"Give one, or leave out {flag}.",
             code="bad_option",
         )
     return max(own, asked)

@@ -9,6 +9,7 @@ from moeconv.errors import Damaged, Refusal
 from moeconv.io.jsonfile import decode, dump, parse_object
 from moeconv.io.store import Folder, is_inner_path
 from moeconv.io.writer import FileRecord
+from moeconv.shards.changes import Repair
 
 PAD_RECORD = "moeconv-pad.json"
 
@@ -22,6 +23,7 @@ class PadRecord:
     fingerprint: str | None = None
     files: dict[str, FileRecord] = field(default_factory=dict)
     allowed: list[str] = field(default_factory=list)  # the codes that --allow let through
+    repairs: list[Repair] = field(default_factory=list)  # of the configs
 
     @classmethod
     def read(cls, folder: Path) -> "PadRecord":

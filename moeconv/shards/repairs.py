@@ -1,8 +1,5 @@
 """The transforms that a conversion may apply, and the warnings for those that need no flag."""
 
-import re
-
-from moeconv.checkpoint.guards.zero_runs import ZERO_RUN
 from moeconv.runtime.spans import select, to_spans
 from moeconv.shards.changes import Change
 from moeconv.shards.manifest import Manifest
@@ -23,12 +20,6 @@ def repair_warnings(manifest: Manifest, changes: list[Change]) -> list[str]:
         f"{layer}, expert {to_spans(experts)}: {reasons.get(step, step)}."
         for (layer, step), experts in touched.items()
     ]
-
-
-def warnings_about_values(manifest: Manifest) -> list[str]:
-    """Those that stay true of shards made of these, and that could not be found again."""
-    repair = re.compile(r".*, expert [0-9,-]+: ")  # as `repair_warnings` words them
-    return [text for text in manifest.warnings if repair.match(text) or ZERO_RUN in text]
 
 
 def possible_transforms(manifest: Manifest) -> set[ValueTransform]:

@@ -53,7 +53,7 @@ FAMILIES = (
 )
 
 # No shape tells how a fused tensor orders gate and up, so an unknown model's are refused.
-UNKNOWN = Family((), unknown_routing, stated_activation, stacking=None)
+UNKNOWN = Family((), unknown_routing, stated_activation, stacking=None, tied=True)
 
 
 def find_family(config: Config) -> Family:

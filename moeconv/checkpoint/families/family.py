@@ -107,6 +107,7 @@ class Family:
     defaults: Mapping[str, Any] = field(default_factory=dict)  # of its config class
     # Keys that look like the activation's: the one that `activation` reads, then other modules'.
     own_keys: tuple[str, ...] = ()
+    tied: bool = False  # whether lm_head may be the embedding, if the config does not say
 
     def view(self, config: Config, layer: int | None = None) -> Config:
         """What `routing` and `activation` are to be given."""

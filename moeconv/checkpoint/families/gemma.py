@@ -11,5 +11,8 @@ def _routing(config: Config, block: str) -> Routing:
 
 
 GEMMA4 = Family(
-    ("gemma4", "gemma4_text"), _routing, lambda config: stated_activation(config, "gelu_tanh")
+    ("gemma4", "gemma4_text"),
+    _routing,
+    lambda config: stated_activation(config, "gelu_tanh"),
+    tied=True,
 )

@@ -23,6 +23,7 @@ QWEN3_VL = Family(
     _always_renormalized,
     stacking=Stacking(transposed=True),
     either_way=True,
+    tied=True,
     defaults=usual(4, 1408),
 )
 QWEN3_5 = Family(("qwen3_5_moe", "qwen3_5_moe_text"), _always_renormalized, defaults=usual(8, 512))

@@ -4,10 +4,12 @@ import re
 from collections.abc import Iterable, Iterator
 
 from moeconv.checkpoint.families import UNKNOWN
+from moeconv.checkpoint.guards.lost_modules import lost_modules
 from moeconv.checkpoint.guards.settings import as_list, scopes
 from moeconv.checkpoint.model import Model
 from moeconv.checkpoint.names import layer_number, split_layer
 from moeconv.errors import abbreviate
+from moeconv.errors.problems import Problem
 
 _PART = re.compile(r"(.*?)([0-9]{1,6})([-_]of[-_]([0-9]{1,6})\.safetensors)")
 _ROUTER = re.compile(r"(.+?)\.(?:gate|router)(?:\.\w+)?\.(?:weight|e_score_correction_bias)")
@@ -22,16 +24,30 @@ _MOST_SIGNS = 6
 _GENERATES = re.compile("CausalLM|Generation|LMHead")
 
 
-def completeness_warning(model: Model) -> str | None:
+def incomplete(model: Model) -> Problem | None:
     names = [entry.name for entry in model.common if ".experts." not in entry.name]
-    signs = (
-        *_absent_files(model.weights.headers),
-        *_absent_layers(model, names),
+    # Such a model's layers are each of their own kind, and may be empty.
+    pruned = bool(model.config.text.get("block_configs"))
+    signs = [
+        *(() if pruned else _absent_layers(model, names)),
         *_unpaired_routers(model, names),
         *_absent_tables(model, names),
+        *(lost_modules(model) if "vocab_size" in model.config.text and not pruned else ()),
+    ]
+    if not signs:
+        return None
+    found = "; ".join([*_absent_files(model.weights.headers), *signs][:_MOST_SIGNS])
+    return Problem(
+        "incomplete_checkpoint",
+        f"The checkpoint looks incomplete: {found}.",
+        "Get or export it again.",
     )
-    found = "; ".join(signs[:_MOST_SIGNS])
-    return f"The checkpoint looks incomplete: {found}. Get or export it again." if signs else None
+
+
+def numbering_warning(model: Model) -> str | None:
+    """A gap alone proves nothing: publishers drop a file that held only a draft or a tower."""
+    found = "; ".join([*_absent_files(model.weights.headers)][:_MOST_SIGNS])
+    return f"The checkpoint's files are not numbered in full: {found}." if found else None
 
 
 def _absent_files(files: Iterable[str]) -> Iterator[str]:
@@ -85,13 +101,16 @@ def _unpaired_routers(model: Model, names: list[str]) -> Iterator[str]:
 
 def _absent_tables(model: Model, names: list[str]) -> Iterator[str]:
     config = model.config
-    # transformers may leave the key out where it is true, so only a stated false counts.
-    ties = [scope.get("tie_word_embeddings") for _, scope in scopes(config)]
     classes = as_list(config.root.get("architectures"))
-    generates = not classes or any(_GENERATES.search(str(name)) for name in classes)
-    if any(ties) or False not in ties or not generates:
+    if classes and not any(_GENERATES.search(str(name)) for name in classes):
         return
+    ties = [scope.get("tie_word_embeddings") for _, scope in scopes(config)]
+    # Experts alone, as for a kernel's test, are no model that an engine could be given.
+    whole = "vocab_size" in config.text and any("norm" in name for name in names)
+    untied = not any(ties) and (False in ties or (whole and not model.family.tied))
     own = [n for n in names if layer_number(n) is None and not _OTHER_MODEL.search(n)]
-    for table, pattern in _TABLES.items():
-        if not any(map(pattern.search, own)):
-            yield f"it has no {table}, and tie_word_embeddings is false"
+    absent = [table for table, pattern in _TABLES.items() if not any(map(pattern.search, own))]
+    if untied and absent:
+        yield f"it has no {' and no '.join(absent)}, and tie_word_embeddings is not true"
+    elif whole and model.family is not UNKNOWN and len(absent) == len(_TABLES):
+        yield "it has no embed_tokens"

@@ -10,36 +10,48 @@ from moeconv.checkpoint.guards.activation_settings import (
     require_followed,
     surely_changes,
 )
-from moeconv.checkpoint.guards.completeness import completeness_warning
+from moeconv.checkpoint.guards.completeness import incomplete, numbering_warning
 from moeconv.checkpoint.guards.crosscheck import unstated_sizes
 from moeconv.checkpoint.guards.exclusions import unexcluded_experts
-from moeconv.checkpoint.guards.quantization import quantization_warnings
+from moeconv.checkpoint.guards.quantization import quantization_problems, quantization_warnings
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.model import Model
 from moeconv.errors import abbreviate
+from moeconv.errors.problems import Problem
 
 
-def source_warnings(
-    model: Model, override: str | None = None, kernel_ready: bool = True
-) -> list[str]:
-    """Whatever may make the output another model; refuses what surely would.
-
-    `override` is what `--activation` said. Unless the output is `kernel_ready`, the engine
-    computes the activation. Only configs and headers are looked at.
-    """
+def source_problems(model: Model) -> list[Problem]:
+    """What is refused whatever the target. Only configs and headers are looked at."""
     model.require_experts()
+    return [*quantization_problems(model.config), *filter(None, [incomplete(model)])]
+
+
+def source_warnings(model: Model, override: str | None = None) -> list[str]:
+    """What leaves the output the source's model, unless `override`, from `--activation`, errs."""
     warnings = [
         *quantization_warnings(model.config),
-        *(
-            _activation_warning(model, x, override)
-            for x in unlike(model)
-            if kernel_ready or override
-        ),
+        *(_override_warning(model, x, override) for x in unlike(model) if override is not None),
         unstated_sizes(model.config, model.layers.values()),
-        completeness_warning(model),
+        numbering_warning(model),
         unexcluded_experts(model),
     ]
     return [warning for warning in dict.fromkeys(warnings) if warning]
+
+
+def doubtful_activation(model: Model, layer: SourceLayer) -> Problem | None:
+    """For a kernel, with no `--activation`. Refuses a setting that surely changes it."""
+    taken = activation_of(model, layer, None)
+    dropped = model.maths[layer.prefix].unfollowed(taken)
+    require_followed(model.config, dropped)
+    if not dropped:
+        return None
+    return Problem(
+        "doubtful_setting",
+        f"{model.config.name} sets {abbreviate(dropped)}, which moeconv does not apply: it takes "
+        f"the experts' activation to be {taken.name}. If the setting changes that, a kernel's "
+        "shards are wrong and no check will show it.",
+        "Give --backend portable, which leaves the activation to the engine.",
+    )
 
 
 def unlike(model: Model) -> list[SourceLayer]:
@@ -84,24 +96,17 @@ def _other_activation(model: Model, layer: SourceLayer, override: str) -> str | 
     return None
 
 
-def _activation_warning(model: Model, layer: SourceLayer, override: str | None) -> str | None:
+def _override_warning(model: Model, layer: SourceLayer, override: str) -> str | None:
     maths, taken = model.maths[layer.prefix], activation_of(model, layer, override)
     own, dropped = maths.activation, maths.unfollowed(taken)
-    if override is not None and (dropped or own not in (None, taken)):
-        what = (
-            f"{model.config.name}'s {abbreviate(dropped, 20)}"
-            if dropped or not own
-            else f"its own {own.name}"
-        )
-        return (
-            f"--activation {taken.name} drops {what}. If the model's experts follow that, the "
-            "output is wrong and no check will show it."
-        )
-    require_followed(model.config, dropped)
-    if dropped:
-        return (
-            f"{model.config.name} sets {abbreviate(dropped, 20)}, which moeconv does not "
-            f"apply: it takes the experts' activation to be {taken.name}. If the setting changes "
-            "that, the output is wrong and no check will show it."
-        )
-    return None
+    if not dropped and own in (None, taken):
+        return None
+    what = (
+        f"{model.config.name}'s {abbreviate(dropped, 20)}"
+        if dropped or not own
+        else f"its own {own.name}"
+    )
+    return (
+        f"--activation {taken.name} drops {what}. If the model's experts follow that, the "
+        "output is wrong and no check will show it."
+    )

@@ -6,8 +6,9 @@ at the same place in every expert.
 
 import bisect
 import os
+import re
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -19,17 +20,19 @@ from moeconv.checkpoint.model import Model
 from moeconv.checkpoint.names import parse, split_projection
 from moeconv.checkpoint.scalars import Scalars
 from moeconv.errors import naming
+from moeconv.errors.problems import Problem
 from moeconv.io.arrays import CHUNK
 from moeconv.io.descriptors import files_kept_open
 from moeconv.io.header import Entry
 from moeconv.io.store import read
 from moeconv.runtime.progress import Advance
 
-ZERO_RUN = "zero bytes in a row"  # in the warning, which shards made of shards inherit
 LEAST = 2**14  # bytes of weights in a run that is reported
 _PROBES = 2048  # in a file, at most: a run that is shorter than their spacing can be missed
 _PROBE = 64  # bytes; fewer zeros than this occur in trained weights
 _PATIENCE = 0.1  # seconds: many cached files are scanned in that time
+# Other tables, such as DeepSeek-V4's of positions, start at zero.
+_OF_WEIGHTS = re.compile(r"weight|scale|_proj|\.experts\.")
 _TURN = threading.Lock()
 
 
@@ -38,8 +41,8 @@ class ZeroRuns:
         self._model, self._scalars, self._files = model, scalars, files
 
     @files_kept_open()
-    def first_unexplained(self, file: str, runs: list[range]) -> str | None:
-        """A warning about the first of a file's runs that no padding explains."""
+    def first_unexplained(self, file: str, runs: list[range]) -> Problem | None:
+        """Of the first of a file's runs that no padding explains."""
         entries = self._entries(file) if runs else []
         for run in runs:
             first, last = (
@@ -49,9 +52,11 @@ class ZeroRuns:
             lost = {e: self._unexplained(e, run) for e in entries[first - 1 : last]}
             if sum(lost.values()) >= LEAST:
                 name = next(entry.name for entry, count in lost.items() if count)
-                return (
-                    f"{file} has {len(run):,} {ZERO_RUN}, from {name} on. No trained "
-                    "model does: if its download or copy was interrupted, get it again."
+                return Problem(
+                    "zero_run",
+                    f"{file} has {len(run):,} zero bytes in a row, from {name} on. No trained "
+                    "model does.",
+                    "If its download or copy was interrupted, get it again.",
                 )
         return None
 
@@ -63,7 +68,9 @@ class ZeroRuns:
         """How many bytes of a tensor this run covers that should hold weights."""
         start, stop = max(run.start - entry.offset, 0), min(run.stop - entry.offset, entry.nbytes)
         may_be_zero = len(entry.shape) < 2 or "bias" in entry.name or "zero" in entry.name
-        if may_be_zero or stop - start < min(_PROBE, entry.nbytes):
+        if may_be_zero or not _OF_WEIGHTS.search(entry.name):
+            return 0
+        if stop - start < min(_PROBE, entry.nbytes):
             return 0
         if routed := self._routed(entry):
             return self._in_experts(*routed, entry, start, stop)
@@ -124,12 +131,23 @@ class ZeroRuns:
         return data.count(0) == len(data)
 
 
-def find_zero_runs(path: Path, start: int, advance: Advance) -> list[range]:
+def middles(entries: Iterable[Entry]) -> dict[str, list[int]]:
+    """By file: a probe for each of these tensors that could be a run by itself."""
+    found: dict[str, list[int]] = {}
+    for entry in entries:
+        if entry.nbytes >= LEAST:
+            found.setdefault(entry.file, []).append(entry.offset + entry.nbytes // 2)
+    return found
+
+
+def find_zero_runs(
+    path: Path, start: int, advance: Advance, more_probes: Iterable[int] = ()
+) -> list[range]:
     """Those after `start`, of LEAST bytes or more, that hold a probe or the file's first hole."""
     runs = []
     with _in_turn(), naming(path), open(path, "rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
-        for run in _zero_runs(file.fileno(), start, size):
+        for run in _zero_runs(file.fileno(), start, size, more_probes):
             runs.append(run)
             advance(0)
     advance(size)
@@ -147,9 +165,10 @@ def _in_turn() -> Iterator[None]:
             _TURN.release()
 
 
-def _zero_runs(descriptor: int, start: int, size: int) -> Iterator[range]:
+def _zero_runs(descriptor: int, start: int, size: int, more: Iterable[int]) -> Iterator[range]:
     nothing = bytes(_PROBE)
     probes = [*range(start, size - _PROBE, max(LEAST - _PROBE, size // _PROBES)), size - _PROBE]
+    probes += more
     with suppress(OSError, AttributeError):  # so that a disk works on many at once
         for probe in probes:
             os.posix_fadvise(descriptor, probe, _PROBE, os.POSIX_FADV_WILLNEED)
