@@ -59,7 +59,9 @@ def test_a_clamp_is_laid_out_for_a_kernel(name, tmp_path):
 @pytest.mark.parametrize("name", ["deepseek_v4-fp8_native", "step3p7-fp8_native"])
 def test_a_dropped_clamp_would_show(name, tmp_path):
     case = exported(name)
-    sharded = moeconv.shard(case.path, tmp_path / "out", activation="swiglu", verify=False)
+    sharded = moeconv.shard(
+        case.path, tmp_path / "out", backend="trtllm", activation="swiglu", verify=False
+    )
     assert error_of(sharded, case.prefix, case.answer) > 100 * TOLERANCE
 
 

@@ -333,7 +333,13 @@ def test_memory_does_not_grow_with_layers_or_experts(tmp_path):
         tracemalloc.start()
         try:
             moeconv.shard(
-                source, tmp_path / f"{name}-out", tp=8, ranks=[0], workers=1, verify=False
+                source,
+                tmp_path / f"{name}-out",
+                tp=8,
+                ranks=[0],
+                workers=1,
+                verify=False,
+                allow=["zero_run"],
             )
             return tracemalloc.get_traced_memory()[1]
         finally:

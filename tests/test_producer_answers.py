@@ -210,7 +210,7 @@ def test_a_wrong_routing_constant_would_show(fault, tmp_path):
 @pytest.mark.parametrize("activation", ["swiglu", "geglu"])
 def test_a_wrong_activation_would_show(activation, tmp_path):
     case = exported("gemma4-nvfp4")
-    sharded = moeconv.shard(case.path, tmp_path / "out", activation=activation)
+    sharded = moeconv.shard(case.path, tmp_path / "out", backend="trtllm", activation=activation)
     assert error_of(sharded, case.prefix, case.answer) > TOLERANCE
 
 

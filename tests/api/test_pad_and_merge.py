@@ -35,14 +35,15 @@ def tensors_of(folder):
 )
 def test_a_padded_checkpoint_keeps_its_dialect_and_its_producers_answer(tmp_path, name):
     case = exported(name)
-    padded = moeconv.pad(case.path, tmp_path / "padded", tp=5)
+    backend = moeconv.plan(case.path, tp=5).manifest.backend  # named, as vLLM serves only some
+    padded = moeconv.pad(case.path, tmp_path / "padded", tp=5, backend=backend)
     assert padded.padded_intermediate > padded.intermediate
     assert padded.padded_intermediate % (5 * 64) == 0
     before, after = tensors_of(case.path), tensors_of(padded.path)
     assert {n: (t.dtype, t.ndim) for n, t in before.items()} == {
         n: (t.dtype, t.ndim) for n, t in after.items()
     }
-    out = moeconv.shard(padded.path, tmp_path / "out", tp=5, verify=False).path
+    out = moeconv.shard(padded.path, tmp_path / "out", tp=5, backend=backend, verify=False).path
     inputs = [case.answer[key] for key in ("hidden_states", "topk_ids", "topk_weights")]
     got = sum(moeconv.load_rank(out, rank)[case.prefix].run(*inputs) for rank in range(5))
     want = case.answer["output"]
@@ -86,14 +87,33 @@ def test_pad_refuses_a_nan_and_leaves_nothing(source, out):
     assert not out.exists()
 
 
-def test_pad_warns_of_what_padding_cannot_mend(tmp_path):
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tp": 4},
+        {"tp": 4, "backend": "portable"},
+        {"tp": 4, "backend": "cutlass", "engine": "sglang"},
+        {"tp": 4, "gpu": "H200", "engine": "sglang"},
+        {"gpu": "B200", "launch": "vllm serve m -tp 4"},
+    ],
+    ids=str,
+)
+def test_pad_refuses_unequal_scales_of_which_the_engine_keeps_one(tmp_path, out, options):
     source = Synthetic(experts=2, layers=1, up_gain=1.5).write(tmp_path / "source")
-    (warning,) = moeconv.pad(source, tmp_path / "out", tp=4).warnings
-    assert "different global scales" in warning
+    with pytest.raises(moeconv.Refusal, match="moeconv shard") as refused:
+        moeconv.pad(source, out, **options)
+    assert refused.value.code == "unequal_scales" and not out.exists()
+
+
+@pytest.mark.parametrize(("format", "engine"), [("nvfp4", "sglang"), ("fp8_tensor", "vllm")])
+def test_pad_keeps_unequal_scales_that_the_engine_applies(tmp_path, out, format, engine):
+    source = Synthetic(format, experts=2, layers=1, up_gain=1.5).write(tmp_path / "source")
+    padded = moeconv.pad(source, out, tp=4, engine=engine)
+    assert padded.serve_command and "different global scales" in padded.warnings[-1]
 
 
 def test_merge_gives_back_every_file(source, out, tmp_path):
-    moeconv.shard(source, out, tp=6, ep=2, verify=False)
+    moeconv.shard(source, out, tp=6, ep=2, backend="trtllm", verify=False)
     merged = moeconv.merge(out, tmp_path / "merged")
     assert (digests(merged.path), merged.differing) == (digests(source), {})
 

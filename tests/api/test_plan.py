@@ -3,9 +3,9 @@ from moeconv.testing.synthetic import Synthetic
 
 
 def test_a_plan_foretells_the_layers_and_the_bytes(source, out):
-    preview = moeconv.plan(source, out, tp=8, ep=2)
+    preview = moeconv.plan(source, out, tp=8, ep=2, engine="sglang")
     assert not out.exists()
-    result = moeconv.shard(source, out, tp=8, ep=2, verify=False)
+    result = moeconv.shard(source, out, tp=8, ep=2, engine="sglang", verify=False)
     for key in ("layers", "ranks", "warnings", "serve_command"):
         assert preview.to_json()[key] == result.to_json()[key]
     assert preview.rank_bytes[7] == sum(p.stat().st_size for p in (out / "rank-7").iterdir())

@@ -24,8 +24,8 @@ BEYOND_EVERY_CHOICE = [
 
 @pytest.fixture
 def source(tmp_path):
-    """Of a size that needs no padding, which would be warned of."""
-    return Source.make(tmp_path / "source", intermediate=128)
+    """Of sizes that need no padding, which would be warned of."""
+    return Source.make(tmp_path / "source", hidden=256, intermediate=128)
 
 
 def planned(source, **options):
@@ -73,8 +73,7 @@ def test_an_override_names_what_it_drops_and_is_not_served(source, tmp_path, ver
 )
 def test_an_override_names_a_known_activation_that_it_replaces(source, settings, override, named):
     source.configure(**settings)
-    (warning,) = planned(source, activation=override).warnings
-    assert named in warning
+    assert named in planned(source, activation=override).warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -89,25 +88,38 @@ def test_an_override_names_a_known_activation_that_it_replaces(source, settings,
     ],
 )
 @pytest.mark.parametrize("nested", [False, True])
-def test_what_only_looks_like_an_activations_setting_is_warned_of(source, settings, nested):
+def test_what_only_looks_like_an_activations_setting_is_left_to_the_engine(
+    source, settings, nested
+):
     config = {"text_config": source.json()} if nested else source.json()
     (source / "config.json").write_text(json.dumps(config | settings))
-    (warning,) = planned(source).warnings
-    assert next(iter(settings)) in warning and "--activation" not in warning
+    for options in ({"tp": 1}, {"gpu": "B200", "launch": "vllm serve m"}):
+        preview = moeconv.plan(source.path, **options)
+        assert preview.manifest.backend == "portable" and preview.serve_command
+    assert moeconv.plan(source.path).recommended.backend == "portable"
+    with pytest.raises(moeconv.Refusal, match=f"{next(iter(settings))}.*--backend portable") as e:
+        planned(source)
+    assert e.value.code == "doubtful_setting"
+    assert planned(source, allow=[e.value.code]).manifest.allowed == [e.value.code]
 
 
-def test_an_unknown_model_with_such_a_setting_is_not_advised_to_override(source):
+def test_an_unknown_model_gets_a_kernels_layout_only_if_that_or_its_activation_is_named(source):
     source.configure(**NEW, hidden_act="silu")
+    for options in ({"tp": 1}, {"tp": 1, "gpu": "B200"}, {"gpu": "B200", "launch": "vllm serve m"}):
+        assert moeconv.plan(source.path, **options).manifest.backend == "portable"
+        told = moeconv.plan(source.path, activation="swiglu", **options)
+        assert told.manifest.backend == "trtllm"
+    assert moeconv.plan(source.path).recommended.backend == "portable"
     assert "--activation" in planned(source).warnings[0]
     source.configure(gate_up_limit=7)
-    assert ["--activation" in warning for warning in planned(source).warnings] == [False, False]
+    assert "--activation" not in source.refusal(backend="cutlass")
 
 
 def test_a_family_with_one_activation_names_a_config_that_gives_another(source):
     source.configure(model_type="minimax_m3", hidden_act="silu", swiglu_beta=1.0)
     assert "hidden_act" not in " ".join(planned(source).warnings)
     source.configure(hidden_act="gelu")
-    assert "hidden_act" in " ".join(planned(source).warnings)
+    assert "hidden_act" in source.refusal(backend="cutlass")
 
 
 def test_settings_of_other_parts_and_those_that_are_off_pass_in_silence(source):

@@ -1,11 +1,16 @@
 """A source whose index agrees with its files may still lack some, or misdescribe a layer."""
 
 import json
+import re
 
 import pytest
 
 import moeconv
 from tests.checkpoint.folders import EXPERTS, Source, ones, zeros
+from tests.conversions import write_variant
+from tests.outputs import edit_json
+from tests.producers import exported
+from tests.upstream import read_tensors
 
 TABLE = zeros("BF16", 8, 64)
 ROUTER = "model.layers.1.mlp.gate.weight"
@@ -13,8 +18,8 @@ ROUTER = "model.layers.1.mlp.gate.weight"
 
 @pytest.fixture
 def source(tmp_path):
-    """Of a size that needs no padding, which would be warned of."""
-    return Source.make(tmp_path / "source", intermediate=128)
+    """Of sizes that need no padding, which would be warned of."""
+    return Source.make(tmp_path / "source", hidden=256, intermediate=128)
 
 
 def warnings(source):
@@ -23,6 +28,19 @@ def warnings(source):
     out = source.path.with_name(f"padded {len(list(source.path.parent.iterdir()))}")
     assert moeconv.pad(source.path, out, backend="cutlass", workers=1).warnings == found
     return found
+
+
+def lacks(folder):
+    """The cause that every conversion gives, and that `inspect` shows."""
+    out, problems = folder.with_name("refused"), set()
+    for verb, tp in ((moeconv.shard, 1), (moeconv.pad, 1), (moeconv.plan, 1), (moeconv.plan, None)):
+        with pytest.raises(moeconv.Refusal) as caught:
+            verb(folder, out, tp=tp)
+        problems.add(caught.value.problem)
+    (problem,) = problems
+    assert problem.code == "incomplete_checkpoint" and not out.exists()
+    assert problem.cause in moeconv.inspect(folder).warnings[0]
+    return problem.cause
 
 
 def remove(source, start):
@@ -63,15 +81,14 @@ def test_a_router_with_no_experts_is_named(source, router, experts):
     source.rename(".mlp.experts", experts)
     assert warnings(source) == []
     remove(source, f"model.layers.1{experts}")
-    (warning,) = warnings(source)
-    assert f"no experts beside the router model.layers.1{router}" in warning
-    assert "no experts" in source.refusal(strict=True)
+    assert f"no experts beside the router model.layers.1{router}" in lacks(source.path)
 
 
 def test_experts_that_lost_their_router_are_named(source):
     remove(source, ROUTER)
-    (warning,) = warnings(source)
-    assert f"no router beside {EXPERTS}" in warning
+    assert f"no router beside {EXPERTS}" in lacks(source.path)
+    allowed = ["incomplete_checkpoint"]
+    assert source.shard(allow=allowed).manifest.allowed == allowed
 
 
 def test_a_dense_layer_and_its_other_gates_are_no_routers(source):
@@ -87,7 +104,47 @@ def test_a_lost_layer_is_named_though_a_vision_tower_has_its_number(tmp_path, mo
     source.configure(model_type=model_type, hidden_act="silu")
     source.change({f"visual.blocks.{n}.norm.weight": zeros("BF16", 8) for n in range(3)})
     remove(source, f"model.layers.{lost}.")
-    assert f"no tensor of model.layers.{lost}" in warnings(source)[0]
+    assert f"no tensor of model.layers.{lost}" in lacks(source.path)
+
+
+def test_a_layer_may_be_empty_where_the_config_describes_each(tmp_path):
+    source = Source.make(tmp_path / "source", hidden=256, intermediate=128, layers=3)
+    blocks = [{"block_type": kind} for kind in ("moe", "no_op", "moe")]
+    source.configure(model_type="not_yet_released", hidden_act="silu", block_configs=blocks)
+    remove(source, "model.layers.1.")
+    assert moeconv.plan(source.path, tp=1).serve_command
+
+
+def without(name, lost, tmp_path):
+    source = exported(name).path
+    kept = {n: t for n, t in read_tensors(source).items() if not re.search(lost, n)}
+    return write_variant(source, tmp_path / "lost", kept)
+
+
+@pytest.mark.parametrize(
+    ("name", "lost", "named"),
+    [
+        ("qwen3_moe-nvfp4", r"layers\.1\.self_attn", "model.layers.1 has no self_attn"),
+        ("qwen3_moe-nvfp4_ct", r"layers\.0\.self_attn\.v_proj", "no self_attn.v_proj"),
+        ("qwen3_moe-nvfp4", r"layers\.0\.input_layernorm", "no input_layernorm"),
+        ("qwen3_moe-nvfp4", r"layers\.0\.mlp", "model.layers.0 has no "),
+        ("qwen2_moe-nvfp4", r"layers\.1\.mlp\.shared_expert\.", "no mlp.shared_expert."),
+        ("deepseek_v3-nvfp4", r"layers\.0\.mlp", "model.layers.0 has no "),
+        ("deepseek_v3-nvfp4", r"layers\.0\.self_attn\.o_proj", "no self_attn.o_proj"),
+        ("qwen3_5_moe-nvfp4", r"layers\.0\.linear_attn", "layers.0 has no self_attn"),
+        ("gemma4-nvfp4", "embed_tokens", "no embed_tokens"),
+    ],
+)
+def test_a_module_that_was_lost_with_a_file_is_named(tmp_path, name, lost, named):
+    assert named in lacks(without(name, lost, tmp_path))
+
+
+def test_a_family_that_does_not_tie_its_tables_needs_lm_head_unless_told(tmp_path):
+    folder = without("qwen3_moe-nvfp4", "lm_head", tmp_path)
+    edit_json(folder / "config.json", lambda config: config.pop("tie_word_embeddings"))
+    assert "no lm_head" in lacks(folder)
+    edit_json(folder / "config.json", lambda config: config.update(tie_word_embeddings=True))
+    assert moeconv.plan(folder, tp=1).serve_command
 
 
 @pytest.mark.parametrize(
@@ -106,7 +163,7 @@ def test_a_lost_layer_is_named_though_a_vision_tower_has_its_number(tmp_path, mo
 def test_an_untied_model_needs_both_of_its_tables(source, settings, tables, absent):
     source.configure(**settings)
     source.change({f"{table}.weight": TABLE for table in tables})
-    assert [f"no {absent}" in w for w in warnings(source)] == ([True] if absent else [])
+    assert f"no {absent}" in lacks(source.path) if absent else warnings(source) == []
 
 
 MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4"}

@@ -83,7 +83,7 @@ def test_the_config_and_the_family_give_the_maths(
     source, model_type, settings, activation, routing
 ):
     source.configure(model_type=model_type, **settings)
-    layer = layer_of(source)
+    layer = layer_of(source, backend="trtllm")
     assert (layer.activation, layer.routing) == (activation, routing)
 
 
@@ -105,7 +105,7 @@ def test_an_activation_is_never_guessed(source, settings, cause):
     source.configure(model_type="not_yet_released", **settings)
     assert cause in source.refusal(backend="trtllm")
     assert moeconv.plan(source.path, tp=2).manifest.layers[EXPERTS].activation.name == "unknown"
-    assert layer_of(source, activation="geglu").activation == Activation("geglu")
+    assert layer_of(source, backend="trtllm", activation="geglu").activation == Activation("geglu")
 
 
 @pytest.mark.parametrize(

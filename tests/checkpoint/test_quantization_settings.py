@@ -15,8 +15,8 @@ QUARK_FP4 = {"dtype": "fp4", "qscheme": "per_group", "ch_axis": -1, "round_metho
 
 @pytest.fixture
 def source(tmp_path):
-    """Of a size that needs no padding, which would be warned of."""
-    return Source.make(tmp_path / "source", intermediate=128)
+    """Of sizes that need no padding, which would be warned of."""
+    return Source.make(tmp_path / "source", hidden=256, intermediate=128)
 
 
 def group(targets="Linear", **weights):
@@ -37,28 +37,41 @@ def warnings(source):
     [
         ({"nibble_order": "high_first"}, 'quantization_config.nibble_order = "high_first"'),
         ({"scales_multiply": False}, "scales_multiply = false"),
+        ({"quantized_layers": {"layers.0.mlp.experts": {"weight_scale_encoding": "x"}}}, "encod"),
+        (group("re:.*self_attn.*", codebook="nf4"), "codebook"),
+        ({"global_quant_config": {"weight": [QUARK_FP4 | {"shuffled": True}]}}, "weight.shuffled"),
+    ],
+)
+def test_an_unknown_key_is_named_and_stops_a_strict_run(source, settings, named):
+    source.configure(quantization_config=MODELOPT | settings)
+    (warning,) = warnings(source)
+    assert named in warning
+    assert named in source.refusal(strict=True, tp=1)
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
         ({"quant_method": "fp_quant"}, "fp_quant"),
         ({"quant_algo": "NVFP4_SVD"}, "NVFP4_SVD"),
         ({"pre_quant_scale": True}, "pre_quant_scale"),
         ({"hadamard_group_size": 32}, "hadamard_group_size"),
         ({"fmt": "e5m2"}, "e5m2"),
         ({"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),
-        ({"quantized_layers": {"layers.0.mlp.experts": {"weight_scale_encoding": "x"}}}, "encod"),
         (group(actorder="group"), "config_groups.*.weights.actorder"),
         (group(symmetric=False), "symmetric"),
         (group("re:.*(o_proj|down_proj)", symmetric=False), "weights.symmetric"),
-        (group("re:.*self_attn.*", codebook="nf4"), "codebook"),
-        ({"global_quant_config": {"weight": [QUARK_FP4 | {"shuffled": True}]}}, "weight.shuffled"),
         ({"export": {"weight_format": "fake_quantized"}}, "export.weight_format"),
         ({"algo_config": [{"name": "awq"}, {"name": "rotation", "r4": True}]}, "rotation"),
         ({"config_groups": "all"}, "config_groups"),
     ],
 )
-def test_an_unknown_key_or_value_is_named_and_stops_a_strict_run(source, settings, named):
+def test_a_value_that_may_change_the_weights_meaning_is_refused(source, settings, named):
     source.configure(quantization_config=MODELOPT | settings)
-    (warning,) = warnings(source)
-    assert named in warning
-    assert named in source.refusal(strict=True, tp=1)
+    refusal = source.refusal()
+    assert named in refusal and "--allow doubtful_setting" in refusal
+    preview = moeconv.plan(source.path, tp=1, allow=["doubtful_setting"])
+    assert preview.manifest.allowed == ["doubtful_setting"]
 
 
 @pytest.mark.parametrize(
@@ -123,7 +136,7 @@ def test_shards_made_before_a_guard_still_verify_and_merge(source, tmp_path, mon
     source.configure(quantization_config=MODELOPT | transform("input"), activation_clamp_value=4)
     with monkeypatch.context() as before:
         before.setattr(
-            "moeconv.checkpoint.guards.warnings.quantization_warnings", lambda config: []
+            "moeconv.checkpoint.guards.warnings.quantization_problems", lambda config: []
         )
         before.setattr("moeconv.checkpoint.maths.unfollowed", lambda config, taken: [])
         out = source.shard().path

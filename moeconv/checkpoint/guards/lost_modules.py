@@ -34,8 +34,14 @@ def lost_modules(model: Model) -> Iterator[str]:
     shared = any(_SHARES_THEM.search(key) and value for key, value in model.config.text.items())
     own_keys = model.family is not UNKNOWN and not shared
     for held, layer in kinds.items():
-        fuller = [other for other in kinds if other > held and any("norm" in m for m in other)]
-        lacking = sorted({module for other in fuller for module in other - held})
+        lacking = sorted(
+            {
+                module
+                for other in kinds
+                if any("norm" in module for module in other)
+                for module in _beyond(held, other)
+            }
+        )
         lost = [
             module
             for module in lacking
@@ -47,6 +53,14 @@ def lost_modules(model: Model) -> Iterator[str]:
             lost += filter(_FEED_FORWARD.match, lacking)
         if lost:
             yield f"{layer} has no {lost[0][1:]}, as its like have"
+
+
+def _beyond(held: frozenset[str], other: frozenset[str]) -> frozenset[str]:
+    """What another layer has besides, if it has all of these, or else all of their attention."""
+    if other > held:
+        return other - held
+    own, its = (frozenset(filter(_ATTENTION.match, modules)) for modules in (held, other))
+    return its - own if own and its > own else frozenset()
 
 
 def _modules_by_layer(model: Model) -> dict[str, set[str]]:
