@@ -115,7 +115,7 @@ class MatrixReader:
             part_format = self._part_formats[part]
             found = list(byte_ranges(self._layer, gemm, part, experts, array, window))
             for byte_range in found:
-                _fill(self._store, byte_range, part_format, self._scratch)
+                self._fill(byte_range, part_format)
             if part != "bias":
                 array[all_zero] = part_format.pad
             # Whole rows are checked where they were read anyway: one long run is faster.
@@ -126,29 +126,24 @@ class MatrixReader:
                 _refuse_first_invalid(found, part_format)
         return Matrices(parts, self._scalars.global_scale[gemm][chosen])
 
+    def as_stored(self, part: Part, expert: int) -> np.ndarray:
+        """[roles, rows, columns] of one expert, neither checked nor repaired."""
+        array, whole = self._parts[part], range(self._layer.intermediate)
+        for byte_range in byte_ranges(self._layer, self._gemm, part, [expert], array, whole):
+            self._fill(byte_range, self._part_formats[part])
+        return array[0]
 
-def read_as_stored(
-    store: Store, layer: SourceLayer, gemm: Gemm, part: Part, expert: int, array: np.ndarray
-) -> None:
-    """Fill [1, roles, rows, columns] with one expert's part, neither checked nor repaired."""
-    scratch = np.empty(CHUNK, np.uint8)
-    for byte_range in byte_ranges(layer, gemm, part, [expert], array, range(layer.intermediate)):
-        _fill(store, byte_range, layer.format.parts[part], scratch)
-
-
-def _fill(
-    store: Store, byte_range: ByteRange, part_format: PartFormat, scratch: np.ndarray
-) -> None:
-    entry, offset = byte_range.entry, byte_range.offset
-    stored = _as_read(entry, part_format)
-    if byte_range.view.flags.c_contiguous and stored == part_format.dtype:
-        store.read_into(entry.file, offset, byte_range.view)
-        return
-    for piece in chunks(byte_range.view):
-        raw = scratch[: piece.size * stored.itemsize].view(stored).reshape(piece.shape)
-        store.read_into(entry.file, offset, raw)
-        copy(piece, raw if stored == part_format.dtype else to_float32(raw, entry.dtype))
-        offset += raw.nbytes
+    def _fill(self, byte_range: ByteRange, part_format: PartFormat) -> None:
+        entry, offset = byte_range.entry, byte_range.offset
+        stored = _as_read(entry, part_format)
+        if byte_range.view.flags.c_contiguous and stored == part_format.dtype:
+            self._store.read_into(entry.file, offset, byte_range.view)
+            return
+        for piece in chunks(byte_range.view):
+            raw = self._scratch[: piece.size * stored.itemsize].view(stored).reshape(piece.shape)
+            self._store.read_into(entry.file, offset, raw)
+            copy(piece, raw if stored == part_format.dtype else to_float32(raw, entry.dtype))
+            offset += raw.nbytes
 
 
 def _refuse_first_invalid(found: list[ByteRange], part_format: PartFormat) -> None:

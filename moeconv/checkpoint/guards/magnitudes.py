@@ -79,7 +79,7 @@ def _measure(
 ) -> float:
     if scalars.all_zero[gemm][expert, role]:
         return 0
-    rows = codes_and_scales(store, layer, gemm, expert, role)
+    rows = codes_and_scales(store, layer, scalars, gemm, expert, role)
     total = sum(float(np.square(codes.astype(np.float64) * scales).sum()) for codes, scales in rows)
     if not math.isfinite(total):  # the reader refuses that, with its position
         return 0

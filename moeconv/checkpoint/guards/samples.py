@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from moeconv.checkpoint.layer import SourceLayer, TensorGroup
-from moeconv.checkpoint.matrices import padded_part, read_as_stored
+from moeconv.checkpoint.matrices import MatrixReader, padded_part
+from moeconv.checkpoint.scalars import Scalars
 from moeconv.experts import Gemm, Part
 from moeconv.io.dtypes import storage_dtype, to_float32
 from moeconv.io.store import Store
@@ -50,22 +51,22 @@ def sampled_scales(
 
 
 def stored_part(
-    store: Store, layer: SourceLayer, gemm: Gemm, part: Part, expert: int
+    store: Store, layer: SourceLayer, scalars: Scalars, gemm: Gemm, part: Part, expert: int
 ) -> np.ndarray:
-    """[roles, rows, columns] of one expert, neither checked nor repaired."""
     array = padded_part(layer, gemm, part, 1, layer.hidden, layer.intermediate)
-    read_as_stored(store, layer, gemm, part, expert, array)
-    return array[0]
+    return MatrixReader(store, layer, scalars, gemm, {part: array}).as_stored(part, expert)
 
 
 def codes_and_scales(
-    store: Store, layer: SourceLayer, gemm: Gemm, expert: int, role: int
+    store: Store, layer: SourceLayer, scalars: Scalars, gemm: Gemm, expert: int, role: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """A few rows at a time: the value of each weight's code, and of its block's scale."""
     codes, scales = layer.format.codes, layer.format.scales
     assert codes.values is not None
-    stored = stored_part(store, layer, gemm, "codes", expert)[role]
-    blocks = stored_part(store, layer, gemm, "scales", expert)[role] if scales else np.ones(())
+    stored = stored_part(store, layer, scalars, gemm, "codes", expert)[role]
+    blocks = np.ones(())
+    if scales:
+        blocks = stored_part(store, layer, scalars, gemm, "scales", expert)[role]
     for start in range(0, len(stored), _ROWS):
         some = stored[start : start + _ROWS]
         values, spread = codes.values[some].reshape(len(some), -1), blocks
