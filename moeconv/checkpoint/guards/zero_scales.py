@@ -69,7 +69,8 @@ def zeroed_block_scales(
         gemm = layer.gemm_of(group)
         zero = is_zero(sampled_scales(store, layer, group, experts))
         if zero.any() and layer.format.parts["scales"].values is not None:
-            zero = sliding_window_view(zero, min(_IN_A_ROW, zero.shape[1]), axis=1).all(axis=2)
+            windows = sliding_window_view(zero, min(_IN_A_ROW, zero.shape[1]), axis=1)
+            zero = np.asarray(windows.all(axis=2))
         zeros = zero.sum(axis=1)
         zeros[scalars.all_zero[gemm][experts, group.roles_in(gemm)].any(axis=1)] = 0
         if not zeros.any():
