@@ -25,7 +25,7 @@ ORDER = """
     targets testing
     kernels
     shards
-    hub engines.deployment
+    hub engines.deployment engines.config_facts
     engines.engine
     engines.facts
     engines
@@ -67,7 +67,7 @@ def part_of(module):
     if first == "engines" and second in ENGINES:
         return (
             "engines.facts"
-            if third in ("facts", "flags", "selection", "__init__")
+            if third in ("configs", "facts", "flags", "selection", "__init__")
             else "engines.in_server"
         )
     return f"{first}.{second}" if f"{first}.{second}" in LEVEL else first

@@ -17,6 +17,7 @@ from moeconv.checkpoint.names import layer_number
 from moeconv.errors import Refusal
 
 _OF_EXPERTS = re.compile("moe|expert|routed")
+_SHARED_SIZE = re.compile("share.*(?:size|dim)|intermediate_size.*share")
 _OF_OTHERS = re.compile(
     "share|dense|mtp|nextn|draft|dspark|vis|audio|router|zero|group|top|per_tok"
 )
@@ -74,6 +75,11 @@ class Sizes:
     def is_by_layer(self, prefix: str, intermediate: int) -> bool:
         keys = self.keys_giving(INTERMEDIATE, prefix, intermediate)
         return any(map(self.at(prefix).is_by_layer, keys))
+
+    def shared_follows(self, prefix: str) -> bool:
+        """Whether an engine sizes the shared expert by the routed ones."""
+        own = (key for key in self._config.text if _SHARED_SIZE.search(key))
+        return self.at(prefix).repeats_shared_size or not any(map(self._config.key, own))
 
     def stated(self, size: Size, prefix: str, value: int) -> int | None:
         """What an engine would take the size to be, given that the tensors have `value`."""

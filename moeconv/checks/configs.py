@@ -8,10 +8,13 @@ from moeconv.checkpoint.config import QUANT_CONFIG, SHARED_SIZE_KEY, Config
 from moeconv.checkpoint.describe import stated_routing
 from moeconv.checkpoint.families import UNKNOWN, Family, find_family
 from moeconv.checkpoint.families.family import named_activation
+from moeconv.checkpoint.modules import find_modules
 from moeconv.checkpoint.names import layer_number
 from moeconv.checkpoint.sizes import INTERMEDIATE, Sizes
 from moeconv.checks.report import Failure
 from moeconv.engines import quant_config as naming
+from moeconv.engines.config_repairs import STEPS, Step, repaired
+from moeconv.engines.reading import CONFIG_FACTS, Reading
 from moeconv.errors import CheckFailed, Refusal, abbreviate
 from moeconv.experts import Activation, Routing
 from moeconv.runtime.progress import warn
@@ -28,11 +31,13 @@ def check_configs(output: Output) -> list[Failure]:
     manifest = output.manifest
     try:
         served, original = output.served_config(), output.source_config()
+        common = list(output.entries(COMMON))
+        original, problems = _with_recorded_repairs(manifest, original, common)
         renamed = not manifest.unservable or served.quantization() != original.quantization()
         if naming.is_foreign(original) and renamed:
-            original = naming.renamed(manifest, original, list(output.entries(COMMON)))
+            original = naming.renamed(manifest, original, common)
         sizes = {manifest.moe_tp * spec.rank_intermediate for spec in manifest.layers.values()}
-        problems = config_differences(served, original, sizes, output.entries(COMMON))
+        problems += _beyond_padding(served, original, sizes, common)
         problems += [] if manifest.unservable else _other_size(manifest, served)
         problems += _other_activation(manifest, original)
     except (CheckFailed, Refusal) as error:
@@ -76,7 +81,44 @@ def _other_size(manifest: Manifest, served: Config) -> list[str]:
     return []
 
 
+def _with_recorded_repairs(
+    manifest: Manifest, original: Config, common: Collection[str]
+) -> tuple[Config, list[str]]:
+    recorded = {repair.step for repair in manifest.repairs}
+    if not recorded or manifest.engine not in CONFIG_FACTS:
+        return original, []
+    modules = find_modules(original, common)
+    config, done = repaired(
+        manifest.engine, original, common, modules, lambda step, _: step.name in recorded
+    )
+    idle = [step.name for step in STEPS if step.name in recorded - done.keys()]
+    return config, [
+        f"The manifest records {name}, which the source does not need." for name in idle
+    ]
+
+
 def config_differences(
+    served: Config, original: Config, padded_sizes: set[int], common: Collection[str]
+) -> list[str]:
+    """For what `pad` wrote, which names no engine: it may have the repairs for any one."""
+    if not (problems := _beyond_padding(served, original, padded_sizes, common)):
+        return []
+    modules = find_modules(original, common)
+
+    def is_made(step: Step, reading: Reading) -> bool:
+        return not step.mend(Reading(reading.engine, served), modules)
+
+    for engine in CONFIG_FACTS:
+        config, _ = repaired(engine, original, common, modules, is_made)
+        problems = min(_beyond_padding(served, config, padded_sizes, common), problems, key=_length)
+    return problems
+
+
+def _length(problems: list[str]) -> int:
+    return sum(map(len, problems))
+
+
+def _beyond_padding(
     served: Config, original: Config, padded_sizes: set[int], common: Collection[str]
 ) -> list[str]:
     if served.files.get(QUANT_CONFIG) != original.files.get(QUANT_CONFIG):

@@ -12,6 +12,7 @@ from moeconv.convert.copies import Copy
 from moeconv.convert.target_choice import Request
 from moeconv.convert.widening import widen
 from moeconv.engines import quant_config
+from moeconv.engines.agreement import agreement
 from moeconv.engines.servability import unservable_reason, unsupported_padded
 from moeconv.engines.serving import ENGINES
 from moeconv.errors import Refusal
@@ -30,14 +31,17 @@ class Served:
 
 
 def as_served(model: Model, manifest: Manifest, request: Request) -> Served:
-    entries = model.common
+    entries, engine = model.common, ENGINES[manifest.engine]
+    held = agreement(engine, model, request.wishes)
     try:  # an engine allocates its experts by config.json, so that must give the padded size
         sizes = padded_sizes(model, manifest)
-        config, common = resized(model, sizes), widen(model, entries, sizes)
+        config, common = resized(model, held.config, sizes), widen(model, entries, sizes)
     except Refusal as error:
-        return Served(model.config, [Copy(entry, entry.shape) for entry in entries], str(error))
-    engine = ENGINES[manifest.engine]
-    reason = unservable_reason(engine, manifest, model, config, request.wishes, request.arch)
+        copies = [Copy(entry, entry.shape) for entry in entries]
+        return Served(held.config, copies, str(error), held.repairs, held.problems)
+    reason = held.unservable or unservable_reason(
+        engine, manifest, model, config, request.wishes, request.arch
+    )
     if quant_config.is_foreign(config):
         common = [
             dataclasses.replace(c, shape=quant_config.served_shape(config, c.entry.name, c.shape))
@@ -45,14 +49,20 @@ def as_served(model: Model, manifest: Manifest, request: Request) -> Served:
         ]
     with suppress(Refusal):  # there is no name that the engine knows, as `reason` says
         config = quant_config.renamed(manifest, config, [entry.name for entry in entries])
-    return Served(config, common, reason)
+    return Served(config, common, reason, held.repairs, held.problems)
 
 
 def as_padded(model: Model, manifest: Manifest, request: Request) -> Served:
     """For `pad`, whose output keeps the source's dialect. It has no common/."""
-    config, engine = resized(model, padded_sizes(model, manifest)), ENGINES[request.engine]
-    reason = unservable_reason(engine, manifest, model, config, request.wishes, request.arch)
-    return Served(config, [], reason or unsupported_padded(engine, config))
+    engine = ENGINES[request.engine]
+    held = agreement(engine, model, request.wishes)
+    config = resized(model, held.config, padded_sizes(model, manifest))
+    reason = (
+        held.unservable
+        or unservable_reason(engine, manifest, model, config, request.wishes, request.arch)
+        or unsupported_padded(engine, config)
+    )
+    return Served(config, [], reason, held.repairs, held.problems)
 
 
 def padded_sizes(model: Model, manifest: Manifest) -> dict[str, int]:
@@ -80,8 +90,6 @@ def common_alignment(manifest: Manifest) -> int:
     )
 
 
-def resized(model: Model, sizes: dict[str, int]) -> Config:
+def resized(model: Model, config: Config, sizes: dict[str, int]) -> Config:
     changes = {p: (layer.intermediate, sizes[p]) for p, layer in model.layers.items()}
-    return quant_config.completed(
-        with_intermediates(model.config, changes), [e.name for e in model.common]
-    )
+    return with_intermediates(config, changes)

@@ -53,9 +53,7 @@ def widen(model: Model, entries: Collection[Entry], sizes: Mapping[str, int]) ->
     general = next((x for x in grown if own.get(layer_number(x.prefix)) is not x), None)
     keys = stated.keys_giving(INTERMEDIATE, grown[0].prefix, grown[0].intermediate)
     size_keys = [key for key in config.text if _SIZE_KEY.search(key) and config.key(key)]
-    shared_follows = stated.at(grown[0].prefix).repeats_shared_size or not any(
-        "share" in key for key in size_keys
-    )
+    shared_follows = stated.shared_follows(grown[0].prefix)
     dense_follows = keys == [INTERMEDIATE.general] and not any(
         "mlp" in key or "dense" in key for key in size_keys
     )
@@ -103,7 +101,8 @@ def _require_one_tower(model: Model) -> None:
         if stack_of(prefix) != own or words & others:
             raise Refusal(
                 f"{prefix} is quantized, but is no part of the language model, and moeconv can "
-                f"give a padded size in {model.config.name} only to that. {_NO_PADDING}",
+                f"give a padded size in {model.config.name} only to that.",
+                _NO_PADDING,
                 code="unservable",
             )
 
@@ -112,7 +111,8 @@ def _widen(model: Model, entry: Entry, growth: _Growth, layer: SourceLayer, size
     old, new = layer.intermediate * growth.multiple, size * growth.multiple
     cannot_widen = Refusal(
         f"{entry.name} ({entry.dtype} {list(entry.shape)}) must grow with the intermediate size "
-        f"in {model.config.name}, from {old} to {new}, and moeconv cannot tell how. {_NO_PADDING}",
+        f"in {model.config.name}, from {old} to {new}, and moeconv cannot tell how.",
+        _NO_PADDING,
         code="unservable",
     )
     parsed = parse(growth.rest)

@@ -118,7 +118,7 @@ def _as_mixed(config: Config, modules: Sequence[str]) -> Json:
         # Under plain "modelopt", SGLang takes a mix with no NVFP4 for another format.
         "quant_method": "modelopt_mixed",
         "quant_algo": "MIXED_PRECISION",
-        "kv_cache_scheme": _cache_scheme(config),
+        "kv_cache_scheme": cache_scheme(config),
         "ignore": [],
         "quantized_layers": {module: {"quant_algo": "FP8_PB_WO"} for module in modules},
     }
@@ -132,7 +132,7 @@ def _as_compressed(config: Config, common: Sequence[str]) -> Json:
         "weights": fp8 | {"strategy": "channel", "dynamic": False},
         "input_activations": fp8 | {"strategy": "token", "dynamic": True},
     }
-    cache = _cache_scheme(config)
+    cache = cache_scheme(config)
     return {
         "quant_method": compressed_tensors.DIALECT.methods[0],
         "format": "float-quantized",
@@ -142,7 +142,7 @@ def _as_compressed(config: Config, common: Sequence[str]) -> Json:
     }
 
 
-def _cache_scheme(config: Config) -> Json | None:
+def cache_scheme(config: Config) -> Json | None:
     sections = [section for _, section in config.quantization()]
     if any(str(s.get("kv_cache_quant_algo")).upper() == "FP8" for s in sections):
         return {"dynamic": False, "num_bits": 8, "type": "float"}

@@ -6,16 +6,20 @@ from collections.abc import Iterator
 
 from moeconv.checkpoint.config import Config
 from moeconv.checkpoint.families import find_family
-from moeconv.checkpoint.guards.warnings import unsupported_source
+from moeconv.checkpoint.guards.exclusions import unexcluded_experts
+from moeconv.checkpoint.guards.warnings import other_activation
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.model import Model
-from moeconv.checkpoint.sizes import stated_intermediate
+from moeconv.checkpoint.modules import experts_module, is_draft
+from moeconv.checkpoint.sizes import Sizes, stated_intermediate
 from moeconv.checkpoint.weights import Weights
 from moeconv.engines import quant_config
+from moeconv.engines.config_repairs import unlisted
 from moeconv.engines.deployment import AUTO, Deployment, Wishes
 from moeconv.engines.engine import BackendBinding, Engine
+from moeconv.engines.reading import Reading
 from moeconv.engines.serving import ENGINES
-from moeconv.errors import Refusal
+from moeconv.errors import Refusal, abbreviate
 from moeconv.experts import LayerSpec, ceil_div, round_up
 from moeconv.formats import FORMATS
 from moeconv.shards.manifest import COMMON, Manifest
@@ -43,7 +47,7 @@ def unservable_reason(
     return (
         unloadable_reason(engine, manifest, model, config)
         or _unsupported_layout(engine, manifest, wishes or Wishes(manifest.parallel))
-        or _unsupported_kernel(engine, manifest, model, wishes, arch)
+        or _unsupported_kernel(engine, manifest, model, config, wishes, arch)
         or _split_shared_expert(engine, manifest, model, config, wishes)
     )
 
@@ -59,10 +63,27 @@ def unloadable_reason(
     except Refusal as error:
         unnamed = f"{engine.title} has no name for this format: {error}"
     return (
-        unsupported_source(model, manifest.activation_override)
+        other_activation(model, manifest.activation_override)
+        or unexcluded_experts(model)
+        or _unlisted_experts(engine, model, config)
         or unnamed
         or _unsupported_config(manifest, config)
         or unbound_reason(engine, manifest)
+    )
+
+
+def _unlisted_experts(engine: Engine, model: Model, config: Config) -> str | None:
+    """In shards of a release that did not repair that, or in those made for another engine."""
+    layers = [
+        experts_module(prefix, (), scaled=False)
+        for prefix, why in model.passed_through.items()
+        if why == "unquantized" and prefix.endswith(".experts")
+    ]
+    if not layers or not (wrong := unlisted(reading := Reading(engine.name, config), layers)):
+        return None
+    return (
+        f"{reading.file} calls {abbreviate([m.name for m in wrong], 2)} quantized, but the tensors "
+        f"are not. Run `moeconv shard --engine {engine.name}`, which repairs that."
     )
 
 
@@ -160,13 +181,19 @@ def _unsupported_layout(engine: Engine, manifest: Manifest, wishes: Wishes) -> s
 
 
 def _unsupported_kernel(
-    engine: Engine, manifest: Manifest, model: Model, launched: Wishes | None, arch: str | None
+    engine: Engine,
+    manifest: Manifest,
+    model: Model,
+    config: Config,
+    launched: Wishes | None,
+    arch: str | None,
 ) -> str | None:
     archs = [manifest.arch] if manifest.kernel_ready else [arch] if arch in ARCHS else DEFAULT_ARCHS
+    served = dataclasses.replace(model, config=config)  # a repair may have changed the method
     for each in archs:
         wishes = launched or _printed(engine, manifest)
         other = f" Or give --gpu, if yours is not {each}." if len(archs) > 1 else ""
-        for deployed in deployments(manifest, model, wishes, each):
+        for deployed in deployments(manifest, served, wishes, each):
             cannot, kernel = _cannot_run(engine, manifest, deployed.spec), engine.kernel(deployed)
             if wrong := engine.wrong_result(deployed, kernel):
                 return f"{cannot}: {wrong}.{other}"
@@ -217,20 +244,33 @@ def _split_shared_expert(
     tp = parallel.ranks if engine.mixes_tp_and_ep else parallel.tp
     if tp == 1 or (wishes or _printed(engine, manifest)).all_to_all:
         return None
-    spec = next(iter(manifest.layers.values()))
-    padded = manifest.moe_tp * spec.rank_intermediate != spec.intermediate
-    if padded and not any("shared" in key and "size" in key for key in config.text):
-        return None  # it grows with the experts, to whole blocks on every rank
+    if _never_splits_blocks(Reading(engine.name, config), wishes):
+        return None
+    prefix, spec = next(iter(manifest.layers.items()))
+    size = manifest.moe_tp * spec.rank_intermediate
+    grows = size != spec.intermediate and Sizes(model.config).shared_follows(prefix)
     tensors = model.weights.tensors
     for match in filter(None, map(_SHARED_SCALES.fullmatch, (e.name for e in model.common))):
         codes, scales = tensors.get(f"{match[1]}.weight"), tensors[match[0]]
         in_blocks = codes and tuple(ceil_div(size, 128) for size in codes.shape) == scales.shape
-        if in_blocks and len(scales.shape) == 2 and scales.shape[1] % tp:
+        if not in_blocks or len(scales.shape) != 2 or is_draft(config, match[1]):
+            continue
+        blocks = ceil_div(size * config.shared_experts, 128) if grows else scales.shape[1]
+        if blocks % tp:
             return (
-                f"{engine.title} cannot split the {scales.shape[1]} FP8 blocks of {match[1]} over "
+                f"{engine.title} cannot split the {blocks} FP8 blocks of {match[1]} over "
                 f"{tp} ranks. Use a TP size that divides that."
             )
     return None
+
+
+def _never_splits_blocks(reading: Reading, wishes: Wishes | None) -> bool:
+    """Whether the family's own code pads its shared expert, or is told to keep it whole."""
+    facts, environment = reading.facts, wishes.environment if wishes else {}
+    whole = (name for name, types in facts.whole_shared_expert.items() if reading.is_a(types))
+    return reading.is_a(facts.pads_shared_expert) or any(
+        environment.get(name, "").lower() in ("1", "true") for name in whole
+    )
 
 
 def _unsupported_config(manifest: Manifest, config: Config) -> str | None:

@@ -55,7 +55,7 @@ DIALECT = Dialect(
         "sparsity_config": object_with("format", "dense"),  # the zeros are stored
         **any_value("kv_cache_scheme global_compression_ratio version"),
     },
-    exclusions=Exclusions(("ignore",), by_matrix=True),
+    exclusions=Exclusions(("ignore",)),
     examples={
         "nvfp4": Example(
             {"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"},

@@ -3,6 +3,9 @@
 from moeconv.checkpoint.dialects.dialect import Dialect, Example, Exclusions, Suffix
 from moeconv.checkpoint.dialects.rules import any_value
 
+# The model types whose experts are MXFP4 under this method, unless `expert_dtype` says otherwise.
+FP4_BY_DEFAULT = ("deepseek_v4",)
+
 DIALECT = Dialect(
     methods=("fp8",),
     suffixes={

@@ -33,10 +33,9 @@ class Example:
 
 @dataclass(frozen=True)
 class Exclusions:
-    """How a config names the modules that are not quantized, as vLLM 0.35 reads it."""
+    """How a config names the modules that are not quantized."""
 
     keys: tuple[str, ...] = ()
-    by_matrix: bool = False  # entries name an expert's matrices, not its layer
     ignored_under: tuple[str, ...] = ()  # format names under which the list never covers experts
 
 

@@ -7,12 +7,14 @@ from collections.abc import Iterable, Iterator
 from moeconv.checkpoint.config import Config, Json
 from moeconv.checkpoint.diagnosis import unread_keys
 from moeconv.checkpoint.dialects import EXPERT_FORMAT_KEYS, FORMAT_KEYS, FORMAT_NAMES
+from moeconv.checkpoint.dialects.deepseek import FP4_BY_DEFAULT
 from moeconv.checkpoint.families import UNKNOWN, find_family
 from moeconv.checkpoint.guards.settings import as_object
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.names import layer_number
 from moeconv.checkpoint.sizes import EXPERTS, HIDDEN, INTERMEDIATE, Size, Sizes
 from moeconv.errors import Refusal, abbreviate
+from moeconv.formats import MXFP4
 from moeconv.formats.format import WHOLE_ROW, Format
 
 _OTHER_PACKINGS = ("int4_", "int8", "awq", "gptq", "bitsandbytes")
@@ -24,6 +26,9 @@ def cross_check(config: Config, layers: Iterable[SourceLayer]) -> None:
     sizes, sections = Sizes(config), sections_in_force(config)
     scopes = (config.text, *(section for _, section in sections))
     specific = {format for scope in scopes for format in _experts_formats(scope)}
+    unmarked = not any(scope.get("expert_dtype") for scope in scopes)
+    if unmarked and any(name.startswith(FP4_BY_DEFAULT) for name in config.model_types):
+        specific.add(MXFP4.name)
     for layer in layers:
         for size, found in _geometry(layer):
             if (stated := sizes.stated(size, layer.prefix, found)) not in (None, found):
@@ -87,10 +92,9 @@ def require_every_layer(config: Config, names: Iterable[str]) -> None:
     if held and absent is not None:
         raise Refusal(
             f"{config.name} contradicts the tensors: {config.spelling('num_hidden_layers')} is "
-            f"{count}, but no file has a tensor of layer {absent}. If one is missing, finish the "
-            "download.",
-            _FIX,
-            code="bad_config",
+            f"{count}, but no file has a tensor of layer {absent}.",
+            f"If a file is missing, finish the download. {_FIX}",
+            code="missing_tensor",
         )
 
 
