@@ -14,6 +14,8 @@ from moeconv.checkpoint.names import layer_number
 from moeconv.formats import FORMATS, Format
 from moeconv.io.header import Entry
 
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+
 _FUSIONS = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"),
@@ -79,8 +81,7 @@ def find_modules(config: Config, names: Iterable[str]) -> list[Module]:
 
 def experts_module(prefix: str, rests: Iterable[str], scaled: bool, draft: bool = False) -> Module:
     """`rests` are what follows the prefix in its tensors' names."""
-    numbered = sorted({word for rest in rests for word in re.findall(r"\bw[123]\b", rest)})
-    own = ("gate_proj", "up_proj", "down_proj", *numbered)
+    own = sorted({rest.split(".")[1] for rest in rests if rest.startswith("0.")}) or PROJECTIONS
     return Module(prefix, {f"{prefix}.0.{name}": scaled for name in own}, True, draft)
 
 

@@ -13,6 +13,7 @@ from moeconv.convert.target_choice import Request
 from moeconv.convert.widening import widen
 from moeconv.engines import quant_config
 from moeconv.engines.agreement import agreement
+from moeconv.engines.config_repairs import EXCLUDE_EXPERTS
 from moeconv.engines.servability import unservable_reason, unsupported_padded
 from moeconv.engines.serving import ENGINES
 from moeconv.errors import Refusal
@@ -63,6 +64,16 @@ def as_padded(model: Model, manifest: Manifest, request: Request) -> Served:
         or unsupported_padded(engine, config)
     )
     return Served(config, [], reason, held.repairs, held.problems)
+
+
+def unquantized_layers(model: Model, request: Request) -> list[str]:
+    """A warning, if the config promised that more of the experts are quantized than are."""
+    repairs = agreement(ENGINES[request.engine], model, request.wishes).repairs
+    return [
+        f"{repair.cause}. The output's config excludes them, so they take their full size."
+        for repair in repairs
+        if repair.step == EXCLUDE_EXPERTS.name
+    ]
 
 
 def padded_sizes(model: Model, manifest: Manifest) -> dict[str, int]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from moeconv.checkpoint.config import Config
 from moeconv.checkpoint.dialects.dialect import Kind
 from moeconv.checkpoint.families import UNKNOWN
+from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.model import Model
 from moeconv.checkpoint.modules import (
     Module,
@@ -33,6 +34,7 @@ from moeconv.shards.changes import Repair
 _ROUTER = re.compile(r"[0-9]\.(\w+\.)?(gate|router|router\.layer|shared_expert_gate)$")
 _SPECULATES = re.compile(r"--spec|-sc\b|--config\b")
 _OWN_DRAFT = re.compile(r"(^|[=:\"' ])(\w*mtp|nextn|dspark)($|[\"',} ])", re.IGNORECASE)
+_PAIR: tuple[Kind, Kind] = ("codes", "scales")
 _ONE_REVISION = "Get the configs and the weights from one revision."
 
 
@@ -65,10 +67,7 @@ def _drafts(wishes: Wishes | None) -> bool | None:
 def _hold(engine: Engine, model: Model, drafts: bool | None) -> Agreement:
     names = [entry.name for entry in model.common]
     modules = find_modules(model.config, names)
-    experts = [
-        (experts_module(p, (g.pattern.projection for g in x.tensor_groups), True), x.format.name)
-        for p, x in model.layers.items()
-    ]
+    experts = [(_as_module(layer), layer.format.name) for layer in model.layers.values()]
 
     def wanted(step: Step, reading: Reading) -> bool:
         return drafts is not False if step is EXCLUDE_DRAFTS else step.needed(reading, experts)
@@ -83,9 +82,15 @@ def _hold(engine: Engine, model: Model, drafts: bool | None) -> Agreement:
         unservable = _unknown_method(engine, schemes.reading) or _misfit(engine, schemes, experts)
         if schemes.known and not unservable:
             problems += _mismatches(engine, model, schemes, [*(m for m, _ in experts), *loaded])
-    # One of each code is enough to refuse. Those that no --allow lets through come first.
+    # One of each code is enough. By name, the one that no --allow lets through comes first.
     first = {problem.code: problem for problem in reversed(problems)}
     return Agreement(config, repairs, [first[code] for code in sorted(first)], unservable)
+
+
+def _as_module(layer: SourceLayer) -> Module:
+    patterns = (group.pattern for group in layer.tensor_groups)
+    firsts = (f"0.{pattern.projection}" for pattern in patterns if not pattern.stacked)
+    return experts_module(layer.prefix, firsts, scaled=True)
 
 
 def _unknown_method(engine: Engine, reading: Reading) -> str | None:
@@ -98,7 +103,7 @@ def _unknown_method(engine: Engine, reading: Reading) -> str | None:
         key, known = "quant_algo", reading.algorithm in facts.algorithms
     elif method == AUTO_ROUND:
         key, known = "data_type", str(section.get("data_type")).startswith(facts.auto_round_types)
-    elif method == FP8 and "activation_scheme" not in section:
+    elif method == FP8 and reading.names_model and "activation_scheme" not in section:
         return (
             f'{engine.title} needs an activation_scheme in {reading.file}. Add "static" if the '
             'checkpoint has input scales, and else "dynamic".'
@@ -134,7 +139,7 @@ def _missing_tensors(
         if "embed" in name:  # a table may be in FP8 with no scale, or share one with others
             continue
         module = owners.get(name) or Module(name, {name: True})
-        codes, scales = (tensors.get(kinds.get(kind, "")) for kind in ("codes", "scales"))
+        codes, scales = (tensors.get(kinds.get(kind, "")) for kind in _PAIR)
         needed: list[Kind] = []
         if not codes:
             needed = ["codes"] if ".weight_" in kinds.get("scales", "") else []
@@ -217,6 +222,3 @@ def _mismatch(
             cause = f"{piece} is {formats[0]}, but by {file} it is {scheme.formats[0]}."
             return cause, _ONE_REVISION
     return None
-
-
-_PAIR: tuple[Kind, Kind] = ("codes", "scales")

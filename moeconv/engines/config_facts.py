@@ -29,6 +29,8 @@ class ConfigFacts:
     # Given ModelOpt's section, and whether it is hf_quant_config.json's: does it mistake it?
     mistakes_modelopt: Callable[[Json, bool], bool]
     exclusions: Mapping[str, Exclusion]  # by method
+    # Whether experts that a mixed config does not list get the format of anything beside them.
+    experts_follow_block: bool
     by_suffix: ModelTypes  # their code also matches the list's entries as suffixes
     # These hold patterns of modules' names.
     also_quantizes: Mapping[ModelTypes, str]  # beyond the linears that every model's code does

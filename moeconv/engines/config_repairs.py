@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from moeconv.checkpoint.config import CONFIG, QUANT_CONFIG, Config, Json
 from moeconv.checkpoint.families import UNKNOWN, find_family
 from moeconv.checkpoint.guards.settings import as_list, as_object
-from moeconv.checkpoint.modules import Module
+from moeconv.checkpoint.modules import PROJECTIONS, Module
 from moeconv.engines import quant_config
 from moeconv.engines.reading import AUTO_ROUND, MODELOPT, SECTION, Reading, edited, text_place
 from moeconv.engines.schemes import COMPRESSED, FP8, MIXED, Schemes, expects_fp4, marks_mxfp4
@@ -118,7 +118,7 @@ def _state_activation_scheme(reading: Reading, modules: Sequence[Module]) -> Men
     section = reading.section
     if reading.method != FP8 or "activation_scheme" in section:
         return None
-    if not section.get("weight_block_size"):
+    if not (section.get("weight_block_size") and reading.names_model):
         return None
     config = reading.with_settings(activation_scheme="dynamic")
     return Mended(config, f"{reading.file} has no activation_scheme")
@@ -161,9 +161,13 @@ def _exclude(reading: Reading, modules: Sequence[Module]) -> Mended | None:
     assert reading.exclusion
     names = []
     for module in wrong:
-        whole = [] if module.experts and not reading.exclusion.experts else [module.name]
-        pieces = [] if module.experts and reading.exclusion.experts else module.pieces
-        names += [own for name in (*pieces, *whole) for own in (name, reading.own_name(name))]
+        if not module.experts:
+            listing = [*module.pieces, module.name]
+        elif reading.exclusion.experts:
+            listing = [module.name]
+        else:  # by the first expert's matrices, which not every model's code names as stored
+            listing = [*module.pieces, *(f"{module.name}.0.{own}" for own in PROJECTIONS)]
+        names += [own for name in listing for own in (name, reading.own_name(name))]
     key, section = reading.list_key, reading.section
     listed: object
     if reading.method == AUTO_ROUND:
@@ -186,8 +190,12 @@ def _stock(reading: Reading, wrong: Sequence[Module]) -> str:
     return "refuses" if any(FORMATS[name].codes.block[1] > 1 for name in formats) else "wrong"
 
 
-def _exclude_modules(reading: Reading, modules: Sequence[Module]) -> Mended | None:
-    return _exclude(reading, [m for m in modules if not m.draft])
+def _exclude_linears(reading: Reading, modules: Sequence[Module]) -> Mended | None:
+    return _exclude(reading, [m for m in modules if not (m.draft or m.experts)])
+
+
+def _exclude_experts(reading: Reading, modules: Sequence[Module]) -> Mended | None:
+    return _exclude(reading, [m for m in modules if m.experts and not m.draft])
 
 
 def _exclude_drafts(reading: Reading, modules: Sequence[Module]) -> Mended | None:
@@ -205,9 +213,10 @@ METHOD_STEPS = (
     Step("mark_fp8_experts", _mark_fp8_experts, _all_are(FP8_BLOCK.name)),
     Step("mark_mxfp4_experts", _mark_mxfp4_experts, _all_are(MXFP4.name)),
 )
-EXCLUDE_MODULES = Step("exclude_unquantized", _exclude_modules)
-EXCLUDE_DRAFTS = Step("exclude_unquantized_draft", _exclude_drafts)
-STEPS = (*METHOD_STEPS, EXCLUDE_MODULES, EXCLUDE_DRAFTS)
+EXCLUDE_LINEARS = Step("exclude_linears", _exclude_linears)
+EXCLUDE_EXPERTS = Step("exclude_experts", _exclude_experts)
+EXCLUDE_DRAFTS = Step("exclude_draft", _exclude_drafts)
+STEPS = (*METHOD_STEPS, EXCLUDE_LINEARS, EXCLUDE_EXPERTS, EXCLUDE_DRAFTS)
 
 
 def repaired(
@@ -220,7 +229,7 @@ def repaired(
     """The config after the wanted steps, and those that changed it. `names` are of common/."""
     done = {}
     for step in STEPS:
-        if step is EXCLUDE_MODULES:
+        if step is EXCLUDE_LINEARS:
             config = quant_config.completed(config, names)
         reading = Reading(engine, config)
         if wanted(step, reading) and (mended := step.mend(reading, modules)):

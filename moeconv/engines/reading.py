@@ -64,6 +64,8 @@ class Reading:
     def __init__(self, engine: str, config: Config) -> None:
         self.engine, self.facts, self.config = engine, CONFIG_FACTS[engine], config
         self._types = config.model_types or [""]
+        # An engine picks the model's code by this. A config without it is only a fragment.
+        self.names_model = bool(config.root.get("architectures"))
         self.place = self._find_section()
         self.section: Json = self._at(self.place) if self.place else {}
         self.file = self.place[0] if self.place else config.name
@@ -86,7 +88,8 @@ class Reading:
             return False
         if is_head(name) or (not tower_of(name) and _LINEARS.search(name)):
             return True
-        return any(re.search(pattern, name) for pattern in self._own(self.facts.also_quantizes))
+        more = self._own(self.facts.also_quantizes) if self.names_model else []
+        return any(re.search(pattern, name) for pattern in more)
 
     def own_name(self, name: str) -> str:
         """The engine's name for a module."""
@@ -128,15 +131,12 @@ class Reading:
         names = _rerooted(own) if module.experts else self.spellings(module.name)
         if self.excluded.find(names, whole):
             return True
-        pieces = [p for p in module.pieces if not module.experts or p.endswith("_proj")]
-        found = [self.excluded.find(self.spellings(piece), each) for piece in pieces]
-        return all(found)
+        return all(self.excluded.find(self.spellings(piece), each) for piece in module.pieces)
 
     def entry_against(self, module: Module) -> str | None:
         """An entry that excludes any of this module, under the checkpoint's own names."""
         whole, each = self._rules(module)
-        pieces = [p for p in module.pieces if not module.experts or p.endswith("_proj")]
-        return self.excluded.find([module.name], whole) or self.excluded.find(pieces, each)
+        return self.excluded.find([module.name], whole) or self.excluded.find(module.pieces, each)
 
     def _rules(self, module: Module) -> tuple[tuple[Rule, ...], tuple[Rule, ...]]:
         """For the module's name, and for its pieces'."""

@@ -13,6 +13,7 @@ from moeconv.checkpoint.dialects import (
     openai,
     quark,
 )
+from moeconv.checkpoint.finding import block_of
 from moeconv.checkpoint.guards.settings import as_list, as_object
 from moeconv.checkpoint.module_lists import ModuleList
 from moeconv.checkpoint.modules import Module
@@ -89,7 +90,10 @@ class Schemes:
         algorithm = self.reading.algorithm
         if algorithm == MIXED:
             layers, listed = self._layers
-            if not (entry := listed.find(self._names(module), ("exact", "child"))):
+            entry = listed.find(self._names(module), ("exact", "child"))
+            if not entry and module.experts and self.reading.facts.experts_follow_block:
+                entry = listed.find(self.reading.spellings(block_of(module.name)), ("child",))
+            if not entry:
                 return None
             algorithm = str(as_object(layers[entry]).get("quant_algo")).lower()
         elif self._groups and not any(group.get("input_activations") for group in self._groups):

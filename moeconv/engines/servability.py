@@ -10,7 +10,7 @@ from moeconv.checkpoint.guards.exclusions import unexcluded_experts
 from moeconv.checkpoint.guards.warnings import other_activation
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.model import Model
-from moeconv.checkpoint.modules import experts_module, is_draft
+from moeconv.checkpoint.modules import find_modules, is_draft
 from moeconv.checkpoint.sizes import Sizes, stated_intermediate
 from moeconv.checkpoint.weights import Weights
 from moeconv.engines import quant_config
@@ -74,12 +74,13 @@ def unloadable_reason(
 
 def _unlisted_experts(engine: Engine, model: Model, config: Config) -> str | None:
     """In shards of a release that did not repair that, or in those made for another engine."""
-    layers = [
-        experts_module(prefix, (), scaled=False)
-        for prefix, why in model.passed_through.items()
-        if why == "unquantized" and prefix.endswith(".experts")
-    ]
-    if not layers or not (wrong := unlisted(reading := Reading(engine.name, config), layers)):
+    plain = tuple(f"{p}.0." for p, why in model.passed_through.items() if why == "unquantized")
+    if not plain:
+        return None
+    reading = Reading(engine.name, config)
+    firsts = (entry.name for entry in model.common if entry.name.startswith(plain))
+    layers = unlisted(reading, [m for m in find_modules(config, firsts) if m.experts])
+    if not (wrong := [layer for layer in layers if not reading.entry_against(layer)]):
         return None
     return (
         f"{reading.file} calls {abbreviate([m.name for m in wrong], 2)} quantized, but the tensors "

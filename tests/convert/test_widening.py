@@ -11,6 +11,8 @@ from tests.checkpoint.folders import Source, zeros
 
 HIDDEN, OLD, NEW = 64, 96, 128  # at TP 2
 THINKER = "thinker.model.layers.1.mlp"
+# Only in a draft may a tensor be without the rest of its linear.
+DRAFT, ALONE = "mtp.layers.0.mlp.shared_experts", {"allow": ["module_mismatch"]}
 
 
 @pytest.fixture
@@ -39,11 +41,11 @@ def tensors_in(folder):
 def written(request):
     """The config that a command writes for a source, and the tensors that it does not convert."""
 
-    def write(source):
+    def write(source, **options):
         if request.param == "pad":
-            out = moeconv.pad(source.path, source.path.with_name("padded"), tp=2)
+            out = moeconv.pad(source.path, source.path.with_name("padded"), tp=2, **options)
         else:
-            out = source.shard()
+            out = source.shard(**options)
         weights = out.path / "common" if request.param == "shard" else out.path
         return Source(out.path).json(), tensors_in(weights)
 
@@ -122,9 +124,9 @@ def test_another_towers_quantized_experts_are_never_padded(omni):
     ],
 )
 def test_a_tensor_grows_as_its_dtype_and_kind_say(source, written, suffix, dtype, shape, grown):
-    name = f"model.layers.1.mlp.shared_experts.{suffix}"
+    name = f"{DRAFT}.{suffix}"
     source.change({name: filled(dtype, *shape)})
-    _, found, data = written(source)[1][name]
+    _, found, data = written(source, **ALONE)[1][name]
     assert found == list(grown)
     row = len(data) // math.prod(grown) * shape[-1]
     assert data[:row] == b"\x3c" * row
@@ -140,9 +142,12 @@ def test_a_tensor_grows_as_its_dtype_and_kind_say(source, written, suffix, dtype
     ],
 )
 def test_a_size_that_fits_only_another_dtype_is_not_guessed_at(source, suffix, dtype, shape):
-    name = f"model.layers.1.mlp.shared_experts.{suffix}"
+    name = f"{DRAFT}.{suffix}"
     source.change({name: filled(dtype, *shape)})
-    assert f"{name} ({dtype} {list(shape)}) must grow" in source.shard().manifest.unservable
+    assert (
+        f"{name} ({dtype} {list(shape)}) must grow"
+        in source.shard(backend="trtllm", **ALONE).manifest.unservable
+    )
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,7 @@ CONFIGS = ConfigFacts(
         "compressed-tensors": _BY_PATTERN,
         "quark": replace(_BY_PATTERN, keys=("exclude",), experts=("exact", "child", "regex")),
     },
+    experts_follow_block=False,
     by_suffix=(),
     also_quantizes={("gemma4",): r"\.router\.proj$"},
     spares={("gpt_oss",): ".", ("mixtral", "minimax_m2"): "head$"},

@@ -45,6 +45,7 @@ CONFIGS = ConfigFacts(
             ("extra_config",), ("suffix", "regex"), ("exact", "regex"), ("suffix", "child", "regex")
         ),
     },
+    experts_follow_block=True,  # _resolve_layer_field
     by_suffix=("glm5_next", "bailing"),
     also_quantizes={
         ("qwen3_moe", "qwen3_vl_moe", "qwen3_omni_moe", "lfm2_moe", "k2_horizon"): r"\.gate$",

@@ -96,7 +96,7 @@ def built(engine, command):
     try:
         with mock.patch(engine._STEPS), engine.started(command, rank=0) as model:
             return {name: (p.dtype, p.shape) for name, p in model.named_parameters()}
-    except Exception as error:  # noqa: BLE001 (the engines raise every kind)
+    except Exception as error:  # the engines raise every kind
         print(f"{command}: {error!r}")
         return None
 
@@ -137,5 +137,6 @@ PLAIN_LAYERS = [
     small("nvfp4"),
     small("nvfp4_compressed"),
     small("fp8_block", "minimax_m2"),
+    small("nvfp4_compressed", "minimax_m2"),
     small("nvfp4", "gemma4_text"),
 ]
