@@ -120,8 +120,8 @@ class Asked:
         changes = engine.syntax.updated(launch.settings)
         if shards:
             changes |= engine.syntax.for_shards(launch.settings, shared)
-        if shards and quant_config.is_foreign(model.config):
-            changes["quantization"] = None  # the output's config has another name for it
+        if draft.repairs or (shards and quant_config.is_foreign(model.config)):
+            changes["quantization"] = None  # the output's config may have another name for it
         if not self.pasted:
             changes["served-model-name"] = None
         pinned, said = _kept_kernel(engine, choice)

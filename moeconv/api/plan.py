@@ -11,6 +11,7 @@ from moeconv.api.sources import open_checkpoint
 from moeconv.checkpoint.families import UNKNOWN
 from moeconv.checkpoint.guards.warnings import source_problems, source_warnings
 from moeconv.checkpoint.model import Model, read_model
+from moeconv.checks.source_files import check_source_files
 from moeconv.convert.planning import (
     draft_manifest,
     empty_ranks,
@@ -174,6 +175,7 @@ def plan(
     )
     asked = Asked.of(source, revision, (tp, dp, ep), request, launch)
     model = read_model(open_checkpoint(asked.source, asked.revision))
+    check_source_files(model, request.allow)
     asked = asked.settled(model)
     request, parallel = asked.request, asked.parallel
     if (tp, dp, ep, launch) == (None, None, None, None):

@@ -160,8 +160,6 @@ def shard(
     scalars = {prefix: sharder.scalars for prefix, sharder in scan.sharders.items()}
     launched = asked.launched(model, folder, scan.manifest, scalars)
     warn([*notes, *scan.manifest.warnings], strict)
-    if plan.manifest.unservable:
-        log.info("The engine cannot load these shards: %s", plan.manifest.unservable)
     if push:
         from moeconv.api.push import preflight
 

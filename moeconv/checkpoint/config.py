@@ -166,6 +166,9 @@ class Config:
 
     def _overrides(self) -> Json:
         """What transformers' `per_layer_config` gives this layer. Its keys have leading zeros."""
+        blocks = self.text.get("block_configs")  # as Nemotron's pruned models have it
+        if self.layer is not None and isinstance(blocks, list) and self.layer < len(blocks):
+            return blocks[self.layer] if isinstance(blocks[self.layer], dict) else {}
         by_layer = self.text.get("per_layer_config")
         if self.layer is None or not isinstance(by_layer, dict):
             return {}

@@ -4,15 +4,14 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
 
 from moeconv.checkpoint.config import Config
 from moeconv.checkpoint.diagnosis import UnknownLayout, explained, no_experts
 from moeconv.checkpoint.dialects.dialect import WHOLE_MATRIX_KINDS
-from moeconv.checkpoint.families import UNKNOWN, Family, find_family
+from moeconv.checkpoint.families import Family, find_family
 from moeconv.checkpoint.families.family import Stacking
 from moeconv.checkpoint.finding import by_rest, find_experts
-from moeconv.checkpoint.guards.crosscheck import cross_check, require_every_layer
+from moeconv.checkpoint.guards.crosscheck import cross_check
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.maths import Maths, maths_by_layer
 from moeconv.checkpoint.names import Kind, layer_number
@@ -107,8 +106,6 @@ def read_model(store: Store) -> Model:
             code="over_limit",
         )
     cross_check(config, layers.values())
-    if layers and family is not UNKNOWN:  # other models may count their layers in other ways
-        require_every_layer(config, chain(layers, passed_through, (e.name for e in others)))
     small_files, uncarried = find_small_files(store, weights, config)
     found = {prefix: own for prefix, own in groups.items() if prefix not in layers}, others
     return Model(

@@ -233,7 +233,10 @@ def show_merge(result: Merged) -> None:
 
 def show_push(result: Pushed) -> None:
     say(f"Pushed to {result.url}, at commit {result.commit}.", "bold green")
-    _serve(result.serve_command, result.manifest.unservable)
+    if absent := result.manifest.absent_ranks:
+        say(f"It cannot be served until ranks {to_spans(absent)} are pushed too.", "yellow")
+    else:
+        _serve(result.serve_command, result.manifest.unservable)
 
 
 def show_pull(result: Pulled) -> None:
@@ -353,7 +356,7 @@ def _launched(launch: Launched | None) -> None:
     if launch:
         say(launch.why)
         verdict = {"right": "is right", "refuses": "refuses to start", "wrong": "is silently wrong"}
-        outcome = verdict.get(launch.stock, "may not start")
+        outcome = verdict.get(launch.stock, "may not be right")
         say(f"With the source, the unmodified engine {outcome}: {launch.stock_reason}.", "bold")
         for note in launch.notes:
             say(note, "yellow")

@@ -19,7 +19,7 @@ from moeconv.checkpoint.guards.warnings import (
 )
 from moeconv.checkpoint.model import Model
 from moeconv.convert.copies import Copy
-from moeconv.convert.served import Served, as_served, common_alignment
+from moeconv.convert.served import Served, as_served, common_alignment, unquantized_layers
 from moeconv.convert.shard_store import ShardStore
 from moeconv.convert.target_choice import Request, candidates, layer_spec, resolve, stored_arch
 from moeconv.engines.serving import ENGINES
@@ -196,7 +196,7 @@ def empty_ranks(manifest: Manifest) -> int:
 
 
 def _warnings(model: Model, request: Request, manifest: Manifest) -> list[str]:
-    warnings = source_warnings(model, request.activation)
+    warnings = source_warnings(model, request.activation) + unquantized_layers(model, request)
     if isinstance(model.store, ShardStore):  # those repairs cannot be found again
         warnings += repair_warnings(old := model.store.output.manifest, old.changes)
     if model.family is UNKNOWN and request.activation is None and manifest.kernel_ready:

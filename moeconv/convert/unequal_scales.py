@@ -41,7 +41,7 @@ def _keeps_only_one(plan: Plan, prefix: str) -> bool:
     wishes = request.wishes or Wishes(manifest.parallel, (binding and binding.backend) or AUTO)
     for arch in [request.arch] if request.arch in ARCHS else DEFAULT_ARCHS:
         equal = deployment(manifest, plan.model, prefix, wishes, arch).padded()
-        unequal, kernel = dataclasses.replace(equal, untied=True), engine.kernel(equal)
-        if engine.stock_fault(unequal, kernel) != engine.stock_fault(equal, kernel):
+        unequal = dataclasses.replace(equal, scale_faults=frozenset({"untied"}))
+        if engine.scale_fault(unequal, engine.kernel(equal)):
             return True
     return False

@@ -223,7 +223,7 @@ def test_changed_options_are_never_mixed_in(source, out, finished):
         {"tp": 4},
         {"tp": 2, "backend": "cutlass"},
         {"tp": 2, "align": 256},
-        {"tp": 2, "activation": "gelu"},
+        {"tp": 2, "activation": "gelu", "backend": "trtllm"},
     ):
         with pytest.raises(moeconv.Refusal, match="--overwrite"):
             moeconv.shard(source, out, **options)
@@ -246,7 +246,7 @@ def test_a_finished_output_that_lost_a_file_is_not_called_finished(source, out):
 
 
 def test_ranks_are_added_to_an_output_until_it_equals_a_full_run(source, out, tmp_path):
-    options = {"tp": 6, "ep": 2}
+    options = {"tp": 6, "ep": 2, "backend": "trtllm"}
     moeconv.shard(source, out, ranks="1,5", **options)
     report = moeconv.verify(out, source)
     assert (report.ranks, report.absent_ranks) == ([1, 5], [0, 2, 3, 4])

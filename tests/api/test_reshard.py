@@ -24,9 +24,13 @@ def tensor_files(folder):
     ("name", "first", "second"),
     [
         ("gemma4-nvfp4", {"tp": 4}, {"tp": 2, "backend": "cutlass"}),
-        ("deepseek_v3-nvfp4", {"tp": 6, "ep": 2}, {"tp": 5, "backend": "cutile"}),
+        (
+            "deepseek_v3-nvfp4",
+            {"tp": 6, "ep": 2, "backend": "trtllm"},
+            {"tp": 5, "backend": "cutile"},
+        ),
         ("gpt_oss-mxfp4", {"tp": 3, **SM90}, {"ep": 2, "backend": "trtllm"}),
-        ("gpt_oss-nvfp4", {"ep": 3}, {"tp": 2, "backend": "trtllm"}),
+        ("gpt_oss-nvfp4", {"ep": 3, "backend": "trtllm"}, {"tp": 2, "backend": "trtllm"}),
         ("llama4-fp8", {"tp": 3}, {"tp": 2, **SM90}),
         ("nemotron_h-nvfp4", {"tp": 5}, {"tp": 1, "backend": "trtllm"}),
         ("qwen3_moe-fp8_block", {"tp": 5}, {"tp": 2, "backend": "deepgemm", "arch": "sm90"}),
@@ -97,7 +101,7 @@ def test_verify_tells_an_inherited_loss_from_a_fault(tmp_path):
     moeconv.verify(moeconv.shard(old, tmp_path / "same", tp=1).path, source)
     for other in (
         moeconv.shard(old, tmp_path / "other", backend="trtllm").path,
-        moeconv.pad(old, tmp_path / "padded", tp=5).path,
+        moeconv.pad(old, tmp_path / "padded", tp=5, backend="deepgemm").path,
     ):
         with pytest.raises(moeconv.Refusal, match="differ by an earlier requantize_ue8m0"):
             moeconv.verify(other, source)

@@ -1,6 +1,5 @@
 """A source whose index agrees with its files may still lack some, or misdescribe a layer."""
 
-import json
 import re
 
 import pytest
@@ -203,18 +202,13 @@ def with_bf16_layer(tmp_path, section):
         compressed(r"re:.*experts\.\d+\..*", ignore=["re:(", "re:(.*)*x"]),
     ],
 )
-def test_bf16_experts_that_are_called_quantized_are_not_served_until_listed(tmp_path, section):
-    source = with_bf16_layer(tmp_path, section)
-    (warning,) = warnings(source)
-    assert EXPERTS in warning
-    for verb in (moeconv.plan, moeconv.pad):
-        result = verb(source.path, tmp_path / "out", tp=1, backend="cutlass").to_json()
-        assert (result["serve_command"], result["unservable"]) == (None, warning)
-    assert not any(option.servable for option in moeconv.plan(source.path).options)
-
-    entry, key = json.loads(warning[warning.index('"') :].split(" to ")[0]), warning.split()[-2]
-    source.configure(quantization_config=section | {key: [*section.get(key, ()), entry]})
-    assert warnings(source) == []
+def test_bf16_experts_that_are_called_quantized_are_listed(tmp_path, section):
+    out = with_bf16_layer(tmp_path, section).shard(tp=1, backend="cutlass")
+    assert [repair.step for repair in out.manifest.repairs] == ["exclude_experts"]
+    assert out.serve_command and EXPERTS in out.manifest.warnings[0]
+    repaired = Source(out.path).json()["quantization_config"]
+    again = with_bf16_layer(tmp_path / "again", repaired).shard(tp=1, backend="cutlass")
+    assert again.manifest.repairs == []
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,7 @@ def test_every_example_is_read_as_its_format_with_no_warning(tmp_path, dialect, 
     source = Source.make(tmp_path, format, hidden=512, intermediate=256, dialect=dialect)
     plan = moeconv.plan(source.path, tp=1)
     assert {layer.format for layer in plan.manifest.layers.values()} == {format}
-    assert plan.warnings == []
+    assert moeconv.inspect(source.path).warnings == []
 
 
 def test_the_dialects_name_every_format_and_no_other():

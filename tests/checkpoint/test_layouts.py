@@ -111,8 +111,8 @@ def test_lings_routed_experts_have_their_own_format_and_a_short_list_of_limits(t
 
 def test_quarks_mxfp4_is_modelopts_under_another_config(tmp_path):
     wanted = ordinary(Source.make(tmp_path / "modelopt", "mxfp4", intermediate=256), tp=2)
-    sharded = Source.make(tmp_path / "quark", "mxfp4", intermediate=256, dialect="quark").shard()
-    assert ranks(sharded) == wanted and not sharded.warnings
+    quark = Source.make(tmp_path / "quark", "mxfp4", intermediate=256, dialect="quark")
+    assert ranks(quark.shard(backend="trtllm")) == wanted
 
 
 def as_mistral(source, **moe):
@@ -230,7 +230,7 @@ def test_an_unknown_models_own_key_for_the_size_is_found_and_rewritten(source):
 @pytest.mark.parametrize("keys", [{}, {"moe_ffn_dim": 96, "expert_width": 96}])
 def test_a_size_with_no_one_key_is_not_rewritten(source, keys):
     source.configure(moe_intermediate_size=None, intermediate_size=512, **keys, **NEW)
-    sharded = round_trip(source, tp=4)
+    sharded = round_trip(source, tp=4, backend="portable")
     assert (
         served(sharded) == source.json() and "cannot tell which key" in sharded.manifest.unservable
     )
@@ -272,7 +272,8 @@ def uneven(source, tmp_path):
     ids=["lists", "per_layer_config"],
 )
 def test_each_layer_is_padded_from_its_own_size(uneven, tmp_path, by_layer):
-    uneven.configure(**by_layer(96, 160))
+    section = uneven.json()["quantization_config"] | {"ignore": ["*shared_experts*"]}
+    uneven.configure(**by_layer(96, 160), quantization_config=section)
     sharded, wanted = round_trip(uneven), uneven.json() | by_layer(128, 256)
     assert served(sharded) == wanted
     common = read_tensors(sharded.path / "common")

@@ -144,6 +144,7 @@ def test_each_layer_has_the_format_of_its_own_tensors(source, tmp_path):
     source.change(dict.fromkeys(n for n in source.tensors() if n.startswith(EXPERTS)))
     source.change({name: tensor for name, tensor in other.items() if name.startswith(EXPERTS)})
     by_module = {f"{EXPERTS}.{e}.up_proj": {"quant_algo": "FP8"} for e in range(2)}
+    by_module["model.layers.0.mlp.experts"] = {"quant_algo": "NVFP4"}
     source.configure(
         quantization_config={"quant_algo": "MIXED_PRECISION", "quantized_layers": by_module}
     )

@@ -74,7 +74,7 @@ def test_a_missing_file_that_neither_an_index_nor_the_names_tell_of(source):
     (source / INDEX).unlink()
     (source / FIRST).unlink()
     (source / SECOND).rename(source / "layers-1.safetensors")
-    assert_says(source.refusal(), "config.json", "layer 0", "download")
+    assert_says(source.refusal(), "model.layers.0", "incomplete")
 
 
 def test_no_config(source):
@@ -120,7 +120,6 @@ def test_two_copies_and_no_index_to_choose_between_them(source):
         ({"hidden_size": 128}, "hidden_size is 128"),
         ({"moe_intermediate_size": 64}, "moe_intermediate_size is 64"),
         ({"num_hidden_layers": 1}, "num_hidden_layers is 1"),
-        ({"num_hidden_layers": 3}, "num_hidden_layers is 3"),
         ({"num_experts_per_tok": 3}, "top 3"),
         ({"model_type": "deepseek_v3", "n_group": 8}, "of 8 equal groups"),
         ({"quantization_config": {"quant_algo": "FP8"}}, "quant_algo is 'FP8'"),

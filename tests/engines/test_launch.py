@@ -359,7 +359,7 @@ def test_plan_says_what_it_has_not_read(model):
 def test_pad_refuses_what_padding_leaves_wrong(model, out):
     source = model(Recipe("nvfp4", intermediate=192, up_to_gate=1 / 1.5)).folder
     options = {"launch": "vllm serve m -tp 2", "gpu": "B200"}
-    with pytest.raises(Refusal, match="global scale to up too.*moeconv shard"):
+    with pytest.raises(Refusal, match="different global scales.*moeconv shard"):
         moeconv.pad(source, out, **options)
     assert not out.exists()
     assert not moeconv.shard(source, out, **options, verify=False).manifest.lossy

@@ -88,7 +88,7 @@ def test_a_shell_reads_the_true_folder_from_a_command_that_is_all_printable(shar
     ids=name,
 )
 def test_what_an_engine_cannot_load_is_said_in_place_of_a_command(sharded, recipe, options, reason):
-    out = sharded(recipe, **options)
+    out = sharded(recipe, **{"backend": "trtllm"} | options)
     assert reason in out.manifest.unservable
     assert out.serve_command is None
 
@@ -115,7 +115,7 @@ def test_a_name_that_the_engine_knows_is_left_alone(model, sharded):
 
 
 def test_a_padded_checkpoint_keeps_a_name_that_the_engine_does_not_know(model, tmp_path):
-    padded = moeconv.pad(model(MODELOPT_BLOCK).folder, tmp_path / "out", tp=2)
+    padded = moeconv.pad(model(MODELOPT_BLOCK).folder, tmp_path / "out", tp=2, backend="trtllm")
     assert padded.serve_command is None
     assert "FP8_PB_WO" in padded.unservable and "moeconv shard" in padded.unservable
 

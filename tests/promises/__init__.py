@@ -146,7 +146,7 @@ def _results(folder):
         "plan with no degree": moeconv.plan(source),
         "inspect": moeconv.inspect(source),
         "inspect of an output": moeconv.inspect(out),
-        "pad": moeconv.pad(source, folder / "padded", tp=2),
+        "pad": moeconv.pad(source, folder / "padded", tp=2, engine="sglang"),
         "merge": moeconv.merge(out, folder / "merged"),
         "demo": moeconv.demo(),
         "load_rank": rank,

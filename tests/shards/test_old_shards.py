@@ -89,7 +89,7 @@ def test_a_release_s_shards_that_no_kernel_launches_still_verify_and_merge(tmp_p
 
 def test_a_release_reads_new_shards_whose_routing_is_unknown(release, old, tmp_path):
     source = old / "unknown-source"
-    out = moeconv.shard(source, tmp_path / "out", tp=2, verify=False).path
+    out = moeconv.shard(source, tmp_path / "out", tp=2, backend="trtllm", verify=False).path
     released.call(release, ("merge", [out, tmp_path / "merged"], {}))
     assert digests(tmp_path / "merged") == digests(source)
     for shards in (out, old / "unknown"):
@@ -176,7 +176,7 @@ def test_shards_outlive_the_learning_of_their_family(
 
 def test_a_source_is_read_with_the_stacking_that_was_recorded(tmp_path, monkeypatch):
     source = small(tmp_path / "source", "gpt_oss")
-    out = moeconv.shard(source, tmp_path / "out", tp=2, verify=False).path
+    out = moeconv.shard(source, tmp_path / "out", tp=2, backend="trtllm", verify=False).path
     changed = dataclasses.replace(families.GPT_OSS, stacking=Stacking(transposed=True))
     monkeypatch.setattr(families, "FAMILIES", (changed,))
     assert moeconv.verify(out, source).ok

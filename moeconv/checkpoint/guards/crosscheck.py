@@ -11,7 +11,6 @@ from moeconv.checkpoint.dialects.deepseek import FP4_BY_DEFAULT
 from moeconv.checkpoint.families import UNKNOWN, find_family
 from moeconv.checkpoint.guards.settings import as_object
 from moeconv.checkpoint.layer import SourceLayer
-from moeconv.checkpoint.names import layer_number
 from moeconv.checkpoint.sizes import EXPERTS, HIDDEN, INTERMEDIATE, Size, Sizes
 from moeconv.errors import Refusal, abbreviate
 from moeconv.formats import MXFP4
@@ -82,20 +81,6 @@ def _experts_formats(scope: Json) -> Iterator[str]:
     for key, value in scope.items():
         if isinstance(value, str) and _OF_EXPERTS.search(key) and "share" not in key:
             yield from FORMAT_NAMES.get(value.lower(), ()) if key not in FORMAT_KEYS else ()
-
-
-def require_every_layer(config: Config, names: Iterable[str]) -> None:
-    """With no index, nothing else tells that a file is absent."""
-    count = config.integer("num_hidden_layers") or 0
-    held = set(map(layer_number, names)) - {None}
-    absent = next((number for number in range(count) if number not in held), None)
-    if held and absent is not None:
-        raise Refusal(
-            f"{config.name} contradicts the tensors: {config.spelling('num_hidden_layers')} is "
-            f"{count}, but no file has a tensor of layer {absent}.",
-            f"If a file is missing, finish the download. {_FIX}",
-            code="missing_tensor",
-        )
 
 
 def sections_in_force(config: Config) -> list[tuple[str, Json]]:

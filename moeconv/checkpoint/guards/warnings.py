@@ -12,7 +12,6 @@ from moeconv.checkpoint.guards.activation_settings import (
 )
 from moeconv.checkpoint.guards.completeness import incomplete, numbering_warning
 from moeconv.checkpoint.guards.crosscheck import unstated_sizes
-from moeconv.checkpoint.guards.exclusions import unexcluded_experts
 from moeconv.checkpoint.guards.quantization import quantization_problems, quantization_warnings
 from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.model import Model
@@ -33,7 +32,6 @@ def source_warnings(model: Model, override: str | None = None) -> list[str]:
         *(_override_warning(model, x, override) for x in unlike(model) if override is not None),
         unstated_sizes(model.config, model.layers.values()),
         numbering_warning(model),
-        unexcluded_experts(model),
     ]
     return [warning for warning in dict.fromkeys(warnings) if warning]
 
@@ -71,11 +69,6 @@ def unknown_activation(model: Model, prefix: str) -> str:
         f"moeconv does not know the experts' activation: {cause}. The engine computes it, and the "
         "values are checked by bytes alone."
     )
-
-
-def unsupported_source(model: Model, override: str | None = None) -> str | None:
-    """Why no engine could serve this source's output, whatever the target and the TP size."""
-    return other_activation(model, override) or unexcluded_experts(model)
 
 
 def other_activation(model: Model, override: str | None) -> str | None:

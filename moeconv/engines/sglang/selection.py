@@ -129,7 +129,9 @@ def stock_fault(d: Deployment, name: str) -> Stock | None:
 
 
 def scale_fault(d: Deployment, name: str) -> Stock | None:
-    if "untied" in d.scale_faults and d.format == "nvfp4" and name != TRTLLM:
+    # compressed-tensors' scheme drops up's scale before any kernel sees it.
+    keeps_both = name == TRTLLM and d.method != "compressed-tensors"
+    if "untied" in d.scale_faults and d.format == "nvfp4" and not keeps_both:
         return ONE_GLOBAL_SCALE
     if name in ("marlin", "humming") or d.format not in ("nvfp4", "fp8_tensor"):
         return None

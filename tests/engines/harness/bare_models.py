@@ -14,7 +14,6 @@ _SMALL = {
     "num_attention_heads": 16,
     "max_position_embeddings": 1024,
     "rms_norm_eps": 1e-6,
-    "tie_word_embeddings": False,
     "dtype": "bfloat16",
 }
 _MLA = {"kv_lora_rank": 512, "q_lora_rank": 256, "qk_rope_head_dim": 64}

@@ -1,6 +1,7 @@
 """Portable shards in either engine. Each engine's folder has a subclass that names its harness."""
 
 import copy
+import dataclasses
 import json
 import re
 import shutil
@@ -113,10 +114,12 @@ class PortableTests:
         folder = shutil.copytree(source, tmp_path / "source")
         config = json.loads((file := folder / "config.json").read_text())
         groups = config["quantization_config"]["config_groups"]
-        # One group still fits the tensors, so only the engine can tell which is the experts'.
+        # One group still fits the tensors, but it is not the experts'.
         groups["group_1"] = copy.deepcopy(groups["group_0"]) | {"targets": ["another_module"]}
         groups["group_0"]["weights"]["group_size"] = 128
         file.write_text(json.dumps(config))
         out = moeconv.shard(folder, tmp_path / "out", engine=self.engine, backend="portable")
+        assert "for int4_g128, but it is int4" in out.manifest.unservable
+        command = serve_command(dataclasses.replace(out.manifest, unservable=None), str(out.path))
         with pytest.raises(moeconv.Refusal, match="holds the scales of gemm1 as"):
-            self.rank.parameters(out.serve_command, rank=0)
+            self.rank.parameters(command, rank=0)
