@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 import moeconv
 from moeconv.cli import app
+from moeconv.errors.problems import CODES, HEURISTICS
 from moeconv.experts import USUAL_ACTIVATIONS
 from moeconv.targets import TARGETS
 from moeconv.targets.gpus import ARCHS
@@ -91,3 +92,10 @@ def test_paths_within_the_package_exist(page):
     roots = (ROOT, ROOT / "moeconv", ROOT / "moeconv/checkpoint", ROOT / "moeconv/engines")
     missing = {path for path in paths if not any((root / path).exists() for root in roots)}
     assert len(paths) > 20 and missing <= {"origin/"}
+
+
+def test_troubleshooting_has_every_code_and_says_which_can_be_allowed():
+    text = (ROOT / "docs/troubleshooting.md").read_text()
+    overridable, _, _ = text.partition("## The command")
+    for part, codes in ((text, CODES), (overridable, HEURISTICS)):
+        assert sorted(re.findall(r"^\| `(\w+)` \|", part, re.MULTILINE)) == sorted(codes)

@@ -102,7 +102,7 @@ def round_robin(monkeypatch):
 
 def test_another_placement_converts_verifies_merges_and_runs(round_robin, out, tmp_path):
     case = exported("qwen3_moe-nvfp4")
-    sharded = moeconv.shard(case.path, out, tp=6, ep=3)
+    sharded = moeconv.shard(case.path, out, tp=6, ep=3, backend="trtllm")
     held = sharded.manifest.to_json()["ranks"]["2"]["layers"][case.prefix]["slots"]
     assert held[:2] == [1, 4] and moeconv.load_rank(out, 2)[case.prefix].experts == held
     assert error_of(sharded, case.prefix, case.answer) < TOLERANCE
@@ -111,7 +111,7 @@ def test_another_placement_converts_verifies_merges_and_runs(round_robin, out, t
 
 
 def test_a_kernel_is_given_consecutive_ids_whatever_the_placement(round_robin, source, out):
-    moeconv.shard(source, out, ep=3, verify=False)
+    moeconv.shard(source, out, ep=3, backend="trtllm", verify=False)
     layer, seen = moeconv.load_rank(out, 1)[PREFIX], []
 
     def launch(layer, tokens, routes):

@@ -14,6 +14,7 @@ from moeconv.errors import Refusal
 from moeconv.experts import round_up
 from moeconv.targets import TARGETS
 from tests.checkpoint.dialects import BLOCKS, FAMILIES, PREFIX, PRODUCERS, Layer
+from tests.outputs import edit_manifest
 
 TOLERANCE = 1e-5
 EXAMPLES = 10  # for each target
@@ -146,9 +147,8 @@ def test_ranks_that_trade_their_columns_are_caught(tmp_path):
     check_ranks(layer, out)
     for old, new in (("rank-0", "spare"), ("rank-1", "rank-0"), ("spare", "rank-1")):
         (out / old).rename(out / new)
-    manifest = json.loads((out / "moeconv.json").read_text())
-    files, (a, b) = manifest["files"], (n for n in manifest["files"] if n.startswith("rank-"))
-    files[a], files[b] = files[b], files[a]
-    (out / "moeconv.json").write_text(json.dumps(manifest))
+    files = json.loads((out / "moeconv.json").read_text())["files"]
+    a, b = (name for name in files if name.startswith("rank-"))
+    edit_manifest(out, lambda manifest: manifest["files"].update({a: files[b], b: files[a]}))
     with pytest.raises(AssertionError, match="rank 0 is wrong"):
         check_ranks(layer, out)

@@ -27,7 +27,7 @@ from moeconv.io.paths import Location, is_hub_id, real_path, user_path
 from moeconv.io.store import Folder, Store
 from moeconv.runtime.spans import select, to_spans
 from moeconv.shards.lossy_record import inherited_steps, require_same_history
-from moeconv.shards.manifest import EDITED, MANIFEST, rank_of
+from moeconv.shards.manifest import EDITED, MANIFEST
 from moeconv.shards.origin import read_source
 from moeconv.shards.output import Output
 from moeconv.shards.pad_record import PAD_RECORD, PadRecord
@@ -120,7 +120,10 @@ def verify(
             report.failures += [failure for failure in misshapen if failure.rank not in damaged]
         elif source is not None and chosen != {"checksums"}:
             store = _open_source(source, revision, manifest.source.id, manifest.source.commit)
-            if isinstance(store, ShardStore) and _has_the_ranks_of(store.output, output):
+            if (
+                isinstance(store, ShardStore)
+                and store.output.manifest.files == whole.manifest.files
+            ):
                 raise Refusal.of(_ITSELF)
             model = read_source(store, output)
             check_values(
@@ -151,11 +154,6 @@ def _share(output: Output, ranks: str | int | Iterable[int] | None) -> Output:
             code="missing_ranks",
         )
     return Output(output.path, with_ranks(output.manifest, chosen))
-
-
-def _has_the_ranks_of(other: Output, output: Output) -> bool:
-    files = output.manifest.files.items()
-    return all(other.manifest.files.get(n) == file for n, file in files if rank_of(n) is not None)
 
 
 def _open_source(

@@ -1,6 +1,8 @@
 """Digests of the source's experts: of all that a rank's file is made from, or of samples."""
 
+import bisect
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -19,19 +21,26 @@ from moeconv.runtime.workers import Unit, run_on_threads
 _SAMPLE_BYTES = 1024
 
 
+@dataclass
+class _Matrix:
+    file: str
+    hashed: int  # the offset of its next byte
+    stop: int
+    hasher: xxhash.xxh3_128 = field(default_factory=xxhash.xxh3_128)
+
+
 class DigestingStore:
     """A source that hashes some experts while a conversion reads them, and they are in cache.
 
-    It covers their whole matrices, so all ranks that have slices of them get the same digest.
-    Bytes that were skipped, or came out of order, are read at the end.
+    It covers their whole matrices, so all ranks that have slices of them get the same digest. It
+    reads for itself only the bytes that the conversion skips.
     """
 
     def __init__(self, sharder: LayerSharder, experts: list[int]) -> None:
-        self._store, self._hashers = sharder.store, []
-        self._pending = {}  # by the file and offset of a matrix's next byte: its hasher, its end
-        for file, start, stop in _spans(sharder.source, experts):
-            self._hashers.append(hasher := xxhash.xxh3_128())
-            self._pending[file, start] = hasher, stop
+        self._store, self._buffer = sharder.store, np.empty(CHUNK, np.uint8)
+        self._matrices = [_Matrix(*span) for span in _spans(sharder.source, experts)]
+        self._by_place = sorted(self._matrices, key=_end)
+        self._ends = list(map(_end, self._by_place))
         meaning = [(g.kind, g.pattern.roles, g.order, g.dtype) for g in _groups(sharder.source)]
         self._digest = xxhash.xxh3_128(repr((meaning, sharder.tensors.input_scales)).encode())
         for by_gemm in (sharder.scalars.global_scale, sharder.scalars.all_zero):
@@ -42,22 +51,31 @@ class DigestingStore:
         return getattr(self._store, name)
 
     def read_into(self, name: str, offset: int, buffer: np.ndarray) -> None:
+        """Of bytes that lie within one of the matrices."""
         self._store.read_into(name, offset, buffer)
-        if pending := self._pending.pop((name, offset), None):
-            hasher, stop = pending
-            hasher.update(buffer.data)
-            if offset + buffer.nbytes < stop:
-                self._pending[name, offset + buffer.nbytes] = pending
+        matrix = self._by_place[bisect.bisect(self._ends, (name, offset))]
+        if matrix.hashed <= offset:
+            self._catch_up(matrix, offset)
+            matrix.hasher.update(buffer.data)
+            matrix.hashed += buffer.nbytes
 
     def finish(self, advance: Advance = ignore) -> str:
-        buffer = np.empty(CHUNK, np.uint8)
-        for (file, start), (hasher, stop) in self._pending.items():
-            for offset in range(start, stop, CHUNK):
-                self._store.read_into(file, offset, piece := buffer[: stop - offset])
-                hasher.update(piece.data)
-                advance(len(piece))
-        self._digest.update(b"".join(hasher.digest() for hasher in self._hashers))
+        for matrix in self._matrices:
+            advance(matrix.stop - matrix.hashed)
+            self._catch_up(matrix, matrix.stop)
+            self._digest.update(matrix.hasher.digest())
         return self._digest.hexdigest()
+
+    def _catch_up(self, matrix: _Matrix, offset: int) -> None:
+        while matrix.hashed < offset:
+            piece = self._buffer[: offset - matrix.hashed]
+            self._store.read_into(matrix.file, matrix.hashed, piece)
+            matrix.hasher.update(piece.data)
+            matrix.hashed += len(piece)
+
+
+def _end(matrix: _Matrix) -> tuple[str, int]:
+    return matrix.file, matrix.stop
 
 
 @files_kept_open()

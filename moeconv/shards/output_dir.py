@@ -19,6 +19,7 @@ from moeconv.io.store import Store, read_pieces
 from moeconv.io.writer import FileComparer, FileRecord, FileWriter, ThreadedWriter, checksum
 from moeconv.runtime.progress import Advance
 from moeconv.shards.changes import Change
+from moeconv.shards.seal import DIGEST, digest
 
 
 @dataclass(frozen=True)
@@ -81,18 +82,18 @@ class OutputDir:
         receipt = Receipt(record, (self.root / name).stat().st_mtime_ns, [*changes])
         # Not synced: if the receipt is lost or torn, the file is only written again.
         with naming(path := self._receipt_path(name)):
-            path.write_bytes(dump(dataclasses.asdict(receipt)))
+            document = dataclasses.asdict(receipt)
+            path.write_bytes(dump(document | {DIGEST: digest(document)}))
 
     def receipt(self, name: str) -> Receipt | None:
         """None unless the file was finished, and still has the same bytes."""
         try:
-            receipt = decode(
-                Receipt, parse_object(self._receipt_path(name).read_bytes(), name), name
-            )
+            document = parse_object(self._receipt_path(name).read_bytes(), name)
+            receipt = decode(Receipt, document, name)
             status = (self.root / name).stat()
         except (FileNotFoundError, Refusal):
             return None
-        if status.st_size != receipt.record.bytes:
+        if document.get(DIGEST) != digest(document) or status.st_size != receipt.record.bytes:
             return None
         # A time that differs proves nothing: some mounts set it late, or on every rename.
         if status.st_mtime_ns != receipt.mtime_ns:

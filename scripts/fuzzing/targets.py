@@ -10,6 +10,7 @@ from moeconv.shards.changes import LossyStep
 from moeconv.shards.lossy_record import lossy_record
 from moeconv.shards.pad_record import PAD_RECORD
 from moeconv.testing.synthetic import Synthetic
+from scripts.fuzzing import records
 from scripts.fuzzing.mutation import mutate_json, mutate_words
 from tests.checkpoint import judges
 
@@ -121,6 +122,7 @@ def front_matter_seeds(folder):
 _FILES = ("io.header", "io.jsonfile", "io.store", "checkpoint.weights", "checkpoint.index")
 _LAUNCH = ("engines.", "api.launching", "convert.launch_choice")
 _CONFIGS = ("checkpoint.", "engines.quant_config", "engines.servability", "convert.served")
+_RECORDS = ("io.jsonfile", "shards.")
 TARGETS = {
     "header": Target(header_seeds, check_header, _FILES),
     "index": Target(index_seeds, judges.judge_index, _FILES),
@@ -136,6 +138,12 @@ TARGETS = {
     "lossy-record": Target(
         lossy_record_seeds, judges.judge_lossy_record, (*_FILES, "shards.lossy_record")
     ),
+    "rank-record": Target(records.rank_seeds, records.judge_rank, _RECORDS),
+    "run-record": Target(
+        records.work_seeds("run.json"), records.judge_resume("run.json"), _RECORDS
+    ),
+    "receipt": Target(records.work_seeds("*.receipt"), records.judge_resume("*.receipt"), _RECORDS),
+    "upload-record": Target(records.upload_seeds, records.judge_upload, (*_FILES, "hub.branch")),
     "front-matter": Target(
         front_matter_seeds, judges.judge_front_matter, ("api.model_card",), mutate_words
     ),

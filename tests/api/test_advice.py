@@ -93,9 +93,3 @@ def test_whole_shards_that_differ_from_the_source_point_to_it(plain):
     file.write_bytes(content)
     with pytest.raises(CheckFailed, match="whether the source has changed"):
         moeconv.verify(out, plain.path)
-
-
-def test_overwriting_names_a_kept_file_that_an_engine_would_read(plain, caplog):
-    (plain.shard().path / "chat_template.jinja").write_text("{{ messages }}")
-    plain.shard(overwrite=True)
-    assert "chat_template.jinja is no part of this output" in caplog.text

@@ -16,7 +16,7 @@ def source(tmp_path_factory):
 
 @pytest.mark.parametrize("ranks", [0, np.int32(0), np.array([0]), (np.uint8(0),), range(1)])
 def test_numpy_integers_and_a_single_rank_give_the_same_output(source, tmp_path, ranks):
-    plain = {"tp": 2, "dp": 2, "ep": 2, "workers": 1}
+    plain = {"tp": 2, "dp": 2, "ep": 4, "workers": 1}
     moeconv.shard(source, tmp_path / "plain", ranks="0", verify=False, **plain)
     numbers = {name: np.int64(value) for name, value in plain.items()}
     moeconv.shard(source, tmp_path / "numpy", ranks=ranks, verify=False, **numbers)

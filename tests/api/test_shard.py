@@ -122,9 +122,10 @@ def test_a_nan_scale_in_a_shared_expert_is_refused(source, out, verb, dtype):
     name, scales = "model.layers.2.mlp.shared_experts.up_proj.weight_scale", torch.ones(704, 16)
     scales[9, 3] = torch.nan
     (source / "model.safetensors.index.json").unlink()
-    edit_tensors(
-        source / "model-00003-of-00003.safetensors", lambda t: t.update({name: scales.to(dtype)})
-    )
+    linear = {name: scales.to(dtype), f"{name}_2": torch.tensor(0.01)}
+    linear[name.replace("weight_scale", "input_scale")] = torch.tensor(0.01)
+    linear[name.removesuffix("_scale")] = torch.randint(256, (704, 128), dtype=torch.uint8)
+    edit_tensors(source / "model-00003-of-00003.safetensors", lambda t: t.update(linear))
     with pytest.raises(moeconv.Refusal, match=rf"{name} .* NaN at \[9, 3\]"):
         verb(source, out, tp=4)
 
@@ -204,14 +205,12 @@ def test_each_source_byte_is_read_once(tmp_path, bytes_read, model_type):
     moeconv.shard(source, tmp_path / "out", tp=4, ep=2, backend="trtllm", workers=1, verify=False)
     (weights,) = source.glob("*.safetensors")
     biases = sum(t.nbytes for name, t in load_file(weights).items() if name.endswith("bias"))
-    again = biases + 2**16  # biases are also kept as they are, and the fingerprint takes samples
+    again = biases + 2**17  # biases are also kept as they are, and every matrix is sampled
     assert 0 <= bytes_read[weights.name] - weights.stat().st_size < again
 
 
-@pytest.mark.parametrize(
-    ("parallel", "share"), [({"ep": 4}, 1 / 4), ({"tp": 4}, 2 / 3 / 4 + 1 / 3)]
-)
-def test_one_rank_reads_only_its_experts_and_its_rows(tmp_path, bytes_read, parallel, share):
+@pytest.mark.parametrize(("parallel", "share"), [({"ep": 4}, 1 / 4), ({"tp": 4}, 1)])
+def test_one_rank_reads_its_experts_once_and_no_others(tmp_path, bytes_read, parallel, share):
     source = Synthetic(hidden=2048, intermediate=768, layers=1).write(tmp_path / "source")
     moeconv.shard(source, tmp_path / "out", ranks=[1], workers=1, verify=False, **parallel)
     (weights,) = source.glob("*.safetensors")

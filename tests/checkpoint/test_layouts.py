@@ -247,7 +247,7 @@ def test_an_omitted_size_is_the_config_classs_not_the_dense_layers(tmp_path):
 
 def test_an_unlisted_key_may_give_the_experts_format(source):
     source.configure(quantization_config={"quant_method": "fp8", "expert_format": "nvfp4"})
-    assert "expert_format" in source.shard().warnings[0]
+    assert "expert_format" in source.shard(backend="trtllm").warnings[0]
 
 
 @pytest.fixture

@@ -30,7 +30,9 @@ def source(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def clean(source, tmp_path_factory):
-    return moeconv.shard(source, tmp_path_factory.mktemp("clean"), tp=4, ep=2, verify=False).path
+    return moeconv.shard(
+        source, tmp_path_factory.mktemp("clean"), tp=4, ep=2, backend="trtllm", verify=False
+    ).path
 
 
 @pytest.fixture
@@ -204,7 +206,7 @@ def test_a_layout_that_is_wrong_in_both_directions_fails_the_sample(monkeypatch,
         [dataclasses.replace(TARGETS[0], parts=TARGETS[0].parts | {"codes": gate_first})],
     )
     with pytest.raises(moeconv.CheckFailed) as raised:
-        moeconv.shard(source, tmp_path / "out", tp=2)
+        moeconv.shard(source, tmp_path / "out", tp=2, backend="trtllm")
     assert {failure.method for failure in raised.value.report.failures} == {"bytes", "reference"}
     assert not (tmp_path / "out").exists()  # or --no-verify could finish it
 

@@ -51,10 +51,10 @@ EDITS = {
 def test_an_edited_manifest_fails_and_is_never_sealed_again(out, source, key):
     edit_json(out / "moeconv.json", EDITS[key])
     for given in (None, source):
-        with pytest.raises(moeconv.CheckFailed, match=f"seal does not match {key}") as raised:
+        with pytest.raises(moeconv.CheckFailed, match="has been edited") as raised:
             moeconv.verify(out, given, record=True)
         assert not raised.value.report.ok
-    with pytest.raises(moeconv.CheckFailed, match="seal"):
+    with pytest.raises(moeconv.CheckFailed, match="digest"):
         moeconv.shard(source, out, tp=2)
     (out / INDEX).unlink()  # with no record, it would be in the way
     moeconv.shard(source, out, tp=2, overwrite=True)
@@ -67,9 +67,9 @@ def test_shards_whose_meaning_was_edited_do_not_load(out):
         moeconv.load_rank(out, 0)
 
 
-def test_taking_the_seal_off_hides_nothing(out):
-    edit_json(out / "moeconv.json", lambda m: m.pop("seal"))
-    with pytest.raises(moeconv.CheckFailed, match="seal"):
+def test_taking_the_digest_off_hides_nothing(out):
+    edit_json(out / "moeconv.json", lambda m: m.pop("digest"))
+    with pytest.raises(moeconv.CheckFailed, match="digest"):
         moeconv.verify(out)
 
 

@@ -107,8 +107,8 @@ def test_a_cache_with_an_edited_config_is_not_recorded_as_its_commit(tmp_path):
     source = in_cache(make(tmp_path / "model"))
     assert moeconv.shard(source, tmp_path / "a", verify=False).manifest.source.commit == COMMIT
     edit_json(source / "config.json", lambda config: config.update(rope_theta=5))
-    result = moeconv.shard(source, tmp_path / "b", verify=False)
-    assert (result.manifest.source.commit, "config.json" in result.warnings[0]) == (None, True)
+    result = moeconv.shard(source, tmp_path / "b", verify=False, allow=["edited_file"])
+    assert (result.manifest.source.commit, result.manifest.allowed) == (None, ["edited_file"])
 
 
 def zero(path, start, size):

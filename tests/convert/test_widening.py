@@ -104,7 +104,7 @@ def test_another_towers_quantized_experts_are_never_padded(omni):
     assert {name: padded[name] for name in talkers} == talkers
     omni.configure(talker_config=None)  # then nothing says which size is the talker's
     with pytest.raises(Refusal, match=r"talker\.model\.layers\.1.* no part of the language model"):
-        moeconv.pad(omni.path, omni.path.with_name("again"), tp=2)
+        moeconv.pad(omni.path, omni.path.with_name("again"), tp=2, allow=["incomplete_checkpoint"])
 
 
 @pytest.mark.parametrize(

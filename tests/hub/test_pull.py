@@ -56,6 +56,7 @@ def test_the_record_of_changed_values_follows_the_ranks(hub, source, tmp_path):
             file.seek(entries[f"model.layers.0.mlp.experts.{name}_proj.weight_scale_2"].offset)
             file.write(np.float32(scale).tobytes())
     options = {"ep": 2, "backend": "cutlass", "allow_lossy": True, "verify": False}
+    options["allow"] = ["zero_scale"]
     whole = moeconv.shard(folder, "whole", **options).manifest
     part = moeconv.shard(folder, "part", ranks="1", **options).manifest
     assert whole.lossy != part.lossy and whole.warnings != part.warnings
