@@ -88,7 +88,7 @@ def test_a_lossy_record_is_inherited_directly_and_through_merge(tmp_path, name, 
         assert [(s.layer, s.step, s.relative_error) for s in new.manifest.lossy] == lost != []
         assert all(step.inherited for step in new.manifest.lossy)
         assert tensor_files(new.path) == tensor_files(direct.path)
-        moeconv.verify(new.path, origin, record=True)
+        moeconv.verify(new.path, old.path if number == 3 else origin, record=True)  # not a twin
         assert moeconv.shard(origin, new.path, tp=3, **options).manifest.lossy == new.manifest.lossy
     assert "(inherited)" in run("plan", old.path, "--tp", 1).stdout
     assert moeconv.merge(new.path, tmp_path / "again").to_json()["exact"] is False

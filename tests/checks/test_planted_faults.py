@@ -263,7 +263,7 @@ def test_a_writer_that_errs_in_one_expert_outside_the_sample_is_caught(
             return unit * nudge(global_scale)[:, None] if name == "bias" else unit
 
     monkeypatch.setattr(kernels, "TARGETS", [dataclasses.replace(TARGETS[0], epilogue=Erring())])
-    out = moeconv.shard(source, tmp_path / "out").path
+    out = moeconv.shard(source, tmp_path / "out", backend="trtllm").path
     with pytest.raises(moeconv.CheckFailed) as raised:
         moeconv.verify(out, source, workers=1)  # in the same batches
     found = raised.value.report.failures
