@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from moeconv.api.push import push
     from moeconv.api.shard import shard
     from moeconv.api.verify import verify
-    from moeconv.shards.load import load_rank
+    from moeconv.serve.load import load_rank
 
 __version__ = "0.2.0"
 
@@ -40,7 +40,7 @@ __all__ = [
 _MODULES = {
     "demo": "api.demo",
     "inspect": "api.inspect",
-    "load_rank": "shards.load",
+    "load_rank": "serve.load",
     "merge": "api.merge",
     "pad": "api.pad",
     "plan": "api.plan",

@@ -15,22 +15,28 @@ from moeconv.targets.gpus import ARCHS
 
 PACKAGE = Path(moeconv.__file__).parent
 
-# A module may import from its own part, and from any part on an earlier line.
+# A module may import from its own part, and from any part on an earlier line. Its part is the
+# longest of these names that it lies under.
 ORDER = """
     errors experts
     runtime
+    formats io.limits io.descriptors
+    layouts parallel
+    stores
     io
-    parallel formats layouts
     transforms checkpoint
     targets testing
     kernels
     shards
-    hub engines.deployment engines.config_facts
-    engines.engine
-    engines.facts
+    stores.hub engines.deployment engines.configs.facts launch.credentials
+    launch.shell engines.engine
+    launch.arguments
+    launch.vllm launch.sglang
+    engines.vllm engines.sglang
     engines
-    engines.loader convert
-    engines.in_server checks
+    launch serve convert
+    stores.open checks launch.choice launch.verdict serve.vllm serve.sglang
+    convert.resume.finished convert.run launch.launching
     engines.plugins api
     cli
     __init__ __main__
@@ -42,7 +48,7 @@ NAMES = {*FORMATS, *BACKENDS, *ARCHS, *ENGINES, *(t for f in FAMILIES for t in f
 DECLARATIONS = (
     *(f"formats.{name}" for name in FORMATS),
     *(f"{folder}.{name}" for name in BACKENDS for folder in ("targets", "kernels")),
-    *(f"engines.{name}" for name in ENGINES),
+    *(f"{folder}.{name}" for name in ENGINES for folder in ("engines", "launch", "serve")),
     "targets.gpus",
     "checkpoint.dialects",
     "checkpoint.families",
@@ -63,14 +69,7 @@ def sources(planted=None):
 
 
 def part_of(module):
-    first, second, third, *_ = [*module.split("."), "", ""]
-    if first == "engines" and second in ENGINES:
-        return (
-            "engines.facts"
-            if third in ("configs", "facts", "flags", "selection", "__init__")
-            else "engines.in_server"
-        )
-    return f"{first}.{second}" if f"{first}.{second}" in LEVEL else first
+    return max((part for part in LEVEL if f"{module}.".startswith(f"{part}.")), key=len)
 
 
 def imports(modules):
@@ -132,8 +131,8 @@ def test_imports_point_one_way():
         ("layouts.tiles", "import moeconv.cli.commands"),
         ("layouts.tiles", "from moeconv import targets"),
         ("formats.nvfp4", "def late():\n    from moeconv.layouts.tiles import VECTOR"),
-        ("hub.upload", "from moeconv.engines.serving import serve_command"),
-        ("engines.vllm.facts", "from moeconv.engines.loader import startup"),
+        ("stores.hub.upload", "from moeconv.engines.serving import serve_command"),
+        ("engines.vllm.facts", "from moeconv.serve import startup"),
         ("convert.planning", "from moeconv.engines.vllm import loader"),
     ],
 )
@@ -144,7 +143,7 @@ def test_an_upward_import_is_caught(module, line):
 
 def test_no_modules_import_each_other():
     graphlib.TopologicalSorter(imports(sources())).prepare()
-    planted = sources({"io.store": "from moeconv.io.writer import pack"})
+    planted = sources({"stores.store": "from moeconv.io.writer import pack"})
     with pytest.raises(graphlib.CycleError):
         graphlib.TopologicalSorter(imports(planted)).prepare()
 
@@ -153,7 +152,7 @@ def test_shared_code_names_no_family_format_backend_gpu_or_engine():
     assert uses_of_names(sources()) == []
 
 
-@pytest.mark.parametrize("module", ["layouts.tiles", "engines.loader.startup"])
+@pytest.mark.parametrize("module", ["layouts.tiles", "serve.startup"])
 @pytest.mark.parametrize(
     "code",
     [

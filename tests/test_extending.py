@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 
 import moeconv
 from moeconv import targets
-from moeconv.checkpoint import names
 from moeconv.checkpoint.dialects import SUFFIXES
 from moeconv.checkpoint.dialects.dialect import Suffix
+from moeconv.checkpoint.experts import names
 from moeconv.formats import FORMATS, Format, PartFormat
 from moeconv.formats.format import WHOLE_ROW
 from moeconv.parallel import ParallelConfig

@@ -8,10 +8,10 @@ import torch
 import transformers
 
 import moeconv
-from moeconv.checkpoint.config import CONFIG, Config
 from moeconv.checkpoint.describe import stated_routing
 from moeconv.checkpoint.families import FAMILIES, find_family
 from moeconv.checkpoint.families.family import top_k
+from moeconv.checkpoint.files.config import CONFIG, Config
 from moeconv.kernels.routing import Logits, route
 from tests.conversions import TOLERANCE, error_of
 from tests.outputs import digests

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 from moeconv.errors import Refusal
-from moeconv.io.paths import refuse_url
+from moeconv.stores.paths import refuse_url
 
 P = ParamSpec("P")
 T = TypeVar("T")

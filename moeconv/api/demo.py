@@ -10,8 +10,8 @@ from moeconv.api.shard import shard
 from moeconv.api.verify import verify
 from moeconv.checks.report import Report
 from moeconv.errors import Refusal, system_errors
-from moeconv.io.paths import Location, user_path
 from moeconv.shards.manifest import Manifest
+from moeconv.stores.paths import Location, user_path
 from moeconv.testing.synthetic import Synthetic
 
 

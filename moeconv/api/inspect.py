@@ -4,10 +4,11 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from moeconv.api.sources import open_store
 from moeconv.checkpoint.describe import activation_of, routing_of
-from moeconv.checkpoint.diagnosis import may_have_experts
+from moeconv.checkpoint.experts.diagnosis import may_have_experts
+from moeconv.checkpoint.experts.layer import SourceLayer
 from moeconv.checkpoint.families import UNKNOWN
+from moeconv.checkpoint.files.weights import read_json_bytes
 from moeconv.checkpoint.guards.activation_settings import surely_changes
 from moeconv.checkpoint.guards.warnings import (
     doubtful_activation,
@@ -15,16 +16,15 @@ from moeconv.checkpoint.guards.warnings import (
     source_warnings,
     unlike,
 )
-from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.model import Model, read_model
-from moeconv.checkpoint.weights import read_json_bytes
 from moeconv.errors import Refusal, system_errors
 from moeconv.experts import Activation, Routing
-from moeconv.io.paths import Location
-from moeconv.io.store import Folder
 from moeconv.runtime.progress import warn
 from moeconv.shards.manifest import MANIFEST, Manifest, parse_manifest
 from moeconv.shards.output import Output
+from moeconv.stores.open import open_store
+from moeconv.stores.paths import Location
+from moeconv.stores.store import Folder
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,7 @@ from moeconv.checks.report import Failure, Report
 from moeconv.convert.shard_store import ShardStore, require_every_rank
 from moeconv.convert.write import write_checkpoint
 from moeconv.errors import CheckFailed, Refusal, abbreviate, system_errors
-from moeconv.io.paths import Location, real_path, user_path
 from moeconv.io.space import require_space
-from moeconv.io.store import FileDiffers, Folder, file_holds
 from moeconv.runtime.progress import warn
 from moeconv.shards.changes import LossyStep
 from moeconv.shards.lossy_record import describe_inherited
@@ -22,6 +20,8 @@ from moeconv.shards.manifest import ORIGIN_HEADERS
 from moeconv.shards.new_checkpoint import clear_unfinished, new_checkpoint, require_plain_names
 from moeconv.shards.output import Output
 from moeconv.shards.output_dir import OutputDir
+from moeconv.stores.paths import Location, real_path, user_path
+from moeconv.stores.store import FileDiffers, Folder, file_holds
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ import yaml
 
 from moeconv.engines.serving import serve_command
 from moeconv.errors import Refusal
-from moeconv.hub.branch import CARD
 from moeconv.runtime.spans import to_spans
 from moeconv.shards.manifest import MANIFEST, ORIGIN_FILES, Manifest
 from moeconv.shards.output import Output
+from moeconv.stores.hub.branch import CARD
 
 _FRONT_MATTER_BYTES = 2**16
 _MOST_ITEMS = 20  # of a list; the manifest has them all

@@ -8,19 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from moeconv.api.launching import Asked, Launched
-from moeconv.api.sources import open_checkpoint
 from moeconv.checkpoint.describe import fingerprint
+from moeconv.checkpoint.experts.scalars import Scalars, read_scalars
 from moeconv.checkpoint.model import Model, read_model
-from moeconv.checkpoint.scalars import Scalars, read_scalars
 from moeconv.checks.padded import check_padded_bytes, check_padded_files
 from moeconv.checks.source import examine_weights
 from moeconv.checks.source_files import check_source_files
 from moeconv.convert.padded import PaddedCheckpoint
 from moeconv.convert.planning import draft_manifest, make_plan, output_folder
 from moeconv.convert.prescan import check_scalars
+from moeconv.convert.resume.file_versions import (
+    changed_under_run,
+    is_as_planned,
+    source_stamps,
+    touched_files,
+)
 from moeconv.convert.served import Served, as_padded, common_alignment, padded_sizes
-from moeconv.convert.stamps import changed_under_run, is_as_planned, source_stamps, touched_files
 from moeconv.convert.target_choice import (
     DEFAULT_BACKEND,
     DEFAULT_ENGINE,
@@ -31,9 +34,8 @@ from moeconv.convert.unequal_scales import refuse_unequal_scales, unequal_expert
 from moeconv.convert.write import write_checkpoint
 from moeconv.engines.serving import padded_serve_command
 from moeconv.errors import CheckFailed, Refusal, allowed_codes, let_through, system_errors
-from moeconv.io.paths import Location
 from moeconv.io.space import require_space
-from moeconv.io.store import Folder
+from moeconv.launch.launching import Asked, Launched
 from moeconv.parallel import ParallelConfig
 from moeconv.runtime.progress import ignore, warn
 from moeconv.runtime.spans import to_spans, whole_number
@@ -43,6 +45,9 @@ from moeconv.shards.lossy_record import describe_inherited
 from moeconv.shards.manifest import Manifest
 from moeconv.shards.new_checkpoint import clear_unfinished, new_checkpoint
 from moeconv.shards.pad_record import PAD_RECORD, PadRecord
+from moeconv.stores.open import open_checkpoint
+from moeconv.stores.paths import Location
+from moeconv.stores.store import Folder
 from moeconv.transforms.zero_matrix import ZERO_MATRIX
 
 

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from moeconv.api.launching import Asked, Launched
-from moeconv.api.sources import open_checkpoint
 from moeconv.checkpoint.families import UNKNOWN
 from moeconv.checkpoint.guards.warnings import source_problems, source_warnings
 from moeconv.checkpoint.model import Model, read_model
@@ -21,6 +19,7 @@ from moeconv.convert.planning import (
     padding_of,
     preview_plan,
 )
+from moeconv.convert.resume.work import small_files
 from moeconv.convert.served import as_served
 from moeconv.convert.target_choice import (
     DEFAULT_BACKEND,
@@ -31,7 +30,6 @@ from moeconv.convert.target_choice import (
     target_flags,
     workable,
 )
-from moeconv.convert.work import small_files
 from moeconv.convert.write import shared_files
 from moeconv.convert.write_layer import rank_files
 from moeconv.engines.deployment import Wishes
@@ -40,10 +38,12 @@ from moeconv.engines.serving import serve_command
 from moeconv.errors import Refusal, allowed_codes, let_through, system_errors
 from moeconv.io.header import file_size
 from moeconv.io.jsonfile import paused_collector
-from moeconv.io.paths import Location
+from moeconv.launch.launching import Asked, Launched
 from moeconv.parallel import ParallelConfig
 from moeconv.runtime.progress import warn
 from moeconv.shards.manifest import Manifest
+from moeconv.stores.open import open_checkpoint
+from moeconv.stores.paths import Location
 from moeconv.targets.gpus import ANY_ARCH, find_gpu, usual_gpu
 
 _RANKS = (1, 2, 4, 8, 16)

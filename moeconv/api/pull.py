@@ -11,11 +11,6 @@ from typing import Any
 
 from moeconv.engines.serving import serve_command
 from moeconv.errors import CheckFailed, Refusal, naming, system_errors
-from moeconv.hub.client import TRANSFERS
-from moeconv.hub.download import download
-from moeconv.hub.shards import choose_ranks, matches, read_manifest, require_files
-from moeconv.hub.snapshot import Snapshot
-from moeconv.io.paths import Location, user_path
 from moeconv.io.space import require_space
 from moeconv.runtime.progress import Advance, ignore
 from moeconv.runtime.spans import to_spans
@@ -26,6 +21,11 @@ from moeconv.shards.output import Output
 from moeconv.shards.output_dir import OutputDir, inside
 from moeconv.shards.partial import joined, with_ranks
 from moeconv.shards.workspace import claim
+from moeconv.stores.hub.client import TRANSFERS
+from moeconv.stores.hub.download import download
+from moeconv.stores.hub.shards import choose_ranks, matches, read_manifest, require_files
+from moeconv.stores.hub.snapshot import Snapshot
+from moeconv.stores.paths import Location, user_path
 
 
 @dataclass(frozen=True)

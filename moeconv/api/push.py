@@ -16,17 +16,17 @@ from moeconv.api.model_card import Card
 from moeconv.convert.carried import SmallFile
 from moeconv.engines.serving import serve_command
 from moeconv.errors import CheckFailed, Refusal, allowed_codes, let_through, system_errors
-from moeconv.hub.branch import CARD, Branch
-from moeconv.hub.client import LOG_IN, TRANSFERS, NoRepository, NoRevision, call, connect
-from moeconv.hub.known_files import unknown_file_problems, unknown_files
-from moeconv.hub.upload import Upload, require_private
-from moeconv.io.digests import file_digests
-from moeconv.io.paths import Location, without_url_secrets
-from moeconv.io.store import read_whole
 from moeconv.runtime.progress import Advance, warn
 from moeconv.runtime.workers import Unit, run_on_threads, worker_count
 from moeconv.shards.manifest import MANIFEST, Manifest
 from moeconv.shards.output import Output
+from moeconv.stores.digests import file_digests
+from moeconv.stores.hub.branch import CARD, Branch
+from moeconv.stores.hub.client import LOG_IN, TRANSFERS, NoRepository, NoRevision, call, connect
+from moeconv.stores.hub.known_files import unknown_file_problems, unknown_files
+from moeconv.stores.hub.upload import Upload, require_private
+from moeconv.stores.paths import Location, without_url_secrets
+from moeconv.stores.store import read_whole
 
 MAIN = "main"
 

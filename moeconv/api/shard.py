@@ -6,24 +6,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from moeconv.api.existing_output import other_ep, outdated_files, require_same
-from moeconv.api.launching import Asked, Launched
-from moeconv.api.shard_run import Job, Run
-from moeconv.api.sources import open_checkpoint
 from moeconv.checkpoint.model import read_model
 from moeconv.checks.checksums import check_unlisted
 from moeconv.checks.report import Report
 from moeconv.checks.source_files import check_source_files
 from moeconv.convert.planning import make_plan, output_folder
 from moeconv.convert.prescan import prescan
-from moeconv.convert.source_digest import sample_experts
-from moeconv.convert.stamps import source_stamps
+from moeconv.convert.resume.file_versions import source_stamps
+from moeconv.convert.resume.finished import other_ep, outdated_files, require_same
+from moeconv.convert.resume.source_digest import sample_experts
+from moeconv.convert.resume.work import Work
+from moeconv.convert.run import Job, Run
 from moeconv.convert.target_choice import DEFAULT_BACKEND, DEFAULT_ENGINE, DEFAULT_SOURCE, Request
-from moeconv.convert.work import Work
 from moeconv.engines.serving import serve_command
 from moeconv.errors import CheckFailed, abbreviate, allowed_codes, system_errors
-from moeconv.io.paths import Location
-from moeconv.io.store import Folder
+from moeconv.launch.launching import Asked, Launched
 from moeconv.runtime.progress import log, warn
 from moeconv.runtime.spans import select, to_spans
 from moeconv.runtime.workers import worker_count
@@ -32,6 +29,9 @@ from moeconv.shards.manifest import MANIFEST, Manifest
 from moeconv.shards.output import Output
 from moeconv.shards.partial import unchecked_ranks
 from moeconv.shards.workspace import WORK, claim
+from moeconv.stores.open import open_checkpoint
+from moeconv.stores.paths import Location
+from moeconv.stores.store import Folder
 
 if TYPE_CHECKING:
     from moeconv.api.push import Pushed

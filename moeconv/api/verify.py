@@ -4,9 +4,8 @@ from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
-from moeconv.api.sources import open_checkpoint
+from moeconv.checkpoint.experts.scalars import read_scalars
 from moeconv.checkpoint.model import read_model
-from moeconv.checkpoint.scalars import read_scalars
 from moeconv.checks.checksums import check_files, check_inventory
 from moeconv.checks.configs import check_configs
 from moeconv.checks.padded import check_padded_bytes, check_padded_files
@@ -23,8 +22,6 @@ from moeconv.errors import (
     system_errors,
 )
 from moeconv.errors.problems import Problem
-from moeconv.io.paths import Location, is_hub_id, real_path, user_path
-from moeconv.io.store import Folder, Store
 from moeconv.runtime.spans import select, to_spans
 from moeconv.shards.lossy_record import inherited_steps, require_same_history
 from moeconv.shards.manifest import EDITED, MANIFEST
@@ -33,6 +30,9 @@ from moeconv.shards.output import Output
 from moeconv.shards.pad_record import PAD_RECORD, PadRecord
 from moeconv.shards.partial import with_ranks, with_records
 from moeconv.shards.workspace import claim
+from moeconv.stores.open import open_checkpoint
+from moeconv.stores.paths import Location, is_hub_id, real_path, user_path
+from moeconv.stores.store import Folder, Store
 
 METHODS = ("checksums", "bytes", "reference", "kernel")
 

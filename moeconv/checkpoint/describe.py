@@ -7,10 +7,13 @@ from operator import attrgetter
 
 import xxhash
 
-from moeconv.checkpoint.config import Config
+from moeconv.checkpoint.experts.find import block_of
+from moeconv.checkpoint.experts.layer import SourceLayer
+from moeconv.checkpoint.experts.names import layer_number
+from moeconv.checkpoint.experts.scalars import Scalars
 from moeconv.checkpoint.families import UNKNOWN, Family
 from moeconv.checkpoint.families.family import ACTIVATION_KEYS, named_activation, unread_settings
-from moeconv.checkpoint.finding import block_of
+from moeconv.checkpoint.files.config import Config
 from moeconv.checkpoint.guards.activation_settings import (
     cannot_compute,
     names_a_function,
@@ -18,14 +21,11 @@ from moeconv.checkpoint.guards.activation_settings import (
 )
 from moeconv.checkpoint.guards.crosscheck import disagreement
 from moeconv.checkpoint.guards.settings import Setting
-from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.maths import Maths
 from moeconv.checkpoint.model import Model
-from moeconv.checkpoint.names import layer_number
-from moeconv.checkpoint.scalars import Scalars
 from moeconv.errors import Refusal
 from moeconv.experts import ROUTING_CONSTANTS, USUAL_ACTIVATIONS, Activation, Routing
-from moeconv.io.store import read
+from moeconv.stores.store import read
 
 _LINES_AT_ONCE = 4096
 _CHOICES = ", ".join(USUAL_ACTIVATIONS)

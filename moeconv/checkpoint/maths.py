@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from moeconv.checkpoint.config import Config
+from moeconv.checkpoint.experts.names import layer_number
 from moeconv.checkpoint.families.family import ACTIVATION_SETTINGS, Family
+from moeconv.checkpoint.files.config import Config
 from moeconv.checkpoint.guards.activation_settings import unfollowed
 from moeconv.checkpoint.guards.settings import Setting
-from moeconv.checkpoint.names import layer_number
 from moeconv.experts import Activation
 
 

@@ -5,28 +5,28 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from moeconv.checkpoint.config import Config
-from moeconv.checkpoint.diagnosis import UnknownLayout, explained, no_experts
 from moeconv.checkpoint.dialects.dialect import WHOLE_MATRIX_KINDS
+from moeconv.checkpoint.experts.diagnosis import UnknownLayout, explained, no_experts
+from moeconv.checkpoint.experts.find import by_rest, find_experts
+from moeconv.checkpoint.experts.layer import SourceLayer
+from moeconv.checkpoint.experts.names import Kind, layer_number
+from moeconv.checkpoint.experts.recognise import is_unquantized, recognise
+from moeconv.checkpoint.experts.stacks import find_stacking, is_fused
+from moeconv.checkpoint.experts.towers import tower_of
 from moeconv.checkpoint.families import Family, find_family
 from moeconv.checkpoint.families.family import Stacking
-from moeconv.checkpoint.finding import by_rest, find_experts
+from moeconv.checkpoint.files.config import Config
+from moeconv.checkpoint.files.small_files import find_small_files
+from moeconv.checkpoint.files.weights import Weights, read_weights
 from moeconv.checkpoint.guards.crosscheck import cross_check
-from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.maths import Maths, maths_by_layer
-from moeconv.checkpoint.names import Kind, layer_number
-from moeconv.checkpoint.recognise import is_unquantized, recognise
-from moeconv.checkpoint.small_files import find_small_files
-from moeconv.checkpoint.stacks import find_stacking, is_fused
-from moeconv.checkpoint.towers import tower_of
-from moeconv.checkpoint.weights import Weights, read_weights
 from moeconv.errors import Refusal, abbreviate
 from moeconv.errors.problems import Problem
+from moeconv.formats.dtypes import FLOATS
 from moeconv.io import limits
-from moeconv.io.dtypes import FLOATS
 from moeconv.io.header import Entry
 from moeconv.io.jsonfile import paused_collector
-from moeconv.io.store import Store
+from moeconv.stores.store import Store
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from moeconv.checkpoint.config import Config
 from moeconv.checkpoint.dialects import SUFFIXES
 from moeconv.checkpoint.dialects.dialect import Kind
-from moeconv.checkpoint.finding import prefix_of
-from moeconv.checkpoint.names import layer_number
+from moeconv.checkpoint.experts.find import prefix_of
+from moeconv.checkpoint.experts.names import layer_number
+from moeconv.checkpoint.files.config import Config
 from moeconv.formats import FORMATS, Format
 from moeconv.io.header import Entry
 

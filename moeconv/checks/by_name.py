@@ -15,14 +15,14 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from moeconv.checkpoint.dialects import SUFFIXES
+from moeconv.checkpoint.experts.layer import SourceLayer
+from moeconv.checkpoint.experts.matrices import MatrixReader, padded_parts
+from moeconv.checkpoint.experts.scalars import Scalars
 from moeconv.checkpoint.families.family import Stacking
-from moeconv.checkpoint.layer import SourceLayer
-from moeconv.checkpoint.matrices import MatrixReader, padded_parts
-from moeconv.checkpoint.scalars import Scalars
 from moeconv.checks.report import Failure
 from moeconv.errors import Refusal
 from moeconv.experts import Gemm, Matrices
-from moeconv.io.store import Store
+from moeconv.stores.store import Store
 
 _PROJECTION = re.compile(r"\.(?:([0-9]+)\.)?(gate_up|gate|up|down|w[123])(?:_proj)?(.*)")
 _NUMBERED = {"w1": "gate", "w2": "down", "w3": "up"}

@@ -5,23 +5,23 @@ from functools import partial
 
 import numpy as np
 
+from moeconv.checkpoint.files.small_files import is_read_by_engines
 from moeconv.checkpoint.model import Model
-from moeconv.checkpoint.small_files import is_read_by_engines
 from moeconv.checks.expert_bytes import Compared, compare_experts, same
 from moeconv.checks.report import Failure
 from moeconv.checks.scope import ExpertGroup, shared_out
 from moeconv.convert.carried import Carried
 from moeconv.convert.copies import Copy, stream
 from moeconv.errors import CheckFailed, abbreviate
+from moeconv.formats.dtypes import from_float32
 from moeconv.io.descriptors import files_kept_open
-from moeconv.io.dtypes import from_float32
 from moeconv.io.header import Entry
-from moeconv.io.store import Store
 from moeconv.runtime.processes import run_in_parallel
 from moeconv.runtime.progress import Advance
 from moeconv.runtime.workers import Unit
 from moeconv.shards.manifest import COMMON, ORIGIN
 from moeconv.shards.output import Output
+from moeconv.stores.store import Store
 
 
 def compare_bytes(

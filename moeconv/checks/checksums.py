@@ -5,12 +5,12 @@ from functools import partial
 
 from moeconv.checks.report import Failure
 from moeconv.errors import CheckFailed
-from moeconv.io.store import Folder
 from moeconv.io.writer import FileRecord, damage
 from moeconv.runtime.workers import Unit, run_on_threads
 from moeconv.shards.manifest import ORIGIN_HEADERS, rank_folder, rank_of
 from moeconv.shards.output import Output
 from moeconv.shards.shared_files import unlisted_files
+from moeconv.stores.store import Folder
 
 
 def check_checksums(

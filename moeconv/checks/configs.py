@@ -4,17 +4,17 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
 
-from moeconv.checkpoint.config import QUANT_CONFIG, SHARED_SIZE_KEY, Config
 from moeconv.checkpoint.describe import stated_routing
+from moeconv.checkpoint.experts.names import layer_number
 from moeconv.checkpoint.families import UNKNOWN, Family, find_family
 from moeconv.checkpoint.families.family import named_activation
+from moeconv.checkpoint.files.config import QUANT_CONFIG, SHARED_SIZE_KEY, Config
+from moeconv.checkpoint.files.sizes import INTERMEDIATE, Sizes
 from moeconv.checkpoint.modules import find_modules
-from moeconv.checkpoint.names import layer_number
-from moeconv.checkpoint.sizes import INTERMEDIATE, Sizes
 from moeconv.checks.report import Failure
-from moeconv.engines import quant_config as naming
-from moeconv.engines.config_repairs import STEPS, Step, repaired
-from moeconv.engines.reading import CONFIG_FACTS, Reading
+from moeconv.engines.configs import quant_config as naming
+from moeconv.engines.configs.reading import CONFIG_FACTS, Reading
+from moeconv.engines.configs.repairs import STEPS, Step, repaired
 from moeconv.errors import CheckFailed, Refusal, abbreviate
 from moeconv.experts import Activation, Routing
 from moeconv.runtime.progress import warn

@@ -15,8 +15,8 @@ from moeconv.checks.report import Failure
 from moeconv.checks.scope import ExpertGroup
 from moeconv.convert.slicing import RankSlice
 from moeconv.experts import DOWN, Activation, Gemm
-from moeconv.io.arrays import contiguous
 from moeconv.io.descriptors import files_kept_open
+from moeconv.layouts.arrays import contiguous
 from moeconv.runtime.progress import Advance
 from moeconv.shards.output import StoredLayer
 from moeconv.targets.epilogue import Arithmetic, SoftClamp

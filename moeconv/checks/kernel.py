@@ -17,7 +17,7 @@ from moeconv.kernels.call import Call
 from moeconv.kernels.libraries import Library, no_long_builds, unsupported_gpu
 from moeconv.kernels.rank_layer import RankLayer
 from moeconv.runtime.progress import Advance, log, stage
-from moeconv.shards.load import load_layer
+from moeconv.serve.load import load_layer
 from moeconv.shards.manifest import Manifest
 from moeconv.shards.output import Output
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from moeconv.checkpoint.dialects.dialect import WHOLE_MATRIX_KINDS
-from moeconv.checkpoint.matrices import MatrixReader, padded_parts
+from moeconv.checkpoint.experts.matrices import MatrixReader, padded_parts
+from moeconv.checkpoint.experts.scalars import Scalars, read_scalars
+from moeconv.checkpoint.files.small_files import is_read_by_engines
 from moeconv.checkpoint.model import Model, read_model
-from moeconv.checkpoint.scalars import Scalars, read_scalars
-from moeconv.checkpoint.small_files import is_read_by_engines
 from moeconv.checks.bytes import differing_copies
 from moeconv.checks.checksums import check_checksums, check_unlisted
 from moeconv.checks.configs import config_differences
@@ -18,11 +18,11 @@ from moeconv.convert.carried import Carried
 from moeconv.convert.copies import Copy
 from moeconv.convert.widening import widen_whole
 from moeconv.errors import Refusal, abbreviate
-from moeconv.io.store import Folder
 from moeconv.io.writer import FileRecord
 from moeconv.runtime.progress import Advance
 from moeconv.runtime.workers import Unit, run_on_threads
 from moeconv.shards.pad_record import PAD_RECORD, PadRecord
+from moeconv.stores.store import Folder
 
 
 def check_padded_files(folder: Path, record: PadRecord, workers: int | None) -> list[Failure]:

@@ -19,9 +19,9 @@ from moeconv.kernels.reference import Stored, run_experts
 from moeconv.runtime.processes import Runner
 from moeconv.runtime.progress import Advance
 from moeconv.runtime.workers import Unit, run_on_threads, worker_count
+from moeconv.serve.transport import Transport
 from moeconv.shards.changes import Change, Ledger, lossy_steps
 from moeconv.shards.output import Output, StoredLayer
-from moeconv.shards.transport import Transport
 from moeconv.targets.target import stored_name
 
 TOLERANCE = 1e-5

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from moeconv.checkpoint.experts.scalars import layer_input_scales, read_scalars
 from moeconv.checkpoint.model import Model
-from moeconv.checkpoint.scalars import layer_input_scales, read_scalars
 from moeconv.convert.slicing import LayerSharder
 from moeconv.experts import InputScales, ceil_div
 from moeconv.runtime.spans import select

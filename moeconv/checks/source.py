@@ -3,20 +3,20 @@
 from collections.abc import Mapping
 from functools import partial
 
+from moeconv.checkpoint.experts.scalars import Scalars
 from moeconv.checkpoint.guards.common_values import damaged_common
 from moeconv.checkpoint.guards.findings import first_of_each
 from moeconv.checkpoint.guards.magnitudes import implausible_size
 from moeconv.checkpoint.guards.zero_runs import ZeroRuns, find_zero_runs, middles
 from moeconv.checkpoint.guards.zero_scales import zeroed_block_scales
 from moeconv.checkpoint.model import Model
-from moeconv.checkpoint.scalars import Scalars
 from moeconv.errors import Refusal
 from moeconv.errors.problems import Problem
-from moeconv.io.digests import fails_its_digest, noted_digest
-from moeconv.io.store import Store
 from moeconv.runtime.processes import Runner
 from moeconv.runtime.progress import Advance
 from moeconv.runtime.workers import Unit, run_on_threads
+from moeconv.stores.digests import fails_its_digest, noted_digest
+from moeconv.stores.store import Store
 
 
 def examine_weights(

@@ -2,14 +2,14 @@
 
 from collections.abc import Collection
 
+from moeconv.checkpoint.files.small_files import is_read_by_engines
 from moeconv.checkpoint.model import Model
-from moeconv.checkpoint.small_files import is_read_by_engines
 from moeconv.convert.shard_store import ShardStore
 from moeconv.errors import abbreviate, let_through
 from moeconv.errors.problems import Problem
-from moeconv.io.digests import fails_its_digest
 from moeconv.shards.manifest import is_output_file, is_tensor_file
 from moeconv.shards.shared_files import unlisted_files
+from moeconv.stores.digests import fails_its_digest
 
 
 def check_source_files(model: Model, allow: Collection[str]) -> list[str]:

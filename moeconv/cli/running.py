@@ -16,8 +16,8 @@ from moeconv.cli.streams import protect_streams, stdout_failure
 from moeconv.cli.terminal import Notices, say, show_progress
 from moeconv.errors import MoeconvError, Unavailable, system_errors
 from moeconv.errors.problems import Problem
-from moeconv.io.paths import without_url_secrets
 from moeconv.runtime.progress import log, shown_on
+from moeconv.stores.paths import without_url_secrets
 
 T = TypeVar("T")
 

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
     from moeconv.api.demo import Demo
     from moeconv.api.inspect import CheckpointSummary, OutputSummary
-    from moeconv.api.launching import Launched
     from moeconv.api.merge import Merged
     from moeconv.api.pad import Padded
     from moeconv.api.plan import Options, Preview
@@ -25,6 +24,7 @@ if TYPE_CHECKING:
     from moeconv.api.push import Pushed
     from moeconv.api.shard import Sharded
     from moeconv.checks.report import Report
+    from moeconv.launch.launching import Launched
     from moeconv.shards.changes import Repair
     from moeconv.shards.manifest import Manifest
 

@@ -11,15 +11,15 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from moeconv.checkpoint.layer import SourceLayer, TensorGroup
-from moeconv.checkpoint.matrices import as_stored
+from moeconv.checkpoint.experts.layer import SourceLayer, TensorGroup
+from moeconv.checkpoint.experts.matrices import as_stored
 from moeconv.convert.carried import Carried, SmallFile
 from moeconv.convert.copies import Copy, read_copy
 from moeconv.experts import Gemm, Part
-from moeconv.io.arrays import contiguous, copy_span
-from moeconv.io.dtypes import from_float32
+from moeconv.formats.dtypes import from_float32
 from moeconv.io.header import Entry, parse_header
-from moeconv.io.store import Store, files_in, folders_in
+from moeconv.layouts.arrays import contiguous, copy_span
+from moeconv.stores.store import Store, files_in, folders_in
 
 
 class AssembledCheckpoint(ABC):

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from moeconv.io.store import Store, read_pieces
 from moeconv.io.writer import FileRecord, record_of
 from moeconv.runtime.progress import Advance
 from moeconv.shards.output_dir import OutputDir
+from moeconv.stores.store import Store, read_pieces
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from moeconv.checkpoint.weights import read_small
+from moeconv.checkpoint.files.weights import read_small
 from moeconv.errors import Refusal
 from moeconv.experts import Shape
+from moeconv.formats.dtypes import E4M3, FLOATS, nbytes, storage_dtype, to_float32
 from moeconv.formats.format import no_e4m3_nan
-from moeconv.io.arrays import CHUNK
-from moeconv.io.dtypes import E4M3, FLOATS, nbytes, storage_dtype, to_float32
 from moeconv.io.header import Entry
-from moeconv.io.store import Store
+from moeconv.layouts.arrays import CHUNK
+from moeconv.stores.store import Store
 
 SMALL = 1024  # bytes of a tensor that is read together with its neighbours
 

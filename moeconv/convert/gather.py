@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
 
-from moeconv.checkpoint.layer import TensorGroup
+from moeconv.checkpoint.experts.layer import TensorGroup
 from moeconv.convert.gather_plan import LEAST_BYTES, GatherPlan, plan_gather
 from moeconv.convert.slicing import LayerSharder
 from moeconv.experts import Gemm
-from moeconv.io.arrays import UNCHECKED, aligned
-from moeconv.io.store import read_ahead
+from moeconv.layouts.arrays import UNCHECKED, aligned
+from moeconv.stores.store import read_ahead
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moeconv.checkpoint.matrices import window_of
+from moeconv.checkpoint.experts.matrices import window_of
 from moeconv.convert.slicing import LayerSharder
 from moeconv.experts import DOWN, Gemm, Shape
-from moeconv.io.arrays import chunks, item_offsets
+from moeconv.layouts.arrays import chunks, item_offsets
 
 BAND_BYTES = 640 * 2**10  # with its gathered copy, it fits in a core's own cache
 LEAST_BYTES = 2**17  # of an expert on a rank: smaller ones are quicker in batches

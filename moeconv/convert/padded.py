@@ -5,12 +5,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from moeconv.checkpoint.config import Config
 from moeconv.checkpoint.dialects.dialect import WHOLE_MATRIX_KINDS
-from moeconv.checkpoint.layer import SourceLayer
-from moeconv.checkpoint.matrices import MatrixReader, padded_part
+from moeconv.checkpoint.experts.layer import SourceLayer
+from moeconv.checkpoint.experts.matrices import MatrixReader, padded_part
+from moeconv.checkpoint.experts.scalars import Scalars
+from moeconv.checkpoint.files.config import Config
 from moeconv.checkpoint.model import Model
-from moeconv.checkpoint.scalars import Scalars
 from moeconv.convert.assembled import AssembledCheckpoint
 from moeconv.convert.carried import Carried, SmallFile, Written
 from moeconv.convert.copies import Copy

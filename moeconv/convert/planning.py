@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from moeconv.checkpoint.config import Config
 from moeconv.checkpoint.families import UNKNOWN
 from moeconv.checkpoint.families.family import Stacking
+from moeconv.checkpoint.files.config import Config
 from moeconv.checkpoint.guards.warnings import (
     doubtful_activation,
     source_problems,
@@ -25,12 +25,12 @@ from moeconv.convert.target_choice import Request, candidates, layer_spec, resol
 from moeconv.engines.serving import ENGINES
 from moeconv.errors import Refusal, let_through
 from moeconv.io import limits
-from moeconv.io.paths import Location, real_path, user_path
-from moeconv.io.store import Folder, Store
 from moeconv.parallel import ParallelConfig
 from moeconv.shards.lossy_record import inherited_steps
 from moeconv.shards.manifest import FORMAT_VERSION, Manifest, Source
 from moeconv.shards.repairs import repair_warnings
+from moeconv.stores.paths import Location, real_path, user_path
+from moeconv.stores.store import Folder, Store
 
 _COSTLY_PADDING = 0.25
 

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from moeconv.checkpoint.describe import fingerprint
-from moeconv.checkpoint.guards.findings import first_of_each
-from moeconv.checkpoint.guards.zero_scales import zeroed_global_scale
-from moeconv.checkpoint.scalars import (
+from moeconv.checkpoint.experts.scalars import (
     Scalars,
     layer_input_scales,
     outlier_input_scale,
     read_scalars,
 )
+from moeconv.checkpoint.guards.findings import first_of_each
+from moeconv.checkpoint.guards.zero_scales import zeroed_global_scale
 from moeconv.convert.planning import Plan
 from moeconv.convert.slicing import LayerSharder
 from moeconv.convert.target_choice import alternatives

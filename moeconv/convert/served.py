@@ -5,15 +5,15 @@ import math
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from moeconv.checkpoint.config import Config
+from moeconv.checkpoint.files.config import Config
+from moeconv.checkpoint.files.sizes import Sizes, with_intermediates
 from moeconv.checkpoint.model import Model
-from moeconv.checkpoint.sizes import Sizes, with_intermediates
 from moeconv.convert.copies import Copy
 from moeconv.convert.target_choice import Request
 from moeconv.convert.widening import widen
-from moeconv.engines import quant_config
-from moeconv.engines.agreement import agreement
-from moeconv.engines.config_repairs import EXCLUDE_EXPERTS
+from moeconv.engines.configs import quant_config
+from moeconv.engines.configs.agreement import agreement
+from moeconv.engines.configs.repairs import EXCLUDE_EXPERTS
 from moeconv.engines.servability import unservable_reason, unsupported_padded
 from moeconv.engines.serving import ENGINES
 from moeconv.errors import Refusal

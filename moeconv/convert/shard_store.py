@@ -11,17 +11,16 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from moeconv.checkpoint.layer import SourceLayer
-from moeconv.checkpoint.matrices import padded_part, window_of
-from moeconv.checkpoint.scalars import locate_scalar
+from moeconv.checkpoint.experts.layer import SourceLayer
+from moeconv.checkpoint.experts.matrices import padded_part, window_of
+from moeconv.checkpoint.experts.scalars import locate_scalar
 from moeconv.convert.assembled import AssembledCheckpoint
 from moeconv.convert.carried import Carried, SmallFile, Written
 from moeconv.convert.copies import Copy
 from moeconv.errors import CheckFailed, Refusal
 from moeconv.experts import Gemm, Part
-from moeconv.io.dtypes import from_float32, storage_dtype, to_float32
+from moeconv.formats.dtypes import from_float32, storage_dtype, to_float32
 from moeconv.io.header import Entry
-from moeconv.io.store import read
 from moeconv.runtime.spans import select, to_spans
 from moeconv.runtime.workers import Unit, run_on_threads
 from moeconv.shards.changes import Change
@@ -29,6 +28,7 @@ from moeconv.shards.lossy_record import LOSSY_RECORD, lossy_record
 from moeconv.shards.manifest import COMMON, MANIFEST, ORIGIN, is_tensor_file
 from moeconv.shards.origin import shadow_name, source_layers
 from moeconv.shards.output import Output
+from moeconv.stores.store import read
 from moeconv.targets.target import stored_name
 
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from moeconv.checkpoint.layer import SourceLayer
-from moeconv.checkpoint.matrices import MatrixReader, padded_part, window_of
-from moeconv.checkpoint.scalars import Scalars
+from moeconv.checkpoint.experts.layer import SourceLayer
+from moeconv.checkpoint.experts.matrices import MatrixReader, padded_part, window_of
+from moeconv.checkpoint.experts.scalars import Scalars
 from moeconv.experts import DOWN, Gemm, LayerSpec, Matrices, Part
-from moeconv.io.store import Store
 from moeconv.parallel import ParallelConfig
+from moeconv.stores.store import Store
 from moeconv.targets.rank_tensors import RankTensors
 from moeconv.transforms.transform import Loss, ValueTransform
 

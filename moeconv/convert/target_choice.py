@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from moeconv.checkpoint.describe import activation_if_known, activation_of, routing_of
+from moeconv.checkpoint.experts.layer import SourceLayer
 from moeconv.checkpoint.families import UNKNOWN
 from moeconv.checkpoint.guards.warnings import doubtful_activation
-from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.model import Model
 from moeconv.convert.shard_store import ShardStore
 from moeconv.engines.deployment import Wishes
@@ -16,9 +16,9 @@ from moeconv.engines.serving import ENGINES
 from moeconv.errors import Refusal, let_through
 from moeconv.errors.problems import Problem
 from moeconv.experts import Activation, LayerSpec, round_up
-from moeconv.io.store import Store
 from moeconv.parallel import ParallelConfig
 from moeconv.runtime.spans import whole_number
+from moeconv.stores.store import Store
 from moeconv.targets import BACKENDS, DEFAULT_ARCHS, Target, find_target
 from moeconv.targets.gpus import ANY_ARCH, ARCHS, find_gpu
 from moeconv.targets.portable import PORTABLE

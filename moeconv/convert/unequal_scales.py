@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from moeconv.checkpoint.scalars import Scalars
+from moeconv.checkpoint.experts.scalars import Scalars
 from moeconv.convert.planning import Plan
 from moeconv.engines.deployment import AUTO, Wishes
 from moeconv.engines.servability import deployment

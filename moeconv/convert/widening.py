@@ -9,18 +9,18 @@ import numpy as np
 
 from moeconv.checkpoint.dialects import SUFFIXES
 from moeconv.checkpoint.dialects.dialect import WHOLE_MATRIX_KINDS
+from moeconv.checkpoint.experts.find import find_experts, within
+from moeconv.checkpoint.experts.layer import SourceLayer
+from moeconv.checkpoint.experts.names import NamePattern, layer_number, parse
+from moeconv.checkpoint.experts.towers import is_beside, stack_of, tower_of
 from moeconv.checkpoint.families.family import Stacking
-from moeconv.checkpoint.finding import find_experts, within
-from moeconv.checkpoint.layer import SourceLayer
+from moeconv.checkpoint.files.sizes import INTERMEDIATE, Sizes
 from moeconv.checkpoint.model import Model
-from moeconv.checkpoint.names import NamePattern, layer_number, parse
-from moeconv.checkpoint.sizes import INTERMEDIATE, Sizes
-from moeconv.checkpoint.towers import is_beside, stack_of, tower_of
 from moeconv.convert.copies import Copy
 from moeconv.errors import Refusal
 from moeconv.experts import ceil_div
 from moeconv.formats import FORMATS, INT4, Format
-from moeconv.io.dtypes import FLOATS, from_float32, storage_dtype
+from moeconv.formats.dtypes import FLOATS, from_float32, storage_dtype
 from moeconv.io.header import Entry
 
 _SHARED = re.compile(r".*\.shared_experts?\.(.+)")

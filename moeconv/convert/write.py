@@ -8,15 +8,14 @@ from operator import attrgetter
 
 import numpy as np
 
-from moeconv.checkpoint.weights import read_small
+from moeconv.checkpoint.files.weights import read_small
 from moeconv.convert.assembled import AssembledCheckpoint
 from moeconv.convert.copies import SMALL, Copy, joined, stream, without_nans
 from moeconv.convert.planning import Plan
+from moeconv.formats.dtypes import BITS
 from moeconv.io.blocks import BlockHasher, block_size
 from moeconv.io.descriptors import files_kept_open
-from moeconv.io.dtypes import BITS
 from moeconv.io.header import Entries, Entry, Inventory, build_header, file_size
-from moeconv.io.store import Store
 from moeconv.io.writer import FileRecord, pack
 from moeconv.runtime.progress import Advance
 from moeconv.runtime.workers import Unit, run_on_threads
@@ -27,6 +26,7 @@ from moeconv.shards.manifest import (
 )
 from moeconv.shards.origin import shadow_name
 from moeconv.shards.output_dir import OutputDir
+from moeconv.stores.store import Store
 
 _COMMON_FILE_BYTES = 2 * 10**9  # small enough to be written side by side
 _DATA = "data"  # the one section of a file whose tensors come in order

@@ -9,15 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from moeconv.convert.gather import plan_gathers
+from moeconv.convert.resume.source_digest import DigestingStore
 from moeconv.convert.slicing import LayerSharder, RankSlice
-from moeconv.convert.source_digest import DigestingStore
 from moeconv.errors import Refusal
 from moeconv.experts import Gemm, ceil_div
-from moeconv.io.arrays import CHUNK, aligned
 from moeconv.io.blocks import BlockHasher, block_size
 from moeconv.io.descriptors import files_kept_open
 from moeconv.io.header import Inventory, file_size
 from moeconv.io.writer import LARGEST_FILE, pack
+from moeconv.layouts.arrays import CHUNK, aligned
 from moeconv.runtime.progress import Advance
 from moeconv.shards.changes import Ledger
 from moeconv.shards.layer_files import file_names, file_numbers

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from moeconv.checkpoint.config import Config
+from moeconv.checkpoint.files.config import Config
 from moeconv.engines.deployment import (
     AUTO,
     SPLIT_REFUSED,

@@ -34,14 +34,14 @@ def register_sglang() -> None:
 
 
 def _register_after(package: str, module: str, function: str) -> None:
-    loader = f"moeconv.engines.{module}"
+    loader = f"moeconv.serve.{module}"
 
     def register() -> None:
         try:
             getattr(import_module(loader), function)()
         except Exception:  # a release that the loader does not fit must still serve other models
-            from moeconv.engines.loader.releases import unfit
             from moeconv.engines.serving import ENGINES
+            from moeconv.serve.releases import unfit
 
             logging.getLogger("moeconv").exception(unfit(ENGINES[module.partition(".")[0]]))
 

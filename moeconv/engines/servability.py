@@ -4,20 +4,20 @@ import dataclasses
 import re
 from collections.abc import Iterator
 
-from moeconv.checkpoint.config import Config
+from moeconv.checkpoint.experts.layer import SourceLayer
 from moeconv.checkpoint.families import find_family
+from moeconv.checkpoint.files.config import Config
+from moeconv.checkpoint.files.sizes import Sizes, stated_intermediate
+from moeconv.checkpoint.files.weights import Weights
 from moeconv.checkpoint.guards.exclusions import unexcluded_experts
 from moeconv.checkpoint.guards.warnings import other_activation
-from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.model import Model
 from moeconv.checkpoint.modules import find_modules, is_draft
-from moeconv.checkpoint.sizes import Sizes, stated_intermediate
-from moeconv.checkpoint.weights import Weights
-from moeconv.engines import quant_config
-from moeconv.engines.config_repairs import unlisted
+from moeconv.engines.configs import quant_config
+from moeconv.engines.configs.reading import Reading
+from moeconv.engines.configs.repairs import unlisted
 from moeconv.engines.deployment import AUTO, Deployment, Wishes
 from moeconv.engines.engine import BackendBinding, Engine
-from moeconv.engines.reading import Reading
 from moeconv.engines.serving import ENGINES
 from moeconv.errors import Refusal, abbreviate
 from moeconv.experts import LayerSpec, ceil_div, round_up

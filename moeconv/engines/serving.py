@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from moeconv.engines.command_line import quoted
 from moeconv.engines.engine import BackendBinding, Engine
 from moeconv.engines.sglang.facts import SGLANG
 from moeconv.engines.vllm.facts import VLLM
+from moeconv.launch.shell import quoted
 from moeconv.shards.manifest import Manifest
 
 ENGINES = {engine.name: engine for engine in (VLLM, SGLANG)}

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from moeconv.experts import Part, ceil_div
-from moeconv.io.dtypes import storage_dtype
+from moeconv.formats.dtypes import storage_dtype
 
 WHOLE_ROW = 2**62  # as a block's width: one element a row, whatever the row's length
 

@@ -1,7 +1,7 @@
 """E4M3 codes, with a scale for every 128 x 128 block."""
 
+from moeconv.formats.dtypes import E4M3, FLOATS
 from moeconv.formats.format import Format, PartFormat, finite_and_unsigned, no_e4m3_nan
-from moeconv.io.dtypes import E4M3, FLOATS
 
 FP8_BLOCK = Format(
     name="fp8_block",

@@ -1,7 +1,7 @@
 """E4M3 codes, with one scale for the matrix."""
 
+from moeconv.formats.dtypes import E4M3
 from moeconv.formats.format import Format, PartFormat, no_e4m3_nan
-from moeconv.io.dtypes import E4M3
 
 FP8_TENSOR = Format(
     name="fp8_tensor",

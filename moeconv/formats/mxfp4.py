@@ -1,7 +1,7 @@
 """E2M1 codes, with a power-of-two scale for every 32 of them."""
 
+from moeconv.formats.dtypes import E2M1_PAIRS, E8M0
 from moeconv.formats.format import Format, PartFormat, no_e8m0_nan
-from moeconv.io.dtypes import E2M1_PAIRS, E8M0
 
 MXFP4 = Format(
     name="mxfp4",

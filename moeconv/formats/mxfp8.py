@@ -1,7 +1,7 @@
 """E4M3 codes, with a power-of-two scale for every 32 of them."""
 
+from moeconv.formats.dtypes import E4M3, E8M0
 from moeconv.formats.format import Format, PartFormat, no_e4m3_nan, no_e8m0_nan
-from moeconv.io.dtypes import E4M3, E8M0
 
 MXFP8 = Format(
     name="mxfp8",

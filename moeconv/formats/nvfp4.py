@@ -1,7 +1,7 @@
 """E2M1 codes, an E4M3 scale for every 16 of them, and a float32 scale for the matrix."""
 
+from moeconv.formats.dtypes import E2M1_PAIRS, E4M3
 from moeconv.formats.format import Format, PartFormat
-from moeconv.io.dtypes import E2M1_PAIRS, E4M3
 
 NVFP4 = Format(
     name="nvfp4",

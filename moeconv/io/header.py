@@ -18,8 +18,8 @@ import msgspec
 
 from moeconv.errors import Refusal
 from moeconv.experts import Shape, round_up
+from moeconv.formats.dtypes import BITS, nbytes
 from moeconv.io import limits
-from moeconv.io.dtypes import BITS, nbytes
 from moeconv.io.jsonfile import (
     count_of,
     count_values,
@@ -27,7 +27,7 @@ from moeconv.io.jsonfile import (
     refuse_lfs_pointer,
     refuse_oversized,
 )
-from moeconv.io.store import Store, read
+from moeconv.stores.store import Store, read
 
 Inventory = Mapping[str, tuple[str, Shape]]  # each tensor's dtype and shape
 

@@ -14,12 +14,12 @@ import xxhash
 
 from moeconv.errors import Refusal, name_file, naming
 from moeconv.experts import Shape
-from moeconv.io.arrays import CHUNK, chunks, contiguous
+from moeconv.formats.dtypes import nbytes
 from moeconv.io.blocks import BlockHasher, Blocks
-from moeconv.io.dtypes import nbytes
 from moeconv.io.header import Inventory
-from moeconv.io.store import FileDiffers, Folder, file_holds, read_file_into
+from moeconv.layouts.arrays import CHUNK, chunks, contiguous
 from moeconv.runtime.progress import Advance, ignore
+from moeconv.stores.store import FileDiffers, Folder, file_holds, read_file_into
 
 LARGEST_FILE = 20 * 10**9
 _MOST_TENSORS = 100_000  # in a file: keeps its header well under the limit

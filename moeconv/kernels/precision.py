@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moeconv.io.dtypes import E2M1_PAIRS
+from moeconv.formats.dtypes import E2M1_PAIRS
 
 E4M3 = torch.float8_e4m3fn
 E4M3_MAX = 448.0

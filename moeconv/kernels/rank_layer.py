@@ -10,7 +10,7 @@ import torch
 
 from moeconv.errors import Refusal
 from moeconv.experts import LayerSpec
-from moeconv.io.dtypes import storage_dtype
+from moeconv.formats.dtypes import storage_dtype
 from moeconv.kernels.reference import run_experts
 from moeconv.targets import Target
 from moeconv.targets.rank_tensors import RankTensors

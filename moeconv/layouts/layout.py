@@ -11,7 +11,7 @@ from typing import Protocol
 import numpy as np
 
 from moeconv.experts import Shape
-from moeconv.io.arrays import contiguous
+from moeconv.layouts.arrays import contiguous
 
 
 class Layout(Protocol):

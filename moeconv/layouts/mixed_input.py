@@ -12,7 +12,7 @@ from operator import or_
 import numpy as np
 
 from moeconv.experts import Shape
-from moeconv.io.arrays import compiled
+from moeconv.layouts.arrays import compiled
 from moeconv.layouts.layout import dense
 
 # Where each of a word's four bytes has the bits of its low nibble. The high one's are 16 further.

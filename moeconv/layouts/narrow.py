@@ -6,7 +6,7 @@ import numpy as np
 
 from moeconv.errors import Refusal
 from moeconv.experts import Shape
-from moeconv.io.dtypes import from_float32, to_float32
+from moeconv.formats.dtypes import from_float32, to_float32
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,15 @@ rank is lost when one moeconv.json replaces another: by a copy, or as two nodes 
 
 from pathlib import Path
 
-from moeconv.checkpoint.weights import read_json_bytes
+from moeconv.checkpoint.files.weights import read_json_bytes
 from moeconv.errors import MoeconvError
 from moeconv.errors.problems import Problem
-from moeconv.io.store import Folder
 from moeconv.runtime.spans import to_spans
 from moeconv.shards.identity import agree, claims
 from moeconv.shards.manifest import Manifest, parse_manifest, rank_folder
 from moeconv.shards.output_dir import OutputDir, inside, replace_file
 from moeconv.shards.partial import each_rank, joined
+from moeconv.stores.store import Folder
 
 _NAME = ".moeconv-rank.json"
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from itertools import count, takewhile
 
-from moeconv.checkpoint.names import layer_number
+from moeconv.checkpoint.experts.names import layer_number
 from moeconv.shards.manifest import Manifest, rank_folder
 
 

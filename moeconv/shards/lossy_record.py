@@ -7,11 +7,11 @@ import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 
-from moeconv.checkpoint.weights import read_json_bytes
+from moeconv.checkpoint.files.weights import read_json_bytes
 from moeconv.errors import Refusal, abbreviate
 from moeconv.io.jsonfile import decode, dump, parse_object
-from moeconv.io.store import Store
 from moeconv.shards.changes import LossyStep
+from moeconv.stores.store import Store
 
 LOSSY_RECORD = "moeconv-lossy.json"
 

@@ -10,8 +10,8 @@ from moeconv.checkpoint.families.family import Stacking
 from moeconv.errors import CheckFailed, Damaged, Refusal, abbreviate
 from moeconv.errors.problems import Problem
 from moeconv.experts import ROUTING_CONSTANTS, InputScales, LayerSpec
+from moeconv.formats.dtypes import FLOATS
 from moeconv.io import limits
-from moeconv.io.dtypes import FLOATS
 from moeconv.io.jsonfile import (
     as_json,
     decode,
@@ -20,13 +20,13 @@ from moeconv.io.jsonfile import (
     paused_collector,
     require_within_limits,
 )
-from moeconv.io.store import is_inner_path
 from moeconv.io.writer import FileRecord
 from moeconv.parallel import ParallelConfig
 from moeconv.runtime.spans import as_range, parse_spans
 from moeconv.shards.changes import Change, LossyStep, Repair
 from moeconv.shards.seal import DIGEST, SEAL, SEALED, digest, is_edited, seal
 from moeconv.shards.unknown_keys import KeyPath, holds, put_back, unknown_keys
+from moeconv.stores.store import is_inner_path
 from moeconv.targets import Target, find_target
 from moeconv.targets.rank_tensors import RankTensors
 

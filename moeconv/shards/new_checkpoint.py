@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from moeconv.checkpoint.config import CONFIG
 from moeconv.checkpoint.dialects.mistral import PARAMS
+from moeconv.checkpoint.files.config import CONFIG
 from moeconv.errors import Refusal
-from moeconv.io.store import is_inner_path
 from moeconv.shards.manifest import MANIFEST
 from moeconv.shards.output_dir import OutputDir
 from moeconv.shards.workspace import WORK, claim
+from moeconv.stores.store import is_inner_path
 
 _IDENTITY = "checkpoint"  # of every such run: an unfinished one is begun again
 

@@ -6,21 +6,21 @@ says which layers were converted and how their tensors are ordered.
 
 from collections.abc import Mapping
 
-from moeconv.checkpoint.config import Config
+from moeconv.checkpoint.experts.find import by_rest, find_experts
+from moeconv.checkpoint.experts.layer import SourceLayer
+from moeconv.checkpoint.experts.recognise import recognise
 from moeconv.checkpoint.families import find_family
 from moeconv.checkpoint.families.family import Stacking
-from moeconv.checkpoint.finding import by_rest, find_experts
-from moeconv.checkpoint.layer import SourceLayer
+from moeconv.checkpoint.files.config import Config
+from moeconv.checkpoint.files.small_files import find_small_files
+from moeconv.checkpoint.files.weights import find_name, read_weights
 from moeconv.checkpoint.model import Model
-from moeconv.checkpoint.recognise import recognise
-from moeconv.checkpoint.small_files import find_small_files
-from moeconv.checkpoint.weights import find_name, read_weights
 from moeconv.errors import Refusal
 from moeconv.formats import FORMATS
 from moeconv.io.header import Entry
 from moeconv.io.jsonfile import paused_collector
-from moeconv.io.store import Store
 from moeconv.shards.output import Output
+from moeconv.stores.store import Store
 
 # The first release did not record `stacking`. These are the ones it knew: never change them.
 _FIRST_STACKINGS = {

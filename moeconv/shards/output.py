@@ -5,17 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
-from moeconv.checkpoint.config import CONFIG, QUANT_CONFIG, Config
 from moeconv.checkpoint.dialects.mistral import PARAMS
-from moeconv.checkpoint.weights import read_json_bytes
+from moeconv.checkpoint.files.config import CONFIG, QUANT_CONFIG, Config
+from moeconv.checkpoint.files.weights import read_json_bytes
 from moeconv.errors import CheckFailed, Refusal
 from moeconv.experts import Matrices
+from moeconv.formats.dtypes import storage_dtype
 from moeconv.io import limits
-from moeconv.io.dtypes import storage_dtype
 from moeconv.io.header import Entry, read_entries
 from moeconv.io.jsonfile import parse_object
-from moeconv.io.paths import Location, user_path
-from moeconv.io.store import Folder, read, read_file_into
 from moeconv.io.writer import damage
 from moeconv.runtime.progress import Advance, ignore
 from moeconv.runtime.spans import to_spans
@@ -32,6 +30,8 @@ from moeconv.shards.manifest import (
     rank_folder,
 )
 from moeconv.shards.workspace import WORK
+from moeconv.stores.paths import Location, user_path
+from moeconv.stores.store import Folder, read, read_file_into
 
 
 def refuse_unfinished(path: Path) -> None:

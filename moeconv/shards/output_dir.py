@@ -11,15 +11,15 @@ from pathlib import Path
 import xxhash
 
 from moeconv.errors import Refusal, naming
-from moeconv.io.dtypes import nbytes
+from moeconv.formats.dtypes import nbytes
 from moeconv.io.header import Inventory, build_header
 from moeconv.io.jsonfile import decode, dump, parse_object
-from moeconv.io.paths import real_path
-from moeconv.io.store import Store, read_pieces
 from moeconv.io.writer import FileComparer, FileRecord, FileWriter, ThreadedWriter, checksum
 from moeconv.runtime.progress import Advance
 from moeconv.shards.changes import Change
 from moeconv.shards.seal import DIGEST, digest
+from moeconv.stores.paths import real_path
+from moeconv.stores.store import Store, read_pieces
 
 
 @dataclass(frozen=True)

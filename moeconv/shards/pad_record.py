@@ -4,12 +4,12 @@ import dataclasses
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from moeconv.checkpoint.weights import read_json_bytes
+from moeconv.checkpoint.files.weights import read_json_bytes
 from moeconv.errors import Damaged, Refusal
 from moeconv.io.jsonfile import decode, dump, parse_object
-from moeconv.io.store import Folder, is_inner_path
 from moeconv.io.writer import FileRecord
 from moeconv.shards.changes import Repair
+from moeconv.stores.store import Folder, is_inner_path
 
 PAD_RECORD = "moeconv-pad.json"
 

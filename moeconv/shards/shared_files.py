@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 
-from moeconv.checkpoint.small_files import TEMPLATES, is_read_by_engines
-from moeconv.io.store import Folder
+from moeconv.checkpoint.files.small_files import TEMPLATES, is_read_by_engines
 from moeconv.shards.manifest import COMMON, ORIGIN, Manifest, is_tensor_file, rank_of
+from moeconv.stores.store import Folder
 
 # Up to this size a file takes milliseconds to hash, so every rank does it before reading it.
 SMALL_BYTES = 64 * 2**20

@@ -25,12 +25,10 @@ from pathlib import Path
 
 import xxhash
 
-from moeconv.checkpoint.small_files import is_log
+from moeconv.checkpoint.files.small_files import is_log
 from moeconv.errors import Damaged, Refusal, abbreviate
 from moeconv.io.jsonfile import decode, dump, parse_object
 from moeconv.io.locks import Lock
-from moeconv.io.paths import real_path
-from moeconv.io.store import is_inner_path
 from moeconv.io.writer import FileRecord, checksum
 from moeconv.runtime.progress import warn
 from moeconv.shards.joining import (
@@ -41,6 +39,8 @@ from moeconv.shards.joining import (
 )
 from moeconv.shards.manifest import MANIFEST, Manifest, parse_edited_manifest, rank_of
 from moeconv.shards.output_dir import OutputDir, inside, replace_file, sync_folder
+from moeconv.stores.paths import real_path
+from moeconv.stores.store import is_inner_path
 
 WORK = ".moeconv-work"
 

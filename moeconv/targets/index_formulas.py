@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from moeconv.experts import Shape
-from moeconv.io.dtypes import to_float32
+from moeconv.formats.dtypes import to_float32
 
 Formula = Callable[[np.ndarray, Shape], np.ndarray]
 

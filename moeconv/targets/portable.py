@@ -11,8 +11,8 @@ import numpy as np
 
 from moeconv.experts import EVERY_ACTIVATION, Gemm, InputScales, LayerSpec
 from moeconv.formats import FORMATS, INT4, Format, PartFormat
+from moeconv.formats.dtypes import storage_dtype
 from moeconv.formats.format import WHOLE_ROW
-from moeconv.io.dtypes import storage_dtype
 from moeconv.targets import storage
 from moeconv.targets.epilogue import Arithmetic, Arrays, Epilogue, GemmScales
 from moeconv.targets.gpus import ANY_ARCH

@@ -7,8 +7,8 @@ import numpy as np
 
 from moeconv.experts import Gemm, InputScales, LayerSpec, Matrices, Part, Shape
 from moeconv.formats import PartFormat
-from moeconv.io.arrays import copy
-from moeconv.io.dtypes import nbytes
+from moeconv.formats.dtypes import nbytes
+from moeconv.layouts.arrays import copy
 from moeconv.layouts.layout import dense
 from moeconv.layouts.rearrange import split_axes
 from moeconv.targets.epilogue import Arrays

@@ -6,7 +6,7 @@ import numpy as np
 
 from moeconv.experts import USUAL_ACTIVATIONS, ActivationName, Gemm, LayerSpec, Part, Shape
 from moeconv.formats import Format
-from moeconv.io.dtypes import to_float32
+from moeconv.formats.dtypes import to_float32
 from moeconv.layouts.layout import Chain
 from moeconv.layouts.narrow import Narrow
 from moeconv.targets.epilogue import Epilogue

@@ -12,11 +12,11 @@ from moeconv.checkpoint.dialects import DIALECTS, SUFFIXES
 from moeconv.checkpoint.dialects.dialect import Example, Kind
 from moeconv.checkpoint.families import FAMILIES
 from moeconv.checkpoint.families.family import Stacking
-from moeconv.checkpoint.index import INDEX
+from moeconv.checkpoint.files.index import INDEX
 from moeconv.errors import naming
 from moeconv.experts import Shape, gemms
 from moeconv.formats import FORMATS
-from moeconv.io.dtypes import from_float32, nbytes
+from moeconv.formats.dtypes import from_float32, nbytes
 from moeconv.io.header import build_header
 from moeconv.io.jsonfile import dump
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from moeconv.experts import Matrices
 from moeconv.formats import Format
-from moeconv.io.arrays import compiled
-from moeconv.io.dtypes import round_to_e4m3
+from moeconv.formats.dtypes import round_to_e4m3
+from moeconv.layouts.arrays import compiled
 from moeconv.transforms.recode import MAGNITUDES, count_magnitudes, loss, recode
 from moeconv.transforms.transform import Loss, ValueTransform
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from moeconv.io.arrays import compiled
-from moeconv.io.dtypes import E4M3
+from moeconv.formats.dtypes import E4M3
+from moeconv.layouts.arrays import compiled
 from moeconv.transforms.transform import Loss
 
 MAGNITUDES = E4M3[:127]  # of the bytes 0 to 126; 127 is NaN, and never gets this far

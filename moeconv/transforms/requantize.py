@@ -9,7 +9,7 @@ import numpy as np
 
 from moeconv.experts import Matrices
 from moeconv.formats import Format
-from moeconv.io.dtypes import E4M3_MAX, E8M0, round_to_e4m3
+from moeconv.formats.dtypes import E4M3_MAX, E8M0, round_to_e4m3
 from moeconv.transforms.recode import MAGNITUDES, count_magnitudes, loss, recode
 from moeconv.transforms.transform import Loss, ValueTransform
 

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from moeconv.checkpoint.index import INDEX
+from moeconv.checkpoint.files.index import INDEX
 from moeconv.formats import FORMATS
 from moeconv.runtime.workers import worker_count
 from moeconv.targets import TARGETS

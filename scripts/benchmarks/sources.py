@@ -9,14 +9,14 @@ from multiprocessing import Pool
 from pathlib import Path
 
 import moeconv
+from moeconv.checkpoint.experts.scalars import read_scalars
 from moeconv.checkpoint.guards.warnings import source_warnings
 from moeconv.checkpoint.model import read_model
-from moeconv.checkpoint.scalars import read_scalars
 from moeconv.checks.source import examine_weights
 from moeconv.checks.source_files import edited_files
-from moeconv.convert.stamps import source_stamps
-from moeconv.io.digests import file_digests
-from moeconv.io.store import Folder
+from moeconv.convert.resume.file_versions import source_stamps
+from moeconv.stores.digests import file_digests
+from moeconv.stores.store import Folder
 from scripts.benchmarks.bench import SHAPES, Bench, peak, seconds
 from scripts.benchmarks.measure import MOECONV, Command, folder_bytes, heading, row, warm
 

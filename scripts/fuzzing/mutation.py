@@ -7,7 +7,7 @@ import re
 
 import atheris
 
-from moeconv.io.dtypes import BITS
+from moeconv.formats.dtypes import BITS
 
 NUMBERS = [-1, 0, 1, 2, 3, 16, 128, 1024, 2**31, 2**48, 2**63, 2**64, 10**400, 0.5, 1.0, 1e308]
 WORDS = ["", ".", "..", "../x", "/x", "a//b", "./", "\0", "\x1b", "\ud800", "é", "0-9", "x" * 1100]

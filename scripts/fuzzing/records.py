@@ -6,9 +6,9 @@ from contextlib import suppress
 from unittest import mock
 
 import moeconv
-from moeconv.hub.branch import Unfinished
 from moeconv.shards.seal import DIGEST, digest
 from moeconv.shards.workspace import Workspace
+from moeconv.stores.hub.branch import Unfinished
 from moeconv.testing.synthetic import Synthetic
 from tests.outputs import digests
 

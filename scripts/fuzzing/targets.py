@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import moeconv
-from moeconv.checkpoint.index import INDEX
+from moeconv.checkpoint.files.index import INDEX
 from moeconv.shards.changes import LossyStep
 from moeconv.shards.lossy_record import lossy_record
 from moeconv.shards.pad_record import PAD_RECORD
@@ -119,9 +119,9 @@ def front_matter_seeds(folder):
     return [f"---\n{front}\n---\n# A model".encode() for front in fronts]
 
 
-_FILES = ("io.header", "io.jsonfile", "io.store", "checkpoint.weights", "checkpoint.index")
-_LAUNCH = ("engines.", "api.launching", "convert.launch_choice")
-_CONFIGS = ("checkpoint.", "engines.quant_config", "engines.servability", "convert.served")
+_FILES = ("io.header", "io.jsonfile", "stores.store", "checkpoint.files.")
+_LAUNCH = ("engines.", "launch.")
+_CONFIGS = ("checkpoint.", "engines.configs.", "engines.servability", "convert.served")
 _RECORDS = ("io.jsonfile", "shards.")
 TARGETS = {
     "header": Target(header_seeds, check_header, _FILES),
@@ -143,7 +143,7 @@ TARGETS = {
         records.work_seeds("run.json"), records.judge_resume("run.json"), _RECORDS
     ),
     "receipt": Target(records.work_seeds("*.receipt"), records.judge_resume("*.receipt"), _RECORDS),
-    "upload-record": Target(records.upload_seeds, records.judge_upload, (*_FILES, "hub.branch")),
+    "upload-record": Target(records.upload_seeds, records.judge_upload, (*_FILES, "stores.hub.branch")),
     "front-matter": Target(
         front_matter_seeds, judges.judge_front_matter, ("api.model_card",), mutate_words
     ),

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import moeconv
-from moeconv.io import store
+from moeconv.stores import store
 from tests.hub.standin import StandIn
 from tests.outputs import digests, edit_json, modified_times
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import moeconv
-from moeconv.api import shard_run as run
+from moeconv.convert import run
 from moeconv.shards.workspace import Workspace, claim
 from tests.outputs import digests, edit_tensors, flip_last_bit, modified_times
 

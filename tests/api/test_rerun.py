@@ -15,8 +15,8 @@ from safetensors.torch import save_file
 
 import moeconv
 from moeconv.io import space
-from moeconv.io.store import Folder
 from moeconv.shards import workspace
+from moeconv.stores.store import Folder
 from moeconv.testing.synthetic import Synthetic
 from tests.outputs import digests, edit_json, edit_tensors, flip_last_bit, modified_times, run
 

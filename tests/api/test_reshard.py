@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import moeconv
-from moeconv.api.sources import open_checkpoint
-from moeconv.io.store import read
+from moeconv.stores.open import open_checkpoint
+from moeconv.stores.store import read
 from moeconv.testing.synthetic import Synthetic
 from tests.outputs import digests, flip_last_bit, run
 from tests.producers import exported

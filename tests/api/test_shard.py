@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 import moeconv
 from moeconv.convert import write_layer
-from moeconv.io.store import Folder
 from moeconv.parallel import ParallelConfig
+from moeconv.stores.store import Folder
 from moeconv.testing.synthetic import Synthetic
 from tests.outputs import digests, edit_json, edit_tensors
 

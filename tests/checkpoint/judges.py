@@ -14,14 +14,12 @@ import yaml
 
 import moeconv
 from moeconv.api.model_card import Card
-from moeconv.checkpoint.index import INDEX
-from moeconv.checkpoint.weights import read_weights
-from moeconv.engines.launch import parse_launch
+from moeconv.checkpoint.files.index import INDEX
+from moeconv.checkpoint.files.weights import read_weights
 from moeconv.errors import MoeconvError, Refusal
-from moeconv.hub.branch import CARD
 from moeconv.io import limits
 from moeconv.io.header import read_entries
-from moeconv.io.store import Folder
+from moeconv.launch.command import parse_launch
 from moeconv.shards.lossy_record import (
     LOSSY_RECORD,
     describe_inherited,
@@ -32,6 +30,8 @@ from moeconv.shards.manifest import ORIGIN_FILES, parse_edited_manifest
 from moeconv.shards.output import Output
 from moeconv.shards.pad_record import PAD_RECORD, PadRecord
 from moeconv.shards.repairs import repair_warnings
+from moeconv.stores.hub.branch import CARD
+from moeconv.stores.store import Folder
 
 CONFIGS = ("config.json", "hf_quant_config.json")
 _KEY = "Zq7x9Wv3"

@@ -12,12 +12,12 @@ import pytest
 import moeconv
 from moeconv.checkpoint.dialects import DIALECTS, FORMAT_NAMES, SUFFIXES, union
 from moeconv.checkpoint.dialects.dialect import Suffix
+from moeconv.checkpoint.experts.recognise import recognise
 from moeconv.checkpoint.families.family import Stacking
-from moeconv.checkpoint.recognise import recognise
-from moeconv.checkpoint.weights import read_weights
+from moeconv.checkpoint.files.weights import read_weights
 from moeconv.formats import FORMATS, MXFP4, NVFP4
-from moeconv.io.store import Folder
 from moeconv.shards.output import Output
+from moeconv.stores.store import Folder
 from tests.checkpoint.folders import EXPERTS, Source
 
 ACME = """
@@ -106,7 +106,7 @@ def recognised(source, format=None):
 
 def test_a_format_added_later_cannot_claim_a_layer_of_a_given_format(source, monkeypatch):
     later = dataclasses.replace(NVFP4, name="later")
-    monkeypatch.setattr("moeconv.checkpoint.recognise.FORMATS", {"later": later, **FORMATS})
+    monkeypatch.setattr("moeconv.checkpoint.experts.recognise.FORMATS", {"later": later, **FORMATS})
     assert recognised(source) is later
     assert recognised(source, NVFP4) is NVFP4
     with pytest.raises(moeconv.Refusal, match="has format later, not mxfp4"):

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import moeconv
-from moeconv.checkpoint import weights
-from moeconv.checkpoint.index import parse_index
+from moeconv.checkpoint.files import weights
+from moeconv.checkpoint.files.index import parse_index
 from moeconv.errors import Refusal
 from moeconv.io import limits
 from moeconv.io.jsonfile import parse_object

@@ -13,10 +13,10 @@ from moeconv.convert.prescan import prescan
 from moeconv.convert.target_choice import Request
 from moeconv.errors import Refusal
 from moeconv.experts import Activation, Routing
-from moeconv.io.store import Folder
 from moeconv.io.writer import FileRecord
 from moeconv.parallel import ParallelConfig
 from moeconv.shards.manifest import parse_manifest
+from moeconv.stores.store import Folder
 from tests.checkpoint.folders import EXPERTS, Source, shards, zeros
 
 BLOCK = EXPERTS.removesuffix(".experts")

@@ -12,7 +12,6 @@ from flashinfer import fused_moe
 from flashinfer.jit import env
 
 import moeconv
-from moeconv.api.sources import open_store
 from moeconv.checkpoint.model import read_model
 from moeconv.checks import kernel
 from moeconv.checks.kernel_tokens import answers, make_trial
@@ -20,6 +19,7 @@ from moeconv.checks.scope import every_expert, sharders_for
 from moeconv.kernels import cutlass, libraries, precision
 from moeconv.runtime.progress import ignore
 from moeconv.shards.output import Output
+from moeconv.stores.open import open_store
 from tests.gpu import faults
 from tests.gpu.cases import Case
 from tests.kernels import standins

@@ -6,7 +6,7 @@ import torch
 import moeconv
 from moeconv.checks import reference
 from moeconv.formats.decode import token_errors
-from moeconv.shards import transport
+from moeconv.serve import transport
 from moeconv.targets import TARGETS
 from moeconv.testing.synthetic import Synthetic
 from tests.outputs import tamper

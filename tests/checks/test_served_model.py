@@ -7,7 +7,7 @@ import pytest
 import xxhash
 
 import moeconv
-from moeconv.checkpoint import matrices, names, scalars
+from moeconv.checkpoint.experts import matrices, names, scalars
 from moeconv.testing.synthetic import Synthetic
 from tests.outputs import edit_json, edit_manifest, edit_tensors, flip_last_bit, run
 

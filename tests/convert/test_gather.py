@@ -7,7 +7,7 @@ import pytest
 
 import moeconv
 from moeconv.convert import gather, gather_plan, write_layer
-from moeconv.io.store import Folder
+from moeconv.stores.store import Folder
 from moeconv.targets import TARGETS
 from moeconv.testing.synthetic import Synthetic
 from tests.outputs import digests, edit_tensors

@@ -9,8 +9,8 @@ import pytest
 
 import moeconv
 from moeconv import Refusal
-from moeconv.engines.command_line import LONGEST
-from moeconv.engines.launch import parse_launch
+from moeconv.launch.command import parse_launch
+from moeconv.launch.shell import LONGEST
 from moeconv.parallel import ParallelConfig
 from tests.engines.harness.models import Recipe, name
 

@@ -9,7 +9,7 @@ import pytest
 
 import moeconv
 from moeconv import Refusal
-from moeconv.engines.credentials import without_secrets
+from moeconv.launch.credentials import without_secrets
 from tests.engines.harness.models import Recipe
 
 FP8_BLOCK = Recipe("fp8_block", intermediate=256, quantized=())

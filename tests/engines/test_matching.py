@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from moeconv.engines.loader.matching import source_prefixes, stage_prefixes
+from moeconv.serve.matching import source_prefixes, stage_prefixes
 
 THINKER, TALKER = "thinker.model", "talker.model"
 

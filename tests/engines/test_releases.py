@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from moeconv import Unavailable
-from moeconv.engines.loader import releases
 from moeconv.engines.serving import ENGINES
+from moeconv.serve import releases
 
 VLLM = ENGINES["vllm"]
 

@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 import moeconv
-from moeconv.engines.loader.shared_check import Share, SharedCheck
 from moeconv.io.writer import checksum
+from moeconv.serve.shared_check import Share, SharedCheck
 from moeconv.shards import shared_files
 from moeconv.shards.output import Output
 from moeconv.testing.synthetic import Synthetic

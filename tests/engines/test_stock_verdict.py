@@ -9,12 +9,12 @@ from safetensors.torch import load_file, save_file
 
 import moeconv
 from moeconv import Refusal
-from moeconv.api.launching import Asked
-from moeconv.api.sources import open_checkpoint
 from moeconv.checkpoint.model import read_model
 from moeconv.convert.planning import make_plan
 from moeconv.convert.target_choice import DEFAULT_BACKEND, DEFAULT_ENGINE, Request
+from moeconv.launch.launching import Asked
 from moeconv.shards.changes import Repair
+from moeconv.stores.open import open_checkpoint
 from tests.engines.harness.models import Recipe
 
 NVFP4 = Recipe("nvfp4", intermediate=256, quantized=())

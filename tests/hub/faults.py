@@ -6,8 +6,8 @@ import sys
 
 import xxhash
 
-from moeconv.hub import fetch_layers, fetch_shared
 from moeconv.shards.output import Output
+from moeconv.stores.hub import fetch_layers, fetch_shared
 from tests.hub.standin import Reply, error
 
 REPO = "team/shards"

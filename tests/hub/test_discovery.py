@@ -9,8 +9,8 @@ import pytest
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 
 from moeconv import CheckFailed, Refusal, Unavailable, load_rank
-from moeconv.engines.loader.discovery import find_manifest, is_output
 from moeconv.io import writer
+from moeconv.serve.discovery import find_manifest, is_output
 from moeconv.shards import shared_files
 from tests.hub.faults import MODEL, REPO, contents, downloaded, fetch_ranks, flipped
 from tests.hub.standin import Reply, error
@@ -148,7 +148,7 @@ def test_large_files_are_left_to_their_load_unless_they_were_written_to(hub, sha
     monkeypatch.setattr(shared_files, "SMALL_BYTES", 4000)
     commit = hub.add(REPO, shards)
     checksum, hashed = writer.checksum, []
-    for module in "moeconv.io.writer", "moeconv.hub.shards":
+    for module in "moeconv.io.writer", "moeconv.stores.hub.shards":
         monkeypatch.setattr(f"{module}.checksum", lambda p, *a: hashed.append(p) or checksum(p, *a))
     folder = fetch_ranks(REPO, [], commit)
     assert {path.parent for path in hashed} == {folder}
@@ -189,7 +189,7 @@ def test_damage_that_leaves_no_trace_stops_the_load_and_its_remedy_works(hub, sh
 def test_asking_about_an_ordinary_model_loads_little_of_moeconv(hub, source):
     hub.add(MODEL, source)
     script = (
-        "import sys; from moeconv.engines.loader.discovery import is_output; "
+        "import sys; from moeconv.serve.discovery import is_output; "
         f"print(is_output('{MODEL}', None), 'moeconv.shards' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False False\n"

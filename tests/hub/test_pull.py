@@ -8,8 +8,8 @@ from huggingface_hub import constants
 import moeconv
 from moeconv import CheckFailed, Refusal, Unavailable
 from moeconv.io.header import read_entries
-from moeconv.io.store import Folder
 from moeconv.shards.workspace import claim
+from moeconv.stores.store import Folder
 from tests.hub.faults import REPO, contents, corrupt, downloaded, fetch_ranks, flipped, refuse
 
 FILE = "rank-1/layer-001.safetensors"

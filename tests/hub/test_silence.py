@@ -8,9 +8,9 @@ from huggingface_hub.utils import _http, close_session, get_session
 
 import moeconv
 from moeconv import Unavailable
-from moeconv.engines.loader.discovery import find_manifest
-from moeconv.hub import timeouts
-from moeconv.hub.client import call
+from moeconv.serve.discovery import find_manifest
+from moeconv.stores.hub import timeouts
+from moeconv.stores.hub.client import call
 from tests.hub.faults import MODEL, REPO, contents, fetch_ranks
 from tests.hub.standin import error
 

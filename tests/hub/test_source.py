@@ -13,9 +13,9 @@ from safetensors.numpy import save_file
 
 import moeconv
 from moeconv import CheckFailed, Refusal, Unavailable
-from moeconv.checkpoint.weights import read_weights
-from moeconv.hub.store import HubStore
-from moeconv.io.store import read
+from moeconv.checkpoint.files.weights import read_weights
+from moeconv.stores.hub.store import HubStore
+from moeconv.stores.store import read
 from moeconv.testing.synthetic import Synthetic
 from tests.hub.faults import MODEL, contents, corrupt, downloaded, flipped
 from tests.producers import exported
@@ -99,7 +99,7 @@ def test_a_commit_made_meanwhile_is_not_mixed_in(hub, source):
 
 
 def test_reads_are_right_from_threads_and_after_pickling(hub, source, monkeypatch):
-    monkeypatch.setattr("moeconv.hub.store._KEPT_BLOCKS", 3)
+    monkeypatch.setattr("moeconv.stores.hub.store._KEPT_BLOCKS", 3)
     hub.add(MODEL, source)
     store, data = pickle.loads(pickle.dumps(HubStore(MODEL))), (source / FIRST).read_bytes()
     spans = np.sort(np.random.default_rng(0).integers(0, len(data), (24, 2))).tolist()
@@ -147,7 +147,7 @@ def test_a_corrupted_range_is_caught_once_the_file_is_whole(hub, source):
 
 def test_a_full_disk_is_found_before_a_download(hub, source, monkeypatch):
     hub.add(MODEL, source)
-    monkeypatch.setattr("moeconv.hub.download.free_bytes", lambda folder: 1000)
+    monkeypatch.setattr("moeconv.stores.hub.download.free_bytes", lambda folder: 1000)
     with pytest.raises(Unavailable, match=r"needs .* MB.* HF_HUB_CACHE"):
         shard()
     assert not downloaded(hub)
@@ -167,7 +167,7 @@ def test_a_mistyped_folder_is_called_neither_a_folder_nor_a_repository(hub):
 
 def test_a_local_conversion_does_not_import_the_client(source, tmp_path):
     script = (
-        "import sys, moeconv, moeconv.hub, moeconv.cli.show;"
+        "import sys, moeconv, moeconv.stores.hub, moeconv.cli.show;"
         "moeconv.shard(*sys.argv[1:], tp=2, verify=False);"
         "assert 'huggingface_hub' not in sys.modules"
     )

@@ -7,7 +7,7 @@ import pytest
 
 from moeconv import Unavailable
 from moeconv.errors import system_errors
-from moeconv.hub.client import call
+from moeconv.stores.hub.client import call
 from tests.hub.faults import REPO, run
 from tests.hub.standin import TOKEN, Reply, error
 

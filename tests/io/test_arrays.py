@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from moeconv.io import arrays
-from moeconv.io.dtypes import E4M3, E8M0, round_to_e4m3
+from moeconv.formats.dtypes import E4M3, E8M0, round_to_e4m3
+from moeconv.layouts import arrays
 
 
 def octets(*shape):

@@ -5,7 +5,7 @@ import pytest
 
 from moeconv.errors import Refusal
 from moeconv.io import descriptors
-from moeconv.io.store import Folder, read
+from moeconv.stores.store import Folder, read
 
 
 @pytest.fixture

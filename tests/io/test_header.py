@@ -5,8 +5,8 @@ import pickle
 import pytest
 import safetensors
 
+from moeconv.formats.dtypes import BITS
 from moeconv.io import header
-from moeconv.io.dtypes import BITS
 from tests.checkpoint.judges import framed, judge_header
 
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 
 from moeconv.experts import Activation, LayerSpec, Routing, round_up
-from moeconv.io.dtypes import nbytes
+from moeconv.formats.dtypes import nbytes
 from moeconv.kernels.rank_layer import RankLayer
 from moeconv.parallel import ParallelConfig
-from moeconv.shards.load import TORCH_DTYPES
+from moeconv.serve.load import TORCH_DTYPES
 from moeconv.targets import TARGETS
 from moeconv.targets.rank_tensors import RankTensors
 

@@ -8,12 +8,11 @@ import torch
 from safetensors.torch import load_file
 
 import moeconv
-from moeconv.engines.loader import common, read_ahead
 from moeconv.io.writer import FileRecord, checksum
-from moeconv.shards import transport
-from moeconv.shards.load import fill_layers
+from moeconv.serve import common, read_ahead, transport
+from moeconv.serve.load import fill_layers
+from moeconv.serve.slots import Slots
 from moeconv.shards.output import Output
-from moeconv.shards.slots import Slots
 from moeconv.testing.synthetic import Synthetic
 from tests.outputs import flip_last_bit
 

@@ -1,6 +1,5 @@
 """What differs between models: activation, routing and stacking. One file a family."""
 
-from moeconv.checkpoint.config import Config
 from moeconv.checkpoint.families.deepseek import (
     DEEPSEEK,
     GLM4,
@@ -22,6 +21,7 @@ from moeconv.checkpoint.families.mistral import MISTRAL
 from moeconv.checkpoint.families.mixtral import MIXTRAL
 from moeconv.checkpoint.families.qwen import QWEN2, QWEN3, QWEN3_5, QWEN3_NEXT, QWEN3_OMNI, QWEN3_VL
 from moeconv.checkpoint.families.step import STEP
+from moeconv.checkpoint.files.config import Config
 
 FAMILIES = (
     DEEPSEEK,

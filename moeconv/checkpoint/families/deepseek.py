@@ -1,6 +1,5 @@
 """DeepSeek-V3, and the models that took its router: Kimi K2, GLM, MiMo and Nemotron-H."""
 
-from moeconv.checkpoint.config import Config
 from moeconv.checkpoint.families.family import (
     Family,
     stated_activation,
@@ -8,6 +7,7 @@ from moeconv.checkpoint.families.family import (
     unknown_routing,
     usual,
 )
+from moeconv.checkpoint.files.config import Config
 from moeconv.experts import Routing
 
 

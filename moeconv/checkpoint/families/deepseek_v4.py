@@ -1,7 +1,7 @@
 """DeepSeek-V4. Its first layers take a token's experts from a table, and only weigh them."""
 
-from moeconv.checkpoint.config import Config
 from moeconv.checkpoint.families.family import Family, top_k, unknown_routing, usual
+from moeconv.checkpoint.files.config import Config
 from moeconv.experts import Routing
 
 

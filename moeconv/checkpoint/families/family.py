@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from moeconv.checkpoint.config import Config
+from moeconv.checkpoint.files.config import Config
 from moeconv.experts import Activation, Routing
 
 ACTIVATION_KEYS = ("mlp_hidden_act", "hidden_activation", "hidden_act")

@@ -1,7 +1,7 @@
 """Gemma 4."""
 
-from moeconv.checkpoint.config import Config
 from moeconv.checkpoint.families.family import Family, stated_activation, top_k
+from moeconv.checkpoint.files.config import Config
 from moeconv.experts import Routing
 
 

@@ -1,7 +1,7 @@
 """gpt-oss. Its config says `silu`, but its experts compute a clamped SwiGLU."""
 
-from moeconv.checkpoint.config import Config
 from moeconv.checkpoint.families.family import Family, Stacking, named_activation, top_k, usual
+from moeconv.checkpoint.files.config import Config
 from moeconv.experts import Routing
 
 

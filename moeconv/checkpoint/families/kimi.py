@@ -1,8 +1,8 @@
 """Kimi Linear and Kimi-K3: DeepSeek-V3's router under other keys, and in K3 the SiTU activation."""
 
-from moeconv.checkpoint.config import Config
 from moeconv.checkpoint.families.deepseek import grouped_routing
 from moeconv.checkpoint.families.family import Family, stated_activation, usual
+from moeconv.checkpoint.files.config import Config
 from moeconv.experts import Activation
 
 

@@ -1,7 +1,7 @@
 """Llama 4. The routing weight multiplies an expert's input, not its output."""
 
-from moeconv.checkpoint.config import Config
 from moeconv.checkpoint.families.family import Family, Stacking, top_k, usual
+from moeconv.checkpoint.files.config import Config
 from moeconv.experts import Routing
 
 

@@ -1,6 +1,5 @@
 """MiniMax-M2 and M3."""
 
-from moeconv.checkpoint.config import Config
 from moeconv.checkpoint.families.family import (
     Family,
     named_activation,
@@ -8,6 +7,7 @@ from moeconv.checkpoint.families.family import (
     unknown_routing,
     usual,
 )
+from moeconv.checkpoint.files.config import Config
 from moeconv.experts import Routing
 
 

@@ -1,8 +1,8 @@
 """Models in Mistral's own format. params.json has no model_type: vLLM goes by its keys."""
 
-from moeconv.checkpoint.config import Config
 from moeconv.checkpoint.dialects.mistral import MODEL_TYPE
 from moeconv.checkpoint.families.family import Family, top_k, unknown_routing
+from moeconv.checkpoint.files.config import Config
 from moeconv.experts import Routing
 
 

@@ -1,7 +1,7 @@
 """Mixtral and Granite."""
 
-from moeconv.checkpoint.config import Config
 from moeconv.checkpoint.families.family import Family, top_k, usual
+from moeconv.checkpoint.files.config import Config
 from moeconv.experts import Routing
 
 

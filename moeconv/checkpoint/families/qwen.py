@@ -1,7 +1,7 @@
 """Qwen3 and its relatives."""
 
-from moeconv.checkpoint.config import Config
 from moeconv.checkpoint.families.family import Family, Stacking, top_k, usual
+from moeconv.checkpoint.files.config import Config
 from moeconv.experts import Routing
 
 

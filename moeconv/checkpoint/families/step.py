@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from moeconv.checkpoint.config import Config
 from moeconv.checkpoint.families.family import (
     Family,
     stepped_activation,
@@ -10,6 +9,7 @@ from moeconv.checkpoint.families.family import (
     unknown_routing,
     usual,
 )
+from moeconv.checkpoint.files.config import Config
 from moeconv.experts import Routing
 
 _LIMITS = "swiglu_limits"

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from moeconv.checkpoint.config import Config, Json
 from moeconv.checkpoint.families import find_family
 from moeconv.checkpoint.families.family import ACTIVATION_KEYS, ACTIVATION_SETTINGS, activation_name
+from moeconv.checkpoint.files.config import Config, Json
 from moeconv.checkpoint.guards.settings import Setting, as_list, scopes
 from moeconv.errors import Refusal, abbreviate
 from moeconv.experts import Activation

@@ -7,17 +7,17 @@ from collections.abc import Iterator
 import numpy as np
 
 from moeconv.checkpoint.dialects import SUFFIXES
+from moeconv.checkpoint.experts.names import split_layer
+from moeconv.checkpoint.experts.towers import tower_of
 from moeconv.checkpoint.guards.magnitudes import EXPORT_AGAIN
 from moeconv.checkpoint.guards.zero_runs import LEAST
 from moeconv.checkpoint.guards.zero_scales import GET_AGAIN, is_zero
 from moeconv.checkpoint.model import Model
-from moeconv.checkpoint.names import split_layer
-from moeconv.checkpoint.towers import tower_of
 from moeconv.errors.problems import Problem
+from moeconv.formats.dtypes import E4M3, FLOATS, storage_dtype, to_float32
 from moeconv.io.descriptors import files_kept_open
-from moeconv.io.dtypes import E4M3, FLOATS, storage_dtype, to_float32
 from moeconv.io.header import Entry
-from moeconv.io.store import Store, read
+from moeconv.stores.store import Store, read
 
 # An FP8 weight of 7,000 needs this scale. The inverse of a trained matrix's is 100 or more.
 _LARGEST_SCALE = 16

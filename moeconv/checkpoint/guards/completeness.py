@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterable, Iterator
 
+from moeconv.checkpoint.experts.names import layer_number, split_layer
 from moeconv.checkpoint.families import UNKNOWN
 from moeconv.checkpoint.guards.lost_modules import lost_modules
 from moeconv.checkpoint.guards.settings import as_list, scopes
 from moeconv.checkpoint.model import Model
-from moeconv.checkpoint.names import layer_number, split_layer
 from moeconv.errors import abbreviate
 from moeconv.errors.problems import Problem
 

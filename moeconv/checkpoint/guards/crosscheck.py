@@ -4,14 +4,14 @@ import re
 import reprlib
 from collections.abc import Iterable, Iterator
 
-from moeconv.checkpoint.config import Config, Json
-from moeconv.checkpoint.diagnosis import unread_keys
 from moeconv.checkpoint.dialects import EXPERT_FORMAT_KEYS, FORMAT_KEYS, FORMAT_NAMES
 from moeconv.checkpoint.dialects.deepseek import FP4_BY_DEFAULT
+from moeconv.checkpoint.experts.diagnosis import unread_keys
+from moeconv.checkpoint.experts.layer import SourceLayer
 from moeconv.checkpoint.families import UNKNOWN, find_family
+from moeconv.checkpoint.files.config import Config, Json
+from moeconv.checkpoint.files.sizes import EXPERTS, HIDDEN, INTERMEDIATE, Size, Sizes
 from moeconv.checkpoint.guards.settings import as_object
-from moeconv.checkpoint.layer import SourceLayer
-from moeconv.checkpoint.sizes import EXPERTS, HIDDEN, INTERMEDIATE, Size, Sizes
 from moeconv.errors import Refusal, abbreviate
 from moeconv.formats import MXFP4
 from moeconv.formats.format import WHOLE_ROW, Format

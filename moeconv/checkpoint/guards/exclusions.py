@@ -1,9 +1,9 @@
 """Unquantized layers of experts under a format whose config has no way to leave them out."""
 
 from moeconv.checkpoint.dialects import DIALECTS
+from moeconv.checkpoint.experts.names import split_layer
 from moeconv.checkpoint.guards.crosscheck import sections_in_force
 from moeconv.checkpoint.model import Model
-from moeconv.checkpoint.names import split_layer
 from moeconv.errors import abbreviate
 
 _NO_LIST = {name for dialect in DIALECTS.values() for name in dialect.exclusions.ignored_under}

@@ -4,9 +4,9 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
+from moeconv.checkpoint.experts.names import split_layer
 from moeconv.checkpoint.families import UNKNOWN
 from moeconv.checkpoint.model import Model
-from moeconv.checkpoint.names import split_layer
 
 _WEIGHT = re.compile(r"(.+)\.(?:weight|weight_packed|qweight)")
 _SCALE = re.compile(r"scale|zero_point|weight_shape|g_idx")  # the format decides on these

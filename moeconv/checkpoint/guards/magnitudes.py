@@ -7,13 +7,13 @@ import math
 
 import numpy as np
 
+from moeconv.checkpoint.experts.layer import SourceLayer
+from moeconv.checkpoint.experts.scalars import Scalars
 from moeconv.checkpoint.guards.samples import codes_and_scales, experts_in, sampled_scales
-from moeconv.checkpoint.layer import SourceLayer
-from moeconv.checkpoint.scalars import Scalars
 from moeconv.errors.problems import Problem
 from moeconv.experts import Gemm
 from moeconv.io.descriptors import files_kept_open
-from moeconv.io.store import Store
+from moeconv.stores.store import Store
 
 # Of the root mean square, which is near 0.02 in trained experts. Idle experts do decay to nothing,
 # so both limits are on a layer's largest matrix.

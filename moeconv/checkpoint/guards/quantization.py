@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from moeconv.checkpoint.config import QUANT_CONFIG, Config
 from moeconv.checkpoint.dialects import FORMAT_NAMES, SETTINGS
 from moeconv.checkpoint.dialects.rules import FORMAT_NAME, ByModule
+from moeconv.checkpoint.files.config import QUANT_CONFIG, Config
 from moeconv.checkpoint.guards.settings import Setting, as_list, as_object, scopes
 from moeconv.errors import abbreviate
 from moeconv.errors.problems import Problem

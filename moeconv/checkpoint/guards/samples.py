@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from moeconv.checkpoint.layer import SourceLayer, TensorGroup
-from moeconv.checkpoint.matrices import MatrixReader, padded_part
-from moeconv.checkpoint.scalars import Scalars
+from moeconv.checkpoint.experts.layer import SourceLayer, TensorGroup
+from moeconv.checkpoint.experts.matrices import MatrixReader, padded_part
+from moeconv.checkpoint.experts.scalars import Scalars
 from moeconv.experts import Gemm, Part
-from moeconv.io.dtypes import storage_dtype, to_float32
-from moeconv.io.store import Store
+from moeconv.formats.dtypes import storage_dtype, to_float32
+from moeconv.stores.store import Store
 
 _WHOLE = 2**14  # bytes: block FP8's scales of any published matrix are within this
 _FIRST = 64  # scales that are read of a matrix that has more

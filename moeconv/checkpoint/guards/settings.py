@@ -3,7 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
-from moeconv.checkpoint.config import Config, Json
+from moeconv.checkpoint.files.config import Config, Json
 
 
 class Setting(NamedTuple):

@@ -4,6 +4,7 @@
 """
 
 from moeconv.checkpoint.describe import activation_of, unread
+from moeconv.checkpoint.experts.layer import SourceLayer
 from moeconv.checkpoint.families import UNKNOWN
 from moeconv.checkpoint.guards.activation_settings import (
     names_a_function,
@@ -13,7 +14,6 @@ from moeconv.checkpoint.guards.activation_settings import (
 from moeconv.checkpoint.guards.completeness import incomplete, numbering_warning
 from moeconv.checkpoint.guards.crosscheck import unstated_sizes
 from moeconv.checkpoint.guards.quantization import quantization_problems, quantization_warnings
-from moeconv.checkpoint.layer import SourceLayer
 from moeconv.checkpoint.model import Model
 from moeconv.errors import abbreviate
 from moeconv.errors.problems import Problem

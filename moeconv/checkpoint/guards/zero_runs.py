@@ -14,18 +14,18 @@ from pathlib import Path
 
 import numpy as np
 
-from moeconv.checkpoint.finding import prefix_of
-from moeconv.checkpoint.layer import SourceLayer, TensorGroup
+from moeconv.checkpoint.experts.find import prefix_of
+from moeconv.checkpoint.experts.layer import SourceLayer, TensorGroup
+from moeconv.checkpoint.experts.names import parse, split_projection
+from moeconv.checkpoint.experts.scalars import Scalars
 from moeconv.checkpoint.model import Model
-from moeconv.checkpoint.names import parse, split_projection
-from moeconv.checkpoint.scalars import Scalars
 from moeconv.errors import naming
 from moeconv.errors.problems import Problem
-from moeconv.io.arrays import CHUNK
 from moeconv.io.descriptors import files_kept_open
 from moeconv.io.header import Entry
-from moeconv.io.store import read
+from moeconv.layouts.arrays import CHUNK
 from moeconv.runtime.progress import Advance
+from moeconv.stores.store import read
 
 LEAST = 2**14  # bytes of weights in a run that is reported
 _PROBES = 2048  # in a file, at most: a run that is shorter than their spacing can be missed

@@ -6,19 +6,19 @@ A quantizer divides by the scale. So where it gave 0, the codes are zeros, NaNs 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from moeconv.checkpoint.experts.layer import SourceLayer
+from moeconv.checkpoint.experts.scalars import Scalars, scalar_name
 from moeconv.checkpoint.guards.samples import (
     codes_and_scales,
     experts_in,
     sampled_scales,
     stored_part,
 )
-from moeconv.checkpoint.layer import SourceLayer
-from moeconv.checkpoint.scalars import Scalars, scalar_name
 from moeconv.errors.problems import Problem
 from moeconv.experts import Gemm
+from moeconv.formats.dtypes import E8M0
 from moeconv.io.descriptors import files_kept_open
-from moeconv.io.dtypes import E8M0
-from moeconv.io.store import Store
+from moeconv.stores.store import Store
 
 GET_AGAIN = "Get or export the checkpoint again."
 

@@ -1,1 +1,1 @@
-"""SGLang. facts.py is for planning; the other files run inside the server."""
+"""What planning knows of SGLang. It imports nothing of SGLang."""

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from moeconv.checkpoint.config import Json
+from moeconv.checkpoint.files.config import Json
 from moeconv.checkpoint.guards.settings import as_object
-from moeconv.engines.config_facts import EVERY_MODEL, ConfigFacts, Exclusion
+from moeconv.engines.configs.facts import EVERY_MODEL, ConfigFacts, Exclusion
 
 _METHODS = """
     fp8 mxfp8 mxfp4 w8a8_fp8 w4afp8 mxfp_w4a8 compressed-tensors quark quark_mxfp4 auto-round

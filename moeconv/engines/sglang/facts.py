@@ -6,7 +6,7 @@ passed gate first to a kernel that wants up first.
 
 from moeconv.engines.engine import BackendBinding, Engine, portable_bindings
 from moeconv.engines.sglang import selection
-from moeconv.engines.sglang.flags import SYNTAX
+from moeconv.launch.sglang import SYNTAX
 from moeconv.parallel import ParallelConfig
 
 _CODES = {"gemm1_weights": "w13_weight", "gemm2_weights": "w2_weight"}

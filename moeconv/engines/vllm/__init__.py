@@ -1,1 +1,1 @@
-"""vLLM. facts.py is for planning; the other files run inside the server."""
+"""What planning knows of vLLM. It imports nothing of vLLM."""

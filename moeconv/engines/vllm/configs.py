@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from moeconv.checkpoint.config import Json
-from moeconv.engines.config_facts import EVERY_MODEL, ConfigFacts, Exclusion
+from moeconv.checkpoint.files.config import Json
+from moeconv.engines.configs.facts import EVERY_MODEL, ConfigFacts, Exclusion
 
 _METHODS = """
     fp8 deepseek_v4_fp8 fbgemm_fp8 w4afp8 mxfp8 mxfp4 gpt_oss_mxfp4 compressed-tensors quark

@@ -2,7 +2,7 @@
 
 from moeconv.engines.engine import BackendBinding, Engine, portable_bindings
 from moeconv.engines.vllm import selection
-from moeconv.engines.vllm.flags import SYNTAX
+from moeconv.launch.vllm import SYNTAX
 from moeconv.parallel import ParallelConfig
 
 _CODES = {"gemm1_weights": "w13_weight", "gemm2_weights": "w2_weight"}

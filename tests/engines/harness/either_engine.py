@@ -17,9 +17,9 @@ from safetensors.torch import load_file, save_file
 import moeconv
 import moeconv.targets
 from moeconv.checkpoint import families
-from moeconv.engines.loader import read_ahead
 from moeconv.engines.serving import padded_serve_command, serve_command
 from moeconv.experts import Routing
+from moeconv.serve import read_ahead
 from moeconv.shards import shared_files
 from tests.engines.harness import kernels
 from tests.engines.harness.models import Recipe, reconfigured

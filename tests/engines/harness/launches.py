@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import pytest
 
 import moeconv
-from moeconv.engines.arguments import long_name
-from moeconv.engines.launch import parse_launch
+from moeconv.launch.arguments import long_name
+from moeconv.launch.command import parse_launch
 from moeconv.targets.gpus import find_gpu
 from tests.engines.harness import device, kernels
 from tests.engines.harness.bare_models import BARE_FAMILIES

@@ -13,8 +13,8 @@ import torch
 from safetensors.torch import load_file
 
 import moeconv
-from moeconv.engines.loader import parameters
 from moeconv.engines.serving import padded_serve_command, serve_command
+from moeconv.serve import parameters
 from moeconv.shards.partial import unchecked_ranks
 from tests.engines.harness import kernels
 from tests.engines.harness.models import Recipe, reconfigured
@@ -75,7 +75,7 @@ class PortableTests:
             found = find(*arguments)
             return replace(found, order=({"gate first", "up first"} - {found.order}).pop())
 
-        monkeypatch.setattr("moeconv.engines.loader.portable.find_arrangement", other_order)
+        monkeypatch.setattr("moeconv.serve.portable.find_arrangement", other_order)
         assert set(self.compare(model(NVFP4), out)) == {"w13_weight", "w13_weight_scale"}
 
     def test_a_size_that_the_engine_would_split_inside_a_block(self, model, sharded):

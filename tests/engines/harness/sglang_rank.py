@@ -206,7 +206,7 @@ def only_experts_laid_out():
 
 
 def chosen_kernel(command, rank):
-    from moeconv.engines.sglang.layers import _describe
+    from moeconv.serve.sglang.layers import _describe
 
     with mock.patch(_STEPS), started(command, rank) as model:
         return _describe(expert_layers(model)[0]).backend

@@ -204,7 +204,7 @@ def only_experts_laid_out():
 
 
 def chosen_kernel(command, rank):
-    from moeconv.engines.vllm.layers import describe
+    from moeconv.serve.vllm.layers import describe
 
     with mock.patch(_STEPS), started(command, rank) as model:
         return describe(model)[0].backend

@@ -9,10 +9,10 @@ from sglang.srt.server_args import ServerArgs, prepare_server_args
 from sglang.srt.utils.server_args_config_parser import ConfigArgumentMerger
 
 import moeconv
-from moeconv.checkpoint.config import Config
-from moeconv.engines.launch import parse_launch
-from moeconv.engines.sglang.flags import SYNTAX
-from moeconv.io.store import Folder
+from moeconv.checkpoint.files.config import Config
+from moeconv.launch.command import parse_launch
+from moeconv.launch.sglang import SYNTAX
+from moeconv.stores.store import Folder
 from tests.engines.harness import launches, sglang_rank, sweep
 from tests.engines.harness.models import Recipe, name
 

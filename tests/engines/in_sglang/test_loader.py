@@ -8,10 +8,10 @@ from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.model_loader import loader
 
 import moeconv
-from moeconv.engines.loader import read_ahead
-from moeconv.engines.loader.shared_check import Share
-from moeconv.engines.sglang import layers
-from moeconv.engines.sglang.loader import ShardLoader
+from moeconv.serve import read_ahead
+from moeconv.serve.sglang import layers
+from moeconv.serve.sglang.loader import ShardLoader
+from moeconv.serve.shared_check import Share
 from tests.engines.harness import sglang_rank
 from tests.engines.harness.either_engine import NVFP4, LoaderTests
 from tests.hub.standin import error
@@ -20,7 +20,7 @@ from tests.hub.standin import error
 class TestLoader(LoaderTests):
     engine, rank = "sglang", sglang_rank
     override = "--json-model-override-args"
-    experts_class = "moeconv.engines.sglang.layers.FusedMoE"
+    experts_class = "moeconv.serve.sglang.layers.FusedMoE"
     two_stages = "--pp-size 2"
     with_draft = "--speculative-algorithm NEXTN"
 
@@ -74,7 +74,7 @@ def test_with_the_hub_down_another_model_gets_sglangs_loader(model, hub, tmp_pat
 def test_shards_that_are_taken_for_another_model_do_not_load(sharded, hub):
     command = moeconv.push(sharded(NVFP4, engine="sglang", tp=1).path, "owner/shy").serve_command
     with (
-        mock.patch("moeconv.hub.probe.get_hf_file_metadata", side_effect=ConnectionError),
+        mock.patch("moeconv.stores.hub.probe.get_hf_file_metadata", side_effect=ConnectionError),
         pytest.raises(RuntimeError, match="Cannot find any model weights"),
     ):
         sglang_rank.kernel_calls(command, rank=0)

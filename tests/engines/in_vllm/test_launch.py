@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import moeconv
-from moeconv.engines.launch import parse_launch
-from moeconv.engines.vllm.flags import SYNTAX
 from moeconv.engines.vllm.selection import DROPPED_VARIABLES
+from moeconv.launch.command import parse_launch
+from moeconv.launch.vllm import SYNTAX
 from tests.engines.harness import device, kernels, launches, sweep, vllm_rank
 from tests.engines.harness.models import Recipe, name
 

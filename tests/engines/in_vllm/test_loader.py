@@ -8,10 +8,10 @@ from vllm.model_executor.model_loader import base_loader, default_loader, runai_
 
 import moeconv
 from moeconv import CheckFailed, Refusal
-from moeconv.engines.loader import rank_load
-from moeconv.engines.loader.shared_check import Share
-from moeconv.engines.vllm import layers
-from moeconv.engines.vllm.rank_load import VllmRankLoad
+from moeconv.serve import rank_load
+from moeconv.serve.shared_check import Share
+from moeconv.serve.vllm import layers
+from moeconv.serve.vllm.rank_load import VllmRankLoad
 from tests.engines.harness import kernels, vllm_rank
 from tests.engines.harness.either_engine import NVFP4, LoaderTests
 from tests.engines.harness.models import Recipe, reconfigured
@@ -20,7 +20,7 @@ from tests.engines.harness.models import Recipe, reconfigured
 class TestLoader(LoaderTests):
     engine, rank = "vllm", vllm_rank
     override = "--hf-overrides"
-    experts_class = "moeconv.engines.vllm.layers.RoutedExperts"
+    experts_class = "moeconv.serve.vllm.layers.RoutedExperts"
     two_stages = "--pipeline-parallel-size 2"
     with_draft = """--speculative-config '{"method": "mtp", "num_speculative_tokens": 1}'"""
 

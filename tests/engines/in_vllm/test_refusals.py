@@ -12,10 +12,10 @@ from vllm.model_executor.models import qwen3_moe
 
 import moeconv
 from moeconv import CheckFailed, Refusal
-from moeconv.engines.loader.activations import EngineActivation
-from moeconv.engines.loader.startup import Startup
 from moeconv.engines.serving import serve_command
 from moeconv.io.writer import checksum
+from moeconv.serve.activations import EngineActivation
+from moeconv.serve.startup import Startup
 from tests.engines.harness import device
 from tests.engines.harness.models import Recipe, reconfigured
 from tests.engines.harness.vllm_rank import expert_layers, kernel_calls, started

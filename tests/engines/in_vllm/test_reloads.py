@@ -15,7 +15,7 @@ from vllm.plugins import load_general_plugins
 from vllm.v1.engine.core import CheckpointState, EngineCore
 
 from moeconv import Refusal
-from moeconv.engines.vllm import guards
+from moeconv.serve.vllm import guards
 from tests.engines.harness import kernels
 from tests.engines.harness.models import Recipe
 from tests.engines.harness.vllm_rank import expert_layers, kernel_call, started

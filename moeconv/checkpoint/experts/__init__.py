@@ -1,0 +1,1 @@
+"""Finding a checkpoint's experts, and reading them."""

@@ -1,0 +1,1 @@
+"""A checkpoint's files: its weights, index, configs and small files."""

@@ -1,0 +1,1 @@
+"""Keeping what an earlier run finished, if the source still gives it."""

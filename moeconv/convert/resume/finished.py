@@ -1,0 +1,94 @@
+"""Whether a finished output is this very conversion, and so can be kept or added to."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from moeconv.checks.checksums import check_checksums
+from moeconv.convert.resume.work import Work
+from moeconv.convert.shard_store import ShardStore
+from moeconv.errors import CheckFailed, Refusal, abbreviate
+from moeconv.io.writer import FileRecord, checksum
+from moeconv.parallel import ParallelConfig
+from moeconv.runtime.spans import to_spans
+from moeconv.shards.identity import conversion_id, small_files
+from moeconv.shards.manifest import MANIFEST, Manifest, is_tensor_file, rank_of
+from moeconv.shards.output import Output
+from moeconv.stores.store import Folder
+
+_REMEDY = "Give another -o, or add --overwrite to replace it."
+
+
+def other_ep(folder: Path, new: Manifest) -> ParallelConfig | None:
+    """The sizes of whole shards there that hold the same slices of the experts on other ranks."""
+    if not (folder / MANIFEST).exists():
+        return None
+    old = Output.open(folder).manifest
+    alike = all(getattr(old, k) == getattr(new, k) for k in ("backend", "arch", "engine", "moe_tp"))
+    return old.parallel if alike and old.parallel != new.parallel and not old.absent_ranks else None
+
+
+def require_same(output: Output, work: Work, ranks: list[int]) -> None:
+    """Refuse another conversion. Damage to `ranks`, or to the tensors that all share, fails."""
+    old, new, store = output.manifest, work.scan.manifest, work.plan.model.store
+    if conversion_id(old) != conversion_id(new):
+        other = f"for {_options(old)}, not {_options(new)}"
+        if _options(old) == _options(new):
+            other = "of another source, or with another --align, --activation or layout"
+        raise Refusal(f"{output.path} holds shards {other}.", _REMEDY, code="other_conversion")
+    receipts = {name: record for name, record in old.files.items() if is_tensor_file(name)}
+    # Those with no digest of the source are compared with it, and damage must not be blamed on it.
+    hashed = [n for n, record in receipts.items() if rank_of(n) in ranks or not record.made_from]
+    _require_whole(output, receipts, hashed, ranks, work.workers)
+    work.scan.refuse_forbidden(old)
+    # The Hub's commit stands for every byte, and spares the download.
+    on_the_hub = not isinstance(store, Folder | ShardStore)
+    if on_the_hub and old.source == new.source:
+        return
+    if changed := work.changed_sources(output.path, receipts):
+        raise Refusal(
+            f"{output.path} holds shards of another source, or the source has changed in "
+            f"{abbreviate(changed)}.",
+            _REMEDY,
+            code="other_conversion",
+        )
+
+
+def outdated_files(output: Output, work: Work) -> list[str]:
+    """The small files to write again or to remove. One that was edited in the output is kept."""
+    recorded, outdated = small_files(output.manifest), []
+    for name in sorted({*recorded, *work.small}):
+        wanted = work.small[name].record() if name in work.small else None
+        found = checksum(output.path / name) if output.store.size(name) is not None else None
+        if name in recorded and found not in (None, wanted, recorded[name]):
+            raise CheckFailed(
+                f"{output.path / name} has been edited or damaged.",
+                "Delete it, and run the same command again. Make any edit in the source.",
+                code="damaged_output",
+            )
+        if not wanted == found == recorded.get(name):
+            outdated.append(name)
+    return outdated
+
+
+def _require_whole(
+    output: Output, files: Iterable[str], hashed: list[str], ranks: list[int], workers: int
+) -> None:
+    manifest = output.manifest
+    records: dict[str, FileRecord] = {name: manifest.files[name] for name in hashed}
+    problems = [found for name in files if (found := output.damage(name, hashed=False))]
+    problems = problems or [f.message for f in check_checksums(output.store, records, workers)]
+    if problems:
+        kept = {*manifest.present_ranks, *ranks}
+        which = "" if kept == set(ranks) else f" and --ranks {to_spans(kept)}"
+        raise CheckFailed(
+            f"{output.path} is damaged: {problems[0]}",
+            f"If it was copied here, copy it again. To write it again, give --overwrite{which}.",
+            code="damaged_output",
+        )
+
+
+def _options(manifest: Manifest) -> str:
+    return (
+        f"{manifest.parallel.flags} --backend {manifest.backend} --arch {manifest.arch} --engine "
+        f"{manifest.engine}"
+    )

@@ -1,0 +1,239 @@
+"""One run of `shard`: it writes the files that have no receipt, and collects all in a manifest."""
+
+import dataclasses
+from dataclasses import dataclass
+from functools import cached_property, partial
+from importlib import import_module
+from typing import Any
+
+from moeconv.checkpoint.files.small_files import is_read_by_engines
+from moeconv.checks.report import Report
+from moeconv.checks.scope import every_expert, files_needed
+from moeconv.checks.source import examine_weights
+from moeconv.checks.values import check_sample
+from moeconv.convert.carried import Carried
+from moeconv.convert.resume.file_versions import (
+    Stamps,
+    changed_under_run,
+    is_as_planned,
+    source_stamps,
+    touched_files,
+)
+from moeconv.convert.resume.work import Work
+from moeconv.convert.write_layer import write_layer
+from moeconv.errors import CheckFailed, MoeconvError, Refusal, Unavailable, abbreviate, let_through
+from moeconv.io.space import require_space
+from moeconv.io.writer import FileRecord, checksum
+from moeconv.runtime.processes import workers_for
+from moeconv.runtime.progress import ignore, warn
+from moeconv.runtime.ray import run_on_ray
+from moeconv.runtime.spans import to_spans
+from moeconv.runtime.workers import Unit
+from moeconv.shards.identity import conversion_id, small_files
+from moeconv.shards.manifest import MANIFEST, Manifest, is_tensor_file, rank_of
+from moeconv.shards.output import Output
+from moeconv.shards.output_dir import OutputDir
+from moeconv.shards.partial import unchecked_ranks, with_files, with_records
+from moeconv.shards.repairs import repair_warnings
+from moeconv.shards.workspace import Workspace
+
+
+@dataclass
+class Job:
+    work: Work
+    stamps: Stamps  # taken before any tensor was read
+    ranks: list[int]
+    strict: bool
+    overwrite: bool
+    ray: str | None
+
+
+@dataclass
+class Run(Job):
+    workspace: Workspace
+    earlier: Manifest | None  # of the finished output that this run adds to
+    bytes_written: int = 0
+
+    def convert(self, verify: bool) -> tuple[Manifest, Report | None]:
+        workspace, work = self.workspace, self.work
+        replacing = self.overwrite and (workspace.folder / MANIFEST).exists()
+        output_dir = self._begin(replacing)
+        try:
+            manifest = self._write(output_dir, replacing)
+        except MoeconvError as error:
+            useless = not isinstance(error, Unavailable) or not self._finished(output_dir)
+            touched = touched_files(self.stamps, source_stamps(work.plan.model))
+            if useless and not workspace.resumed and not touched:
+                workspace.abandon()
+            raise
+        report = None
+        if verify and (ranks := [r for r in unchecked_ranks(manifest) if r in self.ranks]):
+            output = Output(output_dir.root, manifest)
+            report = check_sample(output, work.scan.sharders, ranks, work.workers)
+            # Files known to be wrong must not be resumed. If only the kernel objects, the fault
+            # may be its own, and --no-verify can still finish.
+            if any(failure.method != "kernel" for failure in report.failures):
+                workspace.abandon()
+            report.raise_if_failed()
+            manifest = with_records(manifest, report.records())
+        if replacing:
+            self._warn_of_dropped_ranks(manifest)
+            workspace.install()
+        return workspace.finish(manifest) or manifest, report
+
+    @cached_property
+    def _kept(self) -> dict[str, FileRecord]:
+        files = self.earlier.files if self.earlier else {}
+        return {name: record for name, record in files.items() if is_tensor_file(name)}
+
+    @cached_property
+    def _tensor_files(self) -> list[str]:
+        return [name for name in self.work.tensor_files(self.ranks) if name not in self._kept]
+
+    def _finished(self, output_dir: OutputDir) -> dict[str, FileRecord]:
+        receipts = {name: output_dir.receipt(name) for name in self._tensor_files}
+        return {name: receipt.record for name, receipt in receipts.items() if receipt}
+
+    def _begin(self, staged: bool) -> OutputDir:
+        draft, model = self.work.scan.manifest, self.work.plan.model
+        # Those that the source no longer has are removed at the end.
+        outdated = small_files(self.earlier) if self.earlier else {}
+        output_dir = self.workspace.begin(
+            conversion_id(draft),
+            [*self.work.small, *outdated, *self._tensor_files],
+            staged=staged,
+            restart=self.overwrite,
+            source=f"{draft.source.fingerprint} {draft.source.samples}",
+        )
+        return output_dir.as_private_as(model.store, model.weights.headers)
+
+    def _write(self, output_dir: OutputDir, staged: bool) -> Manifest:
+        work, found = self.work, self.workspace.run.found
+        model, sharders = work.plan.model, work.scan.sharders
+        units = self._units(output_dir, found)
+        carried = [
+            file for name, file in work.small.items() if not (output_dir.root / name).exists()
+        ]
+        require_space(output_dir.root, sum(each.nbytes for each in (*units, *carried)))
+        needed = files_needed(model, every_expert(sharders, self.ranks))
+        scalars = {prefix: sharder.scalars for prefix, sharder in sharders.items()}
+        sizes = [] if self.ray else [unit.nbytes for unit in units]
+        warm_up = partial(import_module, write_layer.__module__)
+        with workers_for(sizes, work.workers, warm_up=warm_up) as on_workers:
+            allowed = []
+            if self._tensor_files:
+                damage = examine_weights(model, scalars, needed, work.workers, on_workers)
+                allowed = let_through(damage, work.plan.request.allow)
+            self._resume(output_dir, staged)
+            self._adopt(output_dir, set(found).intersection(self._tensor_files))
+            units = self._units(output_dir, [])
+            self.bytes_written = sum(unit.nbytes for unit in units)
+            if self.ray:
+                run_on_ray("Converting", units, self.ray)
+            elif units:
+                on_workers("Converting", units)
+        small = self._write_small_files(output_dir)
+        self._confirm_source(output_dir)
+        manifest = self._collect(output_dir, small, allowed)
+        work.scan.refuse_forbidden(manifest)  # which the run that was resumed allowed
+        warn(repair_warnings(manifest, manifest.changes), self.strict)
+        return manifest
+
+    def _units(self, output_dir: OutputDir, but: list[str]) -> list[Unit[Any]]:
+        missing = set(self._tensor_files).difference(self._finished(output_dir), but)
+        return self.work.units(output_dir, missing, 1 if self.ray else self.work.workers)
+
+    def _resume(self, output_dir: OutputDir, staged: bool) -> None:
+        """Keep the finished files, if the source still gives their bytes."""
+        if changed := self.work.changed_sources(output_dir.root, self._finished(output_dir)):
+            if not self.overwrite:
+                raise Refusal(
+                    f"{self.workspace.folder} holds an unfinished run of another source, or the "
+                    f"source has changed in {abbreviate(changed)}.",
+                    "Give another -o, or add --overwrite to discard it.",
+                    code="other_conversion",
+                )
+            self.workspace.abandon()
+            self._begin(staged)
+
+    def _adopt(self, output_dir: OutputDir, found: set[str]) -> None:
+        """Files that another run wrote, here or elsewhere, are kept if this one would give them."""
+        if name := self.work.differing_file(output_dir, found - set(self._finished(output_dir))):
+            raise self._not_this_run_s(name)
+
+    def _not_this_run_s(self, name: str) -> MoeconvError:
+        if rank_of(name) is None and not self.workspace.others_files():
+            return self.workspace.in_the_way(name)
+        return CheckFailed(
+            f"{self.workspace.folder / name} is damaged, or was made of another source or with "
+            "other options.",
+            "Delete it, and run the same command again.",
+            code="damaged_output",
+        )
+
+    def _confirm_source(self, output_dir: OutputDir) -> None:
+        work, model = self.work, self.work.plan.model
+        stamps = source_stamps(model)
+        if not (touched := touched_files(self.stamps, stamps)):
+            return
+        if not is_as_planned(model, work.scan.manifest.source.fingerprint):
+            raise changed_under_run(model, touched, "; with --overwrite, if its weights are new")
+        receipts = self._kept | self._finished(output_dir)
+        sources = work.sources(receipts)
+        doubtful = {n: record for n, record in receipts.items() if sources[n].intersection(touched)}
+        if changed := work.changed_sources(output_dir.root, doubtful):
+            self.workspace.abandon()
+            raise changed_under_run(model, [name for name in touched if name in changed] or changed)
+        self.stamps = stamps
+
+    def _write_small_files(self, output_dir: OutputDir) -> dict[str, FileRecord]:
+        """As they are now, so that a change to one of them costs nothing."""
+        found, others = self.workspace.run.found, self.workspace.others_files()
+        records = {}
+        for name, file in self.work.small.items():
+            if isinstance(file, Carried) and file.store.size(file.source) is None:
+                continue
+            path = output_dir.root / name
+            there = checksum(path) if path.is_file() else None
+            # Nodes may have met another README: the first one's stays.
+            notes = not is_read_by_engines(name) and (name in found or name in others)
+            if there and (notes or there == file.record()):
+                records[name] = there
+            elif name in found:
+                raise self._not_this_run_s(name)
+            else:
+                records[name] = file.write(name, output_dir, ignore)
+                self.bytes_written += 0 if self.earlier else file.nbytes
+        return records
+
+    def _collect(
+        self, output_dir: OutputDir, small: dict[str, FileRecord], allowed: list[str]
+    ) -> Manifest:
+        draft = self.work.scan.manifest
+        earlier = self.earlier or draft
+        files, changes = self._kept | small, list(earlier.changes)
+        for name in self._tensor_files:
+            receipt = output_dir.receipt(name)
+            if not receipt and self.workspace.others_files():  # one of them has replaced it
+                raise self._not_this_run_s(name)
+            if not receipt:
+                raise Unavailable(
+                    f"{name} was written, but is not in {output_dir.root}.",
+                    "Give -o a folder that all workers share.",
+                    code="worker_failed",
+                )
+            files[name] = receipt.record
+            changes += receipt.changes
+        draft = dataclasses.replace(
+            draft,
+            allowed=sorted({*earlier.allowed, *draft.allowed, *allowed}),
+            verification=earlier.verification,
+            carried=earlier.carried,
+        )
+        return with_files(draft, files, changes)
+
+    def _warn_of_dropped_ranks(self, manifest: Manifest) -> None:
+        old = self.workspace.manifest()
+        same_sizes = old and old.parallel == manifest.parallel
+        if old and same_sizes and (lost := set(old.present_ranks) - set(self.ranks)):
+            warn([f"--overwrite with --ranks drops the earlier output's ranks {to_spans(lost)}."])

@@ -1,0 +1,1 @@
+"""How an engine reads a config, and repairing one that misdescribes its tensors."""

@@ -1,1 +1,0 @@
-"""What every engine's loader does. All of it runs inside a server."""

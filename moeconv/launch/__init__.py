@@ -1,0 +1,1 @@
+"""Reading a launch command, and writing it again for an output."""

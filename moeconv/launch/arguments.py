@@ -1,0 +1,254 @@
+"""An engine's arguments, read as its own parser reads those that bear on the experts.
+
+The engine would stop at a mistyped size, but only after a whole conversion for the default one.
+So what is plainly a mistake is refused here.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from itertools import pairwise
+from string import digits
+from typing import Any
+
+from moeconv.engines.deployment import Settings
+from moeconv.engines.engine import Syntax
+from moeconv.errors import Refusal
+from moeconv.launch.shell import Word, is_flag, shown
+
+_LISTS = ("served-model-name", "lora-paths")  # the other flags take one value at most
+_OPTIONAL = ("model-checksum",)  # and these may have none
+# Flags that do not bear on the experts, and take no value: the model may come next.
+_SWITCH = re.compile(r"--(enable|disable|no|trust|enforce|skip)[-_](?!.*[-_]for[-_]endp)[\w-]+")
+_LIKE_JSON = re.compile(r"\s*(\{.*:.*|\[.*\]\s*)", re.DOTALL)
+# Flags whose values may have brackets of their own.
+_FREE_TEXT = re.compile(r".*(template|patterns?|host|addr|address|name|model|key|token|password)")
+_NO_OBJECT = ("", "None")  # which vLLM takes for no value
+_DEPTH = 50  # of a JSON value
+_DASHES = "\N{HYPHEN}-\N{HORIZONTAL BAR}\N{MINUS SIGN}"  # as editors and chats set them
+_TYPESET_FLAG = re.compile(rf"(-[\w-]*)?[{_DASHES}]")
+_LIKENESS = 0.92  # a letter or two of a long flag; no flag of a tested release is as like another
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    value: Any
+    words: Sequence[Word]
+
+
+def read_flags(syntax: Syntax, arguments: Sequence[Word]) -> list[Flag]:
+    if hidden := next((word for word in _after_a_value(arguments) if word.expands), None):
+        raise Refusal(
+            f"--launch has {hidden.shown}, which moeconv does not expand, and which may hold "
+            "flags.",
+            "Write them out.",
+            code="bad_launch",
+        )
+    if typeset := next((word for word in arguments if _TYPESET_FLAG.match(word.text)), None):
+        raise Refusal(
+            f"--launch has {typeset.shown}, with a typeset dash.",
+            "Type it again.",
+            code="bad_launch",
+        )
+    flags: list[Flag] = []
+    spare: list[Word] = []  # the words that are no flag's value
+    for group in _groups(arguments):
+        if not is_flag(group[0].text):
+            spare += group
+        else:
+            flag, others = read_group(syntax, group)
+            flags += [flag] if flag else []
+            spare += others
+    named = {flag.name for flag in flags}
+    if not (spare or syntax.model_flag or "model" in named):
+        spare = _guessed_model(arguments, required="config" not in named)
+    if spare and "model" not in named and (spare[0] is arguments[0] or not syntax.model_flag):
+        flags.append(Flag("model", spare[0].text, [spare.pop(0)]))
+    if spare:
+        raise Refusal(
+            f"--launch has {spare[0].shown}, which is neither the model nor a flag's value.",
+            "Leave it out. A switch takes no value.",
+            code="bad_launch",
+        )
+    for name in ("model", "config"):
+        given = [flag.value for flag in flags if flag.name == name]
+        if len(set(given) if name == "model" else given) > 1:
+            raise Refusal(f"--launch has more than one --{name}.", "Keep one.", code="bad_launch")
+    return flags
+
+
+def read_group(syntax: Syntax, group: Sequence[Word]) -> tuple[Flag | None, Sequence[Word]]:
+    """A flag and the words after it: the flag, if moeconv reads it, and those that are left."""
+    _require_json(group)
+    if flag := _flag(syntax, *group):
+        return flag, [] if flag.name in _LISTS else group[len(flag.words) :]
+    return None, group[1:] if "=" in group[0].text else []
+
+
+def settings_of(syntax: Syntax, flags: Sequence[Flag]) -> Settings:
+    """The last of a flag counts. An object's dotted flags, wherever they are, replace its JSON."""
+    last = {flag.name: flag for flag in flags}
+    dotted = {name.partition(".")[0] for name in last if "." in name}
+    values: dict[str, Any] = {name: {} for name in dotted}
+    unexpanded = {}
+    for name, flag in last.items():
+        if name in dotted:
+            continue
+        expands = flag.words[-1].expands
+        if expands:
+            unexpanded[name] = flag.words[-1].shown
+        values[name] = _object(flag) if name in syntax.objects and not expands else flag.value
+        if "." in name:
+            *owners, key = name.split(".")
+            holder = values
+            for owner in owners:
+                holder[owner] = holder[owner] if isinstance(holder.get(owner), dict) else {}
+                holder = holder[owner]
+            holder[key] = _parsed(flag.value, otherwise=flag.value)
+    return Settings(values, unexpanded)
+
+
+def _object(flag: Flag) -> dict[str, Any] | None:
+    if not isinstance(found := _parsed(flag.value), dict) and flag.value not in _NO_OBJECT:
+        raise Refusal(
+            f"In --launch, --{flag.name} is not a JSON object.", "Correct it.", code="bad_launch"
+        )
+    return found
+
+
+def _parsed(text: str, otherwise: Any = None) -> Any:
+    try:
+        found = json.loads(text)
+    except (ValueError, RecursionError):
+        return otherwise
+    level = [found]
+    for _ in range(_DEPTH):
+        members = (
+            x.values() if isinstance(x, dict) else x for x in level if type(x) in (dict, list)
+        )
+        level = [member for each in members for member in each]
+    return otherwise if level else found
+
+
+def _require_json(group: Sequence[Word]) -> None:
+    """Of any flag. Inside double quotes, a shell drops JSON's own."""
+    spelled, assigns, value = group[0].text.partition("=")
+    values = [(value, group[0])] if assigns else [(word.text, word) for word in group[1:]]
+    for text, word in [] if _FREE_TEXT.fullmatch(spelled) else values:
+        if _LIKE_JSON.fullmatch(text) and not word.expands and _parsed(text) is None:
+            raise Refusal(
+                f"In --launch, the value of {shown(spelled)} is not valid JSON.",
+                "If a shell took out its double quotes, put the JSON in single quotes, save the "
+                'command in a file, and give --launch "$(cat FILE)".',
+                code="bad_launch",
+            )
+
+
+def long_name(syntax: Syntax, spelled: str) -> str | None:
+    """None for a flag that does not bear on the experts."""
+    written, dot, key = spelled.partition(".")
+    if not re.fullmatch(r"[\w-]+", written):
+        return None
+    head = written.replace("_", "-")
+    name = _known(syntax, head)
+    meant = syntax.mistaken.get(head) or (None if name else _mistyped(syntax, head))
+    if meant or (head != written and head.startswith("--") and not syntax.underscores):
+        raise Refusal(
+            f"--launch has {shown(written)}, which that engine's tested release does not take.",
+            f"Write {shown(meant or head)}.",
+            code="bad_launch",
+        )
+    if name and dot and (name not in syntax.objects or key.count(".") > _DEPTH):
+        raise Refusal(f"--{name} has no such members.", "Give it one value.", code="bad_launch")
+    return f"{name}.{key.replace('-', '_')}" if name and dot else name
+
+
+def _known(syntax: Syntax, head: str) -> str | None:
+    """argparse takes any start of a flag that no other flag shares."""
+    if head in syntax.flags or not head.startswith("--"):
+        return syntax.flags.get(head)
+    longer = {name for flag, name in syntax.flags.items() if flag.startswith(head)}
+    return longer.pop() if len(longer) == 1 else None
+
+
+def _mistyped(syntax: Syntax, head: str) -> str | None:
+    """What was meant, if this is a size's flag that is misspelled or joined to its number."""
+    if (stem := head.rstrip(digits)) != head:
+        flag = syntax.mistaken.get(stem) or _known(syntax, stem)
+        if flag and flag.endswith("-size"):
+            return f"--{flag.removeprefix('--')} {head.removeprefix(stem)}"
+    sizes = [flag for flag in syntax.flags if flag.endswith("-parallel-size")]
+    return next(iter(get_close_matches(head, sizes, 1, _LIKENESS)), None)
+
+
+def _groups(arguments: Sequence[Word]) -> list[list[Word]]:
+    """Each flag with the words after it. The first group may have no flag."""
+    groups: list[list[Word]] = []
+    for word in arguments:
+        if is_flag(word.text) or not groups:
+            groups.append([])
+        groups[-1].append(word)
+    return groups
+
+
+def _flag(syntax: Syntax, first: Word, *rest: Word) -> Flag | None:
+    spelled, assigns, value = first.text.partition("=")
+    if not (name := long_name(syntax, spelled)):
+        return None
+    if name == "config" and first.text != "--config":  # both engines look for that very word
+        raise Refusal(
+            f"--launch has {first.shown}, with which the engine does not read the file.",
+            "Write --config, a space and the file.",
+            code="bad_launch",
+        )
+    if name in syntax.switches:
+        if assigns:
+            raise Refusal(
+                f"--launch gives --{name} a value.",
+                "Give it alone, or leave it out.",
+                code="bad_launch",
+            )
+        if rest and rest[0].expands:
+            raise Refusal(
+                f"--launch has {rest[0].shown}, which moeconv does not expand.",
+                "Write it out.",
+                code="bad_launch",
+            )
+        negated = spelled.startswith(("--no", "--disable")) and name.startswith("enable")
+        return Flag(name, not negated, [first])
+    if assigns:
+        return Flag(name, value, [first])
+    if not rest:
+        if name in _OPTIONAL:
+            return Flag(name, True, [first])
+        raise Refusal(
+            f"--launch gives {shown(spelled)} no value.", "Give it one.", code="bad_launch"
+        )
+    return Flag(name, rest[0].text, [first, rest[0]])
+
+
+def _guessed_model(arguments: Sequence[Word], required: bool) -> list[Word]:
+    """Among the words after flags that moeconv does not know."""
+    guesses = [
+        word
+        for previous, word in pairwise(arguments)
+        if _SWITCH.fullmatch(previous.text) and not is_flag(word.text)
+    ]
+    if doubtful := [*(_after_a_value(arguments) if required else ()), *guesses[:-1]]:
+        raise Refusal(
+            f"moeconv cannot tell whether {doubtful[0].shown} in --launch is the model or a "
+            "flag's value.",
+            "Put the model before the flags.",
+            code="bad_launch",
+        )
+    return guesses
+
+
+def _after_a_value(arguments: Sequence[Word]) -> Iterator[Word]:
+    """The words that are neither a flag, nor right after one, nor the first."""
+    for previous, word in pairwise(arguments):
+        if not is_flag(word.text) and (not is_flag(previous.text) or "=" in previous.text):
+            yield word

@@ -1,0 +1,191 @@
+"""A launch command: what it asks for, and the same command for moeconv's output."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from moeconv.checkpoint.files.config import Config
+from moeconv.engines.deployment import Settings, Wishes
+from moeconv.engines.engine import Engine
+from moeconv.engines.serving import ENGINES
+from moeconv.errors import Refusal
+from moeconv.launch.arguments import Flag, read_flags, settings_of
+from moeconv.launch.config_file import read_config_file
+from moeconv.launch.shell import CommandLine, Edit, Word, is_flag
+
+_CONTAINERS = ("docker", "podman", "nerdctl", "apptainer", "singularity")
+_ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Launch:
+    engine: Engine
+    command: CommandLine
+    settings: Settings
+    wishes: Wishes
+    flags: Sequence[Flag]
+    in_file: frozenset[str]  # the flags that its --config sets
+    program: Word  # its last word
+    end: int  # of the engine's arguments
+
+    @property
+    def in_container(self) -> bool:
+        return self._comes_after(*_CONTAINERS)
+
+    @property
+    def changes_folder(self) -> bool:
+        return self._comes_after("cd", "pushd")
+
+    @property
+    def program_span(self) -> tuple[int, int]:
+        """Of `python -m MODULE`, `ENGINE serve`, or an image's name."""
+        words = self.command.words[: self.command.words.index(self.program) + 1]
+        is_module = any(word.text == "-m" for word in words[-2:])
+        count = 3 if is_module else 2 if self.program.text == self.engine.serve[1] else 1
+        return words[-count:][0].start, self.program.stop
+
+    @property
+    def _model_flag(self) -> tuple[str, ...]:
+        """Only `serve` is sure to take a model with no flag. An image may start the module."""
+        is_verb = self.program.text == self.engine.serve[1]
+        return self.engine.syntax.model_flag or (() if is_verb else ("--model",))
+
+    def for_model(self, config: Config) -> "Launch":
+        """With the flags that the engine sets by itself for this model."""
+        syntax, wishes = self.engine.syntax, self.wishes
+        values = {**self.settings.values, **syntax.implied(self.settings, config)}
+        settings = replace(self.settings, values=values)
+        wishes = replace(
+            syntax.wishes(settings), environment=wishes.environment, arguments=wishes.arguments
+        )
+        return replace(self, settings=settings, wishes=wishes)
+
+    def _comes_after(self, *programs: str) -> bool:
+        before = (word for word in self.command.words if word.start < self.program.start)
+        return any(word.text.rpartition("/")[2] in programs for word in before)
+
+    def _follows_flags(self, model: Word) -> bool:
+        words = self.command.words
+        return not is_flag(model.text) and words[words.index(model) - 1] != self.program
+
+    def notes(self) -> Iterator[str]:
+        """What the printed command leaves to its user."""
+        if self.in_container:
+            yield "Mount the output at that path in the container, and add moeconv to its image."
+        if "model" in self.settings.unexpanded and "served-model-name" not in self.settings.values:
+            yield "Add --served-model-name, if clients ask for the model by its old name."
+
+    def for_output(self, location: str, changes: Mapping[str, Any]) -> str:
+        """With these changes by long name: True adds a switch, and None takes a flag out."""
+        settings, at, model = self.settings, self.program.stop, as_argument(location)
+        # Clients ask for the model by the name that it had.
+        unnamed = "served-model-name" not in settings.values and "model" not in settings.unexpanded
+        old = settings.get("model") if unnamed else None
+        name = {"served-model-name": os.path.expanduser(str(old))} if old else {}
+        if stuck := [f for f, value in changes.items() if value is None and f in self.in_file]:
+            raise Refusal(
+                f"The --config file sets {' and '.join(stuck)}, which must be changed for the "
+                "output.",
+                "Move that from the file to the command, where moeconv can change it.",
+                code="bad_launch",
+            )
+        edits, added = [], []
+        for flag, value in {"model": model, "revision": None, **name, **changes}.items():
+            values = [] if value is True else [str(value)]
+            given = [each.words for each in self.flags if each.name == flag]
+            if flag == "model" and given and self._follows_flags(word := given[0][0]):
+                edits.append(Edit(word.start, word.stop, []))
+                given = []  # with --served-model-name, vLLM wants it first
+            edits += [
+                Edit(w[0].start, w[-1].stop, _respelled(w[0], values) if value else [])
+                for w in given
+            ]
+            if flag == "model" and not given:
+                edits.append(Edit(at, at, [*self._model_flag, model]))
+            elif value and not given:
+                added += [f"--{flag}", *values]
+        return self.command.edited([*edits, Edit(self.end, self.end, added)])
+
+
+def as_argument(location: str) -> str:
+    return f"./{location}" if location.startswith("-") else location
+
+
+def _respelled(first: Word, values: list[str]) -> list[str]:
+    """A flag as the user wrote it, with other values."""
+    if not is_flag(first.text):
+        return values
+    spelled, assigns, _ = first.text.partition("=")
+    return [f"{spelled}={values[0]}"] if assigns else [spelled, *values]
+
+
+def parse_launch(pasted: str) -> Launch:
+    command = CommandLine.of(pasted)
+    engine, last = _only_program(command.words)
+    program, before = command.words[last], command.words[:last]
+    if stranded := command.stranded_flag(program.statement):
+        raise Refusal(
+            f"--launch has {stranded.shown} after the end of the engine's command.",
+            "End each line before it with a backslash, take out comments and <placeholders> there, "
+            "and put redirections last.",
+            code="bad_launch",
+        )
+    arguments = [word for word in command.words[last + 1 :] if word.statement == program.statement]
+    flags = read_flags(engine.syntax, arguments)
+    is_module = bool(before) and before[-1].text == "-m"
+    if is_module and any(f.name == "model" and not is_flag(f.words[0].text) for f in flags):
+        raise Refusal(
+            f"{program.shown} does not serve a model that has no flag.",
+            "Put --model before it.",
+            code="bad_launch",
+        )
+    config = settings_of(engine.syntax, flags).get("config")
+    from_file = read_config_file(engine.syntax, config) if config is not None else []
+    settings = settings_of(engine.syntax, [*from_file, *flags])
+    in_file = frozenset(flag.name for flag in from_file)
+    environment = {m[1]: m[2] for word in before if (m := _ASSIGNMENT.fullmatch(word.text))}
+    wishes = engine.syntax.wishes(settings)
+    wishes = replace(wishes, environment=environment, arguments=tuple(w.text for w in arguments))
+    end = [program, *arguments][-1].stop
+    return Launch(engine, command, settings, wishes, flags, in_file, program, end)
+
+
+def _only_program(words: Sequence[Word]) -> tuple[Engine, int]:
+    texts = [word.text for word in words]
+    starts = list(_programs(texts))
+    if not starts and any(any(_programs(text.split())) for text in texts):
+        raise Refusal(
+            "--launch has the engine's command inside quotes, as for `bash -c`.",
+            "Give what is inside them alone.",
+            code="bad_launch",
+        )
+    if len(starts := starts or list(_images(texts))) != 1:
+        known = " or ".join(f"`{' '.join(e.syntax.programs[0])}`" for e in ENGINES.values())
+        count = f"{len(starts)} commands" if starts else "no command"
+        raise Refusal(
+            f"--launch has {count} that moeconv knows.", f"Give one {known}.", code="bad_launch"
+        )
+    return starts[0]
+
+
+def _programs(words: Sequence[str]) -> Iterator[tuple[Engine, int]]:
+    """Each engine's command among the words, with the index of its last word."""
+    names = [word.rpartition("/")[2] for word in words]
+    for engine in ENGINES.values():
+        for program in engine.syntax.programs:
+            for start in range(len(words)):
+                if tuple(names[start : start + len(program)]) == program:
+                    yield engine, start + len(program) - 1
+
+
+def _images(words: Sequence[str]) -> Iterator[tuple[Engine, int]]:
+    """The same for a container image whose entry point is the command, or its first word."""
+    for engine in ENGINES.values():
+        for index, word in enumerate(words):
+            owner, _, name = re.sub("[:@][^/]*$", "", word).rpartition("/")
+            if owner and name == engine.syntax.image:
+                verb = engine.serve[1] in words[index + 1 : index + 2]
+                if verb or not any(each.startswith("--entrypoint") for each in words[:index]):
+                    yield engine, index + verb

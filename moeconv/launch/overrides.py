@@ -1,0 +1,50 @@
+"""The flags that override a model's config, held against the config that moeconv has read."""
+
+import re
+from typing import Any
+
+from moeconv.checkpoint.files.config import EXPERTS_KEYS, HIDDEN_KEYS, INTERMEDIATE_KEYS, Config
+from moeconv.engines.deployment import Changes, Settings
+from moeconv.engines.engine import Syntax
+from moeconv.errors import Refusal
+
+# The settings that give the experts' layers, sizes, format, activation and kind of router.
+_OF_EXPERTS = re.compile(
+    "|".join((*EXPERTS_KEYS, *HIDDEN_KEYS, *INTERMEDIATE_KEYS))
+    + r"""|model_type|num_hidden_layers|first_k_dense_replace|moe_layer_freq|decoder_sparse_step
+    |mlp_only_layers|mlp_layer_types|layers_block_type|hybrid_override_pattern|per_layer_config
+    |(n|num)_shared_experts|\w*shared\w*_intermediate_size
+    |quantization\w*|compression_config|expert_dtype
+    |(mlp_)?hidden_act(ivation)?|\w*(swiglu|situ)\w*|scoring_func|topk_method""",
+    re.VERBOSE,
+)
+_OF_LANGUAGE_MODEL = re.compile(r"(thinker|text|llm|language)_config")
+
+
+def override_changes(syntax: Syntax, settings: Settings, config: Config) -> Changes:
+    """Takes out what repeats the source's settings of the experts, as the output's may differ.
+
+    Refuses any other override of them.
+    """
+    flag, given = syntax.overrides, settings.get(syntax.overrides, {})
+
+    def kept(overrides: dict[str, Any], scope: dict[str, Any]) -> dict[str, Any]:
+        rest: dict[str, Any] = {}
+        for key, value in overrides.items():
+            if _OF_LANGUAGE_MODEL.fullmatch(key) and isinstance(value, dict) and value:
+                inner = scope[key] if isinstance(scope.get(key), dict) else {}
+                rest |= {key: part} if (part := kept(value, inner)) else {}
+            elif not _OF_EXPERTS.fullmatch(key):
+                rest[key] = value
+            elif value != scope.get(key, config.text.get(key)):
+                raise Refusal(
+                    f"--{flag} changes {key[:60]}, but the experts are converted as {config.name} "
+                    "describes them.",
+                    f"Take it out of --{flag}. If it is right, set it in the source's "
+                    f"{config.name}.",
+                    code="bad_launch",
+                )
+        return rest
+
+    rest = kept(given, config.root)
+    return settings.cutting(flag, rest) if rest != given else {}

@@ -1,0 +1,212 @@
+"""The flags of `sglang serve` that bear on the experts, or name the model's files."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from moeconv.checkpoint.files.config import CONFIG, Config
+from moeconv.engines.deployment import AUTO, Changes, Settings, Wishes
+from moeconv.engines.engine import Syntax, spellings
+from moeconv.errors import Refusal
+from moeconv.parallel import ParallelConfig
+
+_FILE_FORMATS = (
+    AUTO,
+    "safetensors",
+    "mistral",
+    "fastsafetensors",
+    "instanttensor",
+    "runai_streamer",
+)
+
+_SWITCHES = (
+    "enable-dp-attention",
+    "enable-eplb",
+    "enable-lora",
+    "enable-paged-experts",
+    "disable-shared-experts-fusion",
+    "enforce-shared-experts-fusion",
+    "enable-prefill-cp",
+    "enable-waterfill",
+    "checkpoint-engine-wait-weights-before-ready",
+)
+_FLAGS = spellings(
+    "model --model-path",
+    "revision",
+    "config",
+    "served-model-name",
+    "load-format",
+    "quantization",
+    "tp-size --tensor-parallel-size",
+    "dp-size --data-parallel-size",
+    "attn-dp-size --attention-data-parallel-size",
+    "moe-dp-size --moe-data-parallel-size",
+    "ep-size --expert-parallel-size --ep",
+    "moe-runner-backend",
+    "moe-a2a-backend",
+    "ep-num-redundant-experts",
+    "elastic-ep-backend",
+    "lora-paths",
+    "dwdp-size",
+    "cp-strategy",
+    "kt-weight-path",
+    "model-checksum",
+    "weight-cache-mode",
+    "startup-weight-load-mode",
+    "tokenizer-path",
+    "decrypted-config-file",
+    "json-model-override-args",
+    "chat-template",
+    "quantization-param-path",
+    "speculative-draft-model-path --speculative-draft-model",
+    "speculative-draft-model-revision",
+    *_SWITCHES,
+)
+_RELOADS = "loads experts again as the server runs"
+# Why no output can be served with a flag.
+_NEVER = {
+    "elastic-ep-backend": _RELOADS,
+    "enable-paged-experts": _RELOADS,
+    "kt-weight-path": "takes experts from other files, which were made of the source",
+    "model-checksum": "holds the model's files to the source's checksums",
+}
+# Why shards cannot, and the value that turns the flag off.
+_NOT_WITH_SHARDS = {
+    "enforce-shared-experts-fusion": ("fuses the shared expert, which shards do not hold", False),
+    "enable-waterfill": ("fuses the shared expert, which shards do not hold", False),
+    "checkpoint-engine-wait-weights-before-ready": (_RELOADS, False),
+    "weight-cache-mode": ("takes the weights from another process", "off"),
+    "startup-weight-load-mode": ("works only with SGLang's own loader", "serial"),
+}
+# The models of arg_groups/model_overrides/deepseek_v2.py: how their architectures start, and their
+# types, for a config that names no architecture.
+_LIKE_DEEPSEEK = (
+    *("DeepseekV3", "KimiK25", "KimiK31", "MistralLarge", "Pixtral", "GlmMoeDsa", "Glm5Next"),
+    *("LongcatFlash", "Dots3Note", "Xing4_0", "GigaChat4"),
+    *("deepseek_v3", "kimi_k2", "glm_moe_dsa", "glm5_next"),
+)
+_SPARSE = "KimiK31ForConditionalGeneration"  # the others say so by `index_topk`
+
+
+def _wishes(settings: Settings) -> Wishes:
+    for name, reason in _NEVER.items():
+        if settings.written(name) not in (None, "none"):
+            raise Refusal(f"--{name} {reason}.", "Leave it out.", code="unsupported_feature")
+    # --tp-size counts every rank. Other data parallelism is whole replicas of them.
+    ranks = settings.count("tp-size") // max(settings.count("moe-dp-size"), 1)
+    dp = settings.count("dp-size" if settings.get("enable-dp-attention") else "attn-dp-size")
+    dp = dp if dp and ranks % dp == 0 else 1
+    all_to_all, backend = _all_to_all(settings), settings.choice("moe-runner-backend", AUTO)
+    ep = ranks if all_to_all else settings.count("ep-size")
+    if (dwdp := settings.count("dwdp-size")) > 1:  # handle_dwdp
+        if dwdp != settings.count("tp-size"):
+            raise Refusal(
+                "SGLang takes no other --dwdp-size than --tp-size.",
+                "Make them equal.",
+                code="bad_launch",
+            )
+        ranks = dp = ep = dwdp
+    return Wishes(
+        ParallelConfig(ranks // dp, dp, ep),
+        AUTO if backend == "megamoe" else backend,
+        all_to_all,
+        bool(settings.get("enable-eplb")),
+        settings.count("ep-num-redundant-experts", 0),
+        bool(settings.get("enable-lora") or "lora-paths" in settings.values),
+    )
+
+
+def _all_to_all(settings: Settings) -> str | None:
+    """Any makes the EP size the TP size."""
+    name = settings.choice("moe-a2a-backend", "none")
+    if settings.get("moe-runner-backend") == "megamoe":  # handle_moe_runner_backend_alias
+        name = "megamoe"
+    if settings.count("dwdp-size") > 1:
+        name = "none"
+    if settings.get("enable-waterfill") and name != "megamoe":  # _a2a_backend_overrides
+        name = "deepep"
+    return None if name == "none" else name
+
+
+def _implied(settings: Settings, config: Config) -> dict[str, Any]:
+    """Prefill CP brings DeepEP to DeepSeek's attention, unless that is sparse and interleaved."""
+    if not settings.get("enable-prefill-cp"):
+        return {}
+    stated = config.root.get("architectures")
+    names = stated[:1] if stated and isinstance(stated, list) else config.model_types
+    is_native = config.name != CONFIG and "kv_lora_rank" in config.text  # Mistral's own format
+    if not (is_native or any(str(name).startswith(_LIKE_DEEPSEEK) for name in names)):
+        return {}
+    sparse = config.text.get("index_topk") is not None or _SPARSE in names
+    if sparse and settings.get("cp-strategy") != "zigzag":
+        return {}
+    return {"moe-a2a-backend": "deepep"}
+
+
+def _changes_layout(settings: Settings, environment: Mapping[str, str]) -> str | None:
+    if _all_to_all(settings) in ("megamoe", "flashinfer_megamoe"):
+        return "MegaMoE"
+    if settings.count("dwdp-size") > 1:
+        return "--dwdp-size"
+    names = ("SGLANG_FLASHINFER_NVFP4_PER_TOKEN_ACTIVATION", "SGLANG_DSV4_FP4_DEQUANT")
+    return next((name for name in names if name in environment), None)
+
+
+def _for_shards(settings: Settings, has_shared_experts: bool) -> Changes:
+    if (theirs := settings.choice("load-format", AUTO)) not in _FILE_FORMATS:
+        raise Refusal(
+            f"Shards cannot be served with --load-format {theirs}.",
+            f"Leave it out, or give one of {', '.join(_FILE_FORMATS)}.",
+            code="unsupported_feature",
+        )
+    for name, (reason, off) in _NOT_WITH_SHARDS.items():
+        if settings.get(name, off) != off:
+            raise Refusal(
+                f"--{name} {reason}.",
+                f"Leave out --{name}, or use `moeconv pad`.",
+                code="unsupported_feature",
+            )
+    needed = has_shared_experts and not settings.get("disable-shared-experts-fusion")
+    return {"disable-shared-experts-fusion": True} if needed else {}
+
+
+def _updated(settings: Settings) -> Changes:
+    if not settings.get("enable-dp-attention"):
+        return {}
+    return {"enable-dp-attention": None, "dp-size": None, "attn-dp-size": settings.count("dp-size")}
+
+
+SYNTAX = Syntax(
+    programs=(("sglang", "serve"), ("-m", "sglang.launch_server")),
+    model_flag=("--model-path",),
+    flags=_FLAGS,
+    switches=_SWITCHES,
+    objects=("json-model-override-args",),
+    backends=("triton", "marlin", "humming", "flashinfer_cutedsl", "flashinfer_megamoe", "megamoe"),
+    wishes=_wishes,
+    changes_layout=_changes_layout,
+    for_shards=_for_shards,
+    tokenizer="tokenizer-path",
+    tokenizer_revision="revision",
+    config_path="decrypted-config-file",
+    overrides="json-model-override-args",
+    paths={
+        "speculative-draft-model-path": "speculative-draft-model-revision",
+        **dict.fromkeys(("chat-template", "quantization-param-path")),
+    },
+    implied=_implied,
+    updated=_updated,
+    spells_booleans=True,
+    underscores=False,
+    mistaken={
+        "-tp": "--tp-size",
+        "-dp": "--dp-size",
+        **dict.fromkeys(("-ep", "--enable-expert-parallel", "--enable-ep-moe"), "--ep-size N"),
+        "--enable-deepep-moe": "--moe-a2a-backend deepep",
+        "--moe-backend": "--moe-runner-backend",
+        "--enable-triton-kernel-moe": "--moe-runner-backend auto",
+        **{
+            f"--enable-flashinfer-{kernel}-moe": f"--moe-runner-backend flashinfer_{kernel}"
+            for kernel in ("cutlass", "trtllm", "cutedsl", "mxfp4")
+        },
+    },
+)

@@ -1,0 +1,1 @@
+"""What runs inside an engine, and reading shards into torch tensors."""

@@ -1,0 +1,129 @@
+"""One layer of a shard beside the engine's: proving that they are laid out alike."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from moeconv.engines.engine import BackendBinding
+from moeconv.errors import CheckFailed
+from moeconv.kernels.rank_layer import RankLayer
+from moeconv.serve.layers import EngineLayer
+from moeconv.serve.load import load_layer, outline_layer
+from moeconv.serve.probe import LayoutProbe, stored_bytes
+from moeconv.serve.slots import Slots
+from moeconv.shards.output import Output
+
+# Both sides work a scalar out in float32, in their own order of operations.
+_ROUNDING = 3e-7
+# An engine that keeps one global scale for gate and up has this one wrong, by their ratio.
+_FIXED = "output1_scale_scalar"
+_FIXED_ROUNDING = 1e-6  # it has twice the steps of the others
+
+
+@dataclass(frozen=True)
+class Handoff:
+    engine: EngineLayer
+    binding: BackendBinding
+    output: Output
+    prefix: str
+    remedy: str  # for when the engine turns out to want other tensors
+
+    @property
+    def slots(self) -> Slots:
+        return Slots(self.prefix, self.engine.tp_rank, tuple(self.engine.experts))
+
+    @cached_property
+    def outline(self) -> RankLayer:
+        return outline_layer(self.output, self.slots)
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """Layers of one kind are laid out alike."""
+        spec, method = self.output.manifest.layers[self.prefix], self.engine.module.quant_method
+        sizes = spec.hidden, spec.rank_intermediate, spec.experts
+        return type(method), spec.format, spec.layout_version, sizes, spec.biased, spec.activation
+
+    def read_probe(self) -> LayoutProbe:
+        first = self.engine.experts[:1]
+        expert = load_layer(self.output, self.outline.rank, self.prefix, torch.device("cpu"), first)
+        return LayoutProbe.of(expert, self.binding)
+
+    def prove(self, probe: LayoutProbe, step: Callable[[], None]) -> None:
+        """Let the engine lay out one expert of the shard. Its bytes must be the shard's."""
+        probe.give_to(self.engine, self.outline)
+        step()
+        for name, theirs in self.destinations().items():
+            self._compare_bytes(name, probe.expected[name], stored_bytes(theirs))
+
+    def destinations(self) -> dict[str, torch.Tensor]:
+        """The large tensors that the engine gives its kernel, once its step has run."""
+        return {name: theirs for name, (ours, theirs) in self._pairs().items() if ours.is_meta}
+
+    def settle_scalars(self) -> bool:
+        """Keep the engine's scalars where they are the shard's but for rounding.
+
+        Returns whether any was replaced.
+        """
+        layer, replaced = self.outline, False
+        for name, (ours, theirs) in self._pairs().items():
+            if ours.is_meta:
+                continue
+            ours = ours.to(theirs.device)
+            agree = torch.isclose(theirs, ours, rtol=_ROUNDING, atol=0)
+            explained = agree | _differs_by_up_scale(layer, theirs) if name == _FIXED else agree
+            if not explained.all():
+                raise CheckFailed(
+                    f"{self.engine.name}: the engine works out another {name} than the shards "
+                    "hold.",
+                    "Leave out any option that changes how activations are quantized, such as "
+                    f"per-token NVFP4 scaling. {self.remedy}",
+                    code="engine_mismatch",
+                )
+            theirs.copy_(torch.where(agree, theirs, ours))
+            replaced |= not agree.all()
+        return replaced
+
+    def _pairs(self) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+        """Each of the shard's tensors, with the one that the engine gives its kernel for it."""
+        pairs = {}
+        for name, place in self.binding.param_names.items():
+            ours, theirs = self.outline.tensors.get(name), self.engine.get(self.engine.find(place))
+            if ours is None:  # a bias, in a model without
+                continue
+            if theirs is not None and theirs.ndim == 0:  # vLLM squeezes a single expert's scalars
+                theirs = theirs[None]
+            if theirs is None or _form(theirs) != _form(ours):
+                wanted = "no such tensor" if theirs is None else _form(theirs)
+                raise CheckFailed(
+                    f"{self.engine.name}: {name} is {_form(ours)} in the shards, but the engine "
+                    f"has {wanted}.",
+                    self.remedy,
+                    code="engine_mismatch",
+                )
+            pairs[name] = ours, theirs.data
+        return pairs
+
+    def _compare_bytes(self, name: str, expected: np.ndarray, found: np.ndarray) -> None:
+        if (differing := np.flatnonzero(expected.ravel() != found.ravel())).size:
+            raise CheckFailed(
+                f"{self.engine.name}: the engine lays out {name} differently from the shards "
+                f"(expert {self.engine.experts[0]}, from byte {differing[0]}).",
+                self.remedy,
+                code="engine_mismatch",
+            )
+
+
+def _differs_by_up_scale(layer: RankLayer, theirs: torch.Tensor) -> torch.Tensor:
+    """Where the engine's scalar is the shard's, but with the gate's global scale for up's."""
+    tensors = layer.tensors
+    with_gates = tensors["output1_scale_gate_scalar"] * tensors["a2_gscale"]
+    expected = with_gates if layer.spec.activation.scales_with_up else tensors[_FIXED]
+    return torch.isclose(theirs, expected.to(theirs.device), rtol=_FIXED_ROUNDING, atol=0)
+
+
+def _form(tensor: torch.Tensor) -> str:
+    """All that must agree for a copy. The engines type the same bytes in several ways."""
+    return f"{list(tensor.shape)} of {tensor.itemsize}-byte elements"

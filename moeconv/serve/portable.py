@@ -1,0 +1,223 @@
+"""Loading portable shards: they fill the engine's parameters as a checkpoint would, but faster.
+
+The engine's own layout step then runs on them, untouched.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from moeconv.errors import Refusal
+from moeconv.experts import Gemm, Part
+from moeconv.formats import PartFormat
+from moeconv.serve.binding import Handoff
+from moeconv.serve.load import fill_layers
+from moeconv.serve.parameters import (
+    PARTS,
+    PREFIXES,
+    SHARD_IDS,
+    UNUSED,
+    Arrangement,
+    find_arrangement,
+    scalar_values,
+    unknown_parameter,
+)
+from moeconv.serve.slots import Slots
+from moeconv.serve.transport import Transport
+from moeconv.targets.portable import global_scale_name
+from moeconv.targets.target import stored_name
+
+_STAGED_BYTES = 2**29  # layers are read together until their copies on the side pass this
+_AS_PART = {"F8_E4M3": torch.float8_e4m3fn, "U8": torch.float8_e8m0fnu}  # what scale bytes mean
+
+
+@dataclass(frozen=True)
+class _Matrices:
+    """One part of one GEMM: a tensor of the shard, and the parameter that takes it."""
+
+    stored: torch.Tensor  # on the meta device
+    parameter: torch.Tensor
+    arrangement: Arrangement
+    gemm: Gemm
+    part: Part
+    format: PartFormat
+
+    @property
+    def as_bytes(self) -> bool:
+        """Whether the two types differ only in name, or in the width of a word."""
+        packed = self.part == "codes" or self.parameter.element_size() == 1
+        return self.format.values is not None and packed
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether the file's bytes are the parameter's."""
+        plain = self.arrangement == Arrangement("gate first") or (
+            len(self.gemm.roles) == 1 and not self.arrangement.transposed
+        )
+        return (
+            plain
+            and (self.as_bytes or self.stored.dtype == self.parameter.dtype)
+            and self.stored.shape[:2] == self.parameter.shape[:2]
+            and self.stored.nbytes == self.parameter.nbytes
+        )
+
+    def place(self, read: torch.Tensor) -> None:
+        parameter, roles = self.parameter, len(self.gemm.roles)
+        if self.as_bytes:
+            word = torch.int32 if parameter.element_size() == 4 else torch.uint8
+            read, parameter = read.view(word), parameter.view(word)
+        elif self.format.values is not None:
+            read = read.view(_AS_PART[self.format.dtypes[0]])
+        elif parameter.dtype == torch.uint8:
+            parameter = parameter.view(_AS_PART["U8"])
+        # The engine may pad further. What it copies whole, it allocates with the padding in place.
+        if read.numel() != parameter.numel() and self.arrangement.order != "interleaved":
+            self._pad(parameter)
+        sources = Arrangement("gate first").views(read, roles)
+        for source, view in zip(sources, self.arrangement.views(parameter, roles), strict=True):
+            _, rows, columns = map(min, source.shape, view.shape)
+            view[:, :rows, :columns] = source[:, :rows, :columns]
+
+    def _pad(self, parameter: torch.Tensor) -> None:
+        if self.as_bytes:
+            parameter.view(torch.uint8).fill_(self.format.pad)
+        else:
+            parameter.fill_(0 if self.part == "bias" else 1)
+
+
+def load_portable(handoffs: Sequence[Handoff], threads: int) -> int:
+    """Returns the bytes that were read."""
+    if handoffs[0].engine.lays_out_on_load:
+        return sum(_load_expert_by_expert(handoff, threads) for handoff in handoffs)
+    arrangements: dict[object, Arrangement] = {}
+    batch: dict[Slots, dict[str, _Matrices]] = {}
+    total = 0
+    for handoff in handoffs:
+        batch[handoff.slots] = _pair_up(handoff, arrangements)
+        each = [matrices for layer in batch.values() for matrices in layer.values()]
+        staged = sum(matrices.stored.nbytes for matrices in each if not matrices.is_direct)
+        if staged > _STAGED_BYTES or handoff is handoffs[-1]:
+            total += _fill(handoff, batch, threads)
+            batch.clear()
+    return total
+
+
+def _load_expert_by_expert(handoff: Handoff, threads: int) -> int:
+    """Through the engine's weight loader. Such a layer is never split by TP."""
+    layer, module = handoff.outline, handoff.engine.module
+    if layer.target.format.has_global_scale or layer.spec.padded_hidden != layer.spec.hidden:
+        raise _other_format(handoff, "lays experts out as it loads them")
+    read = {
+        n: torch.empty_like(t, device=module.w2_weight.device) for n, t in layer.tensors.items()
+    }
+    with Transport(module.w2_weight.device, threads) as transport:
+        total = fill_layers(handoff.output, {handoff.slots: read}, transport)
+    for gemm, prefix in zip(layer.spec.gemms, PREFIXES, strict=True):
+        for suffix, parameter in _parameters(handoff, prefix):
+            if (stacked := read.get(stored_name(gemm, PARTS.get(suffix, suffix)))) is None:
+                raise unknown_parameter(handoff.engine, prefix + suffix, layer.spec.format)
+            for expert, matrices in zip(layer.experts, stacked, strict=True):
+                for role, matrix in zip(gemm.roles, matrices.chunk(len(gemm.roles)), strict=True):
+                    module.weight_loader(
+                        parameter, matrix, prefix + suffix, SHARD_IDS[role], expert
+                    )
+    return total
+
+
+def _fill(last: Handoff, batch: dict[Slots, dict[str, _Matrices]], threads: int) -> int:
+    def destination(each: _Matrices) -> torch.Tensor:
+        direct, device = each.is_direct, each.parameter.device
+        return each.parameter if direct else torch.empty_like(each.stored, device=device)
+
+    layers = {s: {n: destination(each) for n, each in layer.items()} for s, layer in batch.items()}
+    # Offloaded layers come first, so the last one is on the GPU if any is.
+    with Transport(layers[last.slots]["gemm1_weights"].device, threads) as transport:
+        total = fill_layers(last.output, layers, transport)
+    for slots, layer in batch.items():
+        for name, matrices in layer.items():
+            if not matrices.is_direct:
+                matrices.place(layers[slots].pop(name))
+    return total
+
+
+def _pair_up(handoff: Handoff, arrangements: dict[object, Arrangement]) -> dict[str, _Matrices]:
+    """By stored name. The scalars are set on the way; the file's checksum covers them later."""
+    layer, engine, paired = handoff.outline, handoff.engine, {}
+    formats = layer.rank_tensors.part_formats
+    for gemm, prefix in zip(layer.spec.gemms, PREFIXES, strict=True):
+        scale = layer.tensors.get(global_scale_name(gemm))
+        scalars = scalar_values(
+            gemm, None if scale is None else scale[:, None], layer.rank_tensors.input_scales
+        )
+        for suffix, parameter in _parameters(handoff, prefix):
+            if (part := PARTS.get(suffix)) in formats:
+                key = handoff.kind, gemm, "codes" if part == "bias" else part
+                if key not in arrangements:
+                    _require_shape(handoff, gemm, part, parameter)
+                    arrangements[key] = find_arrangement(
+                        engine, prefix + suffix, gemm, formats[part]
+                    )
+                name = stored_name(gemm, part)
+                paired[name] = _Matrices(
+                    layer.tensors[name],
+                    parameter.data,
+                    arrangements[key],
+                    gemm,
+                    part,
+                    formats[part],
+                )
+            elif part == "bias":  # SGLang makes some for a model that has none
+                parameter.data.zero_()
+            elif suffix in scalars:
+                parameter.data.reshape(len(parameter), -1).copy_(scalars[suffix])
+            else:
+                raise unknown_parameter(engine, prefix + suffix, layer.spec.format)
+        for part in formats:
+            if stored_name(gemm, part) not in paired:
+                raise _other_format(handoff, f"has no place for the {part} of {gemm.name}")
+    return paired
+
+
+def _parameters(handoff: Handoff, prefix: str) -> Iterator[tuple[str, torch.Tensor]]:
+    """By suffix. Biases come last, as they are arranged like the codes."""
+    named = handoff.engine.module.named_parameters(recurse=False)
+    for name, parameter in sorted(named, key=lambda item: "bias" in item[0]):
+        suffix = name.removeprefix(prefix)
+        if suffix != name and suffix not in UNUSED and parameter.numel():
+            yield suffix, parameter
+
+
+def _require_shape(handoff: Handoff, gemm: Gemm, part: Part, parameter: torch.Tensor) -> None:
+    """A larger parameter must be this format at larger sizes, and not another format."""
+
+    def matrix(of: torch.Tensor, roles: int) -> torch.Tensor:
+        transposed = getattr(of, "is_transposed", False)
+        return Arrangement("gate first", transposed).views(of.data, roles)[0][0]
+
+    spec, format = handoff.outline.spec, handoff.outline.target.format
+    intermediate, hidden = (
+        len(matrix(codes, len(each.roles)))
+        for each, prefix in zip(spec.gemms, PREFIXES, strict=True)
+        for suffix, codes in _parameters(handoff, prefix)
+        if PARTS.get(suffix) == "codes"
+    )
+    rows, columns = matrix(parameter, len(gemm.roles)).shape
+    columns *= parameter.element_size() if part == "codes" else 1
+    if (
+        (rows, columns) != format.parts[part].shape(*gemm.size(hidden, intermediate))
+        or intermediate < spec.rank_intermediate
+        or hidden < spec.hidden
+    ):
+        raise _other_format(
+            handoff, f"holds the {part} of {gemm.name} as {parameter.dtype} {list(parameter.shape)}"
+        )
+
+
+def _other_format(handoff: Handoff, what: str) -> Refusal:
+    return Refusal(
+        f"{handoff.engine.name}: the engine {what}, which does not fit these "
+        f"{handoff.outline.spec.format} shards.",
+        "Leave out any option that changes the quantization or the model's config.",
+        code="engine_mismatch",
+    )

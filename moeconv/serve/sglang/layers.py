@@ -1,0 +1,108 @@
+"""SGLang's expert layers: what they were built for, and how they take a shard."""
+
+import logging
+import math
+from typing import Any
+
+from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.quantization.mxfp4 import Mxfp4MoEMethod
+from sglang.srt.runtime_context import get_device, get_exec, get_lora, get_parallel
+
+from moeconv.serve.activations import EngineActivation
+from moeconv.serve.layers import EngineLayer
+from moeconv.serve.rank_load import RankLoad
+from moeconv.serve.shared_check import Share
+from moeconv.serve.startup import Startup, unsupported
+from moeconv.serve.transport import thread_count
+
+# By its name, and whether there is a gate.
+_ACTIVATIONS = {("silu", True): "swiglu", ("gelu", True): "geglu", ("relu2", False): "relu2"}
+
+
+def refuse_unsupported(startup: Startup) -> None:
+    moe = get_exec().moe
+    if moe.elastic_ep_backend:
+        raise unsupported("elastic EP", "Leave out --elastic-ep-backend")
+    if moe.enable_paged_experts:
+        raise unsupported("paged experts", "Leave out --enable-paged-experts")
+    if get_lora().enable_lora:
+        startup.require_portable("LoRA")
+
+
+def load_threads() -> int:
+    parallel = get_parallel()
+    ranks = parallel.tp_size * parallel.pp_size * parallel.dp_size
+    return thread_count(math.ceil(ranks / parallel.nnodes))
+
+
+def share() -> Share:
+    """SGLang gives each node a run of ranks, and starts them there. Ray may put them anywhere."""
+    parallel = get_parallel()
+    workers, left_over = divmod(parallel.tp_size * parallel.pp_size, parallel.nnodes)
+    if left_over or get_device().use_ray:
+        return Share()
+    replica, replicas = parallel.dp_rank, parallel.dp_size
+    if parallel.nnodes > 1 or replica not in range(replicas):
+        replica, replicas = 0, 1
+    rank = parallel.pp_rank * parallel.tp_size + parallel.tp_rank
+    return Share(replica * workers + rank % workers, replicas * workers)
+
+
+def expected_rank(startup: Startup) -> int | None:
+    """Before the layers are built. None for a pipeline stage, which needs only some files."""
+    parallel = get_parallel()
+    return startup.own_rank(parallel.tp_rank, parallel.tp_size) if parallel.pp_size == 1 else None
+
+
+def hand_over(startup: Startup, model: Any, draft: bool) -> RankLoad:
+    if draft:  # its experts are in common/
+        startup.require_servable()
+        handoffs = []
+    else:
+        layers = [_describe(module) for module in model.modules() if isinstance(module, FusedMoE)]
+        handoffs = startup.handoffs(layers, stage=model if get_parallel().pp_size > 1 else None)
+    return RankLoad(handoffs, load_threads(), logging.getLogger("sglang.moeconv"))
+
+
+def _describe(module: Any) -> EngineLayer:
+    if module.num_fused_shared_experts:
+        raise unsupported("fused shared experts", "Add --disable-shared-experts-fusion")
+    slots = {
+        module._map_global_expert_id_to_local_expert_id(e): e for e in range(module.num_experts)
+    }
+    experts, total = [slots[n] for n in range(module.num_local_experts)], module.num_experts
+    if module.uses_expert_location and (placement := get_global_expert_location_metadata()):
+        experts = placement.physical_to_logical_map_cpu[module.layer_id, experts].tolist()
+        total = placement.num_logical_experts
+    chosen = getattr(module.quant_method, "_moe_runner_backend", None) or module.runner_backend
+    backend = getattr(chosen, "value", "none")
+    return EngineLayer(
+        module,
+        module.layer_name,
+        module.layer_id,
+        backend.removesuffix("_routed"),  # the same weights, with the routing done beforehand
+        moe_tp=module.moe_tp_size,
+        tp_rank=module.moe_tp_rank,
+        moe_ep=module.moe_ep_size,
+        ep_rank=module.moe_ep_rank,
+        total_experts=total,
+        experts=experts,
+        first_slot_id=experts[0],
+        rank_intermediate=module.intermediate_size_per_partition,
+        activation=_activation(module.moe_runner_config),
+        interleaved=isinstance(module.quant_method, Mxfp4MoEMethod) and module.with_bias,
+    )
+
+
+def _activation(config: Any) -> EngineActivation:
+    name = _ACTIVATIONS.get((config.activation, config.is_gated), f"SGLang's {config.activation}")
+    alpha, beta = config.gemm1_alpha, config.gemm1_beta
+    if config.activation == "situ":  # its constants go under the names of gpt-oss's
+        return EngineActivation.of("situ", beta=alpha, linear_beta=config.gemm1_clamp_limit)
+    limit = config.gemm1_clamp_limit or config.swiglu_limit or None
+    # With no alpha, gemm1_clamp_limit clamps after the SiLU, which is another function.
+    if name == "swiglu" and (alpha is not None or config.swiglu_limit):
+        beta = float(alpha is not None) if beta is None else beta
+        return EngineActivation.of("swiglu_clamped", alpha=alpha or 1, beta=beta, limit=limit)
+    return EngineActivation.of(name, alpha=alpha, beta=beta, limit=limit)

@@ -1,0 +1,98 @@
+"""The parts of vLLM's layout step that can be left out, as the shard overwrites their results."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from vllm.model_executor.utils import replace_parameter, weights_already_processed
+
+from moeconv.serve.binding import Handoff
+from moeconv.serve.rank_load import Proof, RankLoad, Step
+
+
+class VllmRankLoad(RankLoad):
+    def prove(self, handoff: Handoff, step: Step) -> Proof:
+        with _shortened(handoff):
+            return super().prove(handoff, step)
+
+    def repeat(self, handoff: Handoff, step: Step, proof: Proof) -> None:
+        method = handoff.engine.module.quant_method
+        if handoff.binding.processed is not None and method.supports_pre_processed_weights:
+            _shape_as_processed(handoff, proof.handoff)
+            with weights_already_processed():
+                step()
+        else:
+            with _shortened(handoff):
+                super().repeat(handoff, step, proof)
+
+    def is_in_host_memory(self, module: torch.nn.Module) -> bool:
+        return any(getattr(p, "_vllm_is_uva_offloaded", False) for p in module.parameters())
+
+
+def _shape_as_processed(handoff: Handoff, proven: Handoff) -> None:
+    """Give the parameters the forms that the step gave the proven layer's, and their scalars."""
+    layer, module = handoff.outline, handoff.engine.module
+    device = module.w2_weight.device
+    for name, place in handoff.binding.param_names.items():
+        if layer.tensors[name].is_meta:
+            parameter = proven.engine.find(place)
+            old, model = handoff.engine.get(parameter), proven.engine.get(parameter)
+            if old is None or _form(old) != _form(model):
+                replace_parameter(module, parameter, torch.empty_like(model.data, device=device))
+    input_scales = {
+        name: torch.full((len(layer.experts),), scale, dtype=torch.float32)
+        for name, scale in vars(layer.rank_tensors.input_scales).items()
+    }
+    for parameter, name in (handoff.binding.processed or {}).items():
+        replace_parameter(module, parameter, (layer.tensors | input_scales)[name].to(device))
+
+
+def _form(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.dtype, tensor.shape, tensor.stride()
+
+
+@contextmanager
+def _shortened(handoff: Handoff) -> Iterator[None]:
+    """Slow parts of the step do only the first expert, which is the one that the proof compares.
+
+    For all experts, one takes three copies of the layer and the others hundreds of launches.
+    """
+    names = vars(sys.modules[type(handoff.engine.module.quant_method).__module__])
+    shorter: dict[str, Callable[..., Any]] = {
+        "convert_gpt_oss_weight_to_mxfp4_moe_kernel_format": _convert_first_expert,
+        "process_fp8_weight_tensor_strategy_moe": _requantize_first_expert,
+        "process_fp8_input_tensor_strategy_moe": _first_input_scales,
+    }
+    originals = {name: names[name] for name in shorter if name in names}
+    names.update({name: partial(shorter[name], each) for name, each in originals.items()})
+    try:
+        yield
+    finally:
+        names.update(originals)
+
+
+def _convert_first_expert(convert: Callable[..., Any], **arguments: Any) -> list[Any]:
+    experts = len(arguments["w13_weight"])
+    first = {name: value[:1] for name, value in arguments.items() if torch.is_tensor(value)}
+    return [torch.cat([each] * experts) for each in convert(**arguments | first)]
+
+
+def _first_input_scales(
+    largest: Callable[..., Any], w13: torch.Tensor, w2: torch.Tensor, *rest: Any, **options: Any
+) -> Any:
+    return largest(w13[:1], w2[:1], *rest, **options)  # the probe gives every expert the same
+
+
+def _requantize_first_expert(
+    requantize: Callable[..., Any],
+    weight: torch.Tensor,
+    scales: torch.Tensor,
+    shard_size: int,
+    num_experts: int,
+    **options: Any,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    requantize(weight[:1], scales[:1], shard_size, 1, **options)  # in place
+    return weight, scales.max(dim=1).values

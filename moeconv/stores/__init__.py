@@ -1,0 +1,1 @@
+"""Where checkpoints and shards are kept: a folder, or the Hub."""

@@ -1,0 +1,219 @@
+"""Where a checkpoint's files are read from."""
+
+import errno
+import os
+import posixpath
+import re
+import stat
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePosixPath
+from typing import Protocol
+
+import numpy as np
+
+from moeconv.errors import CheckFailed, Refusal, name_file
+from moeconv.io import descriptors
+from moeconv.stores.paths import real_path
+
+_PIECE_BYTES = 2**23
+_ANNOUNCED_BYTES = 2**20  # at a time: Linux cuts a longer request down to one read of the disk
+
+
+class Store(Protocol):
+    """A folder, a Hub repository or shards. Only read, from any thread; it can be pickled."""
+
+    label: str  # for messages
+    id: str | None  # on the Hub, if known
+    commit: str | None
+
+    def names(self, folder: str = "") -> list[str]:
+        """The paths of the files directly in a folder, sorted. By default it is the top one."""
+
+    def folders(self, folder: str = "") -> list[str]:
+        """The same for its subfolders."""
+
+    def size(self, name: str) -> int | None:
+        """In bytes; None if there is no such file."""
+
+    def read_into(self, name: str, offset: int, buffer: np.ndarray) -> None:
+        """Fill a contiguous array from this offset."""
+
+    def fetch(self, names: Iterable[str]) -> None:
+        """Prepare to read most of these files."""
+
+    def path_of(self, name: str) -> Path | None:
+        """Where a file that has been fetched lies; None if its bytes are made as they are read."""
+
+    def stamp(self, name: str) -> str:
+        """Text that changes whenever a file's bytes do, and perhaps at other times."""
+
+    def umask(self, names: Iterable[str]) -> int:
+        """What keeps a copy of these files from whoever cannot read them here."""
+
+
+def read(store: Store, name: str, offset: int, size: int) -> bytes:
+    buffer = np.empty(size, np.uint8)
+    store.read_into(name, offset, buffer)
+    return buffer.tobytes()
+
+
+def read_large(store: Store, name: str) -> bytearray:
+    """A whole file, with no second copy of it."""
+    data = bytearray(store.size(name) or 0)
+    store.read_into(name, 0, np.frombuffer(data, np.uint8))
+    return data
+
+
+def read_whole(store: Store, name: str) -> bytes:
+    return read(store, name, 0, store.size(name) or 0)
+
+
+def read_pieces(store: Store, name: str) -> Iterator[bytes]:
+    """A whole file of any size."""
+    size = store.size(name) or 0
+    if size > _PIECE_BYTES:
+        store.fetch([name])
+    for start in range(0, size, _PIECE_BYTES):
+        yield read(store, name, start, min(size - start, _PIECE_BYTES))
+
+
+def files_in(paths: Iterable[str], folder: str) -> list[str]:
+    """`Store.names`, for a store that has a list of all its files."""
+    return sorted(path for path in paths if posixpath.dirname(path) == folder)
+
+
+def folders_in(paths: Iterable[str], folder: str) -> list[str]:
+    parents = {str(up) for path in paths if "/" in path for up in PurePosixPath(path).parents[:-1]}
+    return files_in(parents, folder)
+
+
+def read_ahead(path: str, offset: int, size: int) -> None:
+    """Have the disk start on bytes that will soon be read."""
+    if not hasattr(os, "posix_fadvise"):
+        return
+    try:
+        descriptor = descriptors.acquire(path)
+        try:
+            for done in range(0, size, _ANNOUNCED_BYTES):
+                step = min(size - done, _ANNOUNCED_BYTES)
+                os.posix_fadvise(descriptor, offset + done, step, os.POSIX_FADV_WILLNEED)
+        finally:
+            descriptors.release(descriptor)
+    except OSError:  # the read itself reports any fault
+        pass
+
+
+def is_inner_path(name: str) -> bool:
+    """Whether a name from an index or a manifest stays inside its folder."""
+    parts = name.split("/")
+    plain = all(
+        part not in ("", ".", "..") and len(part.encode(errors="replace")) < 256 for part in parts
+    )
+    return plain and len(parts) <= 8 and name.isprintable() and "\\" not in name
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = real_path(path)
+        self.label, self._prefix = str(path), os.path.join(self.path, "")  # a Path is slow to join
+        cached = re.search(r"/models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})$", str(self.path))
+        self.id = f"{cached[1]}/{cached[2]}" if cached else None
+        self.commit = cached[3] if cached else None
+
+    def names(self, folder: str = "") -> list[str]:
+        return [name for name in self._listing(folder) if not os.path.isdir(self._prefix + name)]
+
+    def folders(self, folder: str = "") -> list[str]:
+        return [name for name in self._listing(folder) if os.path.isdir(self._prefix + name)]
+
+    def _listing(self, folder: str) -> list[str]:
+        return sorted(posixpath.join(folder, name) for name in os.listdir(self.path / folder))
+
+    def size(self, name: str) -> int | None:
+        try:
+            status = os.stat(self.path / name)
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG):
+                return None
+            raise
+        return status.st_size if stat.S_ISREG(status.st_mode) else None
+
+    def read_into(self, name: str, offset: int, buffer: np.ndarray) -> None:
+        read_file_into(f"{self._prefix}{name}", offset, buffer)
+
+    def fetch(self, names: Iterable[str]) -> None:
+        pass
+
+    def path_of(self, name: str) -> Path:
+        return self.path / name
+
+    def stamp(self, name: str) -> str:
+        try:
+            status = os.stat(self.path / name)
+        except FileNotFoundError:
+            return "absent"
+        return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+    def umask(self, names: Iterable[str]) -> int:
+        paths = {self.path / up for name in names for up in (Path(name), *Path(name).parents)}
+        modes = [path.stat().st_mode for path in paths if path.exists()]
+        # A folder need only be searchable.
+        readable = [mode << 2 if stat.S_ISDIR(mode) else mode for mode in modes]
+        classes = {stat.S_IRGRP: stat.S_IRWXG, stat.S_IROTH: stat.S_IRWXO}
+        return sum(bits for read, bits in classes.items() if not all(m & read for m in readable))
+
+
+def leads_elsewhere(store: Store, name: str) -> bool:
+    """Whether a file is a link to an unrelated one, such as a secret that would be published.
+
+    The Hub cache's blobs are related, and so is another checkpoint's file of the same name.
+    """
+    if not isinstance(store, Folder):
+        return False
+    real = Path(os.path.realpath(store.path / name))
+    if real.is_relative_to(store.path) or "blobs" in real.parts[-3:-1]:
+        return False
+    return not (real.name == Path(name).name and any(real.parent.glob("*.safetensors")))
+
+
+def read_file_into(path: str | Path, offset: int, buffer: np.ndarray) -> None:
+    descriptor = descriptors.acquire(path)
+    try:
+        read_open_file_into(descriptor, path, offset, buffer)
+    finally:
+        descriptors.release(descriptor)
+
+
+def read_open_file_into(descriptor: int, path: str | Path, offset: int, buffer: np.ndarray) -> None:
+    """`path` only names the file in errors."""
+    assert buffer.flags.c_contiguous
+    try:
+        while (count := os.preadv(descriptor, [buffer.data], offset)) < buffer.nbytes:
+            if not count:
+                raise Refusal(
+                    f"{path} ended while it was being read.",
+                    "Get the file again.",
+                    code="damaged_file",
+                )
+            buffer, offset = buffer.reshape(-1).view(np.uint8)[count:], offset + count
+    except OSError as error:
+        name_file(error, path)
+        raise
+
+
+class FileDiffers(CheckFailed):
+    """A file lacks the bytes that were about to be written to it."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"{path} does not hold what it should.")
+        self.path = path
+
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        return type(self), (self.path,)
+
+
+def file_holds(path: Path, offset: int, data: np.ndarray | memoryview) -> bool:
+    """Whether a file has these contiguous bytes at this offset."""
+    with open(path, "rb") as file:
+        file.seek(offset)
+        return file.read(data.nbytes) == data.tobytes()
