@@ -28,7 +28,7 @@ ORDER = """
     targets testing
     kernels
     shards
-    stores.hub engines.deployment engines.configs.facts launch.credentials
+    stores.hub engines.layer_context engines.configs.facts launch.credentials
     launch.shell engines.engine
     launch.arguments
     launch.vllm launch.sglang

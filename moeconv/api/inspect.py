@@ -21,7 +21,7 @@ from moeconv.errors import Refusal, system_errors
 from moeconv.experts import Activation, Routing
 from moeconv.runtime.progress import warn
 from moeconv.shards.manifest import MANIFEST, Manifest, parse_manifest
-from moeconv.shards.output import Output
+from moeconv.shards.reading import Shards
 from moeconv.stores.open import open_store
 from moeconv.stores.paths import Location
 from moeconv.stores.store import Folder
@@ -82,7 +82,7 @@ def inspect(
     store = open_store(path, revision)
     if MANIFEST in store.names():
         if isinstance(store, Folder):  # where ranks that were copied in count too
-            return OutputSummary(Output.open(path).manifest)
+            return OutputSummary(Shards.open(path).manifest)
         return OutputSummary(parse_manifest(read_json_bytes(store, MANIFEST)))
     model = read_model(store)
     warn(warnings := [*model.left_out, *_doubts(model)])
@@ -116,8 +116,8 @@ def _doubts(model: Model) -> list[str]:
 
 
 def _summarize(model: Model, layer: SourceLayer) -> LayerSummary:
-    maths = model.maths[layer.prefix]
-    computable = not any(map(surely_changes, maths.unfollowed(maths.activation)))
+    settings = model.activations[layer.prefix]
+    computable = not any(map(surely_changes, settings.unfollowed(settings.activation)))
     try:
         activation = activation_of(model, layer, None) if computable else None
     except Refusal:

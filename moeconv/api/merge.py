@@ -18,8 +18,8 @@ from moeconv.shards.changes import LossyStep
 from moeconv.shards.lossy_record import describe_inherited
 from moeconv.shards.manifest import ORIGIN_HEADERS
 from moeconv.shards.new_checkpoint import clear_unfinished, new_checkpoint, require_plain_names
-from moeconv.shards.output import Output
 from moeconv.shards.output_dir import OutputDir
+from moeconv.shards.reading import Shards
 from moeconv.stores.paths import Location, real_path, user_path
 from moeconv.stores.store import FileDiffers, Folder, file_holds
 
@@ -52,7 +52,7 @@ def merge(out: Location, destination: Location, *, workers: int | None = None) -
         destination: The folder to write. If it already holds these files, they are only compared.
         workers: How many files are written at once; by default, one for each core.
     """
-    output, folder = Output.open(out), user_path(destination)
+    output, folder = Shards.open(out), user_path(destination)
     require_every_rank(output)
     if real_path(folder).is_relative_to(real_path(output.path)):
         raise Refusal(
@@ -104,7 +104,7 @@ def _compare(source: ShardStore, sizes: dict[str, int], folder: Path, workers: i
         ) from None
 
 
-def _require_whole(output: Output, workers: int | None) -> None:
+def _require_whole(output: Shards, workers: int | None) -> None:
     """Only what `merge` reads need be right: files that were added for an engine do no harm."""
     manifest = output.manifest
     report = Report("all", manifest.present_ranks, [], methods=["checksums"])

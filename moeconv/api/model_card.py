@@ -12,7 +12,7 @@ from moeconv.engines.serving import serve_command
 from moeconv.errors import Refusal
 from moeconv.runtime.spans import to_spans
 from moeconv.shards.manifest import MANIFEST, ORIGIN_FILES, Manifest
-from moeconv.shards.output import Output
+from moeconv.shards.reading import Shards
 from moeconv.stores.hub.branch import CARD
 
 _FRONT_MATTER_BYTES = 2**16
@@ -37,7 +37,7 @@ class Card:
 
     @classmethod
     def of(
-        cls, output: Output, base_model: str | None, unknown_files: Sequence[str] = ()
+        cls, output: Shards, base_model: str | None, unknown_files: Sequence[str] = ()
     ) -> "Card":
         if base_model is not None and not _HUB_ID.fullmatch(base_model):
             raise Refusal(
@@ -120,7 +120,7 @@ class Card:
         ]
 
 
-def _front_matter(output: Output) -> dict[str, Any]:
+def _front_matter(output: Shards) -> dict[str, Any]:
     """Of the source's own card."""
     wanted = f"{ORIGIN_FILES}/{CARD}".lower()
     if not (name := next((n for n in output.manifest.files if n.lower() == wanted), None)):

@@ -20,7 +20,7 @@ from moeconv.convert.prescan import check_scalars
 from moeconv.convert.resume.file_versions import (
     changed_under_run,
     is_as_planned,
-    source_stamps,
+    source_versions,
     touched_files,
 )
 from moeconv.convert.served import Served, as_padded, common_alignment, padded_sizes
@@ -108,7 +108,7 @@ def pad(
     model = read_model(store := open_checkpoint(asked.source, asked.revision, workers))
     model.require_experts()
     asked = asked.settled(model)
-    stamps, notes = source_stamps(model), model.left_out
+    file_versions, notes = source_versions(model), model.left_out
     edited = check_source_files(model, request.allow)
     plan = make_plan(model, asked.request, asked.parallel, _as_padded)
     manifest, unservable = plan.manifest, plan.manifest.unservable
@@ -143,7 +143,7 @@ def pad(
             require_space(folder, written := sum(padded.size(name) or 0 for name in names))
             allowed = examine()
             files = write_checkpoint(padded, output_dir, "Padding", workers)
-            if touched := touched_files(stamps, source_stamps(model)):
+            if touched := touched_files(file_versions, source_versions(model)):
                 planned = is_as_planned(model, record.fingerprint or "")
                 if not planned or check_padded_bytes(output_dir.root, model, scalars, workers):
                     raise changed_under_run(model, touched)

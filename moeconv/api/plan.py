@@ -32,8 +32,8 @@ from moeconv.convert.target_choice import (
 )
 from moeconv.convert.write import shared_files
 from moeconv.convert.write_layer import rank_files
-from moeconv.engines.deployment import Wishes
-from moeconv.engines.servability import deployments
+from moeconv.engines.layer_context import EngineArgs
+from moeconv.engines.servability import layer_contexts
 from moeconv.engines.serving import serve_command
 from moeconv.errors import Refusal, allowed_codes, let_through, system_errors
 from moeconv.io.header import file_size
@@ -179,7 +179,7 @@ def plan(
     asked = asked.settled(model)
     request, parallel = asked.request, asked.parallel
     if (tp, dp, ep, launch) == (None, None, None, None):
-        return _options(model, dataclasses.replace(request, wishes=None), backend is None)
+        return _options(model, dataclasses.replace(request, engine_args=None), backend is None)
     planned = preview_plan(model, request, parallel)
     manifest = planned.manifest
     rank_bytes = [0] * parallel.ranks
@@ -268,7 +268,7 @@ def _option(model: Model, manifest: Manifest, request: Request) -> Option:
             manifest.rank_tensors(p).nbytes(len(parallel.experts(0, spec)))
             for p, spec in specs.items()
         ),
-        any(d.splits_block for d in deployments(manifest, model, Wishes(parallel), None)),
+        any(d.splits_block for d in layer_contexts(manifest, model, EngineArgs(parallel), None)),
         bool(_possible_steps(manifest)),
         as_served(model, manifest, request).unservable is None,
     )

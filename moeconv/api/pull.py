@@ -17,9 +17,9 @@ from moeconv.runtime.spans import to_spans
 from moeconv.runtime.workers import Unit, run_on_threads, worker_count
 from moeconv.shards.identity import are_parts_of_one_output, conversion_id
 from moeconv.shards.manifest import MANIFEST, Manifest
-from moeconv.shards.output import Output
 from moeconv.shards.output_dir import OutputDir, inside
 from moeconv.shards.partial import joined, with_ranks
+from moeconv.shards.reading import Shards
 from moeconv.shards.workspace import claim
 from moeconv.stores.hub.client import TRANSFERS
 from moeconv.stores.hub.download import download
@@ -90,7 +90,7 @@ def pull(
 
     with claim(folder) as workspace:
         earlier = (folder / MANIFEST).exists()
-        kept = Output.open(folder) if earlier and not overwrite else None
+        kept = Shards.open(folder) if earlier and not overwrite else None
         if kept:
             _require_same(kept, manifest, repo, workers)
         names = [name for name in manifest.files if not kept or name not in kept.manifest.files]
@@ -124,7 +124,7 @@ def pull(
     return Pulled(folder, repo, snapshot.commit, manifest)
 
 
-def _require_same(output: Output, manifest: Manifest, repo: str, workers: int) -> None:
+def _require_same(output: Shards, manifest: Manifest, repo: str, workers: int) -> None:
     if not are_parts_of_one_output(output.manifest, manifest):
         raise Refusal(
             f"{output.path} holds other shards than {repo}.",

@@ -19,7 +19,7 @@ from moeconv.errors import CheckFailed, Refusal, allowed_codes, let_through, sys
 from moeconv.runtime.progress import Advance, warn
 from moeconv.runtime.workers import Unit, run_on_threads, worker_count
 from moeconv.shards.manifest import MANIFEST, Manifest
-from moeconv.shards.output import Output
+from moeconv.shards.reading import Shards
 from moeconv.stores.digests import file_digests
 from moeconv.stores.hub.branch import CARD, Branch
 from moeconv.stores.hub.client import LOG_IN, TRANSFERS, NoRepository, NoRevision, call, connect
@@ -109,7 +109,7 @@ def push(
         allow: With "unknown_file", also upload the source's files that are of no known kind.
     """
     allow = allowed_codes(allow)
-    output, name = Output.open(out), revision or MAIN
+    output, name = Shards.open(out), revision or MAIN
     output.require_no_other_ranks()
     if CARD in output.manifest.files:
         raise Refusal(
@@ -155,7 +155,7 @@ def _log_in(repo: str) -> HfApi:
     return api
 
 
-def _digests(output: Output, name: str, advance: Advance) -> set[str]:
+def _digests(output: Shards, name: str, advance: Advance) -> set[str]:
     if damage := output.damage(name, lambda _: advance(0)):
         raise CheckFailed(
             f"{output.path} is damaged, so nothing was pushed: {damage}",

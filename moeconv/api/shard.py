@@ -12,7 +12,7 @@ from moeconv.checks.report import Report
 from moeconv.checks.source_files import check_source_files
 from moeconv.convert.planning import make_plan, output_folder
 from moeconv.convert.prescan import prescan
-from moeconv.convert.resume.file_versions import source_stamps
+from moeconv.convert.resume.file_versions import source_versions
 from moeconv.convert.resume.finished import other_ep, outdated_files, require_same
 from moeconv.convert.resume.source_digest import sample_experts
 from moeconv.convert.resume.work import Work
@@ -26,8 +26,8 @@ from moeconv.runtime.spans import select, to_spans
 from moeconv.runtime.workers import worker_count
 from moeconv.shards.joining import rank_manifests
 from moeconv.shards.manifest import MANIFEST, Manifest
-from moeconv.shards.output import Output
 from moeconv.shards.partial import unchecked_ranks
+from moeconv.shards.reading import Shards
 from moeconv.shards.workspace import WORK, claim
 from moeconv.stores.open import open_checkpoint
 from moeconv.stores.paths import Location
@@ -140,7 +140,7 @@ def shard(
         ranks = select(ranks, asked.parallel.ranks, "rank")
     model = read_model(store := open_checkpoint(asked.source, asked.revision, workers))
     asked = asked.settled(model)
-    stamps, notes = source_stamps(model), model.left_out
+    file_versions, notes = source_versions(model), model.left_out
     allowed = check_source_files(model, request.allow)
     plan = make_plan(model, asked.request, asked.parallel)
     folder = output_folder(store, out, f"{plan.manifest.backend}-tp{plan.manifest.tp}")
@@ -164,7 +164,7 @@ def shard(
         from moeconv.api.push import preflight
 
         preflight(push, scan.manifest, work.small, request.allow)  # before hours of conversion
-    job = Job(work, stamps, chosen, strict, overwrite, ray)
+    job = Job(work, file_versions, chosen, strict, overwrite, ray)
     result = _finish(job, folder, verify)
     result = dataclasses.replace(result, warnings=[*notes, *result.warnings], launch=launched)
     if push:
@@ -203,7 +203,7 @@ def _finished(job: Job, folder: Path) -> tuple[Manifest | None, list[str]]:
     """A finished output of this conversion, and its outdated files. Any other is refused."""
     if job.overwrite or not (folder / MANIFEST).exists():
         return None, []
-    output = Output.open(folder)
+    output = Shards.open(folder)
     require_same(output, job.work, job.ranks)
     return output.manifest, outdated_files(output, job.work)
 

@@ -26,9 +26,9 @@ from moeconv.runtime.spans import select, to_spans
 from moeconv.shards.lossy_record import inherited_steps, require_same_history
 from moeconv.shards.manifest import EDITED, MANIFEST
 from moeconv.shards.origin import read_source
-from moeconv.shards.output import Output
 from moeconv.shards.pad_record import PAD_RECORD, PadRecord
 from moeconv.shards.partial import with_ranks, with_records
+from moeconv.shards.reading import Shards
 from moeconv.shards.workspace import claim
 from moeconv.stores.open import open_checkpoint
 from moeconv.stores.paths import Location, is_hub_id, real_path, user_path
@@ -89,7 +89,7 @@ def verify(
             )
         return _verify_padded(folder, source, revision, chosen, workers, allow)
 
-    whole = Output.open(folder, even_if_edited=True)
+    whole = Shards.open(folder, even_if_edited=True)
     output = _share(whole, ranks)
     manifest = output.manifest
     report = Report("all", manifest.present_ranks, whole.manifest.absent_ranks)
@@ -142,7 +142,7 @@ def verify(
     return report
 
 
-def _share(output: Output, ranks: str | int | Iterable[int] | None) -> Output:
+def _share(output: Shards, ranks: str | int | Iterable[int] | None) -> Shards:
     if ranks is None:
         output.require_no_other_ranks()
         return output
@@ -153,7 +153,7 @@ def _share(output: Output, ranks: str | int | Iterable[int] | None) -> Output:
             f"Add them with `moeconv pull --ranks {to_spans(absent)}`, or with `shard`.",
             code="missing_ranks",
         )
-    return Output(output.path, with_ranks(output.manifest, chosen))
+    return Shards(output.path, with_ranks(output.manifest, chosen))
 
 
 def _open_source(
@@ -201,9 +201,9 @@ def _verify_padded(
     return report
 
 
-def _record(output: Output, report: Report) -> None:
+def _record(output: Shards, report: Report) -> None:
     with claim(output.path) as workspace:
-        if Output.open(output.path).manifest != output.manifest:
+        if Shards.open(output.path).manifest != output.manifest:
             raise Refusal(
                 f"{output.path} changed while it was being verified.",
                 "Verify it again.",

@@ -7,6 +7,7 @@ from operator import attrgetter
 
 import xxhash
 
+from moeconv.checkpoint.activation_config import ActivationConfig
 from moeconv.checkpoint.experts.find import block_of
 from moeconv.checkpoint.experts.layer import SourceLayer
 from moeconv.checkpoint.experts.names import layer_number
@@ -21,7 +22,6 @@ from moeconv.checkpoint.guards.activation_settings import (
 )
 from moeconv.checkpoint.guards.crosscheck import disagreement
 from moeconv.checkpoint.guards.settings import Setting
-from moeconv.checkpoint.maths import Maths
 from moeconv.checkpoint.model import Model
 from moeconv.errors import Refusal
 from moeconv.experts import ROUTING_CONSTANTS, USUAL_ACTIVATIONS, Activation, Routing
@@ -41,8 +41,8 @@ _SAMPLED_COMMON, _SAMPLED_CODES = 64, 16  # on the Hub, each is a request
 
 
 def activation_of(model: Model, layer: SourceLayer, override: str | None) -> Activation:
-    maths = model.maths[layer.prefix]
-    config, stated = maths.config, maths.activation
+    settings = model.activations[layer.prefix]
+    config, stated = settings.config, settings.activation
     named = None if override is None else named_activation(override.strip().lower(), config)
     # Naming the activation that the model has anyway must not reset its constants.
     agree = stated and named and stated.name == named.name
@@ -54,7 +54,7 @@ def activation_of(model: Model, layer: SourceLayer, override: str | None) -> Act
             code="bad_option",
         )
     if activation is None:
-        raise _no_activation(maths)
+        raise _no_activation(settings)
     if activation.gated != layer.gated:
         remedy = (
             "Either a tensor is missing, or moeconv cannot compute this model's activation."
@@ -72,9 +72,9 @@ def activation_of(model: Model, layer: SourceLayer, override: str | None) -> Act
 
 def activation_if_known(model: Model, layer: SourceLayer, override: str | None) -> Activation:
     """For shards whose bytes do not depend on it. It is known only if nothing leaves a doubt."""
-    maths = model.maths[layer.prefix]
-    own = None if model.family is UNKNOWN else maths.activation
-    if override is None and (own is None or maths.unfollowed(own)):
+    settings = model.activations[layer.prefix]
+    own = None if model.family is UNKNOWN else settings.activation
+    if override is None and (own is None or settings.unfollowed(own)):
         return Activation.unknown(layer.gated)
     return activation_of(model, layer, override)
 
@@ -87,12 +87,12 @@ def unread(config: Config) -> list[Setting]:
     return [Setting(key, config.value(key)) for key in keys]
 
 
-def _no_activation(maths: Maths) -> Refusal:
+def _no_activation(settings: ActivationConfig) -> Refusal:
     """`--activation` is advised only where one of its choices can be the model's function."""
-    config = maths.config
-    beyond = [s for s in maths.unfollowed(None) if surely_changes(s) or names_a_function(s)]
-    if settings := beyond or unread(config):
-        return cannot_compute(config, settings)
+    config = settings.config
+    beyond = [s for s in settings.unfollowed(None) if surely_changes(s) or names_a_function(s)]
+    if causes := beyond or unread(config):
+        return cannot_compute(config, causes)
     cause = f"{config.name} names no activation in hidden_act, and its model_type is unknown"
     if config.number("swiglu_limit"):  # --activation has only gpt-oss's way to clamp
         return Refusal(

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from moeconv.checkpoint.activation_config import ActivationConfig, activations_by_layer
 from moeconv.checkpoint.dialects.dialect import WHOLE_MATRIX_KINDS
 from moeconv.checkpoint.experts.diagnosis import UnknownLayout, explained, no_experts
 from moeconv.checkpoint.experts.find import by_rest, find_experts
@@ -19,7 +20,6 @@ from moeconv.checkpoint.files.config import Config
 from moeconv.checkpoint.files.small_files import find_small_files
 from moeconv.checkpoint.files.weights import Weights, read_weights
 from moeconv.checkpoint.guards.crosscheck import cross_check
-from moeconv.checkpoint.maths import Maths, maths_by_layer
 from moeconv.errors import Refusal, abbreviate
 from moeconv.errors.problems import Problem
 from moeconv.formats.dtypes import FLOATS
@@ -44,9 +44,9 @@ class Model:
     found: tuple[dict[str, list[Entry]], list[Entry]] | None = None
 
     @cached_property
-    def maths(self) -> dict[str, Maths]:
+    def activations(self) -> dict[str, ActivationConfig]:
         """By prefix."""
-        return maths_by_layer(self.family, self.config, self.layers)
+        return activations_by_layer(self.family, self.config, self.layers)
 
     @cached_property
     def common(self) -> list[Entry]:

@@ -20,12 +20,12 @@ from moeconv.runtime.processes import run_in_parallel
 from moeconv.runtime.progress import Advance
 from moeconv.runtime.workers import Unit
 from moeconv.shards.manifest import COMMON, ORIGIN
-from moeconv.shards.output import Output
+from moeconv.shards.reading import Shards
 from moeconv.stores.store import Store
 
 
 def compare_bytes(
-    output: Output, groups: list[ExpertGroup], model: Model | None, workers: int | None
+    output: Shards, groups: list[ExpertGroup], model: Model | None, workers: int | None
 ) -> Compared:
     """These experts; and, given the model, every tensor that was only copied."""
     units = copied_units(output, model) if model else []
@@ -41,7 +41,7 @@ def compare_bytes(
     return Compared([*first.values()], {p for result in results for p in result.lossy_layers})
 
 
-def copied_units(output: Output, model: Model) -> list[Unit[Compared]]:
+def copied_units(output: Shards, model: Model) -> list[Unit[Compared]]:
     """Checks of common/, and of the scalars and biases that origin/ keeps."""
     units = []
     for folder, entries in ((COMMON, model.common), (ORIGIN, model.small_expert_tensors)):
@@ -56,7 +56,7 @@ def copied_units(output: Output, model: Model) -> list[Unit[Compared]]:
     return units
 
 
-def _as_recorded(output: Output, entry: Entry, held: Entry | None) -> Copy:
+def _as_recorded(output: Shards, entry: Entry, held: Entry | None) -> Copy:
     """The source's tensor, with the padding that the manifest says it was given."""
     runs = output.manifest.widened.get(entry.name)
     if not (runs and held and entry.nbytes and held.nbytes % runs == entry.nbytes % runs == 0):
@@ -117,7 +117,7 @@ def differing_copies(
     return wrong
 
 
-def compare_small_files(output: Output, model: Model) -> list[Failure]:
+def compare_small_files(output: Shards, model: Model) -> list[Failure]:
     """Those that an engine reads. The output must have the source's, and no others."""
     ours = {name: output.manifest.files[kept] for name, kept in output.source_files().items()}
     theirs = {name: Carried(model.store, name) for name in model.small_files}

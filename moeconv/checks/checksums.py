@@ -8,7 +8,7 @@ from moeconv.errors import CheckFailed
 from moeconv.io.writer import FileRecord, damage
 from moeconv.runtime.workers import Unit, run_on_threads
 from moeconv.shards.manifest import ORIGIN_HEADERS, rank_folder, rank_of
-from moeconv.shards.output import Output
+from moeconv.shards.reading import Shards
 from moeconv.shards.shared_files import unlisted_files
 from moeconv.stores.store import Folder
 
@@ -37,7 +37,7 @@ def check_unlisted(store: Folder, files: Mapping[str, FileRecord]) -> list[Failu
     ]
 
 
-def check_files(output: Output, workers: int | None) -> list[Failure]:
+def check_files(output: Shards, workers: int | None) -> list[Failure]:
     files = output.manifest.files
     unlisted = [name for name in (output.config_name, ORIGIN_HEADERS) if name not in files]
     return [
@@ -47,7 +47,7 @@ def check_files(output: Output, workers: int | None) -> list[Failure]:
     ]
 
 
-def check_inventory(output: Output) -> list[Failure]:
+def check_inventory(output: Shards) -> list[Failure]:
     """From headers alone. The other methods need this to pass."""
     failures = []
     for rank in output.manifest.present_ranks:

@@ -19,14 +19,14 @@ from moeconv.errors import CheckFailed, Refusal, abbreviate
 from moeconv.experts import Activation, Routing
 from moeconv.runtime.progress import warn
 from moeconv.shards.manifest import COMMON, Manifest
-from moeconv.shards.output import Output
+from moeconv.shards.reading import Shards
 
 T = TypeVar("T")
 
 _ABSENT = object()
 
 
-def check_configs(output: Output) -> list[Failure]:
+def check_configs(output: Shards) -> list[Failure]:
     """Against the copies in origin/, so that it needs no source."""
     manifest = output.manifest
     try:
@@ -47,7 +47,7 @@ def check_configs(output: Output) -> list[Failure]:
     return [Failure("checksums", problem) for problem in problems]
 
 
-def require_same_maths(output: Output, source: Config, label: str) -> None:
+def require_same_maths(output: Shards, source: Config, label: str) -> None:
     """Both configs are read by today's rules, so what a release has learned does not count."""
     try:
         original = output.source_config()

@@ -18,7 +18,7 @@ from moeconv.experts import DOWN, Activation, Gemm
 from moeconv.io.descriptors import files_kept_open
 from moeconv.layouts.arrays import contiguous
 from moeconv.runtime.progress import Advance
-from moeconv.shards.output import StoredLayer
+from moeconv.shards.reading import StoredLayer
 from moeconv.targets.epilogue import Arithmetic, SoftClamp
 from moeconv.targets.rank_tensors import RankTensors
 from moeconv.targets.target import TensorLayout, stored_name

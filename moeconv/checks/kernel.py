@@ -19,7 +19,7 @@ from moeconv.kernels.rank_layer import RankLayer
 from moeconv.runtime.progress import Advance, log, stage
 from moeconv.serve.load import load_layer
 from moeconv.shards.manifest import Manifest
-from moeconv.shards.output import Output
+from moeconv.shards.reading import Shards
 
 # A derived tolerance is this many times the worst error that simulated rounding gives.
 DERIVED_MARGIN = 1.5
@@ -45,7 +45,7 @@ def unavailable_reason(manifest: Manifest, device: str | None, may_compile: bool
 
 
 def check_kernel(
-    output: Output, groups: list[ExpertGroup], device: str | None, report: Report
+    output: Shards, groups: list[ExpertGroup], device: str | None, report: Report
 ) -> None:
     """A sample is run unasked: it builds nothing, and a library's failure only warns."""
     gpu, calls, asked = _gpu(device), _calls(output.manifest), report.scope == "all"
@@ -94,7 +94,7 @@ def _calls(manifest: Manifest) -> list[Call]:
 
 @torch.no_grad()
 def _check_layers(
-    output: Output, groups: list[ExpertGroup], gpu: torch.device, report: Report
+    output: Shards, groups: list[ExpertGroup], gpu: torch.device, report: Report
 ) -> None:
     layers = defaultdict(list)
     for group in groups:
@@ -106,7 +106,7 @@ def _check_layers(
 
 
 def _check_layer(
-    output: Output, groups: list[ExpertGroup], gpu: torch.device, advance: Advance, report: Report
+    output: Shards, groups: list[ExpertGroup], gpu: torch.device, advance: Advance, report: Report
 ) -> None:
     prefix, sharder = groups[0].prefix, groups[0].sharder
     main: Call = pkgutil.resolve_name(sharder.tensors.target.call or "")

@@ -21,7 +21,7 @@ from moeconv.runtime.progress import Advance
 from moeconv.runtime.workers import Unit, run_on_threads, worker_count
 from moeconv.serve.transport import Transport
 from moeconv.shards.changes import Change, Ledger, lossy_steps
-from moeconv.shards.output import Output, StoredLayer
+from moeconv.shards.reading import Shards, StoredLayer
 from moeconv.targets.target import stored_name
 
 TOLERANCE = 1e-5
@@ -36,7 +36,7 @@ _SPREADS = (0.25, 0.5, 1.0, 1.0, 2.0, 3.0, 5.0, 8.0)
 
 
 def check_reference(
-    output: Output,
+    output: Shards,
     groups: list[ExpertGroup],
     device: torch.device,
     workers: int | None,
@@ -149,7 +149,7 @@ def _furthest_off(
     return [ranks[n] for n in distances.nan_to_num(torch.inf).argmax(0).tolist()]
 
 
-def _hold_to_record(output: Output, prefix: str, changes: list[Change], report: Report) -> None:
+def _hold_to_record(output: Shards, prefix: str, changes: list[Change], report: Report) -> None:
     """The weights differ from the source's by no more than the manifest admits."""
     # An inherited record comes first, so one of this conversion's own replaces it.
     recorded = {s.step: s.relative_error for s in output.manifest.lossy if s.layer == prefix}

@@ -8,7 +8,7 @@ from moeconv.convert.slicing import LayerSharder
 from moeconv.experts import InputScales, ceil_div
 from moeconv.runtime.spans import select
 from moeconv.runtime.workers import worker_count
-from moeconv.shards.output import Output
+from moeconv.shards.reading import Shards
 from moeconv.targets.rank_tensors import RankTensors
 
 
@@ -29,7 +29,7 @@ class ExpertGroup:
         return len(self.ranks) * self.sharder.tensors.nbytes(len(self.experts))
 
 
-def sharders_for(output: Output, model: Model) -> dict[str, LayerSharder]:
+def sharders_for(output: Shards, model: Model) -> dict[str, LayerSharder]:
     """What the output should hold. Their input scales come from the source."""
     manifest, sharders = output.manifest, {}
     for prefix, spec in manifest.layers.items():
@@ -55,7 +55,7 @@ def every_expert(sharders: dict[str, LayerSharder], ranks: list[int]) -> list[Ex
 
 
 def sample(
-    output: Output, sharders: dict[str, LayerSharder], ranks: list[int]
+    output: Shards, sharders: dict[str, LayerSharder], ranks: list[int]
 ) -> list[ExpertGroup]:
     """A few experts on every rank, from one layer of each kind. A changed one is among them."""
     changes = [change for change in output.manifest.changes if change.rank in ranks]

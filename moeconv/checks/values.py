@@ -25,11 +25,11 @@ from moeconv.runtime.processes import Runner, workers_for
 from moeconv.runtime.workers import worker_count
 from moeconv.shards.lossy_record import require_same_history
 from moeconv.shards.origin import stacking_of
-from moeconv.shards.output import Output
+from moeconv.shards.reading import Shards
 
 
 def reference_workers(
-    output: Output, device: str | None, workers: int | None
+    output: Shards, device: str | None, workers: int | None
 ) -> AbstractContextManager[Runner]:
     """For the reference on every expert. They take seconds to start, so they start first.
 
@@ -47,7 +47,7 @@ def _warm_up(device: str | None) -> None:
 
 
 def check_values(
-    output: Output,
+    output: Shards,
     model: Model,
     chosen: set[str],
     device: str | None,
@@ -77,7 +77,7 @@ def check_values(
 
 
 def check_sample(
-    output: Output, sharders: dict[str, LayerSharder], ranks: list[int], workers: int | None
+    output: Shards, sharders: dict[str, LayerSharder], ranks: list[int], workers: int | None
 ) -> Report:
     """A few experts on each rank, by the real kernel too if it can run without a long compile."""
     from moeconv.checks.kernel import unavailable_reason
@@ -91,7 +91,7 @@ def check_sample(
 
 
 def _run(
-    output: Output,
+    output: Shards,
     groups: list[ExpertGroup],
     whole_layers: set[str],
     chosen: set[str],

@@ -85,8 +85,8 @@ class AssembledCheckpoint(ABC):
     def path_of(self, name: str) -> None:
         return None
 
-    def stamp(self, name: str) -> str:
-        return self.origin.stamp(name)
+    def version(self, name: str) -> str:
+        return self.origin.version(name)
 
     def umask(self, names: Iterable[str]) -> int:
         small = (self.small_files.get(name) for name in names)

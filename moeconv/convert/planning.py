@@ -116,7 +116,9 @@ def make_plan(
 def is_refused(plan: Plan) -> bool:
     """A launch command has a refusal of its own, whatever the backend."""
     request = plan.request
-    return bool(plan.manifest.unservable) and request.chosen_by != "user" and not request.wishes
+    return (
+        bool(plan.manifest.unservable) and request.chosen_by != "user" and not request.engine_args
+    )
 
 
 def preview_plan(
@@ -156,7 +158,7 @@ def _first_that_serves(
     """If none does: the first, with the reason of the last, which no other backend would mend."""
     first = resolve(model, request)
     manifest, served = attempt(model, first, parallel)
-    if not served.unservable or first.chosen_by == "user" or first.wishes:
+    if not served.unservable or first.chosen_by == "user" or first.engine_args:
         return first, manifest, served
     reason = served.unservable
     for other in _fallbacks(model, request, parallel):
@@ -205,7 +207,9 @@ def _warnings(model: Model, request: Request, manifest: Manifest) -> list[str]:
         limit = f" with limit {taken.limit:g}" if taken.limit else ""
         # No choice follows a setting that this one does not.
         advice = (
-            "" if model.maths[prefix].unfollowed(taken) else "; if that is wrong, give --activation"
+            ""
+            if model.activations[prefix].unfollowed(taken)
+            else "; if that is wrong, give --activation"
         )
         warnings.append(
             f"The model_type {str(manifest.source.model_type)[:60]!r} is unknown. Its activation "
@@ -218,7 +222,7 @@ def _warnings(model: Model, request: Request, manifest: Manifest) -> list[str]:
         cost = f"Padding adds {padding:.0%} to the experts"
         cost += f", and {empty} of {manifest.parallel.ranks} ranks are empty." if empty else "."
         cost += f" {_cheaper(model, request, manifest)}"
-        if not (manifest.kernel_ready or request.wishes or request.align > 1):
+        if not (manifest.kernel_ready or request.engine_args or request.align > 1):
             cost += " This padding suits every kernel; with --launch it may be less."
         warnings.append(cost)
     return list(dict.fromkeys([*warnings, *filter(None, [manifest.unservable])]))
@@ -236,13 +240,13 @@ def _cheaper(model: Model, request: Request, manifest: Manifest) -> str:
     if costs[best] >= padding_of(manifest):
         return "No --ep costs less on this many ranks."
     flags = f"--ep {best}"
-    if request.wishes:  # in the words of the launch command
+    if request.engine_args:  # in the words of the launch command
         other = ParallelConfig(parallel.tp, parallel.dp, best)
         engine = ENGINES[manifest.engine]
         sizes = engine.parallel_arguments(ParallelConfig(parallel.tp, parallel.dp, 1))
         flags = " ".join(engine.parallel_arguments(other)[len(sizes) :])
     # Another command may get a smaller alignment.
-    bound = "at most " if request.wishes and costs[best] else ""
+    bound = "at most " if request.engine_args and costs[best] else ""
     return f"With {flags} it would add {bound}{costs[best]:.0%}."
 
 

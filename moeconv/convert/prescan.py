@@ -16,7 +16,7 @@ from moeconv.checkpoint.guards.zero_scales import zeroed_global_scale
 from moeconv.convert.planning import Plan
 from moeconv.convert.slicing import LayerSharder
 from moeconv.convert.target_choice import alternatives
-from moeconv.engines.servability import deployment
+from moeconv.engines.servability import layer_context
 from moeconv.engines.serving import ENGINES
 from moeconv.errors import Refusal, abbreviate, let_through
 from moeconv.shards.manifest import Manifest
@@ -99,7 +99,7 @@ def check_scalars(plan: Plan, scalars: Mapping[str, Scalars]) -> list[str]:
 
 
 def _refusal(plan: Plan, step: ValueTransform) -> str:
-    layers, launched = plan.manifest.layers, plan.request.wishes
+    layers, launched = plan.manifest.layers, plan.request.engine_args
 
     def avoids_it(target: Target, prefix: str) -> bool:
         return all(s.name != step.name for s in target.transforms_for(layers[prefix]))
@@ -123,7 +123,7 @@ def _would_run(plan: Plan, target: Target, prefix: str) -> bool:
     """Whether the launch command would start if it named this target's kernel."""
     engine, request = ENGINES[plan.request.engine], plan.request
     binding = engine.bindings.get((target.backend, target.format.name))
-    if not (request.wishes and binding and binding.backend):
+    if not (request.engine_args and binding and binding.backend):
         return False
-    deployed = deployment(plan.manifest, plan.model, prefix, request.wishes, request.arch)
+    deployed = layer_context(plan.manifest, plan.model, prefix, request.engine_args, request.arch)
     return engine.would_run(deployed, binding.backend)

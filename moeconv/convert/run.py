@@ -13,10 +13,10 @@ from moeconv.checks.source import examine_weights
 from moeconv.checks.values import check_sample
 from moeconv.convert.carried import Carried
 from moeconv.convert.resume.file_versions import (
-    Stamps,
+    FileVersions,
     changed_under_run,
     is_as_planned,
-    source_stamps,
+    source_versions,
     touched_files,
 )
 from moeconv.convert.resume.work import Work
@@ -31,9 +31,9 @@ from moeconv.runtime.spans import to_spans
 from moeconv.runtime.workers import Unit
 from moeconv.shards.identity import conversion_id, small_files
 from moeconv.shards.manifest import MANIFEST, Manifest, is_tensor_file, rank_of
-from moeconv.shards.output import Output
 from moeconv.shards.output_dir import OutputDir
 from moeconv.shards.partial import unchecked_ranks, with_files, with_records
+from moeconv.shards.reading import Shards
 from moeconv.shards.repairs import repair_warnings
 from moeconv.shards.workspace import Workspace
 
@@ -41,7 +41,7 @@ from moeconv.shards.workspace import Workspace
 @dataclass
 class Job:
     work: Work
-    stamps: Stamps  # taken before any tensor was read
+    file_versions: FileVersions  # taken before any tensor was read
     ranks: list[int]
     strict: bool
     overwrite: bool
@@ -62,13 +62,13 @@ class Run(Job):
             manifest = self._write(output_dir, replacing)
         except MoeconvError as error:
             useless = not isinstance(error, Unavailable) or not self._finished(output_dir)
-            touched = touched_files(self.stamps, source_stamps(work.plan.model))
+            touched = touched_files(self.file_versions, source_versions(work.plan.model))
             if useless and not workspace.resumed and not touched:
                 workspace.abandon()
             raise
         report = None
         if verify and (ranks := [r for r in unchecked_ranks(manifest) if r in self.ranks]):
-            output = Output(output_dir.root, manifest)
+            output = Shards(output_dir.root, manifest)
             report = check_sample(output, work.scan.sharders, ranks, work.workers)
             # Files known to be wrong must not be resumed. If only the kernel objects, the fault
             # may be its own, and --no-verify can still finish.
@@ -173,8 +173,8 @@ class Run(Job):
 
     def _confirm_source(self, output_dir: OutputDir) -> None:
         work, model = self.work, self.work.plan.model
-        stamps = source_stamps(model)
-        if not (touched := touched_files(self.stamps, stamps)):
+        file_versions = source_versions(model)
+        if not (touched := touched_files(self.file_versions, file_versions)):
             return
         if not is_as_planned(model, work.scan.manifest.source.fingerprint):
             raise changed_under_run(model, touched, "; with --overwrite, if its weights are new")
@@ -184,7 +184,7 @@ class Run(Job):
         if changed := work.changed_sources(output_dir.root, doubtful):
             self.workspace.abandon()
             raise changed_under_run(model, [name for name in touched if name in changed] or changed)
-        self.stamps = stamps
+        self.file_versions = file_versions
 
     def _write_small_files(self, output_dir: OutputDir) -> dict[str, FileRecord]:
         """As they are now, so that a change to one of them costs nothing."""

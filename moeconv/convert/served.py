@@ -33,7 +33,7 @@ class Served:
 
 def as_served(model: Model, manifest: Manifest, request: Request) -> Served:
     entries, engine = model.common, ENGINES[manifest.engine]
-    held = agreement(engine, model, request.wishes)
+    held = agreement(engine, model, request.engine_args)
     try:  # an engine allocates its experts by config.json, so that must give the padded size
         sizes = padded_sizes(model, manifest)
         config, common = resized(model, held.config, sizes), widen(model, entries, sizes)
@@ -41,7 +41,7 @@ def as_served(model: Model, manifest: Manifest, request: Request) -> Served:
         copies = [Copy(entry, entry.shape) for entry in entries]
         return Served(held.config, copies, str(error), held.repairs, held.problems)
     reason = held.unservable or unservable_reason(
-        engine, manifest, model, config, request.wishes, request.arch
+        engine, manifest, model, config, request.engine_args, request.arch
     )
     if quant_config.is_foreign(config):
         common = [
@@ -56,11 +56,11 @@ def as_served(model: Model, manifest: Manifest, request: Request) -> Served:
 def as_padded(model: Model, manifest: Manifest, request: Request) -> Served:
     """For `pad`, whose output keeps the source's dialect. It has no common/."""
     engine = ENGINES[request.engine]
-    held = agreement(engine, model, request.wishes)
+    held = agreement(engine, model, request.engine_args)
     config = resized(model, held.config, padded_sizes(model, manifest))
     reason = (
         held.unservable
-        or unservable_reason(engine, manifest, model, config, request.wishes, request.arch)
+        or unservable_reason(engine, manifest, model, config, request.engine_args, request.arch)
         or unsupported_padded(engine, config)
     )
     return Served(config, [], reason, held.repairs, held.problems)
@@ -68,7 +68,7 @@ def as_padded(model: Model, manifest: Manifest, request: Request) -> Served:
 
 def unquantized_layers(model: Model, request: Request) -> list[str]:
     """A warning, if the config promised that more of the experts are quantized than are."""
-    repairs = agreement(ENGINES[request.engine], model, request.wishes).repairs
+    repairs = agreement(ENGINES[request.engine], model, request.engine_args).repairs
     return [
         f"{repair.cause}. The output's config excludes them, so they take their full size."
         for repair in repairs

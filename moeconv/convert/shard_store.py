@@ -27,13 +27,13 @@ from moeconv.shards.changes import Change
 from moeconv.shards.lossy_record import LOSSY_RECORD, lossy_record
 from moeconv.shards.manifest import COMMON, MANIFEST, ORIGIN, is_tensor_file
 from moeconv.shards.origin import shadow_name, source_layers
-from moeconv.shards.output import Output
+from moeconv.shards.reading import Shards
 from moeconv.stores.store import read
 from moeconv.targets.target import stored_name
 
 
 class ShardStore(AssembledCheckpoint):
-    def __init__(self, output: Output, workers: int | None = None) -> None:
+    def __init__(self, output: Shards, workers: int | None = None) -> None:
         require_every_rank(output)
         self.output, self.path, self._workers = output, output.store.path, workers
         manifest = output.manifest
@@ -64,7 +64,7 @@ class ShardStore(AssembledCheckpoint):
 
     def __reduce__(self) -> tuple[object, ...]:
         """A worker opens it again, once: its tables are too long to send with every unit."""
-        return _reopen, (self.path, self._stamp([]))
+        return _reopen, (self.path, self._version([]))
 
     def read_expert(self, layer: SourceLayer, gemm: Gemm, part: Part, expert: int) -> np.ndarray:
         parallel, spec = self.output.manifest.parallel, self.output.manifest.layers[layer.prefix]
@@ -81,10 +81,10 @@ class ShardStore(AssembledCheckpoint):
         """Shards are only read once they match their checksums."""
         self._check(self._inputs(name for name in names if name in self.headers))
 
-    def stamp(self, name: str) -> str:
+    def version(self, name: str) -> str:
         if name in self.small_files:
-            return self._stamp([])
-        return self._stamp(self._inputs([name]))
+            return self._version([])
+        return self._version(self._inputs([name]))
 
     def changed_tensors(self) -> dict[str, str]:
         """Each tensor that is not the source's, and the transform that changed it."""
@@ -121,9 +121,9 @@ class ShardStore(AssembledCheckpoint):
                 files |= {entry.file for entry in self._stored(rank, prefix).entries.values()}
         return sorted(files)
 
-    def _stamp(self, files: list[str]) -> str:
-        stamps = map(self.origin.stamp, [MANIFEST, *files])
-        return xxhash.xxh3_128_hexdigest(" ".join(stamps).encode())
+    def _version(self, files: list[str]) -> str:
+        file_versions = map(self.origin.version, [MANIFEST, *files])
+        return xxhash.xxh3_128_hexdigest(" ".join(file_versions).encode())
 
     def _check(self, files: list[str]) -> None:
         output, unchecked = self.output, [name for name in files if name not in self._checked]
@@ -164,7 +164,7 @@ class ShardStore(AssembledCheckpoint):
                     array[index] = from_float32(larger, entry.dtype)[0]
 
 
-def require_every_rank(output: Output) -> None:
+def require_every_rank(output: Shards) -> None:
     output.require_no_other_ranks()
     if absent := output.manifest.absent_ranks:
         raise Refusal(
@@ -175,11 +175,11 @@ def require_every_rank(output: Output) -> None:
 
 
 @functools.lru_cache(1)
-def _reopen(path: Path, stamp: str) -> ShardStore:
-    return ShardStore(Output.open(path), workers=1)
+def _reopen(path: Path, version: str) -> ShardStore:
+    return ShardStore(Shards.open(path), workers=1)
 
 
-def _small_files(output: Output) -> dict[str, SmallFile]:
+def _small_files(output: Shards) -> dict[str, SmallFile]:
     files: dict[str, SmallFile] = {
         name: Carried(output.store, kept) for name, kept in output.source_files().items()
     }
@@ -188,7 +188,7 @@ def _small_files(output: Output) -> dict[str, SmallFile]:
     return files
 
 
-def _copy(output: Output, folder: str, wanted: Entry) -> Copy:
+def _copy(output: Shards, folder: str, wanted: Entry) -> Copy:
     held = output.entries(folder).get(wanted.name)
     segments = output.manifest.widened.get(wanted.name)
     if held and held.dtype == wanted.dtype:

@@ -11,7 +11,7 @@ from moeconv.checkpoint.families import UNKNOWN
 from moeconv.checkpoint.guards.warnings import doubtful_activation
 from moeconv.checkpoint.model import Model
 from moeconv.convert.shard_store import ShardStore
-from moeconv.engines.deployment import Wishes
+from moeconv.engines.layer_context import EngineArgs
 from moeconv.engines.serving import ENGINES
 from moeconv.errors import Refusal, let_through
 from moeconv.errors.problems import Problem
@@ -45,7 +45,7 @@ class Request:
     activation: str | None = None
     gpu: str | None = None
     allow: frozenset[str] = frozenset()
-    wishes: Wishes | None = None  # of the launch command, if there is one
+    engine_args: EngineArgs | None = None  # of the launch command, if there is one
     chosen_by: Literal["user", "moeconv", "source"] = "user"  # the backend, once one is set
 
     def continuing(self, source: Store) -> "Request":
@@ -249,15 +249,15 @@ def alternatives(
 
 def _asking_for(model: Model, request: Request, backend: str, arch: str) -> str | None:
     """How to ask for a target; None if the GPU or the launch command rules it out."""
-    engine, wishes = ENGINES[request.engine], request.wishes
-    if (request.gpu or wishes) and arch not in (ANY_ARCH, request.arch or arch):
+    engine, engine_args = ENGINES[request.engine], request.engine_args
+    if (request.gpu or engine_args) and arch not in (ANY_ARCH, request.arch or arch):
         return None
     bindings = [engine.bindings.get((backend, x.format.name)) for x in model.layers.values()]
-    if not wishes or backend == PORTABLE:
+    if not engine_args or backend == PORTABLE:
         caveat = "" if all(bindings) else f" ({engine.title} cannot load these)"
         return target_flags(backend, arch) + caveat
     kernel, *others = {binding.backend if binding else None for binding in bindings}
-    if others or kernel in (None, wishes.backend) or wishes.lora:
+    if others or kernel in (None, engine_args.backend) or engine_args.lora:
         return None
     return f"{engine.backend_flag} {kernel} in the launch command"
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from moeconv.checkpoint.experts.scalars import Scalars
 from moeconv.convert.planning import Plan
-from moeconv.engines.deployment import AUTO, Wishes
-from moeconv.engines.servability import deployment
+from moeconv.engines.layer_context import AUTO, EngineArgs
+from moeconv.engines.servability import layer_context
 from moeconv.engines.serving import ENGINES
 from moeconv.errors import Refusal, abbreviate
 from moeconv.targets import DEFAULT_ARCHS
@@ -38,9 +38,11 @@ def _keeps_only_one(plan: Plan, prefix: str) -> bool:
     """Under the launch command or the printed one, on the GPU or on any usual one."""
     manifest, request, engine = plan.manifest, plan.request, ENGINES[plan.manifest.engine]
     binding = engine.bindings.get((manifest.backend, manifest.layers[prefix].format))
-    wishes = request.wishes or Wishes(manifest.parallel, (binding and binding.backend) or AUTO)
+    engine_args = request.engine_args or EngineArgs(
+        manifest.parallel, (binding and binding.backend) or AUTO
+    )
     for arch in [request.arch] if request.arch in ARCHS else DEFAULT_ARCHS:
-        equal = deployment(manifest, plan.model, prefix, wishes, arch).padded()
+        equal = layer_context(manifest, plan.model, prefix, engine_args, arch).padded()
         unequal = dataclasses.replace(equal, scale_faults=frozenset({"untied"}))
         if engine.scale_fault(unequal, engine.kernel(equal)):
             return True

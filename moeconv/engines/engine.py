@@ -5,15 +5,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from moeconv.checkpoint.files.config import Config
-from moeconv.engines.deployment import (
+from moeconv.engines.layer_context import (
     AUTO,
     SPLIT_REFUSED,
     Changes,
-    Deployment,
+    EngineArgs,
+    LayerContext,
     ScaleFault,
     Settings,
-    Stock,
-    Wishes,
+    Verdict,
     WrongResult,
 )
 from moeconv.formats import FORMATS, MXFP4
@@ -62,7 +62,7 @@ class Syntax:
     switches: tuple[str, ...]  # those that take no value
     objects: tuple[str, ...]  # those that take a JSON object
     backends: tuple[str, ...]  # its names for the kernels that moeconv has no layouts for
-    wishes: Callable[[Settings], Wishes]
+    engine_args: Callable[[Settings], EngineArgs]
     # Given the environment too: an option under which a kernel wants other bytes or scalars.
     changes_layout: Callable[[Settings, Mapping[str, str]], str | None]
     # What shards need changed, by long name, given whether the model has shared experts.
@@ -103,19 +103,19 @@ class Engine:
     mixes_tp_and_ep: bool
     bindings: Mapping[tuple[str, str], BackendBinding]  # by backend and format
     syntax: Syntax
-    kernel: Callable[[Deployment], str]  # the one that it picks, as `backend_flag` names it
+    kernel: Callable[[LayerContext], str]  # the one that it picks, as `backend_flag` names it
     # Given a kernel: why it would not run, and what it would get wrong.
-    refusal: Callable[[Deployment, str], str | None]
-    stock_fault: Callable[[Deployment, str], Stock | None]  # in how it splits the source
-    scale_fault: Callable[[Deployment, str], Stock | None]  # with the source's scalars
+    refusal: Callable[[LayerContext, str], str | None]
+    stock_fault: Callable[[LayerContext, str], Verdict | None]  # in how it splits the source
+    scale_fault: Callable[[LayerContext, str], Verdict | None]  # with the source's scalars
     # What its layout step changes, and what these changes to the command lose.
-    notes: Callable[[Deployment, Mapping[str, Any]], Iterable[str]]
-    wrong_result: Callable[[Deployment, str], WrongResult | None] = lambda deployed, kernel: None
+    notes: Callable[[LayerContext, Mapping[str, Any]], Iterable[str]]
+    wrong_result: Callable[[LayerContext, str], WrongResult | None] = lambda deployed, kernel: None
     # Whether it runs ModelOpt's block FP8 outside the routed experts too.
     modelopt_block_linears: bool = False
     more_ranks_than_experts: bool = False  # whether redundant experts allow that
 
-    def beyond_limits(self, deployed: Deployment, kernel: str) -> str | None:
+    def beyond_limits(self, deployed: LayerContext, kernel: str) -> str | None:
         """Why that kernel would stop at its first call. The engines pick it without looking."""
         spec = deployed.spec
         for target in (target for target in TARGETS if target.format.name == spec.format):
@@ -125,36 +125,38 @@ class Engine:
                 return f"its {kernel} kernel needs {needed}"
         return None
 
-    def would_run(self, deployed: Deployment, kernel: str) -> bool:
+    def would_run(self, deployed: LayerContext, kernel: str) -> bool:
         """Whether the command would start and be right if it named this kernel."""
-        asked = replace(deployed, wishes=replace(deployed.wishes, backend=kernel))
+        asked = replace(deployed, engine_args=replace(deployed.engine_args, backend=kernel))
         faults = self.refusal, self.wrong_result, self.beyond_limits
         return not any(fault(asked, kernel) for fault in faults)
 
     def stock_outcome(
-        self, deployed: Iterable[Deployment], scale_faults: frozenset[ScaleFault] = frozenset()
-    ) -> Stock:
+        self, deployed: Iterable[LayerContext], scale_faults: frozenset[ScaleFault] = frozenset()
+    ) -> Verdict:
         """The worst of any kind of layer."""
         deployed = [replace(d, scale_faults=scale_faults) for d in deployed]
         scales = filter(None, (self.scale_fault(d, self.kernel(d)) for d in deployed))
         outcomes = [*map(self._stock_outcome, deployed), *scales]
         return max(outcomes, key=lambda each: each.severity)
 
-    def _stock_outcome(self, deployed: Deployment) -> Stock:
+    def _stock_outcome(self, deployed: LayerContext) -> Verdict:
         kernel, size = self.kernel(deployed), deployed.stock_size
         if reason := self.refusal(deployed, kernel) or self.beyond_limits(deployed, kernel):
-            return Stock("refuses", reason)
-        if deployed.spec.intermediate % deployed.wishes.parallel.moe_tp:
+            return Verdict("refuses", reason)
+        if deployed.spec.intermediate % deployed.engine_args.parallel.moe_tp:
             return SPLIT_REFUSED
         if wrong := self.wrong_result(deployed, kernel):
-            return Stock("wrong", wrong.cause)
+            return Verdict("wrong", wrong.cause)
         if fault := self.stock_fault(deployed, kernel):
             return fault
         # FlashInfer's kernels have been tried at awkward sizes, and MXFP4's steps all pad.
         pads = any(kernel == binding.backend for binding in self.bindings.values())
-        if not pads and deployed.wishes.backend not in (AUTO, *self.syntax.backends):
-            return Stock("unknown", f"moeconv does not know {deployed.wishes.backend[:40]}")
+        if not pads and deployed.engine_args.backend not in (AUTO, *self.syntax.backends):
+            return Verdict("unknown", f"moeconv does not know {deployed.engine_args.backend[:40]}")
         if size % 64 and not pads and deployed.format != MXFP4.name:
-            return Stock("unknown", f"moeconv does not know whether {kernel} takes {size} columns")
+            return Verdict(
+                "unknown", f"moeconv does not know whether {kernel} takes {size} columns"
+            )
         mends = ", as it pads or refines the scale blocks" if deployed.splits_block else ""
-        return Stock("right", f"it splits the experts soundly{mends}")
+        return Verdict("right", f"it splits the experts soundly{mends}")

@@ -16,14 +16,14 @@ from moeconv.checkpoint.modules import find_modules, is_draft
 from moeconv.engines.configs import quant_config
 from moeconv.engines.configs.reading import Reading
 from moeconv.engines.configs.repairs import unlisted
-from moeconv.engines.deployment import AUTO, Deployment, Wishes
 from moeconv.engines.engine import BackendBinding, Engine
+from moeconv.engines.layer_context import AUTO, EngineArgs, LayerContext
 from moeconv.engines.serving import ENGINES
 from moeconv.errors import Refusal, abbreviate
 from moeconv.experts import LayerSpec, ceil_div, round_up
 from moeconv.formats import FORMATS
 from moeconv.shards.manifest import COMMON, Manifest
-from moeconv.shards.output import Output
+from moeconv.shards.reading import Shards
 from moeconv.targets import DEFAULT_ARCHS, find_target
 from moeconv.targets.gpus import ARCHS
 from moeconv.targets.portable import PORTABLE
@@ -36,19 +36,19 @@ def unservable_reason(
     manifest: Manifest,
     model: Model,
     config: Config,
-    wishes: Wishes | None = None,
+    engine_args: EngineArgs | None = None,
     arch: str | None = None,
 ) -> str | None:
     """Why not, if it cannot. `config` is the one that the engine will read.
 
-    `wishes` are a launch command's, if it is not the one that moeconv prints. `arch` is the GPU's,
-    if that is known for portable shards.
+    `engine_args` are a launch command's, if it is not the one that moeconv prints. `arch` is the
+    GPU's, if that is known for portable shards.
     """
     return (
         unloadable_reason(engine, manifest, model, config)
-        or _unsupported_layout(engine, manifest, wishes or Wishes(manifest.parallel))
-        or _unsupported_kernel(engine, manifest, model, config, wishes, arch)
-        or _split_shared_expert(engine, manifest, model, config, wishes)
+        or _unsupported_layout(engine, manifest, engine_args or EngineArgs(manifest.parallel))
+        or _unsupported_kernel(engine, manifest, model, config, engine_args, arch)
+        or _split_shared_expert(engine, manifest, model, config, engine_args)
     )
 
 
@@ -88,7 +88,7 @@ def _unlisted_experts(engine: Engine, model: Model, config: Config) -> str | Non
     )
 
 
-def served_model(output: Output) -> Model:
+def served_model(output: Shards) -> Model:
     """An output as an engine meets it: its configs, common/, and the sizes of its experts."""
     manifest, config = output.manifest, output.served_config()
     layers = {
@@ -101,10 +101,10 @@ def served_model(output: Output) -> Model:
     return Model(output.store, config, weights, family, layers, manifest.passed_through, [], {})
 
 
-def deployment(
-    manifest: Manifest, model: Model, prefix: str, wishes: Wishes, arch: str | None
-) -> Deployment:
-    return Deployment(
+def layer_context(
+    manifest: Manifest, model: Model, prefix: str, engine_args: EngineArgs, arch: str | None
+) -> LayerContext:
+    return LayerContext(
         manifest.layers[prefix],
         quant_config.method_of(model.config),
         frozenset(model.config.model_types),
@@ -112,18 +112,18 @@ def deployment(
         mixed_precision=quant_config.declared_algorithm(model.config) == "MIXED_PRECISION",
         beside_unquantized="unquantized" in manifest.passed_through.values(),
         arch=ARCHS[arch].runs_like or arch if arch in ARCHS else None,
-        wishes=wishes,
+        engine_args=engine_args,
         kernel_ready=manifest.kernel_ready,
     )
 
 
-def deployments(
-    manifest: Manifest, model: Model, wishes: Wishes, arch: str | None
-) -> Iterator[Deployment]:
+def layer_contexts(
+    manifest: Manifest, model: Model, engine_args: EngineArgs, arch: str | None
+) -> Iterator[LayerContext]:
     """One for each kind of layer."""
     specs = manifest.layers.items()
     kinds = {(s.format, s.activation, s.experts, s.intermediate): prefix for prefix, s in specs}
-    return (deployment(manifest, model, prefix, wishes, arch) for prefix in kinds.values())
+    return (layer_context(manifest, model, prefix, engine_args, arch) for prefix in kinds.values())
 
 
 def unsupported_padded(engine: Engine, config: Config) -> str | None:
@@ -152,8 +152,8 @@ def _cannot_run(engine: Engine, manifest: Manifest, spec: LayerSpec) -> str:
     return f"{engine.title} cannot run these {spec.format} experts{where}"
 
 
-def _unsupported_layout(engine: Engine, manifest: Manifest, wishes: Wishes) -> str | None:
-    parallel = wishes.parallel
+def _unsupported_layout(engine: Engine, manifest: Manifest, engine_args: EngineArgs) -> str | None:
+    parallel = engine_args.parallel
     if parallel.moe_tp > 1 and parallel.ep > 1 and not engine.mixes_tp_and_ep:
         others = " or ".join(name for name, other in ENGINES.items() if other.mixes_tp_and_ep)
         return (
@@ -164,10 +164,10 @@ def _unsupported_layout(engine: Engine, manifest: Manifest, wishes: Wishes) -> s
         spec: engine.bindings[manifest.backend, spec.format] for spec in manifest.layers.values()
     }
     for spec, binding in used.items():
-        if wishes.redundant_experts is None or binding.uneven_experts:
+        if engine_args.redundant_experts is None or binding.uneven_experts:
             continue
-        if (slots := spec.experts + wishes.redundant_experts) % parallel.ep:
-            redundant = wishes.redundant_experts + -slots % parallel.ep
+        if (slots := spec.experts + engine_args.redundant_experts) % parallel.ep:
+            redundant = engine_args.redundant_experts + -slots % parallel.ep
             return (
                 f"{_cannot_run(engine, manifest, spec)}: each rank must hold as many as the next. "
                 f"Choose an EP size that divides {slots}, or launch it with EPLB and {redundant} "
@@ -186,19 +186,19 @@ def _unsupported_kernel(
     manifest: Manifest,
     model: Model,
     config: Config,
-    launched: Wishes | None,
+    launched: EngineArgs | None,
     arch: str | None,
 ) -> str | None:
     archs = [manifest.arch] if manifest.kernel_ready else [arch] if arch in ARCHS else DEFAULT_ARCHS
     served = dataclasses.replace(model, config=config)  # a repair may have changed the method
     for each in archs:
-        wishes = launched or _printed(engine, manifest)
+        engine_args = launched or _printed(engine, manifest)
         other = f" Or give --gpu, if yours is not {each}." if len(archs) > 1 else ""
-        for deployed in deployments(manifest, served, wishes, each):
+        for deployed in layer_contexts(manifest, served, engine_args, each):
             cannot, kernel = _cannot_run(engine, manifest, deployed.spec), engine.kernel(deployed)
             if wrong := engine.wrong_result(deployed, kernel):
                 return f"{cannot}: {wrong}.{other}"
-            asked = wishes.backend if manifest.kernel_ready and not launched else kernel
+            asked = engine_args.backend if manifest.kernel_ready and not launched else kernel
             if reason := engine.refusal(deployed, asked):
                 remedy = _remedy(engine, deployed, launched is not None)
                 return f"{cannot}: {reason}. {remedy}{other}"
@@ -207,12 +207,12 @@ def _unsupported_kernel(
     return None
 
 
-def _printed(engine: Engine, manifest: Manifest) -> Wishes:
+def _printed(engine: Engine, manifest: Manifest) -> EngineArgs:
     """Those of the command that moeconv prints."""
     prefix, spec = next(iter(manifest.layers.items()))
     binding, parallel = engine.bindings[manifest.backend, spec.format], manifest.parallel
     settings = binding.environment.get(manifest.target(prefix).archs[0], ())
-    return Wishes(
+    return EngineArgs(
         parallel,
         binding.backend or AUTO,
         AUTO if parallel.dp > 1 and parallel.ep > 1 and not engine.mixes_tp_and_ep else None,
@@ -220,15 +220,15 @@ def _printed(engine: Engine, manifest: Manifest) -> Wishes:
     )
 
 
-def _remedy(engine: Engine, deployed: Deployment, launched: bool) -> str:
-    wishes = dataclasses.replace(deployed.wishes, backend=AUTO)
-    free = dataclasses.replace(deployed, wishes=wishes, kernel_ready=False)
+def _remedy(engine: Engine, deployed: LayerContext, launched: bool) -> str:
+    engine_args = dataclasses.replace(deployed.engine_args, backend=AUTO)
+    free = dataclasses.replace(deployed, engine_args=engine_args, kernel_ready=False)
     if engine.refusal(free, kernel := engine.kernel(free)) or engine.wrong_result(free, kernel):
         return "Serve it with another engine."
     return f"Leave out {engine.backend_flag}." if launched else f"Give --backend {PORTABLE}."
 
 
-def _other_kernel(engine: Engine, deployed: Deployment) -> str:
+def _other_kernel(engine: Engine, deployed: LayerContext) -> str:
     for (backend, format), binding in engine.bindings.items():
         target = find_target(backend, deployed.arch or "", engine.name, format)
         kernel = binding.backend
@@ -238,14 +238,14 @@ def _other_kernel(engine: Engine, deployed: Deployment) -> str:
 
 
 def _split_shared_expert(
-    engine: Engine, manifest: Manifest, model: Model, config: Config, wishes: Wishes | None
+    engine: Engine, manifest: Manifest, model: Model, config: Config, engine_args: EngineArgs | None
 ) -> str | None:
     """The engines split a shared expert by TP, and refuse to split its FP8 blocks."""
-    parallel = wishes.parallel if wishes else manifest.parallel
+    parallel = engine_args.parallel if engine_args else manifest.parallel
     tp = parallel.ranks if engine.mixes_tp_and_ep else parallel.tp
-    if tp == 1 or (wishes or _printed(engine, manifest)).all_to_all:
+    if tp == 1 or (engine_args or _printed(engine, manifest)).all_to_all:
         return None
-    if _never_splits_blocks(Reading(engine.name, config), wishes):
+    if _never_splits_blocks(Reading(engine.name, config), engine_args):
         return None
     prefix, spec = next(iter(manifest.layers.items()))
     size = manifest.moe_tp * spec.rank_intermediate
@@ -265,9 +265,9 @@ def _split_shared_expert(
     return None
 
 
-def _never_splits_blocks(reading: Reading, wishes: Wishes | None) -> bool:
+def _never_splits_blocks(reading: Reading, engine_args: EngineArgs | None) -> bool:
     """Whether the family's own code pads its shared expert, or is told to keep it whole."""
-    facts, environment = reading.facts, wishes.environment if wishes else {}
+    facts, environment = reading.facts, engine_args.environment if engine_args else {}
     whole = (name for name, types in facts.whole_shared_expert.items() if reading.is_a(types))
     return reading.is_a(facts.pads_shared_expert) or any(
         environment.get(name, "").lower() in ("1", "true") for name in whole

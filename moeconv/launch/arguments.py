@@ -13,8 +13,8 @@ from itertools import pairwise
 from string import digits
 from typing import Any
 
-from moeconv.engines.deployment import Settings
 from moeconv.engines.engine import Syntax
+from moeconv.engines.layer_context import Settings
 from moeconv.errors import Refusal
 from moeconv.launch.shell import Word, is_flag, shown
 

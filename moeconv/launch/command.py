@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from moeconv.checkpoint.files.config import Config
-from moeconv.engines.deployment import Settings, Wishes
 from moeconv.engines.engine import Engine
+from moeconv.engines.layer_context import EngineArgs, Settings
 from moeconv.engines.serving import ENGINES
 from moeconv.errors import Refusal
 from moeconv.launch.arguments import Flag, read_flags, settings_of
@@ -24,7 +24,7 @@ class Launch:
     engine: Engine
     command: CommandLine
     settings: Settings
-    wishes: Wishes
+    engine_args: EngineArgs
     flags: Sequence[Flag]
     in_file: frozenset[str]  # the flags that its --config sets
     program: Word  # its last word
@@ -54,13 +54,15 @@ class Launch:
 
     def for_model(self, config: Config) -> "Launch":
         """With the flags that the engine sets by itself for this model."""
-        syntax, wishes = self.engine.syntax, self.wishes
+        syntax, engine_args = self.engine.syntax, self.engine_args
         values = {**self.settings.values, **syntax.implied(self.settings, config)}
         settings = replace(self.settings, values=values)
-        wishes = replace(
-            syntax.wishes(settings), environment=wishes.environment, arguments=wishes.arguments
+        engine_args = replace(
+            syntax.engine_args(settings),
+            environment=engine_args.environment,
+            arguments=engine_args.arguments,
         )
-        return replace(self, settings=settings, wishes=wishes)
+        return replace(self, settings=settings, engine_args=engine_args)
 
     def _comes_after(self, *programs: str) -> bool:
         before = (word for word in self.command.words if word.start < self.program.start)
@@ -146,10 +148,12 @@ def parse_launch(pasted: str) -> Launch:
     settings = settings_of(engine.syntax, [*from_file, *flags])
     in_file = frozenset(flag.name for flag in from_file)
     environment = {m[1]: m[2] for word in before if (m := _ASSIGNMENT.fullmatch(word.text))}
-    wishes = engine.syntax.wishes(settings)
-    wishes = replace(wishes, environment=environment, arguments=tuple(w.text for w in arguments))
+    engine_args = engine.syntax.engine_args(settings)
+    engine_args = replace(
+        engine_args, environment=environment, arguments=tuple(w.text for w in arguments)
+    )
     end = [program, *arguments][-1].stop
-    return Launch(engine, command, settings, wishes, flags, in_file, program, end)
+    return Launch(engine, command, settings, engine_args, flags, in_file, program, end)
 
 
 def _only_program(words: Sequence[Word]) -> tuple[Engine, int]:

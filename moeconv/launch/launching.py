@@ -87,7 +87,7 @@ class Asked:
             _require_here(str(source), parsed)
         if is_hub_id(source) and source == parsed.settings.values.get("model"):
             revision = revision or parsed.settings.get("revision")
-        return cls(source, revision, parsed.wishes.parallel, request, parsed, pasted=True)
+        return cls(source, revision, parsed.engine_args.parallel, request, parsed, pasted=True)
 
     def settled(self, model: Model) -> "Asked":
         """With the request that suits this model."""

@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from moeconv.checkpoint.files.config import EXPERTS_KEYS, HIDDEN_KEYS, INTERMEDIATE_KEYS, Config
-from moeconv.engines.deployment import Changes, Settings
 from moeconv.engines.engine import Syntax
+from moeconv.engines.layer_context import Changes, Settings
 from moeconv.errors import Refusal
 
 # The settings that give the experts' layers, sizes, format, activation and kind of router.

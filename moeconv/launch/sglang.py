@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from moeconv.checkpoint.files.config import CONFIG, Config
-from moeconv.engines.deployment import AUTO, Changes, Settings, Wishes
 from moeconv.engines.engine import Syntax, spellings
+from moeconv.engines.layer_context import AUTO, Changes, EngineArgs, Settings
 from moeconv.errors import Refusal
 from moeconv.parallel import ParallelConfig
 
@@ -87,7 +87,7 @@ _LIKE_DEEPSEEK = (
 _SPARSE = "KimiK31ForConditionalGeneration"  # the others say so by `index_topk`
 
 
-def _wishes(settings: Settings) -> Wishes:
+def _engine_args(settings: Settings) -> EngineArgs:
     for name, reason in _NEVER.items():
         if settings.written(name) not in (None, "none"):
             raise Refusal(f"--{name} {reason}.", "Leave it out.", code="unsupported_feature")
@@ -105,7 +105,7 @@ def _wishes(settings: Settings) -> Wishes:
                 code="bad_launch",
             )
         ranks = dp = ep = dwdp
-    return Wishes(
+    return EngineArgs(
         ParallelConfig(ranks // dp, dp, ep),
         AUTO if backend == "megamoe" else backend,
         all_to_all,
@@ -182,7 +182,7 @@ SYNTAX = Syntax(
     switches=_SWITCHES,
     objects=("json-model-override-args",),
     backends=("triton", "marlin", "humming", "flashinfer_cutedsl", "flashinfer_megamoe", "megamoe"),
-    wishes=_wishes,
+    engine_args=_engine_args,
     changes_layout=_changes_layout,
     for_shards=_for_shards,
     tokenizer="tokenizer-path",

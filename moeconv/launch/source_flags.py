@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from moeconv.checkpoint.model import Model
-from moeconv.engines.deployment import Changes
+from moeconv.engines.layer_context import Changes
 from moeconv.errors import Refusal
 from moeconv.launch.command import Launch, as_argument
 from moeconv.stores.store import Folder

@@ -8,8 +8,8 @@ from moeconv.checkpoint.experts.layer import SourceLayer
 from moeconv.checkpoint.experts.scalars import Scalars
 from moeconv.checkpoint.model import Model
 from moeconv.engines.configs import quant_config
-from moeconv.engines.deployment import Deployment, ScaleFault, Stock
 from moeconv.engines.engine import Engine
+from moeconv.engines.layer_context import LayerContext, ScaleFault, Verdict
 from moeconv.errors import abbreviate
 from moeconv.shards.manifest import Manifest
 
@@ -18,23 +18,23 @@ _TINY = np.finfo(np.float32).tiny
 
 def stock_verdict(
     engine: Engine,
-    deployed: list[Deployment],
+    deployed: list[LayerContext],
     model: Model,
     draft: Manifest,
     scalars: Mapping[str, Scalars] | None,
-) -> Stock:
+) -> Verdict:
     """The worst finding. `scalars`: if they have been read."""
     split = engine.stock_outcome(deployed, scale_faults(model, scalars or {}))
     worst = max([split, *_findings(model, draft, scalars or {})], key=lambda each: each.severity)
     if worst.outcome != "right":
         return worst
     if scalars is not None:
-        return Stock("right", f"{split.reason}, and no fault was found in the configs or scales")
+        return Verdict("right", f"{split.reason}, and no fault was found in the configs or scales")
     unread = "the values"
     if engine.stock_outcome(deployed, frozenset({"untied"})) != split:
         unread += ", such as whether gate and up share their global scales"
     found = f"no fault was found in the configs or headers. Only `shard` reads {unread}"
-    return Stock("right", f"{split.reason}, and {found}")
+    return Verdict("right", f"{split.reason}, and {found}")
 
 
 def scale_faults(model: Model, scalars: Mapping[str, Scalars]) -> frozenset[ScaleFault]:
@@ -64,16 +64,16 @@ def _layer_faults(layer: SourceLayer, scalars: Scalars | None) -> Iterator[Scale
                 yield "input_zero"
 
 
-def _findings(model: Model, draft: Manifest, scalars: Mapping[str, Scalars]) -> Iterator[Stock]:
+def _findings(model: Model, draft: Manifest, scalars: Mapping[str, Scalars]) -> Iterator[Verdict]:
     for repair in draft.repairs:
-        yield Stock.of(repair.stock, repair.cause.removesuffix("."))
+        yield Verdict.of(repair.stock, repair.cause.removesuffix("."))
     if quant_config.is_foreign(model.config):
         name = quant_config.declared_algorithm(model.config)
-        yield Stock("refuses", f"it cannot read experts in ModelOpt's {name}")
+        yield Verdict("refuses", f"it cannot read experts in ModelOpt's {name}")
     if draft.allowed:
-        yield Stock("unknown", f"--allow let through {abbreviate(draft.allowed)}")
+        yield Verdict("unknown", f"--allow let through {abbreviate(draft.allowed)}")
     if any(mask.any() for layer in scalars.values() for mask in layer.all_zero.values()):
-        yield Stock(
+        yield Verdict(
             "unknown",
             "some matrices have a global scale of 0. It keeps their bytes, and where those are "
             "NaN, so is the answer to any token that reaches them",

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from moeconv.engines.deployment import AUTO, Changes, Settings, Wishes
 from moeconv.engines.engine import Syntax, spellings
+from moeconv.engines.layer_context import AUTO, Changes, EngineArgs, Settings
 from moeconv.errors import Refusal
 from moeconv.parallel import ParallelConfig
 
@@ -57,7 +57,7 @@ _FLAGS = spellings(
 )
 
 
-def _wishes(settings: Settings) -> Wishes:
+def _engine_args(settings: Settings) -> EngineArgs:
     if settings.get("enable-elastic-ep"):
         raise Refusal(
             "Elastic EP loads experts again as it runs.",
@@ -72,7 +72,7 @@ def _wishes(settings: Settings) -> Wishes:
     balanced, redundant = bool(settings.get("enable-eplb")), "eplb-config.num_redundant_experts"
     unread = "eplb-config" in settings.unexpanded  # shards serve any placement
     unstated = balanced and (unread or settings.get(redundant) is None)
-    return Wishes(
+    return EngineArgs(
         ParallelConfig(tp, dp, ep),
         backend.lower().replace("-", "_"),
         settings.choice("all2all-backend", AUTO) if ep > 1 and dp > 1 else None,
@@ -120,7 +120,7 @@ SYNTAX = Syntax(
         *("triton", "marlin", "humming", "b12x", "flashinfer_b12x", "flashinfer_cutedsl"),
         *("deep_gemm_mega_moe", "flashinfer_moe_ep_cutedsl", "flashinfer_moe_ep_mega_deep_gemm"),
     ),
-    wishes=_wishes,
+    engine_args=_engine_args,
     changes_layout=_changes_layout,
     for_shards=_for_shards,
     tokenizer="tokenizer",

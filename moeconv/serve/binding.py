@@ -11,10 +11,10 @@ from moeconv.engines.engine import BackendBinding
 from moeconv.errors import CheckFailed
 from moeconv.kernels.rank_layer import RankLayer
 from moeconv.serve.layers import EngineLayer
-from moeconv.serve.load import load_layer, outline_layer
+from moeconv.serve.load import load_layer, read_meta_layer
 from moeconv.serve.probe import LayoutProbe, stored_bytes
 from moeconv.serve.slots import Slots
-from moeconv.shards.output import Output
+from moeconv.shards.reading import Shards
 
 # Both sides work a scalar out in float32, in their own order of operations.
 _ROUNDING = 3e-7
@@ -24,10 +24,10 @@ _FIXED_ROUNDING = 1e-6  # it has twice the steps of the others
 
 
 @dataclass(frozen=True)
-class Handoff:
+class LayerBinding:
     engine: EngineLayer
     binding: BackendBinding
-    output: Output
+    output: Shards
     prefix: str
     remedy: str  # for when the engine turns out to want other tensors
 
@@ -36,8 +36,8 @@ class Handoff:
         return Slots(self.prefix, self.engine.tp_rank, tuple(self.engine.experts))
 
     @cached_property
-    def outline(self) -> RankLayer:
-        return outline_layer(self.output, self.slots)
+    def meta_layer(self) -> RankLayer:
+        return read_meta_layer(self.output, self.slots)
 
     @property
     def kind(self) -> tuple[object, ...]:
@@ -48,12 +48,14 @@ class Handoff:
 
     def read_probe(self) -> LayoutProbe:
         first = self.engine.experts[:1]
-        expert = load_layer(self.output, self.outline.rank, self.prefix, torch.device("cpu"), first)
+        expert = load_layer(
+            self.output, self.meta_layer.rank, self.prefix, torch.device("cpu"), first
+        )
         return LayoutProbe.of(expert, self.binding)
 
     def prove(self, probe: LayoutProbe, step: Callable[[], None]) -> None:
         """Let the engine lay out one expert of the shard. Its bytes must be the shard's."""
-        probe.give_to(self.engine, self.outline)
+        probe.give_to(self.engine, self.meta_layer)
         step()
         for name, theirs in self.destinations().items():
             self._compare_bytes(name, probe.expected[name], stored_bytes(theirs))
@@ -67,7 +69,7 @@ class Handoff:
 
         Returns whether any was replaced.
         """
-        layer, replaced = self.outline, False
+        layer, replaced = self.meta_layer, False
         for name, (ours, theirs) in self._pairs().items():
             if ours.is_meta:
                 continue
@@ -90,7 +92,10 @@ class Handoff:
         """Each of the shard's tensors, with the one that the engine gives its kernel for it."""
         pairs = {}
         for name, place in self.binding.param_names.items():
-            ours, theirs = self.outline.tensors.get(name), self.engine.get(self.engine.find(place))
+            ours, theirs = (
+                self.meta_layer.tensors.get(name),
+                self.engine.get(self.engine.find(place)),
+            )
             if ours is None:  # a bias, in a model without
                 continue
             if theirs is not None and theirs.ndim == 0:  # vLLM squeezes a single expert's scalars

@@ -14,7 +14,7 @@ from moeconv.serve.file_read import FileRead
 from moeconv.serve.slots import Run, Slots
 from moeconv.serve.transport import Transport, thread_count
 from moeconv.shards.manifest import Manifest
-from moeconv.shards.output import Output
+from moeconv.shards.reading import Shards
 from moeconv.stores.paths import Location
 
 TORCH_DTYPES = {
@@ -28,7 +28,7 @@ TORCH_DTYPES = {
 
 
 def load_layer(
-    output: Output, rank: int, prefix: str, device: torch.device, experts: list[int] | None = None
+    output: Shards, rank: int, prefix: str, device: torch.device, experts: list[int] | None = None
 ) -> RankLayer:
     """One layer of one rank, or only some of its experts. Checksums are not looked at."""
     stored = output.layer(rank, prefix)
@@ -40,7 +40,7 @@ def load_layer(
     return _layer(output, rank, prefix, experts, tensors)
 
 
-def outline_layer(output: Output, slots: Slots) -> RankLayer:
+def read_meta_layer(output: Shards, slots: Slots) -> RankLayer:
     """A layer's scalars, unchecked. Its large tensors are on the meta device: only their forms."""
     runs = list(slots.runs(output.manifest))
     held = {run.rank: output.layer(run.rank, slots.prefix) for run in runs}
@@ -56,7 +56,7 @@ def outline_layer(output: Output, slots: Slots) -> RankLayer:
 
 
 def fill_layers(
-    output: Output,
+    output: Shards,
     layers: Mapping[Slots, Mapping[str, torch.Tensor]],
     transport: Transport,
     check: bool = True,
@@ -93,7 +93,7 @@ def fill_layers(
     return sum(file.nbytes for file in files.values())
 
 
-def fetch_remedy(output: Output, damaged: str) -> str:
+def fetch_remedy(output: Shards, damaged: str) -> str:
     path = output.path / damaged
     if output.store.commit and path.exists():  # in the Hub cache, where a link leads to the bytes
         return f"Delete {path.resolve()}, so that it is fetched anew."
@@ -120,7 +120,7 @@ def _from_array(array: np.ndarray, dtype: str) -> torch.Tensor:
 
 
 def _layer(
-    output: Output, rank: int, prefix: str, experts: list[int], stored: dict[str, torch.Tensor]
+    output: Shards, rank: int, prefix: str, experts: list[int], stored: dict[str, torch.Tensor]
 ) -> RankLayer:
     rank_tensors = output.manifest.rank_tensors(prefix)
     tensors = stored | {name: stored[name].mT for name in rank_tensors.transposed}
@@ -130,7 +130,7 @@ def _layer(
 class Rank(Mapping[str, RankLayer]):
     """A rank's layers, by prefix. Each is read when it is looked up, and is not kept."""
 
-    def __init__(self, output: Output, rank: int, device: torch.device, check: bool) -> None:
+    def __init__(self, output: Shards, rank: int, device: torch.device, check: bool) -> None:
         self._output, self._check = output, check
         self.rank, self.device = rank, device
 
@@ -184,7 +184,7 @@ def load_rank(
         arch: The caller's architecture. Shards that do not run there are refused.
         check: Compare each layer's file with its checksum as it is loaded.
     """
-    output = Output.open(out)
+    output = Shards.open(out)
     manifest = output.manifest
     if (backend and backend != manifest.backend) or (arch and not manifest.runs_on(arch)):
         flags = f"--backend {backend or manifest.backend}" + (f" --arch {arch}" if arch else "")

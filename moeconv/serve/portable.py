@@ -11,7 +11,7 @@ import torch
 from moeconv.errors import Refusal
 from moeconv.experts import Gemm, Part
 from moeconv.formats import PartFormat
-from moeconv.serve.binding import Handoff
+from moeconv.serve.binding import LayerBinding
 from moeconv.serve.load import fill_layers
 from moeconv.serve.parameters import (
     PARTS,
@@ -86,37 +86,39 @@ class _Matrices:
             parameter.fill_(0 if self.part == "bias" else 1)
 
 
-def load_portable(handoffs: Sequence[Handoff], threads: int) -> int:
+def load_portable(layer_bindings: Sequence[LayerBinding], threads: int) -> int:
     """Returns the bytes that were read."""
-    if handoffs[0].engine.lays_out_on_load:
-        return sum(_load_expert_by_expert(handoff, threads) for handoff in handoffs)
+    if layer_bindings[0].engine.lays_out_on_load:
+        return sum(
+            _load_expert_by_expert(layer_binding, threads) for layer_binding in layer_bindings
+        )
     arrangements: dict[object, Arrangement] = {}
     batch: dict[Slots, dict[str, _Matrices]] = {}
     total = 0
-    for handoff in handoffs:
-        batch[handoff.slots] = _pair_up(handoff, arrangements)
+    for layer_binding in layer_bindings:
+        batch[layer_binding.slots] = _pair_up(layer_binding, arrangements)
         each = [matrices for layer in batch.values() for matrices in layer.values()]
         staged = sum(matrices.stored.nbytes for matrices in each if not matrices.is_direct)
-        if staged > _STAGED_BYTES or handoff is handoffs[-1]:
-            total += _fill(handoff, batch, threads)
+        if staged > _STAGED_BYTES or layer_binding is layer_bindings[-1]:
+            total += _fill(layer_binding, batch, threads)
             batch.clear()
     return total
 
 
-def _load_expert_by_expert(handoff: Handoff, threads: int) -> int:
+def _load_expert_by_expert(layer_binding: LayerBinding, threads: int) -> int:
     """Through the engine's weight loader. Such a layer is never split by TP."""
-    layer, module = handoff.outline, handoff.engine.module
+    layer, module = layer_binding.meta_layer, layer_binding.engine.module
     if layer.target.format.has_global_scale or layer.spec.padded_hidden != layer.spec.hidden:
-        raise _other_format(handoff, "lays experts out as it loads them")
+        raise _other_format(layer_binding, "lays experts out as it loads them")
     read = {
         n: torch.empty_like(t, device=module.w2_weight.device) for n, t in layer.tensors.items()
     }
     with Transport(module.w2_weight.device, threads) as transport:
-        total = fill_layers(handoff.output, {handoff.slots: read}, transport)
+        total = fill_layers(layer_binding.output, {layer_binding.slots: read}, transport)
     for gemm, prefix in zip(layer.spec.gemms, PREFIXES, strict=True):
-        for suffix, parameter in _parameters(handoff, prefix):
+        for suffix, parameter in _parameters(layer_binding, prefix):
             if (stacked := read.get(stored_name(gemm, PARTS.get(suffix, suffix)))) is None:
-                raise unknown_parameter(handoff.engine, prefix + suffix, layer.spec.format)
+                raise unknown_parameter(layer_binding.engine, prefix + suffix, layer.spec.format)
             for expert, matrices in zip(layer.experts, stacked, strict=True):
                 for role, matrix in zip(gemm.roles, matrices.chunk(len(gemm.roles)), strict=True):
                     module.weight_loader(
@@ -125,7 +127,7 @@ def _load_expert_by_expert(handoff: Handoff, threads: int) -> int:
     return total
 
 
-def _fill(last: Handoff, batch: dict[Slots, dict[str, _Matrices]], threads: int) -> int:
+def _fill(last: LayerBinding, batch: dict[Slots, dict[str, _Matrices]], threads: int) -> int:
     def destination(each: _Matrices) -> torch.Tensor:
         direct, device = each.is_direct, each.parameter.device
         return each.parameter if direct else torch.empty_like(each.stored, device=device)
@@ -141,20 +143,22 @@ def _fill(last: Handoff, batch: dict[Slots, dict[str, _Matrices]], threads: int)
     return total
 
 
-def _pair_up(handoff: Handoff, arrangements: dict[object, Arrangement]) -> dict[str, _Matrices]:
+def _pair_up(
+    layer_binding: LayerBinding, arrangements: dict[object, Arrangement]
+) -> dict[str, _Matrices]:
     """By stored name. The scalars are set on the way; the file's checksum covers them later."""
-    layer, engine, paired = handoff.outline, handoff.engine, {}
+    layer, engine, paired = layer_binding.meta_layer, layer_binding.engine, {}
     formats = layer.rank_tensors.part_formats
     for gemm, prefix in zip(layer.spec.gemms, PREFIXES, strict=True):
         scale = layer.tensors.get(global_scale_name(gemm))
         scalars = scalar_values(
             gemm, None if scale is None else scale[:, None], layer.rank_tensors.input_scales
         )
-        for suffix, parameter in _parameters(handoff, prefix):
+        for suffix, parameter in _parameters(layer_binding, prefix):
             if (part := PARTS.get(suffix)) in formats:
-                key = handoff.kind, gemm, "codes" if part == "bias" else part
+                key = layer_binding.kind, gemm, "codes" if part == "bias" else part
                 if key not in arrangements:
-                    _require_shape(handoff, gemm, part, parameter)
+                    _require_shape(layer_binding, gemm, part, parameter)
                     arrangements[key] = find_arrangement(
                         engine, prefix + suffix, gemm, formats[part]
                     )
@@ -175,31 +179,33 @@ def _pair_up(handoff: Handoff, arrangements: dict[object, Arrangement]) -> dict[
                 raise unknown_parameter(engine, prefix + suffix, layer.spec.format)
         for part in formats:
             if stored_name(gemm, part) not in paired:
-                raise _other_format(handoff, f"has no place for the {part} of {gemm.name}")
+                raise _other_format(layer_binding, f"has no place for the {part} of {gemm.name}")
     return paired
 
 
-def _parameters(handoff: Handoff, prefix: str) -> Iterator[tuple[str, torch.Tensor]]:
+def _parameters(layer_binding: LayerBinding, prefix: str) -> Iterator[tuple[str, torch.Tensor]]:
     """By suffix. Biases come last, as they are arranged like the codes."""
-    named = handoff.engine.module.named_parameters(recurse=False)
+    named = layer_binding.engine.module.named_parameters(recurse=False)
     for name, parameter in sorted(named, key=lambda item: "bias" in item[0]):
         suffix = name.removeprefix(prefix)
         if suffix != name and suffix not in UNUSED and parameter.numel():
             yield suffix, parameter
 
 
-def _require_shape(handoff: Handoff, gemm: Gemm, part: Part, parameter: torch.Tensor) -> None:
+def _require_shape(
+    layer_binding: LayerBinding, gemm: Gemm, part: Part, parameter: torch.Tensor
+) -> None:
     """A larger parameter must be this format at larger sizes, and not another format."""
 
     def matrix(of: torch.Tensor, roles: int) -> torch.Tensor:
         transposed = getattr(of, "is_transposed", False)
         return Arrangement("gate first", transposed).views(of.data, roles)[0][0]
 
-    spec, format = handoff.outline.spec, handoff.outline.target.format
+    spec, format = layer_binding.meta_layer.spec, layer_binding.meta_layer.target.format
     intermediate, hidden = (
         len(matrix(codes, len(each.roles)))
         for each, prefix in zip(spec.gemms, PREFIXES, strict=True)
-        for suffix, codes in _parameters(handoff, prefix)
+        for suffix, codes in _parameters(layer_binding, prefix)
         if PARTS.get(suffix) == "codes"
     )
     rows, columns = matrix(parameter, len(gemm.roles)).shape
@@ -210,14 +216,15 @@ def _require_shape(handoff: Handoff, gemm: Gemm, part: Part, parameter: torch.Te
         or hidden < spec.hidden
     ):
         raise _other_format(
-            handoff, f"holds the {part} of {gemm.name} as {parameter.dtype} {list(parameter.shape)}"
+            layer_binding,
+            f"holds the {part} of {gemm.name} as {parameter.dtype} {list(parameter.shape)}",
         )
 
 
-def _other_format(handoff: Handoff, what: str) -> Refusal:
+def _other_format(layer_binding: LayerBinding, what: str) -> Refusal:
     return Refusal(
-        f"{handoff.engine.name}: the engine {what}, which does not fit these "
-        f"{handoff.outline.spec.format} shards.",
+        f"{layer_binding.engine.name}: the engine {what}, which does not fit these "
+        f"{layer_binding.meta_layer.spec.format} shards.",
         "Leave out any option that changes the quantization or the model's config.",
         code="engine_mismatch",
     )

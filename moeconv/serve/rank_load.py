@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 
 from moeconv.errors import CheckFailed, abbreviate
-from moeconv.serve.binding import Handoff
+from moeconv.serve.binding import LayerBinding
 from moeconv.serve.load import fill_layers
 from moeconv.serve.portable import load_portable
 from moeconv.serve.probe import LayoutProbe
@@ -27,36 +27,38 @@ Step = Callable[[], None]
 class Proof:
     """The first layer of its kind, in which the engine's layout was found to be the shard's."""
 
-    handoff: Handoff
+    layer_binding: LayerBinding
     probe: LayoutProbe
 
 
 class RankLoad:
-    def __init__(self, handoffs: Sequence[Handoff], threads: int, log: logging.Logger) -> None:
+    def __init__(
+        self, layer_bindings: Sequence[LayerBinding], threads: int, log: logging.Logger
+    ) -> None:
         self._threads, self._log = threads, log
-        self._modules = [handoff.engine.module for handoff in handoffs]
+        self._modules = [layer_binding.engine.module for layer_binding in layer_bindings]
         self.replaced_scalars = False  # whether the engine, left to itself, would be wrong
         self._proofs: dict[object, Proof] = {}
         self._waiting: set[str] = set()  # for the engine's step
-        self._unfilled: list[Handoff] = []
+        self._unfilled: list[LayerBinding] = []
         self._bytes, self._seconds = 0, 0.0
-        if handoffs and not handoffs[0].output.manifest.kernel_ready:
+        if layer_bindings and not layer_bindings[0].output.manifest.kernel_ready:
             start = time.perf_counter()
-            self._bytes = load_portable(handoffs, threads)
+            self._bytes = load_portable(layer_bindings, threads)
             self._seconds = time.perf_counter() - start
-            self._report(handoffs[0].engine.rank)
+            self._report(layer_bindings[0].engine.rank)
             return
-        for handoff in handoffs:
-            self._waiting.add(handoff.engine.name)
-            self._replace_step(handoff)
+        for layer_binding in layer_bindings:
+            self._waiting.add(layer_binding.engine.name)
+            self._replace_step(layer_binding)
 
-    def prove(self, handoff: Handoff, step: Step) -> Proof:
-        handoff.prove(probe := handoff.read_probe(), step)
-        return Proof(handoff, probe)
+    def prove(self, layer_binding: LayerBinding, step: Step) -> Proof:
+        layer_binding.prove(probe := layer_binding.read_probe(), step)
+        return Proof(layer_binding, probe)
 
-    def repeat(self, handoff: Handoff, step: Step, proof: Proof) -> None:
+    def repeat(self, layer_binding: LayerBinding, step: Step, proof: Proof) -> None:
         """Run the engine's step on another layer of a proven kind."""
-        proof.probe.give_to(handoff.engine, handoff.outline)
+        proof.probe.give_to(layer_binding.engine, layer_binding.meta_layer)
         step()
 
     def is_in_host_memory(self, module: torch.nn.Module) -> bool:
@@ -75,42 +77,44 @@ class RankLoad:
             stop_if_reloaded(model, self._modules)
         self._modules = []
 
-    def _replace_step(self, handoff: Handoff) -> None:
-        module = handoff.engine.module
+    def _replace_step(self, layer_binding: LayerBinding) -> None:
+        module = layer_binding.engine.module
         method, devices = module.quant_method, _devices(module)
         step = method.process_weights_after_loading
 
         def first_time(_: object) -> None:
             method.process_weights_after_loading = refuse_reload
             offloaded = _devices(module) != devices or self.is_in_host_memory(module)
-            self._prepare(handoff, lambda: step(module))
-            self._unfilled.append(handoff)
+            self._prepare(layer_binding, lambda: step(module))
+            self._unfilled.append(layer_binding)
             # An offloaded layer is on the GPU only during this call.
             if offloaded or not self._waiting:
                 self._fill()
             if not self._waiting:
                 self._proofs.clear()  # they hold GPU memory
-                self._report(handoff.engine.rank)
+                self._report(layer_binding.engine.rank)
 
         method.process_weights_after_loading = first_time
 
-    def _prepare(self, handoff: Handoff, step: Step) -> None:
+    def _prepare(self, layer_binding: LayerBinding, step: Step) -> None:
         try:
-            if proof := self._proofs.get(handoff.kind):
-                self.repeat(handoff, step, proof)
+            if proof := self._proofs.get(layer_binding.kind):
+                self.repeat(layer_binding, step, proof)
             else:
-                self._proofs[handoff.kind] = self.prove(handoff, step)
-            self.replaced_scalars |= handoff.settle_scalars()
+                self._proofs[layer_binding.kind] = self.prove(layer_binding, step)
+            self.replaced_scalars |= layer_binding.settle_scalars()
         except Exception:
             # What was read so far is unchecked, and damage may look like any other fault.
             with Transport(torch.device("cpu"), self._threads) as transport:
-                fill_layers(handoff.output, {handoff.slots: {}}, transport)
+                fill_layers(layer_binding.output, {layer_binding.slots: {}}, transport)
             raise
-        self._waiting.remove(handoff.engine.name)
+        self._waiting.remove(layer_binding.engine.name)
 
     def _fill(self) -> None:
         start, last = time.perf_counter(), self._unfilled[-1]
-        layers = {handoff.slots: handoff.destinations() for handoff in self._unfilled}
+        layers = {
+            layer_binding.slots: layer_binding.destinations() for layer_binding in self._unfilled
+        }
         with Transport(layers[last.slots]["gemm1_weights"].device, self._threads) as transport:
             self._bytes += fill_layers(last.output, layers, transport)
         self._seconds += time.perf_counter() - start

@@ -6,7 +6,7 @@ import threading
 from collections import deque
 
 from moeconv.shards.manifest import COMMON, rank_folder
-from moeconv.shards.output import Output
+from moeconv.shards.reading import Shards
 
 _THREADS = 4
 _STEP = 32 * 2**20  # bytes
@@ -18,7 +18,7 @@ class ReadAhead:
     It is only a hint: the load itself reports any file that is missing or damaged.
     """
 
-    def __init__(self, output: Output, rank: int | None) -> None:
+    def __init__(self, output: Shards, rank: int | None) -> None:
         folders = [COMMON] if rank is None else [COMMON, rank_folder(rank)]
         self._steps = deque(
             (output.path / name, offset)

@@ -17,7 +17,7 @@ from moeconv.serve.load import fetch_remedy
 from moeconv.serve.transport import Transport
 from moeconv.shards import shared_files
 from moeconv.shards.manifest import COMMON
-from moeconv.shards.output import Output
+from moeconv.shards.reading import Shards
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Share:
     index: int = 0
     count: int = 1
 
-    def of(self, output: Output, names: Iterable[str]) -> list[FileRead]:
+    def of(self, output: Shards, names: Iterable[str]) -> list[FileRead]:
         """A run of each file's blocks. A file that has only one checksum goes to one rank."""
         files, reads, loads = output.manifest.files, [], [0] * self.count
         for name in sorted(names, key=lambda name: (-files[name].bytes, name)):
@@ -46,7 +46,7 @@ class Share:
 
 @dataclass(frozen=True)
 class SharedCheck:
-    output: Output
+    output: Shards
     location: str  # as the engine was given it
     overrides: str  # the engine's flags that do what an edit of a small file would
 

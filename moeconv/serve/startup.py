@@ -10,19 +10,24 @@ import torch
 
 from moeconv.checkpoint.model import Model
 from moeconv.engines import serving
-from moeconv.engines.deployment import Wishes
 from moeconv.engines.engine import Engine
-from moeconv.engines.servability import deployment, served_model, unbound_reason, unloadable_reason
+from moeconv.engines.layer_context import EngineArgs
+from moeconv.engines.servability import (
+    layer_context,
+    served_model,
+    unbound_reason,
+    unloadable_reason,
+)
 from moeconv.errors import Refusal, abbreviate
 from moeconv.serve.activations import EngineActivation
-from moeconv.serve.binding import Handoff
+from moeconv.serve.binding import LayerBinding
 from moeconv.serve.discovery import find_manifest
 from moeconv.serve.layers import EngineLayer
 from moeconv.serve.matching import source_prefixes, stage_prefixes
 from moeconv.serve.shared_check import Share, SharedCheck
 from moeconv.serve.slots import Slots
 from moeconv.shards.manifest import COMMON, MANIFEST, Manifest
-from moeconv.shards.output import Output
+from moeconv.shards.reading import Shards
 from moeconv.stores.hub import fetch_layers, fetch_shared
 from moeconv.stores.paths import is_hub_id
 from moeconv.targets.gpus import ARCHS, arch_of
@@ -44,14 +49,14 @@ class Startup:
     engine: Engine
     location: str  # a folder or a Hub id, as the engine was given it
     revision: str | None
-    output: Output
+    output: Shards
 
     @classmethod
     def open(cls, engine: Engine, location: str, revision: str | None) -> "Startup":
         found = find_manifest(location, revision)
         if found is None and is_hub_id(location):
             found = fetch_shared(location, revision) / MANIFEST  # for its account of why not
-        startup = cls(engine, location, revision, Output.open(found.parent if found else location))
+        startup = cls(engine, location, revision, Shards.open(found.parent if found else location))
         if reason := unbound_reason(engine, startup.manifest):
             raise Refusal(f"{location} cannot be served. {reason}", code="unservable")
         return startup
@@ -97,9 +102,9 @@ class Startup:
     def common_tensors(self) -> list[str]:
         return list(self.output.entries(self.common_folder.name))
 
-    def handoffs(
+    def layer_bindings(
         self, layers: Sequence[EngineLayer], stage: torch.nn.Module | None
-    ) -> list[Handoff]:
+    ) -> list[LayerBinding]:
         """One for each converted layer. `stage` is the engine's model, if it has only some."""
         model = self.require_servable()
         matched = self._match(layers, stage)
@@ -117,15 +122,15 @@ class Startup:
             f"{self.engine.title} wants another layout: serve the output of `moeconv pad`."
         )
         bindings = serving.bindings(self.engine, self.manifest)
-        return [Handoff(layer, bindings[p], output, p, remedy) for p, layer in matched.items()]
+        return [LayerBinding(layer, bindings[p], output, p, remedy) for p, layer in matched.items()]
 
-    def _with_layers(self, layers: list[tuple[int, str]]) -> Output:
+    def _with_layers(self, layers: list[tuple[int, str]]) -> Shards:
         """The output, once it has these ranks' layers. From the Hub, it lists no others."""
         output = self.output
         if is_hub_id(self.location):
             names = fetch_layers(self.location, output.path.name, layers)
             files = {name: self.manifest.files[name] for name in names}
-            return Output(output.path, replace(self.manifest, files=files))
+            return Shards(output.path, replace(self.manifest, files=files))
         for rank in sorted({rank for rank, _ in layers}):
             output.require_rank(rank)
         return output
@@ -221,8 +226,11 @@ class Startup:
             )
 
     def _refuse_wrong_result(self, model: Model, prefix: str, layer: EngineLayer) -> None:
-        arch, wishes = arch_of(torch.cuda.get_device_capability()), Wishes(self.manifest.parallel)
-        deployed = deployment(self.manifest, model, prefix, wishes, arch)
+        arch, engine_args = (
+            arch_of(torch.cuda.get_device_capability()),
+            EngineArgs(self.manifest.parallel),
+        )
+        deployed = layer_context(self.manifest, model, prefix, engine_args, arch)
         if wrong := self.engine.wrong_result(deployed, layer.backend):
             raise Refusal(
                 f"{layer.name}: {self.engine.title} cannot run these experts: {wrong}.",

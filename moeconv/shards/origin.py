@@ -19,7 +19,7 @@ from moeconv.errors import Refusal
 from moeconv.formats import FORMATS
 from moeconv.io.header import Entry
 from moeconv.io.jsonfile import paused_collector
-from moeconv.shards.output import Output
+from moeconv.shards.reading import Shards
 from moeconv.stores.store import Store
 
 # The first release did not record `stacking`. These are the ones it knew: never change them.
@@ -36,7 +36,7 @@ def shadow_name(entry: Entry) -> str:
     return f"{entry.file}:{entry.name}"
 
 
-def stacking_of(output: Output) -> Stacking:
+def stacking_of(output: Shards) -> Stacking:
     if output.manifest.stacking:
         return output.manifest.stacking
     known = (_FIRST_STACKINGS.get(name) for name in output.source_config().model_types)
@@ -44,7 +44,7 @@ def stacking_of(output: Output) -> Stacking:
 
 
 @paused_collector()
-def read_source(store: Store, output: Output) -> Model:
+def read_source(store: Store, output: Shards) -> Model:
     main = output.config_name if find_name(store, output.config_name) else None
     weights, config = read_weights(store), Config.read(store, main)
     try:
@@ -68,7 +68,7 @@ def read_source(store: Store, output: Output) -> Model:
     )
 
 
-def source_layers(tensors: Mapping[str, Entry], output: Output) -> dict[str, SourceLayer]:
+def source_layers(tensors: Mapping[str, Entry], output: Shards) -> dict[str, SourceLayer]:
     """The layers that the manifest lists, among a checkpoint's tensors."""
     groups, _ = find_experts(tensors.values())
     layers, stacking = {}, stacking_of(output)

@@ -6,7 +6,7 @@ from moeconv.checkpoint.files.weights import UNREADABLE
 from moeconv.convert.shard_store import ShardStore
 from moeconv.errors import Refusal
 from moeconv.shards.manifest import MANIFEST
-from moeconv.shards.output import Output, refuse_unfinished
+from moeconv.shards.reading import Shards, refuse_unfinished
 from moeconv.stores.paths import Location, is_hub_id, user_path
 from moeconv.stores.store import Folder, Store
 
@@ -25,7 +25,7 @@ def open_checkpoint(
             f"Get them with `moeconv pull {location}{at} -o shards`, and give that folder.",
             code="unsupported_location",
         )
-    return ShardStore(Output.open(location), workers)
+    return ShardStore(Shards.open(location), workers)
 
 
 def open_store(location: Location, revision: str | None = None) -> Store:

@@ -44,7 +44,7 @@ class Store(Protocol):
     def path_of(self, name: str) -> Path | None:
         """Where a file that has been fetched lies; None if its bytes are made as they are read."""
 
-    def stamp(self, name: str) -> str:
+    def version(self, name: str) -> str:
         """Text that changes whenever a file's bytes do, and perhaps at other times."""
 
     def umask(self, names: Iterable[str]) -> int:
@@ -147,7 +147,7 @@ class Folder:
     def path_of(self, name: str) -> Path:
         return self.path / name
 
-    def stamp(self, name: str) -> str:
+    def version(self, name: str) -> str:
         try:
             status = os.stat(self.path / name)
         except FileNotFoundError:

@@ -14,7 +14,7 @@ from moeconv.checkpoint.guards.warnings import source_warnings
 from moeconv.checkpoint.model import read_model
 from moeconv.checks.source import examine_weights
 from moeconv.checks.source_files import edited_files
-from moeconv.convert.resume.file_versions import source_stamps
+from moeconv.convert.resume.file_versions import source_versions
 from moeconv.stores.digests import file_digests
 from moeconv.stores.store import Folder
 from scripts.benchmarks.bench import SHAPES, Bench, peak, seconds
@@ -39,9 +39,9 @@ def _time_guards(source: Path, out: Path) -> tuple[float, float, float]:
     scalars = {prefix: read_scalars(model.store, layer) for prefix, layer in model.layers.items()}
 
     def guard() -> None:
-        source_stamps(model), edited_files(model), source_warnings(model)
+        source_versions(model), edited_files(model), source_warnings(model)
         examine_weights(model, scalars, set(model.weights.headers), workers=2)
-        source_stamps(model)
+        source_versions(model)
 
     times = (
         _timed(lambda: moeconv.shard(source, out, tp=4, workers=2, verify=False)),

@@ -143,7 +143,9 @@ TARGETS = {
         records.work_seeds("run.json"), records.judge_resume("run.json"), _RECORDS
     ),
     "receipt": Target(records.work_seeds("*.receipt"), records.judge_resume("*.receipt"), _RECORDS),
-    "upload-record": Target(records.upload_seeds, records.judge_upload, (*_FILES, "stores.hub.branch")),
+    "upload-record": Target(
+        records.upload_seeds, records.judge_upload, (*_FILES, "stores.hub.branch")
+    ),
     "front-matter": Target(
         front_matter_seeds, judges.judge_front_matter, ("api.model_card",), mutate_words
     ),

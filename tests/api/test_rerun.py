@@ -350,7 +350,7 @@ def test_a_resume_never_mixes_two_sources_whose_files_have_the_same_times(
     name = "model.layers.0.mlp.experts.7.gate_proj.weight"
     edit_tensors(other / FIRST, lambda tensors: tensors[name][-1].bitwise_not_())
     signalled(signal.SIGKILL, 12, source, out, "--tp=2")
-    monkeypatch.setattr(Folder, "stamp", lambda store, name: "the same")
+    monkeypatch.setattr(Folder, "version", lambda store, name: "the same")
     with pytest.raises(moeconv.Refusal, match=FIRST) as refused:
         moeconv.shard(other, out, tp=2, verify=False)
     assert refused.value.code == "other_conversion"

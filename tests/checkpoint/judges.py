@@ -27,8 +27,8 @@ from moeconv.shards.lossy_record import (
     lossy_record,
 )
 from moeconv.shards.manifest import ORIGIN_FILES, parse_edited_manifest
-from moeconv.shards.output import Output
 from moeconv.shards.pad_record import PAD_RECORD, PadRecord
+from moeconv.shards.reading import Shards
 from moeconv.shards.repairs import repair_warnings
 from moeconv.stores.hub.branch import CARD
 from moeconv.stores.store import Folder
@@ -149,7 +149,9 @@ def _launched(folder, command):
     expanded = re.sub(r'"\$\{\w+:\?\}"', "11", plan.serve_command)
     before, after = parse_launch(command), parse_launch(expanded)
     assert os.path.basename(after.settings.get("model")) == "OUT"
-    sizes = [(each.wishes.parallel.moe_tp, each.wishes.parallel.ep) for each in (before, after)]
+    sizes = [
+        (each.engine_args.parallel.moe_tp, each.engine_args.parallel.ep) for each in (before, after)
+    ]
     assert sizes[0] == sizes[1]
     return True
 
@@ -216,7 +218,7 @@ def judge_lossy_record(folder, data):
 
 def judge_front_matter(folder, data):
     """Whatever the source's card holds, the output's has front matter with only a licence in it."""
-    output = Output.open(folder / "shards")
+    output = Shards.open(folder / "shards")
     (output.path / ORIGIN_FILES / CARD).write_bytes(data)
     card = Card.of(output, None)
     text = card.to_bytes(output.manifest, "owner/name", "main").decode()

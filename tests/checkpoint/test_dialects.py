@@ -16,7 +16,7 @@ from moeconv.checkpoint.experts.recognise import recognise
 from moeconv.checkpoint.families.family import Stacking
 from moeconv.checkpoint.files.weights import read_weights
 from moeconv.formats import FORMATS, MXFP4, NVFP4
-from moeconv.shards.output import Output
+from moeconv.shards.reading import Shards
 from moeconv.stores.store import Folder
 from tests.checkpoint.folders import EXPERTS, Source
 
@@ -73,7 +73,7 @@ def test_a_new_dialect_is_one_file_and_one_line(tmp_path):
 
         # The divisors were inverted: the input scales are those of ModelOpt's multipliers.
         twin = Source.make(tmp_path / f"{model_type} twin", hidden=256, model_type=model_type)
-        found = Output.open(tmp_path / model_type / "out").manifest.input_scales[EXPERTS]
+        found = Shards.open(tmp_path / model_type / "out").manifest.input_scales[EXPERTS]
         expected = twin.shard().manifest.input_scales[EXPERTS]
         assert (found.a1, found.a2) == pytest.approx((expected.a1, expected.a2))
 

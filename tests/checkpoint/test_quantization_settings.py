@@ -138,7 +138,7 @@ def test_shards_made_before_a_guard_still_verify_and_merge(source, tmp_path, mon
         before.setattr(
             "moeconv.checkpoint.guards.warnings.quantization_problems", lambda config: []
         )
-        before.setattr("moeconv.checkpoint.maths.unfollowed", lambda config, taken: [])
+        before.setattr("moeconv.checkpoint.activation_config.unfollowed", lambda config, taken: [])
         out = source.shard().path
     assert moeconv.verify(out, source.path).ok
     assert Source(moeconv.merge(out, tmp_path / "merged").path).tensors() == source.tensors()

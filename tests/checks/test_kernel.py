@@ -18,7 +18,7 @@ from moeconv.checks.kernel_tokens import answers, make_trial
 from moeconv.checks.scope import every_expert, sharders_for
 from moeconv.kernels import cutlass, libraries, precision
 from moeconv.runtime.progress import ignore
-from moeconv.shards.output import Output
+from moeconv.shards.reading import Shards
 from moeconv.stores.open import open_store
 from tests.gpu import faults
 from tests.gpu.cases import Case
@@ -105,7 +105,7 @@ def test_a_cpu_catches_what_fitting_checksums_hide(sharded, fault):
 @pytest.mark.parametrize(("a1", "a2"), [(1, 1), (1e-2, 1e-4), (1, 1e-3), (1e2, 1e3)])
 def test_tokens_reach_every_expert_within_the_input_scales(sharded, a1, a2):
     shards, call = sharded(FP8, standin=False), cutlass.FP8_TENSOR
-    sharder = sharders_for(Output.open(shards.out), read_model(open_store(shards.source)))[
+    sharder = sharders_for(Shards.open(shards.out), read_model(open_store(shards.source)))[
         shards.prefix
     ]
     scales = sharder.tensors.input_scales

@@ -68,7 +68,7 @@ NAMED = "--served-model-name m --load-format moeconv"
 )
 def test_a_command_keeps_its_spelling(pasted, printed):
     launch = parse_launch(pasted)
-    assert launch.wishes.parallel == ParallelConfig(4, 1, 1)
+    assert launch.engine_args.parallel == ParallelConfig(4, 1, 1)
     assert launch.for_output("OUT", SHARDS) == printed
 
 
@@ -82,8 +82,10 @@ def test_a_command_keeps_its_spelling(pasted, printed):
     ],
 )
 def test_a_negated_switch_is_off(flags, ep):
-    wishes = parse_launch(f"vllm serve m -tp 2 --no-enable-lora --no-enable-eplb {flags}").wishes
-    assert (wishes.parallel.ep, wishes.lora, wishes.balanced) == (ep, False, False)
+    engine_args = parse_launch(
+        f"vllm serve m -tp 2 --no-enable-lora --no-enable-eplb {flags}"
+    ).engine_args
+    assert (engine_args.parallel.ep, engine_args.lora, engine_args.balanced) == (ep, False, False)
 
 
 @pytest.mark.parametrize(
@@ -168,7 +170,10 @@ def test_flags_override_a_config_file(tmp_path, encoding):
     text = "model: m\r\ntensor_parallel_size: 8\r\ndata-parallel-size: 2\r\n"
     file.write_bytes(f"{text}enable-expert-parallel: true\r\n".encode(encoding))
     launch = parse_launch(f"vllm serve --config {shlex.quote(str(file))} -tp 2")
-    assert (launch.settings.get("model"), launch.wishes.parallel) == ("m", ParallelConfig(2, 2, 4))
+    assert (launch.settings.get("model"), launch.engine_args.parallel) == (
+        "m",
+        ParallelConfig(2, 2, 4),
+    )
 
 
 @pytest.mark.parametrize(

@@ -31,20 +31,20 @@ def launch(tmp_path):
     ],
 )
 def test_a_switch(launch, line, ep):
-    assert launch(f"tensor-parallel-size: 2\n{line}").wishes.parallel.ep == ep
+    assert launch(f"tensor-parallel-size: 2\n{line}").engine_args.parallel.ep == ep
 
 
 def test_values_are_text_and_aliases_are_followed(launch):
     read = launch("a: &n 2\ntensor-parallel-size: *n\nrevision: 2025-06-30\ntokenizer: null")
-    assert read.wishes.parallel.tp == 2
+    assert read.engine_args.parallel.tp == 2
     assert (read.settings.get("revision"), read.settings.get("tokenizer")) == ("2025-06-30", None)
 
 
 def test_an_object_is_replaced_whole(launch):
     text = "kernel-config: {moe_backend: triton}"
-    assert launch(text).wishes.backend == "triton"
-    assert launch(text, "vllm serve m --kernel-config '{}'").wishes.backend == "auto"
-    assert launch(text, "vllm serve m --kernel-config.other 1").wishes.backend == "auto"
+    assert launch(text).engine_args.backend == "triton"
+    assert launch(text, "vllm serve m --kernel-config '{}'").engine_args.backend == "auto"
+    assert launch(text, "vllm serve m --kernel-config.other 1").engine_args.backend == "auto"
 
 
 @pytest.mark.parametrize(

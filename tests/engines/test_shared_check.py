@@ -10,7 +10,7 @@ import moeconv
 from moeconv.io.writer import checksum
 from moeconv.serve.shared_check import Share, SharedCheck
 from moeconv.shards import shared_files
-from moeconv.shards.output import Output
+from moeconv.shards.reading import Shards
 from moeconv.testing.synthetic import Synthetic
 from tests.outputs import flip_last_bit
 
@@ -27,7 +27,7 @@ def written(tmp_path_factory):
 
 @pytest.fixture
 def output(written, tmp_path):
-    return Output.open(shutil.copytree(written, tmp_path / "copy"))
+    return Shards.open(shutil.copytree(written, tmp_path / "copy"))
 
 
 def with_large_files(output, monkeypatch, block):
@@ -36,7 +36,7 @@ def with_large_files(output, monkeypatch, block):
         (output.path / name).parent.mkdir(exist_ok=True)
         (output.path / name).write_bytes(os.urandom(size))
     files = {name: checksum(output.path / name, block=block) for name in LARGE}
-    return Output(output.path, dataclasses.replace(output.manifest, files=files))
+    return Shards(output.path, dataclasses.replace(output.manifest, files=files))
 
 
 def check(output):

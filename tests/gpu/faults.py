@@ -5,7 +5,7 @@ import json
 import numpy as np
 import xxhash
 
-from moeconv.shards.output import Output, StoredLayer
+from moeconv.shards.reading import Shards, StoredLayer
 from moeconv.targets.target import stored_name
 from tests.outputs import edit_manifest
 
@@ -20,7 +20,7 @@ class Victim(StoredLayer):
 
 def plant(fault, out, prefix, ranks=None):
     """`fault(layer, arrays)` changes one rank's stored arrays, by name."""
-    output, manifest = Output.open(out), json.loads((out / "moeconv.json").read_text())
+    output, manifest = Shards.open(out), json.loads((out / "moeconv.json").read_text())
     for rank in ranks or output.manifest.present_ranks:
         layer = Victim(output, rank, prefix)
         arrays = layer.read(layer.experts)

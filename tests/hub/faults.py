@@ -6,7 +6,7 @@ import sys
 
 import xxhash
 
-from moeconv.shards.output import Output
+from moeconv.shards.reading import Shards
 from moeconv.stores.hub import fetch_layers, fetch_shared
 from tests.hub.standin import Reply, error
 
@@ -22,7 +22,7 @@ def contents(folder):
 def fetch_ranks(repo, ranks, revision=None):
     """As an engine does, for every layer."""
     folder = fetch_shared(repo, revision)
-    prefixes = Output.open(folder).manifest.layers
+    prefixes = Shards.open(folder).manifest.layers
     if layers := [(rank, prefix) for rank in ranks for prefix in prefixes]:
         fetch_layers(repo, folder.name, layers)
     return folder

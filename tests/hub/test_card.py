@@ -10,7 +10,7 @@ from moeconv.api.model_card import Card
 from moeconv.engines.serving import serve_command
 from moeconv.shards.changes import LossyStep, Repair
 from moeconv.shards.manifest import Verification
-from moeconv.shards.output import Output
+from moeconv.shards.reading import Shards
 from tests.hub.faults import MODEL, REPO
 
 
@@ -45,7 +45,7 @@ def test_the_card_says_what_the_shards_are(hub, convert):
 
 
 def test_the_card_lists_what_was_let_through_and_what_was_repaired(convert):
-    output, repair = Output.open(convert()), Repair("exclude", "The gate is unquantized.", "wrong")
+    output, repair = Shards.open(convert()), Repair("exclude", "The gate is unquantized.", "wrong")
     manifest = dataclasses.replace(output.manifest, allowed=["zero_run"], repairs=[repair])
     card = Card.of(output, None).to_bytes(manifest, REPO, "main").decode()
     assert "--allow\n\n- `zero_run`\n" in card
@@ -88,7 +88,7 @@ def test_a_source_card_cannot_add_metadata(card_of, front):
 @pytest.mark.parametrize("opening", ["", "`", "``` ", "\n\n", "\n```\n", "\n---\n", "\u2028"])
 def test_names_stay_text(convert, opening):
     text = f"{opening}<script>PLANTED</script> ![PLANTED](x)\n# PLANTED `"
-    output = Output.open(convert())
+    output = Shards.open(convert())
     output.manifest = manifest = dataclasses.replace(
         output.manifest,
         source=dataclasses.replace(output.manifest.source, id=text, commit=text),

@@ -17,7 +17,7 @@ from moeconv.checks import kernel
 from moeconv.experts import Routing
 from moeconv.kernels.rank_layer import RankLayer
 from moeconv.kernels.routing import Logits, route
-from moeconv.shards.output import Output
+from moeconv.shards.reading import Shards
 from tests.kernels import launchers
 from tests.kernels.launchers import E4M3
 
@@ -42,7 +42,7 @@ ACTIVATIONS = {
 
 def install(monkeypatch, out, prefix):
     """Let the CPU pass for the output's GPU. Returns a list that collects (function, arguments)."""
-    layout, seen = Output.open(out).manifest.rank_tensors(prefix), []
+    layout, seen = Shards.open(out).manifest.rank_tensors(prefix), []
 
     def replace(name, standin):
         signature = inspect.signature(getattr(fused_moe, name))

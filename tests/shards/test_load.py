@@ -12,7 +12,7 @@ from moeconv.io.writer import FileRecord, checksum
 from moeconv.serve import common, read_ahead, transport
 from moeconv.serve.load import fill_layers
 from moeconv.serve.slots import Slots
-from moeconv.shards.output import Output
+from moeconv.shards.reading import Shards
 from moeconv.testing.synthetic import Synthetic
 from tests.outputs import flip_last_bit
 
@@ -64,7 +64,7 @@ def test_any_architecture_that_runs_the_shards_is_accepted(shards):
 def test_a_tensor_held_twice_fails_every_reader(shards):
     first, second, _ = sorted((shards / "rank-0").iterdir())
     second.write_bytes(first.read_bytes())
-    output = Output.open(shards)
+    output = Shards.open(shards)
     for _ in range(2):
         with pytest.raises(moeconv.CheckFailed, match="holds a tensor twice"):
             output.entries("rank-0")
@@ -145,7 +145,7 @@ def test_reading_ahead_covers_what_a_rank_will_open(shards, monkeypatch, rank, f
     send, sizes = os.sendfile, []
     monkeypatch.setattr(read_ahead, "_STEP", PIECE)
     monkeypatch.setattr(os, "sendfile", lambda *a: sizes.append(send(*a)))
-    for thread in read_ahead.ReadAhead(Output.open(shards), rank).threads:
+    for thread in read_ahead.ReadAhead(Shards.open(shards), rank).threads:
         thread.join()
     assert sum(sizes) == sum(f.stat().st_size for n in folders for f in (shards / n).iterdir())
 
@@ -173,7 +173,7 @@ def test_a_destination_with_gaps_is_filled(tmp_path, device):
     got = want.new_zeros((*want.shape[:-1], want.shape[-1] + 3))[..., :-3]
     with transport.Transport(device, 2) as mover:
         fill_layers(
-            Output.open(out), {Slots(PREFIX, 0, (0, 1, 2)): {"gemm1_weights_scale": got}}, mover
+            Shards.open(out), {Slots(PREFIX, 0, (0, 1, 2)): {"gemm1_weights_scale": got}}, mover
         )
     assert torch.equal(got, want)
 

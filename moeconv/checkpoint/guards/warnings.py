@@ -39,7 +39,7 @@ def source_warnings(model: Model, override: str | None = None) -> list[str]:
 def doubtful_activation(model: Model, layer: SourceLayer) -> Problem | None:
     """For a kernel, with no `--activation`. Refuses a setting that surely changes it."""
     taken = activation_of(model, layer, None)
-    dropped = model.maths[layer.prefix].unfollowed(taken)
+    dropped = model.activations[layer.prefix].unfollowed(taken)
     require_followed(model.config, dropped)
     if not dropped:
         return None
@@ -54,14 +54,14 @@ def doubtful_activation(model: Model, layer: SourceLayer) -> Problem | None:
 
 def unlike(model: Model) -> list[SourceLayer]:
     """One layer for each set of activation settings."""
-    return list({model.maths[p]: layer for p, layer in model.layers.items()}.values())
+    return list({model.activations[p]: layer for p, layer in model.layers.items()}.values())
 
 
 def unknown_activation(model: Model, prefix: str) -> str:
     """For shards that leave the activation to the engine."""
-    maths = model.maths[prefix]
-    dropped = maths.unfollowed(maths.activation)
-    dropped = dropped or ([] if maths.activation else unread(maths.config))
+    settings = model.activations[prefix]
+    dropped = settings.unfollowed(settings.activation)
+    dropped = dropped or ([] if settings.activation else unread(settings.config))
     cause = f"{model.config.name} sets {abbreviate(dropped)}"
     if not dropped:
         cause = f"the model_type {next(iter(model.config.model_types), '')[:60]!r} is unknown"
@@ -79,19 +79,19 @@ def other_activation(model: Model, override: str | None) -> str | None:
 
 
 def _other_activation(model: Model, layer: SourceLayer, override: str) -> str | None:
-    maths, taken = model.maths[layer.prefix], activation_of(model, layer, override)
+    settings, taken = model.activations[layer.prefix], activation_of(model, layer, override)
     other = f"An engine would compute this model's own activation, not {taken.name}"
-    beyond = maths.unfollowed(maths.activation or taken)
+    beyond = settings.unfollowed(settings.activation or taken)
     if any(surely_changes(s) or names_a_function(s) for s in beyond):
         return f"{other}: {model.config.name} sets {abbreviate(beyond)}."
-    if model.family is not UNKNOWN and maths.activation not in (None, taken):
+    if model.family is not UNKNOWN and settings.activation not in (None, taken):
         return f"{other}. Leave out --activation."
     return None
 
 
 def _override_warning(model: Model, layer: SourceLayer, override: str) -> str | None:
-    maths, taken = model.maths[layer.prefix], activation_of(model, layer, override)
-    own, dropped = maths.activation, maths.unfollowed(taken)
+    settings, taken = model.activations[layer.prefix], activation_of(model, layer, override)
+    own, dropped = settings.activation, settings.unfollowed(taken)
     if not dropped and own in (None, taken):
         return None
     what = (

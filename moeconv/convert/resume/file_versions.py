@@ -14,16 +14,16 @@ from moeconv.checkpoint.model import Model
 from moeconv.errors import Refusal, abbreviate
 from moeconv.io.header import read_header
 
-Stamps = Mapping[str, str]
+FileVersions = Mapping[str, str]
 
 
-def source_stamps(model: Model) -> dict[str, str]:
+def source_versions(model: Model) -> dict[str, str]:
     """Of the weights, and of the small files that an engine reads."""
     names = (*model.weights.headers, *filter(is_read_by_engines, model.store.names()))
-    return {name: model.store.stamp(name) for name in names}
+    return {name: model.store.version(name) for name in names}
 
 
-def touched_files(before: Stamps, now: Stamps) -> list[str]:
+def touched_files(before: FileVersions, now: FileVersions) -> list[str]:
     return [name for name in {**now, **before} if before.get(name) != now.get(name)]
 
 

@@ -12,7 +12,7 @@ from moeconv.parallel import ParallelConfig
 from moeconv.runtime.spans import to_spans
 from moeconv.shards.identity import conversion_id, small_files
 from moeconv.shards.manifest import MANIFEST, Manifest, is_tensor_file, rank_of
-from moeconv.shards.output import Output
+from moeconv.shards.reading import Shards
 from moeconv.stores.store import Folder
 
 _REMEDY = "Give another -o, or add --overwrite to replace it."
@@ -22,12 +22,12 @@ def other_ep(folder: Path, new: Manifest) -> ParallelConfig | None:
     """The sizes of whole shards there that hold the same slices of the experts on other ranks."""
     if not (folder / MANIFEST).exists():
         return None
-    old = Output.open(folder).manifest
+    old = Shards.open(folder).manifest
     alike = all(getattr(old, k) == getattr(new, k) for k in ("backend", "arch", "engine", "moe_tp"))
     return old.parallel if alike and old.parallel != new.parallel and not old.absent_ranks else None
 
 
-def require_same(output: Output, work: Work, ranks: list[int]) -> None:
+def require_same(output: Shards, work: Work, ranks: list[int]) -> None:
     """Refuse another conversion. Damage to `ranks`, or to the tensors that all share, fails."""
     old, new, store = output.manifest, work.scan.manifest, work.plan.model.store
     if conversion_id(old) != conversion_id(new):
@@ -53,7 +53,7 @@ def require_same(output: Output, work: Work, ranks: list[int]) -> None:
         )
 
 
-def outdated_files(output: Output, work: Work) -> list[str]:
+def outdated_files(output: Shards, work: Work) -> list[str]:
     """The small files to write again or to remove. One that was edited in the output is kept."""
     recorded, outdated = small_files(output.manifest), []
     for name in sorted({*recorded, *work.small}):
@@ -71,7 +71,7 @@ def outdated_files(output: Output, work: Work) -> list[str]:
 
 
 def _require_whole(
-    output: Output, files: Iterable[str], hashed: list[str], ranks: list[int], workers: int
+    output: Shards, files: Iterable[str], hashed: list[str], ranks: list[int], workers: int
 ) -> None:
     manifest = output.manifest
     records: dict[str, FileRecord] = {name: manifest.files[name] for name in hashed}

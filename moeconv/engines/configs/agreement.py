@@ -23,8 +23,8 @@ from moeconv.engines.configs import quant_config
 from moeconv.engines.configs.reading import AUTO_ROUND, MODELOPT, Reading, is_head
 from moeconv.engines.configs.repairs import EXCLUDE_DRAFTS, Step, repaired
 from moeconv.engines.configs.schemes import FP8, Schemes
-from moeconv.engines.deployment import Wishes
 from moeconv.engines.engine import Engine
+from moeconv.engines.layer_context import EngineArgs
 from moeconv.engines.serving import ENGINES
 from moeconv.errors.problems import Code, Problem
 from moeconv.formats import FORMATS
@@ -46,22 +46,22 @@ class Agreement:
     unservable: str | None
 
 
-def agreement(engine: Engine, model: Model, wishes: Wishes | None) -> Agreement:
+def agreement(engine: Engine, model: Model, engine_args: EngineArgs | None) -> Agreement:
     """It depends on no backend or size, so it is kept with the model, as its properties are."""
-    key = engine.name, _drafts(wishes)
+    key = engine.name, _drafts(engine_args)
     found: dict[object, Agreement] = vars(model).setdefault("agreements", {})
     if key not in found:
         found[key] = _hold(engine, model, key[1])
     return found[key]
 
 
-def _drafts(wishes: Wishes | None) -> bool | None:
+def _drafts(engine_args: EngineArgs | None) -> bool | None:
     """Whether the command loads the checkpoint's own draft layers. None if that is not known."""
-    if wishes is None:
+    if engine_args is None:
         return None
-    if not any(map(_SPECULATES.match, wishes.arguments)):
+    if not any(map(_SPECULATES.match, engine_args.arguments)):
         return False
-    return any(map(_OWN_DRAFT.search, wishes.arguments)) or None
+    return any(map(_OWN_DRAFT.search, engine_args.arguments)) or None
 
 
 def _hold(engine: Engine, model: Model, drafts: bool | None) -> Agreement:

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from moeconv.engines.deployment import (
+from moeconv.engines.layer_context import (
     AUTO,
     MISPLACED_SCALES,
     ONE_GLOBAL_SCALE,
     SPLIT_REFUSED,
-    Deployment,
-    Stock,
+    LayerContext,
+    Verdict,
     WrongResult,
     input_scale_fault,
 )
@@ -28,16 +28,18 @@ _ON_TRTLLM = {
 _SWIGLU = ("swiglu", "swiglu_clamped")
 
 
-def kernel(d: Deployment) -> str:
+def kernel(d: LayerContext) -> str:
     """As `--moe-runner-backend` names it. Those that moeconv has no layout for may be several."""
-    wishes, compressed = d.wishes, d.method == "compressed-tensors"
-    if wishes.backend != AUTO:
-        return wishes.backend.removesuffix("_routed")  # the same weights, routed beforehand
-    if wishes.lora:
+    engine_args, compressed = d.engine_args, d.method == "compressed-tensors"
+    if engine_args.backend != AUTO:
+        return engine_args.backend.removesuffix("_routed")  # the same weights, routed beforehand
+    if engine_args.lora:
         return "triton or marlin"
-    if wishes.all_to_all:
-        deepep = wishes.all_to_all in ("deepep", "mooncake", "nixl")
-        return DEEPGEMM if deepep and d.format == "fp8_block" else f"one for {wishes.all_to_all}"
+    if engine_args.all_to_all:
+        deepep = engine_args.all_to_all in ("deepep", "mooncake", "nixl")
+        return (
+            DEEPGEMM if deepep and d.format == "fp8_block" else f"one for {engine_args.all_to_all}"
+        )
     if d.format == "nvfp4":
         if d.arch not in ("sm100", "sm120") or (not d.calibrated and _keeps_w4a16(d)):
             return "marlin"
@@ -55,13 +57,13 @@ def kernel(d: Deployment) -> str:
     return "triton or marlin"
 
 
-def _keeps_w4a16(d: Deployment) -> bool:
+def _keeps_w4a16(d: LayerContext) -> bool:
     return d.method == "compressed-tensors" or (d.mixed_precision and d.is_a("nemotron_h", "qwen3"))
 
 
-def refusal(d: Deployment, name: str) -> str | None:
+def refusal(d: LayerContext, name: str) -> str | None:
     """Why that kernel would not run."""
-    parallel, compressed = d.wishes.parallel, d.method == "compressed-tensors"
+    parallel, compressed = d.engine_args.parallel, d.method == "compressed-tensors"
     if d.method == "quark":
         return "it runs Quark's checkpoints only on AMD GPUs"
     if d.method == "modelopt" and d.is_a("mixtral"):
@@ -74,7 +76,7 @@ def refusal(d: Deployment, name: str) -> str | None:
         return f"it does not take compressed-tensors' FP8 on {name}"
     if name == TRTLLM and d.arch not in ("sm100", None):
         return f"it has no {name} kernel on {d.arch}"
-    if name == CUTLASS and d.wishes.backend == CUTLASS:
+    if name == CUTLASS and d.engine_args.backend == CUTLASS:
         if d.method != "modelopt":
             return f"it takes {name} only for ModelOpt's checkpoints"
         if parallel.ep not in (1, parallel.ranks):
@@ -95,7 +97,7 @@ def refusal(d: Deployment, name: str) -> str | None:
     return None
 
 
-def wrong_result(d: Deployment, name: str) -> WrongResult | None:
+def wrong_result(d: LayerContext, name: str) -> WrongResult | None:
     launch_with = "Launch it with --moe-runner-backend"
     if (d.format, name) == ("fp8_tensor", CUTLASS) and d.spec.activation.gated:
         return WrongResult(
@@ -117,7 +119,7 @@ def wrong_result(d: Deployment, name: str) -> WrongResult | None:
     return None
 
 
-def stock_fault(d: Deployment, name: str) -> Stock | None:
+def stock_fault(d: LayerContext, name: str) -> Verdict | None:
     if name in (TRTLLM, MXFP4):  # it pads each rank to 128 before it slices
         return SPLIT_REFUSED if d.format == "int4" and round_up(d.stock_size, 128) % 256 else None
     if (d.format, name) == ("nvfp4", CUTLASS) and d.spec.activation.gated and d.stock_size % 64:
@@ -128,7 +130,7 @@ def stock_fault(d: Deployment, name: str) -> Stock | None:
     return None
 
 
-def scale_fault(d: Deployment, name: str) -> Stock | None:
+def scale_fault(d: LayerContext, name: str) -> Verdict | None:
     # compressed-tensors' scheme drops up's scale before any kernel sees it.
     keeps_both = name == TRTLLM and d.method != "compressed-tensors"
     if "untied" in d.scale_faults and d.format == "nvfp4" and not keeps_both:
@@ -143,7 +145,7 @@ def scale_fault(d: Deployment, name: str) -> Stock | None:
     )
 
 
-def notes(d: Deployment, changes: Mapping[str, Any]) -> Iterator[str]:
+def notes(d: LayerContext, changes: Mapping[str, Any]) -> Iterator[str]:
     if (d.format, kernel(d)) == ("fp8_block", DEEPGEMM) and d.arch != "sm90" and not d.kernel_ready:
         yield "SGLang will requantize scales that are not powers of two, as it does the source's."
     if "enable-dp-attention" in changes:

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from moeconv.engines.deployment import (
+from moeconv.engines.layer_context import (
     AUTO,
     MISPLACED_SCALES,
     ONE_GLOBAL_SCALE,
     SPLIT_REFUSED,
-    Deployment,
-    Stock,
+    LayerContext,
+    Verdict,
     input_scale_fault,
 )
 
@@ -55,20 +55,20 @@ _FORMATS: dict[str, dict[str, tuple[str, ...]]] = {
 }
 
 
-def kernel(d: Deployment) -> str:
+def kernel(d: LayerContext) -> str:
     """As `--moe-backend` names it. Those that moeconv has no layout for may be alternatives."""
     if _has_own_mxfp4(d):
         return "cutlass or marlin"
-    if d.wishes.backend != AUTO:
-        return d.wishes.backend
+    if d.engine_args.backend != AUTO:
+        return d.engine_args.backend
     *candidates, otherwise = _by_priority(d)
     source = replace(d, kernel_ready=False)
     return next((name for name in candidates if not refusal(source, name)), otherwise)
 
 
-def _by_priority(d: Deployment) -> tuple[str, ...]:
-    environment, all_to_all = d.wishes.environment, d.wishes.all_to_all
-    if d.wishes.lora:
+def _by_priority(d: LayerContext) -> tuple[str, ...]:
+    environment, all_to_all = d.engine_args.environment, d.engine_args.all_to_all
+    if d.engine_args.lora:
         return ("triton or marlin",)
     if d.format == "nvfp4":
         if not d.calibrated:
@@ -90,25 +90,25 @@ def _by_priority(d: Deployment) -> tuple[str, ...]:
     asked = {environment.get(f"VLLM_{name}USE_DEEP_GEMM") for name in ("", "MOE_")} - {None}
     if asked == {"1"}:
         return (DEEPGEMM,)
-    if d.arch == "sm90" and d.wishes.parallel.ep == 1:
+    if d.arch == "sm90" and d.engine_args.parallel.ep == 1:
         return ("triton",)
     shunned = asked or (d.is_a("qwen3_5") and d.arch != "sm90")
     return TRTLLM, CUTLASS, *([] if shunned else [DEEPGEMM]), plain
 
 
-def _has_own_mxfp4(d: Deployment) -> bool:
+def _has_own_mxfp4(d: LayerContext) -> bool:
     """These dialects' methods choose for themselves. Kimi-K3's config is rewritten to `mxfp4`."""
     compressed = d.method == "compressed-tensors" and not d.is_a("kimi_k3")
     return d.format == "mxfp4" and (compressed or d.method == "quark")
 
 
-def refusal(d: Deployment, name: str) -> str | None:
+def refusal(d: LayerContext, name: str) -> str | None:
     """Why that kernel would not run. Only those that moeconv has layouts for are known well."""
     if d.is_renamed_block_fp8 and d.is_a("minimax_m2"):
         return "it finds ModelOpt's block FP8 layers by name, and has other names for these"
     if name not in _FORMATS:
         return None
-    wishes, activation = d.wishes, d.spec.activation
+    engine_args, activation = d.engine_args, d.spec.activation
     if _has_own_mxfp4(d):
         return f"it runs {d.method} MXFP4 on kernels of its own choice"
     if d.arch and d.format not in _FORMATS[name].get(d.arch, ()):
@@ -120,27 +120,27 @@ def refusal(d: Deployment, name: str) -> str | None:
     known = _ACTIVATIONS.get((name, d.format)) or _ACTIVATIONS[name]
     if activation.known and (activation.name not in known or (offset and not d.spec.biased)):
         return f"its {name} kernel for {d.format} does not take this model's {activation.name}"
-    if wishes.all_to_all in _BATCHED and (name, d.format) != (DEEPGEMM, "fp8_block"):
-        return f"{name} does not work with {wishes.all_to_all}"
-    narrow = wishes.parallel.moe_tp > 1 and d.spec.rank_intermediate < 256
+    if engine_args.all_to_all in _BATCHED and (name, d.format) != (DEEPGEMM, "fp8_block"):
+        return f"{name} does not work with {engine_args.all_to_all}"
+    narrow = engine_args.parallel.moe_tp > 1 and d.spec.rank_intermediate < 256
     if narrow and d.kernel_ready and d.is_a("kimi_k3"):
         return "it pads this model's ranks to 256 columns"
-    if name == DEEPGEMM and d.beside_unquantized and wishes.backend == DEEPGEMM:
+    if name == DEEPGEMM and d.beside_unquantized and engine_args.backend == DEEPGEMM:
         return "it has no deep_gemm kernel for the experts that are not quantized"
     return _trtllm_refusal(d) if name == TRTLLM else None
 
 
-def _trtllm_refusal(d: Deployment) -> str | None:
-    wishes, parallel = d.wishes, d.wishes.parallel
-    if d.format in ("fp8_block", "mxfp8") and wishes.all_to_all == "deepep_high_throughput":
-        return f"{TRTLLM} does not work with {wishes.all_to_all}"
-    if d.format == "int4" and wishes.environment.get("VLLM_USE_FLASHINFER_MOE_INT4") != "1":
+def _trtllm_refusal(d: LayerContext) -> str | None:
+    engine_args, parallel = d.engine_args, d.engine_args.parallel
+    if d.format in ("fp8_block", "mxfp8") and engine_args.all_to_all == "deepep_high_throughput":
+        return f"{TRTLLM} does not work with {engine_args.all_to_all}"
+    if d.format == "int4" and engine_args.environment.get("VLLM_USE_FLASHINFER_MOE_INT4") != "1":
         return (
             "its INT4 kernel is off unless the command begins with VLLM_USE_FLASHINFER_MOE_INT4=1"
         )
     if d.format in ("fp8_tensor", "int4"):  # these route in the kernel, and only there
-        in_sequence = wishes.all_to_all and parallel.tp > 1
-        if wishes.balanced or in_sequence or wishes.all_to_all not in _GATHERED:
+        in_sequence = engine_args.all_to_all and parallel.tp > 1
+        if engine_args.balanced or in_sequence or engine_args.all_to_all not in _GATHERED:
             return f"its {d.format} kernel takes neither EPLB nor an all-to-all"
         routing = d.spec.routing
         routers: tuple[str, ...] = ("topk_softmax", "grouped_sigmoid", "top1_sigmoid")
@@ -153,7 +153,7 @@ def _trtllm_refusal(d: Deployment) -> str | None:
     return None
 
 
-def stock_fault(d: Deployment, name: str) -> Stock | None:
+def stock_fault(d: LayerContext, name: str) -> Verdict | None:
     if (d.format, name) == ("nvfp4", CUTLASS) and d.spec.activation.gated and d.stock_size % 64:
         return SPLIT_REFUSED
     if (d.format, name) == ("int4", TRTLLM) and d.stock_size % 256:
@@ -165,27 +165,27 @@ def stock_fault(d: Deployment, name: str) -> Stock | None:
     if d.splits_block and not pads:
         return MISPLACED_SCALES if d.format.endswith("fp4") else SPLIT_REFUSED
     # DeepSeek's load_weights stops at an expert's first copy. These kernels read every copy's.
-    copied = d.wishes.redundant_experts and d.is_a("deepseek_v3", "kimi_k2", "glm_moe_dsa")
+    copied = d.engine_args.redundant_experts and d.is_a("deepseek_v3", "kimi_k2", "glm_moe_dsa")
     if copied and (d.format, d.method) == ("nvfp4", "modelopt") and name in (TRTLLM, CUTLASS):
-        return Stock("wrong", "it uses the redundant experts' input scales, and never loads them")
+        return Verdict("wrong", "it uses the redundant experts' input scales, and never loads them")
     return None
 
 
-def scale_fault(d: Deployment, name: str) -> Stock | None:
+def scale_fault(d: LayerContext, name: str) -> Verdict | None:
     if "untied" in d.scale_faults and d.format == "nvfp4":
         return ONE_GLOBAL_SCALE
     if name in ("marlin", "humming", _WEIGHT_ONLY):
         return None
     if d.format == "fp8_tensor":
         return input_scale_fault(d, uninitialised=False, by_expert=False)
-    if d.format != "nvfp4" or d.wishes.lora or d.arch not in ("sm100", "sm120", None):
+    if d.format != "nvfp4" or d.engine_args.lora or d.arch not in ("sm100", "sm120", None):
         return None
     return input_scale_fault(d, uninitialised=True, by_expert=name not in (TRTLLM, CUTLASS))
 
 
-def notes(d: Deployment, changes: Mapping[str, Any]) -> Iterator[str]:
-    for name in filter(DROPPED_VARIABLES.get, d.wishes.environment):
+def notes(d: LayerContext, changes: Mapping[str, Any]) -> Iterator[str]:
+    for name in filter(DROPPED_VARIABLES.get, d.engine_args.environment):
         yield f"vLLM no longer reads {name}: {DROPPED_VARIABLES[name]} takes its place."
-    exponents = d.wishes.environment.get("VLLM_USE_DEEP_GEMM_E8M0") != "0"
+    exponents = d.engine_args.environment.get("VLLM_USE_DEEP_GEMM_E8M0") != "0"
     if (d.format, kernel(d)) == ("fp8_block", DEEPGEMM) and exponents and not d.kernel_ready:
         yield "vLLM will requantize scales that are not powers of two, as it does the source's."

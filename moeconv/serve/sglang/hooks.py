@@ -86,10 +86,10 @@ def _expert_format_from_manifest(
 
 
 def _output(config: Any) -> Any:
-    from moeconv.shards.output import Output
+    from moeconv.shards.reading import Shards
 
     found = find_manifest(config.model_path, config.revision)
-    return Output.open(found.parent if found else config.model_path)
+    return Shards.open(found.parent if found else config.model_path)
 
 
 def _files_in_common(prepare: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

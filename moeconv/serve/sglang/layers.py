@@ -58,11 +58,13 @@ def expected_rank(startup: Startup) -> int | None:
 def hand_over(startup: Startup, model: Any, draft: bool) -> RankLoad:
     if draft:  # its experts are in common/
         startup.require_servable()
-        handoffs = []
+        layer_bindings = []
     else:
         layers = [_describe(module) for module in model.modules() if isinstance(module, FusedMoE)]
-        handoffs = startup.handoffs(layers, stage=model if get_parallel().pp_size > 1 else None)
-    return RankLoad(handoffs, load_threads(), logging.getLogger("sglang.moeconv"))
+        layer_bindings = startup.layer_bindings(
+            layers, stage=model if get_parallel().pp_size > 1 else None
+        )
+    return RankLoad(layer_bindings, load_threads(), logging.getLogger("sglang.moeconv"))
 
 
 def _describe(module: Any) -> EngineLayer:

@@ -63,7 +63,7 @@ def _headers_on_hub(read: Callable[..., Any], *arguments: Any, **options: Any) -
     from vllm.transformers_utils import config
 
     from moeconv.shards.manifest import COMMON
-    from moeconv.shards.output import Output
+    from moeconv.shards.reading import Shards
     from moeconv.stores.hub.client import call, connect
 
     def header(file: str) -> dict[str, Any]:
@@ -73,7 +73,7 @@ def _headers_on_hub(read: Callable[..., Any], *arguments: Any, **options: Any) -
         found = call(repo, lambda: parse(repo, file, revision=output.path.name))
         return {name: asdict(tensor) for name, tensor in found.tensors.items()}
 
-    output = Output.open(manifest.parent)
+    output = Shards.open(manifest.parent)
     common = [file for file in output.manifest.files if file.startswith(f"{COMMON}/")]
     return {name: tensor for file in common for name, tensor in header(file).items()}
 

@@ -112,8 +112,10 @@ class ShardLoader(DefaultModelLoader):
         stage = model if self.parallel.pipeline_parallel_size > 1 else None
         if self.draft:  # its experts are in common/
             self.startup.require_servable()
-        handoffs = [] if self.draft else self.startup.handoffs(vllm_layers.describe(model), stage)
-        self.rank_load = VllmRankLoad(handoffs, self.threads, init_logger("vllm.moeconv"))
+        layer_bindings = (
+            [] if self.draft else self.startup.layer_bindings(vllm_layers.describe(model), stage)
+        )
+        self.rank_load = VllmRankLoad(layer_bindings, self.threads, init_logger("vllm.moeconv"))
         common = copy.copy(model_config)
         common.model = str(self.startup.common_folder)
         with threaded_copies(self.device, self.threads):

@@ -9,44 +9,44 @@ from typing import Any
 import torch
 from vllm.model_executor.utils import replace_parameter, weights_already_processed
 
-from moeconv.serve.binding import Handoff
+from moeconv.serve.binding import LayerBinding
 from moeconv.serve.rank_load import Proof, RankLoad, Step
 
 
 class VllmRankLoad(RankLoad):
-    def prove(self, handoff: Handoff, step: Step) -> Proof:
-        with _shortened(handoff):
-            return super().prove(handoff, step)
+    def prove(self, layer_binding: LayerBinding, step: Step) -> Proof:
+        with _shortened(layer_binding):
+            return super().prove(layer_binding, step)
 
-    def repeat(self, handoff: Handoff, step: Step, proof: Proof) -> None:
-        method = handoff.engine.module.quant_method
-        if handoff.binding.processed is not None and method.supports_pre_processed_weights:
-            _shape_as_processed(handoff, proof.handoff)
+    def repeat(self, layer_binding: LayerBinding, step: Step, proof: Proof) -> None:
+        method = layer_binding.engine.module.quant_method
+        if layer_binding.binding.processed is not None and method.supports_pre_processed_weights:
+            _shape_as_processed(layer_binding, proof.layer_binding)
             with weights_already_processed():
                 step()
         else:
-            with _shortened(handoff):
-                super().repeat(handoff, step, proof)
+            with _shortened(layer_binding):
+                super().repeat(layer_binding, step, proof)
 
     def is_in_host_memory(self, module: torch.nn.Module) -> bool:
         return any(getattr(p, "_vllm_is_uva_offloaded", False) for p in module.parameters())
 
 
-def _shape_as_processed(handoff: Handoff, proven: Handoff) -> None:
+def _shape_as_processed(layer_binding: LayerBinding, proven: LayerBinding) -> None:
     """Give the parameters the forms that the step gave the proven layer's, and their scalars."""
-    layer, module = handoff.outline, handoff.engine.module
+    layer, module = layer_binding.meta_layer, layer_binding.engine.module
     device = module.w2_weight.device
-    for name, place in handoff.binding.param_names.items():
+    for name, place in layer_binding.binding.param_names.items():
         if layer.tensors[name].is_meta:
             parameter = proven.engine.find(place)
-            old, model = handoff.engine.get(parameter), proven.engine.get(parameter)
+            old, model = layer_binding.engine.get(parameter), proven.engine.get(parameter)
             if old is None or _form(old) != _form(model):
                 replace_parameter(module, parameter, torch.empty_like(model.data, device=device))
     input_scales = {
         name: torch.full((len(layer.experts),), scale, dtype=torch.float32)
         for name, scale in vars(layer.rank_tensors.input_scales).items()
     }
-    for parameter, name in (handoff.binding.processed or {}).items():
+    for parameter, name in (layer_binding.binding.processed or {}).items():
         replace_parameter(module, parameter, (layer.tensors | input_scales)[name].to(device))
 
 
@@ -55,12 +55,12 @@ def _form(tensor: torch.Tensor) -> tuple[object, ...]:
 
 
 @contextmanager
-def _shortened(handoff: Handoff) -> Iterator[None]:
+def _shortened(layer_binding: LayerBinding) -> Iterator[None]:
     """Slow parts of the step do only the first expert, which is the one that the proof compares.
 
     For all experts, one takes three copies of the layer and the others hundreds of launches.
     """
-    names = vars(sys.modules[type(handoff.engine.module.quant_method).__module__])
+    names = vars(sys.modules[type(layer_binding.engine.module.quant_method).__module__])
     shorter: dict[str, Callable[..., Any]] = {
         "convert_gpt_oss_weight_to_mxfp4_moe_kernel_format": _convert_first_expert,
         "process_fp8_weight_tensor_strategy_moe": _requantize_first_expert,

@@ -15,7 +15,7 @@ from moeconv.runtime.workers import Unit, run_on_threads
 from moeconv.shards import shared_files
 from moeconv.shards.layer_files import files_holding
 from moeconv.shards.manifest import MANIFEST, Manifest, parse_manifest
-from moeconv.shards.output import Output
+from moeconv.shards.reading import Shards
 from moeconv.stores.digests import file_digests
 from moeconv.stores.hub.cache import cached, is_as_downloaded, is_hash
 from moeconv.stores.hub.client import TRANSFERS, call, connect
@@ -104,7 +104,7 @@ def cache_manifest(repo: str, revision: str | None) -> Path:
 
 @system_errors()
 def cache_shared(repo: str, revision: str | None) -> Path:
-    output = Output.open(cache_manifest(repo, revision).parent)
+    output = Shards.open(cache_manifest(repo, revision).parent)
     names = shared_files.shared_files(output.manifest)
     large = [n for n in names if output.manifest.files[n].bytes > shared_files.SMALL_BYTES]
     touched = {n for n in large if not is_as_downloaded(output.path / n)}
@@ -114,7 +114,7 @@ def cache_shared(repo: str, revision: str | None) -> Path:
 
 @system_errors()
 def cache_layers(repo: str, commit: str, layers: Collection[tuple[int, str]]) -> list[str]:
-    output = Output.open(cache_manifest(repo, commit).parent)
+    output = Shards.open(cache_manifest(repo, commit).parent)
     choose_ranks(repo, output.manifest, {rank for rank, _ in layers})  # for its refusal
     names = files_holding(output.manifest, layers)
     touched = {name for name in names if not is_as_downloaded(output.path / name)}
@@ -124,7 +124,7 @@ def cache_layers(repo: str, commit: str, layers: Collection[tuple[int, str]]) ->
 
 def _cache_files(
     repo: str,
-    output: Output,
+    output: Shards,
     names: list[str],
     hashed: Collection[str],
     left_to_load: Collection[str] = (),

@@ -69,7 +69,7 @@ class HubStore:
     def path_of(self, name: str) -> Path:
         return self._fetched[name]
 
-    def stamp(self, name: str) -> str:
+    def version(self, name: str) -> str:
         return self._snapshot.files[name].digest or self._snapshot.commit
 
     def umask(self, names: Iterable[str]) -> int:

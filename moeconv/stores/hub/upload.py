@@ -16,8 +16,8 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from moeconv.errors import CheckFailed, Refusal, abbreviate
 from moeconv.runtime.progress import Advance, stage, warn
 from moeconv.shards.manifest import MANIFEST, Manifest
-from moeconv.shards.output import Output
 from moeconv.shards.partial import joined
+from moeconv.shards.reading import Shards
 from moeconv.stores.digests import hub_digests
 from moeconv.stores.hub.branch import CARD, Branch, Unfinished
 from moeconv.stores.hub.client import BranchMoved, CardRejected, call
@@ -66,7 +66,7 @@ class Upload:
     api: HfApi
     repo: str
     revision: str
-    output: Output
+    output: Shards
     digests: dict[str, set[str]]  # of each listed file, as the Hub may give them
     card: Card
     transfers: int

@@ -158,8 +158,8 @@ def _laid_out(harness, command, rank):
 
 def assert_loads_as_stock(engine, harness, published, model, out):
     """The last rank picks the kernel that it would have, and holds what it would have held."""
-    wishes = parse_launch(command_for(engine, "model", published.flags)).wishes
-    parallel = wishes.parallel
+    engine_args = parse_launch(command_for(engine, "model", published.flags)).engine_args
+    parallel = engine_args.parallel
     size = 256 * max(parallel.moe_tp, 2)  # which the engine slices where moeconv does
     recipe = Recipe(
         published.dialect, published.family, size, published.hidden, published.experts, quantized=()
@@ -174,7 +174,7 @@ def assert_loads_as_stock(engine, harness, published, model, out):
             with harness.only_experts_laid_out():
                 calls = harness.kernel_calls(made.serve_command, last)
             assert kernels.slot_error(model(recipe), calls) < 1e-5
-        elif made.manifest.kernel_ready and wishes.all_to_all not in (None, "auto"):
+        elif made.manifest.kernel_ready and engine_args.all_to_all not in (None, "auto"):
             ours, theirs = (_laid_out(harness, command, last) for command in commands)
             assert differing_parameters(ours, theirs) == []  # no token gets past the all-to-all
         elif made.manifest.kernel_ready:  # the loader refuses any other kernel

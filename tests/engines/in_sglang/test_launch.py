@@ -42,11 +42,14 @@ def test_no_flag_of_sglangs_is_taken_for_another_or_for_a_mistake():
 )
 def test_a_command_is_read_as_sglang_reads_it(flags):
     theirs, ours = parsed_by_sglang(flags), parse_launch(f"python3 -m sglang.launch_server {flags}")
-    wishes = ours.wishes
+    engine_args = ours.engine_args
     assert ours.settings.get("model") == theirs.model_path
-    assert (wishes.parallel.ranks, wishes.parallel.ep) == (theirs.tp_size, theirs.ep_size)
-    assert (wishes.backend, wishes.balanced) == (theirs.moe_runner_backend, theirs.enable_eplb)
-    assert wishes.redundant_experts == theirs.ep_num_redundant_experts
+    assert (engine_args.parallel.ranks, engine_args.parallel.ep) == (theirs.tp_size, theirs.ep_size)
+    assert (engine_args.backend, engine_args.balanced) == (
+        theirs.moe_runner_backend,
+        theirs.enable_eplb,
+    )
+    assert engine_args.redundant_experts == theirs.ep_num_redundant_experts
 
 
 @pytest.mark.parametrize(("wrong", "right"), SYNTAX.mistaken.items())
@@ -82,7 +85,10 @@ def test_a_config_file_is_read_as_sglang_reads_it(tmp_path, text):
             parse_launch(f"sglang serve --config {config}")
         return
     ours = parse_launch(f"sglang serve --config {config}")
-    assert (ours.wishes.parallel.ep, ours.wishes.balanced) == (theirs.ep_size, theirs.enable_eplb)
+    assert (ours.engine_args.parallel.ep, ours.engine_args.balanced) == (
+        theirs.ep_size,
+        theirs.enable_eplb,
+    )
     assert ours.settings.get("revision") == theirs.revision
 
 
@@ -105,7 +111,7 @@ def test_the_ep_size_is_the_one_that_sglang_settles_on(model, family, flags):
     place = runtime_context.SpawnRanks(world_rank=0, gpu_id=0)
     runtime_context.publish(arguments, role="scheduler", ranks=place)
     ours = parse_launch(command).for_model(Config.read(Folder(source)))
-    assert ours.wishes.parallel.ep == runtime_context.get_parallel().ep_size
+    assert ours.engine_args.parallel.ep == runtime_context.get_parallel().ep_size
 
 
 def test_underscores_are_refused_as_sglang_refuses_them():

@@ -50,14 +50,20 @@ def test_a_command_is_read_as_vllm_reads_it(flags, tmp_path):
     config.write_text("model: m\ntensor_parallel_size: 8\nenable-expert-parallel: true\n")
     flags = flags.replace("CONFIG", str(config))
     theirs, ours = parsed_by_vllm(flags), parse_launch(f"vllm serve {flags}")
-    wishes, ranks = ours.wishes, theirs.tensor_parallel_size * theirs.data_parallel_size
+    engine_args, ranks = ours.engine_args, theirs.tensor_parallel_size * theirs.data_parallel_size
     assert ours.settings.get("model") == (theirs.model_tag or theirs.model)
-    assert (wishes.parallel.tp, wishes.parallel.ranks) == (theirs.tensor_parallel_size, ranks)
-    assert wishes.parallel.ep == (ranks if theirs.enable_expert_parallel else 1)
+    assert (engine_args.parallel.tp, engine_args.parallel.ranks) == (
+        theirs.tensor_parallel_size,
+        ranks,
+    )
+    assert engine_args.parallel.ep == (ranks if theirs.enable_expert_parallel else 1)
     backend = theirs.kernel_config.moe_backend
-    assert wishes.backend == (backend if theirs.moe_backend == "auto" else theirs.moe_backend)
-    assert (wishes.lora, wishes.balanced) == (bool(theirs.enable_lora), theirs.enable_eplb)
-    assert wishes.redundant_experts == (theirs.eplb_config.num_redundant_experts or 0)
+    assert engine_args.backend == (backend if theirs.moe_backend == "auto" else theirs.moe_backend)
+    assert (engine_args.lora, engine_args.balanced) == (
+        bool(theirs.enable_lora),
+        theirs.enable_eplb,
+    )
+    assert engine_args.redundant_experts == (theirs.eplb_config.num_redundant_experts or 0)
     printed = parsed_by_vllm(ours.for_output("OUT", {}).removeprefix("vllm serve"))
     assert (printed.model_tag, printed.served_model_name) == ("OUT", [ours.settings.get("model")])
     assert printed.tensor_parallel_size == theirs.tensor_parallel_size
@@ -95,7 +101,7 @@ def test_a_config_file_is_read_as_vllm_reads_it(tmp_path, text):
             parse_launch(f"vllm serve m --config {config}")
         return
     ours, ranks = parse_launch(f"vllm serve m --config {config}"), 2 * theirs.data_parallel_size
-    parallel = ours.wishes.parallel
+    parallel = ours.engine_args.parallel
     assert (parallel.ranks, parallel.ep > 1) == (ranks, theirs.enable_expert_parallel)
     assert ours.settings.get("revision") == theirs.revision
     assert ours.settings.get("tokenizer-revision") == theirs.tokenizer_revision

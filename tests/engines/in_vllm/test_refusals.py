@@ -183,11 +183,11 @@ def test_servability_is_decided_afresh(copied):
 
 @pytest.mark.parametrize("capability", [(12, 0), (8, 9), (15, 0)])
 def test_a_card_that_the_shards_are_not_for(sharded, monkeypatch, capability):
-    handoffs = Startup.handoffs
+    layer_bindings = Startup.layer_bindings
 
     def on_that_card(*arguments, **options):
         monkeypatch.setattr("torch.cuda.get_device_capability", lambda device=None: capability)
-        return handoffs(*arguments, **options)
+        return layer_bindings(*arguments, **options)
 
     monkeypatch.setattr(Startup, "handoffs", on_that_card)
     with pytest.raises(Refusal, match="GPU is sm100 .* but sm{}{} here".format(*capability)):

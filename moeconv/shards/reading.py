@@ -43,7 +43,7 @@ def refuse_unfinished(path: Path) -> None:
         )
 
 
-class Output:
+class Shards:
     """A folder of shards. What its manifest does not list is never opened."""
 
     def __init__(self, path: Path, manifest: Manifest) -> None:
@@ -52,7 +52,7 @@ class Output:
         self._entries: dict[str, dict[str, Entry]] = {}
 
     @classmethod
-    def open(cls, location: Location, *, even_if_edited: bool = False) -> "Output":
+    def open(cls, location: Location, *, even_if_edited: bool = False) -> "Shards":
         path = user_path(location)
         refuse_unfinished(path)
         if not (path / MANIFEST).is_file():
@@ -177,7 +177,7 @@ class Output:
 class StoredLayer:
     """One layer of one rank, read a few experts at a time. Experts go by their global ids."""
 
-    def __init__(self, output: Output, rank: int, prefix: str) -> None:
+    def __init__(self, output: Shards, rank: int, prefix: str) -> None:
         self.tensors = output.manifest.rank_tensors(prefix)
         self.experts = output.experts(rank, prefix)
         self.entries = output.layer_entries(rank, prefix)

@@ -103,7 +103,7 @@ def _member(found: Any, name: str) -> Any:
 
 
 @dataclass(frozen=True)
-class Wishes:
+class EngineArgs:
     """What a command asks of the experts."""
 
     parallel: ParallelConfig
@@ -117,7 +117,7 @@ class Wishes:
 
 
 @dataclass(frozen=True)
-class Deployment:
+class LayerContext:
     """Of one kind of layer."""
 
     spec: LayerSpec
@@ -127,7 +127,7 @@ class Deployment:
     mixed_precision: bool  # its config gives each module a format
     beside_unquantized: bool  # other layers' experts are not quantized
     arch: str | None  # or the one whose kernels it runs; None if any
-    wishes: Wishes
+    engine_args: EngineArgs
     kernel_ready: bool = False
     scale_faults: frozenset[ScaleFault] = frozenset()  # those that are known
 
@@ -149,19 +149,19 @@ class Deployment:
     @property
     def stock_size(self) -> int:
         """A rank's intermediate size, as an engine splits the source."""
-        return self.spec.intermediate // self.wishes.parallel.moe_tp
+        return self.spec.intermediate // self.engine_args.parallel.moe_tp
 
     @property
     def splits_block(self) -> bool:
         """Whether that split falls inside a scale block."""
         scales = FORMATS[self.format].scales
         width = scales.block[1] if scales and scales.block[1] != WHOLE_ROW else 1
-        ranks = self.wishes.parallel.moe_tp
+        ranks = self.engine_args.parallel.moe_tp
         return ranks > 1 and width > 1 and bool(self.spec.intermediate % (ranks * width))
 
-    def padded(self) -> "Deployment":
+    def padded(self) -> "LayerContext":
         """As the engine sees it in an output's config."""
-        size = self.spec.rank_intermediate * self.wishes.parallel.moe_tp
+        size = self.spec.rank_intermediate * self.engine_args.parallel.moe_tp
         return replace(self, spec=replace(self.spec, intermediate=size))
 
     def is_a(self, *model_types: str) -> bool:
@@ -184,14 +184,14 @@ Outcome = Literal["right", "unknown", "wrong", "refuses"]
 _BY_SEVERITY: tuple[Outcome, ...] = get_args(Outcome)
 
 
-class Stock(NamedTuple):
+class Verdict(NamedTuple):
     """What an unmodified engine makes of the source."""
 
     outcome: Outcome
     reason: str
 
     @classmethod
-    def of(cls, outcome: str, reason: str) -> "Stock":
+    def of(cls, outcome: str, reason: str) -> "Verdict":
         """From a record's word for the outcome."""
         return cls(next((each for each in _BY_SEVERITY if each == outcome), "unknown"), reason)
 
@@ -200,15 +200,15 @@ class Stock(NamedTuple):
         return _BY_SEVERITY.index(self.outcome)
 
 
-SPLIT_REFUSED = Stock("refuses", "it cannot split the experts at that size")
-MISPLACED_SCALES = Stock("wrong", "it splits a scale block, and gives ranks the wrong scales")
-ONE_GLOBAL_SCALE = Stock("wrong", "it applies gate's global scale to up too, and they differ")
-UNSET_INPUT_SCALES = Stock(
+SPLIT_REFUSED = Verdict("refuses", "it cannot split the experts at that size")
+MISPLACED_SCALES = Verdict("wrong", "it splits a scale block, and gives ranks the wrong scales")
+ONE_GLOBAL_SCALE = Verdict("wrong", "it applies gate's global scale to up too, and they differ")
+UNSET_INPUT_SCALES = Verdict(
     "wrong", "some experts have no input scale, and it reads uninitialised memory for them"
 )
 
 
-def input_scale_fault(d: Deployment, uninitialised: bool, by_expert: bool) -> Stock | None:
+def input_scale_fault(d: LayerContext, uninitialised: bool, by_expert: bool) -> Verdict | None:
     """For a kernel that quantizes its inputs: by the layer's largest scale, or each expert's own.
 
     `uninitialised`: whether the engine leaves a scale that it does not load so, or sets it to 1.
@@ -216,9 +216,9 @@ def input_scale_fault(d: Deployment, uninitialised: bool, by_expert: bool) -> St
     if "input_missing" in d.scale_faults and uninitialised:
         return UNSET_INPUT_SCALES
     if "input_largest" in d.scale_faults:
-        return Stock("wrong", "it uses an input scale that is zero or not finite")
+        return Verdict("wrong", "it uses an input scale that is zero or not finite")
     if "input_missing" in d.scale_faults:
-        return Stock("unknown", "some experts have no input scale, and it takes 1 for them")
+        return Verdict("unknown", "some experts have no input scale, and it takes 1 for them")
     if "input_zero" in d.scale_faults and by_expert:
-        return Stock("unknown", "some experts' input scales are zero, and it may divide by them")
+        return Verdict("unknown", "some experts' input scales are zero, and it may divide by them")
     return None

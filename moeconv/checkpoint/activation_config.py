@@ -12,7 +12,7 @@ from moeconv.experts import Activation
 
 
 @dataclass(frozen=True, eq=False)
-class Maths:
+class ActivationConfig:
     """One for all the layers that have the same settings."""
 
     config: Config  # as the first of them sees it
@@ -26,12 +26,14 @@ class Maths:
         return self._unfollowed[taken]
 
 
-def maths_by_layer(family: Family, config: Config, prefixes: Iterable[str]) -> dict[str, Maths]:
-    distinct: dict[str, Maths] = {}
+def activations_by_layer(
+    family: Family, config: Config, prefixes: Iterable[str]
+) -> dict[str, ActivationConfig]:
+    distinct: dict[str, ActivationConfig] = {}
     found, config = {}, family.view(config)
     for prefix in prefixes:
         view = config.at(layer_number(prefix))
         activation = family.activation(view)
         settings = repr((activation, *map(view.value, ACTIVATION_SETTINGS)))
-        found[prefix] = distinct.setdefault(settings, Maths(view, activation))
+        found[prefix] = distinct.setdefault(settings, ActivationConfig(view, activation))
     return found
