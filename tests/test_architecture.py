@@ -20,7 +20,7 @@ PACKAGE = Path(moeconv.__file__).parent
 ORDER = """
     errors experts
     runtime
-    formats io.limits io.descriptors
+    formats io.limits
     layouts parallel
     stores
     io

@@ -14,7 +14,6 @@ from moeconv.convert.carried import Carried
 from moeconv.convert.copies import Copy, stream
 from moeconv.errors import CheckFailed, abbreviate
 from moeconv.formats.dtypes import from_float32
-from moeconv.io.descriptors import files_kept_open
 from moeconv.io.header import Entry
 from moeconv.runtime.processes import run_in_parallel
 from moeconv.runtime.progress import Advance
@@ -72,7 +71,6 @@ def _fail(message: str, advance: Advance) -> Compared:
     return Compared([Failure("bytes", message)])
 
 
-@files_kept_open()
 def _check_copies(
     source: Store,
     copies: list[Copy],

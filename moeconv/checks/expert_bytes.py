@@ -15,7 +15,6 @@ from moeconv.checks.report import Failure
 from moeconv.checks.scope import ExpertGroup
 from moeconv.convert.slicing import RankSlice
 from moeconv.experts import DOWN, Activation, Gemm
-from moeconv.io.descriptors import files_kept_open
 from moeconv.layouts.arrays import contiguous
 from moeconv.runtime.progress import Advance
 from moeconv.shards.reading import StoredLayer
@@ -34,7 +33,6 @@ class Compared:
     lossy_layers: set[str] = field(default_factory=set)  # in which a lossy transform was applied
 
 
-@files_kept_open()
 def compare_experts(
     stored: dict[int, StoredLayer], group: ExpertGroup, advance: Advance
 ) -> Compared:

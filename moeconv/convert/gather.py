@@ -65,7 +65,7 @@ class Gather:
         for group, span in zip(groups, self.plan.spans, strict=True):
             entry, start = group.locate(expert)
             if path := path_of(entry.file):
-                read_ahead(str(path), start + span.start, len(span))
+                read_ahead(path, start + span.start, len(span))
 
 
 def plan_gathers(sharder: LayerSharder, ranks: Sequence[int], experts: list[int]) -> list[Gather]:

@@ -28,14 +28,14 @@ from moeconv.shards.lossy_record import LOSSY_RECORD, lossy_record
 from moeconv.shards.manifest import COMMON, MANIFEST, ORIGIN, is_tensor_file
 from moeconv.shards.origin import shadow_name, source_layers
 from moeconv.shards.reading import Shards
-from moeconv.stores.store import read
+from moeconv.stores.store import Store, read
 from moeconv.targets.target import stored_name
 
 
 class ShardStore(AssembledCheckpoint):
     def __init__(self, output: Shards, workers: int | None = None) -> None:
         require_every_rank(output)
-        self.output, self.path, self._workers = output, output.store.path, workers
+        self.output, self._workers = output, workers
         manifest = output.manifest
         self._checked: set[str] = set()
         self._refuse_damage(output.damage(name, hashed=False) for name in manifest.files)
@@ -64,7 +64,7 @@ class ShardStore(AssembledCheckpoint):
 
     def __reduce__(self) -> tuple[object, ...]:
         """A worker opens it again, once: its tables are too long to send with every unit."""
-        return _reopen, (self.path, self._version([]))
+        return _reopen, (self.output.store.path, self._version([]))
 
     def read_expert(self, layer: SourceLayer, gemm: Gemm, part: Part, expert: int) -> np.ndarray:
         parallel, spec = self.output.manifest.parallel, self.output.manifest.layers[layer.prefix]
@@ -162,6 +162,11 @@ class ShardStore(AssembledCheckpoint):
                     entry, index = at[role]
                     array = self._raised.setdefault(entry.name, stored(entry))
                     array[index] = from_float32(larger, entry.dtype)[0]
+
+
+def source_shards(store: Store) -> Shards | None:
+    """The shards that a source is read from, if it is not an ordinary checkpoint."""
+    return store.output if isinstance(store, ShardStore) else None
 
 
 def require_every_rank(output: Shards) -> None:

@@ -14,7 +14,6 @@ from moeconv.convert.copies import SMALL, Copy, joined, stream, without_nans
 from moeconv.convert.planning import Plan
 from moeconv.formats.dtypes import BITS
 from moeconv.io.blocks import BlockHasher, block_size
-from moeconv.io.descriptors import files_kept_open
 from moeconv.io.header import Entries, Entry, Inventory, build_header, file_size
 from moeconv.io.writer import FileRecord, pack
 from moeconv.runtime.progress import Advance
@@ -106,7 +105,6 @@ def _write_entries(
     return _write_copies(name, store, copies, output_dir, advance)
 
 
-@files_kept_open()
 def _write_scalars(
     name: str, store: Store, entries: list[Entry], output_dir: OutputDir, advance: Advance
 ) -> FileRecord:
@@ -120,7 +118,6 @@ def _write_scalars(
     )
 
 
-@files_kept_open()
 def _write_copies(
     name: str,
     store: Store,

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,7 +14,6 @@ from moeconv.convert.slicing import LayerSharder, RankSlice
 from moeconv.errors import Refusal
 from moeconv.experts import Gemm, ceil_div
 from moeconv.io.blocks import BlockHasher, block_size
-from moeconv.io.descriptors import files_kept_open
 from moeconv.io.header import Inventory, file_size
 from moeconv.io.writer import LARGEST_FILE, pack
 from moeconv.layouts.arrays import CHUNK, aligned
@@ -71,7 +70,6 @@ def balanced(runs: list[tuple[str, list[int]]], workers: int) -> Iterator[Share]
             yield Share(prefix, ranks[start : start + size], pieces >= 2 * len(ranks))
 
 
-@files_kept_open()
 def write_layer(
     sharder: LayerSharder,
     files: RankFiles,
@@ -85,7 +83,7 @@ def write_layer(
     source = DigestingStore(sharder, experts)
     sharder = replace(sharder, store=source)
     ledger, scratch = Ledger(prefix, sharder.source.format), aligned(CHUNK)
-    with ExitStack() as stack:
+    with closing(source), ExitStack() as stack:
         writers = {
             name: stack.enter_context(output_dir.writer(name, tensors, advance))
             for rank in ranks

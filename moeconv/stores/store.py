@@ -6,13 +6,13 @@ import posixpath
 import re
 import stat
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Protocol
 
 import numpy as np
 
 from moeconv.errors import CheckFailed, Refusal, name_file
-from moeconv.io import descriptors
 from moeconv.stores.paths import real_path
 
 _PIECE_BYTES = 2**23
@@ -25,6 +25,10 @@ class Store(Protocol):
     label: str  # for messages
     id: str | None  # on the Hub, if known
     commit: str | None
+
+    @property
+    def path(self) -> Path | None:
+        """Its folder, if it is on this machine."""
 
     def names(self, folder: str = "") -> list[str]:
         """The paths of the files directly in a folder, sorted. By default it is the top one."""
@@ -87,20 +91,13 @@ def folders_in(paths: Iterable[str], folder: str) -> list[str]:
     return files_in(parents, folder)
 
 
-def read_ahead(path: str, offset: int, size: int) -> None:
+def read_ahead(path: Path, offset: int, size: int) -> None:
     """Have the disk start on bytes that will soon be read."""
-    if not hasattr(os, "posix_fadvise"):
-        return
-    try:
-        descriptor = descriptors.acquire(path)
-        try:
-            for done in range(0, size, _ANNOUNCED_BYTES):
-                step = min(size - done, _ANNOUNCED_BYTES)
-                os.posix_fadvise(descriptor, offset + done, step, os.POSIX_FADV_WILLNEED)
-        finally:
-            descriptors.release(descriptor)
-    except OSError:  # the read itself reports any fault
-        pass
+    # The read itself reports any fault.
+    with suppress(OSError, AttributeError), open(path, "rb", buffering=0) as file:
+        for done in range(0, size, _ANNOUNCED_BYTES):
+            step = min(size - done, _ANNOUNCED_BYTES)
+            os.posix_fadvise(file.fileno(), offset + done, step, os.POSIX_FADV_WILLNEED)
 
 
 def is_inner_path(name: str) -> bool:
@@ -177,11 +174,8 @@ def leads_elsewhere(store: Store, name: str) -> bool:
 
 
 def read_file_into(path: str | Path, offset: int, buffer: np.ndarray) -> None:
-    descriptor = descriptors.acquire(path)
-    try:
-        read_open_file_into(descriptor, path, offset, buffer)
-    finally:
-        descriptors.release(descriptor)
+    with open(path, "rb", buffering=0) as file:
+        read_open_file_into(file.fileno(), path, offset, buffer)
 
 
 def read_open_file_into(descriptor: int, path: str | Path, offset: int, buffer: np.ndarray) -> None:

@@ -12,7 +12,6 @@ from safetensors.torch import load_file
 import moeconv
 from moeconv.convert import write_layer
 from moeconv.parallel import ParallelConfig
-from moeconv.stores.store import Folder
 from moeconv.testing.synthetic import Synthetic
 from tests.outputs import digests, edit_json, edit_tensors
 
@@ -189,13 +188,13 @@ def test_files_are_as_readable_as_the_umask_allows(source, out, mask):
 
 @pytest.fixture
 def bytes_read(monkeypatch):
-    counts, read_into = Counter(), Folder.read_into
+    counts, preadv = Counter(), os.preadv
 
-    def counting(self, name, offset, buffer):
-        counts[name] += buffer.nbytes
-        read_into(self, name, offset, buffer)
+    def counting(descriptor, buffers, offset):
+        counts[os.path.basename(os.readlink(f"/proc/self/fd/{descriptor}"))] += buffers[0].nbytes
+        return preadv(descriptor, buffers, offset)
 
-    monkeypatch.setattr(Folder, "read_into", counting)
+    monkeypatch.setattr(os, "preadv", counting)
     return counts
 
 

@@ -15,7 +15,6 @@ from moeconv.checkpoint.guards.zero_scales import GET_AGAIN, is_zero
 from moeconv.checkpoint.model import Model
 from moeconv.errors.problems import Problem
 from moeconv.formats.dtypes import E4M3, FLOATS, storage_dtype, to_float32
-from moeconv.io.descriptors import files_kept_open
 from moeconv.io.header import Entry
 from moeconv.stores.store import Store, read
 
@@ -27,7 +26,6 @@ _NORM = re.compile(r"norm\w*\.weight$")
 _ROUTER = re.compile(r"\.(?:gate|router)(?:\.\w+)?\.weight$")
 
 
-@files_kept_open()
 def damaged_common(model: Model) -> list[Problem]:
     tensors = {entry.name: entry for entry in model.common if entry.nbytes}
     found = [_scale_problem(model.store, *pair) for pair in _scaled_matrices(tensors)]

@@ -12,7 +12,6 @@ from moeconv.checkpoint.experts.scalars import Scalars
 from moeconv.checkpoint.guards.samples import codes_and_scales, experts_in, sampled_scales
 from moeconv.errors.problems import Problem
 from moeconv.experts import Gemm
-from moeconv.io.descriptors import files_kept_open
 from moeconv.stores.store import Store
 
 # Of the root mean square, which is near 0.02 in trained experts. Idle experts do decay to nothing,
@@ -23,7 +22,6 @@ EXPORT_AGAIN = "Export the checkpoint again."
 
 
 @np.errstate(all="ignore")
-@files_kept_open()
 def implausible_size(
     store: Store, layer: SourceLayer, scalars: Scalars, files: set[str]
 ) -> Problem | None:

@@ -21,7 +21,6 @@ from moeconv.checkpoint.experts.scalars import Scalars
 from moeconv.checkpoint.model import Model
 from moeconv.errors import naming
 from moeconv.errors.problems import Problem
-from moeconv.io.descriptors import files_kept_open
 from moeconv.io.header import Entry
 from moeconv.layouts.arrays import CHUNK
 from moeconv.runtime.progress import Advance
@@ -40,7 +39,6 @@ class ZeroRuns:
     def __init__(self, model: Model, scalars: Mapping[str, Scalars], files: set[str]) -> None:
         self._model, self._scalars, self._files = model, scalars, files
 
-    @files_kept_open()
     def first_unexplained(self, file: str, runs: list[range]) -> Problem | None:
         """Of the first of a file's runs that no padding explains."""
         entries = self._entries(file) if runs else []

@@ -17,7 +17,6 @@ from moeconv.checkpoint.guards.samples import (
 from moeconv.errors.problems import Problem
 from moeconv.experts import Gemm
 from moeconv.formats.dtypes import E8M0
-from moeconv.io.descriptors import files_kept_open
 from moeconv.stores.store import Store
 
 GET_AGAIN = "Get or export the checkpoint again."
@@ -31,7 +30,6 @@ def is_zero(scales: np.ndarray) -> np.ndarray:
     return np.asarray(np.abs(scales) <= E8M0[0])
 
 
-@files_kept_open()
 def zeroed_global_scale(store: Store, layer: SourceLayer, scalars: Scalars) -> Problem | None:
     """Of the first that is not an idle expert's, which `zero_matrix` repairs."""
     for gemm, zero in scalars.all_zero.items():
@@ -58,7 +56,6 @@ def _is_idle(
     return False
 
 
-@files_kept_open()
 def zeroed_block_scales(
     store: Store, layer: SourceLayer, scalars: Scalars, files: set[str]
 ) -> Problem | None:

@@ -2,8 +2,10 @@
 
 import bisect
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
+from io import FileIO
 from typing import Any
 
 import numpy as np
@@ -12,11 +14,10 @@ import xxhash
 from moeconv.checkpoint.experts.layer import SourceLayer, TensorGroup
 from moeconv.checkpoint.model import Model
 from moeconv.convert.slicing import LayerSharder
-from moeconv.io.descriptors import files_kept_open
 from moeconv.layouts.arrays import CHUNK
 from moeconv.runtime.progress import Advance, ignore
 from moeconv.runtime.workers import Unit, run_on_threads
-from moeconv.stores.store import Store, read
+from moeconv.stores.store import Store, read, read_open_file_into
 
 _SAMPLE_BYTES = 1024
 
@@ -37,6 +38,7 @@ class DigestingStore:
     """
 
     def __init__(self, sharder: LayerSharder, experts: list[int]) -> None:
+        self._files: dict[str, FileIO | None] = {}
         self._store, self._buffer = sharder.store, np.empty(CHUNK, np.uint8)
         self._matrices = [_Matrix(*span) for span in _spans(sharder.source, experts)]
         self._by_place = sorted(self._matrices, key=_end)
@@ -47,12 +49,16 @@ class DigestingStore:
             for values in by_gemm.values():
                 self._digest.update(values[experts].tobytes())
 
+    def close(self) -> None:
+        for file in filter(None, self._files.values()):
+            file.close()
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._store, name)
 
     def read_into(self, name: str, offset: int, buffer: np.ndarray) -> None:
         """Of bytes that lie within one of the matrices."""
-        self._store.read_into(name, offset, buffer)
+        self._read(name, offset, buffer)
         matrix = self._by_place[bisect.bisect(self._ends, (name, offset))]
         if matrix.hashed <= offset:
             self._catch_up(matrix, offset)
@@ -69,18 +75,28 @@ class DigestingStore:
     def _catch_up(self, matrix: _Matrix, offset: int) -> None:
         while matrix.hashed < offset:
             piece = self._buffer[: offset - matrix.hashed]
-            self._store.read_into(matrix.file, matrix.hashed, piece)
+            self._read(matrix.file, matrix.hashed, piece)
             matrix.hasher.update(piece.data)
             matrix.hashed += len(piece)
+
+    def _read(self, name: str, offset: int, buffer: np.ndarray) -> None:
+        """A file stays open: on a network mount, opening it costs as much as a read."""
+        if name not in self._files:
+            path = self._store.path_of(name)
+            self._files[name] = FileIO(path) if path else None
+        if file := self._files[name]:
+            read_open_file_into(file.fileno(), str(file.name), offset, buffer)
+        else:
+            self._store.read_into(name, offset, buffer)
 
 
 def _end(matrix: _Matrix) -> tuple[str, int]:
     return matrix.file, matrix.stop
 
 
-@files_kept_open()
 def digest_experts(sharder: LayerSharder, experts: list[int], advance: Advance) -> str:
-    return DigestingStore(sharder, experts).finish(advance)
+    with closing(DigestingStore(sharder, experts)) as source:
+        return source.finish(advance)
 
 
 def sample_experts(model: Model, workers: int) -> str:
@@ -93,7 +109,6 @@ def sample_experts(model: Model, workers: int) -> str:
     return xxhash.xxh3_128_hexdigest(b"".join(run_on_threads("Sampling", units, workers)))
 
 
-@files_kept_open()
 def _sample_layer(store: Store, layer: SourceLayer, advance: Advance) -> bytes:
     digest = xxhash.xxh3_128()
     for file, start, stop in _spans(layer, range(layer.experts)):

@@ -25,6 +25,8 @@ _MOST_AHEAD = 4 * 2**20  # of one file's header
 
 
 class HubStore:
+    path = None
+
     def __init__(self, repo: str, revision: str | None = None) -> None:
         try:
             self._snapshot = Snapshot.open(repo, revision)
