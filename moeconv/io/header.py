@@ -5,24 +5,20 @@ random. It stays the judge of what is valid: the tests and the fuzzer compare wi
 """
 
 import functools
+import json
 import math
-import re
-from bisect import bisect_left
 from collections.abc import Mapping
-from itertools import accumulate, repeat
-from json.encoder import encode_basestring_ascii as _quoted
-from operator import attrgetter, itemgetter
+from itertools import repeat
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import msgspec
 
 from moeconv.errors import Refusal
-from moeconv.experts import Shape, round_up
+from moeconv.experts import Shape
 from moeconv.formats.dtypes import BITS, nbytes
 from moeconv.io import limits
 from moeconv.io.jsonfile import (
-    count_of,
-    count_values,
     parse_object,
     refuse_lfs_pointer,
     refuse_oversized,
@@ -33,7 +29,6 @@ Inventory = Mapping[str, tuple[str, Shape]]  # each tensor's dtype and shape
 
 _AGAIN = "Get the file again."
 _INVALID = f"has no valid dtype, shape and offsets. {_AGAIN}"
-_METADATA = re.compile(rb'(\{"__metadata__":\{(?:"[^"]*":"[^"]*",?){0,100}\}),(?=")')
 _OTHER_FORMATS = {b"GGUF": "GGUF", b"PK\x03\x04": "pickle", b"\x80": "pickle"}
 
 
@@ -95,7 +90,7 @@ def parse_header(header: bytes, file: str, size: int | None) -> list[Entry]:
             _AGAIN,
             code="damaged_file",
         )
-    table = _usual_table(header[8:], file) or _any_table(header[8:], file)
+    table = _table(header[8:], file)
     entries = _entries(table, file, len(header))
     entries.sort(key=attrgetter("offset", "nbytes"))
     end = len(header)
@@ -127,7 +122,7 @@ class _Fields(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     data_offsets: tuple[int, int]
 
 
-def _any_table(text: bytes, file: str) -> dict[str, _Fields]:
+def _table(text: bytes, file: str) -> dict[str, _Fields]:
     table = parse_object(text, f"The header of {file}", strict=True)
     metadata = table.pop("__metadata__", None)
     if metadata is not None and not (
@@ -144,22 +139,6 @@ def _any_table(text: bytes, file: str) -> dict[str, _Fields]:
     return table
 
 
-def _usual_table(text: bytes, file: str) -> dict[str, _Fields] | None:
-    """The same in a fifth of the time, if the header is spelled as every writer spells it."""
-    if not text.isascii() or b"\\" in text or count_values(text) > limits.JSON_VALUES:
-        return None
-    if metadata := _METADATA.match(text):
-        _any_table(metadata[1] + b"}", file)
-        text = b"{" + text[metadata.end() :]
-    try:
-        table = msgspec.json.decode(text, type=dict[str, _Fields])
-    except msgspec.DecodeError:
-        return None
-    # msgspec lets a key recur, and takes -0 for 0. A tensor has five strings.
-    unique = count_of(text, b'"') == 10 * len(table) and "__metadata__" not in table
-    return table if unique and not (b"-" in text and b"-0" in text) else None
-
-
 def _entries(table: dict[str, _Fields], file: str, start: int) -> list[Entry]:
     if len(name := max(table, key=len, default="")) > limits.NAME_LENGTH:
         raise Refusal(
@@ -167,7 +146,7 @@ def _entries(table: dict[str, _Fields], file: str, start: int) -> list[Entry]:
             "characters.",
             code="over_limit",
         )
-    entries, new = [], tuple.__new__  # a NamedTuple's own constructor takes twice as long
+    entries = []
     for name, fields in table.items():
         try:
             dtype, shape, size = _measure(fields.dtype, fields.shape)
@@ -180,7 +159,7 @@ def _entries(table: dict[str, _Fields], file: str, start: int) -> list[Entry]:
                 _AGAIN,
                 code="damaged_file",
             )
-        entries.append(new(Entry, (name, dtype, shape, file, start + begin, size)))
+        entries.append(Entry(name, dtype, shape, file, start + begin, size))
     return entries
 
 
@@ -199,31 +178,15 @@ def _measure(dtype: str, shape: Shape) -> tuple[str, Shape, int]:
 
 def build_header(tensors: Inventory) -> bytes:
     """A header for tensors in this order, padded so that the data starts on a page."""
-    members, end = ['"__metadata__":{"format":"pt"}'], 0
-    for name, tensor in tensors.items():
-        fields, size = _spelled(*tensor)
-        members.append(f'{_quoted(name)}:{{{fields},"data_offsets":[{end},{end + size}]}}')
-        end += size
-    text = f"{{{','.join(members)}}}".encode()
+    table: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, (dtype, shape) in tensors.items():
+        start, end = end, end + nbytes(dtype, shape)
+        table[name] = {"dtype": dtype, "shape": shape, "data_offsets": (start, end)}
+    text = json.dumps(table, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % 4096)
     return len(text).to_bytes(8, "little") + text
 
 
 def file_size(tensors: Inventory) -> int:
-    """Of a file with `build_header`'s header, which would take a plan a second to spell out."""
-    kinds = {kind: _spelled(*kind) for kind in set(tensors.values())}
-    spelled = list(map(kinds.__getitem__, tensors.values()))
-    ends = [0, *accumulate(map(itemgetter(1), spelled))]
-    # Each offset but the first and the last is written twice.
-    digits = sum(len(ends) - bisect_left(ends, 10**n) for n in range(1, len(str(ends[-1]))))
-    text = 2 * (digits + len(ends)) - 1 - len(str(ends[-1]))
-    text += len(_quoted("".join(tensors))) - 2 + sum(map(len, map(itemgetter(0), spelled)))
-    text += len('{"__metadata__":{"format":"pt"}}') + len(tensors) * len(
-        ',"":{,"data_offsets":[,]}'
-    )
-    return round_up(8 + text, 4096) + ends[-1]
-
-
-@functools.lru_cache
-def _spelled(dtype: str, shape: Shape) -> tuple[str, int]:
-    return f'"dtype":"{dtype}","shape":[{",".join(map(str, shape))}]', nbytes(dtype, shape)
+    return len(build_header(tensors)) + sum(nbytes(*tensor) for tensor in tensors.values())

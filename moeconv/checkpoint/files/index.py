@@ -7,7 +7,7 @@ import msgspec
 
 from moeconv.errors import Refusal
 from moeconv.io import limits
-from moeconv.io.jsonfile import count_bytes, count_of, count_values, parse_object, refuse_oversized
+from moeconv.io.jsonfile import count_bytes, count_values, parse_object, refuse_oversized
 from moeconv.stores.store import Store, is_inner_path, read_large
 
 INDEX = "model.safetensors.index.json"
@@ -17,11 +17,6 @@ _OTHER_VALUES = 1000  # the metadata's
 
 class _Index(msgspec.Struct):
     weight_map: dict[str, str] = {}
-
-
-class _UsualIndex(msgspec.Struct, forbid_unknown_fields=True):
-    metadata: dict[str, float | str]
-    weight_map: dict[str, str]
 
 
 def read_index(store: Store, name: str) -> dict[str, str]:
@@ -39,7 +34,7 @@ def read_index(store: Store, name: str) -> dict[str, str]:
 def parse_index(data: bytes | bytearray, name: str) -> dict[str, str]:
     size, values = count_bytes(data), count_values(data)
     if size <= limits.JSON_BYTES and values <= limits.JSON_VALUES:
-        weight_map = _usual_weight_map(data) or parse_object(bytes(data), name).get("weight_map")
+        weight_map = parse_object(bytes(data), name).get("weight_map")
     elif size > limits.INDEX_BYTES:
         raise Refusal(
             f"{name} passes the limit of {limits.INDEX_BYTES // 4:,} bytes on non-ASCII JSON.",
@@ -76,16 +71,6 @@ def parse_index(data: bytes | bytearray, name: str) -> dict[str, str]:
     if all(file == path for file, path in plain.items()):
         return weight_map
     return {tensor: plain[file] for tensor, file in weight_map.items()}
-
-
-def _usual_weight_map(data: bytes | bytearray) -> dict[str, str] | None:
-    """The same as `parse_object` gives, in a third of the time, if the index is a plain one."""
-    try:
-        index = msgspec.json.decode(data, type=_UsualIndex)
-    except (ValueError, msgspec.DecodeError):
-        return None
-    unique = count_of(data, b":") == 2 + len(index.metadata) + len(index.weight_map)
-    return index.weight_map if unique else None  # msgspec lets a key recur
 
 
 def _large_weight_map(data: bytes | bytearray, name: str) -> dict[str, str]:
