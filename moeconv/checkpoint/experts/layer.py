@@ -1,12 +1,11 @@
 """One layer of routed experts, and where each of its arrays lies in the source."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from moeconv.checkpoint.experts.names import Kind, NamePattern
 from moeconv.experts import Gemm, gemms
 from moeconv.formats import Format
-from moeconv.io.header import Entries, Entry
+from moeconv.io.header import Entry
 
 
 @dataclass(frozen=True)
@@ -17,15 +16,6 @@ class TensorGroup:
     kind: Kind
     order: tuple[int, int, int]  # of one expert's [roles, rows, columns], as stored
     entries: dict[int, Entry]  # by expert
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _group, (
-            self.pattern,
-            self.kind,
-            self.order,
-            [*self.entries],
-            Entries(self.entries.values()),
-        )
 
     @property
     def dtype(self) -> str:
@@ -41,16 +31,6 @@ class TensorGroup:
             return self.entries[expert], self.entries[expert].offset
         stack = self.entries[0]
         return stack, stack.offset + expert * (stack.nbytes // stack.shape[0])
-
-
-def _group(
-    pattern: NamePattern,
-    kind: Kind,
-    order: tuple[int, int, int],
-    experts: list[int],
-    entries: Entries,
-) -> TensorGroup:
-    return TensorGroup(pattern, kind, order, dict(zip(experts, entries, strict=True)))
 
 
 @dataclass(frozen=True)
