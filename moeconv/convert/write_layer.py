@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -49,15 +48,7 @@ def rank_files(manifest: Manifest, ranks: list[int]) -> Iterator[tuple[str, Rank
         yield prefix, files
 
 
-class Share(NamedTuple):
-    """What one unit of work writes."""
-
-    prefix: str
-    ranks: list[int]
-    threaded: bool  # it writes on a second thread, in the place of a worker that has no file
-
-
-def balanced(runs: list[tuple[str, list[int]]], workers: int) -> Iterator[Share]:
+def balanced(runs: list[tuple[str, list[int]]], workers: int) -> Iterator[tuple[str, list[int]]]:
     """Layers' runs of ranks, as units. A last round that would leave workers idle is split.
 
     The others stay whole, as each unit reads all of down.
@@ -67,7 +58,7 @@ def balanced(runs: list[tuple[str, list[int]]], workers: int) -> Iterator[Share]
         pieces = workers // left_over if number >= len(runs) - left_over else 1
         size = min(ceil_div(len(ranks), pieces), _RANKS_AT_ONCE)
         for start in range(0, len(ranks), size):
-            yield Share(prefix, ranks[start : start + size], pieces >= 2 * len(ranks))
+            yield prefix, ranks[start : start + size]
 
 
 def write_layer(

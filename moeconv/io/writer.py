@@ -1,9 +1,7 @@
 """Writing a file piece by piece, with its checksum taken on the way."""
 
 import os
-from collections import deque
 from collections.abc import Iterable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -24,7 +22,6 @@ from moeconv.stores.store import FileDiffers, Folder, file_holds, read_file_into
 LARGEST_FILE = 20 * 10**9
 _MOST_TENSORS = 100_000  # in a file: keeps its header well under the limit
 _WRITEBACK_BYTES = 4 * 2**20
-_MOST_PENDING = 8  # writes
 _REPORTED_BYTES = 2 * 2**20  # of progress at a time
 
 
@@ -150,8 +147,6 @@ class FileWriter:
             self._write_header()
         assert self._next == self._end, "a section was not filled exactly"
         self._report()
-        with naming(self.path):
-            self._wait()
         buffer = np.empty(min(CHUNK, self._size - self._hashed), np.uint8)
         while rest := self._size - self._hashed:
             read_file_into(self.path, self._hashed, buffer[:rest])
@@ -185,9 +180,6 @@ class FileWriter:
         while (done := os.pwrite(self._file.fileno(), data, offset)) < len(data):
             data, offset = data[done:], offset + done
 
-    def _wait(self) -> None:
-        """Until every byte that was put is in the file."""
-
     def _hash(self, data: memoryview) -> None:
         self._digest.update(data)
         if self.blocks:
@@ -198,38 +190,6 @@ class FileWriter:
             # are already on it, which cost less to use again than fresh ones.
             self._flushed = self._hashed
             os.posix_fadvise(self._file.fileno(), 0, self._hashed, os.POSIX_FADV_DONTNEED)
-
-
-class ThreadedWriter(FileWriter):
-    """Writes on a second thread, while the caller prepares and hashes the next bytes.
-
-    A third would only wait: Linux lets one thread at a time write a file's cached pages.
-    """
-
-    def __init__(
-        self,
-        path: Path,
-        header: bytes,
-        sections: Mapping[str, int],
-        advance: Advance,
-        umask: int = 0,
-    ) -> None:
-        super().__init__(path, header, sections, advance, umask)
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="moeconv-writer")
-        self._pending: deque[Future[None]] = deque()
-
-    def __exit__(self, *error: object) -> None:
-        self._thread.shutdown(cancel_futures=True)
-        super().__exit__(*error)
-
-    def _put(self, offset: int, data: memoryview) -> None:
-        copy = memoryview(bytes(data))  # the caller fills its buffer again
-        self._pending.append(self._thread.submit(super()._put, offset, copy))
-        self._wait(_MOST_PENDING)
-
-    def _wait(self, left: int = 0) -> None:
-        while len(self._pending) > left:
-            self._pending.popleft().result()
 
 
 class FileComparer(FileWriter):

@@ -14,7 +14,7 @@ from moeconv.errors import Refusal, naming
 from moeconv.formats.dtypes import nbytes
 from moeconv.io.header import Inventory, build_header
 from moeconv.io.jsonfile import decode, dump, parse_object
-from moeconv.io.writer import FileComparer, FileRecord, FileWriter, ThreadedWriter, checksum
+from moeconv.io.writer import FileComparer, FileRecord, FileWriter, checksum
 from moeconv.runtime.progress import Advance
 from moeconv.shards.changes import Change
 from moeconv.shards.seal import DIGEST, digest
@@ -38,7 +38,6 @@ class OutputDir:
     root: Path
     work: Path
     comparing: bool = False  # with the files that are there, instead of writing them
-    threaded: bool = False  # each file is written by a thread of its own
     umask: int = 0  # beyond the process's own, so that a private source stays private
 
     def temporary(self) -> Path:
@@ -107,8 +106,7 @@ class OutputDir:
     ) -> FileWriter:
         if self.comparing:
             return FileComparer(inside(self.root, name), header, sections, advance)
-        writer = ThreadedWriter if self.threaded else FileWriter
-        return writer(self.temporary(), header, sections, advance, self.umask)
+        return FileWriter(self.temporary(), header, sections, advance, self.umask)
 
     def _receipt_path(self, name: str) -> Path:
         return self.work / f"{xxhash.xxh3_128_hexdigest(name.encode())}.receipt"

@@ -80,12 +80,11 @@ class Work:
         for prefix, files in self._layers.items():
             ranks = [rank for rank, own in files.items() if which(name in names for name in own)]
             runs += [(prefix, run) for run in self._parallel.adjacent_ranks(ranks)]
-        for prefix, ranks, threaded in balanced(runs, workers):
+        for prefix, ranks in balanced(runs, workers):
             batch = {rank: self._layers[prefix][rank] for rank in ranks}
             nbytes = sum(file_size(file) for own in batch.values() for file in own.values())
-            into = dataclasses.replace(output_dir, threaded=threaded)
             write = partial(
-                write_layer, self.scan.sharders[prefix], batch, self.scan.forbidden, into
+                write_layer, self.scan.sharders[prefix], batch, self.scan.forbidden, output_dir
             )
             units.append(Unit(write, nbytes))
         return common + sorted(units, key=lambda unit: -unit.nbytes)  # no long one starts last
