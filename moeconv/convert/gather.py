@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
 
+import numpy as np
+
 from moeconv.checkpoint.experts.layer import TensorGroup
 from moeconv.convert.gather_plan import LEAST_BYTES, GatherPlan, plan_gather
 from moeconv.convert.slicing import LayerSharder
 from moeconv.experts import Gemm
-from moeconv.layouts.arrays import UNCHECKED, aligned
+from moeconv.layouts.arrays import UNCHECKED
 from moeconv.stores.store import read_ahead
 
 
@@ -26,9 +28,11 @@ class Gather:
         sharder, bands, run = self.sharder, self.plan.bands, self.plan.run
         groups, codes = sharder.source.find(self.gemm, "codes"), sharder.source.format.codes
         size = max((into.stop for band in bands for *_, into in band.reads), default=run)
-        buffer = aligned(size, groups[0].locate(experts[0])[1] - run)  # reads follow the padding
+        buffer = np.empty(size, np.uint8)  # reads follow the padding
         buffer[:run] = codes.pad
-        room = aligned(run * max(len(index) for band in bands for _, index in band.takes))
+        room = np.empty(
+            run * max(len(index) for band in bands for _, index in band.takes), np.uint8
+        )
         path_of = functools.cache(sharder.store.path_of)  # a Path is slow to make
         runs, read_into, valid = buffer.view(f"V{run}"), sharder.store.read_into, codes.valid
         # Made once: after a write, Python runs with cold caches, and each step costs threefold.

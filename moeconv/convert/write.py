@@ -8,9 +8,8 @@ from operator import attrgetter
 
 import numpy as np
 
-from moeconv.checkpoint.files.weights import read_small
 from moeconv.convert.assembled import AssembledCheckpoint
-from moeconv.convert.copies import SMALL, Copy, joined, stream, without_nans
+from moeconv.convert.copies import Copy, joined, stream, without_nans
 from moeconv.convert.planning import Plan
 from moeconv.formats.dtypes import BITS
 from moeconv.io.blocks import BlockHasher, block_size
@@ -47,7 +46,7 @@ def shared_files(plan: Plan) -> dict[str, SharedFile]:
     files: dict[str, SharedFile] = {}
     for stem, tensors, write in (
         (f"{COMMON}/{model.config.weights_stem}", model.common, partial(_write_entries, grown)),
-        (f"{ORIGIN}/scalars", model.small_expert_tensors, _write_scalars),
+        (f"{ORIGIN}/scalars", model.small_expert_tensors, partial(_write_entries, {})),
         (f"{ORIGIN}/shadowed", shadowed, partial(_write_entries, {})),
     ):
         for name, entries, size in _packed(stem, tensors, grown):
@@ -103,19 +102,6 @@ def _write_entries(
 ) -> FileRecord:
     copies = [grown.get(entry.name) or Copy(entry, entry.shape) for entry in entries]
     return _write_copies(name, store, copies, output_dir, advance)
-
-
-def _write_scalars(
-    name: str, store: Store, entries: list[Entry], output_dir: OutputDir, advance: Advance
-) -> FileRecord:
-    """All at once, as a stream pays for each tensor. The prescan has refused any NaN scale."""
-    if any(entry.nbytes > SMALL for entry in entries):  # biases, which must not all be held
-        return _write_entries({}, name, store, entries, output_dir, advance)
-    header = build_header({entry.name: (entry.dtype, entry.shape) for entry in entries})
-    data = read_small(store, entries)
-    return output_dir.write_bytes(
-        name, b"".join([header, *(data[e.name] for e in entries)]), advance
-    )
 
 
 def _write_copies(

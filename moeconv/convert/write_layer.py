@@ -15,7 +15,7 @@ from moeconv.experts import Gemm, ceil_div
 from moeconv.io.blocks import BlockHasher, block_size
 from moeconv.io.header import Inventory, file_size
 from moeconv.io.writer import LARGEST_FILE, pack
-from moeconv.layouts.arrays import CHUNK, aligned
+from moeconv.layouts.arrays import CHUNK
 from moeconv.runtime.progress import Advance
 from moeconv.shards.changes import Ledger
 from moeconv.shards.layer_files import file_names, file_numbers
@@ -73,7 +73,7 @@ def write_layer(
     experts = sharder.parallel.experts(ranks[0], sharder.spec)
     source = DigestingStore(sharder, experts)
     sharder = replace(sharder, store=source)
-    ledger, scratch = Ledger(prefix, sharder.source.format), aligned(CHUNK)
+    ledger, scratch = Ledger(prefix, sharder.source.format), np.empty(CHUNK, np.uint8)
     with closing(source), ExitStack() as stack:
         writers = {
             name: stack.enter_context(output_dir.writer(name, tensors, advance))

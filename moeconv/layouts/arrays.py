@@ -13,7 +13,7 @@ CHUNK = 2 * 2**20
 
 UNCHECKED: Final = "wrap"  # the fastest mode of `take`, for indexes that are known to be in range
 
-_CACHE_LINE = 64  # bytes
+
 _TILE_WORDS = 2**15  # transposed at a time
 _WORTH_TUNING = 2**16  # bytes
 _LEAST_GATHERED, _MOST_GATHERED = 2**9, 2**16  # items in an index
@@ -36,15 +36,6 @@ def compiled(function: Callable[..., None]) -> Callable[..., None]:
         build()(*arguments)
 
     return run
-
-
-def aligned(size: int, offset: int = 0) -> np.ndarray:
-    """Room for bytes that lie within cache lines as a file's do from this offset.
-
-    The system copies faster between the two than where every line must be shifted.
-    """
-    room = np.empty(size + _CACHE_LINE, np.uint8)
-    return room[(offset - room.ctypes.data) % _CACHE_LINE :][:size]
 
 
 def chunks(view: np.ndarray, most: int = 0) -> Iterator[np.ndarray]:

@@ -7,9 +7,8 @@ at the same place in every expert.
 import bisect
 import os
 import re
-import threading
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -29,10 +28,8 @@ from moeconv.stores.store import read
 LEAST = 2**14  # bytes of weights in a run that is reported
 _PROBES = 2048  # in a file, at most: a run that is shorter than their spacing can be missed
 _PROBE = 64  # bytes; fewer zeros than this occur in trained weights
-_PATIENCE = 0.1  # seconds: many cached files are scanned in that time
 # Other tables, such as DeepSeek-V4's of positions, start at zero.
 _OF_WEIGHTS = re.compile(r"weight|scale|_proj|\.experts\.")
-_TURN = threading.Lock()
 
 
 class ZeroRuns:
@@ -143,24 +140,13 @@ def find_zero_runs(
 ) -> list[range]:
     """Those after `start`, of LEAST bytes or more, that hold a probe or the file's first hole."""
     runs = []
-    with _in_turn(), naming(path), open(path, "rb", buffering=0) as file:
+    with naming(path), open(path, "rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
         for run in _zero_runs(file.fileno(), start, size, more_probes):
             runs.append(run)
             advance(0)
     advance(size)
     return runs
-
-
-@contextmanager
-def _in_turn() -> Iterator[None]:
-    """On cached files, threads only pass the GIL about. On a slow mount, they hide its latency."""
-    ours = _TURN.acquire(timeout=_PATIENCE)
-    try:
-        yield
-    finally:
-        if ours:
-            _TURN.release()
 
 
 def _zero_runs(descriptor: int, start: int, size: int, more: Iterable[int]) -> Iterator[range]:
