@@ -4,11 +4,9 @@ The pool is loky's, which unlike `multiprocessing` does not import the caller's 
 connection carries the workers' progress, and ends them if the parent dies.
 """
 
-import gc
 import multiprocessing
 import os
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -72,7 +70,7 @@ def workers_for(
     progress, workers_end = multiprocessing.Pipe()
     with progress, workers_end:
         try:
-            pool = _make_pool(count, progress, workers_end, warm_up)
+            pool = _make_pool(count, workers_end, warm_up)
         except (ImportError, NotImplementedError, OSError) as error:  # as with no /dev/shm
             log.warning(
                 "Worker processes cannot start (%s). Using threads, which is slower.", error
@@ -95,17 +93,10 @@ def workers_for(
             pool.shutdown(kill_workers=True)
 
 
-def _make_pool(
-    count: int, progress: Connection, workers_end: Connection, warm_up: Callable[[], object] | None
-) -> Any:
-    with environment(**_NO_RESTARTS):  # read on import, and a fork does not import it again
+def _make_pool(count: int, workers_end: Connection, warm_up: Callable[[], object] | None) -> Any:
+    with environment(**_NO_RESTARTS):  # read on import
         import loky
 
-    if _can_fork():  # which spares each worker half a second of imports
-        fork = multiprocessing.get_context("fork")
-        return loky.ProcessPoolExecutor(
-            count, context=fork, initializer=_start_fork, initargs=(progress, workers_end, warm_up)
-        )
     # Two helper processes start here. They remove the pool's semaphores if the run is killed, and
     # would warn of it. loky's `env` does not reach them.
     with environment(**_SAFE_PATH, PYTHONWARNINGS="ignore"):
@@ -116,12 +107,6 @@ def _make_pool(
             initargs=(workers_end, warm_up),
             env=_SAFE_PATH | _NO_RESTARTS | _ONE_THREAD,
         )
-
-
-def _can_fork() -> bool:
-    """Neither threads nor CUDA survive a fork, and torch may have started both."""
-    alone = threading.active_count() == 1 and "torch" not in sys.modules
-    return may_fork.get() and sys.platform == "linux" and alone
 
 
 @contextmanager
@@ -156,14 +141,6 @@ def _collect(futures: list[Future[T]], progress: Connection, advance: Advance) -
     return [future.result() for future in futures]
 
 
-def _start_fork(
-    parents_end: Connection, parent: Connection, warm_up: Callable[[], object] | None
-) -> None:
-    parents_end.close()  # or the parent's death would not close the connection
-    os.environ.update(_ONE_THREAD)
-    _start_worker(parent, warm_up)
-
-
 def _start_worker(parent: Connection, warm_up: Callable[[], object] | None) -> None:
     global _parent
     _parent = parent
@@ -171,7 +148,6 @@ def _start_worker(parent: Connection, warm_up: Callable[[], object] | None) -> N
     if warm_up:
         with suppress(Exception):  # the work will meet the same error, and report it
             warm_up()
-    gc.freeze()  # loky collects after the first unit
 
 
 def _nothing(advance: Advance) -> None:
