@@ -10,6 +10,7 @@ Heuristic = Literal[
     "implausible_scales",
     "incomplete_checkpoint",
     "module_mismatch",
+    "nan_weights",
     "outlier_input_scale",
     "unknown_file",
     "zero_run",

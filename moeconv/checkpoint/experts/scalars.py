@@ -17,7 +17,7 @@ from moeconv.stores.store import Store
 _TINY = np.finfo(np.float32).tiny
 _OUTLIER = 10_000  # E4M3 spans a factor of 30,000 before it loses precision
 # Of a normed input, whose largest value would be 28,000 in FP8. It is the inverse of a usual one.
-_LARGEST_INPUT_SCALE = 64
+LARGEST_INPUT_SCALE = 64
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def outlier_input_scale(layer: SourceLayer, scalars: Scalars) -> Problem | None:
             continue
         if usable[-1] > _OUTLIER * usable[(len(usable) - 1) // 2]:
             size = f"over {_OUTLIER:,} times its layer's median"
-        elif gemm == layer.gemms[0] and usable[-1] > _LARGEST_INPUT_SCALE:
+        elif gemm == layer.gemms[0] and usable[-1] > LARGEST_INPUT_SCALE:
             size = f"equivalent to {usable[-1]:.3g}, where a calibrated one is below 1"
         else:
             continue

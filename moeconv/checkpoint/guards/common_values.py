@@ -8,11 +8,13 @@ import numpy as np
 
 from moeconv.checkpoint.dialects import SUFFIXES
 from moeconv.checkpoint.experts.names import split_layer
+from moeconv.checkpoint.experts.scalars import LARGEST_INPUT_SCALE
 from moeconv.checkpoint.experts.towers import tower_of
 from moeconv.checkpoint.guards.magnitudes import EXPORT_AGAIN
 from moeconv.checkpoint.guards.zero_runs import LEAST
 from moeconv.checkpoint.guards.zero_scales import GET_AGAIN, is_zero
 from moeconv.checkpoint.model import Model
+from moeconv.checkpoint.modules import is_draft, matrices
 from moeconv.errors.problems import Problem
 from moeconv.formats.dtypes import E4M3, FLOATS, storage_dtype, to_float32
 from moeconv.io.header import Entry
@@ -20,6 +22,8 @@ from moeconv.stores.store import Store, read
 
 # An FP8 weight of 7,000 needs this scale. The inverse of a trained matrix's is 100 or more.
 _LARGEST_SCALE = 16
+_SMALLEST_SCALE = 1e-9
+_READS_A_NORM = re.compile(r"\.(?:[qkv]|gate|up|q_a)_proj\.")
 _CODES = ("F8_E4M3", "U8", "I8")
 _SCALES = (*FLOATS, "F8_E4M3", "F8_E8M0", "U8")
 _NORM = re.compile(r"norm\w*\.weight$")
@@ -28,46 +32,64 @@ _ROUTER = re.compile(r"\.(?:gate|router)(?:\.\w+)?\.weight$")
 
 def damaged_common(model: Model) -> list[Problem]:
     tensors = {entry.name: entry for entry in model.common if entry.nbytes}
-    found = [_scale_problem(model.store, *pair) for pair in _scaled_matrices(tensors)]
-    return [*filter(None, found), *_zeroed_tensors(model, tensors)]
-
-
-def _scaled_matrices(tensors: dict[str, Entry]) -> Iterator[tuple[Entry, Entry]]:
-    """Each weight scale, with the codes that it belongs to."""
-    kinds = {name: suffix.kind for name, suffix in SUFFIXES.items()}
-    codes = {}
-    for name, entry in tensors.items():
-        module, _, suffix = name.rpartition(".")
-        if kinds.get(suffix) == "codes" and entry.dtype in _CODES and len(entry.shape) == 2:
-            codes[module] = entry
-    for name, entry in tensors.items():
-        module, _, suffix = name.rpartition(".")
-        is_scale = kinds.get(suffix) in ("scales", "global_scale") and entry.dtype in _SCALES
-        if is_scale and module in codes:
-            yield entry, codes[module]
-
-
-def _scale_problem(store: Store, scale: Entry, codes: Entry) -> Problem | None:
-    data = read(store, scale.file, scale.offset, min(scale.nbytes, LEAST))
-    raw = np.frombuffer(data, storage_dtype(scale.dtype))
-    relative = scale.dtype == "F8_E4M3"  # to a global scale, so it may have any size
-    values = E4M3[raw] if relative else to_float32(raw, scale.dtype)
-    zero = is_zero(values)
-    # A byte's range is narrow, so that a few dead rows may have underflowed.
-    suspect = zero.any() if scale.dtype in FLOATS else zero.all()
-    if suspect and _holds_weights(store, codes, scale, int(zero.argmax())):
-        cause = f"{scale.name} has a scale of 0, which would erase weights."
-        return Problem("zero_scale", cause, GET_AGAIN)
-    if SUFFIXES[scale.name.rpartition(".")[2]].reciprocal:
-        values = 1 / values[~zero]
-    largest = float(np.fmax.reduce(np.abs(values), initial=0))
-    if largest > _LARGEST_SCALE and not relative:
-        cause = (
-            f"{scale.name} multiplies its codes by {largest:.2g}, and a trained model's scales are "
-            "below 1. It may be damaged, inverted or misnamed."
+    found = [*_zeroed_tensors(model, tensors)]
+    for module, kinds in matrices(tensors).items():
+        parts = {kind: tensors[name] for kind, name in kinds.items()}
+        if (codes := parts.get("codes")) is None:
+            continue
+        # A draft or another tower may never have been calibrated, or trained.
+        in_use = not is_draft(model.config, module) and not (
+            split_layer(module) and tower_of(module)
         )
-        return Problem("implausible_scales", cause, EXPORT_AGAIN)
-    return None
+        if codes.dtype in FLOATS and in_use and np.isnan(_values(model.store, codes)).any():
+            found.append(Problem("nan_weights", f"{codes.name} holds NaN.", GET_AGAIN))
+        if codes.dtype in _CODES and len(codes.shape) == 2:
+            scales = [parts[kind] for kind in ("scales", "global_scale") if kind in parts]
+            found += _weight_scales(model.store, codes, [s for s in scales if s.dtype in _SCALES])
+            if in_use and "input_scale" in parts and parts["input_scale"].dtype in FLOATS:
+                found += _input_scale(model.store, parts["input_scale"])
+    return found
+
+
+def _values(store: Store, entry: Entry) -> np.ndarray:
+    """The first of them."""
+    data = read(store, entry.file, entry.offset, min(entry.nbytes, LEAST))
+    raw = np.frombuffer(data, storage_dtype(entry.dtype))
+    return E4M3[raw] if entry.dtype == "F8_E4M3" else to_float32(raw, entry.dtype)
+
+
+@np.errstate(all="ignore")
+def _as_multipliers(values: np.ndarray, scale: Entry) -> np.ndarray:
+    return 1 / values if SUFFIXES[scale.name.rpartition(".")[2]].reciprocal else values
+
+
+def _weight_scales(store: Store, codes: Entry, scales: list[Entry]) -> Iterator[Problem]:
+    largest = 1.0
+    for scale in scales:
+        zero = is_zero(values := _values(store, scale))
+        # A byte's range is narrow, so that a few dead rows may have underflowed.
+        suspect = zero.any() if scale.dtype in FLOATS else zero.all()
+        if suspect and _holds_weights(store, codes, scale, int(zero.argmax())):
+            cause = f"{scale.name} has a scale of 0, which would erase weights."
+            yield Problem("zero_scale", cause, GET_AGAIN)
+        live = _as_multipliers(values[~zero], scale)
+        largest *= float(np.fmax.reduce(live)) if live.size else np.nan
+    alone = [scale.dtype for scale in scales] == ["F8_E4M3"]  # those are relative to a global scale
+    if not alone and (largest > _LARGEST_SCALE or largest < _SMALLEST_SCALE):
+        cause = (
+            f"{scales[-1].name} multiplies its codes by {largest:.2g}, and a trained model's "
+            "scales lie between 1e-7 and 1. It may be damaged, inverted or misnamed."
+        )
+        yield Problem("implausible_scales", cause, EXPORT_AGAIN)
+
+
+def _input_scale(store: Store, scale: Entry) -> Iterator[Problem]:
+    value = float(_as_multipliers(_values(store, scale), scale).max())
+    # Only a norm's output is bounded: a few of down's inputs are huge in most models.
+    normed = _READS_A_NORM.search(scale.name)
+    if not 0 < value < (LARGEST_INPUT_SCALE if normed else np.inf):
+        cause = f"{scale.name} is equivalent to {value:.3g}, and a calibrated one is near 0.01."
+        yield Problem("outlier_input_scale", cause, "Calibrate the model again.")
 
 
 def _holds_weights(store: Store, codes: Entry, scale: Entry, index: int) -> bool:

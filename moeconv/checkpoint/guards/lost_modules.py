@@ -14,17 +14,21 @@ _SCALE = re.compile(r"scale|zero_point|weight_shape|g_idx")  # the format decide
 _ALWAYS = re.compile(
     r"\.(?:(?:input|post_attention)_layernorm|(?:attn|attention|ffn)_norm|norm"
     r"|\w*(?:attn|attention|mixer|mamba)\."
-    r"(?:(?:q|q_[ab]|kv_b|qkv|o|in|out)_proj|kv_a_proj_with_mqa|wq(?:_[ab])?|wo(?:_[ab])?)"
+    r"(?:(?:q|q_[ab]|kv_b|qkv|o|in|out)_proj|kv_a_proj_with_mqa|wq(?:_[ab])?|wo(?:_[ab])?"
+    r"|q_norm|sinks|[qo]_proj\.bias)"
     r"|(?:mlp|feed_forward)\.(?:gate|up|down)_proj)"
 )
-_KEYS_AND_VALUES = re.compile(r"\.\w*(?:attn|attention|mixer)\.(?:[kv]_proj|w[kv])")
+_KEYS_AND_VALUES = re.compile(
+    r"\.\w*(?:attn|attention|mixer)\.(?:[kv]_proj(?:\.bias)?|w[kv]|k_norm)"
+)
 _SHARES_THEM = re.compile("k_eq_v|kv_shar|share[d]?_kv")
 _BESIDE_EXPERTS = re.compile(
-    r".*\.(?:shared?_experts?\.(?:\w+_proj|w[123])|gate|router|e_score_correction_bias)"
+    r".*\.(?:shared?_experts?\.(?:\w+_proj|w[123])|gate|router(?:\.bias)?|e_score_correction_bias)"
 )
 _ATTENTION = re.compile(r"\.\w*(?:attn|attention)\.")
 _FEED_FORWARD = re.compile(r"\.\w*(?:mlp|moe|ffn|feed_forward|experts)(?:\.|$)")
 _EXPERTS = ".experts"
+_SHARED_EXPERT_KEYS = ("n_shared_experts", "shared_expert_intermediate_size")
 
 
 def lost_modules(model: Model) -> Iterator[str]:
@@ -33,6 +37,7 @@ def lost_modules(model: Model) -> Iterator[str]:
         kinds.setdefault(frozenset(modules), layer)
     shared = any(_SHARES_THEM.search(key) and value for key, value in model.config.text.items())
     own_keys = model.family is not UNKNOWN and not shared
+    yield from _lost_everywhere(model, frozenset().union(*kinds))
     for held, layer in kinds.items():
         lacking = sorted(
             {
@@ -53,6 +58,22 @@ def lost_modules(model: Model) -> Iterator[str]:
             lost += filter(_FEED_FORWARD.match, lacking)
         if lost:
             yield f"{layer} has no {lost[0][1:]}, as its like have"
+
+
+def _lost_everywhere(model: Model, in_layers: frozenset[str]) -> Iterator[str]:
+    """No layer can show these. A checkpoint with no attention is only a sample of a model."""
+    if len({layer.has("bias") for layer in model.layers.values()}) > 1:
+        yield "only some layers' experts have biases"
+    if not any(map(_ATTENTION.match, in_layers)) or not any("norm" in m for m in in_layers):
+        return
+    outside = [entry.name for entry in model.common if not split_layer(entry.name)]
+    if not any("norm" in name or "ln_f" in name for name in outside):
+        yield "it has no final norm"
+    if not any(re.search(r"\.w?gate\b|router", module) for module in in_layers):
+        yield "no layer has a router"
+    declared = [key for key in _SHARED_EXPERT_KEYS if model.config.text.get(key)]
+    if declared and not any("share" in module for module in in_layers):
+        yield f"no layer has the shared expert that {declared[0]} declares"
 
 
 def _beyond(held: frozenset[str], other: frozenset[str]) -> frozenset[str]:

@@ -13,6 +13,7 @@ from moeconv.checkpoint.guards.activation_settings import (
 )
 from moeconv.checkpoint.guards.completeness import incomplete, numbering_warning
 from moeconv.checkpoint.guards.crosscheck import unstated_sizes
+from moeconv.checkpoint.guards.declared_shapes import shape_problems
 from moeconv.checkpoint.guards.quantization import quantization_problems, quantization_warnings
 from moeconv.checkpoint.model import Model
 from moeconv.errors import abbreviate
@@ -22,7 +23,11 @@ from moeconv.errors.problems import Problem
 def source_problems(model: Model) -> list[Problem]:
     """What is refused whatever the target. Only configs and headers are looked at."""
     model.require_experts()
-    return [*quantization_problems(model.config), *filter(None, [incomplete(model)])]
+    return [
+        *quantization_problems(model.config),
+        *filter(None, [incomplete(model)]),
+        *shape_problems(model),
+    ]
 
 
 def source_warnings(model: Model, override: str | None = None) -> list[str]:

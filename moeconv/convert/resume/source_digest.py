@@ -20,6 +20,7 @@ from moeconv.runtime.workers import Unit, run_on_threads
 from moeconv.stores.store import Store, read, read_open_file_into
 
 _SAMPLE_BYTES = 1024
+_GOLDEN_RATIO = 0.618  # its multiples spread evenly
 
 
 @dataclass
@@ -111,10 +112,13 @@ def sample_experts(model: Model, workers: int) -> str:
 
 def _sample_layer(store: Store, layer: SourceLayer, advance: Advance) -> bytes:
     digest = xxhash.xxh3_128()
-    for file, start, stop in _spans(layer, range(layer.experts)):
-        # From both sides of the middle, where a fused matrix's gate ends and its up begins.
-        size = min(_SAMPLE_BYTES, stop - start)
-        digest.update(read(store, file, (start + stop - size) // 2, size))
+    for number, (file, start, stop) in enumerate(_spans(layer, range(layer.experts))):
+        # At another place in each, and in both halves, which a fused matrix's gate and up may be.
+        half = (stop - start) // 2
+        size = min(_SAMPLE_BYTES // 2, half)
+        offset = start + int(number * _GOLDEN_RATIO % 1 * (half - size))
+        for place in (offset, offset + half):
+            digest.update(read(store, file, place, size))
         advance(0)
     advance(_SAMPLE_BYTES * layer.experts)
     return digest.digest()
