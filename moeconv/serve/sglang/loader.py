@@ -86,11 +86,7 @@ class ShardLoader(DefaultModelLoader):
         return self.common_loader._get_all_weights(model_config, model)
 
     def load_weights_and_postprocess(self, model: Any, weights: Any, device: torch.device) -> None:
-        from moeconv.serve.common import threaded_copies
-        from moeconv.serve.sglang.layers import load_threads
-
-        with threaded_copies(device, load_threads()):
-            self.load_weights_only(model, weights, device)
+        self.load_weights_only(model, weights, device)
         self.read_ahead.stop()
         self.postprocess_weights(model, device)
 

@@ -1,10 +1,8 @@
 """`vllm serve OUT --load-format moeconv`. The rest of moeconv is imported only when that is run."""
 
 import copy
-import gc
 from typing import Any
 
-import torch
 from vllm.config import replace
 from vllm.logger import init_logger
 from vllm.model_executor.model_loader import (
@@ -63,7 +61,6 @@ class ShardLoader(DefaultModelLoader):
             from moeconv.serve.vllm import layers as vllm_layers
 
             self.parallel = vllm_config.parallel_config
-            self.device = torch.device(self.load_config.device or vllm_config.device_config.device)
             self.startup = Startup.open(VLLM, location, revision)
             if vllm_config.lora_config is not None:
                 self.startup.require_portable("LoRA")
@@ -90,20 +87,7 @@ class ShardLoader(DefaultModelLoader):
             guards.forbid_copies(model, vllm_config)
         return model
 
-    def create_model(self, *arguments: Any, **options: Any) -> Any:
-        from moeconv.io.jsonfile import paused_collector
-
-        with paused_collector():
-            model = super().create_model(*arguments, **options)
-            # vLLM freezes its heap before a load, and thaws it after the warm-up. Building the
-            # model imports much more, which four collections would go through.
-            if not self.draft:  # which may yet drop layers
-                gc.collect()
-                gc.freeze()
-        return model
-
     def load_weights(self, model: Any, model_config: Any) -> None:
-        from moeconv.serve.common import threaded_copies
         from moeconv.serve.vllm import layers as vllm_layers
         from moeconv.serve.vllm.rank_load import VllmRankLoad
 
@@ -118,8 +102,7 @@ class ShardLoader(DefaultModelLoader):
         self.rank_load = VllmRankLoad(layer_bindings, self.threads, init_logger("vllm.moeconv"))
         common = copy.copy(model_config)
         common.model = str(self.startup.common_folder)
-        with threaded_copies(self.device, self.threads):
-            self.common_loader.load_weights(model, common)
+        self.common_loader.load_weights(model, common)
         self.read_ahead.stop()
 
     def reload_model(self, *_: Any, **__: Any) -> None:

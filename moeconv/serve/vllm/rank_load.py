@@ -58,11 +58,10 @@ def _form(tensor: torch.Tensor) -> tuple[object, ...]:
 def _shortened(layer_binding: LayerBinding) -> Iterator[None]:
     """Slow parts of the step do only the first expert, which is the one that the proof compares.
 
-    For all experts, one takes three copies of the layer and the others hundreds of launches.
+    For all experts they take hundreds of launches, and a third of a per-tensor FP8 load.
     """
     names = vars(sys.modules[type(layer_binding.engine.module.quant_method).__module__])
     shorter: dict[str, Callable[..., Any]] = {
-        "convert_gpt_oss_weight_to_mxfp4_moe_kernel_format": _convert_first_expert,
         "process_fp8_weight_tensor_strategy_moe": _requantize_first_expert,
         "process_fp8_input_tensor_strategy_moe": _first_input_scales,
     }
@@ -72,12 +71,6 @@ def _shortened(layer_binding: LayerBinding) -> Iterator[None]:
         yield
     finally:
         names.update(originals)
-
-
-def _convert_first_expert(convert: Callable[..., Any], **arguments: Any) -> list[Any]:
-    experts = len(arguments["w13_weight"])
-    first = {name: value[:1] for name, value in arguments.items() if torch.is_tensor(value)}
-    return [torch.cat([each] * experts) for each in convert(**arguments | first)]
 
 
 def _first_input_scales(
