@@ -1,8 +1,5 @@
 """Each family's names and maths, against the model's own code in transformers."""
 
-import re
-from pathlib import Path
-
 import pytest
 import torch
 import transformers
@@ -15,9 +12,8 @@ from moeconv.checkpoint.files.config import CONFIG, Config
 from moeconv.kernels.routing import Logits, route
 from tests.conversions import TOLERANCE, error_of
 from tests.outputs import digests
-from tests.producers import FAMILY_NAMES, NAMES, exported
+from tests.producers import FAMILY_NAMES, exported
 from tests.producers.answer import TOKENS
-from tests.producers.recipes import RECIPES
 from tests.test_producer_answers import producers_routes
 from tests.upstream import read_tensors
 
@@ -79,38 +75,3 @@ def test_an_omitted_key_has_the_default_of_its_config_class(model_type):
         assert family.activation(ours) == family.activation(theirs)
         assert top_k(ours) == getattr(text, "num_experts_per_tok", None)
         assert ours.value("moe_intermediate_size") == getattr(text, "moe_intermediate_size", None)
-
-
-def table():
-    """The rows of the docs' table of families, each as its cells by heading."""
-    page = (Path(__file__).parent.parent / "docs/checkpoints.md").read_text()
-    section = page.split("## Families")[1].split("\n#")[0]
-    lines = [line for line in section.splitlines() if line.startswith("| ")]
-    headings, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
-    return [dict(zip(headings, row, strict=True)) for row in rows]
-
-
-def names_in(cell):
-    return re.findall(r"`(\w+)`", cell)
-
-
-def test_the_table_lists_each_model_type_once():
-    assert sorted(n for row in table() for n in names_in(row["`model_type`"])) == sorted(
-        MODEL_TYPES
-    )
-
-
-@pytest.mark.parametrize("row", table(), ids=lambda row: row["Family"])
-def test_the_table_gives_the_codes_maths_and_the_fixtures_formats(row):
-    model_types = names_in(row["`model_type`"])
-    for model_type in model_types:
-        config = Config({CONFIG: {"model_type": model_type}})
-        family = find_family(config)
-        assert family.activation(family.view(config)).name == names_in(row["Activation"])[0]
-        routing = stated_routing(family, config, "layers.9.experts")
-        assert routing.method == names_in(row["Routing"])[0]
-    own = [n for n in (*NAMES, *FAMILY_NAMES) if n.partition("-")[0] in model_types]
-    assert names_in(row["Exports tested"]) == sorted({RECIPES[name].format for name in own})
-    shown = "every target" if set(own) & set(NAMES) else "portable" if own else "model code"
-    assert row["Shown"] == shown
-    assert own or not set(model_types) & set(IN_TRANSFORMERS), "transformers can build it"

@@ -1,7 +1,8 @@
-"""What moeconv accepts of untrusted files. docs/checkpoints.md states these.
+"""What moeconv accepts of untrusted files.
 
 Each is at least four times what the largest published model needs. That is Kimi-K3 in NVFP4:
-990,000 tensors, 82,000 experts, 116 MB of index and 141 MB of headers.
+990,000 tensors, 82,000 experts, 116 MB of index and 141 MB of headers. JSON with a non-ASCII
+character or escape counts at four times its size. Its values are its commas and opening brackets.
 """
 
 JSON_BYTES = 64 * 2**20  # a safetensors header or a manifest

@@ -1,8 +1,6 @@
-"""Each limit holds at its edge, and docs/checkpoints.md states it."""
+"""Each limit holds at its edge."""
 
 import json
-import re
-from pathlib import Path
 
 import pytest
 
@@ -15,17 +13,6 @@ from moeconv.io.jsonfile import parse_object
 from moeconv.testing.synthetic import Synthetic
 from tests.checkpoint.folders import FIRST, INDEX, SECOND, shards
 from tests.outputs import digests
-
-PAGE = (Path(__file__).parents[2] / "docs" / "checkpoints.md").read_text()
-
-
-def test_the_docs_state_every_limit():
-    rows = re.findall(r"^\| `([A-Z_]+)` \| (2\^)?([0-9,]+)( MiB)? \|", PAGE, re.MULTILINE)
-    stated = {}
-    for name, power, digits, mebibytes in rows:
-        number = int(digits.replace(",", ""))
-        stated[name] = 2**number if power else number * 2**20 if mebibytes else number
-    assert stated == {name: value for name, value in vars(limits).items() if name.isupper()}
 
 
 def test_the_limits_admit_four_times_kimi_k3_in_nvfp4():

@@ -4,13 +4,12 @@ import json
 import os
 import shlex
 import subprocess
-from pathlib import Path
 
 import pytest
 
 import moeconv
 from moeconv.engines.serving import ENGINES, serve_command
-from moeconv.targets import DEFAULT_ARCHS, TARGETS, find_target
+from moeconv.targets import find_target
 from tests.engines.harness.models import Recipe, name
 
 NVFP4 = Recipe("nvfp4", intermediate=192, experts=6)
@@ -124,22 +123,3 @@ def test_a_padded_checkpoint_keeps_a_name_that_the_engine_does_not_know(model, t
 def test_each_route_is_for_a_target_that_exists(engine):
     for backend, format in engine.bindings:
         assert any(find_target(backend, arch, engine.name, format) for arch in ("sm90", "sm100"))
-
-
-def test_the_table_in_the_docs_has_a_dash_wherever_there_is_no_route():
-    page = (Path(__file__).parents[2] / "docs/serving.md").read_text()
-    rows = [line.strip("| ").split(" | ") for line in page.splitlines() if " | sm" in line]
-    documented = {
-        (backend, format, arch): [cell != "-" for cell in cells]
-        for backend, formats, archs, *cells in rows
-        for format in formats.split(", ")
-        for arch in archs.split(", ")
-    }
-    assert documented == {
-        (t.backend, t.format.name, arch): [
-            (t.backend, t.format.name) in engine.bindings for engine in ENGINES.values()
-        ]
-        for t in TARGETS
-        for arch in t.archs
-        if arch in DEFAULT_ARCHS
-    }

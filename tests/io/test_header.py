@@ -63,7 +63,7 @@ INVALID = {
     "a vast length": b"\xff" * 8 + b"{}",
     "seven bytes": bytes(7),
 }
-# docs/checkpoints.md gives the reasons.
+# The library takes these. They are ambiguous, or pass a limit.
 VALID_BUT_REFUSED = {
     "a name twice": file(tensor(), tensor('"I8"')),
     "a further field": file(tensor(more=',"strides":[1]'), size=4),

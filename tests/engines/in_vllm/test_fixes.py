@@ -15,7 +15,7 @@ def errors(model, shards, tmp_path):
 
     def error(command):
         found = kernels.error(model, [kernel_calls(command, rank) for rank in range(manifest.tp)])
-        print(f"{found:.2g}: {command}")  # docs/serving.md quotes these
+        print(f"{found:.2g}: {command}")  # docs/support.md quotes these
         return found
 
     def padded():
@@ -52,4 +52,6 @@ def test_unequal_global_scales_become_the_gates(model, sharded, tmp_path):
     stock, shards, padded = errors(model(recipe), sharded(recipe, tp=2), tmp_path)
     assert stock() == pytest.approx(0.5, abs=1e-3)
     assert shards() < 1e-5
-    assert padded() == pytest.approx(0.5, abs=1e-3)
+    with pytest.raises(moeconv.Refusal) as refused:
+        padded()
+    assert refused.value.code == "unequal_scales"
