@@ -1,7 +1,5 @@
 """The commands. Each imports its work when it runs, so that --help is instant."""
 
-import atexit
-import gc
 from importlib import import_module
 from typing import Any
 
@@ -27,14 +25,6 @@ def _examples(*lines: str) -> str:
     return "\b\nExamples:\n" + "\n".join(f"  moeconv {line}" for line in lines)
 
 
-def _import_numpy() -> None:
-    """Without its BLAS's threads, which nothing here uses, and which spin while Python starts."""
-    from moeconv.runtime.processes import environment
-
-    with environment(OPENBLAS_NUM_THREADS="1"):
-        import_module("numpy")
-
-
 def _call(name: str, arguments: dict[str, Any]) -> None:
     """Run the library function of this name, whose arguments are named as the command's."""
     as_json, context = arguments.pop("as_json"), click.get_current_context()
@@ -43,7 +33,6 @@ def _call(name: str, arguments: dict[str, Any]) -> None:
             del arguments[option_name]  # so that --gpu, --launch or the source may choose it
     if arguments.pop("expert_parallel", False) and arguments["ep"] is None:
         arguments["ep"] = (arguments["tp"] or 1) * (arguments["dp"] or 1)
-    _import_numpy()
     show = getattr(import_module("moeconv.cli.show"), f"show_{name}")
     run(lambda: getattr(moeconv, name)(**arguments), show, as_json)
 
@@ -255,7 +244,4 @@ def demo(**arguments: Any) -> None:
 
 
 def main() -> None:
-    # Imports and headers make few cycles, and the usual collections add a tenth to their time.
-    gc.set_threshold(500_000)
-    atexit.register(gc.freeze)  # spares the last collection: half a second, once torch is imported
     run_app(app)

@@ -25,9 +25,6 @@ _INTERRUPTED = 130
 
 
 def run(work: Callable[[], T], show: Callable[[T], None], as_json: bool) -> None:
-    from moeconv.runtime.processes import may_fork
-
-    may_fork.set(True)
     handler = Notices()
     log.addHandler(handler)
     log.setLevel(logging.INFO)

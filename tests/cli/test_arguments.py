@@ -1,6 +1,5 @@
 """Empty arguments and URLs, for every argument of every command and function."""
 
-import contextvars
 import inspect
 import json
 import os
@@ -46,8 +45,7 @@ def failure(command, parameter, value):
             words.append(value if other is parameter else "absent")
         elif other.required or other is parameter:
             words += [other.opts[0], value if other is parameter else "absent"]
-    # In a context of its own, since a command marks its process as free to fork.
-    result = contextvars.copy_context().run(CliRunner().invoke, app, words)
+    result = CliRunner().invoke(app, words)
     assert result.exit_code == 2
     is_option = isinstance(parameter, click.Option)
     names = parameter.opts if is_option else [parameter.metavar.strip("[]")]
