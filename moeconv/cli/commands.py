@@ -1,63 +1,73 @@
-"""The commands. Each imports its work when it runs, so that --help is instant."""
+"""The commands. Their docstrings and help are also docs/cli.md, which scripts/docs writes.
+
+A parameter is named as the library function's. That is imported only when the command runs, so
+that --help is instant.
+"""
 
 from importlib import import_module
-from typing import Any
+from typing import Annotated
 
-import click
-from click import argument, option
+from typer import Context, Exit, Option, Typer
 
 import moeconv
 from moeconv.cli import options
-from moeconv.cli.options import flag
-from moeconv.cli.parsing import Commands
+from moeconv.cli.options import argument, output
 from moeconv.cli.running import run, run_app
 
-_SOURCE = argument("source", metavar="[SRC]", default=".")
-_SHARDS = argument("out", metavar="OUT")
-_REPO = argument("repo", metavar="REPO")
-_DEPLOYMENT = options.deployment(
-    "trtllm",
-    "By default the first that takes the model, on --gpu or --arch. Resharding keeps the old one.",
+app = Typer(
+    name="moeconv",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
+
+
+def main() -> None:
+    run_app(app)
 
 
 def _examples(*lines: str) -> str:
     return "\b\nExamples:\n" + "\n".join(f"  moeconv {line}" for line in lines)
 
 
-def _call(name: str, arguments: dict[str, Any]) -> None:
-    """Run the library function of this name, whose arguments are named as the command's."""
-    as_json, context = arguments.pop("as_json"), click.get_current_context()
-    for option_name in {"backend", "engine", "source"} & set(arguments):
-        if context.get_parameter_source(option_name) is click.core.ParameterSource.DEFAULT:
-            del arguments[option_name]  # so that --gpu, --launch or the source may choose it
-    if arguments.pop("expert_parallel", False) and arguments["ep"] is None:
-        arguments["ep"] = (arguments["tp"] or 1) * (arguments["dp"] or 1)
+def _call(context: Context) -> None:
+    """Passes only what was typed, so that --gpu, --launch or the source may choose the rest."""
+    given = {
+        name: value
+        for name, value in context.params.items()
+        if (origin := context.get_parameter_source(name)) and origin.name == "COMMANDLINE"
+    }
+    as_json = given.pop("as_json", False)
+    if given.pop("expert_parallel", False):
+        given.setdefault("ep", (given.get("tp") or 1) * (given.get("dp") or 1))
+    name = str(context.command.name)
     show = getattr(import_module("moeconv.cli.show"), f"show_{name}")
-    run(lambda: getattr(moeconv, name)(**arguments), show, as_json)
+    run(lambda: getattr(moeconv, name)(**given), show, as_json)
 
 
-@click.group(
-    cls=Commands,
+@app.callback(
     invoke_without_command=True,
-    subcommand_metavar="COMMAND [ARGS]...",
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog=_examples("demo", "plan ./model", "shard ./model --tp 4 --backend trtllm"),
 )
-@flag("--version", help="Print the version.")
-@click.pass_context
-def app(context: click.Context, version: bool) -> None:
+def _root(
+    context: Context,
+    version: Annotated[bool, Option("--version", help="Print the version.")] = False,
+) -> None:
     """Convert quantized Mixture-of-Experts checkpoints into verified, kernel-ready shards.
 
-    Exit status: 0 done, 1 a check failed, 2 usage or input refused, 3 the environment,
-    130 interrupted.
+    Results go to standard output; progress and warnings go to standard error. With --json, the
+    result has `ok`, and on a failure `code`, `cause`, `remedy`, `error` and `exit_code`.
+
+    Exit status: 0 done, 1 a check failed, 2 usage or input refused, 3 the environment (GPU, disk,
+    network), 130 interrupted. After an interruption, run the same command again.
     """
     if version:
         print(f"moeconv {moeconv.__version__}")
-        context.exit()
+        raise Exit
     if context.invoked_subcommand is None:
         print(context.get_help())
-        context.exit(2)
+        raise Exit(2)
 
 
 @app.command(
@@ -69,179 +79,248 @@ def app(context: click.Context, version: bool) -> None:
         "shard shards-tp4 --tp 2 -o shards-tp2",
     )
 )
-@_SOURCE
-@options.output()
-@_DEPLOYMENT
-@options.revision
-@options.ranks
-@options.workers
-@option(
-    "--verify/--no-verify",
-    default=True,
-    show_default=True,
-    help="End by verifying a few experts of each rank.",
-)
-@flag("--allow-lossy", help="Allow transforms that change values.")
-@options.allow
-@options.strict
-@options.overwrite
-@options.align
-@options.align_hidden
-@options.activation
-@option("--push", metavar="REPO", help="Then upload to the Hub.")
-@option("--ray", metavar="ADDRESS", help="Convert on a Ray cluster.")
-@options.as_json
-def shard(**arguments: Any) -> None:
-    """Shard a checkpoint, or reshard, then verify a few experts.
+def shard(
+    context: Context,
+    source: Annotated[str, argument("SRC")] = ".",
+    out: Annotated[str | None, output("By default, `NAME-BACKEND-tpN`.")] = None,
+    launch: options.Launch = None,
+    tp: options.Tp = None,
+    dp: options.Dp = None,
+    ep: options.Ep = None,
+    expert_parallel: options.ExpertParallel = False,
+    backend: options.Backend = "trtllm",
+    arch: options.Arch = None,
+    gpu: options.Gpu = None,
+    engine: options.Engine = "vllm",
+    align: options.Align = 1,
+    align_hidden: options.AlignHidden = 1,
+    activation: options.Activation = None,
+    revision: options.Revision = None,
+    ranks: options.Ranks = None,
+    workers: options.Workers = None,
+    verify: Annotated[bool, Option(help="End by verifying a few experts of each rank.")] = True,
+    allow_lossy: Annotated[
+        bool, Option("--allow-lossy", help="Allow transforms that change values.")
+    ] = False,
+    allow: options.Allow = None,
+    strict: options.Strict = False,
+    overwrite: options.Overwrite = False,
+    push: Annotated[str | None, Option(metavar="TO", help="Then push the shards there.")] = None,
+    ray: Annotated[
+        str | None,
+        Option(
+            metavar="ADDRESS",
+            help="Convert on a Ray cluster. Its nodes need the same moeconv, and must share the "
+            "source, the output and HF_HOME.",
+        ),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Shard a checkpoint, or reshard, then verify a sample.
 
     SRC is a checkpoint's folder or Hub id, or a folder of shards; by default, the current folder.
+    It is only read. Resharding keeps the old engine, activation and backend unless you choose
+    others, but not the alignment. Running again with other --ranks adds them.
     """
-    _call("shard", arguments)
+    _call(context)
 
 
 @app.command(
     epilog=_examples(
-        "verify shards",
-        "verify shards --source ./model --device cuda",
+        "verify shards --source ./model",
         "verify shards --source ./model --kernel",
+        "verify /local/shards --ranks 8-15",
     )
 )
-@_SHARDS
-@option(
-    "--source",
-    metavar="SRC",
-    help="The checkpoint or shards that it was made of. Without it, only checksums.",
-)
-@options.revision
-@flag("--kernel", help="Also run the real kernel, on a GPU.")
-@option("--device", help="Where to compute: cpu, cuda or cuda:N.")
-@option(
-    "--method",
-    "methods",
-    multiple=True,
-    help="Only these of checksums, bytes, reference and kernel.",
-)
-@options.workers
-@options.ranks
-@options.allow
-@flag("--record", help="Record the result in moeconv.json.")
-@options.as_json
-def verify(**arguments: Any) -> None:
+def verify(
+    context: Context,
+    out: Annotated[str, argument("OUT")],
+    source: Annotated[
+        str | None,
+        Option(
+            metavar="SRC",
+            help="What OUT was made from. Every byte is then compared, and a sample of experts "
+            "is run through a float32 reference.",
+        ),
+    ] = None,
+    kernel: Annotated[bool, Option("--kernel", help="Also run the real kernel, on a GPU.")] = False,
+    device: Annotated[
+        str | None, Option(metavar="NAME", help="Where to compute: cpu, cuda or cuda:N.")
+    ] = None,
+    methods: Annotated[
+        list[str] | None,
+        Option(
+            "--method",
+            metavar="NAME",
+            help="Run only checksums, bytes, reference or kernel, on every expert. It can be "
+            "repeated.",
+        ),
+    ] = None,
+    record: Annotated[bool, Option("--record", help="Record a pass in moeconv.json.")] = False,
+    revision: options.Revision = None,
+    ranks: options.Ranks = None,
+    workers: options.Workers = None,
+    allow: options.Allow = None,
+    as_json: options.Json = False,
+) -> None:
     """Check every layer, rank and expert.
 
-    OUT is a folder of shards, or what `pad` wrote.
+    OUT is a folder of shards, or what `pad` wrote. Without --source, it checks the files against
+    the manifest, and no values. A failure names the layer, rank and expert.
     """
-    _call("verify", arguments)
+    _call(context)
 
 
 @app.command(epilog=_examples("plan owner/model", "plan ./model --tp 8 --ep 2 --backend cutlass"))
-@_SOURCE
-@options.output(help="The folder that `shard` would write.")
-@options.deployment(None, "By default, as for `shard`.")
-@options.revision
-@options.allow
-@options.align
-@options.align_hidden
-@options.activation
-@options.as_json
-def plan(**arguments: Any) -> None:
+def plan(
+    context: Context,
+    source: Annotated[str, argument("SRC")] = ".",
+    out: Annotated[str | None, output("The folder that `shard` would write.")] = None,
+    launch: options.Launch = None,
+    tp: options.Tp = None,
+    dp: options.Dp = None,
+    ep: options.Ep = None,
+    expert_parallel: options.ExpertParallel = False,
+    backend: options.Backend = None,
+    arch: options.Arch = None,
+    gpu: options.Gpu = None,
+    engine: options.Engine = "vllm",
+    align: options.Align = 1,
+    align_hidden: options.AlignHidden = 1,
+    activation: options.Activation = None,
+    revision: options.Revision = None,
+    allow: options.Allow = None,
+    as_json: options.Json = False,
+) -> None:
     """Show what `shard` would do and cost, from headers alone.
 
-    SRC is a checkpoint's folder or Hub id, or a folder of shards; by default, the current folder.
-    With no --launch, --tp, --dp or --ep, compare the sizes and backends.
+    SRC is as for `shard`. With no --launch, --tp, --dp or --ep, it compares backends and sizes up
+    to 16. It recommends the fewest GPUs that leave a third of their memory free, and prefers
+    lossless shards that the engine can load.
     """
-    _call("plan", arguments)
+    _call(context)
 
 
 @app.command(epilog=_examples("inspect owner/model", "inspect shards --json"))
-@argument("path", metavar="[PATH]", default=".")
-@options.revision
-@options.as_json
-def inspect(**arguments: Any) -> None:
-    """Show what a checkpoint or a folder of shards holds.
+def inspect(
+    context: Context,
+    path: Annotated[str, argument("PATH")] = ".",
+    revision: options.Revision = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show what a checkpoint or its shards hold.
 
-    PATH is a folder or a Hub id; by default, the current folder.
+    PATH is a folder or a Hub id, of either; by default, the current folder.
     """
-    _call("inspect", arguments)
+    _call(context)
 
 
 @app.command(epilog=_examples("pad ./model --tp 8 --backend trtllm -o padded"))
-@_SOURCE
-@options.output()
-@_DEPLOYMENT
-@options.revision
-@options.workers
-@options.allow
-@options.strict
-@options.align
-@options.activation
-@options.as_json
-def pad(**arguments: Any) -> None:
+def pad(
+    context: Context,
+    source: Annotated[str, argument("SRC")] = ".",
+    out: Annotated[
+        str | None, output("A new or empty folder. By default, `NAME-padded-...`.")
+    ] = None,
+    launch: options.Launch = None,
+    tp: options.Tp = None,
+    dp: options.Dp = None,
+    ep: options.Ep = None,
+    expert_parallel: options.ExpertParallel = False,
+    backend: options.Backend = "trtllm",
+    arch: options.Arch = None,
+    gpu: options.Gpu = None,
+    engine: options.Engine = "vllm",
+    align: options.Align = 1,
+    activation: options.Activation = None,
+    revision: options.Revision = None,
+    workers: options.Workers = None,
+    allow: options.Allow = None,
+    strict: options.Strict = False,
+    as_json: options.Json = False,
+) -> None:
     """Pad a checkpoint for an engine that has no plugin.
 
-    SRC is a checkpoint's folder or Hub id, or a folder of shards; by default, the current folder.
+    SRC is as for `shard`. It appends zeros to the intermediate size, and changes no value.
     """
-    _call("pad", arguments)
+    _call(context)
 
 
 @app.command(epilog=_examples("merge shards -o model"))
-@_SHARDS
-@options.output("destination", required=True)
-@options.workers
-@options.as_json
-def merge(**arguments: Any) -> None:
+def merge(
+    context: Context,
+    out: Annotated[str, argument("OUT")],
+    destination: Annotated[str, output("A new or empty folder.")],
+    workers: options.Workers = None,
+    as_json: options.Json = False,
+) -> None:
     """Rebuild the source checkpoint from its shards.
 
-    OUT is a folder of shards, from `shard` or `pull`.
+    OUT is a folder of shards, with every rank. The files come back byte for byte, but for
+    tensors that a lossy transform or a repair changed, which --json lists.
     """
-    _call("merge", arguments)
+    _call(context)
+
+
+@app.command(
+    epilog=_examples("push shards owner/model-shards --revision tp8", "push shards /shared/shards")
+)
+def push(
+    context: Context,
+    out: Annotated[str, argument("OUT")],
+    repo: Annotated[str, argument("TO")],
+    revision: Annotated[
+        str | None, Option(metavar="BRANCH", help="The Hub branch; it is created if need be.")
+    ] = None,
+    public: Annotated[
+        bool, Option("--public", help="Make a new repository public, or accept one that is.")
+    ] = False,
+    base_model: Annotated[
+        str | None,
+        Option(metavar="ID", help="The source's Hub id for the card, if the manifest has none."),
+    ] = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace other shards, and a README that someone wrote.")
+    ] = False,
+    workers: options.Workers = None,
+    allow: options.Allow = None,
+    as_json: options.Json = False,
+) -> None:
+    """Copy shards to where they are kept, privately by default.
+
+    OUT and TO are each a folder, or a Hub repository as owner/name.
+    """
+    _call(context)
 
 
 @app.command(
     epilog=_examples(
-        "push shards owner/model-shards", "push shards owner/model-shards --revision tp8"
+        "pull owner/model-shards -o shards", "pull /shared/shards --ranks 2-3 -o /local/shards"
     )
 )
-@_SHARDS
-@_REPO
-@option("--revision", help="The branch to push to; it is created if need be.")
-@flag("--public", help="Make a new repository public, or accept one that is.")
-@option("--base-model", help="The source's Hub id, if the manifest has none.")
-@options.allow
-@flag("--overwrite", help="Replace other shards on that branch, and a README that someone wrote.")
-@options.workers
-@options.as_json
-def push(**arguments: Any) -> None:
-    """Upload shards to the Hugging Face Hub, privately by default.
+def pull(
+    context: Context,
+    repo: Annotated[str, argument("FROM")],
+    out: Annotated[str, output("Where to copy them.", metavar="OUT")],
+    revision: options.Revision = None,
+    ranks: options.Ranks = None,
+    workers: options.Workers = None,
+    overwrite: options.Overwrite = False,
+    as_json: options.Json = False,
+) -> None:
+    """Fetch shards, or only some ranks, and check them.
 
-    OUT is a folder of shards, and REPO a repository, as owner/name.
+    FROM and OUT are each a folder, or a Hub repository as owner/name. Without --ranks, FROM must
+    have every rank.
     """
-    _call("push", arguments)
+    _call(context)
 
 
-@app.command(epilog=_examples("pull owner/model-shards -o shards --ranks 0,1"))
-@_REPO
-@options.output(required=True)
-@options.ranks
-@options.revision
-@options.overwrite
-@options.workers
-@options.as_json
-def pull(**arguments: Any) -> None:
-    """Download shards, or only some ranks, and check them.
-
-    REPO is a repository on the Hub, as owner/name.
-    """
-    _call("pull", arguments)
-
-
-@app.command(epilog=_examples("demo", "demo -o moeconv-demo"))
-@options.output(help="Keep the files in this folder.")
-@options.as_json
-def demo(**arguments: Any) -> None:
+@app.command(epilog=_examples("demo -o moeconv-demo"))
+def demo(
+    context: Context,
+    out: Annotated[str | None, output("Keep the files there.")] = None,
+    as_json: options.Json = False,
+) -> None:
     """Shard and verify a small synthetic checkpoint."""
-    _call("demo", arguments)
-
-
-def main() -> None:
-    run_app(app)
+    _call(context)

@@ -1,21 +1,12 @@
-"""The flags that several commands share. Each is named as the library function's argument."""
+"""The arguments and options that several commands share."""
 
 import re
-from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
-from click import BadParameter, option
-
-Decorator = Callable[[Any], Any]
-
-_BACKEND_FLAGS = "--backend", "--moe-backend", "--moe-runner-backend"
-_BACKENDS = (
-    "trtllm, cutlass, deepgemm, cutile, or portable for any kernel and GPU; "
-    "or an engine's name for a kernel."
-)
+from typer import Argument, BadParameter, Option
 
 
-def integer(given: object) -> int:
+def _integer(given: object) -> int:
     """Also one that a script has printed as a float."""
     try:
         return int(re.sub(r"\.0+$", "", str(given)))
@@ -23,80 +14,101 @@ def integer(given: object) -> int:
         raise BadParameter(f"{given!r} is not a whole number") from None
 
 
-def together(*options: Decorator) -> Decorator:
-    def apply(command: Any) -> Any:
-        for each in reversed(options):
-            command = each(command)
-        return command
-
-    return apply
+def _number(*flags: str, help: str) -> Any:
+    return Option(*flags, parser=_integer, metavar="N", help=help, show_default=False)
 
 
-def flag(*names: str, help: str) -> Decorator:
-    return option(*names, is_flag=True, default=False, help=help)
+def output(help: str, metavar: str = "FOLDER") -> Any:
+    return Option("--output", "-o", metavar=metavar, help=help)
 
 
-def output(name: str = "out", help: str = "The folder to write.", **more: Any) -> Decorator:
-    return option("--output", "-o", name, metavar="FOLDER", help=help, **more)
+def argument(metavar: str) -> Any:
+    """Its command's docstring describes it."""
+    return Argument(metavar=metavar, hidden=True)
 
 
-def deployment(default_backend: str | None, without_backend: str) -> Decorator:
-    """What the shards are for: a launch command, or its parts."""
-    return together(
-        option(
-            "--launch",
-            metavar="COMMAND",
-            help="Your `vllm serve` or SGLang command; it is never run. With --gpu, it gives the "
-            "model, the engine, the sizes and the backend.",
-        ),
-        _size("tp", "-tp", "--tensor-parallel-size", "--tp-size", help="Tensor-parallel size."),
-        _size("dp", "-dp", "--data-parallel-size", help="Data-parallel size. Ranks = tp x dp."),
-        _size("ep", "--expert-parallel-size", "--ep-size", help="EP size: it divides tp x dp."),
-        flag(
-            "--enable-expert-parallel",
-            "-ep",
-            "expert_parallel",
-            help="As in vLLM: --ep is tp x dp.",
-        ),
-        option(
-            *_BACKEND_FLAGS,
-            "backend",
-            default=default_backend,
-            help=f"{_BACKENDS} {without_backend}",
-        ),
-        option("--arch", help="The GPU's architecture, such as sm100, sm90 or sm120."),
-        option("--gpu", help="A GPU, such as H200 or B300. It sets --arch."),
-        option(
-            "--engine",
-            default="vllm",
-            show_default=True,
-            help="vllm or sglang. Resharding keeps the old one.",
-        ),
-    )
-
-
-def _size(name: str, *flags: str, help: str) -> Decorator:
-    return option(f"--{name}", *flags, name, type=integer, help=help)
-
-
-def _alignment(name: str, size: str) -> Decorator:
-    return option(name, type=integer, default=1, help=f"Pad {size} to a multiple of this.")
-
-
-revision = option("--revision", help="A branch, tag or commit on the Hub.")
-ranks = option("--ranks", help="Only these ranks, as in 0,1 or 0-3.")
-workers = option(
-    "--workers", type=integer, help="Parallel workers. By default, one for each core, up to 16."
-)
-strict = flag("--strict", help="Fail on any warning.")
-allow = option(
-    "--allow",
-    metavar="CODE",
-    multiple=True,
-    help="Let through a refusal that rests on a heuristic. It can be repeated.",
-)
-overwrite = flag("--overwrite", help="Replace other shards there.")
-align = _alignment("--align", "each rank's intermediate size")
-align_hidden = _alignment("--align-hidden", "the hidden size")
-activation = option("--activation", help="swiglu, swiglu_clamped, geglu, geglu_tanh or relu2.")
-as_json = flag("--json", "as_json", help="Print one JSON document.")
+Launch = Annotated[
+    str | None,
+    Option(
+        metavar="COMMAND",
+        help="Your vLLM or SGLang command, in quotes; it is never run. With --gpu, it gives the "
+        "model, engine, sizes and backend.",
+    ),
+]
+Tp = Annotated[
+    int | None,
+    _number("--tp", "-tp", "--tensor-parallel-size", "--tp-size", help="Tensor-parallel size."),
+]
+Dp = Annotated[
+    int | None,
+    _number("--dp", "-dp", "--data-parallel-size", help="Data-parallel size. Ranks = tp x dp."),
+]
+Ep = Annotated[
+    int | None,
+    _number(
+        "--ep",
+        "--expert-parallel-size",
+        "--ep-size",
+        help="Expert-parallel size. It divides tp x dp; alone, it gives N ranks whole experts.",
+    ),
+]
+ExpertParallel = Annotated[
+    bool, Option("--enable-expert-parallel", "-ep", help="As in vLLM: --ep is tp x dp.")
+]
+Backend = Annotated[
+    str | None,
+    Option(
+        "--backend",
+        "--moe-backend",
+        "--moe-runner-backend",
+        metavar="NAME",
+        show_default=False,
+        help="trtllm, cutlass, deepgemm, cutile, portable (any kernel and GPU), or an engine's "
+        "name for a kernel. By default, the first that serves the model.",
+    ),
+]
+Arch = Annotated[
+    str | None, Option(metavar="NAME", help="The GPU's architecture, such as sm90 or sm100.")
+]
+Gpu = Annotated[
+    str | None, Option(metavar="NAME", help="A GPU, such as H200 or B300. It sets --arch.")
+]
+Engine = Annotated[
+    str, Option(metavar="NAME", help="vllm (the default) or sglang.", show_default=False)
+]
+Align = Annotated[
+    int,
+    _number(
+        help="Pad each rank's intermediate size to a multiple of N. For portable shards, this "
+        "can also lower the padding."
+    ),
+]
+AlignHidden = Annotated[int, _number(help="Pad the hidden size to a multiple of N.")]
+Activation = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        help="swiglu, swiglu_clamped, geglu, geglu_tanh or relu2, if the config does not say. "
+        "It does not change what an engine computes.",
+    ),
+]
+Revision = Annotated[str | None, Option(metavar="REV", help="A branch, tag or commit on the Hub.")]
+Ranks = Annotated[str | None, Option(metavar="LIST", help="Only these ranks, as in 0,1 or 0-3.")]
+Workers = Annotated[int | None, _number(help="By default, one for each usable core, up to 16.")]
+Strict = Annotated[bool, Option("--strict", help="Fail on any warning, with status 2.")]
+Allow = Annotated[
+    list[str] | None,
+    Option(
+        metavar="CODE",
+        help="Let through, and record, a problem that rests on a heuristic. It can be repeated.",
+    ),
+]
+Overwrite = Annotated[
+    bool,
+    Option(
+        "--overwrite",
+        help="Replace other shards, or an unfinished run. It needs room for both, deletes only "
+        "what moeconv wrote, and keeps an edited file as `NAME.edited`.",
+    ),
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON document.")]

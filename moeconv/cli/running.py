@@ -3,21 +3,22 @@
 import json
 import logging
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any, TypeVar
 
-import click
-from click.exceptions import Exit
+from typer import Exit, Typer, TyperException
+from typer.main import get_group
 
 from moeconv.cli.streams import protect_streams, stdout_failure
 from moeconv.cli.terminal import Notices, say, show_progress
+from moeconv.cli.usage import usage_problem
 from moeconv.errors import MoeconvError, Unavailable, system_errors
 from moeconv.errors.problems import Problem
 from moeconv.runtime.progress import log, shown_on
-from moeconv.stores.paths import without_url_secrets
 
 T = TypeVar("T")
 
@@ -80,16 +81,14 @@ def _end_on_signals() -> None:
             signal.signal(number, lambda received, _: os._exit(128 + received))
 
 
-def run_app(app: click.Group) -> None:
+def run_app(app: Typer) -> None:
     _end_on_signals()
     protect_streams()
+    # Typer would take the = of -o=FOLDER for the folder's first letter.
+    words = [re.sub("^-o=", "--output=", word) for word in sys.argv[1:]]
+    group = get_group(app)
     try:
-        status = app(prog_name="moeconv", standalone_mode=False)
-    except click.Abort:
-        status = _INTERRUPTED
-    except click.UsageError as error:
-        hint = f"{error.ctx.command_path if error.ctx else 'moeconv'} --help"
-        cause = without_url_secrets(error.format_message())
-        cause += "" if cause.rstrip(")").endswith((".", "?")) else "."
-        status = fail(Problem("bad_option", cause, f"See `{hint}`."), 2, "--json" in sys.argv)
+        status = group.main(words, "moeconv", standalone_mode=False)
+    except TyperException as error:
+        status = fail(usage_problem(error, words, group.commands), 2, "--json" in words)
     sys.exit(status or 0)

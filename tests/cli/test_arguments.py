@@ -7,20 +7,22 @@ import pickle
 import typing
 from pathlib import Path
 
-import click
 import pytest
-from click.testing import CliRunner
+from typer.core import TyperArgument
+from typer.main import get_group
+from typer.testing import CliRunner
 
 import moeconv
 from moeconv import Refusal
 from moeconv.cli import app
 from tests.outputs import run
 
+COMMANDS = get_group(app).commands
 TEXTS = [
     pytest.param(command, parameter, id=f"{command} {parameter.name}")
-    for command in app.commands
-    for parameter in app.commands[command].params
-    if parameter.type is click.STRING
+    for command in COMMANDS
+    for parameter in COMMANDS[command].params
+    if parameter.metavar not in (None, "N")  # a switch, or a number
 ]
 LOCATIONS = [
     case
@@ -40,15 +42,14 @@ def nothing_is_written(tmp_path, monkeypatch):
 def failure(command, parameter, value):
     """The command's JSON, and the name that its help has for the parameter."""
     words = [command, "--json"]
-    for other in app.commands[command].params:
-        if isinstance(other, click.Argument):
+    for other in COMMANDS[command].params:
+        if isinstance(other, TyperArgument):
             words.append(value if other is parameter else "absent")
         elif other.required or other is parameter:
             words += [other.opts[0], value if other is parameter else "absent"]
     result = CliRunner().invoke(app, words)
     assert result.exit_code == 2
-    is_option = isinstance(parameter, click.Option)
-    names = parameter.opts if is_option else [parameter.metavar.strip("[]")]
+    names = [parameter.metavar] if isinstance(parameter, TyperArgument) else parameter.opts
     document = json.loads(result.stdout)
     assert document["cause"].split()[0] in names and "hunter2" not in result.output
     return document

@@ -69,6 +69,8 @@ def test_a_short_flag_takes_its_value_after_an_equals_sign(source, tmp_path):
         ("plan m -tp 2 -tp4", "No such option.*-tp4"),
         ("plan m --bakend=cutlass", "--bakend.*Did you mean.*--backend"),
         ("plan m --tp", "See `moeconv plan --help`"),
+        ("plna m", r"No such command 'plna'. Did you mean 'plan'.* See `moeconv --help`"),
+        ("merge shards", "Missing option '--output'"),
     ],
 )
 def test_a_usage_error_names_what_was_typed(arguments, message):
@@ -161,5 +163,6 @@ def test_help_and_conversion_import_no_heavy_library(source, arguments):
     arguments = [argument.format(source=source) for argument in arguments]
     result = run(*arguments, env={**os.environ, "PYTHONPROFILEIMPORTTIME": "1"})
     imported = set(re.findall(r"\| +([\w.]+)$", result.stderr, re.MULTILINE))
-    assert (result.returncode, "click" in imported) == (0, True)
+    assert (result.returncode, "typer" in imported) == (0, True)
     assert not imported & {"torch", "flashinfer", "numba", "ray", "huggingface_hub"}
+    assert ("numpy" in imported) == ("shard" in arguments)

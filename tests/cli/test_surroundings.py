@@ -71,7 +71,7 @@ def test_sigterm_ends_a_containers_first_process(tmp_path):
     started = tmp_path / "started"
     script = (
         "import time, moeconv; from moeconv.cli import main\n"
-        f"moeconv.demo = lambda out: (open({str(started)!r}, 'w'), time.sleep(60))\n"
+        f"moeconv.demo = lambda: (open({str(started)!r}, 'w'), time.sleep(60))\n"
         "main()"
     )
     with subprocess.Popen(["unshare", "-rpf", sys.executable, "-c", script, "demo"]) as process:

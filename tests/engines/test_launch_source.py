@@ -6,7 +6,7 @@ import shutil
 from itertools import pairwise
 
 import pytest
-from click.testing import CliRunner
+from typer.testing import CliRunner
 
 import moeconv
 from moeconv import Refusal

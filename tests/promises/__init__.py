@@ -12,6 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+from typer.main import get_group
 
 import moeconv
 from moeconv.cli import app
@@ -119,11 +120,9 @@ def interface(folder):
             + ("" if p.default is p.empty else f"={p.default!r}")
             for position, p in enumerate(inspect.signature(function).parameters.values())
         ]
-    for name, command in app.commands.items():
+    for name, command in get_group(app).commands.items():
         lines[f"moeconv {name}"] = [
-            f"{flag}={p.to_info_dict()['default']!r}"
-            for p in command.params
-            for flag in (*p.opts, *p.secondary_opts)
+            f"{flag}={p.default!r}" for p in command.params for flag in (*p.opts, *p.secondary_opts)
         ]
     for name, result in _results(folder).items():
         lines[f"{name} attributes"] = _attributes(result)
