@@ -82,7 +82,7 @@ def _root(
 def shard(
     context: Context,
     source: Annotated[str, argument("SRC")] = ".",
-    out: Annotated[str | None, output("By default, `NAME-BACKEND-tpN`.")] = None,
+    out: Annotated[str | None, output("Where to write. By default, `NAME-BACKEND-tpN`.")] = None,
     launch: options.Launch = None,
     tp: options.Tp = None,
     dp: options.Dp = None,
@@ -210,7 +210,7 @@ def inspect(
 ) -> None:
     """Show what a checkpoint or its shards hold.
 
-    PATH is a folder or a Hub id, of either; by default, the current folder.
+    PATH is a folder or a Hub id, for shards too; by default, the current folder.
     """
     _call(context)
 

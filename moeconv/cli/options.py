@@ -94,7 +94,9 @@ Activation = Annotated[
 ]
 Revision = Annotated[str | None, Option(metavar="REV", help="A branch, tag or commit on the Hub.")]
 Ranks = Annotated[str | None, Option(metavar="LIST", help="Only these ranks, as in 0,1 or 0-3.")]
-Workers = Annotated[int | None, _number(help="By default, one for each usable core, up to 16.")]
+Workers = Annotated[
+    int | None, _number(help="Parallel workers. By default, one for each core, up to 16.")
+]
 Strict = Annotated[bool, Option("--strict", help="Fail on any warning, with status 2.")]
 Allow = Annotated[
     list[str] | None,

@@ -35,7 +35,7 @@ def run(work: Callable[[], T], show: Callable[[T], None], as_json: bool) -> None
     except MoeconvError as error:
         report = getattr(error, "report", None)
         if report and not as_json:
-            from moeconv.cli.show import show_report
+            from moeconv.cli.show_report import show_report
 
             show_report(report)
         raise Exit(
