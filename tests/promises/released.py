@@ -24,7 +24,11 @@ def unpack(commit, folder):
     command = ["git", "-C", Path(__file__).parents[2], "archive", commit, "moeconv"]
     archive = subprocess.run(command, capture_output=True, check=False)
     if archive.returncode:
-        pytest.skip(f"this checkout's history lacks {commit}")
+        pytest.fail(
+            f"The tests of old shards need commit {commit}. Fetch the whole history: "
+            f"`git fetch --unshallow`, in a clone. Git says: {archive.stderr.decode().strip()}",
+            pytrace=False,
+        )
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(folder, filter="data")
     return folder
