@@ -48,6 +48,8 @@ class Order:
 
 def exported(name, *, hidden=None, intermediate=None, experts=None):
     """The checkpoint called `name`, with the given sizes in place of the recipe's."""
+    if os.environ.get("MOECONV_TEST_QUICK"):  # even if it is cached: a fresh clone has no cache
+        raise RuntimeError(f"The quick tier may use no exporter, and {name} needs one.")
     sizes = {"hidden": hidden, "intermediate": intermediate, "experts": experts}
     order = Order(name, {key: size for key, size in sizes.items() if size is not None})
     recipe = RECIPES[name]
