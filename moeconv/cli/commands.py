@@ -288,7 +288,8 @@ def push(
 ) -> None:
     """Copy shards to where they are kept, privately by default.
 
-    OUT and TO are each a folder, or a Hub repository as owner/name.
+    OUT and TO are each a folder, or a Hub repository as owner/name. Write a new folder as a
+    path, such as ./name.
     """
     _call(context)
 
@@ -301,7 +302,7 @@ def push(
 def pull(
     context: Context,
     repo: Annotated[str, argument("FROM")],
-    out: Annotated[str, output("Where to copy them.", metavar="OUT")],
+    out: Annotated[str, output("The folder to write. Other ranks there are kept.", metavar="OUT")],
     revision: options.Revision = None,
     ranks: options.Ranks = None,
     workers: options.Workers = None,
@@ -310,8 +311,7 @@ def pull(
 ) -> None:
     """Fetch shards, or only some ranks, and check them.
 
-    FROM and OUT are each a folder, or a Hub repository as owner/name. Without --ranks, FROM must
-    have every rank.
+    FROM is a folder, or a Hub repository as owner/name. Without --ranks, it must have every rank.
     """
     _call(context)
 
