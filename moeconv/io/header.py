@@ -5,7 +5,6 @@ random. It stays the judge of what is valid: the tests and the fuzzer compare wi
 """
 
 import functools
-import json
 import math
 from collections.abc import Mapping
 from operator import attrgetter
@@ -170,8 +169,8 @@ def build_header(tensors: Inventory) -> bytes:
     end = 0
     for name, (dtype, shape) in tensors.items():
         start, end = end, end + nbytes(dtype, shape)
-        table[name] = {"dtype": dtype, "shape": shape, "data_offsets": (start, end)}
-    text = json.dumps(table, separators=(",", ":")).encode()
+        table[name] = _Fields(dtype, shape, (start, end))
+    text = msgspec.json.encode(table)
     text += b" " * (-(8 + len(text)) % 4096)
     return len(text).to_bytes(8, "little") + text
 
