@@ -12,7 +12,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, BrokenExecutor, Future, wait
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
@@ -33,9 +32,6 @@ _NO_RESTARTS = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e15"}  # it would take CUDA's sta
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 _parent: Connection  # set in each worker
-
-# Set by the command line, which owns its process. A caller of the library is never forked.
-may_fork = ContextVar("may_fork", default=False)
 
 
 def run_in_parallel(

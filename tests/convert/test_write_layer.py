@@ -2,7 +2,6 @@
 
 import errno
 import os
-import threading
 
 import pytest
 
@@ -18,43 +17,29 @@ def one_layer(tmp_path_factory):
     return Synthetic("nvfp4", 24, 512, 512, layers=1).write(tmp_path_factory.mktemp("source"))
 
 
-def on_writer_thread():
-    return threading.current_thread().name.startswith("moeconv-writer")
-
-
 @pytest.mark.parametrize(
     ("layers", "ranks", "units"),
     [
-        (2, 4, [(1, True)] * 8),
-        (4, 4, [(1, False)] * 16),
-        (16, 4, [(4, False)] * 16),
-        (24, 4, [(4, False)] * 16 + [(2, False)] * 16),
-        (24, 1, [(1, False)] * 16 + [(1, True)] * 8),
+        (2, 4, [1] * 8),
+        (4, 4, [1] * 16),
+        (16, 4, [4] * 16),
+        (24, 4, [4] * 16 + [2] * 16),
+        (24, 1, [1] * 24),
     ],
 )
 def test_few_layers_are_shared_out_among_16_workers(layers, ranks, units):
     shares = list(balanced([(str(n), [*range(ranks)]) for n in range(layers)], 16))
-    assert [(len(share.ranks), share.threaded) for share in shares] == units
-    assert len({(share.prefix, rank) for share in shares for rank in share.ranks}) == layers * ranks
-
-
-def test_a_spare_workers_thread_writes_the_same_bytes(one_layer, tmp_path, monkeypatch):
-    pwrite, helped = os.pwrite, set()
-    monkeypatch.setattr(os, "pwrite", lambda *a: helped.add(on_writer_thread()) or pwrite(*a))
-    alone = moeconv.shard(one_layer, tmp_path / "alone", workers=1, verify=False).path
-    assert helped == {False}
-    both = moeconv.shard(one_layer, tmp_path / "both", workers=2, verify=False).path
-    assert helped == {False, True}
-    assert digests(both) == digests(alone)
+    assert [len(own) for _, own in shares] == units
+    assert len({(prefix, rank) for prefix, own in shares for rank in own}) == layers * ranks
 
 
 @pytest.mark.parametrize("room", [0.5, 1], ids=["midway", "at the last byte"])
-def test_its_failed_write_stops_the_run(one_layer, tmp_path, monkeypatch, room):
+def test_a_failed_write_stops_the_run(one_layer, tmp_path, monkeypatch, room):
     whole = moeconv.shard(one_layer, tmp_path / "whole", workers=1, verify=False).path
     pwrite, limit = os.pwrite, room * next(whole.glob("rank-0/*")).stat().st_size
 
     def until_full(descriptor, data, offset):
-        if on_writer_thread() and offset + len(data) >= limit:
+        if offset + len(data) >= limit:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return pwrite(descriptor, data, offset)
 

@@ -55,9 +55,3 @@ def test_rounding_to_e4m3_is_torchs_at_every_tie_and_in_between():
     values = np.concatenate([E4M3[:127], ties, -ties, anywhere]).astype(np.float32)
     theirs = torch.from_numpy(values).to(torch.float8_e4m3fn).view(torch.uint8)
     assert np.array_equal(round_to_e4m3(values), theirs.numpy())
-
-
-@pytest.mark.parametrize("offset", [0, 8, 4096 + 63, -32])
-def test_aligned_room_lies_in_cache_lines_as_the_file_does(offset):
-    room = arrays.aligned(1000, offset)
-    assert (room.nbytes, (room.ctypes.data - offset) % 64) == (1000, 0)

@@ -1,7 +1,5 @@
 """The header parser, with the safetensors library as its judge."""
 
-import pickle
-
 import pytest
 import safetensors
 
@@ -119,10 +117,3 @@ def test_a_files_size_is_known_without_its_header(sizes):
     for length in range(max(room - 100, 0), room):
         longer = tensors | {"x" * length: ("F32", ())}
         assert header.file_size(longer) == len(header.build_header(longer)) + sum(sizes) + 4
-
-
-@pytest.mark.parametrize("count", [0, 1, 3])
-def test_entries_reach_a_worker_as_they_were(count):
-    entries = [header.Entry(f"t{n}", "U8", (n, 2), "file", 8 * n, 2 * n) for n in range(count)]
-    received = pickle.loads(pickle.dumps(header.Entries(entries)))
-    assert [entry._asdict() for entry in received] == [entry._asdict() for entry in entries]

@@ -150,16 +150,15 @@ def test_threads_do_the_work_where_processes_cannot_start(monkeypatch, caplog, c
     assert os.environ == environment
 
 
-# A script with no main guard, whose three units run for as many seconds as it is told. They say
-# whether their process is a fork of it.
+# A script with no main guard, whose three units run for as many seconds as it is told.
 SCRIPT = """
-import os, signal, sys, threading, time
+import os, signal, sys, time
 from moeconv.cli.running import run
 from moeconv.runtime.processes import run_in_parallel
 from moeconv.runtime.workers import Unit
 
 def work(advance):
-    os.write(1, b"forked\\n" if hasattr(os, "inherited") else b"spawned\\n")
+    os.write(1, b"worker\\n")
     time.sleep(float(sys.argv[1]))
 
 def convert():
@@ -167,14 +166,8 @@ def convert():
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 print("script", flush=True)
-os.inherited, caller = True, sys.argv[2]
-if caller == "a command with a thread":
-    threading.Thread(target=time.sleep, args=(1000,), daemon=True).start()
-convert() if caller == "a program" else run(convert, lambda results: None, False)
+convert() if sys.argv[2] == "a program" else run(convert, lambda results: None, False)
 """
-
-
-STARTS = {"a command": "forked", "a command with a thread": "spawned", "a program": "spawned"}
 
 
 def start_script(tmp_path, seconds, caller):
@@ -193,11 +186,11 @@ def start_script(tmp_path, seconds, caller):
     )
 
 
-@pytest.mark.parametrize("caller", STARTS)
+@pytest.mark.parametrize("caller", ["a command", "a program"])
 def test_neither_the_script_nor_the_current_folder_is_imported(tmp_path, caller):
     script = start_script(tmp_path, 0, caller)
     output, progress = script.communicate(timeout=100)
-    assert (output, script.returncode) == ("script\n" + f"{STARTS[caller]}\n" * 3, 0)
+    assert (output, script.returncode) == ("script\n" + "worker\n" * 3, 0)
     assert all("GB" in line for line in progress.splitlines())  # and no warning
 
 
@@ -208,34 +201,10 @@ def test_neither_the_script_nor_the_current_folder_is_imported(tmp_path, caller)
         (os.kill, signal.SIGKILL, -signal.SIGKILL, []),
     ],
 )
-@pytest.mark.parametrize("caller", ["a command", "a command with a thread"])
-def test_a_stopped_run_leaves_no_process(tmp_path, caller, kill, number, status, said):
-    script = start_script(tmp_path, 100, caller)
-    assert [script.stdout.readline() for _ in range(4)][-1] == f"{STARTS[caller]}\n"
+def test_a_stopped_run_leaves_no_process(tmp_path, kill, number, status, said):
+    script = start_script(tmp_path, 100, "a command")
+    assert [script.stdout.readline() for _ in range(4)][-1] == "worker\n"
     kill(script.pid, number)
     _, errors = script.communicate(timeout=30)  # every child holds these pipes until it ends
     assert script.returncode == status
     assert [line.partition(".")[0] for line in errors.splitlines()] == said
-
-
-def test_forked_workers_write_and_check_the_same_bytes_as_threads(tmp_path):
-    source = Synthetic("nvfp4", 4, 256, 704, layers=4).write(tmp_path / "source")
-    program = (
-        "import os; from moeconv.cli import main; from moeconv.runtime import processes;"
-        "processes._LEAST_BYTES = 0; os.register_at_fork(before=lambda: print('fork')); main()"
-    )
-
-    def command(*arguments):
-        words = [sys.executable, "-c", program, *map(str, arguments), "--workers=3"]
-        done = subprocess.run(words, capture_output=True, text=True, check=False)
-        assert done.stdout.count("fork\n") == 3, done.stderr
-        return done
-
-    out, plain = tmp_path / "forked", tmp_path / "plain"
-    assert command("shard", source, "--tp=4", "--no-verify", "-o", out).returncode == 0
-    moeconv.shard(source, plain, tp=4, verify=False, workers=1)
-    assert digests(out) == digests(plain)
-    assert command("verify", out, "--source", source, "--method=reference").returncode == 0
-    flip_last_bit(out / "rank-1/layer-002.safetensors")
-    failed = command("verify", out, "--source", source)
-    assert failed.returncode == 1 and "layers.2.mlp.experts, rank 1" in failed.stderr

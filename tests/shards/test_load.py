@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import moeconv
 from moeconv.io.writer import FileRecord, checksum
-from moeconv.serve import common, read_ahead, transport
+from moeconv.serve import read_ahead, transport
 from moeconv.serve.load import fill_layers
 from moeconv.serve.slots import Slots
 from moeconv.shards.reading import Shards
@@ -22,9 +22,8 @@ PREFIX = "model.layers.1.mlp.experts"
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    for module in (transport, common):
-        monkeypatch.setattr(module, "PIECE_BYTES", PIECE)
-        monkeypatch.setattr(module, "LEAST_PIECE_BYTES", PIECE // 8)
+    monkeypatch.setattr(transport, "PIECE_BYTES", PIECE)
+    monkeypatch.setattr(transport, "LEAST_PIECE_BYTES", PIECE // 8)
     monkeypatch.setenv("MOECONV_LOAD_THREADS", "5")
 
 
@@ -176,41 +175,6 @@ def test_a_destination_with_gaps_is_filled(tmp_path, device):
             Shards.open(out), {Slots(PREFIX, 0, (0, 1, 2)): {"gemm1_weights_scale": got}}, mover
         )
     assert torch.equal(got, want)
-
-
-@pytest.mark.parametrize(
-    ("take", "dtype", "threaded"),
-    [
-        (lambda matrix: matrix, torch.bfloat16, True),
-        (lambda matrix: matrix[100:500], torch.bfloat16, True),
-        (lambda matrix: matrix[:, 128:256], torch.bfloat16, True),
-        (lambda matrix: matrix.T, torch.bfloat16, False),
-        (lambda matrix: matrix[:3], torch.bfloat16, False),
-        (lambda matrix: matrix.view(3, -1), torch.bfloat16, False),
-        (lambda matrix: matrix, torch.float32, False),
-    ],
-    ids=["whole", "rows", "columns", "transposed", "small", "long rows", "another dtype"],
-)
-def test_an_engines_copies_keep_their_meaning(device, monkeypatch, take, dtype, threaded):
-    copy, calls = transport.Transport.copy, []
-    monkeypatch.setattr(transport.Transport, "copy", lambda *a: calls.append(a) or copy(*a))
-    source = take(torch.randn(600, 384).bfloat16())
-    with torch.inference_mode():
-        destination = torch.zeros(source.shape, dtype=dtype, device=device)
-        with common.threaded_copies(device, 3):
-            assert destination.copy_(source) is destination
-    assert torch.equal(destination.cpu(), source.to(dtype)) and bool(calls) == threaded
-
-
-def test_a_copy_into_freed_memory_does_not_pass_for_done(device):
-    """The transport writes through raw pointers, and an engine can free a weight's storage."""
-    destination = torch.empty(2048, 1024, device=device)
-    destination.untyped_storage().resize_(0)
-    with (
-        common.threaded_copies(destination.device, 3),
-        pytest.raises(RuntimeError, match="storage of size 0"),
-    ):
-        destination.copy_(torch.ones(2048, 1024))
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,8 @@ def test_minimax_m3s_shared_expert_is_padded_with_the_routed_ones(tmp_path):
         for role, shape in {"gate": (384, 256), "up": (384, 256), "down": (256, 384)}.items():
             tensors[f"{block}.shared_experts.{role}_proj.weight"] = torch.ones(shape).bfloat16()
         tensors[f"{block}.gate.weight"] = torch.ones(8, 256)
-    tensors["lm_head.weight"] = torch.ones(256, 256).bfloat16()
+    for name in ("lm_head.weight", "model.embed_tokens.weight"):
+        tensors[name] = torch.ones(256, 256).bfloat16()
     config = json.loads(family_config(recipe.family, 256, 384, 8).to_json_string(use_diff=False))
     config |= {"architectures": ["MiniMaxM3SparseForCausalLM"], "dtype": "bfloat16"}
     kept = ["*shared_experts*", "*self_attn*", "*gate", "lm_head"]

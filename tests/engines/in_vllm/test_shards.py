@@ -107,7 +107,8 @@ def test_families_of_their_own_kind(model, sharded, family, dialect, backend):
 
 def test_ranks_of_kimi_k3_that_vllm_pads_further(model, sharded, tmp_path):
     recipe = Recipe("nvfp4", "kimi_k3", intermediate=384)
-    assert "256 columns. Give --backend portable" in sharded(recipe, tp=2).manifest.unservable
+    named = sharded(recipe, tp=2, backend="trtllm")
+    assert "256 columns. Give --backend portable" in named.manifest.unservable
     launch = f"vllm serve '{model(recipe).folder}' -tp 2"
     out = moeconv.shard(out=tmp_path / "out", launch=launch, gpu="B200", verify=False)
     with only_experts_laid_out():
