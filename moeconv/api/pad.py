@@ -14,7 +14,9 @@ from moeconv.checkpoint.model import Model, read_model
 from moeconv.checks.padded import check_padded_bytes, check_padded_files
 from moeconv.checks.source import examine_weights
 from moeconv.checks.source_files import check_source_files
+from moeconv.convert.draft import Served, as_padded, common_alignment, padded_sizes
 from moeconv.convert.padded import PaddedCheckpoint
+from moeconv.convert.padding import refuse_unequal_scales, unequal_experts
 from moeconv.convert.planning import draft_manifest, make_plan, output_folder
 from moeconv.convert.prescan import check_scalars
 from moeconv.convert.resume.file_versions import (
@@ -23,14 +25,12 @@ from moeconv.convert.resume.file_versions import (
     source_versions,
     touched_files,
 )
-from moeconv.convert.served import Served, as_padded, common_alignment, padded_sizes
 from moeconv.convert.target_choice import (
     DEFAULT_BACKEND,
     DEFAULT_ENGINE,
     DEFAULT_SOURCE,
     Request,
 )
-from moeconv.convert.unequal_scales import refuse_unequal_scales, unequal_experts
 from moeconv.convert.write import write_checkpoint
 from moeconv.engines.serving import padded_serve_command
 from moeconv.errors import CheckFailed, Refusal, allowed_codes, let_through, system_errors

@@ -10,6 +10,7 @@ from moeconv.checkpoint.families import UNKNOWN
 from moeconv.checkpoint.guards.warnings import source_problems, source_warnings
 from moeconv.checkpoint.model import Model, read_model
 from moeconv.checks.source_files import check_source_files
+from moeconv.convert.draft import as_served
 from moeconv.convert.planning import (
     draft_manifest,
     empty_ranks,
@@ -20,7 +21,6 @@ from moeconv.convert.planning import (
     preview_plan,
 )
 from moeconv.convert.resume.work import small_files
-from moeconv.convert.served import as_served
 from moeconv.convert.target_choice import (
     DEFAULT_BACKEND,
     DEFAULT_ENGINE,

@@ -19,7 +19,7 @@ from moeconv.checkpoint.guards.warnings import (
 )
 from moeconv.checkpoint.model import Model
 from moeconv.convert.copies import Copy
-from moeconv.convert.served import Served, as_served, common_alignment, unquantized_layers
+from moeconv.convert.draft import Served, as_served, common_alignment, unquantized_layers
 from moeconv.convert.shard_store import ShardStore
 from moeconv.convert.target_choice import Request, candidates, layer_spec, resolve, stored_arch
 from moeconv.engines.serving import ENGINES

@@ -5,8 +5,8 @@ import math
 from dataclasses import dataclass
 
 from moeconv.checkpoint.model import Model
+from moeconv.convert.draft import as_served
 from moeconv.convert.planning import draft_manifest
-from moeconv.convert.served import as_served
 from moeconv.convert.target_choice import DEFAULT_BACKEND, Request, unsupported_reason
 from moeconv.engines.layer_context import AUTO, LayerContext
 from moeconv.engines.servability import layer_contexts

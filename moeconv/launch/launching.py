@@ -9,6 +9,7 @@ from pathlib import Path
 from moeconv.checkpoint.experts.scalars import Scalars
 from moeconv.checkpoint.model import Model
 from moeconv.convert.target_choice import DEFAULT_BACKEND, DEFAULT_ENGINE, DEFAULT_SOURCE, Request
+from moeconv.convert.verdict import scale_faults, stock_verdict
 from moeconv.engines.configs import quant_config
 from moeconv.engines.engine import Engine
 from moeconv.engines.serving import ENGINES
@@ -19,7 +20,6 @@ from moeconv.launch.credentials import without_secrets
 from moeconv.launch.overrides import override_changes
 from moeconv.launch.shell import holds_secret, quoted
 from moeconv.launch.source_flags import SourceFlags
-from moeconv.launch.verdict import scale_faults, stock_verdict
 from moeconv.parallel import ParallelConfig
 from moeconv.shards.manifest import Manifest
 from moeconv.stores.paths import Location, is_hub_id, user_path
