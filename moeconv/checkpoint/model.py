@@ -10,10 +10,10 @@ from moeconv.checkpoint.dialects.dialect import WHOLE_MATRIX_KINDS
 from moeconv.checkpoint.experts.diagnosis import UnknownLayout, explained, no_experts
 from moeconv.checkpoint.experts.find import by_rest, find_experts
 from moeconv.checkpoint.experts.layer import SourceLayer
-from moeconv.checkpoint.experts.names import Kind, layer_number
+from moeconv.checkpoint.experts.names import Kind
 from moeconv.checkpoint.experts.recognise import is_unquantized, recognise
 from moeconv.checkpoint.experts.stacks import find_stacking, is_fused
-from moeconv.checkpoint.experts.towers import tower_of
+from moeconv.checkpoint.experts.towers import LayerId
 from moeconv.checkpoint.families import Family, find_family
 from moeconv.checkpoint.families.family import Stacking
 from moeconv.checkpoint.files.config import Config
@@ -25,7 +25,6 @@ from moeconv.errors.problems import Problem
 from moeconv.formats.dtypes import FLOATS
 from moeconv.io import limits
 from moeconv.io.header import Entry
-from moeconv.io.jsonfile import paused_collector
 from moeconv.stores.store import Store
 
 
@@ -91,7 +90,6 @@ class Model:
         )
 
 
-@paused_collector()
 def read_model(store: Store) -> Model:
     weights = read_weights(store)
     config = Config.read(store)
@@ -172,7 +170,7 @@ def _sort_experts(
             passed_through[prefix] = "draft"
         elif is_unquantized(prefix, groups[prefix]):
             passed_through[prefix] = "unquantized"
-        elif {word.partition("_")[0] for word in tower_of(prefix)} & config.other_towers:
+        elif LayerId.of(prefix).is_in(config.other_towers):
             passed_through[prefix] = "other_tower"
         else:
             layers[prefix] = groups[prefix]
@@ -180,7 +178,7 @@ def _sort_experts(
 
 
 def _by_number(prefix: str) -> tuple[int, str]:
-    return layer_number(prefix) or 0, prefix
+    return LayerId.of(prefix).number or 0, prefix
 
 
 def _numbered_drafts(config: Config) -> range | None:
@@ -198,9 +196,9 @@ def _numbered_drafts(config: Config) -> range | None:
 
 
 def _is_draft(prefix: str, drafts: range | None, config: Config) -> bool:
-    if any(word.startswith("mtp") for word in prefix.split(".")):
+    role, _, number = LayerId.of(prefix)
+    if role == "draft":
         return True
-    number = layer_number(prefix)
     if number is None or drafts is None or number < drafts.start:
         return False
     if number not in drafts:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from moeconv.checkpoint.dialects import SUFFIXES
 from moeconv.checkpoint.dialects.dialect import Kind
 from moeconv.checkpoint.experts.find import prefix_of
-from moeconv.checkpoint.experts.names import layer_number
+from moeconv.checkpoint.experts.towers import LayerId
 from moeconv.checkpoint.files.config import Config
 from moeconv.formats import FORMATS, Format
 from moeconv.io.header import Entry
@@ -86,9 +86,8 @@ def experts_module(prefix: str, rests: Iterable[str], scaled: bool, draft: bool 
 
 
 def is_draft(config: Config, name: str) -> bool:
-    count, number = config.text.get("num_hidden_layers"), layer_number(name)
-    beyond = type(count) is int and number is not None and number >= count
-    return beyond or any(word.startswith("mtp") for word in name.split("."))
+    count = config.text.get("num_hidden_layers")
+    return LayerId.of(name, count if type(count) is int else None).role == "draft"
 
 
 def stored_formats(codes: Entry, scales: Entry) -> list[Format]:

@@ -11,15 +11,15 @@ from moeconv.checkpoint.dialects import SUFFIXES
 from moeconv.checkpoint.dialects.dialect import WHOLE_MATRIX_KINDS
 from moeconv.checkpoint.experts.find import find_experts, within
 from moeconv.checkpoint.experts.layer import SourceLayer
-from moeconv.checkpoint.experts.names import NamePattern, layer_number, parse
-from moeconv.checkpoint.experts.towers import is_beside, stack_of, tower_of
+from moeconv.checkpoint.experts.names import NamePattern, parse
+from moeconv.checkpoint.experts.towers import LayerId, is_beside, stack_of, tower_of
 from moeconv.checkpoint.families.family import Stacking
 from moeconv.checkpoint.files.sizes import INTERMEDIATE, Sizes
 from moeconv.checkpoint.model import Model
 from moeconv.convert.copies import Copy
 from moeconv.errors import Refusal
 from moeconv.experts import ceil_div
-from moeconv.formats import FORMATS, INT4, Format
+from moeconv.formats import FORMATS, Format
 from moeconv.formats.dtypes import FLOATS, from_float32, storage_dtype
 from moeconv.io.header import Entry
 
@@ -48,9 +48,9 @@ def widen(model: Model, entries: Collection[Entry], sizes: Mapping[str, int]) ->
     config, stated = model.config, Sizes(model.config)
     # A layer with an entry of its own in the config leaves the other layers as they are.
     own = {
-        layer_number(p): x for p, x in model.layers.items() if stated.is_by_layer(p, x.intermediate)
+        LayerId.of(p): x for p, x in model.layers.items() if stated.is_by_layer(p, x.intermediate)
     }
-    general = next((x for x in grown if own.get(layer_number(x.prefix)) is not x), None)
+    general = next((x for x in grown if own.get(LayerId.of(x.prefix)) is not x), None)
     keys = stated.keys_giving(INTERMEDIATE, grown[0].prefix, grown[0].intermediate)
     size_keys = [key for key in config.text if _SIZE_KEY.search(key) and config.key(key)]
     shared_follows = stated.shared_follows(grown[0].prefix)
@@ -70,8 +70,7 @@ def widen(model: Model, entries: Collection[Entry], sizes: Mapping[str, int]) ->
 
     def copy_of(entry: Entry) -> Copy:
         if found := growth(entry.name):
-            draft = any(word.startswith("mtp") for word in entry.name.split("."))
-            layer = general if draft else own.get(layer_number(entry.name), general)
+            layer = own.get(LayerId.of(entry.name), general)
             grows = layer and sizes[layer.prefix] != layer.intermediate
             if layer and grows and is_beside(entry.name, layer.prefix):
                 return _widen(model, entry, found, layer, sizes[layer.prefix])
@@ -95,10 +94,8 @@ def widen_whole(model: Model, sizes: Mapping[str, int]) -> dict[str, Copy]:
 def _require_one_tower(model: Model) -> None:
     """Only the language model's size is rewritten, so no other tower's experts may be padded."""
     own = stack_of(min(model.layers, key=lambda prefix: len(tower_of(prefix))))
-    others = model.config.other_towers
     for prefix in model.layers:
-        words = {word.partition("_")[0] for word in tower_of(prefix)}  # vision_tower, vision_model
-        if stack_of(prefix) != own or words & others:
+        if stack_of(prefix) != own or LayerId.of(prefix).is_in(model.config.other_towers):
             raise Refusal(
                 f"{prefix} is quantized, but is no part of the language model, and moeconv can "
                 f"give a padded size in {model.config.name} only to that.",
@@ -145,10 +142,10 @@ def _widen(model: Model, entry: Entry, growth: _Growth, layer: SourceLayer, size
     fill = b"\0"
     if pattern.kind == "scales" and entry.dtype in (*FLOATS, "U8", "F8_E8M0"):
         fill = from_float32(np.ones(1, np.float32), entry.dtype).tobytes()
-    elif entry.dtype == "I32":  # INT4, unless a row has too many words for that
+    elif entry.dtype == "I32":  # 4-bit codes, unless a row has too many words for that
         if pattern.kind != "codes" or not (down or 8 * shape[-1] == layer.hidden):
             raise cannot_widen
-        fill = bytes([int(INT4.codes.pad)])
+        fill = bytes([int(next(f.codes.pad for f in FORMATS.values() if "I32" in f.codes.dtypes))])
     return Copy(entry, tuple(shape), segments, fill)
 
 

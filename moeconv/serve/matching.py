@@ -2,42 +2,33 @@
 
 from collections.abc import Iterable, Sequence
 
-from moeconv.checkpoint.experts.names import layer_number, split_layer
-from moeconv.checkpoint.experts.towers import tower_of
+from moeconv.checkpoint.experts.towers import LayerId, tower_of
 from moeconv.serve.layers import EngineLayer
 from moeconv.shards.manifest import Manifest
 
 
 def source_prefixes(manifest: Manifest, layers: Sequence[EngineLayer]) -> list[str | None]:
-    """By tower and number: Qwen3-Omni has a layer 0 in its thinker, and another in its talker."""
+    """By id: Qwen3-Omni has a layer 0 in its thinker and in its talker, and a draft has one too."""
     in_common = [p for p, why in manifest.passed_through.items() if why not in ("draft", "shared")]
-    known = {(tower_of(p), layer_number(p)): p for p in (*in_common, *manifest.layers)}
-    built = _towers(layer.name for layer in layers)
+    known = {LayerId.of(prefix): prefix for prefix in (*in_common, *manifest.layers)}
+    ids = [LayerId.of(layer.name)._replace(number=layer.number) for layer in layers]
+    built = {each.tower for each in ids}
     # One tower that only the engine has, and one that it lacks, are one under two names.
-    unknown, unbuilt = built - {tower for tower, _ in known}, _towers(manifest.layers) - built
+    unknown = built - {each.tower for each in known}
+    unbuilt = set(map(tower_of, manifest.layers)) - built
     renamed = {unknown.pop(): unbuilt.pop()} if len(unknown) == len(unbuilt) == 1 else {}
-    towers = (tower_of(layer.name) for layer in layers)
-    return [
-        known.get((renamed.get(tower, tower), layer.number))
-        for tower, layer in zip(towers, layers, strict=True)
-    ]
+    return [known.get(each._replace(tower=renamed.get(each.tower, each.tower))) for each in ids]
 
 
 def stage_prefixes(
     manifest: Manifest, layers: Sequence[EngineLayer], matrices: Iterable[str]
 ) -> list[str]:
     """Those whose decoder layers a pipeline stage has built, by the names of its matrices."""
-    splits = filter(None, map(split_layer, matrices))
-    stacks = {(stack, n) for stack, n, _ in splits if ".mtp" not in f".{stack}"}
-    held = {(tower_of(f"{stack}{n}."), n) for stack, n in stacks}
-    built, renamed = {tower for tower, _ in held}, {(), *_towers(x.name for x in layers)}
+    held = {each for each in map(LayerId.of, matrices) if each.number is not None}
+    built, renamed = {each.tower for each in held}, {(), *(tower_of(x.name) for x in layers)}
 
     def is_held(prefix: str) -> bool:
-        towers = {tower_of(prefix)} & built or renamed
-        return any((tower, layer_number(prefix)) in held for tower in towers)
+        own = LayerId.of(prefix)
+        return any(own._replace(tower=tower) in held for tower in {own.tower} & built or renamed)
 
     return list(filter(is_held, manifest.layers))
-
-
-def _towers(names: Iterable[str]) -> set[tuple[str, ...]]:
-    return {tower_of(name) for name in names}

@@ -3,15 +3,22 @@
 from collections.abc import Iterable, Iterator
 from itertools import count, takewhile
 
-from moeconv.checkpoint.experts.names import layer_number
+from moeconv.checkpoint.experts.towers import LayerId
 from moeconv.shards.manifest import Manifest, rank_folder
 
 
 def file_numbers(manifest: Manifest) -> dict[str, int]:
-    """By prefix: the layer's own number; or its position, unless every layer has a distinct one."""
-    numbers = {p: number for p in manifest.layers if (number := layer_number(p)) is not None}
-    distinct = len(set(numbers.values())) == len(manifest.layers)
-    return numbers if distinct else {prefix: n for n, prefix in enumerate(manifest.layers)}
+    """By prefix: the layer's own number; or its position, unless every layer has a distinct one.
+
+    A draft's layers follow the model's, whose numbers do not depend on them.
+    """
+    ids = {prefix: LayerId.of(prefix) for prefix in manifest.layers}
+    own = {prefix: each.number for prefix, each in ids.items() if each.role == "model"}
+    numbers = {prefix: number for prefix, number in own.items() if number is not None}
+    if len(set(numbers.values())) < len(own):
+        numbers = {prefix: n for n, prefix in enumerate(own)}
+    drafts = enumerate((p for p in ids if p not in own), max(numbers.values(), default=-1) + 1)
+    return numbers | {prefix: n for n, prefix in drafts}
 
 
 def file_names(rank: int, number: int) -> Iterator[str]:

@@ -1,10 +1,11 @@
-"""An engine's expert layer is matched with the checkpoint's by its tower as well as its number."""
+"""An engine's expert layer is matched with the checkpoint's by its role, tower and number."""
 
 from types import SimpleNamespace
 
 import pytest
 
 from moeconv.serve.matching import source_prefixes, stage_prefixes
+from moeconv.shards.layer_files import file_numbers
 
 THINKER, TALKER = "thinker.model", "talker.model"
 
@@ -33,6 +34,17 @@ def test_a_layer_is_matched_within_its_tower(converted, unquantized, built, matc
     )
     layers = [SimpleNamespace(name=experts(stack), number=3) for stack in built]
     assert source_prefixes(manifest, layers) == [experts(stack) for stack in matched]
+
+
+def test_a_drafts_layer_0_is_not_the_models():
+    first, third, draft = (
+        f"{x}.mlp.experts" for x in ("model.layers.0", "model.layers.2", "mtp.layers.0")
+    )
+    manifest = SimpleNamespace(layers=dict.fromkeys([draft, first, third]), passed_through={})
+    built = [SimpleNamespace(name=name, number=0) for name in (first, f"model.{draft}")]
+    assert source_prefixes(manifest, built) == [first, draft]
+    assert stage_prefixes(manifest, [], ["model.layers.0.attention.w"]) == [first]
+    assert file_numbers(manifest) == {first: 0, third: 2, draft: 3}
 
 
 @pytest.mark.parametrize(

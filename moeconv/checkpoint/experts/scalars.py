@@ -35,7 +35,8 @@ def read_scalars(store: Store, layer: SourceLayer) -> Scalars:
     scalars = Scalars({}, {}, {})
     for gemm in layer.gemms:
         scale = _gather(layer, gemm, "global_scale", data, absent=1)
-        for expert, role in np.argwhere(~((scale >= 0) & (scale < np.inf)))[:1]:
+        if len(unusable := np.argwhere(~((scale >= 0) & (scale < np.inf)))):
+            expert, role = unusable[0]
             raise Refusal(
                 f"{scalar_name(layer, gemm, 'global_scale', expert, role)} gives a global scale of "
                 f"{scale[expert, role]}, but it must be finite and not negative.",

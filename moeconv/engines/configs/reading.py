@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from moeconv.checkpoint.dialects import autoround, modelopt, openai
 from moeconv.checkpoint.experts.names import split_layer
-from moeconv.checkpoint.experts.towers import tower_of
+from moeconv.checkpoint.experts.towers import LayerId, tower_of
 from moeconv.checkpoint.files.config import CONFIG, QUANT_CONFIG, Config, Json
 from moeconv.checkpoint.guards.settings import as_list, as_object, scopes
 from moeconv.checkpoint.module_lists import ModuleList, Rule
@@ -178,7 +178,7 @@ class Reading:
 def _rerooted(name: str) -> list[str]:
     if is_head(name):
         return [name, "lm_head", "language_model.lm_head"]
-    parts = split_layer(name)
-    if parts and not tower_of(name) and "mtp" not in parts[0]:
+    role, tower, _ = LayerId.of(name)
+    if role == "model" and not tower and (parts := split_layer(name)):
         return [name, *(f"{root}layers.{parts[1]}{parts[2]}" for root in _ROOTS)]
     return [name, name.removeprefix("model.")]
