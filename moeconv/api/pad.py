@@ -35,7 +35,7 @@ from moeconv.convert.write import write_checkpoint
 from moeconv.engines.serving import padded_serve_command
 from moeconv.errors import CheckFailed, Refusal, allowed_codes, let_through, system_errors
 from moeconv.io.space import require_space
-from moeconv.launch.launching import Asked, Launched
+from moeconv.launch.rewrite import Asked, Launched
 from moeconv.parallel import ParallelConfig
 from moeconv.runtime.progress import ignore, warn
 from moeconv.runtime.spans import to_spans, whole_number

@@ -38,7 +38,7 @@ from moeconv.engines.serving import serve_command
 from moeconv.errors import Refusal, allowed_codes, let_through, system_errors
 from moeconv.io.header import file_size
 from moeconv.io.jsonfile import paused_collector
-from moeconv.launch.launching import Asked, Launched
+from moeconv.launch.rewrite import Asked, Launched
 from moeconv.parallel import ParallelConfig
 from moeconv.runtime.progress import warn
 from moeconv.shards.manifest import Manifest

@@ -20,7 +20,7 @@ from moeconv.convert.run import Job, Run
 from moeconv.convert.target_choice import DEFAULT_BACKEND, DEFAULT_ENGINE, DEFAULT_SOURCE, Request
 from moeconv.engines.serving import serve_command
 from moeconv.errors import CheckFailed, abbreviate, allowed_codes, system_errors
-from moeconv.launch.launching import Asked, Launched
+from moeconv.launch.rewrite import Asked, Launched
 from moeconv.runtime.progress import log, warn
 from moeconv.runtime.spans import select, to_spans
 from moeconv.runtime.workers import worker_count

@@ -12,7 +12,7 @@ from moeconv import Refusal
 from moeconv.checkpoint.model import read_model
 from moeconv.convert.planning import make_plan
 from moeconv.convert.target_choice import DEFAULT_BACKEND, DEFAULT_ENGINE, Request
-from moeconv.launch.launching import Asked
+from moeconv.launch.rewrite import Asked
 from moeconv.shards.changes import Repair
 from moeconv.stores.open import open_checkpoint
 from tests.engines.harness.models import Recipe
