@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import moeconv
-from moeconv.convert.target_choice import target_flags
+from moeconv.convert.advice import target_flags
 from moeconv.experts import Activation
 from moeconv.targets import TARGETS
 from tests.conversions import (

@@ -7,31 +7,24 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from moeconv.checkpoint.model import read_model
-from moeconv.checks.checksums import check_unlisted
 from moeconv.checks.report import Report
 from moeconv.checks.source_files import check_source_files
+from moeconv.convert.options import DEFAULT_BACKEND, DEFAULT_ENGINE, DEFAULT_SOURCE, Options
 from moeconv.convert.planning import make_plan, output_folder
 from moeconv.convert.prescan import prescan
 from moeconv.convert.resume.file_versions import source_versions
-from moeconv.convert.resume.finished import other_ep, outdated_files, require_same
-from moeconv.convert.resume.source_digest import sample_experts
+from moeconv.convert.resume.finished import other_ep
 from moeconv.convert.resume.work import Work
-from moeconv.convert.run import Job, Run
-from moeconv.convert.target_choice import DEFAULT_BACKEND, DEFAULT_ENGINE, DEFAULT_SOURCE, Request
+from moeconv.convert.run import Run
+from moeconv.convert.verdict import Launched, launched
 from moeconv.engines.serving import serve_command
-from moeconv.errors import CheckFailed, abbreviate, allowed_codes, system_errors
-from moeconv.launch.rewrite import Asked, Launched
+from moeconv.errors import system_errors
 from moeconv.runtime.progress import log, warn
-from moeconv.runtime.spans import select, to_spans
+from moeconv.runtime.spans import select
 from moeconv.runtime.workers import worker_count
-from moeconv.shards.joining import rank_manifests
-from moeconv.shards.manifest import MANIFEST, Manifest
-from moeconv.shards.partial import unchecked_ranks
-from moeconv.shards.reading import Shards
-from moeconv.shards.workspace import WORK, claim
+from moeconv.shards.manifest import Manifest
 from moeconv.stores.open import open_checkpoint
 from moeconv.stores.paths import Location
-from moeconv.stores.store import Folder
 
 if TYPE_CHECKING:
     from moeconv.api.push import Pushed
@@ -129,86 +122,49 @@ def shard(
             gives the engine, the sizes and the backend; and the source, if that is left out.
         allow: Codes of refusals to let through, of those that rest on a heuristic.
     """
-    request = Request(
-        backend, arch, engine, align, align_hidden, activation, gpu, allowed_codes(allow)
+    options = Options.of(
+        source,
+        revision=revision,
+        sizes=(tp, dp, ep),
+        backend=backend,
+        arch=arch,
+        engine=engine,
+        gpu=gpu,
+        launch=launch,
+        allow=allow,
+        align=align,
+        align_hidden=align_hidden,
+        activation=activation,
     )
-    asked, workers = (
-        Asked.of(source, revision, (tp, dp, ep), request, launch),
-        worker_count(workers),
-    )
+    workers = worker_count(workers)
     if ranks is not None:  # refused before a slow source, such as the Hub, is opened
-        ranks = select(ranks, asked.parallel.ranks, "rank")
-    model = read_model(store := open_checkpoint(asked.source, asked.revision, workers))
-    asked = asked.settled(model)
-    file_versions, notes = source_versions(model), model.left_out
-    allowed = check_source_files(model, request.allow)
-    plan = make_plan(model, asked.request, asked.parallel)
-    folder = output_folder(store, out, f"{plan.manifest.backend}-tp{plan.manifest.tp}")
+        ranks = select(ranks, options.parallel.ranks, "rank")
+    model = read_model(open_checkpoint(options.source, options.revision, workers))
+    options, file_versions = options.for_model(model), source_versions(model)
+    allowed = check_source_files(model, options.allow)
+    plan = make_plan(model, options)
+    folder = output_folder(model.store, out, f"{plan.manifest.backend}-tp{plan.manifest.tp}")
     if launch and ranks is None and not overwrite and (kept := other_ep(folder, plan.manifest)):
         log.info("%s holds shards for %s, which serve any EP size.", folder, kept.flags)
-        plan = make_plan(model, asked.request, kept)
-    parallel = plan.manifest.parallel
-    chosen = select(range(parallel.ranks) if ranks is None else ranks, parallel.ranks, "rank")
-    scan = prescan(plan, allow_lossy)
-    identity = scan.manifest.source
-    if parallel.ep > 1 and not identity.commit:
-        identity = dataclasses.replace(identity, samples=sample_experts(model, workers))
-    allowed = sorted({*allowed, *scan.manifest.allowed})
-    draft = dataclasses.replace(scan.manifest, source=identity, allowed=allowed)
-    work = Work(plan, scan := dataclasses.replace(scan, manifest=draft), workers)
+        plan = make_plan(model, dataclasses.replace(options, parallel=kept))
+    count = plan.options.parallel.ranks
+    chosen = select(range(count) if ranks is None else ranks, count, "rank")
+    plan = prescan(plan, allow_lossy, workers, allowed)
+    work = Work(plan, workers)
     work.require_readable_manifest()
-    scalars = {prefix: sharder.scalars for prefix, sharder in scan.sharders.items()}
-    launched = asked.launched(model, folder, scan.manifest, scalars)
-    warn([*notes, *scan.manifest.warnings], strict)
+    verdict = launched(plan, folder, {p: sharder.scalars for p, sharder in plan.sharders.items()})
+    warn([*model.left_out, *plan.manifest.warnings], strict)
     if push:
         from moeconv.api.push import preflight
 
-        preflight(push, scan.manifest, work.small, request.allow)  # before hours of conversion
-    job = Job(work, file_versions, chosen, strict, overwrite, ray)
-    result = _finish(job, folder, verify)
-    result = dataclasses.replace(result, warnings=[*notes, *result.warnings], launch=launched)
+        preflight(push, plan.manifest, work.small, options.allow)  # before hours of conversion
+    run = Run(work, folder, file_versions, chosen, verify, strict, overwrite, ray)
+    manifest, pushed = run.finish(), None
     if push:
         from moeconv.api.push import push as upload
 
-        result = dataclasses.replace(
-            result, pushed=upload(folder, push, workers=workers, allow=request.allow)
-        )
-    return result
-
-
-def _finish(job: Job, folder: Path, verify: bool) -> Sharded:
-    """Write and check whatever the folder lacks."""
-    ranks, overwrite, draft = job.ranks, job.overwrite, job.work.scan.manifest
-    earlier, outdated = _finished(job, folder)
-    if earlier and not outdated and _nothing_to_do(folder, earlier, ranks, verify):
-        warn([w for w in earlier.warnings if w not in draft.warnings], job.strict)
-        result = Sharded(folder, earlier, 0, earlier.warnings)
-    else:
-        only = to_spans(ranks) if len(ranks) < draft.parallel.ranks else None
-        with claim(folder, only, alone=overwrite) as workspace:
-            if not overwrite and earlier != workspace.manifest():  # written before we held the lock
-                earlier, outdated = _finished(job, folder)
-            run = Run(**vars(job), workspace=workspace, earlier=earlier)
-            manifest, report = run.convert(verify)
-        if outdated:
-            log.info("Brought up to date with the source: %s.", abbreviate(outdated))
-        result = Sharded(folder, manifest, run.bytes_written, manifest.warnings, report, outdated)
-    # Not even --overwrite removes a file that moeconv did not write.
-    if (earlier or overwrite) and (others := check_unlisted(Folder(folder), result.manifest.files)):
-        raise CheckFailed(others[0].message, code="damaged_output")
-    return result
-
-
-def _finished(job: Job, folder: Path) -> tuple[Manifest | None, list[str]]:
-    """A finished output of this conversion, and its outdated files. Any other is refused."""
-    if job.overwrite or not (folder / MANIFEST).exists():
-        return None, []
-    output = Shards.open(folder)
-    require_same(output, job.work, job.ranks)
-    return output.manifest, outdated_files(output, job.work)
-
-
-def _nothing_to_do(folder: Path, earlier: Manifest, ranks: list[int], verify: bool) -> bool:
-    done = set(earlier.present_ranks) - set(unchecked_ranks(earlier) if verify else ())
-    untidy = (folder / WORK).exists() or (not earlier.absent_ranks and rank_manifests(folder))
-    return set(ranks) <= done and not untidy
+        pushed = upload(folder, push, workers=workers, allow=options.allow)
+    warnings = [*model.left_out, *manifest.warnings]
+    return Sharded(
+        folder, manifest, run.bytes_written, warnings, run.report, run.refreshed, pushed, verdict
+    )

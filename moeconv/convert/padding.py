@@ -1,21 +1,122 @@
-"""Gate and up with different global scales, in a checkpoint that an unmodified engine loads."""
+"""One run of `pad`: an ordinary checkpoint is written, or the one that is there is checked."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 import numpy as np
 
+from moeconv.checkpoint.describe import fingerprint
 from moeconv.checkpoint.experts.scalars import Scalars
-from moeconv.convert.planning import Plan
+from moeconv.checkpoint.model import read_model
+from moeconv.checks.padded import check_padded_bytes, check_padded_files
+from moeconv.checks.source import examine_weights
+from moeconv.convert.draft import Plan, padded_sizes
+from moeconv.convert.padded import PaddedCheckpoint
+from moeconv.convert.resume.file_versions import (
+    FileVersions,
+    changed_under_run,
+    is_as_planned,
+    source_versions,
+    touched_files,
+)
+from moeconv.convert.write import write_checkpoint
 from moeconv.engines.layer_context import AUTO, EngineArgs
 from moeconv.engines.servability import layer_context
-from moeconv.engines.serving import ENGINES
-from moeconv.errors import Refusal, abbreviate
+from moeconv.errors import CheckFailed, Refusal, abbreviate, let_through
+from moeconv.io.space import require_space
+from moeconv.runtime.progress import ignore
+from moeconv.runtime.spans import to_spans
+from moeconv.shards.new_checkpoint import clear_unfinished, new_checkpoint
+from moeconv.shards.pad_record import PAD_RECORD, PadRecord
+from moeconv.stores.store import Folder
 from moeconv.targets import DEFAULT_ARCHS
 from moeconv.targets.gpus import ARCHS
+from moeconv.transforms.zero_matrix import ZERO_MATRIX
 
 
-def unequal_experts(scalars: Scalars) -> list[int]:
+def write_padded(
+    plan: Plan,
+    scalars: dict[str, Scalars],
+    folder: Path,
+    file_versions: FileVersions,
+    allowed: Iterable[str],
+    workers: int,
+) -> tuple[PadRecord, int]:
+    """Its record, and the bytes that were written. `allowed`: the codes let through so far."""
+    model, store, manifest = plan.model, plan.model.store, plan.manifest
+    sizes, first = padded_sizes(model, manifest), next(iter(model.layers.values()))
+    old, size = first.intermediate, sizes[first.prefix]
+    origin = {"id": store.id, "commit": store.commit}
+    record = PadRecord(origin, old, size, fingerprint(model, scalars), repairs=manifest.repairs)
+
+    def examine() -> list[str]:
+        damage = examine_weights(model, scalars, set(model.weights.headers), workers)
+        return sorted({*allowed, *let_through(damage, plan.options.allow)})
+
+    clear_unfinished(folder)
+    if (folder / PAD_RECORD).exists():
+        _require_same(folder, record, sizes, workers)
+        allowed = examine()
+        if failures := check_padded_bytes(folder, model, scalars, workers):
+            raise _other(
+                folder, f"was padded from another source, or the source has changed ({failures[0]})"
+            )
+        written = 0
+    else:
+        padded = PaddedCheckpoint(model, scalars, plan.config, sizes)
+        names = [*padded.small_files, *padded.headers]
+        with new_checkpoint(folder, [*names, PAD_RECORD]) as output_dir:
+            require_space(folder, written := sum(padded.size(name) or 0 for name in names))
+            allowed = examine()
+            files = write_checkpoint(padded, output_dir, "Padding", workers)
+            if touched := touched_files(file_versions, source_versions(model)):
+                planned = is_as_planned(model, record.fingerprint or "")
+                if not planned or check_padded_bytes(output_dir.root, model, scalars, workers):
+                    raise changed_under_run(model, touched)
+            record = dataclasses.replace(record, files=files, allowed=allowed)
+            output_dir.write_bytes(PAD_RECORD, record.to_bytes(), ignore)
+    return dataclasses.replace(record, allowed=allowed), written
+
+
+def _require_same(folder: Path, record: PadRecord, sizes: dict[str, int], workers: int) -> None:
+    earlier = PadRecord.read(folder)
+    if earlier.files and (failures := check_padded_files(folder, earlier, workers)):
+        raise CheckFailed(
+            f"{folder} is damaged: {failures[0].message}",
+            "Delete it, or give another -o.",
+            code="damaged_output",
+        )
+    if earlier.fingerprint not in (None, record.fingerprint):
+        raise _other(folder, "was padded from another source, or the source has changed")
+    if earlier.padded_intermediate != record.padded_intermediate:
+        old, new = earlier.padded_intermediate, record.padded_intermediate
+        raise _other(folder, f"is padded to {old}, not to {new}")
+    if len(set(sizes.values())) > 1:  # the record has only the first layer's
+        layers = read_model(Folder(folder)).layers
+        if sizes != {prefix: layer.intermediate for prefix, layer in layers.items()}:
+            raise _other(folder, "is padded to other sizes")
+
+
+def _other(folder: Path, how: str) -> Refusal:
+    return Refusal(f"{folder} {how}.", "Give -o a new or empty folder.", code="other_conversion")
+
+
+def scale_warnings(scalars: dict[str, Scalars]) -> list[str]:
+    unequal = (
+        "gate and up have different global scales, which padding keeps: the engine applies both, "
+        "or requantizes one, as it does from the source"
+    )
+    warnings = []
+    for prefix, layer in scalars.items():
+        idle = np.flatnonzero(np.hstack([*layer.all_zero.values()]).any(axis=1)).tolist()
+        for reason, experts in ((ZERO_MATRIX.reason, idle), (unequal, _unequal_experts(layer))):
+            if experts:
+                warnings.append(f"{prefix}, expert {to_spans(experts)}: {reason}.")
+    return warnings
+
+
+def _unequal_experts(scalars: Scalars) -> list[int]:
     """By vLLM's tolerance, so that a difference in rounding does not count."""
     close = [np.isclose(s, s[:, :1], rtol=1e-5, atol=0) for s in scalars.global_scale.values()]
     return [int(expert) for expert in np.flatnonzero(~np.hstack(close).all(axis=1))]
@@ -23,10 +124,10 @@ def unequal_experts(scalars: Scalars) -> list[int]:
 
 def refuse_unequal_scales(plan: Plan, scalars: Mapping[str, Scalars]) -> None:
     for prefix, layer in scalars.items():
-        if (experts := unequal_experts(layer)) and _keeps_only_one(plan, prefix):
+        if (experts := _unequal_experts(layer)) and _keeps_only_one(plan, prefix):
             raise Refusal(
                 f"{prefix}, expert {abbreviate(experts)}: gate and up have different global "
-                f"scales, which padding cannot mend, and {ENGINES[plan.manifest.engine].title} "
+                f"scales, which padding cannot mend, and {plan.options.engine.title} "
                 "would apply gate's to both.",
                 "Use `moeconv shard`. It keeps both if the kernel can, and otherwise merges them "
                 "with --allow-lossy.",
@@ -36,14 +137,14 @@ def refuse_unequal_scales(plan: Plan, scalars: Mapping[str, Scalars]) -> None:
 
 def _keeps_only_one(plan: Plan, prefix: str) -> bool:
     """Under the launch command or the printed one, on the GPU or on any usual one."""
-    manifest, request, engine = plan.manifest, plan.request, ENGINES[plan.manifest.engine]
+    manifest, options, engine = plan.manifest, plan.options, plan.options.engine
     binding = engine.bindings.get((manifest.backend, manifest.layers[prefix].format))
-    engine_args = request.engine_args or EngineArgs(
+    engine_args = options.engine_args or EngineArgs(
         manifest.parallel, (binding and binding.backend) or AUTO
     )
-    for arch in [request.arch] if request.arch in ARCHS else DEFAULT_ARCHS:
+    for arch in [options.arch] if options.arch in ARCHS else DEFAULT_ARCHS:
         equal = layer_context(manifest, plan.model, prefix, engine_args, arch).padded()
         unequal = dataclasses.replace(equal, scale_faults=frozenset({"untied"}))
-        if engine.scale_fault(unequal, engine.kernel(equal)):
+        if any(engine.scale_fault(unequal, kernel) for kernel in engine.kernels(equal)):
             return True
     return False

@@ -1,12 +1,14 @@
 """One run of `shard`: it writes the files that have no receipt, and collects all in a manifest."""
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from moeconv.checkpoint.files.small_files import is_read_by_engines
+from moeconv.checks.checksums import check_unlisted
 from moeconv.checks.report import Report
 from moeconv.checks.scope import every_expert, files_needed
 from moeconv.checks.source import examine_weights
@@ -19,42 +21,81 @@ from moeconv.convert.resume.file_versions import (
     source_versions,
     touched_files,
 )
+from moeconv.convert.resume.finished import outdated_files, require_same
 from moeconv.convert.resume.work import Work
 from moeconv.convert.write_layer import write_layer
 from moeconv.errors import CheckFailed, MoeconvError, Refusal, Unavailable, abbreviate, let_through
 from moeconv.io.space import require_space
 from moeconv.io.writer import FileRecord, checksum
 from moeconv.runtime.processes import workers_for
-from moeconv.runtime.progress import ignore, warn
+from moeconv.runtime.progress import ignore, log, warn
 from moeconv.runtime.ray import run_on_ray
 from moeconv.runtime.spans import to_spans
 from moeconv.runtime.workers import Unit
 from moeconv.shards.identity import conversion_id, small_files
+from moeconv.shards.joining import rank_manifests
 from moeconv.shards.manifest import MANIFEST, Manifest, is_tensor_file, rank_of
 from moeconv.shards.output_dir import OutputDir
 from moeconv.shards.partial import unchecked_ranks, with_files, with_records
 from moeconv.shards.reading import Shards
 from moeconv.shards.repairs import repair_warnings
-from moeconv.shards.workspace import Workspace
+from moeconv.shards.workspace import WORK, Workspace, claim
+from moeconv.stores.store import Folder
 
 
 @dataclass
-class Job:
+class Run:
     work: Work
+    folder: Path
     file_versions: FileVersions  # taken before any tensor was read
     ranks: list[int]
+    verify: bool
     strict: bool
     overwrite: bool
     ray: str | None
-
-
-@dataclass
-class Run(Job):
-    workspace: Workspace
-    earlier: Manifest | None  # of the finished output that this run adds to
+    earlier: Manifest | None = None  # of the finished output that this run adds to
+    workspace: Workspace = field(init=False)  # once there is something to write
+    # What it has done:
     bytes_written: int = 0
+    refreshed: list[str] = field(default_factory=list)  # the earlier output's small files
+    report: Report | None = None
 
-    def convert(self, verify: bool) -> tuple[Manifest, Report | None]:
+    def finish(self) -> Manifest:
+        """Write and check whatever the folder lacks."""
+        draft = self.work.plan.manifest
+        self._find_earlier()
+        if self.earlier and self._nothing_to_do(self.earlier):
+            manifest = self.earlier
+            warn([w for w in manifest.warnings if w not in draft.warnings], self.strict)
+        else:
+            only = to_spans(self.ranks) if len(self.ranks) < draft.parallel.ranks else None
+            with claim(self.folder, only, alone=self.overwrite) as self.workspace:
+                if not self.overwrite and self.earlier != self.workspace.manifest():
+                    self._find_earlier()  # it was written before we held the lock
+                manifest = self._convert()
+            if self.refreshed:
+                log.info("Brought up to date with the source: %s.", abbreviate(self.refreshed))
+        # Not even --overwrite removes a file that moeconv did not write.
+        reused = self.earlier or self.overwrite
+        if reused and (others := check_unlisted(Folder(self.folder), manifest.files)):
+            raise CheckFailed(others[0].message, code="damaged_output")
+        return manifest
+
+    def _find_earlier(self) -> None:
+        """A finished output of this conversion, and its outdated files. Any other is refused."""
+        self.earlier, self.refreshed = None, []
+        if not self.overwrite and (self.folder / MANIFEST).exists():
+            output = Shards.open(self.folder)
+            require_same(output, self.work, self.ranks)
+            self.earlier, self.refreshed = output.manifest, outdated_files(output, self.work)
+
+    def _nothing_to_do(self, earlier: Manifest) -> bool:
+        done = set(earlier.present_ranks) - set(unchecked_ranks(earlier) if self.verify else ())
+        unjoined = not earlier.absent_ranks and rank_manifests(self.folder)
+        untidy = (self.folder / WORK).exists() or unjoined
+        return set(self.ranks) <= done and not (untidy or self.refreshed)
+
+    def _convert(self) -> Manifest:
         workspace, work = self.workspace, self.work
         replacing = self.overwrite and (workspace.folder / MANIFEST).exists()
         output_dir = self._begin(replacing)
@@ -66,10 +107,9 @@ class Run(Job):
             if useless and not workspace.resumed and not touched:
                 workspace.abandon()
             raise
-        report = None
-        if verify and (ranks := [r for r in unchecked_ranks(manifest) if r in self.ranks]):
+        if self.verify and (ranks := [r for r in unchecked_ranks(manifest) if r in self.ranks]):
             output = Shards(output_dir.root, manifest)
-            report = check_sample(output, work.scan.sharders, ranks, work.workers)
+            self.report = report = check_sample(output, work.plan.sharders, ranks, work.workers)
             # Files known to be wrong must not be resumed. If only the kernel objects, the fault
             # may be its own, and --no-verify can still finish.
             if any(failure.method != "kernel" for failure in report.failures):
@@ -79,7 +119,7 @@ class Run(Job):
         if replacing:
             self._warn_of_dropped_ranks(manifest)
             workspace.install()
-        return workspace.finish(manifest) or manifest, report
+        return workspace.finish(manifest) or manifest
 
     @cached_property
     def _kept(self) -> dict[str, FileRecord]:
@@ -95,7 +135,7 @@ class Run(Job):
         return {name: receipt.record for name, receipt in receipts.items() if receipt}
 
     def _begin(self, staged: bool) -> OutputDir:
-        draft, model = self.work.scan.manifest, self.work.plan.model
+        draft, model = self.work.plan.manifest, self.work.plan.model
         # Those that the source no longer has are removed at the end.
         outdated = small_files(self.earlier) if self.earlier else {}
         output_dir = self.workspace.begin(
@@ -109,7 +149,7 @@ class Run(Job):
 
     def _write(self, output_dir: OutputDir, staged: bool) -> Manifest:
         work, found = self.work, self.workspace.run.found
-        model, sharders = work.plan.model, work.scan.sharders
+        model, sharders = work.plan.model, work.plan.sharders
         units = self._units(output_dir, found)
         carried = [
             file for name, file in work.small.items() if not (output_dir.root / name).exists()
@@ -123,7 +163,7 @@ class Run(Job):
             allowed = []
             if self._tensor_files:
                 damage = examine_weights(model, scalars, needed, work.workers, on_workers)
-                allowed = let_through(damage, work.plan.request.allow)
+                allowed = let_through(damage, work.plan.options.allow)
             self._resume(output_dir, staged)
             self._adopt(output_dir, set(found).intersection(self._tensor_files))
             units = self._units(output_dir, [])
@@ -135,7 +175,7 @@ class Run(Job):
         small = self._write_small_files(output_dir)
         self._confirm_source(output_dir)
         manifest = self._collect(output_dir, small, allowed)
-        work.scan.refuse_forbidden(manifest)  # which the run that was resumed allowed
+        work.plan.refuse_forbidden(manifest)  # which the run that was resumed allowed
         warn(repair_warnings(manifest, manifest.changes), self.strict)
         return manifest
 
@@ -176,7 +216,7 @@ class Run(Job):
         file_versions = source_versions(model)
         if not (touched := touched_files(self.file_versions, file_versions)):
             return
-        if not is_as_planned(model, work.scan.manifest.source.fingerprint):
+        if not is_as_planned(model, work.plan.manifest.source.fingerprint):
             raise changed_under_run(model, touched, "; with --overwrite, if its weights are new")
         receipts = self._kept | self._finished(output_dir)
         sources = work.sources(receipts)
@@ -209,7 +249,7 @@ class Run(Job):
     def _collect(
         self, output_dir: OutputDir, small: dict[str, FileRecord], allowed: list[str]
     ) -> Manifest:
-        draft = self.work.scan.manifest
+        draft = self.work.plan.manifest
         earlier = self.earlier or draft
         files, changes = self._kept | small, list(earlier.changes)
         for name in self._tensor_files:

@@ -1,37 +1,111 @@
-"""What the unmodified engine does with the source, given all that moeconv has found in it."""
+"""What is said of a launch command: what it does with the source, and its form for the output."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
 from moeconv.checkpoint.experts.layer import SourceLayer
 from moeconv.checkpoint.experts.scalars import Scalars
 from moeconv.checkpoint.model import Model
+from moeconv.convert.draft import Plan
 from moeconv.engines.configs import quant_config
 from moeconv.engines.engine import Engine
 from moeconv.engines.layer_context import LayerContext, ScaleFault, Verdict
-from moeconv.errors import abbreviate
+from moeconv.engines.servability import layer_contexts
+from moeconv.errors import Refusal, abbreviate
+from moeconv.launch.rewrite import rewritten
+from moeconv.launch.syntax import Changes
 from moeconv.shards.manifest import Manifest
 
 _TINY = np.finfo(np.float32).tiny
 
 
+@dataclass(frozen=True)
+class Launched:
+    kernel: str  # the engine's name for the one that it will run
+    why: str  # this target was chosen
+    stock: str  # with the source, the unmodified engine is "right", "refuses", "wrong" or "unknown"
+    stock_reason: str
+    notes: list[str]  # what the engine changes, and what is lost
+    serve_command: str
+
+
+def launched(
+    plan: Plan, folder: Path, scalars: Mapping[str, Scalars] | None = None
+) -> Launched | None:
+    """Refuses an output that the command could not serve. `scalars`: if they have been read."""
+    model, options, draft = plan.model, plan.options, plan.manifest
+    if not (launch := options.launch):
+        return None
+    if plan.problem:
+        raise Refusal(f"That command could not serve the output. {plan.problem}", code="unservable")
+    engine, served = (
+        options.engine,
+        list(layer_contexts(draft, model, launch.engine_args, options.arch)),
+    )
+    stock = [replace(context, kernel_ready=False) for context in served]
+    changes, kept = _kept_kernel(engine, stock)
+    if draft.repairs or (options.shards and quant_config.is_foreign(model.config)):
+        changes["quantization"] = None  # the output's config may have another name for it
+    command, said = rewritten(launch, model, folder, options.shards, changes)
+    if not options.shards:
+        _require_fixed_by_padding(engine, stock, scale_faults(model, scalars or {}))
+    notes = [
+        n for d in (served if options.shards else stock) for n in engine.notes(d, engine.kernels(d))
+    ]
+    return Launched(
+        " and ".join(dict.fromkeys(map(engine.kernel_name, stock))),
+        plan.why,
+        *stock_verdict(engine, stock, model, draft, scalars),
+        list(dict.fromkeys([*notes, *kept, *said])),
+        command,
+    )
+
+
+def _kept_kernel(engine: Engine, contexts: list[LayerContext]) -> tuple[Changes, list[str]]:
+    """Where padding would have the engine pick another: the change that prevents it, and a note."""
+    if all(engine.kernels(d.padded()) == engine.kernels(d) for d in contexts):
+        return {}, []
+    flag, (kernel, *others) = engine.backend_flag, {k for d in contexts for k in engine.kernels(d)}
+    if others:
+        return {}, [f"Padded, some layers get another kernel, and one {flag} cannot suit them all."]
+    return {flag.removeprefix("--"): kernel}, [
+        f"{flag} {kernel} keeps the kernel that the source gets. Padded experts fit others too: "
+        "name one in --launch to have it."
+    ]
+
+
+def _require_fixed_by_padding(
+    engine: Engine, contexts: list[LayerContext], faults: frozenset[ScaleFault]
+) -> None:
+    padded = engine.stock_outcome([context.padded() for context in contexts], faults)
+    if padded.outcome == "wrong":
+        raise Refusal(
+            f"{engine.title} would be silently wrong with a padded checkpoint too: "
+            f"{padded.reason}.",
+            "Use `moeconv shard`.",
+            code="unservable",
+        )
+
+
 def stock_verdict(
     engine: Engine,
-    deployed: list[LayerContext],
+    contexts: list[LayerContext],
     model: Model,
     draft: Manifest,
     scalars: Mapping[str, Scalars] | None,
 ) -> Verdict:
     """The worst finding. `scalars`: if they have been read."""
-    split = engine.stock_outcome(deployed, scale_faults(model, scalars or {}))
+    split = engine.stock_outcome(contexts, scale_faults(model, scalars or {}))
     worst = max([split, *_findings(model, draft, scalars or {})], key=lambda each: each.severity)
     if worst.outcome != "right":
         return worst
     if scalars is not None:
         return Verdict("right", f"{split.reason}, and no fault was found in the configs or scales")
     unread = "the values"
-    if engine.stock_outcome(deployed, frozenset({"untied"})) != split:
+    if engine.stock_outcome(contexts, frozenset({"untied"})) != split:
         unread += ", such as whether gate and up share their global scales"
     found = f"no fault was found in the configs or headers. Only `shard` reads {unread}"
     return Verdict("right", f"{split.reason}, and {found}")

@@ -10,7 +10,7 @@ import numpy as np
 
 from moeconv.convert.assembled import AssembledCheckpoint
 from moeconv.convert.copies import Copy, joined, stream, without_nans
-from moeconv.convert.planning import Plan
+from moeconv.convert.draft import Plan
 from moeconv.formats.dtypes import BITS
 from moeconv.io.blocks import BlockHasher, block_size
 from moeconv.io.header import Entry, Inventory, build_header, file_size

@@ -2,21 +2,18 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
-from moeconv.checkpoint.files.config import Config
+from moeconv.engines.configs.facts import ConfigFacts
 from moeconv.engines.layer_context import (
     AUTO,
     SPLIT_REFUSED,
-    Changes,
-    EngineArgs,
+    Kernels,
     LayerContext,
     ScaleFault,
-    Settings,
     Verdict,
     WrongResult,
 )
-from moeconv.formats import FORMATS, MXFP4
+from moeconv.formats import FORMATS
 from moeconv.parallel import ParallelConfig
 from moeconv.targets import TARGETS
 from moeconv.targets.portable import PORTABLE
@@ -24,6 +21,7 @@ from moeconv.targets.portable import PORTABLE
 # For each stored tensor, the attribute of the engine's layer that its kernel is given.
 # "a|b" means the first of the two that exists: the engines' names vary with the dialect.
 ParamNames = Mapping[str, str]
+Flags = dict[str, int | None]  # by long name, for `as_words`
 
 
 @dataclass(frozen=True)
@@ -45,79 +43,54 @@ class BackendBinding:
     # Whether it has an already-processed mode, and which scalars that wants, by parameter.
     processed: Mapping[str, str] | None = None
 
+    def alignment(self, gated: bool) -> int:
+        return self.gated_alignment if gated else self.ungated_alignment
 
-def portable_bindings() -> dict[tuple[str, str], BackendBinding]:
-    """An engine's own step lays these out, so only biases are in doubt: it takes gpt-oss's."""
-    biases = {MXFP4.name: {"gemm1_bias": "w13_bias", "gemm2_bias": "w2_bias"}}
+
+def portable_bindings(biases: Mapping[str, ParamNames]) -> dict[tuple[str, str], BackendBinding]:
+    """An engine's own step lays these out, so only biases are in doubt. They are by format."""
     return {(PORTABLE, name): BackendBinding(None, biases.get(name, {})) for name in FORMATS}
 
 
 @dataclass(frozen=True)
-class Syntax:
-    """How an engine's launch command is written."""
-
-    programs: tuple[tuple[str, ...], ...]  # the words that start it
-    model_flag: tuple[str, ...]  # empty if the model needs none
-    flags: Mapping[str, str]  # each spelling of those that moeconv reads, and its long name
-    switches: tuple[str, ...]  # those that take no value
-    objects: tuple[str, ...]  # those that take a JSON object
-    backends: tuple[str, ...]  # its names for the kernels that moeconv has no layouts for
-    engine_args: Callable[[Settings], EngineArgs]
-    # Given the environment too: an option under which a kernel wants other bytes or scalars.
-    changes_layout: Callable[[Settings, Mapping[str, str]], str | None]
-    # What shards need changed, by long name, given whether the model has shared experts.
-    for_shards: Callable[[Settings, bool], Changes]
-    # The flags that name a model's files, or change its config.
-    tokenizer: str
-    tokenizer_revision: str
-    config_path: str
-    overrides: str
-    paths: Mapping[str, str | None]  # the others, each with the flag that pins its revision
-    code_revision: str | None = None
-    # The flags that it sets by itself for this model.
-    implied: Callable[[Settings, Config], dict[str, Any]] = lambda settings, config: {}
-    # The changes that replace flags which the tested releases no longer take.
-    updated: Callable[[Settings], Changes] = lambda settings: {}
-    # Flags of another engine or an older release, which would stop it; and what it takes for each.
-    mistaken: Mapping[str, str] = field(default_factory=dict)
-    underscores: bool = True  # whether they may stand for the dashes inside a flag
-    spells_booleans: bool = False  # whether a config file's `true` is a value, but for a switch
-    image: str | None = None  # the container image that has the command as its entry point
-
-
-def spellings(*flags: str) -> dict[str, str]:
-    """Each is a long name, followed by any other spellings with their dashes."""
-    rows = [flag.split() for flag in flags]
-    return {spelled: name for name, *others in rows for spelled in (f"--{name}", *others)}
-
-
-@dataclass(frozen=True)
 class Engine:
+    """One release of an engine. The next is a `replace` of it, listed in `serving.RELEASES`."""
+
     name: str  # as `--engine` takes it
     title: str
-    tested_releases: tuple[str, ...]  # in any other, the loader warns
+    release: str
     serve: tuple[str, ...]  # the command, up to the model
     shard_arguments: tuple[str, ...]  # what shards need and an ordinary checkpoint does not
     backend_flag: str
-    parallel_arguments: Callable[[ParallelConfig], list[str]]
+    parallel_flags: Callable[[ParallelConfig], Flags]
     mixes_tp_and_ep: bool
+    configs: ConfigFacts
     bindings: Mapping[tuple[str, str], BackendBinding]  # by backend and format
-    syntax: Syntax
-    kernel: Callable[[LayerContext], str]  # the one that it picks, as `backend_flag` names it
-    # Given a kernel: why it would not run, and what it would get wrong.
-    refusal: Callable[[LayerContext, str], str | None]
+    other_kernels: Kernels  # those that moeconv has no layouts for
+    padded_formats: tuple[str, ...]  # whose steps pad a rank's size, whatever the kernel
+    kernels: Callable[[LayerContext], Kernels]
+    # Given a kernel: why the engine would not take it, and what it would get wrong.
+    kernel_problem: Callable[[LayerContext, str], str | None]
     stock_fault: Callable[[LayerContext, str], Verdict | None]  # in how it splits the source
     scale_fault: Callable[[LayerContext, str], Verdict | None]  # with the source's scalars
-    # What its layout step changes, and what these changes to the command lose.
-    notes: Callable[[LayerContext, Mapping[str, Any]], Iterable[str]]
-    wrong_result: Callable[[LayerContext, str], WrongResult | None] = lambda deployed, kernel: None
+    notes: Callable[[LayerContext, Kernels], Iterable[str]]  # on what its layout step changes
+    wrong_result: Callable[[LayerContext, str], WrongResult | None] = lambda context, kernel: None
     # Whether it runs ModelOpt's block FP8 outside the routed experts too.
     modelopt_block_linears: bool = False
     more_ranks_than_experts: bool = False  # whether redundant experts allow that
 
-    def beyond_limits(self, deployed: LayerContext, kernel: str) -> str | None:
+    def parallel_arguments(self, parallel: ParallelConfig) -> list[str]:
+        return as_words(self.parallel_flags(parallel))
+
+    def kernel_name(self, context: LayerContext) -> str:
+        """For people."""
+        kernels = self.kernels(context)
+        unnamed = f"one for {context.engine_args.all_to_all}"
+        return unnamed if kernels == (AUTO,) else " or ".join(kernels)
+
+    def beyond_limits(self, context: LayerContext, kernel: str) -> str | None:
         """Why that kernel would stop at its first call. The engines pick it without looking."""
-        spec = deployed.spec
+        spec = context.spec
         for target in (target for target in TARGETS if target.format.name == spec.format):
             binding = self.bindings.get((target.backend, spec.format))
             needed = target.limits.unmet(spec.experts, spec.routing.top_k)
@@ -125,38 +98,52 @@ class Engine:
                 return f"its {kernel} kernel needs {needed}"
         return None
 
-    def would_run(self, deployed: LayerContext, kernel: str) -> bool:
-        """Whether the command would start and be right if it named this kernel."""
-        asked = replace(deployed, engine_args=replace(deployed.engine_args, backend=kernel))
-        faults = self.refusal, self.wrong_result, self.beyond_limits
-        return not any(fault(asked, kernel) for fault in faults)
+    def would_run(self, context: LayerContext, backend: str) -> bool:
+        """Whether the command would start and be right if its `backend_flag` said this."""
+        asked = replace(context, engine_args=replace(context.engine_args, backend=backend))
+        faults = self.kernel_problem, self.wrong_result, self.beyond_limits
+        return not any(fault(asked, kernel) for fault in faults for kernel in self.kernels(asked))
 
     def stock_outcome(
-        self, deployed: Iterable[LayerContext], scale_faults: frozenset[ScaleFault] = frozenset()
+        self, contexts: Iterable[LayerContext], scale_faults: frozenset[ScaleFault] = frozenset()
     ) -> Verdict:
         """The worst of any kind of layer."""
-        deployed = [replace(d, scale_faults=scale_faults) for d in deployed]
-        scales = filter(None, (self.scale_fault(d, self.kernel(d)) for d in deployed))
-        outcomes = [*map(self._stock_outcome, deployed), *scales]
+        contexts = [replace(d, scale_faults=scale_faults) for d in contexts]
+        scales = (self.scale_fault(d, kernel) for d in contexts for kernel in self.kernels(d))
+        outcomes = [*map(self._stock_outcome, contexts), *filter(None, scales)]
         return max(outcomes, key=lambda each: each.severity)
 
-    def _stock_outcome(self, deployed: LayerContext) -> Verdict:
-        kernel, size = self.kernel(deployed), deployed.stock_size
-        if reason := self.refusal(deployed, kernel) or self.beyond_limits(deployed, kernel):
-            return Verdict("refuses", reason)
-        if deployed.spec.intermediate % deployed.engine_args.parallel.moe_tp:
-            return SPLIT_REFUSED
-        if wrong := self.wrong_result(deployed, kernel):
-            return Verdict("wrong", wrong.cause)
-        if fault := self.stock_fault(deployed, kernel):
+    def _stock_outcome(self, context: LayerContext) -> Verdict:
+        kernels, size, asked = (
+            self.kernels(context),
+            context.stock_size,
+            context.engine_args.backend,
+        )
+        for kernel in kernels:
+            if cause := self.kernel_problem(context, kernel) or self.beyond_limits(context, kernel):
+                return Verdict("refuses", cause)
+            if context.spec.intermediate % context.engine_args.parallel.moe_tp:
+                return SPLIT_REFUSED
+            if wrong := self.wrong_result(context, kernel):
+                return Verdict("wrong", wrong.cause)
+        fault, *others = (self.stock_fault(context, kernel) for kernel in kernels)
+        if fault and all(others):  # or it may pick one that has none
             return fault
-        # FlashInfer's kernels have been tried at awkward sizes, and MXFP4's steps all pad.
-        pads = any(kernel == binding.backend for binding in self.bindings.values())
-        if not pads and deployed.engine_args.backend not in (AUTO, *self.syntax.backends):
-            return Verdict("unknown", f"moeconv does not know {deployed.engine_args.backend[:40]}")
-        if size % 64 and not pads and deployed.format != MXFP4.name:
-            return Verdict(
-                "unknown", f"moeconv does not know whether {kernel} takes {size} columns"
-            )
-        mends = ", as it pads or refines the scale blocks" if deployed.splits_block else ""
+        # The kernels that moeconv has layouts for have been tried at awkward sizes.
+        tried = any(binding.backend in kernels for binding in self.bindings.values())
+        if not tried and asked not in (AUTO, *self.other_kernels):
+            return Verdict("unknown", f"moeconv does not know {asked[:40]}")
+        if size % 64 and not tried and context.format not in self.padded_formats:
+            name = self.kernel_name(context)
+            return Verdict("unknown", f"moeconv does not know whether {name} takes {size} columns")
+        mends = ", as it pads or refines the scale blocks" if context.splits_block else ""
         return Verdict("right", f"it splits the experts soundly{mends}")
+
+
+def as_words(flags: Mapping[str, object]) -> list[str]:
+    """True is a switch, and None leaves a flag out."""
+    words = []
+    for name, value in flags.items():
+        if value is not None:
+            words += [f"--{name}"] if value is True else [f"--{name}", str(value)]
+    return words

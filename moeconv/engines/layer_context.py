@@ -1,105 +1,22 @@
 """What an engine's choice of kernel depends on: the model, the GPU and the launch command."""
 
-import json
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, get_args
 
-from moeconv.errors import Refusal
 from moeconv.experts import LayerSpec
-from moeconv.formats import FORMATS, FP8_BLOCK
+from moeconv.formats import FORMATS
 from moeconv.formats.format import WHOLE_ROW
 from moeconv.parallel import ParallelConfig
 
 AUTO = "auto"
+# The kernel that an engine picks, as its flag names it; or those that it picks one of, where
+# moeconv has a layout for none. AUTO stands for one that moeconv cannot name.
+Kernels = tuple[str, ...]
 
 # Of a source's scalars: gate's and up's global scales differ; an expert has no input scale; a
 # layer's largest input scale is not usable; or a smaller one is zero, negative or denormal.
 ScaleFault = Literal["untied", "input_missing", "input_largest", "input_zero"]
-
-
-Changes = dict[str, Any]  # to a command, by long name: True adds a switch, None takes a flag out
-
-
-@dataclass(frozen=True)
-class Settings:
-    """A command's flags by their long names, with its config file's beneath them.
-
-    `flag.key` names a member of a JSON object. No message quotes a value: it may be a secret.
-    """
-
-    values: Mapping[str, Any]  # with each object parsed, and also each dotted flag as it was given
-    # Those whose value has a shell variable, each with what a message may show of it.
-    unexpanded: Mapping[str, str] = field(default_factory=dict)
-
-    def get(self, name: str, default: Any = None) -> Any:
-        self._require_expanded(name)
-        return self.written(name, default)
-
-    def written(self, name: str, default: Any = None) -> Any:
-        """With any shell variable left in it. A config file's null reaches an engine as "None"."""
-        found = _member(self.values, name)
-        return default if found in (None, "None") else found
-
-    def count(self, name: str, default: int = 1) -> int:
-        text = self._text(name, default)
-        if not text.isdecimal() or len(text) > 9:
-            raise Refusal(
-                f"In --launch, --{name} must be a whole number.", "Correct it.", code="bad_launch"
-            )
-        return int(text)
-
-    def choice(self, name: str, default: str) -> str:
-        """The name of a backend, a format or a mode. A message may show it."""
-        text = self._text(name, default)
-        if not re.fullmatch(r"[A-Za-z][\w-]{0,59}", text, re.ASCII):
-            raise Refusal(
-                f"In --launch, --{name} must be one of the engine's names for it.",
-                "Correct it.",
-                code="bad_launch",
-            )
-        return text
-
-    def setting(self, name: str, value: str) -> Changes:
-        """The changes that give a flag, or a member of an object, this value."""
-        flag, _, key = name.partition(".")
-        if not key or self._dotted(flag):
-            return {name: value}
-        return {flag: json.dumps(self.get(flag, {}) | {key: value})}
-
-    def cutting(self, flag: str, kept: dict[str, Any]) -> Changes:
-        """The changes that leave an object with only this part of it."""
-        names = self._dotted(flag) or [flag]
-        parts = {name: _member({flag: kept}, name) for name in names}
-        return {
-            name: json.dumps(part) if part is not None else None
-            for name, part in parts.items()
-            if part != self.written(name)
-        }
-
-    def _text(self, name: str, default: object) -> str:
-        self._require_expanded(name)
-        found = _member(self.values, name)
-        return str(default if found is None else found)
-
-    def _require_expanded(self, name: str) -> None:
-        for flag, shown in self.unexpanded.items():
-            if f"{name}.".startswith(f"{flag}.") or flag.startswith(f"{name}."):
-                raise Refusal(
-                    f"--launch gives --{flag} as {shown}, which moeconv does not expand.",
-                    "Write its value.",
-                    code="bad_launch",
-                )
-
-    def _dotted(self, flag: str) -> list[str]:
-        return [name for name in self.values if name.startswith(f"{flag}.")]
-
-
-def _member(found: Any, name: str) -> Any:
-    for key in name.split("."):
-        found = found.get(key) if isinstance(found, Mapping) else None
-    return found
 
 
 @dataclass(frozen=True)
@@ -112,6 +29,7 @@ class EngineArgs:
     balanced: bool = False  # by EPLB
     redundant_experts: int | None = 0  # None: as many as the ranks need to hold equal numbers
     lora: bool = False
+    drafts: bool | None = False  # whether it loads the checkpoint's own draft; None if not known
     environment: Mapping[str, str] = field(default_factory=dict)
     arguments: tuple[str, ...] = ()
 
@@ -138,13 +56,6 @@ class LayerContext:
     @property
     def activation(self) -> str:
         return self.spec.activation.name
-
-    @property
-    def is_renamed_block_fp8(self) -> bool:
-        """ModelOpt's, for which moeconv writes a config that lists each layer."""
-        return (
-            self.method == "modelopt" and self.format == FP8_BLOCK.name and not self.mixed_precision
-        )
 
     @property
     def stock_size(self) -> int:

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Iterator
+from functools import partial
 
 from moeconv.checkpoint.experts.layer import SourceLayer
 from moeconv.checkpoint.families import find_family
@@ -20,6 +21,7 @@ from moeconv.engines.engine import BackendBinding, Engine
 from moeconv.engines.layer_context import AUTO, EngineArgs, LayerContext
 from moeconv.engines.serving import ENGINES
 from moeconv.errors import Refusal, abbreviate
+from moeconv.errors.problems import Problem
 from moeconv.experts import LayerSpec, ceil_div, round_up
 from moeconv.formats import FORMATS
 from moeconv.shards.manifest import COMMON, Manifest
@@ -28,17 +30,18 @@ from moeconv.targets import DEFAULT_ARCHS, find_target
 from moeconv.targets.gpus import ARCHS
 from moeconv.targets.portable import PORTABLE
 
+_problem = partial(Problem, "unservable")
 _SHARED_SCALES = re.compile(r"(.*\.shared?_experts?\.(?:down_proj|w2))\.(?:weight_)?scale(?:_inv)?")
 
 
-def unservable_reason(
+def serving_problem(
     engine: Engine,
     manifest: Manifest,
     model: Model,
     config: Config,
-    engine_args: EngineArgs | None = None,
-    arch: str | None = None,
-) -> str | None:
+    engine_args: EngineArgs | None,
+    arch: str | None,
+) -> Problem | None:
     """Why not, if it cannot. `config` is the one that the engine will read.
 
     `engine_args` are a launch command's, if it is not the one that moeconv prints. `arch` is the
@@ -46,45 +49,40 @@ def unservable_reason(
     """
     return (
         unloadable_reason(engine, manifest, model, config)
-        or _unsupported_layout(engine, manifest, engine_args or EngineArgs(manifest.parallel))
-        or _unsupported_kernel(engine, manifest, model, config, engine_args, arch)
+        or _placement_problem(engine, manifest, engine_args or EngineArgs(manifest.parallel))
+        or _kernel_problem(engine, manifest, model, config, engine_args, arch)
         or _split_shared_expert(engine, manifest, model, config, engine_args)
     )
 
 
 def unloadable_reason(
     engine: Engine, manifest: Manifest, model: Model, config: Config
-) -> str | None:
+) -> Problem | None:
     """The part that holds whatever the command. A loader sees the rest for itself."""
-    common = [entry.name for entry in model.common]
+    if cause := other_activation(model, manifest.activation_override) or unexcluded_experts(model):
+        return _problem(cause)
+    if problem := _unlisted_experts(engine, model, config):
+        return problem
     try:
-        quant_config.renamed(dataclasses.replace(manifest, engine=engine.name), config, common)
-        unnamed = None
+        quant_config.renamed_for(engine, manifest, config, [entry.name for entry in model.common])
     except Refusal as error:
-        unnamed = f"{engine.title} has no name for this format: {error}"
-    return (
-        other_activation(model, manifest.activation_override)
-        or unexcluded_experts(model)
-        or _unlisted_experts(engine, model, config)
-        or unnamed
-        or _unsupported_config(manifest, config)
-        or unbound_reason(engine, manifest)
-    )
+        return _problem(f"{engine.title} has no name for this format: {error.cause}", error.remedy)
+    return _config_problem(manifest, config) or unbound_reason(engine, manifest)
 
 
-def _unlisted_experts(engine: Engine, model: Model, config: Config) -> str | None:
+def _unlisted_experts(engine: Engine, model: Model, config: Config) -> Problem | None:
     """In shards of a release that did not repair that, or in those made for another engine."""
     plain = tuple(f"{p}.0." for p, why in model.passed_through.items() if why == "unquantized")
     if not plain:
         return None
-    reading = Reading(engine.name, config)
+    reading = Reading(engine, config)
     firsts = (entry.name for entry in model.common if entry.name.startswith(plain))
     layers = unlisted(reading, [m for m in find_modules(config, firsts) if m.experts])
-    if not (wrong := [layer for layer in layers if not reading.entry_against(layer)]):
+    if not (wrong := [layer.name for layer in layers if not reading.entry_against(layer)]):
         return None
-    return (
-        f"{reading.file} calls {abbreviate([m.name for m in wrong], 2)} quantized, but the tensors "
-        f"are not. Run `moeconv shard --engine {engine.name}`, which repairs that."
+    return _problem(
+        f"{reading.file} calls {abbreviate(wrong, 2)} quantized, but the tensors are not.",
+        f"Run `moeconv shard --engine {engine.name}`, which repairs that.",
     )
 
 
@@ -126,24 +124,24 @@ def layer_contexts(
     return (layer_context(manifest, model, prefix, engine_args, arch) for prefix in kinds.values())
 
 
-def unsupported_padded(engine: Engine, config: Config) -> str | None:
+def padded_problem(engine: Engine, config: Config) -> Problem | None:
     """What more can stop a padded checkpoint, which keeps the source's name for its format."""
-    if quant_config.is_foreign(config):
-        return (
-            f"{engine.title} cannot read experts in ModelOpt's "
-            f"{quant_config.declared_algorithm(config)}. It can load what `moeconv shard` makes of "
-            "them."
-        )
-    return None
+    if not quant_config.is_foreign(config):
+        return None
+    return _problem(
+        f"{engine.title} cannot read experts in ModelOpt's "
+        f"{quant_config.declared_algorithm(config)}.",
+        "It can load what `moeconv shard` makes of them.",
+    )
 
 
-def unbound_reason(engine: Engine, manifest: Manifest) -> str | None:
+def unbound_reason(engine: Engine, manifest: Manifest) -> Problem | None:
     """The part that needs only the manifest, and so can be asked before any download."""
     for spec in dict.fromkeys(manifest.layers.values()):
         binding = engine.bindings.get((manifest.backend, spec.format))
-        reason = _mismatch(binding, spec) if binding else _other_backends(engine, spec, manifest)
-        if reason:
-            return f"{_cannot_run(engine, manifest, spec)}: {reason}"
+        found = _mismatch(binding, spec) if binding else _other_backends(engine, spec, manifest)
+        if found:
+            return _problem(f"{_cannot_run(engine, manifest, spec)}: {found.cause}", found.remedy)
     return None
 
 
@@ -152,13 +150,15 @@ def _cannot_run(engine: Engine, manifest: Manifest, spec: LayerSpec) -> str:
     return f"{engine.title} cannot run these {spec.format} experts{where}"
 
 
-def _unsupported_layout(engine: Engine, manifest: Manifest, engine_args: EngineArgs) -> str | None:
+def _placement_problem(
+    engine: Engine, manifest: Manifest, engine_args: EngineArgs
+) -> Problem | None:
     parallel = engine_args.parallel
     if parallel.moe_tp > 1 and parallel.ep > 1 and not engine.mixes_tp_and_ep:
         others = " or ".join(name for name, other in ENGINES.items() if other.mixes_tp_and_ep)
-        return (
-            f"{engine.title} shards experts by TP or by EP, never both. Give "
-            f"--ep {parallel.ranks}, or no --ep, or --engine {others}."
+        return _problem(
+            f"{engine.title} shards experts by TP or by EP, never both.",
+            f"Give --ep {parallel.ranks}, or no --ep, or --engine {others}.",
         )
     used = {
         spec: engine.bindings[manifest.backend, spec.format] for spec in manifest.layers.values()
@@ -168,42 +168,43 @@ def _unsupported_layout(engine: Engine, manifest: Manifest, engine_args: EngineA
             continue
         if (slots := spec.experts + engine_args.redundant_experts) % parallel.ep:
             redundant = engine_args.redundant_experts + -slots % parallel.ep
-            return (
-                f"{_cannot_run(engine, manifest, spec)}: each rank must hold as many as the next. "
+            return _problem(
+                f"{_cannot_run(engine, manifest, spec)}: each rank must hold as many as the next.",
                 f"Choose an EP size that divides {slots}, or launch it with EPLB and {redundant} "
-                "redundant experts."
+                "redundant experts.",
             )
     if len({binding.backend for binding in used.values()}) > 1:
-        return (
-            f"{engine.title} has no one {engine.backend_flag} for all of this model's formats. "
-            f"Give --backend {PORTABLE}."
+        return _problem(
+            f"{engine.title} has no one {engine.backend_flag} for all of this model's formats.",
+            f"Give --backend {PORTABLE}.",
         )
     return None
 
 
-def _unsupported_kernel(
+def _kernel_problem(
     engine: Engine,
     manifest: Manifest,
     model: Model,
     config: Config,
     launched: EngineArgs | None,
     arch: str | None,
-) -> str | None:
+) -> Problem | None:
     archs = [manifest.arch] if manifest.kernel_ready else [arch] if arch in ARCHS else DEFAULT_ARCHS
     served = dataclasses.replace(model, config=config)  # a repair may have changed the method
-    for each in archs:
-        engine_args = launched or _printed(engine, manifest)
-        other = f" Or give --gpu, if yours is not {each}." if len(archs) > 1 else ""
-        for deployed in layer_contexts(manifest, served, engine_args, each):
-            cannot, kernel = _cannot_run(engine, manifest, deployed.spec), engine.kernel(deployed)
-            if wrong := engine.wrong_result(deployed, kernel):
-                return f"{cannot}: {wrong}.{other}"
+    engine_args = launched or _printed(engine, manifest)
+    contexts = (c for each in archs for c in layer_contexts(manifest, served, engine_args, each))
+    for context in contexts:
+        cannot = _cannot_run(engine, manifest, context.spec)
+        other = f" Or give --gpu, if yours is not {context.arch}." if len(archs) > 1 else ""
+        for kernel in engine.kernels(context):
+            if wrong := engine.wrong_result(context, kernel):
+                return _problem(f"{cannot}: {wrong.cause}.", f"{wrong.remedy}.{other}")
             asked = engine_args.backend if manifest.kernel_ready and not launched else kernel
-            if reason := engine.refusal(deployed, asked):
-                remedy = _remedy(engine, deployed, launched is not None)
-                return f"{cannot}: {reason}. {remedy}{other}"
-            if reason := engine.beyond_limits(deployed, kernel):
-                return f"{cannot}: {reason}. {_other_kernel(engine, deployed)}{other}"
+            if cause := engine.kernel_problem(context, asked):
+                remedy = _remedy(engine, context, launched is not None)
+                return _problem(f"{cannot}: {cause}.", remedy + other)
+            if cause := engine.beyond_limits(context, kernel):
+                return _problem(f"{cannot}: {cause}.", _other_kernel(engine, context) + other)
     return None
 
 
@@ -220,32 +221,33 @@ def _printed(engine: Engine, manifest: Manifest) -> EngineArgs:
     )
 
 
-def _remedy(engine: Engine, deployed: LayerContext, launched: bool) -> str:
-    engine_args = dataclasses.replace(deployed.engine_args, backend=AUTO)
-    free = dataclasses.replace(deployed, engine_args=engine_args, kernel_ready=False)
-    if engine.refusal(free, kernel := engine.kernel(free)) or engine.wrong_result(free, kernel):
+def _remedy(engine: Engine, context: LayerContext, launched: bool) -> str:
+    engine_args = dataclasses.replace(context.engine_args, backend=AUTO)
+    free = dataclasses.replace(context, engine_args=engine_args, kernel_ready=False)
+    faults = engine.kernel_problem, engine.wrong_result
+    if any(fault(free, kernel) for fault in faults for kernel in engine.kernels(free)):
         return "Serve it with another engine."
     return f"Leave out {engine.backend_flag}." if launched else f"Give --backend {PORTABLE}."
 
 
-def _other_kernel(engine: Engine, deployed: LayerContext) -> str:
+def _other_kernel(engine: Engine, context: LayerContext) -> str:
     for (backend, format), binding in engine.bindings.items():
-        target = find_target(backend, deployed.arch or "", engine.name, format)
+        target = find_target(backend, context.arch or "", engine.name, format)
         kernel = binding.backend
-        if format == deployed.format and target and kernel and engine.would_run(deployed, kernel):
+        if format == context.format and target and kernel and engine.would_run(context, kernel):
             return f"Launch it with {engine.backend_flag} {kernel}."
     return f"Launch it with another {engine.backend_flag}."
 
 
 def _split_shared_expert(
     engine: Engine, manifest: Manifest, model: Model, config: Config, engine_args: EngineArgs | None
-) -> str | None:
+) -> Problem | None:
     """The engines split a shared expert by TP, and refuse to split its FP8 blocks."""
     parallel = engine_args.parallel if engine_args else manifest.parallel
     tp = parallel.ranks if engine.mixes_tp_and_ep else parallel.tp
     if tp == 1 or (engine_args or _printed(engine, manifest)).all_to_all:
         return None
-    if _never_splits_blocks(Reading(engine.name, config), engine_args):
+    if _never_splits_blocks(Reading(engine, config), engine_args):
         return None
     prefix, spec = next(iter(manifest.layers.items()))
     size = manifest.moe_tp * spec.rank_intermediate
@@ -258,9 +260,10 @@ def _split_shared_expert(
             continue
         blocks = ceil_div(size * config.shared_experts, 128) if grows else scales.shape[1]
         if blocks % tp:
-            return (
+            return _problem(
                 f"{engine.title} cannot split the {blocks} FP8 blocks of {match[1]} over "
-                f"{tp} ranks. Use a TP size that divides that."
+                f"{tp} ranks.",
+                "Use a TP size that divides that.",
             )
     return None
 
@@ -274,36 +277,41 @@ def _never_splits_blocks(reading: Reading, engine_args: EngineArgs | None) -> bo
     )
 
 
-def _unsupported_config(manifest: Manifest, config: Config) -> str | None:
+def _config_problem(manifest: Manifest, config: Config) -> Problem | None:
     if not config.quantization():
-        return "No config describes the quantization. Add the exporter's hf_quant_config.json."
+        return _problem(
+            "No config describes the quantization.", "Add the exporter's hf_quant_config.json."
+        )
     for prefix, spec in manifest.layers.items():
         padded = manifest.moe_tp * spec.rank_intermediate
         if (stated := stated_intermediate(config, prefix, padded) or spec.intermediate) != padded:
-            return (
+            return _problem(
                 f"{config.name} gives the experts an intermediate size of {stated}, and they are "
-                f"padded to {padded}. Restore the output's {config.name}. If it is as written, "
-                "choose TP and EP sizes that need no padding: `moeconv plan` lists them."
+                f"padded to {padded}.",
+                f"Restore the output's {config.name}. If it is as written, choose TP and EP sizes "
+                "that need no padding: `moeconv plan` lists them.",
             )
     return None
 
 
-def _other_backends(engine: Engine, spec: LayerSpec, manifest: Manifest) -> str:
+def _other_backends(engine: Engine, spec: LayerSpec, manifest: Manifest) -> Problem:
     backends = [backend for backend, format in engine.bindings if format == spec.format]
     here = [b for b in backends if find_target(b, manifest.arch, engine.name, spec.format)]
-    return f"its loader does not support that backend. Give --backend {' or '.join(here)}."
+    return _problem(
+        "its loader does not support that backend.", f"Give --backend {' or '.join(here)}."
+    )
 
 
-def _mismatch(binding: BackendBinding, spec: LayerSpec) -> str | None:
+def _mismatch(binding: BackendBinding, spec: LayerSpec) -> Problem | None:
     if spec.biased and "gemm1_bias" not in binding.param_names:
-        return "it would leave out their biases."
+        return _problem("it would leave out their biases.")
     hidden = round_up(spec.hidden, binding.hidden_alignment)
     if binding.backend and hidden != spec.padded_hidden:
-        return (
-            f"it gives the kernel a hidden size of {hidden}, not {spec.padded_hidden}. Give "
-            f"--backend {PORTABLE}, or leave out --align-hidden."
+        return _problem(
+            f"it gives the kernel a hidden size of {hidden}, not {spec.padded_hidden}.",
+            f"Give --backend {PORTABLE}, or leave out --align-hidden.",
         )
-    alignment = binding.gated_alignment if spec.activation.gated else binding.ungated_alignment
+    alignment = binding.alignment(spec.activation.gated)
     if spec.rank_intermediate % alignment:
-        return f"it pads each rank's columns further. Add --align {alignment}."
+        return _problem("it pads each rank's columns further.", f"Add --align {alignment}.")
     return None

@@ -1,14 +1,36 @@
 """The list of engines, and the command that serves an output in one."""
 
+import os
+import shlex
 from collections.abc import Sequence
 
 from moeconv.engines.engine import BackendBinding, Engine
 from moeconv.engines.sglang.facts import SGLANG
 from moeconv.engines.vllm.facts import VLLM
-from moeconv.launch.shell import quoted
+from moeconv.errors import Refusal
 from moeconv.shards.manifest import Manifest
 
-ENGINES = {engine.name: engine for engine in (VLLM, SGLANG)}
+# Those that are tested. An engine's newest comes last, and the first engine is the default.
+RELEASES = (
+    VLLM,
+    SGLANG,
+)
+ENGINES = {engine.name: engine for engine in RELEASES}  # the newest of each
+
+
+def releases_of(name: str) -> list[Engine]:
+    return [engine for engine in RELEASES if engine.name == name]
+
+
+def find_engine(name: str) -> Engine:
+    """Its newest release."""
+    if not (releases := releases_of(name)):
+        raise Refusal(
+            f"--engine {name[:40]} is unknown.",
+            f"Choose from {', '.join(ENGINES)}.",
+            code="bad_option",
+        )
+    return releases[-1]
 
 
 def bindings(engine: Engine, manifest: Manifest) -> dict[str, BackendBinding]:
@@ -20,8 +42,9 @@ def bindings(engine: Engine, manifest: Manifest) -> dict[str, BackendBinding]:
 
 def serve_command(manifest: Manifest, location: str, revision: str | None = None) -> str | None:
     """None if the shards were written as unservable, or for an engine of a later release."""
-    if manifest.unservable or not (engine := ENGINES.get(manifest.engine)):
+    if manifest.unservable or manifest.engine not in ENGINES:
         return None
+    engine = find_engine(manifest.engine)
     for prefix, binding in bindings(engine, manifest).items():
         if manifest.layers[prefix].experts % manifest.moe_ep and not binding.uneven_experts:
             return None  # they were made for a launch command with redundant experts
@@ -29,7 +52,7 @@ def serve_command(manifest: Manifest, location: str, revision: str | None = None
 
 
 def padded_serve_command(manifest: Manifest, location: str) -> str:
-    return command(ENGINES[manifest.engine], manifest, location, None, ())
+    return command(find_engine(manifest.engine), manifest, location, None, ())
 
 
 def command(
@@ -39,7 +62,7 @@ def command(
     words = [
         *dict.fromkeys(word for b, arch in used for word in b.environment.get(arch, ())),
         *engine.serve,
-        f"./{location}" if location.startswith("-") else location,
+        as_argument(location),
         *([f"--revision={revision}"] if revision else []),
         *more,
         *engine.parallel_arguments(manifest.parallel),
@@ -47,3 +70,18 @@ def command(
         *dict.fromkeys(word for b, arch in used for word in b.arguments.get(arch, ())),
     ]
     return " ".join(map(quoted, words))
+
+
+def as_argument(location: str) -> str:
+    return f"./{location}" if location.startswith("-") else location
+
+
+def quoted(word: str) -> str:
+    """For a shell. What a terminal would hide or obey is spelled out by its bytes, in $'...'."""
+    if word.isprintable():
+        return shlex.quote(word)
+    spelled = (
+        c if c.isprintable() and c not in "'\\" else "".join(f"\\{b:03o}" for b in os.fsencode(c))
+        for c in word
+    )
+    return f"$'{''.join(spelled)}'"

@@ -13,10 +13,9 @@ from itertools import pairwise
 from string import digits
 from typing import Any
 
-from moeconv.engines.engine import Syntax
-from moeconv.engines.layer_context import Settings
 from moeconv.errors import Refusal
 from moeconv.launch.shell import Word, is_flag, shown
+from moeconv.launch.syntax import Settings, Syntax
 
 _LISTS = ("served-model-name", "lora-paths")  # the other flags take one value at most
 _OPTIONAL = ("model-checksum",)  # and these may have none
@@ -136,8 +135,10 @@ def _parsed(text: str, otherwise: Any = None) -> Any:
 def _require_json(group: Sequence[Word]) -> None:
     """Of any flag. Inside double quotes, a shell drops JSON's own."""
     spelled, assigns, value = group[0].text.partition("=")
+    if _FREE_TEXT.fullmatch(spelled):
+        return
     values = [(value, group[0])] if assigns else [(word.text, word) for word in group[1:]]
-    for text, word in [] if _FREE_TEXT.fullmatch(spelled) else values:
+    for text, word in values:
         if _LIKE_JSON.fullmatch(text) and not word.expands and _parsed(text) is None:
             raise Refusal(
                 f"In --launch, the value of {shown(spelled)} is not valid JSON.",

@@ -7,24 +7,70 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from moeconv.checkpoint.files.config import Config
-from moeconv.engines.engine import Engine
-from moeconv.engines.layer_context import EngineArgs, Settings
-from moeconv.engines.serving import ENGINES
+from moeconv.engines.engine import Engine, as_words
+from moeconv.engines.layer_context import EngineArgs
+from moeconv.engines.serving import as_argument, find_engine, quoted
 from moeconv.errors import Refusal
+from moeconv.launch import sglang, vllm
 from moeconv.launch.arguments import Flag, read_flags, settings_of
 from moeconv.launch.config_file import read_config_file
-from moeconv.launch.shell import CommandLine, Edit, Word, is_flag
+from moeconv.launch.credentials import without_secrets
+from moeconv.launch.shell import CommandLine, Edit, Word, holds_secret, is_flag
+from moeconv.launch.syntax import Settings, Syntax
+from moeconv.parallel import ParallelConfig
+from moeconv.stores.paths import is_hub_id, user_path
+
+_SYNTAXES = {syntax.engine: syntax for syntax in (vllm.SYNTAX, sglang.SYNTAX)}
 
 _CONTAINERS = ("docker", "podman", "nerdctl", "apptainer", "singularity")
 _ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", re.DOTALL)
+_SPECULATES = re.compile(r"--spec|-sc\b|--config\b")
+_OWN_DRAFT = re.compile(r"(^|[=:\"' ])(\w*mtp|nextn|dspark)($|[\"',} ])", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Launch:
+    """An engine's flags, as values."""
+
     engine: Engine
-    command: CommandLine
+    syntax: Syntax
     settings: Settings
     engine_args: EngineArgs
+
+    @staticmethod
+    def of_kernel(engine: Engine, parallel: ParallelConfig, kernel: str) -> "Launch":
+        """The least that asks for these sizes and this kernel."""
+        syntax, flag = _SYNTAXES[engine.name], engine.backend_flag.removeprefix("--")
+        settings = Settings({**engine.parallel_flags(parallel), flag: kernel})
+        return Launch(engine, syntax, settings, syntax.engine_args(settings))
+
+    @property
+    def in_container(self) -> bool:
+        return False
+
+    @property
+    def changes_folder(self) -> bool:
+        return False
+
+    def for_model(self, config: Config) -> "Launch":
+        """With the flags that the engine sets by itself for this model."""
+        values = {**self.settings.values, **self.syntax.implied(self.settings, config)}
+        settings, old = replace(self.settings, values=values), self.engine_args
+        new = self.syntax.engine_args(settings)
+        new = replace(new, drafts=old.drafts, environment=old.environment, arguments=old.arguments)
+        return replace(self, settings=settings, engine_args=new)
+
+    def printed(self, location: str, changes: Mapping[str, Any]) -> tuple[str, list[str]]:
+        """The command for an output, and notes on what it leaves to its user."""
+        flags = as_words({**self.settings.values, **changes})
+        return " ".join(map(quoted, (*self.engine.serve, as_argument(location), *flags))), []
+
+
+@dataclass(frozen=True)
+class Pasted(Launch):
+    """A user's command. Its text is edited in place, so that every other word stays."""
+
+    command: CommandLine
     flags: Sequence[Flag]
     in_file: frozenset[str]  # the flags that its --config sets
     program: Word  # its last word
@@ -50,19 +96,29 @@ class Launch:
     def _model_flag(self) -> tuple[str, ...]:
         """Only `serve` is sure to take a model with no flag. An image may start the module."""
         is_verb = self.program.text == self.engine.serve[1]
-        return self.engine.syntax.model_flag or (() if is_verb else ("--model",))
+        return self.syntax.model_flag or (() if is_verb else ("--model",))
 
-    def for_model(self, config: Config) -> "Launch":
-        """With the flags that the engine sets by itself for this model."""
-        syntax, engine_args = self.engine.syntax, self.engine_args
-        values = {**self.settings.values, **syntax.implied(self.settings, config)}
-        settings = replace(self.settings, values=values)
-        engine_args = replace(
-            syntax.engine_args(settings),
-            environment=engine_args.environment,
-            arguments=engine_args.arguments,
-        )
-        return replace(self, settings=settings, engine_args=engine_args)
+    def source(self) -> str:
+        """Its model, which must mean the same to moeconv as to the engine."""
+        if not (model := str(self.settings.get("model") or "")):
+            raise Refusal(
+                "--launch names no model that moeconv can find.",
+                f"Give it as SRC, or put it after `{' '.join(self.engine.serve)}`.",
+                code="bad_launch",
+            )
+        if is_hub_id(model):
+            return model
+        remedy = "Give the checkpoint's folder on this machine as SRC."
+        if holds_secret(model) and not os.path.exists(model):  # any later message would repeat it
+            cause = "--launch serves a model that is neither a folder nor a Hub id."
+            raise Refusal(cause, remedy, code="unsupported_location")
+        if self.in_container and not user_path(model).exists():
+            cause = f"--launch serves {model}, a path in the container."
+            raise Refusal(cause, remedy, code="bad_launch")
+        if self.changes_folder and not user_path(model).is_absolute():
+            cause = f"--launch serves {model} from another folder than this."
+            raise Refusal(cause, remedy, code="bad_launch")
+        return model
 
     def _comes_after(self, *programs: str) -> bool:
         before = (word for word in self.command.words if word.start < self.program.start)
@@ -72,12 +128,20 @@ class Launch:
         words = self.command.words
         return not is_flag(model.text) and words[words.index(model) - 1] != self.program
 
-    def notes(self) -> Iterator[str]:
-        """What the printed command leaves to its user."""
+    def printed(self, location: str, changes: Mapping[str, Any]) -> tuple[str, list[str]]:
+        command, secrets = without_secrets(self.for_output(location, changes), self.program_span)
+        return command, list(self._notes(secrets))
+
+    def _notes(self, secrets: Sequence[str]) -> Iterator[str]:
         if self.in_container:
             yield "Mount the output at that path in the container, and add moeconv to its image."
         if "model" in self.settings.unexpanded and "served-model-name" not in self.settings.values:
             yield "Add --served-model-name, if clients ask for the model by its old name."
+        if secrets:
+            yield (
+                "The command's secrets are not repeated. Before you run it, set "
+                f"{', '.join(secrets)} in the shell."
+            )
 
     def for_output(self, location: str, changes: Mapping[str, Any]) -> str:
         """With these changes by long name: True adds a switch, and None takes a flag out."""
@@ -111,10 +175,6 @@ class Launch:
         return self.command.edited([*edits, Edit(self.end, self.end, added)])
 
 
-def as_argument(location: str) -> str:
-    return f"./{location}" if location.startswith("-") else location
-
-
 def _respelled(first: Word, values: list[str]) -> list[str]:
     """A flag as the user wrote it, with other values."""
     if not is_flag(first.text):
@@ -123,9 +183,9 @@ def _respelled(first: Word, values: list[str]) -> list[str]:
     return [f"{spelled}={values[0]}"] if assigns else [spelled, *values]
 
 
-def parse_launch(pasted: str) -> Launch:
+def parse_launch(pasted: str) -> Pasted:
     command = CommandLine.of(pasted)
-    engine, last = _only_program(command.words)
+    syntax, last = _only_program(command.words)
     program, before = command.words[last], command.words[:last]
     if stranded := command.stranded_flag(program.statement):
         raise Refusal(
@@ -135,7 +195,7 @@ def parse_launch(pasted: str) -> Launch:
             code="bad_launch",
         )
     arguments = [word for word in command.words[last + 1 :] if word.statement == program.statement]
-    flags = read_flags(engine.syntax, arguments)
+    flags = read_flags(syntax, arguments)
     is_module = bool(before) and before[-1].text == "-m"
     if is_module and any(f.name == "model" and not is_flag(f.words[0].text) for f in flags):
         raise Refusal(
@@ -143,20 +203,29 @@ def parse_launch(pasted: str) -> Launch:
             "Put --model before it.",
             code="bad_launch",
         )
-    config = settings_of(engine.syntax, flags).get("config")
-    from_file = read_config_file(engine.syntax, config) if config is not None else []
-    settings = settings_of(engine.syntax, [*from_file, *flags])
+    config = settings_of(syntax, flags).get("config")
+    from_file = read_config_file(syntax, config) if config is not None else []
+    settings = settings_of(syntax, [*from_file, *flags])
     in_file = frozenset(flag.name for flag in from_file)
     environment = {m[1]: m[2] for word in before if (m := _ASSIGNMENT.fullmatch(word.text))}
-    engine_args = engine.syntax.engine_args(settings)
+    texts = tuple(word.text for word in arguments)
     engine_args = replace(
-        engine_args, environment=environment, arguments=tuple(w.text for w in arguments)
+        syntax.engine_args(settings),
+        drafts=_drafts(texts),
+        environment=environment,
+        arguments=texts,
     )
-    end = [program, *arguments][-1].stop
-    return Launch(engine, command, settings, engine_args, flags, in_file, program, end)
+    engine, end = find_engine(syntax.engine), [program, *arguments][-1].stop
+    return Pasted(engine, syntax, settings, engine_args, command, flags, in_file, program, end)
 
 
-def _only_program(words: Sequence[Word]) -> tuple[Engine, int]:
+def _drafts(arguments: Sequence[str]) -> bool | None:
+    if not any(map(_SPECULATES.match, arguments)):
+        return False
+    return any(map(_OWN_DRAFT.search, arguments)) or None
+
+
+def _only_program(words: Sequence[Word]) -> tuple[Syntax, int]:
     texts = [word.text for word in words]
     starts = list(_programs(texts))
     if not starts and any(any(_programs(text.split())) for text in texts):
@@ -166,7 +235,7 @@ def _only_program(words: Sequence[Word]) -> tuple[Engine, int]:
             code="bad_launch",
         )
     if len(starts := starts or list(_images(texts))) != 1:
-        known = " or ".join(f"`{' '.join(e.syntax.programs[0])}`" for e in ENGINES.values())
+        known = " or ".join(f"`{' '.join(each.programs[0])}`" for each in _SYNTAXES.values())
         count = f"{len(starts)} commands" if starts else "no command"
         raise Refusal(
             f"--launch has {count} that moeconv knows.", f"Give one {known}.", code="bad_launch"
@@ -174,22 +243,22 @@ def _only_program(words: Sequence[Word]) -> tuple[Engine, int]:
     return starts[0]
 
 
-def _programs(words: Sequence[str]) -> Iterator[tuple[Engine, int]]:
+def _programs(words: Sequence[str]) -> Iterator[tuple[Syntax, int]]:
     """Each engine's command among the words, with the index of its last word."""
     names = [word.rpartition("/")[2] for word in words]
-    for engine in ENGINES.values():
-        for program in engine.syntax.programs:
+    for syntax in _SYNTAXES.values():
+        for program in syntax.programs:
             for start in range(len(words)):
                 if tuple(names[start : start + len(program)]) == program:
-                    yield engine, start + len(program) - 1
+                    yield syntax, start + len(program) - 1
 
 
-def _images(words: Sequence[str]) -> Iterator[tuple[Engine, int]]:
+def _images(words: Sequence[str]) -> Iterator[tuple[Syntax, int]]:
     """The same for a container image whose entry point is the command, or its first word."""
-    for engine in ENGINES.values():
+    for syntax in _SYNTAXES.values():
         for index, word in enumerate(words):
             owner, _, name = re.sub("[:@][^/]*$", "", word).rpartition("/")
-            if owner and name == engine.syntax.image:
-                verb = engine.serve[1] in words[index + 1 : index + 2]
+            if owner and name == syntax.image:
+                verb = syntax.programs[0][1] in words[index + 1 : index + 2]
                 if verb or not any(each.startswith("--entrypoint") for each in words[:index]):
-                    yield engine, index + verb
+                    yield syntax, index + verb

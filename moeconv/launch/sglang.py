@@ -1,12 +1,12 @@
 """The flags of `sglang serve` that bear on the experts, or name the model's files."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from moeconv.checkpoint.files.config import CONFIG, Config
-from moeconv.engines.engine import Syntax, spellings
-from moeconv.engines.layer_context import AUTO, Changes, EngineArgs, Settings
+from moeconv.engines.layer_context import AUTO, EngineArgs
 from moeconv.errors import Refusal
+from moeconv.launch.syntax import Changes, Settings, Syntax, spellings
 from moeconv.parallel import ParallelConfig
 
 _FILE_FORMATS = (
@@ -175,13 +175,23 @@ def _updated(settings: Settings) -> Changes:
     return {"enable-dp-attention": None, "dp-size": None, "attn-dp-size": settings.count("dp-size")}
 
 
+def _notes(changes: Changes) -> Iterator[str]:
+    if "enable-dp-attention" in changes:
+        yield "SGLang 1.0 refuses --enable-dp-attention, so --attn-dp-size takes its place."
+    if changes.get("disable-shared-experts-fusion"):
+        yield (
+            "Where SGLang would have fused the shared expert with the routed ones, it runs it as "
+            "an MLP of its own, which costs two more GEMM launches a layer."
+        )
+
+
 SYNTAX = Syntax(
+    engine="sglang",
     programs=(("sglang", "serve"), ("-m", "sglang.launch_server")),
     model_flag=("--model-path",),
     flags=_FLAGS,
     switches=_SWITCHES,
     objects=("json-model-override-args",),
-    backends=("triton", "marlin", "humming", "flashinfer_cutedsl", "flashinfer_megamoe", "megamoe"),
     engine_args=_engine_args,
     changes_layout=_changes_layout,
     for_shards=_for_shards,
@@ -195,6 +205,7 @@ SYNTAX = Syntax(
     },
     implied=_implied,
     updated=_updated,
+    notes=_notes,
     spells_booleans=True,
     underscores=False,
     mistaken={

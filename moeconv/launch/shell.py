@@ -1,6 +1,5 @@
 """A shell command as people paste it. It is only ever read and edited as text, never run."""
 
-import os
 import re
 import shlex
 from bisect import bisect_right
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
 
+from moeconv.engines.serving import quoted
 from moeconv.errors import Refusal
 from moeconv.launch.credentials import find_secrets
 
@@ -123,17 +123,6 @@ def holds_secret(word: str) -> bool:
 def shown(word: str, length: int = 60) -> str:
     """For a message."""
     return _HIDDEN if holds_secret(word) else word[:length]
-
-
-def quoted(word: str) -> str:
-    """For a shell. What a terminal would hide or obey is spelled out by its bytes, in $'...'."""
-    if word.isprintable():
-        return shlex.quote(word)
-    spelled = (
-        c if c.isprintable() and c not in "'\\" else "".join(f"\\{b:03o}" for b in os.fsencode(c))
-        for c in word
-    )
-    return f"$'{''.join(spelled)}'"
 
 
 def _place(text: str, position: int) -> str:

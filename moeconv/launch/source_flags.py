@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from moeconv.checkpoint.model import Model
-from moeconv.engines.layer_context import Changes
+from moeconv.engines.serving import as_argument
 from moeconv.errors import Refusal
-from moeconv.launch.command import Launch, as_argument
-from moeconv.stores.store import Folder
+from moeconv.launch.command import Launch
+from moeconv.launch.syntax import Changes
 
 _WHOLE = "."
 _TOKENIZER_FILE = re.compile(r"token|tekken|vocab|piece", re.IGNORECASE)
@@ -33,18 +33,18 @@ class SourceFlags:
         return changes
 
     def notes(self) -> Iterator[str]:
-        for flag in (self.launch.engine.syntax.tokenizer, *self._paths()):
+        for flag in (self.launch.syntax.tokenizer, *self._paths()):
             if (part := self._part(flag)) and not self._is_carried(part):
                 yield f"--{flag} still names a part of the source, which the output does not have."
 
     def _paths(self) -> list[str]:
         """Less any that is pinned to another revision than the model."""
-        syntax, settings = self.launch.engine.syntax, self.launch.settings
+        syntax, settings = self.launch.syntax, self.launch.settings
         pins = {flag: pin and settings.written(pin) for flag, pin in syntax.paths.items()}
         return [flag for flag, pin in pins.items() if not pin or self._is_models_revision(pin)]
 
     def _tokenizer(self, output: str) -> Changes:
-        syntax, settings = self.launch.engine.syntax, self.launch.settings
+        syntax, settings = self.launch.syntax, self.launch.settings
         flag, pin_flag = syntax.tokenizer, syntax.tokenizer_revision
         given, part = settings.written(flag), self._part(flag)
         name = given or settings.written("model")
@@ -62,7 +62,7 @@ class SourceFlags:
         return changes
 
     def _config(self, output: str) -> Changes:
-        flag, config = self.launch.engine.syntax.config_path, self.model.config.name
+        flag, config = self.launch.syntax.config_path, self.model.config.name
         if self.launch.settings.written(flag) is None:
             return {}
         if (part := self._part(flag)) not in (_WHOLE, config):
@@ -75,7 +75,7 @@ class SourceFlags:
 
     def _require_same_code(self) -> None:
         """A folder has one revision of the model's code."""
-        syntax, settings = self.launch.engine.syntax, self.launch.settings
+        syntax, settings = self.launch.syntax, self.launch.settings
         name, pin = settings.written("model"), settings.written(syntax.code_revision or "")
         if not (name and pin) or self._is_folder(name) or self._is_models_revision(pin):
             return
@@ -116,7 +116,7 @@ class SourceFlags:
     def _in_folder(self, value: str) -> str | None:
         store, path = self.model.store, os.path.expanduser(value)
         elsewhere = self.launch.changes_folder and not os.path.isabs(path)
-        if not isinstance(store, Folder) or elsewhere or not os.path.exists(path):
+        if not store.path or elsewhere or not os.path.exists(path):
             return None
         # A file may be a link, as in the Hub's cache, and is still known by its own place.
         folder, name = (path, "") if os.path.isdir(path) else os.path.split(path)

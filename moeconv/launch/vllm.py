@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from moeconv.engines.engine import Syntax, spellings
-from moeconv.engines.layer_context import AUTO, Changes, EngineArgs, Settings
+from moeconv.engines.layer_context import AUTO, EngineArgs
 from moeconv.errors import Refusal
+from moeconv.launch.syntax import Changes, Settings, Syntax, spellings
 from moeconv.parallel import ParallelConfig
 
 COMMON_FORMATS = (
@@ -111,15 +111,12 @@ def _for_shards(settings: Settings, has_shared_experts: bool) -> Changes:
 
 
 SYNTAX = Syntax(
+    engine="vllm",
     programs=(("vllm", "serve"), ("-m", "vllm.entrypoints.openai.api_server")),
     model_flag=(),
     flags=_FLAGS,
     switches=_SWITCHES,
     objects=_OBJECTS,
-    backends=(
-        *("triton", "marlin", "humming", "b12x", "flashinfer_b12x", "flashinfer_cutedsl"),
-        *("deep_gemm_mega_moe", "flashinfer_moe_ep_cutedsl", "flashinfer_moe_ep_mega_deep_gemm"),
-    ),
     engine_args=_engine_args,
     changes_layout=_changes_layout,
     for_shards=_for_shards,

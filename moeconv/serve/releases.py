@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from importlib.metadata import PackageNotFoundError, version
 
 from moeconv.engines.engine import Engine
+from moeconv.engines.serving import releases_of
 from moeconv.errors import Unavailable
 
 
@@ -26,7 +27,8 @@ def unfit(engine: Engine) -> str:
 @contextmanager
 def release_checked(engine: Engine) -> Iterator[None]:
     """In an untested release: warn, and explain the errors that a changed interface raises."""
-    if (release := installed_release(engine)) in engine.tested_releases:
+    release = installed_release(engine)
+    if any(each.release == release for each in releases_of(engine.name)):
         yield
         return
     logging.getLogger(f"{engine.name}.moeconv").warning(
@@ -43,4 +45,4 @@ def release_checked(engine: Engine) -> Iterator[None]:
 
 
 def _tested(engine: Engine) -> str:
-    return f"{engine.title} {' or '.join(engine.tested_releases)}"
+    return f"{engine.title} {' or '.join(each.release for each in releases_of(engine.name))}"

@@ -48,6 +48,17 @@ def test_a_kernel_that_the_command_rules_out_is_not_advised(tmp_path):
     assert "will requantize" in source.shard(**options, backend="portable").launch.notes[0]
 
 
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+@pytest.mark.parametrize("format", ["fp8_tensor", "mxfp8"])
+def test_a_target_is_advised_with_no_caveat_only_if_the_engine_serves_it(tmp_path, engine, format):
+    source = Source.make(tmp_path / "source", format, **SIZES)
+    advised = source.refusal(backend="cutile", engine=engine).partition("this checkpoint: ")[2]
+    for each in advised.removesuffix(".").split("; "):
+        options = dict(re.findall(r"--(\w+) (\w+)", each))
+        served = moeconv.plan(source.path, tp=2, engine=engine, **options).serve_command
+        assert bool(served) == ("cannot load" not in each), each
+
+
 def test_a_launch_command_pads_portable_shards_less(plain):
     (warning,) = moeconv.plan(plain.path, tp=4, gpu="H200").warnings
     assert "with --launch it may be less" in warning

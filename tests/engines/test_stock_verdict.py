@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 import moeconv
 from moeconv import Refusal
 from moeconv.checkpoint.model import read_model
+from moeconv.convert.options import Options
 from moeconv.convert.planning import make_plan
-from moeconv.convert.target_choice import DEFAULT_BACKEND, DEFAULT_ENGINE, Request
-from moeconv.launch.rewrite import Asked
+from moeconv.convert.verdict import launched
 from moeconv.shards.changes import Repair
 from moeconv.stores.open import open_checkpoint
 from tests.engines.harness.models import Recipe
@@ -73,9 +73,8 @@ def test_a_missing_input_scale_shows_in_a_plan_and_padding_leaves_it(model, tmp_
 )
 def test_repairs_and_what_was_allowed_count(model, tmp_path, found, verdict, reason):
     source = model(NVFP4).folder
-    request = Request(DEFAULT_BACKEND, None, DEFAULT_ENGINE, gpu="B200")
     read = read_model(open_checkpoint(source))
-    asked = Asked.of(source, None, (None, None, None), request, "vllm serve m").settled(read)
-    draft = dataclasses.replace(make_plan(read, asked.request, asked.parallel).manifest, **found)
-    launched = asked.launched(read, tmp_path, draft)
-    assert launched.stock == verdict and reason in launched.stock_reason
+    plan = make_plan(read, Options.of(source, gpu="B200", launch="vllm serve m").for_model(read))
+    draft = dataclasses.replace(plan.manifest, **found)
+    said = launched(dataclasses.replace(plan, manifest=draft), tmp_path)
+    assert said.stock == verdict and reason in said.stock_reason

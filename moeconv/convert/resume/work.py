@@ -9,8 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from moeconv.convert.carried import Carried, SmallFile, Written
-from moeconv.convert.planning import Plan
-from moeconv.convert.prescan import Prescan
+from moeconv.convert.draft import Plan
 from moeconv.convert.resume.source_digest import digest_experts
 from moeconv.convert.write import shared_files
 from moeconv.convert.write_layer import balanced, rank_files, write_layer
@@ -38,11 +37,11 @@ def small_files(plan: Plan) -> dict[str, SmallFile]:
 
 
 class Work:
-    def __init__(self, plan: Plan, scan: Prescan, workers: int) -> None:
-        self.plan, self.scan, self.workers = plan, scan, workers
+    def __init__(self, plan: Plan, workers: int) -> None:
+        self.plan, self.workers = plan, workers
         self.small, self._shared = small_files(plan), shared_files(plan)
-        self._parallel = scan.manifest.parallel
-        self._layers = dict(rank_files(scan.manifest, list(range(self._parallel.ranks))))
+        self._parallel = plan.manifest.parallel
+        self._layers = dict(rank_files(plan.manifest, list(range(self._parallel.ranks))))
         self._homes = {  # each rank file's layer and rank
             name: (prefix, rank)
             for prefix, files in self._layers.items()
@@ -62,10 +61,10 @@ class Work:
         for name, (prefix, rank) in self._homes.items():
             size, blocks = file_size(self._layers[prefix][rank][name]), None
             if self._parallel.moe_tp == 1 or self._parallel.ep > 1:
-                experts = self._parallel.experts(rank, self.scan.manifest.layers[prefix])
+                experts = self._parallel.experts(rank, self.plan.manifest.layers[prefix])
                 blocks = Blocks.blank(block_size(size, len(experts)), size)
             files[name] = FileRecord(size, blank, blocks, blank)
-        dataclasses.replace(self.scan.manifest, files=files).to_bytes()
+        dataclasses.replace(self.plan.manifest, files=files).to_bytes()
 
     def units(self, output_dir: OutputDir, names: Collection[str], workers: int) -> list[Unit[Any]]:
         """The work that gives these tensor files. The files of a rank's layer are made together."""
@@ -84,7 +83,7 @@ class Work:
             batch = {rank: self._layers[prefix][rank] for rank in ranks}
             nbytes = sum(file_size(file) for own in batch.values() for file in own.values())
             write = partial(
-                write_layer, self.scan.sharders[prefix], batch, self.scan.forbidden, output_dir
+                write_layer, self.plan.sharders[prefix], batch, self.plan.forbidden, output_dir
             )
             units.append(Unit(write, nbytes))
         return common + sorted(units, key=lambda unit: -unit.nbytes)  # no long one starts last
@@ -112,7 +111,7 @@ class Work:
         groups = self._by_experts(name for name, record in receipts.items() if record.made_from)
         units = [
             Unit(
-                partial(digest_experts, self.scan.sharders[prefix], list(experts)),
+                partial(digest_experts, self.plan.sharders[prefix], list(experts)),
                 receipts[names[0]].bytes * self._parallel.moe_tp,
             )
             for (prefix, experts), names in groups.items()
@@ -141,6 +140,6 @@ class Work:
         groups = defaultdict(list)
         for name in filter(self._homes.__contains__, names):
             prefix, rank = self._homes[name]
-            experts = self._parallel.experts(rank, self.scan.manifest.layers[prefix])
+            experts = self._parallel.experts(rank, self.plan.manifest.layers[prefix])
             groups[prefix, tuple(experts)].append(name)
         return groups

@@ -32,8 +32,6 @@ from moeconv.formats.dtypes import FLOATS
 from moeconv.shards.changes import Repair
 
 _ROUTER = re.compile(r"[0-9]\.(\w+\.)?(gate|router|router\.layer|shared_expert_gate)$")
-_SPECULATES = re.compile(r"--spec|-sc\b|--config\b")
-_OWN_DRAFT = re.compile(r"(^|[=:\"' ])(\w*mtp|nextn|dspark)($|[\"',} ])", re.IGNORECASE)
 _PAIR: tuple[Kind, Kind] = ("codes", "scales")
 _ONE_REVISION = "Get the configs and the weights from one revision."
 
@@ -42,26 +40,18 @@ _ONE_REVISION = "Get the configs and the weights from one revision."
 class Agreement:
     config: Config  # repaired
     repairs: list[Repair]
-    problems: list[Problem]
-    unservable: str | None
+    problems: list[Problem]  # of the source: refused, whatever the backend
+    load_problem: Problem | None  # what the engine would stop at
 
 
 def agreement(engine: Engine, model: Model, engine_args: EngineArgs | None) -> Agreement:
     """It depends on no backend or size, so it is kept with the model, as its properties are."""
-    key = engine.name, _drafts(engine_args)
+    drafts = engine_args.drafts if engine_args else None
+    key = engine.name, engine.release, drafts
     found: dict[object, Agreement] = vars(model).setdefault("agreements", {})
     if key not in found:
-        found[key] = _hold(engine, model, key[1])
+        found[key] = _hold(engine, model, drafts)
     return found[key]
-
-
-def _drafts(engine_args: EngineArgs | None) -> bool | None:
-    """Whether the command loads the checkpoint's own draft layers. None if that is not known."""
-    if engine_args is None:
-        return None
-    if not any(map(_SPECULATES.match, engine_args.arguments)):
-        return False
-    return any(map(_OWN_DRAFT.search, engine_args.arguments)) or None
 
 
 def _hold(engine: Engine, model: Model, drafts: bool | None) -> Agreement:
@@ -72,19 +62,19 @@ def _hold(engine: Engine, model: Model, drafts: bool | None) -> Agreement:
     def wanted(step: Step, reading: Reading) -> bool:
         return drafts is not False if step is EXCLUDE_DRAFTS else step.needed(reading, experts)
 
-    config, done = repaired(engine.name, model.config, names, modules, wanted)
+    config, done = repaired(engine, model.config, names, modules, wanted)
     repairs = [Repair(step, mended.cause, mended.stock) for step, mended in done.items()]
-    schemes = Schemes(Reading(engine.name, config))
+    schemes = Schemes(Reading(engine, config))
     loaded = [module for module in modules if drafts is not False or not module.draft]
     problems = [*_missing_tensors(model, schemes, loaded, drafts)]
-    unservable = None
+    stop = None
     if not quant_config.is_foreign(config):  # or its config is written anew, from the tensors
-        unservable = _unknown_method(engine, schemes.reading) or _misfit(engine, schemes, experts)
-        if schemes.known and not unservable:
+        stop = _unknown_method(engine, schemes.reading) or _misfit(engine, schemes, experts)
+        if schemes.known and not stop:
             problems += _mismatches(engine, model, schemes, [*(m for m, _ in experts), *loaded])
     # One of each code is enough. By name, the one that no --allow lets through comes first.
     first = {problem.code: problem for problem in reversed(problems)}
-    return Agreement(config, repairs, [first[code] for code in sorted(first)], unservable)
+    return Agreement(config, repairs, [first[code] for code in sorted(first)], stop)
 
 
 def _as_module(layer: SourceLayer) -> Module:
@@ -93,7 +83,7 @@ def _as_module(layer: SourceLayer) -> Module:
     return experts_module(layer.prefix, firsts, scaled=True)
 
 
-def _unknown_method(engine: Engine, reading: Reading) -> str | None:
+def _unknown_method(engine: Engine, reading: Reading) -> Problem | None:
     """Why the engine would stop at the config itself."""
     facts, section, method = reading.facts, reading.section, reading.method
     if not section:
@@ -104,25 +94,31 @@ def _unknown_method(engine: Engine, reading: Reading) -> str | None:
     elif method == AUTO_ROUND:
         key, known = "data_type", str(section.get("data_type")).startswith(facts.auto_round_types)
     elif method == FP8 and reading.names_model and "activation_scheme" not in section:
-        return (
-            f'{engine.title} needs an activation_scheme in {reading.file}. Add "static" if the '
-            'checkpoint has input scales, and else "dynamic".'
+        return Problem(
+            "unservable",
+            f"{engine.title} needs an activation_scheme in {reading.file}.",
+            'Add "static" if the checkpoint has input scales, and else "dynamic".',
         )
     if known:
         return None
-    return (
+    return Problem(
+        "unservable",
         f"{engine.title} runs no experts under {reading.file}'s {key}, "
-        f"{str(section.get(key))[:60]!r}. Export the model in ModelOpt's or compressed-tensors' "
-        "format."
+        f"{str(section.get(key))[:60]!r}.",
+        "Export the model in ModelOpt's or compressed-tensors' format.",
     )
 
 
-def _misfit(engine: Engine, schemes: Schemes, experts: Sequence[tuple[Module, str]]) -> str | None:
-    for module, format in experts if schemes.known else ():
-        if (scheme := schemes.of(module)) and not scheme.takes(format):
-            return (
+def _misfit(
+    engine: Engine, schemes: Schemes, experts: Sequence[tuple[Module, str]]
+) -> Problem | None:
+    for module, format in experts:
+        if schemes.known and (scheme := schemes.of(module)) and not scheme.takes(format):
+            return Problem(
+                "unservable",
                 f"By {schemes.reading.file}, {engine.title} takes {module.name} for "
-                f"{scheme.formats[0]}, but it is {format}. {_ONE_REVISION}"
+                f"{scheme.formats[0]}, but it is {format}.",
+                _ONE_REVISION,
             )
     return None
 
@@ -200,7 +196,7 @@ def _mismatch(
     if not reading.follows_config(module):
         if model.family is UNKNOWN or reading.method == AUTO_ROUND or not _ROUTER.search(name):
             return None
-        able = [n for n in ENGINES if Reading(n, reading.config).follows_config(module)]
+        able = [n for n, e in ENGINES.items() if Reading(e, reading.config).follows_config(module)]
         other = f" Or give --engine {able[0]}." if able else ""
         return f"{name} is quantized, and {engine.title} never quantizes it.", again + other
     if plain := [piece for piece, scaled in module.pieces.items() if not scaled]:
@@ -213,7 +209,9 @@ def _mismatch(
         cause = f"{name} is quantized, but by {file} {engine.title} builds it unquantized."
         remedy = again if is_head(name) or not reading.exclusion else _ONE_REVISION
         return (cause, remedy) if schemes.understood else None
-    for piece in () if module.experts else module.pieces:
+    if module.experts:
+        return None
+    for piece in module.pieces:
         codes, scales = (model.weights.tensors.get(stored[piece].get(k, "")) for k in _PAIR)
         if codes and codes.dtype in FLOATS:
             return f"{piece} has scales, but its weight is {codes.dtype}.", _ONE_REVISION

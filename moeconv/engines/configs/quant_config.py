@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from moeconv.checkpoint.dialects import compressed_tensors, modelopt, openai
 from moeconv.checkpoint.files.config import CONFIG, QUANT_CONFIG, Config, Json
+from moeconv.engines.engine import Engine
 from moeconv.engines.serving import ENGINES
 from moeconv.errors import Refusal, abbreviate
 from moeconv.experts import Shape
@@ -71,18 +72,23 @@ def is_foreign(config: Config) -> bool:
     return declared_algorithm(config) in (*_BLOCK_FP8, *_CHANNEL_FP8, *_MXFP4)
 
 
-def renamed(manifest: Manifest, config: Config, common: Sequence[str]) -> Config:
-    """The configs under a name that the engine knows. Refuses if there is none."""
+def renamed_for(
+    engine: Engine, manifest: Manifest, config: Config, common: Sequence[str]
+) -> Config:
+    """The configs under a name that this engine knows. Refuses if there is none."""
     algorithm = declared_algorithm(config)
-    linears = [
-        name.removesuffix(".weight_scale") for name in common if name.endswith(".weight_scale")
-    ]
+    if algorithm in _BLOCK_FP8 and not engine.modelopt_block_linears and _linears(common):
+        able = [name for name, each in ENGINES.items() if each.modelopt_block_linears]
+        other = f"Or serve it with --engine {' or '.join(able)}."
+        raise Refusal(_only_experts(algorithm, _linears(common)), other, code="unservable")
+    return renamed(manifest, config, common)
+
+
+def renamed(manifest: Manifest, config: Config, common: Sequence[str]) -> Config:
+    """The same for any engine that takes the model."""
+    algorithm, linears = declared_algorithm(config), _linears(common)
     formats = {spec.format for spec in manifest.layers.values()}
     if algorithm in _BLOCK_FP8:
-        able = [name for name, engine in ENGINES.items() if engine.modelopt_block_linears]
-        if linears and manifest.engine not in able:
-            other = f" Or serve it with --engine {' or '.join(able)}."
-            raise Refusal(_only_experts(algorithm, linears) + other, code="unservable")
         return _with_section(config, _as_mixed(config, [*manifest.layers, *linears]))
     if algorithm in _CHANNEL_FP8:
         return _with_section(config, _as_compressed(config, common))
@@ -97,6 +103,10 @@ def renamed(manifest: Manifest, config: Config, common: Sequence[str]) -> Config
             code="unservable",
         )
     return config
+
+
+def _linears(common: Sequence[str]) -> list[str]:
+    return [name.removesuffix(".weight_scale") for name in common if name.endswith(".weight_scale")]
 
 
 def _only_experts(algorithm: str, others: Sequence[str]) -> str:

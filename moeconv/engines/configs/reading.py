@@ -14,15 +14,11 @@ from moeconv.checkpoint.guards.settings import as_list, as_object, scopes
 from moeconv.checkpoint.module_lists import ModuleList, Rule
 from moeconv.checkpoint.modules import Module
 from moeconv.engines.configs.facts import ModelTypes
-from moeconv.engines.sglang.configs import CONFIGS as OF_SGLANG
-from moeconv.engines.sglang.facts import SGLANG
-from moeconv.engines.vllm.configs import CONFIGS as OF_VLLM
-from moeconv.engines.vllm.facts import VLLM
+from moeconv.engines.engine import Engine
 
 T = TypeVar("T")
 Place = tuple[str, ...]  # a file, and the keys that lead to an object in it
 
-CONFIG_FACTS = {VLLM.name: OF_VLLM, SGLANG.name: OF_SGLANG}
 SECTION = "quantization_config"
 MODELOPT, AUTO_ROUND = modelopt.DIALECT.methods[0], autoround.DIALECT.methods[0]
 
@@ -61,8 +57,8 @@ def is_head(name: str) -> bool:
 
 
 class Reading:
-    def __init__(self, engine: str, config: Config) -> None:
-        self.engine, self.facts, self.config = engine, CONFIG_FACTS[engine], config
+    def __init__(self, engine: Engine, config: Config) -> None:
+        self.engine, self.facts, self.config = engine, engine.configs, config
         self._types = config.model_types or [""]
         # An engine picks the model's code by this. A config without it is only a fragment.
         self.names_model = bool(config.root.get("architectures"))

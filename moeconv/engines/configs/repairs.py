@@ -24,6 +24,7 @@ from moeconv.engines.configs.schemes import (
     expects_fp4,
     marks_mxfp4,
 )
+from moeconv.engines.engine import Engine
 from moeconv.errors import abbreviate
 from moeconv.formats import FORMATS, FP8_BLOCK, MXFP4, NVFP4
 
@@ -234,7 +235,7 @@ STEPS = (*METHOD_STEPS, EXCLUDE_LINEARS, EXCLUDE_EXPERTS, EXCLUDE_DRAFTS)
 
 
 def repaired(
-    engine: str,
+    engine: Engine,
     config: Config,
     names: Collection[str],
     modules: Sequence[Module],

@@ -4,9 +4,9 @@ Its CUTLASS runner is absent for FP8. Block FP8 falls back to Triton there, and 
 passed gate first to a kernel that wants up first.
 """
 
-from moeconv.engines.engine import BackendBinding, Engine, portable_bindings
+from moeconv.engines.engine import BackendBinding, Engine, Flags, portable_bindings
 from moeconv.engines.sglang import selection
-from moeconv.launch.sglang import SYNTAX
+from moeconv.engines.sglang.configs import CONFIGS
 from moeconv.parallel import ParallelConfig
 
 _CODES = {"gemm1_weights": "w13_weight", "gemm2_weights": "w2_weight"}
@@ -14,6 +14,7 @@ _BLOCKS = _CODES | {
     "gemm1_weights_scale": "w13_blockscale_swizzled|w13_weight_scale_inv|w13_weight_scale",
     "gemm2_weights_scale": "w2_blockscale_swizzled|w2_weight_scale_inv|w2_weight_scale",
 }
+_PORTABLE_BIASES = {"gemm1_bias": "w13_bias", "gemm2_bias": "w2_bias"}
 _ALPHAS = {"output1_scale_gate_scalar": "g1_alphas", "output2_scale_scalar": "g2_alphas"}
 
 
@@ -51,29 +52,32 @@ _BINDINGS = {
 }
 
 
-def _parallel_arguments(parallel: ParallelConfig) -> list[str]:
-    # Its --tp-size counts every rank, and attention's data parallelism divides that.
-    arguments = ["--tp-size", str(parallel.ranks)]
-    if parallel.dp > 1:
-        arguments += ["--attn-dp-size", str(parallel.dp)]
-    if parallel.ep > 1:
-        arguments += ["--ep-size", str(parallel.ep)]
-    return arguments
+def _parallel_flags(parallel: ParallelConfig) -> Flags:
+    return {
+        "tp-size": parallel.ranks,  # it counts every rank, and attention's DP size divides that
+        "attn-dp-size": parallel.dp if parallel.dp > 1 else None,
+        "ep-size": parallel.ep if parallel.ep > 1 else None,
+    }
 
 
 SGLANG = Engine(
     name="sglang",
     title="SGLang",
-    tested_releases=("1.0.1",),
+    release="1.0.1",
     serve=("sglang", "serve", "--model-path"),
     shard_arguments=("--disable-shared-experts-fusion",),
     backend_flag="--moe-runner-backend",
-    parallel_arguments=_parallel_arguments,
+    parallel_flags=_parallel_flags,
     mixes_tp_and_ep=True,
-    bindings=_BINDINGS | portable_bindings(),
-    syntax=SYNTAX,
-    kernel=selection.kernel,
-    refusal=selection.refusal,
+    configs=CONFIGS,
+    bindings=_BINDINGS | portable_bindings({"mxfp4": _PORTABLE_BIASES}),
+    other_kernels=(
+        *("triton", "marlin", "humming"),
+        *("flashinfer_cutedsl", "flashinfer_megamoe", "megamoe"),
+    ),
+    padded_formats=("mxfp4",),
+    kernels=selection.kernels,
+    kernel_problem=selection.kernel_problem,
     stock_fault=selection.stock_fault,
     scale_fault=selection.scale_fault,
     notes=selection.notes,

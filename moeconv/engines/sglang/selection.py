@@ -1,13 +1,13 @@
 """Which MoE kernel SGLang picks, and where that goes wrong. From its `arg_groups` and methods."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from moeconv.engines.layer_context import (
     AUTO,
     MISPLACED_SCALES,
     ONE_GLOBAL_SCALE,
     SPLIT_REFUSED,
+    Kernels,
     LayerContext,
     Verdict,
     WrongResult,
@@ -28,40 +28,37 @@ _ON_TRTLLM = {
 _SWIGLU = ("swiglu", "swiglu_clamped")
 
 
-def kernel(d: LayerContext) -> str:
-    """As `--moe-runner-backend` names it. Those that moeconv has no layout for may be several."""
+def kernels(d: LayerContext) -> Kernels:
     engine_args, compressed = d.engine_args, d.method == "compressed-tensors"
     if engine_args.backend != AUTO:
-        return engine_args.backend.removesuffix("_routed")  # the same weights, routed beforehand
+        return (engine_args.backend.removesuffix("_routed"),)  # the same weights, routed beforehand
     if engine_args.lora:
-        return "triton or marlin"
+        return "triton", "marlin"
     if engine_args.all_to_all:
         deepep = engine_args.all_to_all in ("deepep", "mooncake", "nixl")
-        return (
-            DEEPGEMM if deepep and d.format == "fp8_block" else f"one for {engine_args.all_to_all}"
-        )
+        return (DEEPGEMM if deepep and d.format == "fp8_block" else AUTO,)
     if d.format == "nvfp4":
         if d.arch not in ("sm100", "sm120") or (not d.calibrated and _keeps_w4a16(d)):
-            return "marlin"
-        return CUTLASS if compressed or d.arch == "sm120" else TRTLLM
+            return ("marlin",)
+        return (CUTLASS if compressed or d.arch == "sm120" else TRTLLM,)
     if d.format == "mxfp4":
         archs = ("sm90", "sm100", "sm120") if d.is_a("deepseek_v4") else ("sm100", "sm120")
-        return MXFP4 if d.arch in archs else "marlin or triton"
+        return (MXFP4,) if d.arch in archs else ("marlin", "triton")
     if d.format == "mxfp8":
-        return DEEPGEMM if d.is_a("minimax_m3") else TRTLLM
+        return (DEEPGEMM if d.is_a("minimax_m3") else TRTLLM,)
     takes_dialect = compressed == (d.format == "int4")
     if d.arch == "sm100" and takes_dialect and d.is_a(*_ON_TRTLLM.get(d.format, ())):
-        return TRTLLM
+        return (TRTLLM,)
     if d.format == "fp8_tensor" and d.is_a("nemotron_h") and not compressed:
-        return CUTLASS
-    return "triton or marlin"
+        return (CUTLASS,)
+    return "triton", "marlin"
 
 
 def _keeps_w4a16(d: LayerContext) -> bool:
     return d.method == "compressed-tensors" or (d.mixed_precision and d.is_a("nemotron_h", "qwen3"))
 
 
-def refusal(d: LayerContext, name: str) -> str | None:
+def kernel_problem(d: LayerContext, name: str) -> str | None:
     """Why that kernel would not run."""
     parallel, compressed = d.engine_args.parallel, d.method == "compressed-tensors"
     if d.method == "quark":
@@ -70,7 +67,9 @@ def refusal(d: LayerContext, name: str) -> str | None:
         return "it runs ModelOpt's mixtral without a MoE kernel"
     if compressed and not d.spec.activation.gated and not d.format.startswith("fp8"):
         return "it gives compressed-tensors' 4-bit experts a gate, and these have none"
-    if d.is_renamed_block_fp8 and d.is_a("gemma4"):
+    # For this, moeconv writes a config that lists each layer.
+    renamed = (d.method, d.format) == ("modelopt", "fp8_block") and not d.mixed_precision
+    if renamed and d.is_a("gemma4"):
         return "it finds ModelOpt's block FP8 layers by name, and has other names for these"
     if compressed and name == DEEPGEMM and d.format.startswith("fp8"):
         return f"it does not take compressed-tensors' FP8 on {name}"
@@ -145,13 +144,6 @@ def scale_fault(d: LayerContext, name: str) -> Verdict | None:
     )
 
 
-def notes(d: LayerContext, changes: Mapping[str, Any]) -> Iterator[str]:
-    if (d.format, kernel(d)) == ("fp8_block", DEEPGEMM) and d.arch != "sm90" and not d.kernel_ready:
+def notes(d: LayerContext, picked: Kernels) -> Iterator[str]:
+    if (d.format, picked) == ("fp8_block", (DEEPGEMM,)) and d.arch != "sm90" and not d.kernel_ready:
         yield "SGLang will requantize scales that are not powers of two, as it does the source's."
-    if "enable-dp-attention" in changes:
-        yield "SGLang 1.0 refuses --enable-dp-attention, so --attn-dp-size takes its place."
-    if changes.get("disable-shared-experts-fusion"):
-        yield (
-            "Where SGLang would have fused the shared expert with the routed ones, it runs it as "
-            "an MLP of its own, which costs two more GEMM launches a layer."
-        )

@@ -1,8 +1,8 @@
 """What moeconv knows about vLLM."""
 
-from moeconv.engines.engine import BackendBinding, Engine, portable_bindings
+from moeconv.engines.engine import BackendBinding, Engine, Flags, portable_bindings
 from moeconv.engines.vllm import selection
-from moeconv.launch.vllm import SYNTAX
+from moeconv.engines.vllm.configs import CONFIGS
 from moeconv.parallel import ParallelConfig
 
 _CODES = {"gemm1_weights": "w13_weight", "gemm2_weights": "w2_weight"}
@@ -10,7 +10,8 @@ _BLOCKS = _CODES | {
     "gemm1_weights_scale": "w13_weight_scale_inv|w13_weight_scale",
     "gemm2_weights_scale": "w2_weight_scale_inv|w2_weight_scale",
 }
-_BIASED_BLOCKS = _BLOCKS | {"gemm1_bias": "w13_bias", "gemm2_bias": "w2_bias"}
+_BIASES = {"gemm1_bias": "w13_bias", "gemm2_bias": "w2_bias"}
+_BIASED_BLOCKS = _BLOCKS | _BIASES
 
 _EXPERTS = "quant_method.moe_kernel.fused_experts"
 _ALPHAS = {
@@ -86,29 +87,33 @@ _BINDINGS = {
 }
 
 
-def _parallel_arguments(parallel: ParallelConfig) -> list[str]:
-    arguments = ["--tensor-parallel-size", str(parallel.tp)]
-    if parallel.dp > 1:
-        arguments += ["--data-parallel-size", str(parallel.dp)]
-    if parallel.ep > 1:
-        arguments += ["--enable-expert-parallel"]
-    return arguments
+def _parallel_flags(parallel: ParallelConfig) -> Flags:
+    return {
+        "tensor-parallel-size": parallel.tp,
+        "data-parallel-size": parallel.dp if parallel.dp > 1 else None,
+        "enable-expert-parallel": parallel.ep > 1 or None,
+    }
 
 
 VLLM = Engine(
     name="vllm",
     title="vLLM",
-    tested_releases=("0.35.0",),
+    release="0.35.0",
     serve=("vllm", "serve"),
     shard_arguments=("--load-format", "moeconv"),
     backend_flag="--moe-backend",
-    parallel_arguments=_parallel_arguments,
+    parallel_flags=_parallel_flags,
     mixes_tp_and_ep=False,  # FusedMoEParallelConfig.make
     more_ranks_than_experts=True,
-    bindings=_BINDINGS | portable_bindings(),
-    syntax=SYNTAX,
-    kernel=selection.kernel,
-    refusal=selection.refusal,
+    configs=CONFIGS,
+    bindings=_BINDINGS | portable_bindings({"mxfp4": _BIASES}),
+    other_kernels=(
+        *("triton", "marlin", "humming", "b12x", "flashinfer_b12x", "flashinfer_cutedsl"),
+        *("deep_gemm_mega_moe", "flashinfer_moe_ep_cutedsl", "flashinfer_moe_ep_mega_deep_gemm"),
+    ),
+    padded_formats=("mxfp4",),
+    kernels=selection.kernels,
+    kernel_problem=selection.kernel_problem,
     stock_fault=selection.stock_fault,
     scale_fault=selection.scale_fault,
     notes=selection.notes,

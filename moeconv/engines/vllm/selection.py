@@ -1,21 +1,21 @@
 """Which MoE kernel vLLM picks, and where that goes wrong. From its `fused_moe/oracle`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from moeconv.engines.layer_context import (
     AUTO,
     MISPLACED_SCALES,
     ONE_GLOBAL_SCALE,
     SPLIT_REFUSED,
+    Kernels,
     LayerContext,
     Verdict,
     input_scale_fault,
 )
 
 TRTLLM, CUTLASS, DEEPGEMM = "flashinfer_trtllm", "flashinfer_cutlass", "deep_gemm"
-_WEIGHT_ONLY = "marlin or humming"  # the second, if it is installed and the GPU is sm90
+_WEIGHT_ONLY = "marlin", "humming"  # the second, if it is installed and the GPU is sm90
 
 _BATCHED = ("deepep_low_latency", "nixl_ep")
 _GATHERED = (None, "allgather_reducescatter", "naive", "pplx")
@@ -55,45 +55,47 @@ _FORMATS: dict[str, dict[str, tuple[str, ...]]] = {
 }
 
 
-def kernel(d: LayerContext) -> str:
-    """As `--moe-backend` names it. Those that moeconv has no layout for may be alternatives."""
+def kernels(d: LayerContext) -> Kernels:
     if _has_own_mxfp4(d):
-        return "cutlass or marlin"
+        return "cutlass", "marlin"
     if d.engine_args.backend != AUTO:
-        return d.engine_args.backend
-    *candidates, otherwise = _by_priority(d)
+        return (d.engine_args.backend,)
+    preferred, otherwise = _by_priority(d)
     source = replace(d, kernel_ready=False)
-    return next((name for name in candidates if not refusal(source, name)), otherwise)
+    return next(((name,) for name in preferred if not kernel_problem(source, name)), otherwise)
 
 
-def _by_priority(d: LayerContext) -> tuple[str, ...]:
+def _by_priority(d: LayerContext) -> tuple[list[str], Kernels]:
+    """Those that it tries in turn, and what is left if none will do."""
     environment, all_to_all = d.engine_args.environment, d.engine_args.all_to_all
     if d.engine_args.lora:
-        return ("triton or marlin",)
+        return [], ("triton", "marlin")
     if d.format == "nvfp4":
         if not d.calibrated:
-            return (_WEIGHT_ONLY,)
+            return [], _WEIGHT_ONLY
         if all_to_all in _BATCHED:
-            return ("flashinfer_cutedsl",)
-        return TRTLLM, CUTLASS, f"cutlass or {_WEIGHT_ONLY}"
+            return [], ("flashinfer_cutedsl",)
+        return [TRTLLM, CUTLASS], ("cutlass", *_WEIGHT_ONLY)
+    if d.format == "mxfp4" and d.spec.biased:
+        return [TRTLLM], ("triton", "marlin")
     if d.format == "mxfp4":
-        return (TRTLLM, "triton or marlin") if d.spec.biased else (TRTLLM, DEEPGEMM, _WEIGHT_ONLY)
+        return [TRTLLM, DEEPGEMM], _WEIGHT_ONLY
     if d.format == "mxfp8":
-        return TRTLLM, DEEPGEMM, f"flashinfer_cutedsl or {_WEIGHT_ONLY}"
+        return [TRTLLM, DEEPGEMM], ("flashinfer_cutedsl", *_WEIGHT_ONLY)
     if d.format.startswith("int4"):
-        return TRTLLM, _WEIGHT_ONLY
-    plain = "triton or cutlass" if d.arch in ("sm89", "sm90", "sm100", "sm120") else "marlin"
+        return [TRTLLM], _WEIGHT_ONLY
+    plain = ("triton", "cutlass") if d.arch in ("sm89", "sm90", "sm100", "sm120") else ("marlin",)
     if d.format != "fp8_block":
-        return TRTLLM, CUTLASS, plain
+        return [TRTLLM, CUTLASS], plain
     if d.splits_block and d.method == "fp8":  # into smaller blocks, which only Triton takes
-        return ("triton",)
+        return [], ("triton",)
     asked = {environment.get(f"VLLM_{name}USE_DEEP_GEMM") for name in ("", "MOE_")} - {None}
     if asked == {"1"}:
-        return (DEEPGEMM,)
+        return [], (DEEPGEMM,)
     if d.arch == "sm90" and d.engine_args.parallel.ep == 1:
-        return ("triton",)
+        return [], ("triton",)
     shunned = asked or (d.is_a("qwen3_5") and d.arch != "sm90")
-    return TRTLLM, CUTLASS, *([] if shunned else [DEEPGEMM]), plain
+    return [TRTLLM, CUTLASS, *([] if shunned else [DEEPGEMM])], plain
 
 
 def _has_own_mxfp4(d: LayerContext) -> bool:
@@ -102,9 +104,11 @@ def _has_own_mxfp4(d: LayerContext) -> bool:
     return d.format == "mxfp4" and (compressed or d.method == "quark")
 
 
-def refusal(d: LayerContext, name: str) -> str | None:
+def kernel_problem(d: LayerContext, name: str) -> str | None:
     """Why that kernel would not run. Only those that moeconv has layouts for are known well."""
-    if d.is_renamed_block_fp8 and d.is_a("minimax_m2"):
+    # For this, moeconv writes a config that lists each layer.
+    renamed = (d.method, d.format) == ("modelopt", "fp8_block") and not d.mixed_precision
+    if renamed and d.is_a("minimax_m2"):
         return "it finds ModelOpt's block FP8 layers by name, and has other names for these"
     if name not in _FORMATS:
         return None
@@ -127,10 +131,10 @@ def refusal(d: LayerContext, name: str) -> str | None:
         return "it pads this model's ranks to 256 columns"
     if name == DEEPGEMM and d.beside_unquantized and engine_args.backend == DEEPGEMM:
         return "it has no deep_gemm kernel for the experts that are not quantized"
-    return _trtllm_refusal(d) if name == TRTLLM else None
+    return _trtllm_problem(d) if name == TRTLLM else None
 
 
-def _trtllm_refusal(d: LayerContext) -> str | None:
+def _trtllm_problem(d: LayerContext) -> str | None:
     engine_args, parallel = d.engine_args, d.engine_args.parallel
     if d.format in ("fp8_block", "mxfp8") and engine_args.all_to_all == "deepep_high_throughput":
         return f"{TRTLLM} does not work with {engine_args.all_to_all}"
@@ -174,7 +178,7 @@ def stock_fault(d: LayerContext, name: str) -> Verdict | None:
 def scale_fault(d: LayerContext, name: str) -> Verdict | None:
     if "untied" in d.scale_faults and d.format == "nvfp4":
         return ONE_GLOBAL_SCALE
-    if name in ("marlin", "humming", _WEIGHT_ONLY):
+    if name in _WEIGHT_ONLY:
         return None
     if d.format == "fp8_tensor":
         return input_scale_fault(d, uninitialised=False, by_expert=False)
@@ -183,9 +187,9 @@ def scale_fault(d: LayerContext, name: str) -> Verdict | None:
     return input_scale_fault(d, uninitialised=True, by_expert=name not in (TRTLLM, CUTLASS))
 
 
-def notes(d: LayerContext, changes: Mapping[str, Any]) -> Iterator[str]:
+def notes(d: LayerContext, picked: Kernels) -> Iterator[str]:
     for name in filter(DROPPED_VARIABLES.get, d.engine_args.environment):
         yield f"vLLM no longer reads {name}: {DROPPED_VARIABLES[name]} takes its place."
     exponents = d.engine_args.environment.get("VLLM_USE_DEEP_GEMM_E8M0") != "0"
-    if (d.format, kernel(d)) == ("fp8_block", DEEPGEMM) and exponents and not d.kernel_ready:
+    if (d.format, picked) == ("fp8_block", (DEEPGEMM,)) and exponents and not d.kernel_ready:
         yield "vLLM will requantize scales that are not powers of two, as it does the source's."

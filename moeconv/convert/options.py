@@ -1,0 +1,191 @@
+"""What `plan`, `shard` and `pad` were asked for: checked, and resolved to values."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from moeconv.checkpoint.model import Model
+from moeconv.convert.shard_store import source_shards
+from moeconv.engines.engine import Engine
+from moeconv.engines.layer_context import EngineArgs
+from moeconv.engines.serving import ENGINES, RELEASES, find_engine
+from moeconv.errors import Refusal, allowed_codes
+from moeconv.launch.command import Launch, Pasted, parse_launch
+from moeconv.parallel import ParallelConfig
+from moeconv.stores.paths import Location, is_hub_id
+from moeconv.targets import BACKENDS, find_target
+from moeconv.targets.gpus import ANY_ARCH, ARCHS, Gpu, find_gpu
+from moeconv.targets.portable import PORTABLE
+
+
+class _Default(str):
+    """A signature's default. It shows what is usual, and means that nothing was given."""
+
+
+DEFAULT_SOURCE: str = _Default(".")
+DEFAULT_BACKEND: str = _Default(BACKENDS[0])
+DEFAULT_ENGINE: str = _Default(next(iter(ENGINES)))
+
+
+@dataclass(frozen=True)
+class Options:
+    source: Location
+    revision: str | None
+    parallel: ParallelConfig  # of the output, which may have fewer ranks than the launch command
+    engine: Engine
+    engine_given: bool
+    backend: str | None  # None until one is chosen
+    chosen_by: Literal["user", "moeconv", "source"]  # the backend
+    arch: str | None
+    gpu: Gpu | None
+    launch: Launch | None
+    allow: frozenset[str]
+    align: int = 1
+    align_hidden: int = 1
+    activation: str | None = None
+    shards: bool = True  # or an ordinary checkpoint, padded
+
+    @classmethod
+    def of(
+        cls,
+        source: Location,
+        *,
+        revision: str | None = None,
+        sizes: tuple[int | None, int | None, int | None] = (None, None, None),
+        backend: str | None = None,
+        arch: str | None = None,
+        engine: str | None = None,
+        gpu: str | None = None,
+        launch: str | None = None,
+        allow: Iterable[str] = (),
+        **more: Any,
+    ) -> "Options":
+        """From a public function's arguments. `sizes` are those of TP, DP and EP."""
+        codes = allowed_codes(allow)
+        location, backend, engine = map(_given, (source, backend, engine))
+        command: Launch | None = None
+        if launch is None:
+            found = find_engine(engine or DEFAULT_ENGINE)
+            parallel = ParallelConfig.typed(*sizes)
+            if backend in found.other_kernels:  # portable shards, and a command that names it
+                command, backend = Launch.of_kernel(found, parallel, backend), PORTABLE
+        else:
+            command = pasted = parse_launch(launch)
+            _require_alone(pasted, sizes, engine, gpu or arch)
+            found, parallel = pasted.engine, pasted.engine_args.parallel
+            location = pasted.source() if location is None else location
+            if is_hub_id(location) and location == pasted.settings.values.get("model"):
+                revision = revision or pasted.settings.get("revision")
+        backend, card = _own_name(backend), None if gpu is None else find_gpu(gpu)
+        return cls(
+            source="." if location is None else location,
+            revision=revision,
+            parallel=parallel,
+            engine=found,
+            engine_given=engine is not None,
+            backend=backend,
+            chosen_by="user" if backend else "moeconv",
+            arch=_arch_of(card, arch),
+            gpu=card,
+            launch=command,
+            allow=codes,
+            **more,
+        )
+
+    @property
+    def engine_args(self) -> EngineArgs | None:
+        return self.launch.engine_args if self.launch else None
+
+    def for_model(self, model: Model) -> "Options":
+        """With what the source settles. Shards keep their choices wherever these make none."""
+        shards = source_shards(model.store)
+        activation = self.activation or (shards.manifest.activation_override if shards else None)
+        options = replace(self, activation=activation)
+        if self.launch:
+            launch = self.launch.for_model(model.config)
+            return replace(options, launch=launch, parallel=_stored_sizes(model, launch))
+        if not shards:
+            return options
+        old = shards.manifest
+        if not self.engine_given:
+            options = replace(options, engine=find_engine(old.engine))
+        backend, name = self.backend or old.backend, options.engine.name
+        targets = (find_target(backend, old.arch, name, s.format) for s in old.layers.values())
+        if self.arch or not all(targets):
+            return options
+        named = self.backend or old.unservable  # unservable shards had theirs named
+        chosen_by: Literal["user", "source"] = "user" if named else "source"
+        return replace(options, backend=backend, arch=old.arch, chosen_by=chosen_by)
+
+
+def _given(value: Any) -> Any:
+    return None if isinstance(value, _Default) else value
+
+
+def _require_alone(
+    launch: Pasted, sizes: tuple[int | None, ...], engine: str | None, gpu: str | None
+) -> None:
+    if any(size is not None for size in sizes) or engine not in (None, launch.engine.name):
+        raise Refusal(
+            "--launch gives the engine and the sizes.",
+            "Leave out --tp, --dp, --ep and --engine.",
+            code="bad_option",
+        )
+    if gpu is None:
+        raise Refusal(
+            "The engine picks its kernel by the GPU.",
+            "With --launch, give --gpu too.",
+            code="bad_option",
+        )
+
+
+def _own_name(backend: str | None) -> str | None:
+    """An engine's name for a kernel that moeconv has layouts for means moeconv's name."""
+    if backend is None or backend in BACKENDS:
+        return backend
+    names = {b.backend: own for engine in RELEASES for (own, _), b in engine.bindings.items()}
+    if backend not in names:
+        raise _unknown("--backend", backend, BACKENDS)
+    return names[backend]
+
+
+def _arch_of(gpu: Gpu | None, arch: str | None) -> str | None:
+    if arch and arch not in (*ARCHS, ANY_ARCH):
+        raise _unknown("--arch", arch, (*ARCHS, ANY_ARCH))
+    if gpu and arch not in (None, ANY_ARCH, gpu.arch, ARCHS[gpu.arch].runs_like):
+        raise Refusal(
+            f"--gpu {gpu.name} is {gpu.arch}, not {arch}.", "Leave out --arch.", code="bad_option"
+        )
+    return gpu.arch if gpu else arch
+
+
+def _unknown(flag: str, value: str, choices: Iterable[str]) -> Refusal:
+    return Refusal(
+        f"{flag} {value[:40]} is unknown.", f"Choose from {', '.join(choices)}.", code="bad_option"
+    )
+
+
+def _stored_sizes(model: Model, launch: Launch) -> ParallelConfig:
+    """With redundant experts, ranks may outnumber the experts. Each expert is stored once."""
+    model.require_experts()
+    engine, engine_args = launch.engine, launch.engine_args
+    parallel, experts = engine_args.parallel, min(layer.experts for layer in model.layers.values())
+    if parallel.ep <= experts:
+        return parallel
+    if not engine.more_ranks_than_experts:
+        raise Refusal(
+            f"{engine.title} takes no more ranks than the {experts} experts.",
+            "Use fewer.",
+            code="bad_launch",
+        )
+    if (
+        engine_args.redundant_experts is not None
+        and parallel.ep > experts + engine_args.redundant_experts
+    ):
+        raise Refusal(
+            f"--launch spreads {experts + engine_args.redundant_experts} experts over "
+            f"{parallel.ep} ranks.",
+            f"Use fewer ranks, or EPLB with {parallel.ep - experts} redundant experts.",
+            code="bad_launch",
+        )
+    return ParallelConfig(parallel.moe_tp * experts, 1, experts)
