@@ -72,20 +72,8 @@ def pad(
         tp, dp, ep, backend, arch, gpu, engine, launch: How it will be served, as for `shard`.
         revision, workers, strict, align, activation, allow: As for `shard`.
     """
-    options = Options.of(
-        source,
-        revision=revision,
-        sizes=(tp, dp, ep),
-        backend=backend,
-        arch=arch,
-        engine=engine,
-        gpu=gpu,
-        launch=launch,
-        allow=allow,
-        align=align,
-        activation=activation,
-        shards=False,
-    )
+    options = Options.of(source, revision, (tp, dp, ep), backend, arch, engine, gpu, launch, allow)
+    options = dataclasses.replace(options, align=align, activation=activation, shards=False)
     workers = worker_count(workers)
     model = read_model(store := open_checkpoint(options.source, options.revision, workers))
     model.require_experts()

@@ -1,8 +1,7 @@
 """`plan`: what `shard` would do and cost, or the TP and EP sizes and backends to choose from."""
 
-import dataclasses
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -51,11 +50,9 @@ class Preview:
 
     @property
     def serve_command(self) -> str | None:
-        return (
-            self.launch.serve_command
-            if self.launch
-            else serve_command(self.manifest, str(self.path))
-        )
+        if self.launch:
+            return self.launch.serve_command
+        return serve_command(self.manifest, str(self.path))
 
     def to_json(self) -> dict[str, Any]:
         known = ("backend", "arch", "engine", "tp", "dp", "moe_tp", "moe_ep", "layers", "ranks")
@@ -70,10 +67,10 @@ class Preview:
             "common_bytes": self.common_bytes,
             "source_bytes": self.source_bytes,
             "disk_bytes": self.disk_bytes,
-            "lossy_steps": [dataclasses.asdict(step) for step in self.lossy_steps],
+            "lossy_steps": [asdict(step) for step in self.lossy_steps],
             "warnings": self.warnings,
             "serve_command": self.serve_command,
-            "launch": self.launch and dataclasses.asdict(self.launch),
+            "launch": self.launch and asdict(self.launch),
         }
 
 
@@ -108,20 +105,8 @@ def plan(
         tp, dp, ep, arch, engine, revision, align, align_hidden, activation, launch, allow:
             As for `shard`.
     """
-    options = Options.of(
-        source,
-        revision=revision,
-        sizes=(tp, dp, ep),
-        backend=backend,
-        arch=arch,
-        engine=engine,
-        gpu=gpu,
-        launch=launch,
-        allow=allow,
-        align=align,
-        align_hidden=align_hidden,
-        activation=activation,
-    )
+    options = Options.of(source, revision, (tp, dp, ep), backend, arch, engine, gpu, launch, allow)
+    options = replace(options, align=align, align_hidden=align_hidden, activation=activation)
     model = read_model(open_checkpoint(options.source, options.revision))
     check_source_files(model, options.allow)
     if (tp, dp, ep, launch) == (None, None, None, None):

@@ -1,8 +1,7 @@
 """`shard`: a checkpoint to one folder of kernel-ready tensors for each rank."""
 
-import dataclasses
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -43,11 +42,9 @@ class Sharded:
 
     @property
     def serve_command(self) -> str | None:
-        return (
-            self.launch.serve_command
-            if self.launch
-            else serve_command(self.manifest, str(self.path))
-        )
+        if self.launch:
+            return self.launch.serve_command
+        return serve_command(self.manifest, str(self.path))
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -58,7 +55,7 @@ class Sharded:
             "warnings": self.warnings,
             "report": self.report and self.report.to_json(),
             "serve_command": self.serve_command,
-            "launch": self.launch and dataclasses.asdict(self.launch),
+            "launch": self.launch and asdict(self.launch),
             "pushed": self.pushed and self.pushed.to_json(),
         }
 
@@ -122,20 +119,8 @@ def shard(
             gives the engine, the sizes and the backend; and the source, if that is left out.
         allow: Codes of refusals to let through, of those that rest on a heuristic.
     """
-    options = Options.of(
-        source,
-        revision=revision,
-        sizes=(tp, dp, ep),
-        backend=backend,
-        arch=arch,
-        engine=engine,
-        gpu=gpu,
-        launch=launch,
-        allow=allow,
-        align=align,
-        align_hidden=align_hidden,
-        activation=activation,
-    )
+    options = Options.of(source, revision, (tp, dp, ep), backend, arch, engine, gpu, launch, allow)
+    options = replace(options, align=align, align_hidden=align_hidden, activation=activation)
     workers = worker_count(workers)
     if ranks is not None:  # refused before a slow source, such as the Hub, is opened
         ranks = select(ranks, options.parallel.ranks, "rank")
@@ -146,7 +131,7 @@ def shard(
     folder = output_folder(model.store, out, f"{plan.manifest.backend}-tp{plan.manifest.tp}")
     if launch and ranks is None and not overwrite and (kept := other_ep(folder, plan.manifest)):
         log.info("%s holds shards for %s, which serve any EP size.", folder, kept.flags)
-        plan = make_plan(model, dataclasses.replace(options, parallel=kept))
+        plan = make_plan(model, replace(options, parallel=kept))
     count = plan.options.parallel.ranks
     chosen = select(range(count) if ranks is None else ranks, count, "rank")
     plan = prescan(plan, allow_lossy, workers, allowed)

@@ -49,7 +49,6 @@ class Options:
     def of(
         cls,
         source: Location,
-        *,
         revision: str | None = None,
         sizes: tuple[int | None, int | None, int | None] = (None, None, None),
         backend: str | None = None,
@@ -58,7 +57,6 @@ class Options:
         gpu: str | None = None,
         launch: str | None = None,
         allow: Iterable[str] = (),
-        **more: Any,
     ) -> "Options":
         """From a public function's arguments. `sizes` are those of TP, DP and EP."""
         codes = allowed_codes(allow)
@@ -89,7 +87,6 @@ class Options:
             gpu=card,
             launch=command,
             allow=codes,
-            **more,
         )
 
     @property

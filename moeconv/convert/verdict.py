@@ -51,14 +51,14 @@ def launched(
         changes["quantization"] = None  # the output's config may have another name for it
     command, said = rewritten(launch, model, folder, options.shards, changes)
     if not options.shards:
-        _require_fixed_by_padding(engine, stock, scale_faults(model, scalars or {}))
+        _require_fixed_by_padding(engine, stock, _scale_faults(model, scalars or {}))
     notes = [
         n for d in (served if options.shards else stock) for n in engine.notes(d, engine.kernels(d))
     ]
     return Launched(
         " and ".join(dict.fromkeys(map(engine.kernel_name, stock))),
         plan.why,
-        *stock_verdict(engine, stock, model, draft, scalars),
+        *_stock_verdict(plan, stock, scalars),
         list(dict.fromkeys([*notes, *kept, *said])),
         command,
     )
@@ -90,15 +90,12 @@ def _require_fixed_by_padding(
         )
 
 
-def stock_verdict(
-    engine: Engine,
-    contexts: list[LayerContext],
-    model: Model,
-    draft: Manifest,
-    scalars: Mapping[str, Scalars] | None,
+def _stock_verdict(
+    plan: Plan, contexts: list[LayerContext], scalars: Mapping[str, Scalars] | None
 ) -> Verdict:
-    """The worst finding. `scalars`: if they have been read."""
-    split = engine.stock_outcome(contexts, scale_faults(model, scalars or {}))
+    """The worst finding."""
+    model, draft, engine = plan.model, plan.manifest, plan.options.engine
+    split = engine.stock_outcome(contexts, _scale_faults(model, scalars or {}))
     worst = max([split, *_findings(model, draft, scalars or {})], key=lambda each: each.severity)
     if worst.outcome != "right":
         return worst
@@ -111,7 +108,7 @@ def stock_verdict(
     return Verdict("right", f"{split.reason}, and {found}")
 
 
-def scale_faults(model: Model, scalars: Mapping[str, Scalars]) -> frozenset[ScaleFault]:
+def _scale_faults(model: Model, scalars: Mapping[str, Scalars]) -> frozenset[ScaleFault]:
     return frozenset(
         fault
         for prefix, layer in model.layers.items()

@@ -22,7 +22,7 @@ from moeconv.stores.paths import is_hub_id, user_path
 
 _SYNTAXES = {syntax.engine: syntax for syntax in (vllm.SYNTAX, sglang.SYNTAX)}
 
-_CONTAINERS = ("docker", "podman", "nerdctl", "apptainer", "singularity")
+_CONTAINERS = {"docker", "podman", "nerdctl", "apptainer", "singularity"}
 _ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", re.DOTALL)
 _SPECULATES = re.compile(r"--spec|-sc\b|--config\b")
 _OWN_DRAFT = re.compile(r"(^|[=:\"' ])(\w*mtp|nextn|dspark)($|[\"',} ])", re.IGNORECASE)
@@ -36,21 +36,15 @@ class Launch:
     syntax: Syntax
     settings: Settings
     engine_args: EngineArgs
+    in_container: bool
+    changes_folder: bool  # before it starts the engine
 
     @staticmethod
     def of_kernel(engine: Engine, parallel: ParallelConfig, kernel: str) -> "Launch":
         """The least that asks for these sizes and this kernel."""
         syntax, flag = _SYNTAXES[engine.name], engine.backend_flag.removeprefix("--")
         settings = Settings({**engine.parallel_flags(parallel), flag: kernel})
-        return Launch(engine, syntax, settings, syntax.engine_args(settings))
-
-    @property
-    def in_container(self) -> bool:
-        return False
-
-    @property
-    def changes_folder(self) -> bool:
-        return False
+        return Launch(engine, syntax, settings, syntax.engine_args(settings), False, False)
 
     def for_model(self, config: Config) -> "Launch":
         """With the flags that the engine sets by itself for this model."""
@@ -75,14 +69,6 @@ class Pasted(Launch):
     in_file: frozenset[str]  # the flags that its --config sets
     program: Word  # its last word
     end: int  # of the engine's arguments
-
-    @property
-    def in_container(self) -> bool:
-        return self._comes_after(*_CONTAINERS)
-
-    @property
-    def changes_folder(self) -> bool:
-        return self._comes_after("cd", "pushd")
 
     @property
     def program_span(self) -> tuple[int, int]:
@@ -119,10 +105,6 @@ class Pasted(Launch):
             cause = f"--launch serves {model} from another folder than this."
             raise Refusal(cause, remedy, code="bad_launch")
         return model
-
-    def _comes_after(self, *programs: str) -> bool:
-        before = (word for word in self.command.words if word.start < self.program.start)
-        return any(word.text.rpartition("/")[2] in programs for word in before)
 
     def _follows_flags(self, model: Word) -> bool:
         words = self.command.words
@@ -216,7 +198,11 @@ def parse_launch(pasted: str) -> Pasted:
         arguments=texts,
     )
     engine, end = find_engine(syntax.engine), [program, *arguments][-1].stop
-    return Pasted(engine, syntax, settings, engine_args, command, flags, in_file, program, end)
+    earlier = {word.text.rpartition("/")[2] for word in before}
+    elsewhere = bool(earlier & _CONTAINERS), bool(earlier & {"cd", "pushd"})
+    return Pasted(
+        engine, syntax, settings, engine_args, *elsewhere, command, flags, in_file, program, end
+    )
 
 
 def _drafts(arguments: Sequence[str]) -> bool | None:
