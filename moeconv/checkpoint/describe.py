@@ -1,7 +1,6 @@
 """What a source says of itself beyond its shapes: its maths, and its identity."""
 
 import dataclasses
-import functools
 import json
 from operator import attrgetter
 
@@ -27,7 +26,6 @@ from moeconv.errors import Refusal
 from moeconv.experts import ROUTING_CONSTANTS, USUAL_ACTIVATIONS, Activation, Routing
 from moeconv.stores.store import read
 
-_LINES_AT_ONCE = 4096
 _CHOICES = ", ".join(USUAL_ACTIVATIONS)
 # Where the bias of one router lies depends on the tool that saved the model.
 _BIASES = (
@@ -146,13 +144,8 @@ def fingerprint(model: Model, scalars: dict[str, Scalars]) -> str:
     """
     tensors = sorted(model.weights.tensors.values(), key=attrgetter("name"))
     digest = xxhash.xxh3_128(json.dumps(model.config.files, sort_keys=True).encode())
-    spelled = functools.cache(str)  # thousands of tensors have each shape
-    for start in range(0, len(tensors), _LINES_AT_ONCE):
-        lines = [
-            f"{name} {dtype} {spelled(shape) if size > 4 else '()'}\n"  # scalars are [] or [1]
-            for name, dtype, shape, _, _, size in tensors[start : start + _LINES_AT_ONCE]
-        ]
-        digest.update("".join(lines).encode())
+    for name, dtype, shape, _, _, size in tensors:
+        digest.update(f"{name} {dtype} {shape if size > 4 else ()}\n".encode())  # [] is as [1]
     for layer in scalars.values():
         for values in (*layer.global_scale.values(), *layer.input_scale.values()):
             digest.update(values.tobytes())

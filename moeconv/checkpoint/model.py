@@ -39,8 +39,6 @@ class Model:
     small_files: list[str]  # configs, tokenizer, licence; subfolders that an engine reads
     uncarried: Mapping[str, Problem]  # the files beside the weights that an output cannot have
     stacking: Stacking | None = None  # None if nothing says how a stack would be ordered
-    # What `find_experts` gave, less the converted layers. It spares `common` a second search.
-    found: tuple[dict[str, list[Entry]], list[Entry]] | None = None
 
     @cached_property
     def activations(self) -> dict[str, ActivationConfig]:
@@ -50,7 +48,7 @@ class Model:
     @cached_property
     def common(self) -> list[Entry]:
         """Every tensor that is not converted."""
-        groups, others = self.found or find_experts(self.weights.tensors.values())
+        groups, others = find_experts(self.weights.tensors.values())
         return [*others, *(e for p, own in groups.items() if p not in self.layers for e in own)]
 
     @property
@@ -105,18 +103,8 @@ def read_model(store: Store) -> Model:
         )
     cross_check(config, layers.values())
     small_files, uncarried = find_small_files(store, weights, config)
-    found = {prefix: own for prefix, own in groups.items() if prefix not in layers}, others
     return Model(
-        store,
-        config,
-        weights,
-        family,
-        layers,
-        passed_through,
-        small_files,
-        uncarried,
-        stacking,
-        found,
+        store, config, weights, family, layers, passed_through, small_files, uncarried, stacking
     )
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections import defaultdict
 
-from moeconv.checkpoint.experts import hints
+from moeconv.checkpoint.experts import diagnosis
 from moeconv.checkpoint.experts.diagnosis import UnknownLayout, WrongAxis
 from moeconv.checkpoint.experts.find import within
 from moeconv.checkpoint.experts.layer import SourceLayer, TensorGroup
@@ -38,7 +38,7 @@ def recognise(
         intermediate, hidden = _sizes(up, down)
         format = _format(_only(prefix, groups, "up", "scales"), up, intermediate, hidden, expected)
     except Refusal:
-        if hint := hints.other_integers(tensors.values()):
+        if hint := diagnosis.other_integers(tensors.values()):
             raise Refusal(hint, code="unknown_layout") from None
         raise
     if expected and format is not expected:
@@ -170,7 +170,7 @@ def _format(
             fits = scales_entry.dtype in FLOATS and _holds_scalars(scales, scales_entry, experts)
         if fits:
             return format
-    raise UnknownLayout(hints.unknown_format(codes_entry, scales_entry, (rows, columns)))
+    raise UnknownLayout(diagnosis.unknown_format(codes_entry, scales_entry, (rows, columns)))
 
 
 def _holds_scalars(group: TensorGroup, entry: Entry, experts: int) -> bool:

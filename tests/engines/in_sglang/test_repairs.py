@@ -4,7 +4,7 @@ import pytest
 from sglang.srt.layers.quantization import QUANTIZATION_METHODS
 
 import moeconv
-from moeconv.engines.sglang.configs import CONFIGS
+from moeconv.engines.sglang.facts import CONFIGS
 from tests.engines.harness import repairs, sglang_rank
 from tests.engines.harness.models import name
 from tests.engines.harness.repairs import small

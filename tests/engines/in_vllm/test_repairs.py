@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
 
 import moeconv
-from moeconv.engines.vllm.configs import CONFIGS
+from moeconv.engines.vllm.facts import CONFIGS
 from tests.engines.harness import repairs, vllm_rank
 from tests.engines.harness.models import name, reconfigured
 from tests.engines.harness.repairs import small
