@@ -11,6 +11,7 @@ from moeconv.engines.layer_context import EngineArgs
 from moeconv.engines.serving import ENGINES, RELEASES, find_engine
 from moeconv.errors import Refusal, allowed_codes
 from moeconv.launch.command import Launch, Pasted, parse_launch
+from moeconv.launch.syntax import bad_launch
 from moeconv.parallel import ParallelConfig
 from moeconv.stores.paths import Location, is_hub_id
 from moeconv.targets import BACKENDS, find_target
@@ -165,24 +166,18 @@ def _unknown(flag: str, value: str, choices: Iterable[str]) -> Refusal:
 def _stored_sizes(model: Model, launch: Launch) -> ParallelConfig:
     """With redundant experts, ranks may outnumber the experts. Each expert is stored once."""
     model.require_experts()
-    engine, engine_args = launch.engine, launch.engine_args
-    parallel, experts = engine_args.parallel, min(layer.experts for layer in model.layers.values())
+    engine, parallel = launch.engine, launch.engine_args.parallel
+    experts = min(layer.experts for layer in model.layers.values())
     if parallel.ep <= experts:
         return parallel
     if not engine.more_ranks_than_experts:
-        raise Refusal(
-            f"{engine.title} takes no more ranks than the {experts} experts.",
-            "Use fewer.",
-            code="bad_launch",
+        raise bad_launch(
+            f"{engine.title} takes no more ranks than the {experts} experts.", "Use fewer."
         )
-    if (
-        engine_args.redundant_experts is not None
-        and parallel.ep > experts + engine_args.redundant_experts
-    ):
-        raise Refusal(
-            f"--launch spreads {experts + engine_args.redundant_experts} experts over "
-            f"{parallel.ep} ranks.",
+    redundant = launch.engine_args.redundant_experts
+    if redundant is not None and parallel.ep > experts + redundant:
+        raise bad_launch(
+            f"--launch spreads {experts + redundant} experts over {parallel.ep} ranks.",
             f"Use fewer ranks, or EPLB with {parallel.ep - experts} redundant experts.",
-            code="bad_launch",
         )
     return ParallelConfig(parallel.moe_tp * experts, 1, experts)

@@ -13,9 +13,8 @@ from itertools import pairwise
 from string import digits
 from typing import Any
 
-from moeconv.errors import Refusal
 from moeconv.launch.shell import Word, is_flag, shown
-from moeconv.launch.syntax import Settings, Syntax
+from moeconv.launch.syntax import Settings, Syntax, bad_launch
 
 _LISTS = ("served-model-name", "lora-paths")  # the other flags take one value at most
 _OPTIONAL = ("model-checksum",)  # and these may have none
@@ -40,18 +39,13 @@ class Flag:
 
 def read_flags(syntax: Syntax, arguments: Sequence[Word]) -> list[Flag]:
     if hidden := next((word for word in _after_a_value(arguments) if word.expands), None):
-        raise Refusal(
+        raise bad_launch(
             f"--launch has {hidden.shown}, which moeconv does not expand, and which may hold "
             "flags.",
             "Write them out.",
-            code="bad_launch",
         )
     if typeset := next((word for word in arguments if _TYPESET_FLAG.match(word.text)), None):
-        raise Refusal(
-            f"--launch has {typeset.shown}, with a typeset dash.",
-            "Type it again.",
-            code="bad_launch",
-        )
+        raise bad_launch(f"--launch has {typeset.shown}, with a typeset dash.", "Type it again.")
     flags: list[Flag] = []
     spare: list[Word] = []  # the words that are no flag's value
     for group in _groups(arguments):
@@ -67,15 +61,14 @@ def read_flags(syntax: Syntax, arguments: Sequence[Word]) -> list[Flag]:
     if spare and "model" not in named and (spare[0] is arguments[0] or not syntax.model_flag):
         flags.append(Flag("model", spare[0].text, [spare.pop(0)]))
     if spare:
-        raise Refusal(
+        raise bad_launch(
             f"--launch has {spare[0].shown}, which is neither the model nor a flag's value.",
             "Leave it out. A switch takes no value.",
-            code="bad_launch",
         )
     for name in ("model", "config"):
         given = [flag.value for flag in flags if flag.name == name]
         if len(set(given) if name == "model" else given) > 1:
-            raise Refusal(f"--launch has more than one --{name}.", "Keep one.", code="bad_launch")
+            raise bad_launch(f"--launch has more than one --{name}.", "Keep one.")
     return flags
 
 
@@ -112,9 +105,7 @@ def settings_of(syntax: Syntax, flags: Sequence[Flag]) -> Settings:
 
 def _object(flag: Flag) -> dict[str, Any] | None:
     if not isinstance(found := _parsed(flag.value), dict) and flag.value not in _NO_OBJECT:
-        raise Refusal(
-            f"In --launch, --{flag.name} is not a JSON object.", "Correct it.", code="bad_launch"
-        )
+        raise bad_launch(f"In --launch, --{flag.name} is not a JSON object.", "Correct it.")
     return found
 
 
@@ -140,11 +131,10 @@ def _require_json(group: Sequence[Word]) -> None:
     values = [(value, group[0])] if assigns else [(word.text, word) for word in group[1:]]
     for text, word in values:
         if _LIKE_JSON.fullmatch(text) and not word.expands and _parsed(text) is None:
-            raise Refusal(
+            raise bad_launch(
                 f"In --launch, the value of {shown(spelled)} is not valid JSON.",
                 "If a shell took out its double quotes, put the JSON in single quotes, save the "
                 'command in a file, and give --launch "$(cat FILE)".',
-                code="bad_launch",
             )
 
 
@@ -157,13 +147,12 @@ def long_name(syntax: Syntax, spelled: str) -> str | None:
     name = _known(syntax, head)
     meant = syntax.mistaken.get(head) or (None if name else _mistyped(syntax, head))
     if meant or (head != written and head.startswith("--") and not syntax.underscores):
-        raise Refusal(
+        raise bad_launch(
             f"--launch has {shown(written)}, which that engine's tested release does not take.",
             f"Write {shown(meant or head)}.",
-            code="bad_launch",
         )
     if name and dot and (name not in syntax.objects or key.count(".") > _DEPTH):
-        raise Refusal(f"--{name} has no such members.", "Give it one value.", code="bad_launch")
+        raise bad_launch(f"--{name} has no such members.", "Give it one value.")
     return f"{name}.{key.replace('-', '_')}" if name and dot else name
 
 
@@ -200,23 +189,16 @@ def _flag(syntax: Syntax, first: Word, *rest: Word) -> Flag | None:
     if not (name := long_name(syntax, spelled)):
         return None
     if name == "config" and first.text != "--config":  # both engines look for that very word
-        raise Refusal(
+        raise bad_launch(
             f"--launch has {first.shown}, with which the engine does not read the file.",
             "Write --config, a space and the file.",
-            code="bad_launch",
         )
     if name in syntax.switches:
         if assigns:
-            raise Refusal(
-                f"--launch gives --{name} a value.",
-                "Give it alone, or leave it out.",
-                code="bad_launch",
-            )
+            raise bad_launch(f"--launch gives --{name} a value.", "Give it alone, or leave it out.")
         if rest and rest[0].expands:
-            raise Refusal(
-                f"--launch has {rest[0].shown}, which moeconv does not expand.",
-                "Write it out.",
-                code="bad_launch",
+            raise bad_launch(
+                f"--launch has {rest[0].shown}, which moeconv does not expand.", "Write it out."
             )
         negated = spelled.startswith(("--no", "--disable")) and name.startswith("enable")
         return Flag(name, not negated, [first])
@@ -225,9 +207,7 @@ def _flag(syntax: Syntax, first: Word, *rest: Word) -> Flag | None:
     if not rest:
         if name in _OPTIONAL:
             return Flag(name, True, [first])
-        raise Refusal(
-            f"--launch gives {shown(spelled)} no value.", "Give it one.", code="bad_launch"
-        )
+        raise bad_launch(f"--launch gives {shown(spelled)} no value.", "Give it one.")
     return Flag(name, rest[0].text, [first, rest[0]])
 
 
@@ -239,11 +219,10 @@ def _guessed_model(arguments: Sequence[Word], required: bool) -> list[Word]:
         if _SWITCH.fullmatch(previous.text) and not is_flag(word.text)
     ]
     if doubtful := [*(_after_a_value(arguments) if required else ()), *guesses[:-1]]:
-        raise Refusal(
+        raise bad_launch(
             f"moeconv cannot tell whether {doubtful[0].shown} in --launch is the model or a "
             "flag's value.",
             "Put the model before the flags.",
-            code="bad_launch",
         )
     return guesses
 

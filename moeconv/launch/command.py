@@ -16,7 +16,7 @@ from moeconv.launch.arguments import Flag, read_flags, settings_of
 from moeconv.launch.config_file import read_config_file
 from moeconv.launch.credentials import without_secrets
 from moeconv.launch.shell import CommandLine, Edit, Word, holds_secret, is_flag
-from moeconv.launch.syntax import Settings, Syntax
+from moeconv.launch.syntax import Settings, Syntax, bad_launch
 from moeconv.parallel import ParallelConfig
 from moeconv.stores.paths import is_hub_id, user_path
 
@@ -87,10 +87,9 @@ class Pasted(Launch):
     def source(self) -> str:
         """Its model, which must mean the same to moeconv as to the engine."""
         if not (model := str(self.settings.get("model") or "")):
-            raise Refusal(
+            raise bad_launch(
                 "--launch names no model that moeconv can find.",
                 f"Give it as SRC, or put it after `{' '.join(self.engine.serve)}`.",
-                code="bad_launch",
             )
         if is_hub_id(model):
             return model
@@ -99,11 +98,9 @@ class Pasted(Launch):
             cause = "--launch serves a model that is neither a folder nor a Hub id."
             raise Refusal(cause, remedy, code="unsupported_location")
         if self.in_container and not user_path(model).exists():
-            cause = f"--launch serves {model}, a path in the container."
-            raise Refusal(cause, remedy, code="bad_launch")
+            raise bad_launch(f"--launch serves {model}, a path in the container.", remedy)
         if self.changes_folder and not user_path(model).is_absolute():
-            cause = f"--launch serves {model} from another folder than this."
-            raise Refusal(cause, remedy, code="bad_launch")
+            raise bad_launch(f"--launch serves {model} from another folder than this.", remedy)
         return model
 
     def _follows_flags(self, model: Word) -> bool:
@@ -133,11 +130,10 @@ class Pasted(Launch):
         old = settings.get("model") if unnamed else None
         name = {"served-model-name": os.path.expanduser(str(old))} if old else {}
         if stuck := [f for f, value in changes.items() if value is None and f in self.in_file]:
-            raise Refusal(
+            raise bad_launch(
                 f"The --config file sets {' and '.join(stuck)}, which must be changed for the "
                 "output.",
                 "Move that from the file to the command, where moeconv can change it.",
-                code="bad_launch",
             )
         edits, added = [], []
         for flag, value in {"model": model, "revision": None, **name, **changes}.items():
@@ -170,20 +166,17 @@ def parse_launch(pasted: str) -> Pasted:
     syntax, last = _only_program(command.words)
     program, before = command.words[last], command.words[:last]
     if stranded := command.stranded_flag(program.statement):
-        raise Refusal(
+        raise bad_launch(
             f"--launch has {stranded.shown} after the end of the engine's command.",
             "End each line before it with a backslash, take out comments and <placeholders> there, "
             "and put redirections last.",
-            code="bad_launch",
         )
     arguments = [word for word in command.words[last + 1 :] if word.statement == program.statement]
     flags = read_flags(syntax, arguments)
     is_module = bool(before) and before[-1].text == "-m"
     if is_module and any(f.name == "model" and not is_flag(f.words[0].text) for f in flags):
-        raise Refusal(
-            f"{program.shown} does not serve a model that has no flag.",
-            "Put --model before it.",
-            code="bad_launch",
+        raise bad_launch(
+            f"{program.shown} does not serve a model that has no flag.", "Put --model before it."
         )
     config = settings_of(syntax, flags).get("config")
     from_file = read_config_file(syntax, config) if config is not None else []
@@ -215,17 +208,14 @@ def _only_program(words: Sequence[Word]) -> tuple[Syntax, int]:
     texts = [word.text for word in words]
     starts = list(_programs(texts))
     if not starts and any(any(_programs(text.split())) for text in texts):
-        raise Refusal(
+        raise bad_launch(
             "--launch has the engine's command inside quotes, as for `bash -c`.",
             "Give what is inside them alone.",
-            code="bad_launch",
         )
     if len(starts := starts or list(_images(texts))) != 1:
         known = " or ".join(f"`{' '.join(each.programs[0])}`" for each in _SYNTAXES.values())
         count = f"{len(starts)} commands" if starts else "no command"
-        raise Refusal(
-            f"--launch has {count} that moeconv knows.", f"Give one {known}.", code="bad_launch"
-        )
+        raise bad_launch(f"--launch has {count} that moeconv knows.", f"Give one {known}.")
     return starts[0]
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from moeconv.errors import Refusal
 from moeconv.launch.arguments import Flag, read_group
 from moeconv.launch.shell import Word, shown
-from moeconv.launch.syntax import Syntax
+from moeconv.launch.syntax import Syntax, bad_launch
 from moeconv.stores.paths import user_path
 
 _BYTES = 2**17  # also with its aliases written out
@@ -22,21 +22,21 @@ def read_config_file(syntax: Syntax, name: str) -> list[Flag]:
     label, flags = shown(name, 200), []
     for key, value in _document(name, label).items():
         if not (isinstance(key, str) and re.fullmatch(r"\w[\w.+-]{0,199}", key, re.ASCII)):
-            raise _bad_launch(
+            raise bad_launch(
                 f"{label} has a key that is no flag's name.",
                 "Write each as `name: value`, with no dashes in front.",
             )
         try:
             texts = _arguments(syntax, f"--{key}", value)
         except (TypeError, RecursionError):
-            raise _bad_launch(
+            raise bad_launch(
                 f"{label} has a mapping that the engine cannot turn into JSON.",
                 "Put dates in quotes.",
             ) from None
         words = [Word(text, 0, 0, 0, False, f"a value in {label}") for text in texts]
         flag, spare = read_group(syntax, words) if words else (None, [])
         if spare or (flag and not "".join(str(flag.value).split()).isprintable()):
-            raise _bad_launch(
+            raise bad_launch(
                 f"{label} gives {key} a value that it does not take.",
                 "Give a switch true or false, and another flag one plain value.",
             )
@@ -58,12 +58,12 @@ def _document(name: str, label: str) -> dict[Any, Any]:
     import yaml
 
     if not os.path.isfile(os.path.expanduser(name)):
-        raise _bad_launch(
+        raise bad_launch(
             f"--launch names --config {label}, which is no file here.",
             "Run moeconv in the folder that the command is run in.",
         )
     if not name.endswith((".yaml", ".yml")):
-        raise _bad_launch(f"The engine would not read {label}.", "End its name in .yaml.")
+        raise bad_launch(f"The engine would not read {label}.", "End its name in .yaml.")
     with user_path(name).open("rb") as file:
         data = file.read(_BYTES + 1)
     if len(data) > _BYTES:
@@ -72,18 +72,18 @@ def _document(name: str, label: str) -> dict[Any, Any]:
         _require_small(text := data.decode(), label)
         document = yaml.safe_load(text)
     except UnicodeDecodeError:
-        raise _bad_launch(f"The engine would not read {label}.", "Save it as UTF-8.") from None
+        raise bad_launch(f"The engine would not read {label}.", "Save it as UTF-8.") from None
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         place = f", at line {mark.line + 1} and column {mark.column + 1}" if mark else ""
-        raise _bad_launch(f"{label} is not valid YAML{place}.", "Correct it.") from None
+        raise bad_launch(f"{label} is not valid YAML{place}.", "Correct it.") from None
     except (ValueError, ArithmeticError, LookupError, AttributeError, TypeError):
-        raise _bad_launch(  # PyYAML's constructors let these through
+        raise bad_launch(  # PyYAML's constructors let these through
             f"{label} has a value that YAML takes for a date or another type, and that is not one.",
             "Put it in quotes.",
         ) from None
     if not isinstance(document, dict | None):
-        raise _bad_launch(f"{label} is not a YAML mapping.", "Write each flag as `name: value`.")
+        raise bad_launch(f"{label} is not a YAML mapping.", "Write each flag as `name: value`.")
     return document or {}
 
 
@@ -112,7 +112,3 @@ def _require_small(text: str, label: str) -> None:
                 "Shorten it.",
                 code="over_limit",
             )
-
-
-def _bad_launch(cause: str, remedy: str) -> Refusal:
-    return Refusal(cause, remedy, code="bad_launch")

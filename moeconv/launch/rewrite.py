@@ -6,10 +6,9 @@ from typing import Any
 
 from moeconv.checkpoint.files.config import EXPERTS_KEYS, HIDDEN_KEYS, INTERMEDIATE_KEYS, Config
 from moeconv.checkpoint.model import Model
-from moeconv.errors import Refusal
 from moeconv.launch.command import Launch
 from moeconv.launch.source_flags import SourceFlags
-from moeconv.launch.syntax import Changes, Settings, Syntax
+from moeconv.launch.syntax import Changes, Settings, Syntax, bad_launch
 
 # The settings that give the experts' layers, sizes, format, activation and kind of router.
 _OF_EXPERTS = re.compile(
@@ -56,12 +55,11 @@ def _override_changes(syntax: Syntax, settings: Settings, config: Config) -> Cha
             elif not _OF_EXPERTS.fullmatch(key):
                 rest[key] = value
             elif value != scope.get(key, config.text.get(key)):
-                raise Refusal(
+                raise bad_launch(
                     f"--{flag} changes {key[:60]}, but the experts are converted as {config.name} "
                     "describes them.",
                     f"Take it out of --{flag}. If it is right, set it in the source's "
                     f"{config.name}.",
-                    code="bad_launch",
                 )
         return rest
 

@@ -6,7 +6,7 @@ from typing import Any
 from moeconv.checkpoint.files.config import CONFIG, Config
 from moeconv.engines.layer_context import AUTO, EngineArgs
 from moeconv.errors import Refusal
-from moeconv.launch.syntax import Changes, Settings, Syntax, spellings
+from moeconv.launch.syntax import Changes, Settings, Syntax, bad_launch, spellings
 from moeconv.parallel import ParallelConfig
 
 _FILE_FORMATS = (
@@ -99,10 +99,8 @@ def _engine_args(settings: Settings) -> EngineArgs:
     ep = ranks if all_to_all else settings.count("ep-size")
     if (dwdp := settings.count("dwdp-size")) > 1:  # handle_dwdp
         if dwdp != settings.count("tp-size"):
-            raise Refusal(
-                "SGLang takes no other --dwdp-size than --tp-size.",
-                "Make them equal.",
-                code="bad_launch",
+            raise bad_launch(
+                "SGLang takes no other --dwdp-size than --tp-size.", "Make them equal."
             )
         ranks = dp = ep = dwdp
     return EngineArgs(

@@ -11,6 +11,7 @@ from operator import attrgetter
 from moeconv.engines.serving import quoted
 from moeconv.errors import Refusal
 from moeconv.launch.credentials import find_secrets
+from moeconv.launch.syntax import bad_launch
 
 LONGEST = 100_000  # characters
 _HIDDEN = "a word that may hold a secret"
@@ -60,26 +61,22 @@ class CommandLine:
         text = pasted.replace("\r\n", "\n").replace("\N{NO-BREAK SPACE}", " ")
         text = re.sub(r"\\[ \t]+\n", "\\\\\n", text.strip().removeprefix("$ "))
         if odd := next((c for c in text if not c.isprintable() and c not in "\n\t"), None):
-            raise Refusal(
-                f"--launch has the control character {odd!a}.", "Remove it.", code="bad_launch"
-            )
+            raise bad_launch(f"--launch has the control character {odd!a}.", "Remove it.")
         secrets = find_secrets(text)
         starts, stops = [s.first.start for s in secrets], [s.last.stop for s in secrets]
         words, position, statement = [], 0, 0
         while position < len(text):
             if not (token := _TOKEN.match(text, position)):
-                raise Refusal(
+                raise bad_launch(
                     "--launch has a quote or a backslash that is not closed, at "
                     f"{_place(text, position)}.",
                     "Close it, or take it out.",
-                    code="bad_launch",
                 )
             if raw := token["word"]:
                 if _FLATTENED.match(raw):
-                    raise Refusal(
+                    raise bad_launch(
                         f"--launch has a backslash that ends no line, at {_place(text, position)}.",
                         "Take each one out. A space that belongs to a word can go in quotes.",
-                        code="bad_launch",
                     )
                 plain, near = _unquoted(raw), bisect_right(stops, position)
                 hidden = near < len(starts) and starts[near] < token.end()

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 
 from moeconv.checkpoint.model import Model
 from moeconv.engines.serving import as_argument
-from moeconv.errors import Refusal
 from moeconv.launch.command import Launch
-from moeconv.launch.syntax import Changes
+from moeconv.launch.syntax import Changes, bad_launch
 
 _WHOLE = "."
 _TOKENIZER_FILE = re.compile(r"token|tekken|vocab|piece", re.IGNORECASE)
@@ -66,10 +65,9 @@ class SourceFlags:
         if self.launch.settings.written(flag) is None:
             return {}
         if (part := self._part(flag)) not in (_WHOLE, config):
-            raise Refusal(
+            raise bad_launch(
                 f"--{flag} would give the engine another config than the output's.",
                 f"Leave it out. If that config is the right one, make it the source's {config}.",
-                code="bad_launch",
             )
         return {flag: _joined(output, part)}
 
@@ -80,12 +78,11 @@ class SourceFlags:
         if not (name and pin) or self._is_folder(name) or self._is_models_revision(pin):
             return
         if any(file.endswith(".py") for file in self.model.small_files):
-            raise Refusal(
+            raise bad_launch(
                 f"--{syntax.code_revision} takes the model's code from another revision than its "
                 "weights, and the output has only the source's.",
                 "Leave it out. To keep that code, download the model into a folder, put the code "
                 "there, and give the folder as SRC.",
-                code="bad_launch",
             )
 
     def _is_models_revision(self, pin: str) -> bool:

@@ -13,6 +13,10 @@ from moeconv.errors import Refusal
 Changes = dict[str, Any]  # to a command, by long name: True adds a switch, None takes a flag out
 
 
+def bad_launch(cause: str, remedy: str) -> Refusal:
+    return Refusal(cause, remedy, code="bad_launch")
+
+
 @dataclass(frozen=True)
 class Settings:
     """A command's flags by their long names, with its config file's beneath them.
@@ -36,19 +40,15 @@ class Settings:
     def count(self, name: str, default: int = 1) -> int:
         text = self._text(name, default)
         if not text.isdecimal() or len(text) > 9:
-            raise Refusal(
-                f"In --launch, --{name} must be a whole number.", "Correct it.", code="bad_launch"
-            )
+            raise bad_launch(f"In --launch, --{name} must be a whole number.", "Correct it.")
         return int(text)
 
     def choice(self, name: str, default: str) -> str:
         """The name of a backend, a format or a mode. A message may show it."""
         text = self._text(name, default)
         if not re.fullmatch(r"[A-Za-z][\w-]{0,59}", text, re.ASCII):
-            raise Refusal(
-                f"In --launch, --{name} must be one of the engine's names for it.",
-                "Correct it.",
-                code="bad_launch",
+            raise bad_launch(
+                f"In --launch, --{name} must be one of the engine's names for it.", "Correct it."
             )
         return text
 
@@ -77,10 +77,9 @@ class Settings:
     def _require_expanded(self, name: str) -> None:
         for flag, shown in self.unexpanded.items():
             if f"{name}.".startswith(f"{flag}.") or flag.startswith(f"{name}."):
-                raise Refusal(
+                raise bad_launch(
                     f"--launch gives --{flag} as {shown}, which moeconv does not expand.",
                     "Write its value.",
-                    code="bad_launch",
                 )
 
     def _dotted(self, flag: str) -> list[str]:
