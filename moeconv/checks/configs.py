@@ -13,8 +13,9 @@ from moeconv.checkpoint.files.sizes import INTERMEDIATE, Sizes
 from moeconv.checkpoint.modules import find_modules
 from moeconv.checks.report import Failure
 from moeconv.engines.configs import quant_config as naming
-from moeconv.engines.configs.reading import CONFIG_FACTS, Reading
+from moeconv.engines.configs.reading import Reading
 from moeconv.engines.configs.repairs import STEPS, Step, repaired
+from moeconv.engines.serving import ENGINES, RELEASES
 from moeconv.errors import CheckFailed, Refusal, abbreviate
 from moeconv.experts import Activation, Routing
 from moeconv.runtime.progress import warn
@@ -85,11 +86,11 @@ def _with_recorded_repairs(
     manifest: Manifest, original: Config, common: Collection[str]
 ) -> tuple[Config, list[str]]:
     recorded = {repair.step for repair in manifest.repairs}
-    if not recorded or manifest.engine not in CONFIG_FACTS:
+    if not recorded or manifest.engine not in ENGINES:
         return original, []
     modules = find_modules(original, common)
     config, done = repaired(
-        manifest.engine, original, common, modules, lambda step, _: step.name in recorded
+        ENGINES[manifest.engine], original, common, modules, lambda step, _: step.name in recorded
     )
     idle = [step.name for step in STEPS if step.name in recorded - done.keys()]
     return config, [
@@ -108,7 +109,7 @@ def config_differences(
     def is_made(step: Step, reading: Reading) -> bool:
         return not step.mend(Reading(reading.engine, served), modules)
 
-    for engine in CONFIG_FACTS:
+    for engine in RELEASES:
         config, _ = repaired(engine, original, common, modules, is_made)
         problems = min(_beyond_padding(served, config, padded_sizes, common), problems, key=_length)
     return problems

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from moeconv.api.pull import Pulled
     from moeconv.api.push import Pushed
     from moeconv.api.shard import Sharded
-    from moeconv.launch.launching import Launched
+    from moeconv.convert.verdict import Launched
     from moeconv.shards.manifest import Manifest
 
 show_verify = show_report

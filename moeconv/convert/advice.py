@@ -119,7 +119,7 @@ def _lack(model: Model, layer: SourceLayer, target: Target, activation: Activati
         keys = [key for key in model.family.own_keys[:1] if model.config.key(key)]
         cause = f", as {model.config.name} sets {keys[0]}" if keys else ""
         return f"has no {activation.name} activation, which {prefix} uses{cause}"
-    if needed := target.limits.unmet(layer.experts, routing_of(model, layer).top_k):
+    if needed := target.limits.problem(layer.experts, routing_of(model, layer).top_k):
         return f"cannot run {prefix}: it needs {needed}"
     if layer.has("bias") and not target.bias:
         return f"takes no biases, and {prefix} has them"

@@ -93,7 +93,7 @@ class Engine:
         spec = context.spec
         for target in (target for target in TARGETS if target.format.name == spec.format):
             binding = self.bindings.get((target.backend, spec.format))
-            needed = target.limits.unmet(spec.experts, spec.routing.top_k)
+            needed = target.limits.problem(spec.experts, spec.routing.top_k)
             if binding and binding.backend == kernel and needed:
                 return f"its {kernel} kernel needs {needed}"
         return None

@@ -41,9 +41,11 @@ def _register_after(package: str, module: str, function: str) -> None:
             getattr(import_module(loader), function)()
         except Exception:  # a release that the loader does not fit must still serve other models
             from moeconv.engines.serving import ENGINES
-            from moeconv.serve.releases import unfit
+            from moeconv.serve.releases import release_problem
 
-            logging.getLogger("moeconv").exception(unfit(ENGINES[module.partition(".")[0]]))
+            logging.getLogger("moeconv").exception(
+                release_problem(ENGINES[module.partition(".")[0]])
+            )
 
     if package in sys.modules:
         register()

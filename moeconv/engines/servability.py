@@ -48,14 +48,14 @@ def serving_problem(
     GPU's, if that is known for portable shards.
     """
     return (
-        unloadable_reason(engine, manifest, model, config)
+        load_problem(engine, manifest, model, config)
         or _placement_problem(engine, manifest, engine_args or EngineArgs(manifest.parallel))
         or _kernel_problem(engine, manifest, model, config, engine_args, arch)
         or _split_shared_expert(engine, manifest, model, config, engine_args)
     )
 
 
-def unloadable_reason(
+def load_problem(
     engine: Engine, manifest: Manifest, model: Model, config: Config
 ) -> Problem | None:
     """The part that holds whatever the command. A loader sees the rest for itself."""
@@ -67,7 +67,7 @@ def unloadable_reason(
         quant_config.renamed_for(engine, manifest, config, [entry.name for entry in model.common])
     except Refusal as error:
         return _problem(f"{engine.title} has no name for this format: {error.cause}", error.remedy)
-    return _config_problem(manifest, config) or unbound_reason(engine, manifest)
+    return _config_problem(manifest, config) or binding_problem(engine, manifest)
 
 
 def _unlisted_experts(engine: Engine, model: Model, config: Config) -> Problem | None:
@@ -135,7 +135,7 @@ def padded_problem(engine: Engine, config: Config) -> Problem | None:
     )
 
 
-def unbound_reason(engine: Engine, manifest: Manifest) -> Problem | None:
+def binding_problem(engine: Engine, manifest: Manifest) -> Problem | None:
     """The part that needs only the manifest, and so can be asked before any download."""
     for spec in dict.fromkeys(manifest.layers.values()):
         binding = engine.bindings.get((manifest.backend, spec.format))

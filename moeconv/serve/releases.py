@@ -17,7 +17,7 @@ def installed_release(engine: Engine) -> str:
         return "of unknown release"
 
 
-def unfit(engine: Engine) -> str:
+def release_problem(engine: Engine) -> str:
     return (
         f"moeconv's loader does not work with {engine.title} {installed_release(engine)}. Install "
         f"{_tested(engine)}, or serve the output of `moeconv pad`, which needs no plugin."
@@ -40,7 +40,8 @@ def release_checked(engine: Engine) -> Iterator[None]:
         yield
     except (ImportError, AttributeError, TypeError) as error:
         raise Unavailable(
-            f"{unfit(engine)} It met {type(error).__name__}: {error}", code="engine_release"
+            f"{release_problem(engine)} It met {type(error).__name__}: {error}",
+            code="engine_release",
         ) from error
 
 

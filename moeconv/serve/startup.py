@@ -13,10 +13,10 @@ from moeconv.engines import serving
 from moeconv.engines.engine import Engine
 from moeconv.engines.layer_context import EngineArgs
 from moeconv.engines.servability import (
+    binding_problem,
     layer_context,
+    load_problem,
     served_model,
-    unbound_reason,
-    unloadable_reason,
 )
 from moeconv.errors import Refusal, abbreviate
 from moeconv.serve.activations import EngineActivation
@@ -57,7 +57,7 @@ class Startup:
         if found is None and is_hub_id(location):
             found = fetch_shared(location, revision) / MANIFEST  # for its account of why not
         startup = cls(engine, location, revision, Shards.open(found.parent if found else location))
-        if reason := unbound_reason(engine, startup.manifest):
+        if reason := binding_problem(engine, startup.manifest):
             raise Refusal(f"{location} cannot be served. {reason}", code="unservable")
         return startup
 
@@ -148,7 +148,7 @@ class Startup:
             )
         self.common_tensors()  # which fetches them and the configs
         model = served_model(self.output)
-        if reason := unloadable_reason(self.engine, manifest, model, model.config):
+        if reason := load_problem(self.engine, manifest, model, model.config):
             raise Refusal(f"{self.location} cannot be served. {reason}", code="unservable")
         return model
 

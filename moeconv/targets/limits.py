@@ -48,7 +48,7 @@ class Limits:
     top_k_below_experts: bool = False
     routers: tuple[Router, ...] = ()
 
-    def unmet(self, experts: int, top_k: int | None) -> str | None:
+    def problem(self, experts: int, top_k: int | None) -> str | None:
         """What the kernel needs and such a layer lacks, if anything."""
         if experts > self.experts:
             return f"at most {self.experts} experts, not {experts}"

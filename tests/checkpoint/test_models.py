@@ -8,19 +8,18 @@ import pytest
 
 import moeconv
 from moeconv.checkpoint.model import read_model
+from moeconv.convert.options import Options
 from moeconv.convert.planning import make_plan
 from moeconv.convert.prescan import prescan
-from moeconv.convert.target_choice import Request
 from moeconv.errors import Refusal
 from moeconv.experts import Activation, Routing
 from moeconv.io.writer import FileRecord
-from moeconv.parallel import ParallelConfig
 from moeconv.shards.manifest import parse_manifest
 from moeconv.stores.store import Folder
 from tests.checkpoint.folders import EXPERTS, Source, shards, zeros
 
 BLOCK = EXPERTS.removesuffix(".experts")
-REQUEST = Request("trtllm", None, "vllm", 1, 1, None)
+OPTIONS = Options.of(".", sizes=(2, None, None), backend="trtllm")
 SWIGLU = Activation("swiglu")
 GROUPED = {"n_group": 2, "topk_group": 1, "routed_scaling_factor": 2.5, "norm_topk_prob": True}
 RENORMALIZED = Routing("softmax_topk", 2, renormalize=True)
@@ -224,7 +223,7 @@ def test_any_setting_of_any_type_is_refused_or_gives_a_readable_manifest(source,
             (source / "config.json").write_text(json.dumps(changed))
             try:
                 model = read_model(Folder(source.path))
-                draft = prescan(make_plan(model, REQUEST, ParallelConfig(2)), False).manifest
+                draft = prescan(make_plan(model, OPTIONS), False).manifest
             except Refusal:
                 outcomes.add("refused")
                 continue

@@ -41,7 +41,7 @@ def test_with_given_routes_the_limits_are_the_launchers(launcher, target):
     for experts, top_k in itertools.product((1, 2, 4, 5, 8, 28, 30, 31, 32, 36, 2048), top_ks):
         if top_k <= experts:
             launched = launches(launcher, small(target, experts, softmax(top_k)))
-            assert launched == (not target.limits.unmet(experts, top_k)), (experts, top_k)
+            assert launched == (not target.limits.problem(experts, top_k)), (experts, top_k)
 
 
 @for_each(TRTLLM)
@@ -58,7 +58,7 @@ def test_each_router_launches_at_the_ends_of_its_range(launcher, target):
             if top_k > experts or top_groups > groups or experts % groups:
                 continue  # no source is read so
             routing = dataclasses.replace(kind, top_k=top_k, groups=groups, top_groups=top_groups)
-            if router.takes(experts, routing) and not target.limits.unmet(experts, top_k):
+            if router.takes(experts, routing) and not target.limits.problem(experts, top_k):
                 assert launches(launcher, small(target, experts, routing), True), (experts, routing)
                 taken += 1
         assert taken, router
@@ -92,7 +92,7 @@ def test_the_kernel_routes_up_to_each_boundary_and_no_further(launcher, target, 
         with monkeypatch.context() as patch:  # as if the limit had not been declared
             patch.setattr(Limits, "router", Mock(return_value=target.limits.router(inside.spec)))
             assert not launches(launcher, outside, True), name
-        refused = target.limits.unmet(outside.spec.experts, outside.spec.routing.top_k)
+        refused = target.limits.problem(outside.spec.experts, outside.spec.routing.top_k)
         assert launches(launcher, outside) == (not refused), name
 
 

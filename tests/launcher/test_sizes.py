@@ -78,7 +78,7 @@ def launch_untuned(launcher, call, layer, tokens, tiles, from_logits=False):
 def test_published_models_launch_at_every_split_on_every_tile(launcher, target, activation, call):
     tiles = tiles_of(launcher, call, last_rank(target, MODELS["Qwen3-30B"], activation))
     for name, model in MODELS.items():
-        assert not target.limits.unmet(model.experts, model.routing.top_k), name
+        assert not target.limits.problem(model.experts, model.routing.top_k), name
         layers = (last_rank(target, model, activation, split) for split in SPLITS)
         for layer in {(layer.spec, len(layer.experts)): layer for layer in layers}.values():
             for tokens in (1, MOST_TOKENS):

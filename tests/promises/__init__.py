@@ -73,7 +73,7 @@ def convert(case, folder):
         "engine": (target.engines or ("vllm",))[0],
     }
     # The pins are of three experts, which some kernels cannot launch. Releases wrote such shards.
-    with mock.patch.object(Limits, "unmet", return_value=None):
+    with mock.patch.object(Limits, "problem", return_value=None):
         return source, moeconv.shard(
             source, folder / "out", tp=4, ep=2, allow_lossy=True, verify=False, **flags
         ).path

@@ -29,7 +29,7 @@ def other_ep(folder: Path, new: Manifest) -> ParallelConfig | None:
 
 def require_same(output: Shards, work: Work, ranks: list[int]) -> None:
     """Refuse another conversion. Damage to `ranks`, or to the tensors that all share, fails."""
-    old, new, store = output.manifest, work.scan.manifest, work.plan.model.store
+    old, new, store = output.manifest, work.plan.manifest, work.plan.model.store
     if conversion_id(old) != conversion_id(new):
         other = f"for {_options(old)}, not {_options(new)}"
         if _options(old) == _options(new):
@@ -39,7 +39,7 @@ def require_same(output: Shards, work: Work, ranks: list[int]) -> None:
     # Those with no digest of the source are compared with it, and damage must not be blamed on it.
     hashed = [n for n, record in receipts.items() if rank_of(n) in ranks or not record.made_from]
     _require_whole(output, receipts, hashed, ranks, work.workers)
-    work.scan.refuse_forbidden(old)
+    work.plan.refuse_forbidden(old)
     # The Hub's commit stands for every byte, and spares the download.
     on_the_hub = not isinstance(store, Folder | ShardStore)
     if on_the_hub and old.source == new.source:
