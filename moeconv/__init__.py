@@ -54,7 +54,7 @@ _MODULES = {
 def __getattr__(name: str) -> object:
     if name not in _MODULES:
         raise AttributeError(f"module 'moeconv' has no attribute {name!r}")
-    from moeconv.api.arguments import with_checked_arguments
+    from moeconv.arguments import with_checked_arguments
 
     function = with_checked_arguments(getattr(import_module(f"moeconv.{_MODULES[name]}"), name))
     function.__module__ = __name__  # where pickle looks for it

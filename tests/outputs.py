@@ -7,7 +7,7 @@ import sys
 import xxhash
 from safetensors.torch import load_file, save_file
 
-from moeconv.shards.seal import digest, seal
+from moeconv.shards.compat import digest, seal
 
 COMMAND = (sys.executable, "-m", "moeconv")
 

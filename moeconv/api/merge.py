@@ -15,11 +15,11 @@ from moeconv.errors import CheckFailed, Refusal, abbreviate, system_errors
 from moeconv.io.space import require_space
 from moeconv.runtime.progress import warn
 from moeconv.shards.changes import LossyStep
-from moeconv.shards.lossy_record import describe_inherited
 from moeconv.shards.manifest import ORIGIN_HEADERS
 from moeconv.shards.new_checkpoint import clear_unfinished, new_checkpoint, require_plain_names
 from moeconv.shards.output_dir import OutputDir
 from moeconv.shards.reading import Shards
+from moeconv.shards.records import describe_inherited
 from moeconv.stores.paths import Location, real_path, user_path
 from moeconv.stores.store import FileDiffers, Folder, file_holds
 

@@ -12,7 +12,6 @@ import numpy as np
 from huggingface_hub import HfApi, get_token
 from huggingface_hub.utils import disable_progress_bars
 
-from moeconv.api.model_card import Card
 from moeconv.convert.carried import SmallFile
 from moeconv.engines.serving import serve_command
 from moeconv.errors import CheckFailed, Refusal, allowed_codes, let_through, system_errors
@@ -21,12 +20,13 @@ from moeconv.runtime.workers import Unit, run_on_threads, worker_count
 from moeconv.shards.manifest import MANIFEST, Manifest
 from moeconv.shards.reading import Shards
 from moeconv.stores.digests import file_digests
-from moeconv.stores.hub.branch import CARD, Branch
 from moeconv.stores.hub.client import LOG_IN, TRANSFERS, NoRepository, NoRevision, call, connect
-from moeconv.stores.hub.known_files import unknown_file_problems, unknown_files
-from moeconv.stores.hub.upload import Upload, require_private
 from moeconv.stores.paths import Location, without_url_secrets
 from moeconv.stores.store import read_whole
+from moeconv.transfer.hub.branch import CARD, Branch
+from moeconv.transfer.hub.card import Card
+from moeconv.transfer.hub.known_files import unknown_file_problems, unknown_files
+from moeconv.transfer.hub.upload import Upload, require_private
 
 MAIN = "main"
 

@@ -23,12 +23,12 @@ from moeconv.errors import (
 )
 from moeconv.errors.problems import Problem
 from moeconv.runtime.spans import select, to_spans
-from moeconv.shards.lossy_record import inherited_steps, require_same_history
 from moeconv.shards.manifest import EDITED, MANIFEST
 from moeconv.shards.origin import read_source
 from moeconv.shards.pad_record import PAD_RECORD, PadRecord
 from moeconv.shards.partial import with_ranks, with_records
 from moeconv.shards.reading import Shards
+from moeconv.shards.records import inherited_steps, require_same_history
 from moeconv.shards.workspace import claim
 from moeconv.stores.open import open_checkpoint
 from moeconv.stores.paths import Location, is_hub_id, real_path, user_path

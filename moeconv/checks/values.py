@@ -23,9 +23,9 @@ from moeconv.convert.slicing import LayerSharder
 from moeconv.errors import CheckFailed, Refusal, let_through
 from moeconv.runtime.processes import Runner, workers_for
 from moeconv.runtime.workers import worker_count
-from moeconv.shards.lossy_record import require_same_history
 from moeconv.shards.origin import stacking_of
 from moeconv.shards.reading import Shards
+from moeconv.shards.records import require_same_history
 
 
 def reference_workers(

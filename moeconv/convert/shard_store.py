@@ -24,10 +24,10 @@ from moeconv.io.header import Entry
 from moeconv.runtime.spans import select, to_spans
 from moeconv.runtime.workers import Unit, run_on_threads
 from moeconv.shards.changes import Change
-from moeconv.shards.lossy_record import LOSSY_RECORD, lossy_record
 from moeconv.shards.manifest import COMMON, MANIFEST, ORIGIN, is_tensor_file
 from moeconv.shards.origin import shadow_name, source_layers
 from moeconv.shards.reading import Shards
+from moeconv.shards.records import LOSSY_RECORD, lossy_record
 from moeconv.stores.store import Store, read
 from moeconv.targets.target import stored_name
 

@@ -24,8 +24,8 @@ from moeconv.io.writer import FileRecord
 from moeconv.parallel import ParallelConfig
 from moeconv.runtime.spans import as_range, parse_spans
 from moeconv.shards.changes import Change, LossyStep, Repair
-from moeconv.shards.seal import DIGEST, SEAL, SEALED, digest, is_edited, seal
-from moeconv.shards.unknown_keys import KeyPath, holds, put_back, unknown_keys
+from moeconv.shards.compat import DIGEST, SEAL, SEALED, digest, is_edited, seal
+from moeconv.shards.document import KeyPath, holds, put_back, unknown_keys
 from moeconv.stores.store import is_inner_path
 from moeconv.targets import Target, find_target
 from moeconv.targets.rank_tensors import RankTensors

@@ -6,10 +6,10 @@ from contextlib import suppress
 from unittest import mock
 
 import moeconv
-from moeconv.shards.seal import DIGEST, digest
+from moeconv.shards.compat import DIGEST, digest
 from moeconv.shards.workspace import Workspace
-from moeconv.stores.hub.branch import Unfinished
 from moeconv.testing.synthetic import Synthetic
+from moeconv.transfer.hub.branch import Unfinished
 from tests.outputs import digests
 
 _OPTIONS = {"tp": 2, "verify": False, "workers": 1}

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import moeconv
 from moeconv.checkpoint.files.index import INDEX
 from moeconv.shards.changes import LossyStep
-from moeconv.shards.lossy_record import lossy_record
 from moeconv.shards.pad_record import PAD_RECORD
+from moeconv.shards.records import lossy_record
 from moeconv.testing.synthetic import Synthetic
 from scripts.fuzzing import records
 from scripts.fuzzing.mutation import mutate_json, mutate_words
@@ -136,7 +136,7 @@ TARGETS = {
     "configs": Target(config_seeds, judges.judge_configs, _CONFIGS),
     "pad-record": Target(pad_record_seeds, judges.judge_pad_record, (*_FILES, "shards.pad_record")),
     "lossy-record": Target(
-        lossy_record_seeds, judges.judge_lossy_record, (*_FILES, "shards.lossy_record")
+        lossy_record_seeds, judges.judge_lossy_record, (*_FILES, "shards.records")
     ),
     "rank-record": Target(records.rank_seeds, records.judge_rank, _RECORDS),
     "run-record": Target(
@@ -144,9 +144,9 @@ TARGETS = {
     ),
     "receipt": Target(records.work_seeds("*.receipt"), records.judge_resume("*.receipt"), _RECORDS),
     "upload-record": Target(
-        records.upload_seeds, records.judge_upload, (*_FILES, "stores.hub.branch")
+        records.upload_seeds, records.judge_upload, (*_FILES, "transfer.hub.branch")
     ),
     "front-matter": Target(
-        front_matter_seeds, judges.judge_front_matter, ("api.model_card",), mutate_words
+        front_matter_seeds, judges.judge_front_matter, ("transfer.hub.card",), mutate_words
     ),
 }

@@ -13,25 +13,25 @@ import safetensors
 import yaml
 
 import moeconv
-from moeconv.api.model_card import Card
 from moeconv.checkpoint.files.index import INDEX
 from moeconv.checkpoint.files.weights import read_weights
 from moeconv.errors import MoeconvError, Refusal
 from moeconv.io import limits
 from moeconv.io.header import read_entries
 from moeconv.launch.command import parse_launch
-from moeconv.shards.lossy_record import (
+from moeconv.shards.manifest import ORIGIN_FILES, parse_edited_manifest
+from moeconv.shards.pad_record import PAD_RECORD, PadRecord
+from moeconv.shards.reading import Shards
+from moeconv.shards.records import (
     LOSSY_RECORD,
     describe_inherited,
     inherited_steps,
     lossy_record,
 )
-from moeconv.shards.manifest import ORIGIN_FILES, parse_edited_manifest
-from moeconv.shards.pad_record import PAD_RECORD, PadRecord
-from moeconv.shards.reading import Shards
 from moeconv.shards.repairs import repair_warnings
-from moeconv.stores.hub.branch import CARD
 from moeconv.stores.store import Folder
+from moeconv.transfer.hub.branch import CARD
+from moeconv.transfer.hub.card import Card
 
 CONFIGS = ("config.json", "hf_quant_config.json")
 _KEY = "Zq7x9Wv3"

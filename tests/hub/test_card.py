@@ -6,11 +6,11 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 import moeconv
-from moeconv.api.model_card import Card
 from moeconv.engines.serving import serve_command
 from moeconv.shards.changes import LossyStep, Repair
 from moeconv.shards.manifest import Verification
 from moeconv.shards.reading import Shards
+from moeconv.transfer.hub.card import Card
 from tests.hub.faults import MODEL, REPO
 
 

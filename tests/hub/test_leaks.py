@@ -8,7 +8,7 @@ import pytest
 import moeconv
 from moeconv import Refusal
 from moeconv.shards.manifest import Source
-from moeconv.stores.hub.known_files import unknown_files
+from moeconv.transfer.hub.known_files import unknown_files
 from tests.hub.faults import MODEL, REPO, contents, once, run
 from tests.hub.repository import Repository
 from tests.outputs import edit_json

@@ -24,7 +24,7 @@ from tests.hub.standin import READ_TOKEN, error
 
 @pytest.fixture(autouse=True)
 def small_commits(monkeypatch):
-    monkeypatch.setattr("moeconv.stores.hub.upload._COMMIT_FILES", 6)
+    monkeypatch.setattr("moeconv.transfer.hub.upload._COMMIT_FILES", 6)
 
 
 def held(hub, revision="main"):
@@ -154,7 +154,7 @@ def test_a_manifest_that_fails_its_own_check_is_replaced_on_request(hub, shards,
             raise CheckFailed("moeconv.json is damaged.")
         return parse_manifest(data)
 
-    monkeypatch.setattr("moeconv.stores.hub.branch.parse_manifest", parse)
+    monkeypatch.setattr("moeconv.transfer.hub.branch.parse_manifest", parse)
     hub.add(REPO, shards)
     hub.repos[REPO].commit("main", {"moeconv.json": b"edited"})
     with pytest.raises(Refusal, match=r"moeconv\.json is damaged.*--overwrite"):

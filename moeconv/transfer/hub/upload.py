@@ -19,9 +19,9 @@ from moeconv.shards.manifest import MANIFEST, Manifest
 from moeconv.shards.partial import joined
 from moeconv.shards.reading import Shards
 from moeconv.stores.digests import hub_digests
-from moeconv.stores.hub.branch import CARD, Branch, Unfinished
 from moeconv.stores.hub.client import BranchMoved, CardRejected, call
 from moeconv.stores.hub.shards import UNFINISHED
+from moeconv.transfer.hub.branch import CARD, Branch, Unfinished
 
 _COMMIT_FILES = 100  # the Hub's advice, as a commit request has 60 s
 _COMMIT_BYTES = 50 * 10**9

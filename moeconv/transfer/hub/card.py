@@ -13,7 +13,7 @@ from moeconv.errors import Refusal
 from moeconv.runtime.spans import to_spans
 from moeconv.shards.manifest import MANIFEST, ORIGIN_FILES, Manifest
 from moeconv.shards.reading import Shards
-from moeconv.stores.hub.branch import CARD
+from moeconv.transfer.hub.branch import CARD
 
 _FRONT_MATTER_BYTES = 2**16
 _MOST_ITEMS = 20  # of a list; the manifest has them all

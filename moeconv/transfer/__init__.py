@@ -1,0 +1,1 @@
+"""Copying shards from one store to another: what `push` and `pull` do."""

@@ -1,0 +1,1 @@
+"""Shards as commits on a branch of the Hub."""
