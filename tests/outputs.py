@@ -7,7 +7,8 @@ import sys
 import xxhash
 from safetensors.torch import load_file, save_file
 
-from moeconv.shards.compat import digest, seal
+from moeconv.shards.compat import seal
+from moeconv.shards.document import digest
 
 COMMAND = (sys.executable, "-m", "moeconv")
 

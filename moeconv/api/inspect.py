@@ -8,7 +8,6 @@ from moeconv.checkpoint.describe import activation_of, routing_of
 from moeconv.checkpoint.experts.diagnosis import may_have_experts
 from moeconv.checkpoint.experts.layer import SourceLayer
 from moeconv.checkpoint.families import UNKNOWN
-from moeconv.checkpoint.files.weights import read_json_bytes
 from moeconv.checkpoint.guards.activation_settings import surely_changes
 from moeconv.checkpoint.guards.warnings import (
     doubtful_activation,
@@ -20,11 +19,9 @@ from moeconv.checkpoint.model import Model, read_model
 from moeconv.errors import Refusal, system_errors
 from moeconv.experts import Activation, Routing
 from moeconv.runtime.progress import warn
-from moeconv.shards.manifest import MANIFEST, Manifest, parse_manifest
-from moeconv.shards.reading import Shards
-from moeconv.stores.open import open_store
+from moeconv.shards.manifest import Manifest
+from moeconv.shards.reading import Shards, open_source
 from moeconv.stores.paths import Location
-from moeconv.stores.store import Folder
 
 
 @dataclass(frozen=True)
@@ -79,11 +76,9 @@ def inspect(
         path: A folder or a Hub id.
         revision: A branch, tag or commit of a Hub id.
     """
-    store = open_store(path, revision)
-    if MANIFEST in store.names():
-        if isinstance(store, Folder):  # where ranks that were copied in count too
-            return OutputSummary(Shards.open(path).manifest)
-        return OutputSummary(parse_manifest(read_json_bytes(store, MANIFEST)))
+    store = open_source(path, revision)
+    if isinstance(store, Shards):
+        return OutputSummary(store.manifest)
     model = read_model(store)
     warn(warnings := [*model.left_out, *_doubts(model)])
     return CheckpointSummary(
@@ -110,8 +105,8 @@ def _doubts(model: Model) -> list[str]:
     try:
         found += [*source_problems(model), *source_warnings(model)]
         found += [doubtful_activation(model, layer) for layer in unlike(model)]
-    except Refusal as refusal:
-        found.append(refusal)
+    except Refusal as error:
+        found.append(error)
     return list(dict.fromkeys(str(finding) for finding in found if finding))
 
 

@@ -20,8 +20,8 @@ from moeconv.errors import system_errors
 from moeconv.runtime.progress import warn
 from moeconv.runtime.workers import worker_count
 from moeconv.shards.changes import Repair
-from moeconv.shards.lossy_record import describe_inherited
-from moeconv.stores.open import open_checkpoint
+from moeconv.shards.records import describe_inherited
+from moeconv.convert.shard_store import open_checkpoint
 from moeconv.stores.paths import Location
 
 

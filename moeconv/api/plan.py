@@ -12,6 +12,7 @@ from moeconv.convert.draft import padding_of
 from moeconv.convert.options import DEFAULT_ENGINE, DEFAULT_SOURCE, Options
 from moeconv.convert.planning import is_refused, output_folder, preview_plan
 from moeconv.convert.resume.work import small_files
+from moeconv.convert.shard_store import open_checkpoint
 from moeconv.convert.verdict import Launched, launched
 from moeconv.convert.write import shared_files
 from moeconv.convert.write_layer import rank_files
@@ -20,7 +21,6 @@ from moeconv.errors import system_errors
 from moeconv.io.header import file_size
 from moeconv.runtime.progress import warn
 from moeconv.shards.manifest import Manifest
-from moeconv.stores.open import open_checkpoint
 from moeconv.stores.paths import Location
 
 

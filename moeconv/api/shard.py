@@ -22,7 +22,7 @@ from moeconv.runtime.progress import log, warn
 from moeconv.runtime.spans import select
 from moeconv.runtime.workers import worker_count
 from moeconv.shards.manifest import Manifest
-from moeconv.stores.open import open_checkpoint
+from moeconv.convert.shard_store import open_checkpoint
 from moeconv.stores.paths import Location
 
 if TYPE_CHECKING:

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from moeconv.checkpoint.experts.scalars import read_scalars
 from moeconv.checkpoint.model import read_model
-from moeconv.checks.checksums import check_files, check_inventory
+from moeconv.checks.checksums import check_checksums, check_inventory
 from moeconv.checks.configs import check_configs
 from moeconv.checks.padded import check_padded_bytes, check_padded_files
 from moeconv.checks.report import Failure, Report
 from moeconv.checks.source import examine_weights
 from moeconv.checks.values import check_values, reference_workers
-from moeconv.convert.shard_store import ShardStore
+from moeconv.convert.shard_store import open_checkpoint, source_shards
 from moeconv.errors import (
     CheckFailed,
     Refusal,
@@ -22,16 +22,14 @@ from moeconv.errors import (
     system_errors,
 )
 from moeconv.errors.problems import Problem
-from moeconv.runtime.spans import select, to_spans
 from moeconv.shards.manifest import EDITED, MANIFEST
 from moeconv.shards.origin import read_source
-from moeconv.shards.pad_record import PAD_RECORD, PadRecord
-from moeconv.shards.partial import with_ranks, with_records
+from moeconv.shards.partial import with_records
 from moeconv.shards.reading import Shards
-from moeconv.shards.records import inherited_steps, require_same_history
+from moeconv.shards.records import PAD_RECORD, PadRecord, inherited_steps, require_same_history
 from moeconv.shards.workspace import claim
-from moeconv.stores.open import open_checkpoint
-from moeconv.stores.paths import Location, is_hub_id, real_path, user_path
+from moeconv.convert.shard_store import open_store, recorded_revision
+from moeconv.stores.paths import Location, real_path
 from moeconv.stores.store import Folder, Store
 
 METHODS = ("checksums", "bytes", "reference", "kernel")
@@ -61,7 +59,7 @@ def verify(
     """Check every layer, rank and expert. A failure raises `CheckFailed`, with a `report`.
 
     Args:
-        out: A folder of shards, or a checkpoint that `pad` wrote.
+        out: Shards, as a folder or a Hub id; or the folder that `pad` wrote.
         source: What it was made of. Without it, only checksums are checked.
         revision: Of a Hub id; by default, the commit that was converted.
         kernel: Also run the real kernel, which needs a GPU of the shards' architecture.
@@ -73,24 +71,33 @@ def verify(
         ranks: Only these, as a node's share. By default, all that the output holds.
         allow: As for `shard`. What the output records as allowed is let through again.
     """
-    folder, asked = user_path(out), {*(methods or ()), *(["kernel"] * kernel)}
+    asked = {*(methods or ()), "kernel"} if kernel else set(methods or ())
     allow = allowed_codes(allow)
     if unknown := sorted(asked - set(METHODS)):
         raise Refusal(
             f"{unknown[0]!r} is no method.", f"Choose from {', '.join(METHODS)}.", code="bad_option"
         )
     chosen = asked | set(() if methods else METHODS[:3] if source is not None else METHODS[:1])
-    if (folder / PAD_RECORD).exists() and not (folder / MANIFEST).exists():
+    store = open_store(out)
+    if store.path and store.size(PAD_RECORD) is not None and store.size(MANIFEST) is None:
         if asked - set(METHODS[:2]) or device or record or ranks is not None:
             raise Refusal(
-                f"{folder} is a padded checkpoint, which only `checksums` and `bytes` apply to.",
+                f"{store.label} is a padded checkpoint: only `checksums` and `bytes` apply.",
                 "Give no other --method, and no --kernel, --device, --ranks or --record.",
                 code="bad_option",
             )
-        return _verify_padded(folder, source, revision, chosen, workers, allow)
+        return _verify_padded(store.root, source, revision, chosen, workers, allow)
 
-    whole = Shards.open(folder, even_if_edited=True)
-    output = _share(whole, ranks)
+    if record and not store.path:
+        raise Refusal(
+            f"--record is for a folder, and {store.label} is none.",
+            "Leave it out.",
+            code="bad_option",
+        )
+    whole = Shards.read(store, even_if_edited=True)
+    if ranks is None:
+        whole.require_no_other_ranks()
+    output = whole if ranks is None else whole.share(ranks, CheckFailed)
     manifest = output.manifest
     report = Report("all", manifest.present_ranks, whole.manifest.absent_ranks)
     if manifest.edited:
@@ -112,56 +119,30 @@ def verify(
 
         if "checksums" in chosen:
             report.methods.append("checksums")
-            report.failures += check_files(output, workers) or check_configs(output)
+            report.failures += check_checksums(output, workers) or check_configs(output)
         elif "bytes" in chosen:
             report.failures += check_configs(output)
         if misshapen := check_inventory(output):
             damaged = {failure.rank for failure in report.failures}  # their headers say no more
             report.failures += [failure for failure in misshapen if failure.rank not in damaged]
         elif source is not None and chosen != {"checksums"}:
-            store = _open_source(source, revision, manifest.source.id, manifest.source.commit)
-            if (
-                isinstance(store, ShardStore)
-                and store.output.manifest.files == whole.manifest.files
-            ):
+            origin = _open_source(source, revision, manifest.source.id, manifest.source.commit)
+            if (shards := source_shards(origin)) and shards.manifest.files == whole.manifest.files:
                 raise Refusal.of(_ITSELF)
-            model = read_source(store, output)
-            check_values(
-                output,
-                model,
-                chosen,
-                device,
-                workers,
-                report,
-                full_reference,
-                allow | set(manifest.allowed),
-            )
+            output.fetch(manifest.files)
+            model, allow = read_source(origin, output), allow | set(manifest.allowed)
+            check_values(output, model, chosen, device, workers, report, full_reference, allow)
     report.raise_if_failed()
     if record:
         _record(whole, report)
     return report
 
 
-def _share(output: Shards, ranks: str | int | Iterable[int] | None) -> Shards:
-    if ranks is None:
-        output.require_no_other_ranks()
-        return output
-    chosen = select(ranks, output.manifest.parallel.ranks, "rank")
-    if absent := set(chosen) - set(output.manifest.present_ranks):
-        raise CheckFailed(
-            f"{output.path} lacks ranks {to_spans(absent)}.",
-            f"Add them with `moeconv pull --ranks {to_spans(absent)}`, or with `shard`.",
-            code="missing_ranks",
-        )
-    return Shards(output.path, with_ranks(output.manifest, chosen))
-
-
 def _open_source(
     source: Location, revision: str | None, repo: str | None, commit: str | None
 ) -> Store:
     """A Hub id means the commit that was converted, unless another is asked for."""
-    same = revision is None and is_hub_id(source) and source == repo
-    return open_checkpoint(source, commit if same else revision)
+    return open_checkpoint(source, revision or recorded_revision(source, repo, commit))
 
 
 def _verify_padded(
@@ -188,14 +169,14 @@ def _verify_padded(
         repo, commit = padding.source.get("id"), padding.source.get("commit")
         model = read_model(_open_source(source, revision, repo, commit))
         model.require_experts()
-        if isinstance(store := model.store, Folder) and store.path == real_path(folder):
+        if model.store.path == real_path(folder):
             raise Refusal.of(_ITSELF)
         scalars = {p: read_scalars(model.store, layer) for p, layer in model.layers.items()}
         damage = examine_weights(model, scalars, set(model.weights.headers), workers)
         let_through(damage, allow | set(padding.allowed), CheckFailed)
         report.methods.append("bytes")
         if (failures := check_padded_bytes(folder, model, scalars, workers)) and report.ok:
-            require_same_history(inherited_steps(Folder(folder)), model.store, folder)
+            require_same_history(inherited_steps(Folder(folder)), model.store, str(folder))
         report.failures += failures
     report.raise_if_failed()
     return report

@@ -1,33 +1,21 @@
 """The files are as they were written, and hold the tensors that the kernel takes."""
 
 from collections.abc import Mapping
-from functools import partial
 
 from moeconv.checks.report import Failure
 from moeconv.errors import CheckFailed
-from moeconv.io.writer import FileRecord, damage
-from moeconv.runtime.workers import Unit, run_on_threads
+from moeconv.io.writer import FileRecord
 from moeconv.shards.manifest import ORIGIN_HEADERS, rank_folder, rank_of
 from moeconv.shards.reading import Shards
 from moeconv.shards.shared_files import unlisted_files
-from moeconv.stores.store import Folder
+from moeconv.stores.store import Store
 
 
-def check_checksums(
-    store: Folder, files: Mapping[str, FileRecord], workers: int | None
-) -> list[Failure]:
-    found = {name: damage(store, name, record, hashed=False) for name, record in files.items()}
-    whole = [name for name, problem in found.items() if not problem]
-    units = [Unit(partial(damage, store, name, files[name]), files[name].bytes) for name in whole]
-    found |= zip(whole, run_on_threads("Checksums", units, workers), strict=True)
-    return [
-        Failure("checksums", problem, rank=rank_of(name))
-        for name, problem in found.items()
-        if problem
-    ]
+def as_failures(damage: Mapping[str, str]) -> list[Failure]:
+    return [Failure("checksums", found, rank=rank_of(name)) for name, found in damage.items()]
 
 
-def check_unlisted(store: Folder, files: Mapping[str, FileRecord]) -> list[Failure]:
+def check_unlisted(store: Store, files: Mapping[str, FileRecord]) -> list[Failure]:
     return [
         Failure(
             "checksums",
@@ -37,11 +25,11 @@ def check_unlisted(store: Folder, files: Mapping[str, FileRecord]) -> list[Failu
     ]
 
 
-def check_files(output: Shards, workers: int | None) -> list[Failure]:
+def check_checksums(output: Shards, workers: int | None) -> list[Failure]:
     files = output.manifest.files
     unlisted = [name for name in (output.config_name, ORIGIN_HEADERS) if name not in files]
     return [
-        *check_checksums(output.store, files, workers),
+        *as_failures(output.check(files, workers)),
         *(Failure("checksums", f"The manifest lists no {name}.") for name in unlisted),
         *check_unlisted(output.store, files),
     ]

@@ -59,7 +59,7 @@ def require_same_maths(output: Shards, source: Config, label: str) -> None:
             ours, theirs = (read(find_family(c), c, prefix) for c in (original, source))
             if ours != theirs:
                 raise Refusal(
-                    f"{label} is not the source of {output.path}: its {source.name} gives the "
+                    f"{label} is not the source of {output.label}: its {source.name} gives the "
                     f"{what} {theirs}, not {ours}.",
                     code="other_source",
                 )

@@ -131,7 +131,7 @@ def _differing_scalars(
         applied = arithmetic.gemm2 if gemm == DOWN else arithmetic.gemm1
         pairs = [
             *zip((applied.input * each for each in applied.output), weights, strict=False),
-            *zip(applied.bias, units[index] * tensors.spec.biased, strict=False),
+            *zip(applied.bias, units[index] if tensors.spec.biased else (), strict=False),
             *_constants(arithmetic, tensors.spec.activation),
         ]
         if not all(math.isclose(*pair, rel_tol=_ROUNDING) for pair in pairs):

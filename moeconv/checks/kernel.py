@@ -49,8 +49,9 @@ def check_kernel(
 ) -> None:
     """A sample is run unasked: it builds nothing, and a library's failure only warns."""
     gpu, calls, asked = _gpu(device), _calls(output.manifest), report.scope == "all"
-    for library in {call.library for call in calls} if asked else ():
-        _announce_compiles(library, gpu)
+    if asked:
+        for library in {call.library for call in calls}:
+            _announce_compiles(library, gpu)
     try:
         with nullcontext() if asked else no_long_builds():
             _check_layers(output, groups, gpu, report)

@@ -11,7 +11,7 @@ from moeconv.checkpoint.experts.scalars import Scalars, read_scalars
 from moeconv.checkpoint.files.small_files import is_read_by_engines
 from moeconv.checkpoint.model import Model, read_model
 from moeconv.checks.bytes import differing_copies
-from moeconv.checks.checksums import check_checksums, check_unlisted
+from moeconv.checks.checksums import as_failures, check_unlisted
 from moeconv.checks.configs import config_differences
 from moeconv.checks.report import Failure
 from moeconv.convert.carried import Carried
@@ -21,13 +21,15 @@ from moeconv.errors import Refusal, abbreviate
 from moeconv.io.writer import FileRecord
 from moeconv.runtime.progress import Advance
 from moeconv.runtime.workers import Unit, run_on_threads
-from moeconv.shards.pad_record import PAD_RECORD, PadRecord
+from moeconv.shards.files import check_files
+from moeconv.shards.records import PAD_RECORD, PadRecord
 from moeconv.stores.store import Folder
 
 
 def check_padded_files(folder: Path, record: PadRecord, workers: int | None) -> list[Failure]:
     store = Folder(folder)
-    failures = check_checksums(store, record.files, workers) + check_unlisted(store, record.files)
+    failures = as_failures(check_files(store, record.files, workers))
+    failures += check_unlisted(store, record.files)
     if not failures:
         sizes = [layer.intermediate for layer in read_model(store).layers.values()]
         if sizes[:1] != [record.padded_intermediate]:

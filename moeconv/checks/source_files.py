@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from moeconv.checkpoint.files.small_files import is_read_by_engines
 from moeconv.checkpoint.model import Model
-from moeconv.convert.shard_store import ShardStore
+from moeconv.convert.shard_store import source_shards
 from moeconv.errors import abbreviate, let_through
 from moeconv.errors.problems import Problem
 from moeconv.shards.manifest import is_output_file, is_tensor_file
@@ -31,14 +31,11 @@ def uncarried_files(model: Model) -> list[Problem]:
         if is_tensor_file(name) or not is_output_file(name):
             cause = f"{name} is in a folder whose name an output needs for itself."
             problems.append(Problem("file_not_carried", cause, "Rename that folder, or move it."))
-    if isinstance(model.store, ShardStore):
-        output = model.store.output
-        if added := unlisted_files(output.store, output.manifest.files):
-            cause = f"{abbreviate(added)} in {output.path} is no part of those shards."
-            remedy = (
-                "Move it away. To add a file, add it to their source, or to what `merge` gives."
-            )
-            problems.append(Problem("file_not_carried", cause, remedy))
+    output = source_shards(model.store)
+    if output and (added := unlisted_files(output.store, output.manifest.files)):
+        cause = f"{abbreviate(added)} in {output.label} is no part of those shards."
+        remedy = "Move it away. To add a file, add it to their source, or to what `merge` gives."
+        problems.append(Problem("file_not_carried", cause, remedy))
     return problems
 
 

@@ -73,7 +73,7 @@ def check_values(
         report.failures += compare_small_files(output, model)
     _run(output, groups, whole_layers, chosen, device, workers, report, full_reference)
     if report.failures and all(failure.method != "checksums" for failure in report.failures):
-        require_same_history(output.manifest.inherited, model.store, output.path)
+        require_same_history(output.manifest.inherited, model.store, output.label)
 
 
 def check_sample(
@@ -86,7 +86,15 @@ def check_sample(
     groups = sample(output, sharders, ranks)
     report.failures += compare_bytes(output, groups, None, workers).failures
     ready = unavailable_reason(output.manifest, None, may_compile=False) is None
-    _run(output, groups, set(), {"reference", *(["kernel"] * ready)}, None, workers, report)
+    _run(
+        output,
+        groups,
+        set(),
+        {"reference", "kernel"} if ready else {"reference"},
+        None,
+        workers,
+        report,
+    )
     return report
 
 
@@ -121,7 +129,8 @@ def _run(
         sampled = [group for group in (*few, *rest) if group.prefix not in whole_layers]
         if computable := [g for g in whole + sampled if g.sharder.spec.activation.known]:
             report.methods.append("reference")
-            report.sampled += ["reference"] * bool(sampled and report.scope == "all")
+            if sampled and report.scope == "all":
+                report.sampled.append("reference")
             opened = open_device(device or "cpu")
             check_reference(output, computable, opened, workers, report, whole_layers, run)
         for group in few:

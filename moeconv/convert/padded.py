@@ -18,7 +18,7 @@ from moeconv.convert.widening import widen_whole
 from moeconv.experts import Gemm, Part
 from moeconv.io.header import build_header
 from moeconv.io.jsonfile import dump
-from moeconv.shards.pad_record import PAD_RECORD
+from moeconv.shards.records import PAD_RECORD
 
 
 class PaddedCheckpoint(AssembledCheckpoint):

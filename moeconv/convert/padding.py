@@ -28,7 +28,7 @@ from moeconv.io.space import require_space
 from moeconv.runtime.progress import ignore
 from moeconv.runtime.spans import to_spans
 from moeconv.shards.new_checkpoint import clear_unfinished, new_checkpoint
-from moeconv.shards.pad_record import PAD_RECORD, PadRecord
+from moeconv.shards.records import PAD_RECORD, PadRecord
 from moeconv.stores.store import Folder
 from moeconv.targets import DEFAULT_ARCHS
 from moeconv.targets.gpus import ARCHS

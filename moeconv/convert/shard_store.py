@@ -4,9 +4,8 @@ It has the source's files byte for byte, except where a transform changed values
 """
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from itertools import chain
-from pathlib import Path
 
 import numpy as np
 import xxhash
@@ -22,13 +21,13 @@ from moeconv.experts import Gemm, Part
 from moeconv.formats.dtypes import from_float32, storage_dtype, to_float32
 from moeconv.io.header import Entry
 from moeconv.runtime.spans import select, to_spans
-from moeconv.runtime.workers import Unit, run_on_threads
 from moeconv.shards.changes import Change
 from moeconv.shards.manifest import COMMON, MANIFEST, ORIGIN, is_tensor_file
 from moeconv.shards.origin import shadow_name, source_layers
-from moeconv.shards.reading import Shards
+from moeconv.shards.reading import Shards, open_source
 from moeconv.shards.records import LOSSY_RECORD, lossy_record
-from moeconv.stores.store import Store, read
+from moeconv.stores.paths import Location
+from moeconv.stores.store import FileStore, Store, read
 from moeconv.targets.target import stored_name
 
 
@@ -38,7 +37,7 @@ class ShardStore(AssembledCheckpoint):
         self.output, self._workers = output, workers
         manifest = output.manifest
         self._checked: set[str] = set()
-        self._refuse_damage(output.damage(name, hashed=False) for name in manifest.files)
+        output.require_sound(manifest.files, hashed=False)
         weights = [name for name in manifest.files if is_tensor_file(name)]
         self._check([n for n in manifest.files if n.startswith(ORIGIN) or not is_tensor_file(n)])
         super().__init__(output.store, weights, output.source_headers(), _small_files(output))
@@ -64,7 +63,7 @@ class ShardStore(AssembledCheckpoint):
 
     def __reduce__(self) -> tuple[object, ...]:
         """A worker opens it again, once: its tables are too long to send with every unit."""
-        return _reopen, (self.output.store.path, self._version([]))
+        return _reopen, (self.origin, (self._version([]), len(self._checked)))
 
     def read_expert(self, layer: SourceLayer, gemm: Gemm, part: Part, expert: int) -> np.ndarray:
         parallel, spec = self.output.manifest.parallel, self.output.manifest.layers[layer.prefix]
@@ -126,21 +125,8 @@ class ShardStore(AssembledCheckpoint):
         return xxhash.xxh3_128_hexdigest(" ".join(file_versions).encode())
 
     def _check(self, files: list[str]) -> None:
-        output, unchecked = self.output, [name for name in files if name not in self._checked]
-        units = [
-            Unit(functools.partial(output.damage, name), output.manifest.files[name].bytes)
-            for name in unchecked
-        ]
-        self._refuse_damage(run_on_threads("Checksums", units, self._workers))
-        self._checked.update(unchecked)
-
-    def _refuse_damage(self, problems: Iterable[str | None]) -> None:
-        for problem in filter(None, problems):
-            raise CheckFailed(
-                f"{self.output.path} is damaged: {problem}",
-                "Get or make it again.",
-                code="damaged_output",
-            )
+        self.output.require_sound([n for n in files if n not in self._checked], self._workers)
+        self._checked.update(files)
 
     def _raise_scales(self, change: Change) -> None:
         """Give each changed matrix the larger of its GEMM's global scales, as the transform did."""
@@ -164,6 +150,14 @@ class ShardStore(AssembledCheckpoint):
                     array[index] = from_float32(larger, entry.dtype)[0]
 
 
+def open_checkpoint(
+    location: Location, revision: str | None = None, workers: int | None = None
+) -> Store:
+    """A checkpoint; or shards, which are read as the checkpoint that they were made of."""
+    source = open_source(location, revision)
+    return ShardStore(source, workers) if isinstance(source, Shards) else source
+
+
 def source_shards(store: Store) -> Shards | None:
     """The shards that a source is read from, if it is not an ordinary checkpoint."""
     return store.output if isinstance(store, ShardStore) else None
@@ -173,15 +167,21 @@ def require_every_rank(output: Shards) -> None:
     output.require_no_other_ranks()
     if absent := output.manifest.absent_ranks:
         raise Refusal(
-            f"The whole model needs every rank, and {output.path} lacks rank {to_spans(absent)}. "
+            f"The whole model needs every rank, and {output.label} lacks rank {to_spans(absent)}. "
             "`pull --ranks` or `shard --ranks` adds it.",
             code="missing_ranks",
         )
 
 
-@functools.lru_cache(1)
-def _reopen(path: Path, version: str) -> ShardStore:
-    return ShardStore(Shards.open(path), workers=1)
+_reopened: dict[Hashable, ShardStore] = {}
+
+
+def _reopen(store: FileStore, state: Hashable) -> ShardStore:
+    """Anew once more files are checked, as only a newer `store` knows that they are fetched."""
+    if (key := (store.path_of(MANIFEST), state)) not in _reopened:
+        _reopened.clear()
+        _reopened[key] = ShardStore(Shards.read(store), workers=1)
+    return _reopened[key]
 
 
 def _small_files(output: Shards) -> dict[str, SmallFile]:

@@ -1,6 +1,7 @@
 """`load_rank`: a rank's layers as torch tensors."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -13,7 +14,8 @@ from moeconv.runtime.spans import as_range, whole_number
 from moeconv.serve.file_read import FileRead
 from moeconv.serve.slots import Run, Slots
 from moeconv.serve.transport import Transport, thread_count
-from moeconv.shards.manifest import Manifest
+from moeconv.shards.layer_files import files_holding
+from moeconv.shards.manifest import Manifest, rank_of
 from moeconv.shards.reading import Shards
 from moeconv.stores.paths import Location
 
@@ -25,6 +27,16 @@ TORCH_DTYPES = {
     "F16": torch.float16,
     "F8_E4M3": torch.float8_e4m3fn,
 }
+
+
+@system_errors()
+def fetch_layers(output: Shards, layers: Collection[tuple[int, str]]) -> Shards:
+    """Shards that list only the files of these ranks' layers, by prefix, and have them at hand."""
+    for rank in sorted({rank for rank, _ in layers}):
+        output.require_rank(rank)
+    files = {name: output.manifest.files[name] for name in files_holding(output.manifest, layers)}
+    output.fetch(files)
+    return Shards(output.path, replace(output.manifest, files=files), output.store)
 
 
 def load_layer(
@@ -81,9 +93,9 @@ def fill_layers(
                     record, header = output.manifest.files[entry.file], (0, entry.offset)
                     files[entry.file] = FileRead(output.path / entry.file, record, [header])
                 _ask_for(files[entry.file], entry, run, rows.get(name), len(slots.experts))
-    for name in files:
-        if damage := output.damage(name, hashed=False):
-            raise CheckFailed(damage, fetch_remedy(output, name), code="damaged_output")
+    if damage := output.check(files, hashed=False):
+        name = min(damage)
+        raise CheckFailed(damage[name], fetch_remedy(output, name), code="damaged_output")
     for name, sound in zip(files, transport.read([*files.values()], check), strict=True):
         if not sound:
             remedy = fetch_remedy(output, name)
@@ -177,7 +189,7 @@ def load_rank(
     """A rank's layers by prefix, ready for the kernel.
 
     Args:
-        out: The folder of shards.
+        out: The shards: a folder, or a Hub id, of which only this rank is fetched.
         rank: Counted over `tp * dp`.
         device: Where to put the tensors.
         backend: What the caller will run. Shards for another are refused.
@@ -189,9 +201,11 @@ def load_rank(
     if (backend and backend != manifest.backend) or (arch and not manifest.runs_on(arch)):
         flags = f"--backend {backend or manifest.backend}" + (f" --arch {arch}" if arch else "")
         raise Refusal(
-            f"{output.path} holds shards for {manifest.backend} on {manifest.arch}.",
+            f"{output.label} holds shards for {manifest.backend} on {manifest.arch}.",
             f"Make others with `moeconv shard {flags}`.",
             code="engine_mismatch",
         )
     output.require_rank(rank := whole_number(rank, "The rank"))
-    return Rank(output, rank, open_device(device), check)
+    opened = open_device(device)
+    output.fetch(name for name in manifest.files if rank_of(name) == rank)
+    return Rank(output, rank, opened, check)

@@ -4,20 +4,39 @@ A node's ranks need not talk: each works out its share of the large files from t
 error in any rank stops the start.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 
-from moeconv.errors import CheckFailed
+from moeconv.errors import CheckFailed, system_errors
 from moeconv.serve.file_read import FileRead
 from moeconv.serve.load import fetch_remedy
 from moeconv.serve.transport import Transport
 from moeconv.shards import shared_files
 from moeconv.shards.manifest import COMMON
 from moeconv.shards.reading import Shards
+from moeconv.stores.store import Folder, Store
+
+
+@system_errors()
+def fetch_shared(output: Shards) -> None:
+    """The small files and common/. A store is listed only if it must be asked for a file anyway."""
+    names = shared_files.shared_files(output.manifest)
+    if not all((output.path / name).exists() for name in names):
+        _refuse_unlisted(output, output.store, lambda _: "To keep it, add it to the source.")
+    output.fetch(names)
+
+
+def _refuse_unlisted(output: Shards, store: Store, remedy: Callable[[str], str]) -> None:
+    if extra := shared_files.unlisted_files(store, output.manifest.files):
+        raise CheckFailed(
+            f"{output.label}: {extra[0]} is not in the manifest, but an engine would read it.",
+            f"Move it away. {remedy(extra[0])}".rstrip(),
+            code="damaged_output",
+        )
 
 
 @dataclass(frozen=True)
@@ -47,21 +66,14 @@ class Share:
 @dataclass(frozen=True)
 class SharedCheck:
     output: Shards
-    location: str  # as the engine was given it
     overrides: str  # the engine's flags that do what an edit of a small file would
 
-    def require_sound_small_files(self, hashed: bool) -> None:
+    def require_sound_small_files(self) -> None:
         """And that the large ones are there. An engine notices no lost file, and no extra one."""
-        small, large = self._by_size()
-        for name in (*large, *small):
-            if damage := self.output.damage(name, hashed=hashed and name in small):
-                raise self._failure(name, damage)
-        if extra := shared_files.unlisted_files(self.output.store, self.output.manifest.files):
-            raise CheckFailed(
-                f"{self.location}: {extra[0]} is not in the manifest, but an engine would read it.",
-                f"Move it away. {self._how_to_change(extra[0])}".rstrip(),
-                code="damaged_output",
-            )
+        output, (small, large) = self.output, self._by_size()
+        if damage := output.check(large, hashed=False) or output.check(small, workers=1):
+            raise self._failure(*min(damage.items()))
+        _refuse_unlisted(output, Folder(output.path), self._how_to_change)
 
     @contextmanager
     def hashing_large_files(self, share: Share, threads: int) -> Iterator[None]:
@@ -88,7 +100,7 @@ class SharedCheck:
 
     def _failure(self, name: str, damage: str) -> CheckFailed:
         remedy = f"{fetch_remedy(self.output, name)} {self._how_to_change(name)}"
-        return CheckFailed(f"{self.location}: {damage}", remedy.rstrip(), code="damaged_output")
+        return CheckFailed(f"{self.output.label}: {damage}", remedy.rstrip(), code="damaged_output")
 
     def _how_to_change(self, name: str) -> str:
         if name.startswith(f"{COMMON}/") or name.endswith(".safetensors"):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -19,17 +19,17 @@ from moeconv.engines.servability import (
     served_model,
 )
 from moeconv.errors import Refusal, abbreviate
+from moeconv.parallel import ParallelConfig
 from moeconv.serve.activations import EngineActivation
 from moeconv.serve.binding import LayerBinding
-from moeconv.serve.discovery import find_manifest
+from moeconv.serve.discovery import open_shards
 from moeconv.serve.layers import EngineLayer
+from moeconv.serve.load import fetch_layers
 from moeconv.serve.matching import source_prefixes, stage_prefixes
-from moeconv.serve.shared_check import Share, SharedCheck
+from moeconv.serve.shared_check import Share, SharedCheck, fetch_shared
 from moeconv.serve.slots import Slots
-from moeconv.shards.manifest import COMMON, MANIFEST, Manifest
+from moeconv.shards.manifest import COMMON, Manifest
 from moeconv.shards.reading import Shards
-from moeconv.stores.hub import fetch_layers, fetch_shared
-from moeconv.stores.paths import is_hub_id
 from moeconv.targets.gpus import ARCHS, arch_of
 from moeconv.targets.portable import PORTABLE
 
@@ -53,10 +53,7 @@ class Startup:
 
     @classmethod
     def open(cls, engine: Engine, location: str, revision: str | None) -> "Startup":
-        found = find_manifest(location, revision)
-        if found is None and is_hub_id(location):
-            found = fetch_shared(location, revision) / MANIFEST  # for its account of why not
-        startup = cls(engine, location, revision, Shards.open(found.parent if found else location))
+        startup = cls(engine, location, revision, open_shards(location, revision))
         if reason := binding_problem(engine, startup.manifest):
             raise Refusal(f"{location} cannot be served. {reason}", code="unservable")
         return startup
@@ -81,8 +78,7 @@ class Startup:
     @cached_property
     def common_folder(self) -> Path:
         """Fetched, with the configs."""
-        if is_hub_id(self.location):
-            fetch_shared(self.location, self.output.path.name)
+        fetch_shared(self.output)
         return self.output.path / COMMON
 
     @contextmanager
@@ -92,8 +88,8 @@ class Startup:
         if draft and folder in _checked:
             yield
             return
-        check = SharedCheck(self.output, self.location, overrides)
-        check.require_sound_small_files(hashed=not is_hub_id(self.location))  # as it is fetched
+        check = SharedCheck(self.output, overrides)
+        check.require_sound_small_files()
         # Only the last pipeline stage may load a draft.
         with check.hashing_large_files(Share() if draft else share, threads):
             yield
@@ -115,7 +111,7 @@ class Startup:
         held = {(run.rank, slots.prefix) for slots in wanted for run in slots.runs(self.manifest)}
         if not held:
             return []
-        output = self._with_layers(sorted(held))
+        output = fetch_layers(self.output, sorted(held))
         remedy = (
             f"These shards are for {self.manifest.backend} on {self.manifest.arch}. Serve them "
             f"with `{self._command()}`. If that is how it was started, this release of "
@@ -123,17 +119,6 @@ class Startup:
         )
         bindings = serving.bindings(self.engine, self.manifest)
         return [LayerBinding(layer, bindings[p], output, p, remedy) for p, layer in matched.items()]
-
-    def _with_layers(self, layers: list[tuple[int, str]]) -> Shards:
-        """The output, once it has these ranks' layers. From the Hub, it lists no others."""
-        output = self.output
-        if is_hub_id(self.location):
-            names = fetch_layers(self.location, output.path.name, layers)
-            files = {name: self.manifest.files[name] for name in names}
-            return Shards(output.path, replace(self.manifest, files=files))
-        for rank in sorted({rank for rank, _ in layers}):
-            output.require_rank(rank)
-        return output
 
     def require_servable(self) -> Model:
         """Decided afresh: this release may serve what the one that wrote the manifest could not."""
@@ -196,7 +181,7 @@ class Startup:
                     code="engine_mismatch",
                 )
 
-        ranks = f"--tp {layer.moe_tp * layer.moe_ep}" + f" --ep {layer.moe_ep}" * (layer.moe_ep > 1)
+        ranks = ParallelConfig(layer.moe_tp * layer.moe_ep, 1, layer.moe_ep).flags
         require(
             "the experts' TP size",
             parallel.moe_tp,

@@ -1,22 +1,32 @@
-"""The manifest's digest, which shows an edit; and the seal that earlier releases have instead.
+"""Reading what earlier releases wrote. The tables here describe those releases: never change them.
 
-Each guards against accidents, not against a forger, who can compute it too.
+Release 0.1 has no digest, and release 0.2 has a seal in its place: a digest for each key.
 """
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 import xxhash
 
-DIGEST, SEAL = "digest", "seal"
+from moeconv.checkpoint.families.family import Stacking
+from moeconv.shards.document import DIGEST, digest, plain_number
+
+SEAL = "seal"
+
+_FIRST_STACKINGS = {
+    "gpt_oss": Stacking(interleaved=True, transposed=True),
+    **dict.fromkeys(
+        ("llama4", "llama4_text", "qwen3_vl_moe", "qwen3_vl_moe_text"), Stacking(transposed=True)
+    ),
+}
 
 
 def _keys(names: str, **nested: Any) -> dict[str, Any]:
     return dict.fromkeys(names.split()) | nested
 
 
-# What the seal covers; "*" stands for any name. Never change an entry: it is part of format version
-# 1, and release 0.2 opens no manifest without it.
+# What the seal covers; "*" stands for any name. Format version 1 has it, so it is still written.
 SEALED = _keys(
     "backend arch engine tp dp moe_tp moe_ep activation_override passed_through widened "
     "unservable warnings",
@@ -40,14 +50,9 @@ SEALED = _keys(
 )
 
 
-def digest(document: dict[str, Any]) -> str:
-    """Of every key but the digest. Spacing, order, nulls and how 1.0 is written do not count."""
-    plain = json.loads(
-        json.dumps(document | {DIGEST: None}),
-        parse_float=lambda text: _covered(float(text), None),
-        object_hook=lambda node: {key: value for key, value in node.items() if value is not None},
-    )
-    return xxhash.xxh3_128_hexdigest(json.dumps(plain, sort_keys=True).encode())
+def first_stacking(model_types: Iterable[str]) -> Stacking:
+    """For a manifest of the first release, which did not record it."""
+    return next(filter(None, map(_FIRST_STACKINGS.get, model_types)), Stacking())
 
 
 def is_edited(document: dict[str, Any], known: dict[str, Any]) -> bool:
@@ -69,8 +74,8 @@ def seal(document: dict[str, Any]) -> dict[str, str]:
 
 
 def _covered(value: Any, keys: dict[str, Any] | None) -> Any:
-    if isinstance(value, float) and value.is_integer():
-        return int(value)  # tools disagree on whether to write 1.0 or 1
+    if isinstance(value, float):
+        return plain_number(value)
     if keys is None or value is None:
         return value
     if isinstance(value, list):

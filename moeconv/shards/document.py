@@ -1,12 +1,35 @@
-"""Keys that a later release added to a manifest. They are kept when this one writes it again."""
+"""The manifest as JSON: its digest, which shows an edit, and the keys that a later release added.
+
+The digest guards against accidents, not against a forger, who can compute it too. Added keys are
+kept when this release writes the manifest again.
+"""
 
 import functools
 import json
 from collections.abc import Iterator
 from typing import Any
 
+import xxhash
+
+DIGEST = "digest"
+
 # The way to a key. An item of a list goes by its known content, since lists are split and joined.
 KeyPath = tuple[str, ...]
+
+
+def digest(document: dict[str, Any]) -> str:
+    """Of every key but the digest. Spacing, order, nulls and how 1.0 is written do not count."""
+    plain = json.loads(
+        json.dumps(document | {DIGEST: None}),
+        parse_float=lambda text: plain_number(float(text)),
+        object_hook=lambda node: {key: value for key, value in node.items() if value is not None},
+    )
+    return xxhash.xxh3_128_hexdigest(json.dumps(plain, sort_keys=True).encode())
+
+
+def plain_number(value: float) -> float:
+    """Tools disagree on whether to write 1.0 or 1."""
+    return int(value) if value.is_integer() else value
 
 
 def unknown_keys(found: Any, known: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:

@@ -9,30 +9,22 @@ from moeconv.checkpoint.describe import can_route
 from moeconv.checkpoint.families.family import Stacking
 from moeconv.errors import CheckFailed, Damaged, Refusal, abbreviate
 from moeconv.errors.problems import Problem
-from moeconv.experts import ROUTING_CONSTANTS, InputScales, LayerSpec
+from moeconv.experts import InputScales, LayerSpec
 from moeconv.formats.dtypes import FLOATS
 from moeconv.io import limits
-from moeconv.io.jsonfile import (
-    as_json,
-    decode,
-    dump,
-    parse_object,
-    paused_collector,
-    require_within_limits,
-)
+from moeconv.io.jsonfile import as_json, decode, dump, parse_object, require_within_limits
 from moeconv.io.writer import FileRecord
 from moeconv.parallel import ParallelConfig
 from moeconv.runtime.spans import as_range, parse_spans
 from moeconv.shards.changes import Change, LossyStep, Repair
-from moeconv.shards.compat import DIGEST, SEAL, SEALED, digest, is_edited, seal
-from moeconv.shards.document import KeyPath, holds, put_back, unknown_keys
-from moeconv.stores.store import is_inner_path
+from moeconv.shards.compat import SEAL, SEALED, is_edited, seal
+from moeconv.shards.document import DIGEST, KeyPath, digest, holds, put_back, unknown_keys
+from moeconv.stores.store import MANIFEST, is_inner_path
 from moeconv.targets import Target, find_target
 from moeconv.targets.rank_tensors import RankTensors
 
 FORMAT_VERSION = 1
 
-MANIFEST = "moeconv.json"
 COMMON = "common"
 ORIGIN = "origin"
 ORIGIN_HEADERS = f"{ORIGIN}/headers.safetensors"
@@ -125,8 +117,6 @@ class Manifest:
     def parallel(self) -> ParallelConfig:
         return ParallelConfig(self.tp, self.dp, self.moe_ep)
 
-    degree = parallel  # its first name, which callers may still use
-
     @property
     def inherited(self) -> list[LossyStep]:
         return [step for step in self.lossy if step.inherited]
@@ -203,10 +193,6 @@ class Manifest:
     def to_bytes(self, placed: bool = True) -> bytes:
         """Refuses to give what `parse_manifest` would refuse for its size."""
         document = self.to_json(placed)
-        for layer in document["layers"].values():  # the first release would refuse nulls here
-            for key in ROUTING_CONSTANTS:
-                if layer["routing"][key] is None:
-                    del layer["routing"][key]
         try:
             _require_few_records(document)
             require_within_limits(data := dump(document), MANIFEST)
@@ -231,7 +217,6 @@ def parse_manifest(data: bytes, placed: bool = True) -> Manifest:
     return manifest
 
 
-@paused_collector()
 def parse_edited_manifest(data: bytes, placed: bool = True) -> Manifest:
     """A manifest that is safe to act on, edited or not. `placed`: it must have `ranks`."""
     document = parse_object(data, MANIFEST, invalid=Damaged)

@@ -18,17 +18,9 @@ from moeconv.checkpoint.model import Model
 from moeconv.errors import Refusal
 from moeconv.formats import FORMATS
 from moeconv.io.header import Entry
-from moeconv.io.jsonfile import paused_collector
+from moeconv.shards.compat import first_stacking
 from moeconv.shards.reading import Shards
 from moeconv.stores.store import Store
-
-# The first release did not record `stacking`. These are the ones it knew: never change them.
-_FIRST_STACKINGS = {
-    "gpt_oss": Stacking(interleaved=True, transposed=True),
-    **dict.fromkeys(
-        ("llama4", "llama4_text", "qwen3_vl_moe", "qwen3_vl_moe_text"), Stacking(transposed=True)
-    ),
-}
 
 
 def shadow_name(entry: Entry) -> str:
@@ -37,13 +29,9 @@ def shadow_name(entry: Entry) -> str:
 
 
 def stacking_of(output: Shards) -> Stacking:
-    if output.manifest.stacking:
-        return output.manifest.stacking
-    known = (_FIRST_STACKINGS.get(name) for name in output.source_config().model_types)
-    return next(filter(None, known), Stacking())
+    return output.manifest.stacking or first_stacking(output.source_config().model_types)
 
 
-@paused_collector()
 def read_source(store: Store, output: Shards) -> Model:
     main = output.config_name if find_name(store, output.config_name) else None
     weights, config = read_weights(store), Config.read(store, main)
@@ -51,7 +39,7 @@ def read_source(store: Store, output: Shards) -> Model:
         layers = source_layers(weights.tensors, output)
     except Refusal as error:
         raise Refusal(
-            f"{store.label} is not the source of {output.path}: {error}", code="other_source"
+            f"{store.label} is not the source of {output.label}: {error}", code="other_source"
         ) from None
     family, passed_through = find_family(config), output.manifest.passed_through
     small_files, uncarried = find_small_files(store, weights, config)

@@ -17,7 +17,7 @@ from moeconv.io.jsonfile import decode, dump, parse_object
 from moeconv.io.writer import FileComparer, FileRecord, FileWriter, checksum
 from moeconv.runtime.progress import Advance
 from moeconv.shards.changes import Change
-from moeconv.shards.compat import DIGEST, digest
+from moeconv.shards.document import DIGEST, digest
 from moeconv.stores.paths import real_path
 from moeconv.stores.store import Store, read_pieces
 

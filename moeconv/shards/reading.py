@@ -1,6 +1,7 @@
-"""Reading an output."""
+"""Reading shards, wherever they are kept."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -8,15 +9,14 @@ import numpy as np
 from moeconv.checkpoint.dialects.mistral import PARAMS
 from moeconv.checkpoint.files.config import CONFIG, QUANT_CONFIG, Config
 from moeconv.checkpoint.files.weights import read_json_bytes
-from moeconv.errors import CheckFailed, Refusal
+from moeconv.errors import CheckFailed, MoeconvError, Refusal
 from moeconv.experts import Matrices
 from moeconv.formats.dtypes import storage_dtype
 from moeconv.io import limits
 from moeconv.io.header import Entry, read_entries
 from moeconv.io.jsonfile import parse_object
-from moeconv.io.writer import damage
-from moeconv.runtime.progress import Advance, ignore
-from moeconv.runtime.spans import to_spans
+from moeconv.runtime.spans import select, to_spans
+from moeconv.shards.files import check_files, matches
 from moeconv.shards.joining import not_joined, with_ranks_found
 from moeconv.shards.manifest import (
     MANIFEST,
@@ -29,50 +29,105 @@ from moeconv.shards.manifest import (
     parse_manifest,
     rank_folder,
 )
+from moeconv.shards.partial import with_ranks
 from moeconv.shards.workspace import WORK
-from moeconv.stores.paths import Location, user_path
-from moeconv.stores.store import Folder, read, read_file_into
+from moeconv.convert.shard_store import open_store
+from moeconv.stores.paths import Location
+from moeconv.stores.store import FileStore, Folder, read
+
+UNFINISHED = ".moeconv-upload.json"  # lies in a remote store until its first manifest does
 
 
-def refuse_unfinished(path: Path) -> None:
-    if (path / WORK).exists() and not (path / MANIFEST).is_file():
+def open_source(location: Location, revision: str | None = None) -> "FileStore | Shards":
+    """Shards, if the location holds them; else the store, to be read as a checkpoint."""
+    store = open_store(location, revision)
+    if MANIFEST in (names := store.names()):
+        return Shards.read(store)
+    if not any(name.endswith(".safetensors") for name in names):
+        _refuse_unfinished(store)
+    return store
+
+
+def _refuse_unfinished(store: FileStore) -> None:
+    if WORK in store.folders() or store.size(UNFINISHED) is not None:
         raise Refusal(
-            f"{path} is unfinished: it has no {MANIFEST}.",
-            "Run its command again.",
+            f"{store.label} is unfinished: it has no {MANIFEST}.",
+            "Wait for the command that writes it, or run that again.",
             code="unfinished_output",
         )
 
 
 class Shards:
-    """A folder of shards. What its manifest does not list is never opened."""
+    """Shards in any store. What their manifest does not list is never opened."""
 
-    def __init__(self, path: Path, manifest: Manifest) -> None:
+    def __init__(self, path: Path, manifest: Manifest, store: FileStore | None = None) -> None:
+        """`path` is their folder; or where `store` puts the files that it fetches."""
         self.path, self.manifest = path, manifest
-        self.store = Folder(path)
+        self.store: FileStore = store or Folder(path)
+        self.label = self.store.label
         self._entries: dict[str, dict[str, Entry]] = {}
 
     @classmethod
-    def open(cls, location: Location, *, even_if_edited: bool = False) -> "Shards":
-        path = user_path(location)
-        refuse_unfinished(path)
-        if not (path / MANIFEST).is_file():
+    def open(cls, location: Location) -> "Shards":
+        return cls.read(open_store(location))
+
+    @classmethod
+    def read(cls, store: FileStore, *, even_if_edited: bool = False) -> "Shards":
+        if store.size(MANIFEST) is None:
+            _refuse_unfinished(store)
+            branch = "" if store.path else "Give --revision if they are on another branch. "
             raise Refusal(
-                f"{path} has no {MANIFEST}, so it is not an output.",
-                "Make one with `moeconv shard`, or fetch one with `moeconv pull`.",
+                f"{store.label} has no {MANIFEST}, so it holds no shards.",
+                f"{branch}Make them with `moeconv shard`, or fetch them with `moeconv pull`.",
                 code="not_found",
             )
         parse = parse_edited_manifest if even_if_edited else parse_manifest
-        manifest, _ = with_ranks_found(parse(read_json_bytes(Folder(path), MANIFEST)), path)
-        return cls(path, manifest)
+        manifest = parse(read_json_bytes(store, MANIFEST))
+        if store.path:  # elsewhere, ranks are joined as they are pushed
+            manifest, _ = with_ranks_found(manifest, store.path)
+        return cls(store.root, manifest, store)
+
+    def share(self, ranks: str | int | Iterable[int], error: type[MoeconvError]) -> "Shards":
+        """Only these ranks, which must be present."""
+        manifest = self.manifest
+        chosen, present = select(ranks, manifest.parallel.ranks, "rank"), manifest.present_ranks
+        if absent := to_spans(set(chosen) - set(present)):
+            raise error(
+                f"{self.label} holds ranks {to_spans(present)} of {manifest.parallel.ranks}, and "
+                f"not {absent}.",
+                f"Add them: `moeconv push`, or `pull` or `shard` with --ranks {absent}.",
+                code="missing_ranks",
+            )
+        return Shards(self.path, with_ranks(manifest, chosen), self.store)
+
+    def fetch(self, names: Iterable[str]) -> None:
+        """Have these files under `path`. Whoever reads them must still check them."""
+        self.store.fetch(names, partial(matches, self.manifest.files))
+
+    def check(
+        self, names: Iterable[str], workers: int | None = None, *, hashed: bool = True
+    ) -> dict[str, str]:
+        """How each damaged file differs from the manifest. Unless `hashed`, only by its size."""
+        return check_files(self.store, {n: self.manifest.files[n] for n in names}, workers, hashed)
+
+    def require_sound(
+        self,
+        names: Iterable[str],
+        workers: int | None = None,
+        *,
+        hashed: bool = True,
+        remedy: str = "Get or make it again.",
+    ) -> None:
+        if damage := [*self.check(names, workers, hashed=hashed).values()]:
+            raise CheckFailed(
+                f"{self.label} is damaged: {damage[0]}", remedy, code="damaged_output"
+            )
 
     def require_no_other_ranks(self) -> None:
         """A rank's folder that lies here must not pass for absent."""
         absent = self.manifest.absent_ranks
         if others := [rank for rank in absent if any(self.path.glob(f"{rank_folder(rank)}/*"))]:
             raise CheckFailed.of(not_joined(self.path, others))
-
-    def damage(self, file: str, advance: Advance = ignore, *, hashed: bool = True) -> str | None:
-        return damage(self.store, file, self.manifest.files[file], advance, hashed=hashed)
 
     def require_rank(self, rank: int) -> None:
         if rank not in (present := self.manifest.present_ranks):
@@ -81,7 +136,7 @@ class Shards:
                 f" Add it with `moeconv pull --ranks {rank}` or `moeconv shard --ranks {rank}`."
             )
             raise Refusal(
-                f"Rank {rank} is absent from {self.path}, which holds ranks {to_spans(present)} of "
+                f"Rank {rank} is absent from {self.label}, which has ranks {to_spans(present)} of "
                 f"{self.manifest.parallel.ranks}.{remedy if exists else ''}",
                 code="missing_ranks",
             )
@@ -192,15 +247,19 @@ class StoredLayer:
             entry = self.entries[name]
             shape = (len(experts), *entry.shape[1:]) if entry.shape else ()
             arrays[name] = np.empty(shape, storage_dtype(entry.dtype))
-            read_file_into(*self.locate(name, experts), arrays[name])
+            self._store.read_into(entry.file, self._offset(entry, experts), arrays[name])
         return arrays
 
     def locate(self, name: str, experts: Sequence[int]) -> tuple[Path, int]:
-        """The file and the offset at which a tensor holds these experts."""
-        slot, entry = self.experts.index(experts[0]), self.entries[name]
+        """The fetched file and the offset at which a tensor holds these experts."""
+        entry = self.entries[name]
+        return self._store.path_of(entry.file), self._offset(entry, experts)
+
+    def _offset(self, entry: Entry, experts: Sequence[int]) -> int:
+        slot = self.experts.index(experts[0])
         assert self.experts[slot : slot + len(experts)] == list(experts)
         skipped = slot * entry.nbytes // len(self.experts) if entry.shape else 0
-        return self._store.path_of(entry.file), entry.offset + skipped
+        return entry.offset + skipped
 
     def undo(self, experts: Sequence[int]) -> tuple[Matrices, Matrices]:
         """Both GEMMs' matrices in checkpoint order, still sliced and padded for this rank."""

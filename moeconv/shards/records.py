@@ -1,19 +1,52 @@
-"""moeconv-lossy.json: the lossy transforms that a merged checkpoint's weights have been through.
+"""What `pad` and `merge` leave beside a checkpoint, which has no manifest.
 
-It travels with the checkpoint's small files, so that shards made of it still say what was lost.
+moeconv-pad.json says what a padded checkpoint was made of, and has the checksums of its files.
+moeconv-lossy.json lists the lossy transforms that the weights have been through. It travels with
+the small files, so that shards made of that checkpoint still say what was lost.
 """
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from moeconv.checkpoint.files.weights import read_json_bytes
-from moeconv.errors import Refusal, abbreviate
+from moeconv.errors import Damaged, Refusal, abbreviate
 from moeconv.io.jsonfile import decode, dump, parse_object
-from moeconv.shards.changes import LossyStep
-from moeconv.stores.store import Store
+from moeconv.io.writer import FileRecord
+from moeconv.shards.changes import LossyStep, Repair
+from moeconv.stores.store import Folder, Store, is_inner_path
 
 LOSSY_RECORD = "moeconv-lossy.json"
+PAD_RECORD = "moeconv-pad.json"
+
+
+@dataclass(frozen=True)
+class PadRecord:
+    source: dict[str, str | None]  # its Hub id and commit, if known
+    intermediate: int
+    padded_intermediate: int
+    # The first release wrote neither of these.
+    fingerprint: str | None = None
+    files: dict[str, FileRecord] = field(default_factory=dict)
+    allowed: list[str] = field(default_factory=list)  # the codes that --allow let through
+    repairs: list[Repair] = field(default_factory=list)  # of the configs
+
+    @classmethod
+    def read(cls, folder: Path) -> "PadRecord":
+        document = parse_object(
+            read_json_bytes(Folder(folder), PAD_RECORD), PAD_RECORD, invalid=Damaged
+        )
+        record = decode(cls, document, PAD_RECORD)
+        if not all(map(is_inner_path, record.files)):
+            raise Refusal(
+                f"{PAD_RECORD} lists files outside its folder.",
+                "Get the checkpoint again.",
+                code="unsafe_path",
+            )
+        return record
+
+    def to_bytes(self) -> bytes:
+        return dump(dataclasses.asdict(self))
 
 
 @dataclass(frozen=True)
@@ -32,7 +65,7 @@ def inherited_steps(store: Store) -> list[LossyStep]:
     return _as_inherited(decode(_Record, document, LOSSY_RECORD).lossy)
 
 
-def require_same_history(made_of: list[LossyStep], source: Store, output: Path) -> None:
+def require_same_history(made_of: list[LossyStep], source: Store, output: str) -> None:
     """For a failed comparison. No one is at fault if only one side has had a lossy transform."""
     if other := {step.step for step in set(made_of) ^ set(inherited_steps(source))}:
         raise Refusal(

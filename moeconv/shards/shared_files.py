@@ -1,12 +1,13 @@
 """The files that every rank reads: common/, the configs, the tokenizer and the like."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
+from contextlib import suppress
 from fnmatch import fnmatchcase
 
 from moeconv.checkpoint.files.small_files import TEMPLATES, is_read_by_engines
 from moeconv.shards.manifest import COMMON, ORIGIN, Manifest, is_tensor_file, rank_of
-from moeconv.stores.store import Folder
+from moeconv.stores.store import Store
 
 # Up to this size a file takes milliseconds to hash, so every rank does it before reading it.
 SMALL_BYTES = 64 * 2**20
@@ -28,16 +29,14 @@ def is_for_people(name: str) -> bool:
     return bool(_FOR_PEOPLE.fullmatch(name))
 
 
-def unlisted(names: Iterable[str], listed: Collection[str]) -> list[str]:
+def unlisted_files(store: Store, listed: Collection[str]) -> list[str]:
     """Those that an engine would read: it takes whatever lies there, listed or not."""
-    folders = _carried_folders(listed)
-    return sorted(name for name in names if name not in listed and _would_be_read(name, folders))
-
-
-def unlisted_files(store: Folder, listed: Collection[str]) -> list[str]:
-    folders = {*_TAKEN, *_carried_folders(listed)}
-    paths = (path for folder in folders for path in (store.path / folder).glob("*"))
-    return unlisted((str(p.relative_to(store.path)) for p in paths if not p.is_dir()), listed)
+    carried = _carried_folders(listed)
+    names: list[str] = []
+    for folder in {*_TAKEN, *carried}:
+        with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            names += store.names(folder)
+    return sorted(name for name in names if name not in listed and _would_be_read(name, carried))
 
 
 def _carried_folders(listed: Collection[str]) -> set[str]:

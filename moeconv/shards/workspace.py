@@ -164,19 +164,23 @@ class Workspace:
         names = sorted({*files, *(earlier.files if earlier else ())})
         there = [name for name in {*names, *ours} if os.path.lexists(inside(self.folder, name))]
         found = {n for n in there if n not in ours and not (restart and _OWN_NAME.fullmatch(n))}
-        for name in sorted(found) if staged else ():
-            raise self.in_the_way(name)
-        for name in sorted(listed.keys() - set(names)) if staged else ():
-            if not _is_ours(self.folder, name, listed[name]):
+        if staged and found:
+            raise self.in_the_way(min(found))
+        if staged:
+            self._require_deletable({n: record for n, record in listed.items() if n not in names})
+        own = [name for name in names if name not in found]
+        self._note(Run(identity, own, staged, sorted(found), source))
+        return OutputDir(self._staging if staged else self.folder, self.work)
+
+    def _require_deletable(self, files: dict[str, FileRecord]) -> None:
+        for name in sorted(files):
+            if not _is_ours(self.folder, name, files[name]):
                 raise Refusal(
                     f"{self.folder / name} is not as moeconv wrote it, so it cannot be deleted, "
                     "and it must not stay beside other shards.",
                     "Move it away.",
                     code="output_not_empty",
                 )
-        own = [name for name in names if name not in found]
-        self._note(Run(identity, own, staged, sorted(found), source))
-        return OutputDir(self._staging if staged else self.folder, self.work)
 
     def in_the_way(self, name: str) -> Refusal:
         return Refusal(
@@ -214,7 +218,7 @@ class Workspace:
         path = self.folder / name
         if path.is_file() and checksum(path) == checksum(self._staging / name):
             return
-        endings = (f".edited{f'-{n}' * (n > 1)}" for n in itertools.count(1))
+        endings = itertools.chain([".edited"], (f".edited-{n}" for n in itertools.count(2)))
         kept = next(new for ending in endings if not os.path.lexists(new := f"{path}{ending}"))
         path.rename(kept)
         warn([f"{name} was not as moeconv wrote it. It is replaced, and kept as {kept}."])
@@ -235,8 +239,9 @@ class Workspace:
                 write_rank_manifests(manifest, self._output_dir)
             manifest, foreign = with_ranks_found(manifest, self.folder)
             self.write_manifest(manifest)
-            for other in self.others() if self.alone and not manifest.absent_ranks else ():
-                other.discard()
+            if self.alone and not manifest.absent_ranks:
+                for other in self.others():
+                    other.discard()
         (self.work / "run.json").unlink(missing_ok=True)
         if manifest and rank_manifests(self.folder) and not self.others_files():
             self._settle()

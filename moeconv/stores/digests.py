@@ -10,7 +10,7 @@ from pathlib import Path
 from moeconv.errors import naming
 from moeconv.layouts.arrays import CHUNK
 from moeconv.runtime.progress import Advance, ignore
-from moeconv.stores.store import Folder, Store
+from moeconv.stores.store import Store, local_file
 
 DIGEST = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 
@@ -36,9 +36,8 @@ def file_digests(path: Path, advance: Advance = ignore) -> set[str]:
 
 def noted_digest(store: Store, name: str) -> str | None:
     """The digest that the Hub's client noted for a file of a folder, if it still applies."""
-    if not isinstance(store, Folder):
+    if not (store.path and (path := local_file(store, name))):
         return None  # the Hub's own files are checked as they are downloaded
-    path = store.path_of(name)
     digest = _blob_name(path) or _download_note(store.path, name) or ""
     too_large = len(digest) == 40 and path.stat().st_size > _LARGEST_IN_GIT  # a mirror's own tag
     return digest if DIGEST.fullmatch(digest) and not too_large else None

@@ -1,55 +1,58 @@
-"""Finding a checkpoint by what the user typed."""
+"""What kind of location a name is. Nothing else looks."""
 
-import shlex
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from pkgutil import resolve_name
 
-from moeconv.checkpoint.files.weights import UNREADABLE
-from moeconv.convert.shard_store import ShardStore
-from moeconv.errors import Refusal
-from moeconv.shards.manifest import MANIFEST
-from moeconv.shards.reading import Shards, refuse_unfinished
-from moeconv.stores.paths import Location, is_hub_id, user_path
-from moeconv.stores.store import Folder, Store
-
-
-def open_checkpoint(
-    location: Location, revision: str | None = None, workers: int | None = None
-) -> Store:
-    """A checkpoint; or shards, which are read as the checkpoint that they were made of."""
-    store = open_store(location, revision)
-    if MANIFEST not in store.names():
-        return store
-    if not isinstance(store, Folder):
-        at = f" --revision {shlex.quote(revision)}" if revision else ""
-        raise Refusal(
-            f"{store.label} holds shards, which are only read from a folder.",
-            f"Get them with `moeconv pull {location}{at} -o shards`, and give that folder.",
-            code="unsupported_location",
-        )
-    return ShardStore(Shards.open(location), workers)
+from moeconv.stores.paths import Location, is_hub_id, looks_like_hub_id, real_path
+from moeconv.stores.store import FileStore
 
 
-def open_store(location: Location, revision: str | None = None) -> Store:
+@dataclass(frozen=True)
+class Kind:
+    """Its classes are named, and not imported, so that a client is only loaded if it is used."""
+
+    matches: Callable[[Location], bool]
+    store: str  # a `FileStore`, which reads
+    sink: str  # a `Sink`, which takes a copy of shards
+
+
+HUB = Kind(is_hub_id, "moeconv.stores.hub.store:HubStore", "moeconv.transfer.hub.sink:HubSink")
+FOLDER = Kind(lambda _: True, "moeconv.stores.store:Folder", "moeconv.transfer.folder:FolderSink")
+KINDS = (HUB, FOLDER)  # the first that matches
+
+
+def kind_of(location: Location, other_end: Path | None = None) -> Kind:
+    """Nothing is copied to itself: in `pull a/b -o a/b`, the first is on the Hub."""
+    if (
+        other_end
+        and looks_like_hub_id(location)
+        and real_path(Path(location)) == real_path(other_end)
+    ):
+        return HUB
+    return next(kind for kind in KINDS if kind.matches(location))
+
+
+def kind_of_destination(location: Location, other_end: Path | None = None) -> Kind:
+    """A new folder must be written as a path, so that a mistyped Hub id never becomes one."""
+    is_path = not isinstance(location, str) or location.startswith(("/", ".", "~"))
+    kind = kind_of(location, other_end)
+    return HUB if kind is FOLDER and not (is_path or os.path.isdir(location)) else kind
+
+
+def store_class(location: Location, other_end: Path | None = None) -> type[FileStore]:
+    return resolve_name(kind_of(location, other_end).store)
+
+
+def open_store(
+    location: Location, revision: str | None = None, other_end: Path | None = None
+) -> FileStore:
     """A folder if there is one of that name, or else a repository on the Hub."""
-    if is_hub_id(location):
-        from moeconv.stores.hub.client import refuse_empty_variable
-        from moeconv.stores.hub.store import HubStore
+    return store_class(location, other_end).open(location, revision)
 
-        # The client would put its cache, and so the whole model, in the current folder.
-        refuse_empty_variable("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME", "XDG_CACHE_HOME")
-        return HubStore(str(location), revision)
-    path = user_path(location)
-    if not path.is_dir():
-        kind = f"{UNREADABLE.get(path.suffix.lower(), '')} file".lstrip()
-        found = f"is a {kind}" if path.exists() else "does not exist"
-        raise Refusal(
-            f"{path} {found}.", "Give a folder of safetensors files, or a Hub id.", code="not_found"
-        )
-    if revision:
-        raise Refusal(
-            f"--revision is for a Hub id, but {path} is a folder.",
-            "Leave it out.",
-            code="bad_option",
-        )
-    if not any(path.glob("*.safetensors")):
-        refuse_unfinished(path)
-    return Folder(path)
+
+def recorded_revision(location: Location, id: str | None, commit: str | None) -> str | None:
+    """The commit that a record gives for its source, if the location is that repository."""
+    return commit if kind_of(location) is HUB and location == id else None

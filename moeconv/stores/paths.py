@@ -9,6 +9,9 @@ from moeconv.errors import Refusal
 
 Location = str | os.PathLike[str]  # a folder, or a Hub id
 
+UNREADABLE = {".gguf": "GGUF", **dict.fromkeys((".bin", ".pt", ".pth", ".ckpt", ".pkl"), "pickle")}
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 # A Path turns s3://bucket into s3:/bucket, and may have been made absolute since.
 _URL = re.compile(
     r"^\s*([a-z][a-z0-9+.-]{1,30}):/"
@@ -35,8 +38,11 @@ def without_url_secrets(text: str) -> str:
 
 
 def is_hub_id(location: Location) -> bool:
-    looks_like_one = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(location), re.ASCII)
-    return isinstance(location, str) and bool(looks_like_one) and not os.path.lexists(location)
+    return looks_like_hub_id(location) and not os.path.lexists(location)
+
+
+def looks_like_hub_id(location: Location) -> bool:
+    return isinstance(location, str) and bool(_HUB_ID.fullmatch(location))
 
 
 def user_path(location: Location) -> Path:

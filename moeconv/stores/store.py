@@ -1,22 +1,29 @@
-"""Where a checkpoint's files are read from."""
+"""Where the files of a checkpoint, or of shards, are read from."""
 
 import errno
 import os
 import posixpath
 import re
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Protocol
+from typing import Protocol, Self
 
 import numpy as np
 
-from moeconv.errors import CheckFailed, Refusal, name_file
-from moeconv.stores.paths import real_path
+from moeconv.errors import CheckFailed, Refusal, name_file, naming
+from moeconv.runtime.progress import Advance
+from moeconv.stores.paths import UNREADABLE, Location, real_path, user_path
+
+MANIFEST = "moeconv.json"  # by which a store is known to hold shards
+TRANSFERS = 8  # at once, by default: they wait for the network or a disk, not for a core
 
 _PIECE_BYTES = 2**23
 _ANNOUNCED_BYTES = 2**20  # at a time: Linux cuts a longer request down to one read of the disk
+
+Check = Callable[[str, Path, Advance], bool]  # whether this copy of the named file is sound
 
 
 class Store(Protocol):
@@ -53,6 +60,37 @@ class Store(Protocol):
 
     def umask(self, names: Iterable[str]) -> int:
         """What keeps a copy of these files from whoever cannot read them here."""
+
+
+class FileStore(Store, Protocol):
+    """A store that a location names. Its files are really there, and so it may hold shards."""
+
+    root: Path  # under which its files lie on this machine, once they are fetched
+
+    @classmethod
+    def open(cls, location: Location, revision: str | None, *, in_engine: bool = False) -> Self:
+        """`in_engine`: the engine has accepted the same arguments and environment."""
+
+    @staticmethod
+    def shows_manifest(location: str, revision: str | None, download_dir: str | None) -> bool:
+        """An engine asks this of every model, so it neither raises nor retries."""
+
+    def fetch(self, names: Iterable[str], sound: Check | None = None) -> None:
+        """Put these files under `root`.
+
+        A caller with checksums of its own gives `sound`, which then judges each download. It must
+        still check what it reads: a file that was fetched earlier is not read again.
+        """
+
+    def path_of(self, name: str) -> Path: ...
+
+    def download(self, name: str, folder: Path, sound: Check, advance: Advance) -> Path:
+        """Make a sound copy of one file in a scratch folder, and nowhere else."""
+
+
+def local_file(store: Store, name: str) -> Path | None:
+    """A file of a folder on this machine; not one that is fetched, or made as it is read."""
+    return store.path_of(name) if store.path else None
 
 
 def read(store: Store, name: str, offset: int, size: int) -> bytes:
@@ -111,11 +149,34 @@ def is_inner_path(name: str) -> bool:
 
 class Folder:
     def __init__(self, path: Path) -> None:
-        self.path = real_path(path)
+        self.root, self.path = path, real_path(path)
         self.label, self._prefix = str(path), os.path.join(self.path, "")  # a Path is slow to join
         cached = re.search(r"/models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})$", str(self.path))
         self.id = f"{cached[1]}/{cached[2]}" if cached else None
         self.commit = cached[3] if cached else None
+
+    @classmethod
+    def open(cls, location: Location, revision: str | None, *, in_engine: bool = False) -> Self:
+        path = user_path(location)
+        if not path.is_dir():
+            kind = f"{UNREADABLE.get(path.suffix.lower(), '')} file".lstrip()
+            found = f"is a {kind}" if path.exists() else "does not exist"
+            raise Refusal(
+                f"{path} {found}.",
+                "Give a folder of safetensors files, or a Hub id.",
+                code="not_found",
+            )
+        if revision and not in_engine:
+            raise Refusal(
+                f"--revision is for a Hub id, but {path} is a folder.",
+                "Leave it out.",
+                code="bad_option",
+            )
+        return cls(path)
+
+    @staticmethod
+    def shows_manifest(location: str, revision: str | None, download_dir: str | None) -> bool:
+        return os.path.isfile(os.path.join(location, MANIFEST))
 
     def names(self, folder: str = "") -> list[str]:
         return [name for name in self._listing(folder) if not os.path.isdir(self._prefix + name)]
@@ -138,8 +199,23 @@ class Folder:
     def read_into(self, name: str, offset: int, buffer: np.ndarray) -> None:
         read_file_into(f"{self._prefix}{name}", offset, buffer)
 
-    def fetch(self, names: Iterable[str]) -> None:
+    def fetch(self, names: Iterable[str], sound: Check | None = None) -> None:
         pass
+
+    def download(self, name: str, folder: Path, sound: Check, advance: Advance) -> Path:
+        """As with `cp`, the copy has the file's mode. It is also as private as its folders."""
+        (copy := folder / name).parent.mkdir(parents=True, exist_ok=True)
+        mode = self.path_of(name).stat().st_mode & 0o777 & ~self.umask([name])
+        with naming(copy), open(copy, "xb", opener=partial(os.open, mode=mode)) as file:
+            for piece in read_pieces(self, name):
+                advance(file.write(piece))
+        if not sound(name, copy, lambda _: advance(0)):
+            raise CheckFailed(
+                f"{self.label} is damaged: {name} does not match its checksum.",
+                "Get or make it again.",
+                code="damaged_output",
+            )
+        return copy
 
     def path_of(self, name: str) -> Path:
         return self.path / name
@@ -165,9 +241,9 @@ def leads_elsewhere(store: Store, name: str) -> bool:
 
     The Hub cache's blobs are related, and so is another checkpoint's file of the same name.
     """
-    if not isinstance(store, Folder):
+    if not (store.path and (path := local_file(store, name))):
         return False
-    real = Path(os.path.realpath(store.path / name))
+    real = real_path(path)
     if real.is_relative_to(store.path) or "blobs" in real.parts[-3:-1]:
         return False
     return not (real.name == Path(name).name and any(real.parent.glob("*.safetensors")))

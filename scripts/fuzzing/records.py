@@ -6,7 +6,7 @@ from contextlib import suppress
 from unittest import mock
 
 import moeconv
-from moeconv.shards.compat import DIGEST, digest
+from moeconv.shards.document import DIGEST, digest
 from moeconv.shards.workspace import Workspace
 from moeconv.testing.synthetic import Synthetic
 from moeconv.transfer.hub.branch import Unfinished

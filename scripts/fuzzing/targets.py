@@ -7,8 +7,7 @@ from typing import NamedTuple
 import moeconv
 from moeconv.checkpoint.files.index import INDEX
 from moeconv.shards.changes import LossyStep
-from moeconv.shards.pad_record import PAD_RECORD
-from moeconv.shards.records import lossy_record
+from moeconv.shards.records import PAD_RECORD, lossy_record
 from moeconv.testing.synthetic import Synthetic
 from scripts.fuzzing import records
 from scripts.fuzzing.mutation import mutate_json, mutate_words
@@ -134,7 +133,7 @@ TARGETS = {
         with_a_model(CONFIG_FILES), judges.judge_launch_file, _LAUNCH, mutate_words
     ),
     "configs": Target(config_seeds, judges.judge_configs, _CONFIGS),
-    "pad-record": Target(pad_record_seeds, judges.judge_pad_record, (*_FILES, "shards.pad_record")),
+    "pad-record": Target(pad_record_seeds, judges.judge_pad_record, (*_FILES, "shards.records")),
     "lossy-record": Target(
         lossy_record_seeds, judges.judge_lossy_record, (*_FILES, "shards.records")
     ),

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import moeconv
-from moeconv.stores.open import open_checkpoint
+from moeconv.convert.shard_store import open_checkpoint
 from moeconv.stores.store import read
 from moeconv.testing.synthetic import Synthetic
 from tests.outputs import digests, flip_last_bit, run

@@ -20,10 +20,11 @@ from moeconv.io import limits
 from moeconv.io.header import read_entries
 from moeconv.launch.command import parse_launch
 from moeconv.shards.manifest import ORIGIN_FILES, parse_edited_manifest
-from moeconv.shards.pad_record import PAD_RECORD, PadRecord
 from moeconv.shards.reading import Shards
 from moeconv.shards.records import (
     LOSSY_RECORD,
+    PAD_RECORD,
+    PadRecord,
     describe_inherited,
     inherited_steps,
     lossy_record,

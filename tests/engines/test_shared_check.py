@@ -40,7 +40,7 @@ def with_large_files(output, monkeypatch, block):
 
 
 def check(output):
-    return SharedCheck(output, "OUT", "--its-flag")
+    return SharedCheck(output, "--its-flag")
 
 
 def fails(output, share):
@@ -80,10 +80,10 @@ def test_damage_is_reported_in_place_of_the_error_that_it_causes(output, monkeyp
 def test_an_edited_or_lost_file_is_named_with_another_way_to_make_the_change(output, name):
     flip_last_bit(output.path / name)
     with pytest.raises(moeconv.CheckFailed, match=f"{name} does not match.*use --its-flag"):
-        check(output).require_sound_small_files(hashed=True)
+        check(output).require_sound_small_files()
     (output.path / name).unlink()
     with pytest.raises(moeconv.CheckFailed, match=f"{name} is missing"):
-        check(output).require_sound_small_files(hashed=True)
+        check(output).require_sound_small_files()
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_an_added_file_that_an_engine_would_read(output, name):
     (output.path / name).parent.mkdir(exist_ok=True)
     (output.path / name).write_text("{}")
     with pytest.raises(moeconv.CheckFailed, match=f"{name} is not in the manifest"):
-        check(output).require_sound_small_files(hashed=True)
+        check(output).require_sound_small_files()
 
 
 def test_what_no_engine_reads_may_change(output):
@@ -110,5 +110,5 @@ def test_what_no_engine_reads_may_change(output):
     shutil.rmtree(output.path / "origin")
     for name in "serve.log", "start.sh", "common/._x.safetensors":
         (output.path / name).touch()
-    check(output).require_sound_small_files(hashed=True)
+    check(output).require_sound_small_files()
     assert not fails(output, Share())

@@ -12,9 +12,9 @@ from moeconv import Refusal
 from moeconv.checkpoint.model import read_model
 from moeconv.convert.options import Options
 from moeconv.convert.planning import make_plan
+from moeconv.convert.shard_store import open_checkpoint
 from moeconv.convert.verdict import launched
 from moeconv.shards.changes import Repair
-from moeconv.stores.open import open_checkpoint
 from tests.engines.harness.models import Recipe
 
 NVFP4 = Recipe("nvfp4", intermediate=256, quantized=())

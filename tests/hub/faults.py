@@ -6,8 +6,9 @@ import sys
 
 import xxhash
 
-from moeconv.shards.reading import Shards
-from moeconv.stores.hub import fetch_layers, fetch_shared
+from moeconv.serve.discovery import open_shards
+from moeconv.serve.load import fetch_layers
+from moeconv.serve.shared_check import fetch_shared
 from tests.hub.standin import Reply, error
 
 REPO = "team/shards"
@@ -21,11 +22,10 @@ def contents(folder):
 
 def fetch_ranks(repo, ranks, revision=None):
     """As an engine does, for every layer."""
-    folder = fetch_shared(repo, revision)
-    prefixes = Shards.open(folder).manifest.layers
-    if layers := [(rank, prefix) for rank in ranks for prefix in prefixes]:
-        fetch_layers(repo, folder.name, layers)
-    return folder
+    output = open_shards(repo, revision)
+    fetch_shared(output)
+    fetch_layers(output, [(rank, prefix) for rank in ranks for prefix in output.manifest.layers])
+    return output.path
 
 
 def flipped(data, position=-1):

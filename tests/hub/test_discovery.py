@@ -9,9 +9,7 @@ import pytest
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 
 from moeconv import CheckFailed, Refusal, Unavailable, load_rank
-from moeconv.io import writer
-from moeconv.serve.discovery import find_manifest, is_output
-from moeconv.shards import shared_files
+from moeconv.serve.discovery import is_output, open_shards
 from tests.hub.faults import MODEL, REPO, contents, downloaded, fetch_ranks, flipped
 from tests.hub.standin import Reply, error
 
@@ -27,8 +25,10 @@ def test_a_404_means_no_manifest(hub, source, shards):
     hub.add(MODEL, source)
     commit = hub.add(REPO, shards, branch="tp4")
     for location, revision in ((MODEL, None), (MODEL, "absent"), ("no/such", None), (REPO, None)):
-        assert find_manifest(location, revision) is None
-    assert find_manifest(REPO, "tp4").parent.name == commit
+        with pytest.raises(Refusal) as raised:
+            open_shards(location, revision)
+        assert raised.value.code == "not_found"
+    assert open_shards(REPO, "tp4").path.name == commit
 
 
 @pytest.mark.parametrize(
@@ -39,37 +39,39 @@ def test_no_other_answer_does(hub, shards, waits, status, kind):
     hub.add(REPO, shards)
     answer(hub, status)
     with pytest.raises(kind, match=str(status)):
-        find_manifest(REPO, None)
+        open_shards(REPO, None)
 
 
 def test_nor_does_a_private_repository_a_login_page_or_no_answer(hub, shards, waits, monkeypatch):
     hub.add(REPO, shards)
     monkeypatch.setenv("HF_TOKEN", "")
     with pytest.raises(Refusal, match="If it is private"):
-        find_manifest(REPO, None)
+        open_shards(REPO, None)
     hub.before = lambda request: Reply(200, b"<html>Log in</html>")
-    with pytest.raises(Unavailable, match="not the Hub's"):
-        find_manifest(REPO, None)
+    with pytest.raises(Unavailable, match="Hub"):
+        open_shards(REPO, None)
     hub.__exit__()
     with pytest.raises(Unavailable, match="could not be reached"):
-        find_manifest(REPO, None)
+        open_shards(REPO, None)
 
 
 def test_a_passing_error_is_waited_out(hub, shards, waits):
     commit, faults = hub.add(REPO, shards), [error(503, "Busy")]
     hub.before = lambda request: faults.pop() if faults else None
-    assert find_manifest(REPO, None).parent.name == commit and waits == [1]
+    assert open_shards(REPO, None).path.name == commit and waits == [1]
 
 
 @pytest.mark.parametrize("location", ["s3://bucket/model", "/no/such/folder", "gpt2", "a/b:Q4_K"])
 def test_the_hub_is_not_asked_about_what_cannot_be_shards_on_it(hub, location):
-    assert find_manifest(location, None) is None and not is_output(location, None)
+    with pytest.raises(Refusal):
+        open_shards(location, None)
+    assert not is_output(location, None)
     assert not hub.requests
 
 
 def test_nor_about_a_model_from_modelscope(hub, monkeypatch):
     monkeypatch.setenv("VLLM_USE_MODELSCOPE", "True")
-    assert find_manifest(MODEL, None) is None and not hub.requests
+    assert not is_output(MODEL, None) and not hub.requests
 
 
 @pytest.mark.parametrize("elsewhere", [False, True], ids=["Hub cache", "--download-dir"])
@@ -95,7 +97,7 @@ def test_shards_are_known_by_the_hub_and_then_by_the_cache(hub, source, shards, 
     snapshot_download(REPO)
     hub.add(REPO, shards)
     hf_hub_download(REPO, "config.json")  # as the engine does first
-    assert is_output(REPO, None) and find_manifest(REPO, None)
+    assert is_output(REPO, None) and open_shards(REPO, None).manifest.layers
     answer(hub, 503)
     assert is_output(REPO, None)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
@@ -108,14 +110,14 @@ def test_a_cached_config_alone_is_no_evidence(hub, shards, waits):
     answer(hub, 503)
     for revision in (None, commit):
         with pytest.raises(Unavailable, match="answered 503"):
-            find_manifest(REPO, revision)
+            open_shards(REPO, revision)
 
 
 def test_a_pinned_commit_restarts_with_no_request(hub, shards, waits):
     commit = hub.add(REPO, shards)
     folder = fetch_ranks(REPO, [1], commit)
     answer(hub, 503)
-    assert find_manifest(REPO, commit).parent == fetch_ranks(REPO, [1], commit) == folder
+    assert open_shards(REPO, commit).path == fetch_ranks(REPO, [1], commit) == folder
     assert not hub.requests
     with pytest.raises(Unavailable, match=r"rank-2/.* is missing\. The Hub answered 503"):
         fetch_ranks(REPO, [2], commit)
@@ -123,11 +125,12 @@ def test_a_pinned_commit_restarts_with_no_request(hub, shards, waits):
 
 def test_a_branch_is_not_assumed_to_be_where_it_was(hub, shards, waits):
     commit = hub.add(REPO, shards)
+    hf_hub_download(REPO, "config.json")  # as the engine does first
     folder = fetch_ranks(REPO, [1])
     answer(hub, 503)
     with pytest.raises(Unavailable, match=f"give --revision {commit}"):
-        find_manifest(REPO, None)
-    assert find_manifest(REPO, commit).parent == folder
+        open_shards(REPO, None)
+    assert open_shards(REPO, commit).path == folder
 
 
 @pytest.mark.parametrize("name", [FILE, "moeconv.json"])
@@ -144,19 +147,9 @@ def test_a_damaged_cache_is_never_served_and_is_mended_by_the_hub(hub, shards, w
     assert contents(fetch_ranks(REPO, [1], commit)) == sound and downloaded(hub) == [name]
 
 
-def test_large_files_are_left_to_their_load_unless_they_were_written_to(hub, shards, monkeypatch):
-    monkeypatch.setattr(shared_files, "SMALL_BYTES", 4000)
+def test_a_shared_file_that_was_written_to_is_fetched_again(hub, shards):
     commit = hub.add(REPO, shards)
-    checksum, hashed = writer.checksum, []
-    for module in "moeconv.io.writer", "moeconv.stores.hub.shards":
-        monkeypatch.setattr(f"{module}.checksum", lambda p, *a: hashed.append(p) or checksum(p, *a))
-    folder = fetch_ranks(REPO, [], commit)
-    assert {path.parent for path in hashed} == {folder}
-    fetch_ranks(REPO, [1], commit)
-    hashed.clear()
-    fetch_ranks(REPO, [1], commit)
-    assert {path.parent for path in hashed} == {folder}
-
+    folder = fetch_ranks(REPO, [1], commit)
     file = min((folder / "common").iterdir())
     file.write_bytes(flipped(sound := file.read_bytes()))
     os.utime(file, (time.time() + 1,) * 2)

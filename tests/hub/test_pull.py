@@ -3,7 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
 import moeconv
 from moeconv import CheckFailed, Refusal, Unavailable
@@ -140,7 +140,8 @@ def test_a_manifest_cannot_name_a_file_outside_the_output(hub, shards, tmp_path,
     for command in (pull, push, lambda: fetch_ranks(REPO, [0])):
         with pytest.raises(Refusal, match="outside an output's layout"):
             command()
-    assert [path.name for path in tmp_path.iterdir()] == ["shards"]
+    assert {path.name for path in tmp_path.iterdir()} == {"shards", hub.home.name}
+    assert not any(hub.home.rglob("x"))
 
 
 def test_pull_refuses_a_checkpoint_a_busy_folder_and_a_full_disk(
@@ -162,6 +163,7 @@ def test_pull_refuses_a_checkpoint_a_busy_folder_and_a_full_disk(
 
 def test_an_engine_fetches_only_its_rank_and_can_start_again_offline(hub, shards, monkeypatch):
     commit = hub.add(REPO, shards, branch="tp4")
+    hf_hub_download(REPO, "config.json", revision="tp4")  # as the engine does first
     corrupt(hub, FILE, times=1)
     folder = fetch_ranks(REPO, [1], "tp4")
     unwanted = ("origin/", "rank-0/", "rank-2/", "rank-3/")
@@ -174,6 +176,6 @@ def test_an_engine_fetches_only_its_rank_and_can_start_again_offline(hub, shards
     hub.requests.clear()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert fetch_ranks(REPO, [1], "tp4") == fetch_ranks(REPO, [], commit) == folder
-    with pytest.raises(Unavailable, match=r"rank-2/.* is missing, and HF_HUB_OFFLINE"):
+    with pytest.raises(Unavailable, match=r"rank-2/.* is missing.* HF_HUB_OFFLINE"):
         fetch_ranks(REPO, [2], "tp4")
     assert not hub.requests

@@ -8,7 +8,7 @@ from huggingface_hub.utils import _http, close_session, get_session
 
 import moeconv
 from moeconv import Unavailable
-from moeconv.serve.discovery import find_manifest
+from moeconv.serve.discovery import open_shards
 from moeconv.stores.hub import timeouts
 from moeconv.stores.hub.client import call
 from tests.hub.faults import MODEL, REPO, contents, fetch_ranks
@@ -21,6 +21,7 @@ def stall(hub, monkeypatch, waits):
     monkeypatch.setattr(timeouts, "SILENCE", 1)
     monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 1)
     monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 1)
+    monkeypatch.setattr("huggingface_hub.file_download._ETAG_RETRY_TIMEOUT", 1)
     over, waited_out = threading.Event(), []
 
     def stall(route, times=1):
@@ -67,7 +68,7 @@ def test_silence_is_not_taken_for_an_ordinary_model(hub, shards, stall):
     hub.add(REPO, shards)
     waited_out = stall("resolve", times=1000)
     with pytest.raises(Unavailable, match="timed out"):
-        find_manifest(REPO, None)
+        open_shards(REPO, None)
     assert not waited_out
 
 
@@ -78,7 +79,7 @@ def test_every_request_of_every_command_has_a_limit(hub, source, monkeypatch):
     hub.add(MODEL, source)
     moeconv.shard(MODEL, "out", tp=2, verify=False, push=REPO)
     moeconv.pull(REPO, "pulled")
-    assert find_manifest(REPO, None).parent == fetch_ranks(REPO, [1])
+    assert open_shards(REPO, None).path == fetch_ranks(REPO, [1])
     assert len(limits) == len(hub.requests)
     assert all(seconds for limit in limits for seconds in limit.values())
 

@@ -10,7 +10,7 @@ import moeconv
 from moeconv.errors import Refusal
 from moeconv.io import limits
 from moeconv.runtime.spans import select, to_spans
-from moeconv.shards.compat import digest
+from moeconv.shards.document import digest
 from moeconv.shards.manifest import FORMAT_VERSION, ORIGIN_HEADERS, parse_manifest
 from tests.checkpoint.folders import EXPERTS, Source, serialize, snapshot
 from tests.checkpoint.judges import judge_manifest

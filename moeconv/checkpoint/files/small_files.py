@@ -13,7 +13,7 @@ from moeconv.errors import Refusal
 from moeconv.errors.problems import Problem
 from moeconv.io import limits
 from moeconv.io.jsonfile import parse_object
-from moeconv.stores.store import Folder, Store, is_inner_path, leads_elsewhere
+from moeconv.stores.store import Store, is_inner_path, leads_elsewhere, local_file
 
 TEMPLATES = "additional_chat_templates"
 
@@ -68,7 +68,7 @@ def find_small_files(
             "Move out those that are no part of the model.",
             code="over_limit",
         )
-    problems = {name: problem for name in names if (problem := _obstacle(store, name))}
+    problems = {name: problem for name in names if (problem := _problem(store, name))}
     return [name for name in names if name not in problems], problems
 
 
@@ -77,7 +77,7 @@ def _is_hidden(path: str) -> bool:
 
 
 def _is_kept(store: Store, name: str) -> bool:
-    log = is_log(store.path / name) if isinstance(store, Folder) else _LOG.fullmatch(name)
+    log = is_log(path) if (path := local_file(store, name)) else _LOG.fullmatch(name)
     return not (log or _is_hidden(name))
 
 
@@ -111,7 +111,7 @@ def _walk(store: Store, folder: str) -> Iterator[str]:
             yield from _walk(store, inner)
 
 
-def _obstacle(store: Store, name: str) -> Problem | None:
+def _problem(store: Store, name: str) -> Problem | None:
     size = store.size(name)
     if not is_inner_path(name):
         cause, remedy = f"{name!a} has no plain name.", "Rename it."

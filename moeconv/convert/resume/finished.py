@@ -1,19 +1,16 @@
 """Whether a finished output is this very conversion, and so can be kept or added to."""
 
-from collections.abc import Iterable
 from pathlib import Path
 
-from moeconv.checks.checksums import check_checksums
 from moeconv.convert.resume.work import Work
-from moeconv.convert.shard_store import ShardStore
+from moeconv.convert.shard_store import source_shards
 from moeconv.errors import CheckFailed, Refusal, abbreviate
-from moeconv.io.writer import FileRecord, checksum
+from moeconv.io.writer import checksum
 from moeconv.parallel import ParallelConfig
 from moeconv.runtime.spans import to_spans
 from moeconv.shards.identity import conversion_id, small_files
 from moeconv.shards.manifest import MANIFEST, Manifest, is_tensor_file, rank_of
 from moeconv.shards.reading import Shards
-from moeconv.stores.store import Folder
 
 _REMEDY = "Give another -o, or add --overwrite to replace it."
 
@@ -38,11 +35,14 @@ def require_same(output: Shards, work: Work, ranks: list[int]) -> None:
     receipts = {name: record for name, record in old.files.items() if is_tensor_file(name)}
     # Those with no digest of the source are compared with it, and damage must not be blamed on it.
     hashed = [n for n, record in receipts.items() if rank_of(n) in ranks or not record.made_from]
-    _require_whole(output, receipts, hashed, ranks, work.workers)
+    kept = {*old.present_ranks, *ranks}
+    which = "" if kept == set(ranks) else f" and --ranks {to_spans(kept)}"
+    remedy = f"If it was copied here, copy it again. To write it again, give --overwrite{which}."
+    output.require_sound(receipts, hashed=False, remedy=remedy)
+    output.require_sound(hashed, work.workers, remedy=remedy)
     work.plan.refuse_forbidden(old)
     # The Hub's commit stands for every byte, and spares the download.
-    on_the_hub = not isinstance(store, Folder | ShardStore)
-    if on_the_hub and old.source == new.source:
+    if store.commit and not (store.path or source_shards(store)) and old.source == new.source:
         return
     if changed := work.changed_sources(output.path, receipts):
         raise Refusal(
@@ -68,23 +68,6 @@ def outdated_files(output: Shards, work: Work) -> list[str]:
         if not wanted == found == recorded.get(name):
             outdated.append(name)
     return outdated
-
-
-def _require_whole(
-    output: Shards, files: Iterable[str], hashed: list[str], ranks: list[int], workers: int
-) -> None:
-    manifest = output.manifest
-    records: dict[str, FileRecord] = {name: manifest.files[name] for name in hashed}
-    problems = [found for name in files if (found := output.damage(name, hashed=False))]
-    problems = problems or [f.message for f in check_checksums(output.store, records, workers)]
-    if problems:
-        kept = {*manifest.present_ranks, *ranks}
-        which = "" if kept == set(ranks) else f" and --ranks {to_spans(kept)}"
-        raise CheckFailed(
-            f"{output.path} is damaged: {problems[0]}",
-            f"If it was copied here, copy it again. To write it again, give --overwrite{which}.",
-            code="damaged_output",
-        )
 
 
 def _options(manifest: Manifest) -> str:

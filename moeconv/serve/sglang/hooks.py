@@ -4,12 +4,11 @@ import copy
 import os
 import pkgutil
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from moeconv.serve.discovery import find_manifest, is_output
+from moeconv.serve.discovery import is_output, open_shards
 from moeconv.serve.hooking import argument
 from moeconv.serve.reloads import discard_refusal, reload_refusal
 
@@ -60,16 +59,10 @@ def _quantization_at_revision(
     found = parse(config, *arguments, **options)
     if found or not getattr(config, "revision", None) or not is_ours(config):
         return found
-    if os.path.exists(repo := config.model_path):
-        return found
-    from huggingface_hub import hf_hub_download
-
     from moeconv.checkpoint.files.config import QUANT_CONFIG
-    from moeconv.stores.hub.client import call
 
-    output = _output(config)
-    if QUANT_CONFIG in output.manifest.files:
-        call(repo, partial(hf_hub_download, repo, QUANT_CONFIG, revision=output.path.name))
+    output = open_shards(config.model_path, config.revision)
+    output.fetch(output.manifest.files.keys() & {QUANT_CONFIG})
     cached = copy.copy(config)
     cached.model_path = str(output.path)
     return parse(cached, *arguments, **options)
@@ -81,15 +74,9 @@ def _expert_format_from_manifest(
     """SGLang takes DeepSeek-V4's experts for FP4 unless it finds an FP8 one in the root."""
     initialize(config, *arguments, **options)
     if getattr(config, "is_fp4_experts", False) and is_ours(config):
-        formats = {spec.format for spec in _output(config).manifest.layers.values()}
+        manifest = open_shards(config.model_path, config.revision).manifest
+        formats = {spec.format for spec in manifest.layers.values()}
         config.is_fp4_experts = not formats.isdisjoint(("mxfp4", "nvfp4"))
-
-
-def _output(config: Any) -> Any:
-    from moeconv.shards.reading import Shards
-
-    found = find_manifest(config.model_path, config.revision)
-    return Shards.open(found.parent if found else config.model_path)
 
 
 def _files_in_common(prepare: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -118,11 +105,11 @@ def _release(release: Callable[..., Any], updater: Any, /, *arguments: Any, **op
     features = get_exec().features
     discards = features.enable_memory_saver and not features.enable_weights_cpu_backup
     if discards and (not tags or "weights" in tags):
-        refusal = discard_refusal(
+        error = discard_refusal(
             "Releasing that memory",
             "Release only kv_cache and cuda_graph, start with --enable-weights-cpu-backup",
         )
-        return ReleaseMemoryOccupationReqOutput(success=False, message=str(refusal))
+        return ReleaseMemoryOccupationReqOutput(success=False, message=str(error))
     return release(updater, *arguments, **options)
 
 

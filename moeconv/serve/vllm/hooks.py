@@ -1,11 +1,12 @@
 """What vLLM does outside its loader, and would do wrongly for shards."""
 
+import json
 from collections.abc import Callable
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from moeconv.serve.discovery import find_manifest, is_output
+from moeconv.errors import Refusal
+from moeconv.serve.discovery import is_output, open_shards
 from moeconv.serve.hooking import argument, wrap
 from moeconv.serve.reloads import discard_refusal, refuse_reload
 
@@ -58,24 +59,26 @@ def _headers_in_folder(read: Callable[..., Any], *arguments: Any, **options: Any
 def _headers_on_hub(read: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     """vLLM would ask for those of every rank's files, in turn."""
     repo, revision = (argument(name, read, arguments, options) for name in ("model", "revision"))
-    if repo not in _given_as_shards or not (manifest := find_manifest(repo, revision)):
+    if repo not in _given_as_shards:
         return read(*arguments, **options)
-    from vllm.transformers_utils import config
-
+    from moeconv.io.header import read_header
     from moeconv.shards.manifest import COMMON
-    from moeconv.shards.reading import Shards
-    from moeconv.stores.hub.client import call, connect
+    from moeconv.stores.store import Folder
 
-    def header(file: str) -> dict[str, Any]:
-        if not output.damage(file, hashed=False):  # it is in the cache
-            return config.parse_safetensors_file_metadata(output.path / file)
-        parse = connect(repo).parse_safetensors_file_metadata
-        found = call(repo, lambda: parse(repo, file, revision=output.path.name))
-        return {name: asdict(tensor) for name, tensor in found.tensors.items()}
-
-    output = Shards.open(manifest.parent)
-    common = [file for file in output.manifest.files if file.startswith(f"{COMMON}/")]
-    return {name: tensor for file in common for name, tensor in header(file).items()}
+    try:
+        output = open_shards(repo, revision)
+    except Refusal as error:
+        if error.code != "not_found":
+            raise
+        return read(*arguments, **options)  # such as a draft, on another branch
+    fetched = Folder(output.path)
+    tensors: dict[str, Any] = {}
+    for name, record in output.manifest.files.items():
+        if name.startswith(f"{COMMON}/"):
+            store = fetched if fetched.size(name) == record.bytes else output.store
+            tensors |= json.loads(read_header(store, name)[8:])
+    tensors.pop("__metadata__", None)
+    return tensors
 
 
 def _note_shards(create: Callable[..., Any], given: Any, /, *arguments: Any, **options: Any) -> Any:

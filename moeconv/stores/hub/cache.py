@@ -3,7 +3,11 @@
 import re
 from pathlib import Path
 
-from huggingface_hub import try_to_load_from_cache
+from huggingface_hub import constants, try_to_load_from_cache
+from huggingface_hub.file_download import repo_folder_name
+
+from moeconv.runtime.progress import Advance
+from moeconv.stores.digests import file_digests
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".gguf")
 
@@ -21,6 +25,17 @@ def cached(repo: str, name: str, revision: str | None) -> Path | None:
 def is_as_downloaded(path: Path) -> bool:
     """Whether nothing has written to a cached file since: the client makes its link last."""
     return path.is_symlink() and path.exists() and path.stat().st_mtime <= path.lstat().st_mtime
+
+
+def matches_its_name(name: str, path: Path, advance: Advance) -> bool:
+    """A blob is named by its digest, unless the cache has no links."""
+    blob = path.resolve().name
+    return not is_hash(blob) or blob in file_digests(path, advance)
+
+
+def snapshot_folder(repo: str, commit: str) -> Path:
+    cache = Path(constants.HF_HUB_CACHE).expanduser().resolve()
+    return cache / repo_folder_name(repo_id=repo, repo_type="model") / "snapshots" / commit
 
 
 def holds_checkpoint(repo: str, revision: str | None, download_dir: str | None) -> bool:

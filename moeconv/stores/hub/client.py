@@ -17,7 +17,6 @@ from moeconv.stores.paths import without_url_secrets
 
 T = TypeVar("T")
 
-TRANSFERS = 8  # at once, by default: they wait for the network, not for a core
 LOG_IN = "Run `hf auth login`, or set HF_TOKEN."
 WAITS = (1, 2, 4, 8)  # seconds, between the tries
 
@@ -86,7 +85,7 @@ def call(repo: str, request: Callable[[], T], waits: Sequence[int] = WAITS) -> T
             replies = (cause for cause in causes if isinstance(cause, errors.HfHubHTTPError))
             reply = next(replies, None) or xet.denial(error)
             # Not chained: the client's errors can hold the request, and so the token.
-            if lasting := _refusal(repo, reply) if reply else _lasting_failure(repo, causes):
+            if lasting := _lasting_reply(repo, reply) if reply else _lasting_failure(repo, causes):
                 raise lasting from None
             trouble = _trouble(repo, reply, causes)
             # Where the client has sat through its own retries, ours would make half an hour.
@@ -132,7 +131,7 @@ def _trouble(repo: str, reply: errors.HfHubHTTPError | None, causes: list[BaseEx
     return f"The Hub could not be reached for {repo} ({_said(causes[-1])})"
 
 
-def _refusal(repo: str, reply: errors.HfHubHTTPError) -> MoeconvError | None:
+def _lasting_reply(repo: str, reply: errors.HfHubHTTPError) -> MoeconvError | None:
     status = reply.response.status_code
     if status in _PASSING:
         return None

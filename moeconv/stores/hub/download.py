@@ -15,10 +15,9 @@ from moeconv.io.space import free_bytes
 from moeconv.runtime.progress import Advance, size_text
 from moeconv.runtime.workers import Unit, run_on_threads
 from moeconv.stores.hub.cache import cached
-from moeconv.stores.hub.client import TRANSFERS, call
+from moeconv.stores.hub.client import call
 from moeconv.stores.hub.snapshot import Snapshot
-
-Check = Callable[[str, Path, Advance], bool]  # whether the file of this name is sound
+from moeconv.stores.store import TRANSFERS, Check
 
 
 def download_to_cache(snapshot: Snapshot, names: Iterable[str], sound: Check) -> dict[str, Path]:

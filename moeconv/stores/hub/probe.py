@@ -1,18 +1,16 @@
-"""Whether a repository holds shards. An engine asks this of every model, so it imports little."""
+"""Whether a repository holds shards. An engine asks this of every model."""
 
 from functools import partial
-from pathlib import Path
 
 from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
 from huggingface_hub.errors import HfHubHTTPError
 
-from moeconv.errors import MoeconvError, Unavailable
+from moeconv.errors import MoeconvError
 from moeconv.runtime.progress import warn
 from moeconv.stores.hub import timeouts
-from moeconv.stores.hub.cache import cached, holds_checkpoint, is_hash
+from moeconv.stores.hub.cache import cached, holds_checkpoint
 from moeconv.stores.hub.client import call, connect, is_repository_name
-
-MANIFEST = "moeconv.json"  # not imported, as that would load the rest of moeconv
+from moeconv.stores.store import MANIFEST
 
 
 def shows_manifest(repo: str, revision: str | None, download_dir: str | None) -> bool:
@@ -30,36 +28,6 @@ def shows_manifest(repo: str, revision: str | None, download_dir: str | None) ->
     except (MoeconvError, OSError) as error:
         warn([f"{repo} is taken for an ordinary checkpoint, and not for shards. {error}"])
         return False
-
-
-def find_hub_manifest(repo: str, revision: str | None) -> Path | None:
-    """The manifest, in its commit's folder of the cache.
-
-    None needs a 404. With HF_HUB_OFFLINE set, the cache is all there is. Any other failure is
-    raised.
-    """
-    if not is_repository_name(repo):
-        return None
-    known = cached(repo, MANIFEST, revision)
-    if constants.HF_HUB_OFFLINE:
-        return known
-    if not (is_hash(revision) and known):
-        try:
-            connect(repo)
-            if not call(repo, partial(_has_manifest, repo, revision)):
-                return None
-        except Unavailable as error:
-            if not known:
-                raise
-            # The branch may have moved, and other nodes may hold another of its commits.
-            raise Unavailable(
-                error.cause,
-                f"To start from the Hub cache, give --revision {known.parent.name}.",
-                code="hub_unavailable",
-            ) from None
-    from moeconv.stores.hub.shards import cache_manifest
-
-    return cache_manifest(repo, revision)
 
 
 def _has_manifest(repo: str, revision: str | None) -> bool:

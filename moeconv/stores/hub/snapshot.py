@@ -85,8 +85,8 @@ class Snapshot:
 
         return call(self.repo, request)
 
-    def differs(self, name: str, path: Path, advance: Advance) -> bool:
-        return self.files[name].differs(path.stat().st_size, file_digests(path, advance))
+    def matches(self, name: str, path: Path, advance: Advance) -> bool:
+        return not self.files[name].differs(path.stat().st_size, file_digests(path, advance))
 
     def report_corrupted(self, name: str, last_try: bool) -> None:
         problem = f"{name} from {self.repo} does not match its checksum"

@@ -1,4 +1,4 @@
-"""A checkpoint on the Hub: read by range requests, until its files are fetched."""
+"""A repository on the Hub, at one commit: read by range requests, until its files are fetched."""
 
 import re
 import threading
@@ -6,17 +6,27 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import xxhash
+from huggingface_hub import constants
 
-from moeconv.checkpoint.files.index import INDEX
 from moeconv.errors import Refusal, Unavailable, naming
-from moeconv.stores.hub.client import LOG_IN, NoRepository
-from moeconv.stores.hub.download import download_to_cache
+from moeconv.runtime.progress import Advance, ignore
+from moeconv.stores.hub.cache import (
+    cached,
+    is_as_downloaded,
+    is_hash,
+    matches_its_name,
+    snapshot_folder,
+)
+from moeconv.stores.hub.client import NoRepository, connect, refuse_empty_variable
+from moeconv.stores.hub.download import download, download_to_cache
+from moeconv.stores.hub.probe import shows_manifest
 from moeconv.stores.hub.snapshot import Snapshot
-from moeconv.stores.store import files_in, folders_in, read_file_into
+from moeconv.stores.paths import Location
+from moeconv.stores.store import MANIFEST, TRANSFERS, Check, files_in, folders_in, read_file_into
 
 _BLOCK = 2**16
 _KEPT_BLOCKS = 2048
@@ -26,25 +36,59 @@ _MOST_AHEAD = 4 * 2**20  # of one file's header
 
 class HubStore:
     path = None
+    shows_manifest = staticmethod(shows_manifest)
 
     def __init__(self, repo: str, revision: str | None = None) -> None:
+        """Shards that the cache has, at a commit or offline, need no request until a file lacks."""
+        connect(repo)
+        self.label, self._revision = repo, revision
+        self._listing: Snapshot | None = None
+        known = cached(repo, MANIFEST, revision)
+        if known and (constants.HF_HUB_OFFLINE or is_hash(revision)):
+            self._revision = commit = known.parent.name
+        else:
+            commit = self._resolve(known)
+        self.id: str | None = repo
+        self.commit: str | None = commit
+        self.root = snapshot_folder(repo, commit)
+        self._fetched: set[str] = set()
+        self._forget_blocks()
+
+    @classmethod
+    def open(cls, location: Location, revision: str | None, *, in_engine: bool = False) -> Self:
+        if in_engine:
+            return cls(str(location), revision)
+        # The client would put its cache, and so the whole model, in the current folder.
+        refuse_empty_variable("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME", "XDG_CACHE_HOME")
         try:
-            self._snapshot = Snapshot.open(repo, revision)
-        except NoRepository:
+            return cls(str(location), revision)
+        except NoRepository as error:
             raise Refusal(
-                f"{repo} is neither a folder nor a repository that the Hub shows.",
-                f"Check the name. A private repository needs a token that can read it. {LOG_IN}",
+                f"{location} is neither a folder nor a repository. {error.cause}",
+                error.remedy,
                 code="not_found",
             ) from None
         except Unavailable as error:
             raise Unavailable(
-                f"{repo} is no folder, so it is taken as a Hub id. {error}", code="hub_unavailable"
+                f"{location} is no folder, so it is taken as a Hub id. {error.cause}",
+                error.remedy,
+                code="hub_unavailable",
             ) from None
-        self.label = repo
-        self.id: str | None = repo
-        self.commit: str | None = self._snapshot.commit
-        self._fetched: dict[str, Path] = {}
-        self._forget_blocks()
+
+    def _resolve(self, known: Path | None) -> str:
+        try:
+            return self._snapshot.commit
+        except Unavailable as error:
+            if not known:
+                raise
+            # The branch may have moved, and other nodes may hold another of its commits.
+            remedy = f"To start from the Hub cache, give --revision {known.parent.name}."
+            raise Unavailable(error.cause, remedy, code="hub_unavailable") from None
+
+    @property
+    def _snapshot(self) -> Snapshot:
+        self._listing = self._listing or Snapshot.open(self.label, self._revision)
+        return self._listing
 
     def _forget_blocks(self) -> None:
         self._lock = threading.Lock()
@@ -65,11 +109,13 @@ class HubStore:
         return folders_in(self._snapshot.files, folder)
 
     def size(self, name: str) -> int | None:
+        if name in self._fetched and not self._listing:
+            return self.path_of(name).stat().st_size
         file = self._snapshot.files.get(name)
         return file.size if file else None
 
     def path_of(self, name: str) -> Path:
-        return self._fetched[name]
+        return self.root / name
 
     def version(self, name: str) -> str:
         return self._snapshot.files[name].digest or self._snapshot.commit
@@ -79,7 +125,8 @@ class HubStore:
 
     def read_into(self, name: str, offset: int, buffer: np.ndarray) -> None:
         assert buffer.flags.c_contiguous
-        if path := self._fetched.get(name):
+        if name in self._fetched:
+            path = self.path_of(name)
             try:
                 return read_file_into(path, offset, buffer)
             except FileNotFoundError:
@@ -101,14 +148,40 @@ class HubStore:
             data = self._read(name, offset, stop)
         buffer.reshape(-1).view(np.uint8)[:] = np.frombuffer(data, np.uint8)
 
-    def fetch(self, names: Iterable[str]) -> None:
-        snapshot = self._snapshot
-        if not (wanted := set(names) - set(self._fetched)):
+    def fetch(self, names: Iterable[str], sound: Check | None = None) -> None:
+        """Only files that the cache lacks, or holds damaged, need the Hub."""
+        if not (wanted := sorted(set(names) - self._fetched)):
             return
-        paths = download_to_cache(snapshot, wanted, lambda *file: not snapshot.differs(*file))
-        for name, path in paths.items():
-            self._confirm_blocks(name, path)
-        self._fetched |= paths
+        if lacking := self._lacking(wanted, sound):
+            try:
+                snapshot = self._snapshot
+            except Unavailable as error:
+                found = "damaged" if self.path_of(lacking[0]).exists() else "missing"
+                cause = f"In the Hub cache, {lacking[0]} is {found}. {error.cause}"
+                raise Unavailable(cause, error.remedy, code="hub_unavailable") from None
+            # A file that the repository lacks is the caller's to report: it has no size.
+            wanted = [name for name in wanted if name in snapshot.files]
+            download_to_cache(snapshot, snapshot.files.keys() & lacking, sound or snapshot.matches)
+        for name in wanted:
+            self._confirm_blocks(name, self.path_of(name))
+        self._fetched.update(wanted)
+
+    def download(self, name: str, folder: Path, sound: Check, advance: Advance) -> Path:
+        return download(self._snapshot, name, folder, sound, advance)
+
+    def _lacking(self, names: list[str], sound: Check | None) -> list[str]:
+        """Those that the cache alone does not show to be sound."""
+        if self._listing and not sound:
+            return names  # for the Hub's digests to judge
+
+        def is_kept(name: str) -> bool:
+            path = self.path_of(name)
+            if sound and is_as_downloaded(path):
+                return True
+            return path.exists() and (sound or matches_its_name)(name, path, ignore)
+
+        with ThreadPoolExecutor(TRANSFERS, thread_name_prefix="moeconv") as pool:
+            return [n for n, kept in zip(names, pool.map(is_kept, names), strict=True) if not kept]
 
     def _confirm_blocks(self, name: str, path: Path) -> None:
         """A range has no checksum, and headers and scalars have already been taken from some."""
@@ -153,7 +226,8 @@ class HubStore:
         alike = sorted(n for n in self._snapshot.files if re.sub(r"[0-9]+", "", n) == pattern)
         ahead = [n for n in alike if n >= name and n not in self._digests][:_HEADERS_AT_ONCE]
         # A tensor's entry in a header, with its scalar, is under twice its line in the index.
-        likely = max(_BLOCK, min(2 * (self.size(INDEX) or 0) // len(alike), _MOST_AHEAD))
+        index = self.size("model.safetensors.index.json") or 0
+        likely = max(_BLOCK, min(2 * index // len(alike), _MOST_AHEAD))
         with ThreadPoolExecutor(_HEADERS_AT_ONCE, thread_name_prefix="moeconv") as pool:
             list(pool.map(partial(self._read_header, likely), ahead))
 

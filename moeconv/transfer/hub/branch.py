@@ -18,7 +18,7 @@ from moeconv.shards.manifest import (
     parse_manifest,
     rank_of,
 )
-from moeconv.stores.hub.shards import UNFINISHED
+from moeconv.shards.reading import UNFINISHED
 from moeconv.stores.hub.snapshot import Snapshot
 
 T = TypeVar("T")

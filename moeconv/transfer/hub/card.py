@@ -13,6 +13,7 @@ from moeconv.errors import Refusal
 from moeconv.runtime.spans import to_spans
 from moeconv.shards.manifest import MANIFEST, ORIGIN_FILES, Manifest
 from moeconv.shards.reading import Shards
+from moeconv.stores.store import read
 from moeconv.transfer.hub.branch import CARD
 
 _FRONT_MATTER_BYTES = 2**16
@@ -125,8 +126,8 @@ def _front_matter(output: Shards) -> dict[str, Any]:
     wanted = f"{ORIGIN_FILES}/{CARD}".lower()
     if not (name := next((n for n in output.manifest.files if n.lower() == wanted), None)):
         return {}
-    with open(output.path / name, "rb") as file:
-        start = file.read(_FRONT_MATTER_BYTES).decode("utf-8-sig", errors="replace")
+    size = min(output.store.size(name) or 0, _FRONT_MATTER_BYTES)
+    start = read(output.store, name, 0, size).decode("utf-8-sig", errors="replace")
     match = re.match(r"\s*---[ \t\r]*\n(.*?)\n---", start, re.DOTALL)
     try:
         # This loader makes only strings, lists and dicts, and does not expand merge keys.

@@ -8,7 +8,6 @@ or that another has overtaken, therefore only has to look at the branch again.
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Protocol
 
 import xxhash
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
@@ -17,11 +16,11 @@ from moeconv.errors import CheckFailed, Refusal, abbreviate
 from moeconv.runtime.progress import Advance, stage, warn
 from moeconv.shards.manifest import MANIFEST, Manifest
 from moeconv.shards.partial import joined
-from moeconv.shards.reading import Shards
+from moeconv.shards.reading import UNFINISHED, Shards
 from moeconv.stores.digests import hub_digests
 from moeconv.stores.hub.client import BranchMoved, CardRejected, call
-from moeconv.stores.hub.shards import UNFINISHED
 from moeconv.transfer.hub.branch import CARD, Branch, Unfinished
+from moeconv.transfer.hub.card import Card
 
 _COMMIT_FILES = 100  # the Hub's advice, as a commit request has 60 s
 _COMMIT_BYTES = 50 * 10**9
@@ -51,14 +50,6 @@ def _has_written_card(branch: Branch) -> bool:
         return True
     text = branch.head.read(CARD)
     return bool(text.strip()) and text != _stamped(text.rpartition(b"\n<!-- ")[0])
-
-
-class Card(Protocol):
-    """A model card."""
-
-    def to_bytes(self, manifest: Manifest, repo: str, revision: str, /) -> bytes: ...
-
-    def without_metadata(self) -> "Card": ...
 
 
 @dataclass
@@ -121,8 +112,8 @@ class Upload:
         self._committed.add(UNFINISHED)
 
     def _send(self, branch: Branch, absent: list[str], advance: Advance) -> None:
-        for name in self._committed.intersection(absent):
-            raise self._lost(name)
+        if lost := self._committed.intersection(absent):
+            raise self._lost(min(lost))
         batch, nbytes = [], 0
         for name in absent[:_COMMIT_FILES]:
             if nbytes < _COMMIT_BYTES:
@@ -137,7 +128,7 @@ class Upload:
 
     def _store(self, names: list[str]) -> None:
         """The client sends nothing that the Hub already has."""
-        files = {name: CommitOperationAdd(name, self.output.path / name) for name in names}
+        files = {name: CommitOperationAdd(name, self.output.store.path_of(name)) for name in names}
         self._check_visibility()
         request = partial(
             self.api.preupload_lfs_files,

@@ -1,0 +1,52 @@
+"""Writing out the checkpoint that shards were made of."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from moeconv.convert.shard_store import ShardStore
+from moeconv.convert.write import write_checkpoint
+from moeconv.errors import CheckFailed
+from moeconv.io.space import require_space
+from moeconv.shards.new_checkpoint import clear_unfinished, new_checkpoint, require_plain_names
+from moeconv.shards.output_dir import OutputDir
+from moeconv.stores.store import FileDiffers, Folder, file_holds
+
+
+def write_merged(source: ShardStore, folder: Path, workers: int | None) -> int:
+    """Returns the bytes written: none if the folder holds these files, which are then compared."""
+    sizes = {name: source.size(name) or 0 for name in (*source.small_files, *source.headers)}
+    require_plain_names(list(sizes))
+    clear_unfinished(folder)
+    if _is_begun(folder, source.headers):
+        _compare(source, sizes, folder, workers)
+        return 0
+    with new_checkpoint(folder, list(sizes)) as output_dir:
+        require_space(folder, written := sum(sizes.values()))
+        write_checkpoint(source, output_dir, "Merging", workers)
+    return written
+
+
+def _is_begun(folder: Path, headers: dict[str, bytes]) -> bool:
+    """Whether the folder holds any of these weight files, by its header."""
+    return any(
+        Folder(folder).size(file) and file_holds(folder / file, 0, np.frombuffer(header, np.uint8))
+        for file, header in headers.items()
+    )
+
+
+def _compare(source: ShardStore, sizes: dict[str, int], folder: Path, workers: int | None) -> None:
+    try:
+        if others := [name for name, size in sizes.items() if Folder(folder).size(name) != size]:
+            raise FileDiffers(folder / others[0])
+        with TemporaryDirectory() as work:  # the folder may be read-only
+            comparer = OutputDir(folder, Path(work), comparing=True)
+            write_checkpoint(source, comparer, "Comparing", workers)
+    except FileDiffers as error:
+        raise CheckFailed(
+            f"{error.path} is not what these shards give: it is missing, damaged, or another "
+            "model's.",
+            "Give -o a new or empty folder.",
+            code="other_conversion",
+        ) from None

@@ -1,0 +1,125 @@
+"""Copying shards into a folder."""
+
+import os
+import shutil
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from moeconv.convert.carried import SmallFile
+from moeconv.errors import Refusal, naming
+from moeconv.io.space import require_space
+from moeconv.runtime.progress import Advance, ignore
+from moeconv.runtime.workers import Unit, run_on_threads, worker_count
+from moeconv.shards.files import matches
+from moeconv.shards.identity import are_parts_of_one_output, conversion_id
+from moeconv.shards.manifest import MANIFEST, Manifest
+from moeconv.shards.output_dir import OutputDir, inside
+from moeconv.shards.partial import joined
+from moeconv.shards.reading import Shards
+from moeconv.shards.workspace import claim
+from moeconv.stores.paths import Location, real_path, user_path
+from moeconv.stores.store import TRANSFERS
+from moeconv.transfer.copy import Copied, CopyOptions, Sink
+
+
+class FolderSink(Sink):
+    def __init__(self, location: Location, options: CopyOptions) -> None:
+        self.folder, self.overwrite = user_path(location), options.overwrite
+        self.workers = TRANSFERS if options.workers is None else worker_count(options.workers)
+        if options.revision or options.public or options.base_model:
+            raise Refusal(
+                f"{location} is a folder; --revision, --public and --base-model are for the Hub.",
+                "Leave them out.",
+                code="bad_option",
+            )
+
+    def preflight(self, draft: Manifest, files: Mapping[str, SmallFile]) -> None:
+        with claim(self.folder) as workspace:
+            if (held := workspace.manifest()) and conversion_id(held) != conversion_id(draft):
+                raise self._taken()
+
+    def receive(self, shards: Shards) -> Copied:
+        folder, manifest, source = self.folder, shards.manifest, shards.store.path
+        if source and real_path(folder).is_relative_to(source):
+            raise Refusal(
+                f"{folder} is inside {shards.label}, which is only read.",
+                "Give another folder.",
+                code="bad_option",
+            )
+        with claim(folder) as workspace:
+            earlier = (folder / MANIFEST).exists()
+            kept = self._kept(manifest) if earlier and not self.overwrite else None
+            names = [name for name in manifest.files if not kept or name not in kept.files]
+            replacing = earlier and self.overwrite
+            output_dir = workspace.begin(
+                conversion_id(manifest), names, staged=replacing, restart=self.overwrite
+            )
+            for name in workspace.run.found:
+                if not matches(manifest.files, name, folder / name, ignore):
+                    workspace.abandon()
+                    raise workspace.in_the_way(name)
+            if replacing:
+                _offer_earlier_files(folder, output_dir, manifest)
+            try:
+                self._write(shards, names, output_dir)
+            except Exception:
+                if not any((output_dir.root / name).exists() for name in names):
+                    workspace.abandon()
+                raise
+            if replacing:
+                workspace.install()
+            if kept:
+                manifest = joined([kept], manifest) if names else kept
+            workspace.finish(manifest)
+        return Copied(str(folder), str(folder), manifest)
+
+    def _kept(self, manifest: Manifest) -> Manifest:
+        """Of the shards that are there, if they are sound and part of the same ones."""
+        held = Shards.open(self.folder)
+        if not are_parts_of_one_output(held.manifest, manifest):
+            raise self._taken()
+        held.require_sound(held.manifest.files, self.workers, remedy="Add --overwrite to fix it.")
+        return held.manifest
+
+    def _taken(self) -> Refusal:
+        return Refusal(
+            f"{self.folder} holds other shards.",
+            "Give another folder, or add --overwrite to `pull` or `push` to replace them.",
+            code="other_conversion",
+        )
+
+    def _write(self, shards: Shards, names: list[str], output_dir: OutputDir) -> None:
+        files = shards.manifest.files
+        scratch = inside(output_dir.work, "downloads/file").parent
+        shutil.rmtree(scratch, ignore_errors=True)  # the halves of files that a kill left
+        absent = [name for name in names if not (output_dir.root / name).exists()]
+        require_space(self.folder, sum(files[name].bytes for name in absent))
+        write = partial(_write_file, shards, output_dir, scratch)
+        units = [Unit(partial(write, name), files[name].bytes) for name in names]
+        run_on_threads("Copying", units, self.workers)
+
+
+def _offer_earlier_files(folder: Path, output_dir: OutputDir, manifest: Manifest) -> None:
+    """So that replacing an output copies only the files that differ."""
+    for name in manifest.files:
+        old, new = inside(folder, name), inside(output_dir.root, name)
+        with suppress(OSError):  # absent, already there, or a file system without hard links
+            if not old.is_symlink() and old.stat().st_size == manifest.files[name].bytes:
+                new.parent.mkdir(parents=True, exist_ok=True)
+                os.link(old, new)
+
+
+def _write_file(
+    shards: Shards, output_dir: OutputDir, scratch: Path, name: str, advance: Advance
+) -> None:
+    path, sound = inside(output_dir.root, name), partial(matches, shards.manifest.files)
+    # Reporting no bytes still lets Ctrl-C stop the hashing.
+    if path.is_file() and sound(name, path, lambda _: advance(0)):
+        return advance(shards.manifest.files[name].bytes)
+    copied = shards.store.download(name, scratch, sound, advance)
+    with naming(copied), open(copied, "rb") as file:
+        os.fsync(file.fileno())
+    path.parent.mkdir(parents=True, exist_ok=True)
+    copied.replace(path)
