@@ -36,26 +36,14 @@ __all__ = [
     "verify",
 ]
 
-# Imported on first use: every engine process imports this package for its plugin.
-_MODULES = {
-    "demo": "api.demo",
-    "inspect": "api.inspect",
-    "load_rank": "serve.load",
-    "merge": "api.merge",
-    "pad": "api.pad",
-    "plan": "api.plan",
-    "pull": "api.pull",
-    "push": "api.push",
-    "shard": "api.shard",
-    "verify": "api.verify",
-}
-
 
 def __getattr__(name: str) -> object:
-    if name not in _MODULES:
+    """The functions are imported on first use: every engine imports this package for its plugin."""
+    if name not in __all__:
         raise AttributeError(f"module 'moeconv' has no attribute {name!r}")
     from moeconv.arguments import with_checked_arguments
 
-    function = with_checked_arguments(getattr(import_module(f"moeconv.{_MODULES[name]}"), name))
+    module = "serve.load" if name == "load_rank" else f"api.{name}"
+    function = with_checked_arguments(getattr(import_module(f"moeconv.{module}"), name))
     function.__module__ = __name__  # where pickle looks for it
     return globals().setdefault(name, function)

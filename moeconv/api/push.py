@@ -1,48 +1,14 @@
 """`push`: shards to a branch on the Hub, or to a folder."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
 
 from moeconv.convert.carried import SmallFile
-from moeconv.engines.serving import serve_command
 from moeconv.errors import allowed_codes, system_errors
 from moeconv.shards.manifest import Manifest
 from moeconv.shards.reading import Shards
 from moeconv.convert.shard_store import kind_of_destination
 from moeconv.stores.paths import Location
-from moeconv.transfer.copy import CopyOptions, copy, open_sink
-
-
-@dataclass(frozen=True)
-class Pushed:
-    repo: str
-    revision: str | None  # None for a folder, as `commit` is
-    url: str
-    commit: str | None
-    manifest: Manifest  # the destination's, which may have more ranks than were pushed
-    allowed: list[str] = field(default_factory=list)  # the codes that this push let through
-    unknown_files: list[str] = field(default_factory=list)  # uploaded all the same
-
-    @property
-    def serve_command(self) -> str | None:
-        """Names the commit, so that every node loads the same shards. None until it has all."""
-        if self.manifest.absent_ranks:
-            return None
-        return serve_command(self.manifest, self.repo, self.commit)
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "repo": self.repo,
-            "revision": self.revision,
-            "url": self.url,
-            "commit": self.commit,
-            "present_ranks": self.manifest.present_ranks,
-            "absent_ranks": self.manifest.absent_ranks,
-            "allowed": self.allowed,
-            "unknown_files": self.unknown_files,
-            "serve_command": self.serve_command,
-        }
+from moeconv.transfer.copy import CopyOptions, Pushed, copy, open_sink
 
 
 @system_errors()
@@ -84,13 +50,4 @@ def push(
     options = CopyOptions(overwrite, workers, revision, public, base_model, allowed_codes(allow))
     shards = Shards.open(out)
     shards.require_no_other_ranks()
-    done = copy(shards, open_sink(kind_of_destination(repo, shards.store.path), repo, options))
-    return Pushed(
-        done.location,
-        done.revision,
-        done.url,
-        done.commit,
-        done.manifest,
-        done.allowed,
-        done.unknown_files,
-    )
+    return copy(shards, open_sink(kind_of_destination(repo, shards.store.path), repo, options))

@@ -2,44 +2,31 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
-from pathlib import Path
 
-from moeconv.checkpoint.experts.scalars import read_scalars
-from moeconv.checkpoint.model import read_model
 from moeconv.checks.checksums import check_checksums, check_inventory
 from moeconv.checks.configs import check_configs
-from moeconv.checks.padded import check_padded_bytes, check_padded_files
+from moeconv.checks.padded import verify_padded
 from moeconv.checks.report import Failure, Report
-from moeconv.checks.source import examine_weights
+from moeconv.checks.source import ITSELF, NEEDS_SOURCE, open_recorded_source
 from moeconv.checks.values import check_values, reference_workers
-from moeconv.convert.shard_store import open_checkpoint, source_shards
+from moeconv.convert.shard_store import source_shards
 from moeconv.errors import (
     CheckFailed,
     Refusal,
     Unavailable,
     allowed_codes,
-    let_through,
     system_errors,
 )
-from moeconv.errors.problems import Problem
 from moeconv.shards.manifest import EDITED, MANIFEST
 from moeconv.shards.origin import read_source
 from moeconv.shards.partial import with_records
 from moeconv.shards.reading import Shards
-from moeconv.shards.records import PAD_RECORD, PadRecord, inherited_steps, require_same_history
+from moeconv.shards.records import PAD_RECORD
 from moeconv.shards.workspace import claim
-from moeconv.convert.shard_store import open_store, recorded_revision
-from moeconv.stores.paths import Location, real_path
-from moeconv.stores.store import Folder, Store
+from moeconv.stores.open import open_store
+from moeconv.stores.paths import Location
 
 METHODS = ("checksums", "bytes", "reference", "kernel")
-
-_ITSELF = Problem(
-    "other_source",
-    "--source is that output itself, or a copy of it, so a comparison would show nothing.",
-    "Give the checkpoint that it was made of.",
-)
-_NEEDS_SOURCE = "That check compares the output with its source. Add --source."
 
 
 @system_errors()
@@ -86,7 +73,7 @@ def verify(
                 "Give no other --method, and no --kernel, --device, --ranks or --record.",
                 code="bad_option",
             )
-        return _verify_padded(store.root, source, revision, chosen, workers, allow)
+        return verify_padded(store.root, source, revision, chosen, workers, allow)
 
     if record and not store.path:
         raise Refusal(
@@ -109,7 +96,7 @@ def verify(
         if reason := unavailable_reason(manifest, device, may_compile=True):
             raise Unavailable(reason, code="missing_dependency")
     if source is None and (chosen != {"checksums"} or device):
-        raise Refusal(_NEEDS_SOURCE, code="bad_option")
+        raise Refusal(NEEDS_SOURCE, code="bad_option")
     on_all = "reference" in asked
     with reference_workers(output, device, workers) if on_all else nullcontext() as full_reference:
         if "reference" in chosen and (device or on_all):  # refused, or opened, before a long wait
@@ -126,59 +113,17 @@ def verify(
             damaged = {failure.rank for failure in report.failures}  # their headers say no more
             report.failures += [failure for failure in misshapen if failure.rank not in damaged]
         elif source is not None and chosen != {"checksums"}:
-            origin = _open_source(source, revision, manifest.source.id, manifest.source.commit)
+            origin = open_recorded_source(
+                source, revision, manifest.source.id, manifest.source.commit
+            )
             if (shards := source_shards(origin)) and shards.manifest.files == whole.manifest.files:
-                raise Refusal.of(_ITSELF)
+                raise Refusal.of(ITSELF)
             output.fetch(manifest.files)
             model, allow = read_source(origin, output), allow | set(manifest.allowed)
             check_values(output, model, chosen, device, workers, report, full_reference, allow)
     report.raise_if_failed()
     if record:
         _record(whole, report)
-    return report
-
-
-def _open_source(
-    source: Location, revision: str | None, repo: str | None, commit: str | None
-) -> Store:
-    """A Hub id means the commit that was converted, unless another is asked for."""
-    return open_checkpoint(source, revision or recorded_revision(source, repo, commit))
-
-
-def _verify_padded(
-    folder: Path,
-    source: Location | None,
-    revision: str | None,
-    chosen: set[str],
-    workers: int | None,
-    allow: frozenset[str],
-) -> Report:
-    padding, report = PadRecord.read(folder), Report("all", [], [])
-    if source is None and "bytes" in chosen:
-        raise Refusal(_NEEDS_SOURCE, code="bad_option")
-    if not padding.files and (source is None or "bytes" not in chosen):
-        raise Refusal(
-            f"{PAD_RECORD} is an early one, with no checksums.",
-            "Verify it with --source.",
-            code="bad_option",
-        )
-    if "checksums" in chosen and padding.files:
-        report.methods.append("checksums")
-        report.failures += check_padded_files(folder, padding, workers)
-    if source is not None and "bytes" in chosen:
-        repo, commit = padding.source.get("id"), padding.source.get("commit")
-        model = read_model(_open_source(source, revision, repo, commit))
-        model.require_experts()
-        if model.store.path == real_path(folder):
-            raise Refusal.of(_ITSELF)
-        scalars = {p: read_scalars(model.store, layer) for p, layer in model.layers.items()}
-        damage = examine_weights(model, scalars, set(model.weights.headers), workers)
-        let_through(damage, allow | set(padding.allowed), CheckFailed)
-        report.methods.append("bytes")
-        if (failures := check_padded_bytes(folder, model, scalars, workers)) and report.ok:
-            require_same_history(inherited_steps(Folder(folder)), model.store, str(folder))
-        report.failures += failures
-    report.raise_if_failed()
     return report
 
 

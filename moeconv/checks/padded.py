@@ -13,17 +13,61 @@ from moeconv.checkpoint.model import Model, read_model
 from moeconv.checks.bytes import differing_copies
 from moeconv.checks.checksums import as_failures, check_unlisted
 from moeconv.checks.configs import config_differences
-from moeconv.checks.report import Failure
+from moeconv.checks.report import Failure, Report
+from moeconv.checks.source import ITSELF, NEEDS_SOURCE, examine_weights, open_recorded_source
 from moeconv.convert.carried import Carried
 from moeconv.convert.copies import Copy
 from moeconv.convert.widening import widen_whole
-from moeconv.errors import Refusal, abbreviate
+from moeconv.errors import (
+    CheckFailed,
+    Refusal,
+    abbreviate,
+    let_through,
+)
 from moeconv.io.writer import FileRecord
 from moeconv.runtime.progress import Advance
 from moeconv.runtime.workers import Unit, run_on_threads
 from moeconv.shards.files import check_files
-from moeconv.shards.records import PAD_RECORD, PadRecord
+from moeconv.shards.records import PAD_RECORD, PadRecord, inherited_steps, require_same_history
+from moeconv.stores.paths import Location, real_path
 from moeconv.stores.store import Folder
+
+
+def verify_padded(
+    folder: Path,
+    source: Location | None,
+    revision: str | None,
+    chosen: set[str],
+    workers: int | None,
+    allow: frozenset[str],
+) -> Report:
+    padding, report = PadRecord.read(folder), Report("all", [], [])
+    if source is None and "bytes" in chosen:
+        raise Refusal(NEEDS_SOURCE, code="bad_option")
+    if not padding.files and (source is None or "bytes" not in chosen):
+        raise Refusal(
+            f"{PAD_RECORD} is an early one, with no checksums.",
+            "Verify it with --source.",
+            code="bad_option",
+        )
+    if "checksums" in chosen and padding.files:
+        report.methods.append("checksums")
+        report.failures += check_padded_files(folder, padding, workers)
+    if source is not None and "bytes" in chosen:
+        repo, commit = padding.source.get("id"), padding.source.get("commit")
+        model = read_model(open_recorded_source(source, revision, repo, commit))
+        model.require_experts()
+        if model.store.path == real_path(folder):
+            raise Refusal.of(ITSELF)
+        scalars = {p: read_scalars(model.store, layer) for p, layer in model.layers.items()}
+        damage = examine_weights(model, scalars, set(model.weights.headers), workers)
+        let_through(damage, allow | set(padding.allowed), CheckFailed)
+        report.methods.append("bytes")
+        if (failures := check_padded_bytes(folder, model, scalars, workers)) and report.ok:
+            require_same_history(inherited_steps(Folder(folder)), model.store, str(folder))
+        report.failures += failures
+    report.raise_if_failed()
+    return report
 
 
 def check_padded_files(folder: Path, record: PadRecord, workers: int | None) -> list[Failure]:

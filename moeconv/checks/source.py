@@ -10,13 +10,30 @@ from moeconv.checkpoint.guards.magnitudes import implausible_size
 from moeconv.checkpoint.guards.zero_runs import ZeroRuns, find_zero_runs, middles
 from moeconv.checkpoint.guards.zero_scales import zeroed_block_scales
 from moeconv.checkpoint.model import Model
+from moeconv.convert.shard_store import open_checkpoint
 from moeconv.errors import Refusal
 from moeconv.errors.problems import Problem
 from moeconv.runtime.processes import Runner
 from moeconv.runtime.progress import Advance
 from moeconv.runtime.workers import Unit, run_on_threads
 from moeconv.stores.digests import fails_its_digest, noted_digest
+from moeconv.stores.open import recorded_revision
+from moeconv.stores.paths import Location
 from moeconv.stores.store import Store
+
+ITSELF = Problem(
+    "other_source",
+    "--source is that output itself, or a copy of it, so a comparison would show nothing.",
+    "Give the checkpoint that it was made of.",
+)
+NEEDS_SOURCE = "That check compares the output with its source. Add --source."
+
+
+def open_recorded_source(
+    source: Location, revision: str | None, repo: str | None, commit: str | None
+) -> Store:
+    """A Hub id means the commit that was converted, unless another is asked for."""
+    return open_checkpoint(source, revision or recorded_revision(source, repo, commit))
 
 
 def examine_weights(

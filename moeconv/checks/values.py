@@ -86,15 +86,8 @@ def check_sample(
     groups = sample(output, sharders, ranks)
     report.failures += compare_bytes(output, groups, None, workers).failures
     ready = unavailable_reason(output.manifest, None, may_compile=False) is None
-    _run(
-        output,
-        groups,
-        set(),
-        {"reference", "kernel"} if ready else {"reference"},
-        None,
-        workers,
-        report,
-    )
+    methods = {"reference", "kernel"} if ready else {"reference"}
+    _run(output, groups, set(), methods, None, workers, report)
     return report
 
 

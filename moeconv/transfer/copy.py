@@ -4,8 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pkgutil import resolve_name
+from typing import Any
 
 from moeconv.convert.carried import SmallFile
+from moeconv.engines.serving import serve_command
 from moeconv.shards.manifest import Manifest
 from moeconv.shards.reading import Shards
 from moeconv.convert.shard_store import Kind
@@ -24,14 +26,34 @@ class CopyOptions:
 
 
 @dataclass(frozen=True)
-class Copied:
-    location: str  # as an engine is given it
+class Pushed:
+    repo: str  # or the folder
+    revision: str | None  # None for a folder, as `commit` is
     url: str
-    manifest: Manifest  # the destination's, which may have more ranks than were copied
-    revision: str | None = None
-    commit: str | None = None
-    allowed: list[str] = field(default_factory=list)  # the codes that this copy let through
+    commit: str | None
+    manifest: Manifest  # the destination's, which may have more ranks than were pushed
+    allowed: list[str] = field(default_factory=list)  # the codes that this push let through
     unknown_files: list[str] = field(default_factory=list)  # uploaded all the same
+
+    @property
+    def serve_command(self) -> str | None:
+        """Names the commit, so that every node loads the same shards. None until it has all."""
+        if self.manifest.absent_ranks:
+            return None
+        return serve_command(self.manifest, self.repo, self.commit)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "repo": self.repo,
+            "revision": self.revision,
+            "url": self.url,
+            "commit": self.commit,
+            "present_ranks": self.manifest.present_ranks,
+            "absent_ranks": self.manifest.absent_ranks,
+            "allowed": self.allowed,
+            "unknown_files": self.unknown_files,
+            "serve_command": self.serve_command,
+        }
 
 
 class Sink(ABC):
@@ -41,7 +63,7 @@ class Sink(ABC):
     def __init__(self, location: Location, options: CopyOptions) -> None: ...
 
     @abstractmethod
-    def receive(self, shards: Shards) -> Copied:
+    def receive(self, shards: Shards) -> Pushed:
         """Check and write what the manifest lists, and that last.
 
         An unfinished copy is resumed, and other ranks of the same shards are kept. Other shards
@@ -57,7 +79,7 @@ def open_sink(kind: Kind, location: Location, options: CopyOptions) -> Sink:
     return resolve_name(kind.sink)(location, options)
 
 
-def copy(shards: Shards, sink: Sink) -> Copied:
+def copy(shards: Shards, sink: Sink) -> Pushed:
     """Damage that a listing shows is found before anything is written."""
     shards.require_sound(shards.manifest.files, hashed=False)
     return sink.receive(shards)

@@ -21,7 +21,7 @@ from moeconv.shards.reading import Shards
 from moeconv.shards.workspace import claim
 from moeconv.stores.paths import Location, real_path, user_path
 from moeconv.stores.store import TRANSFERS
-from moeconv.transfer.copy import Copied, CopyOptions, Sink
+from moeconv.transfer.copy import CopyOptions, Pushed, Sink
 
 
 class FolderSink(Sink):
@@ -40,7 +40,7 @@ class FolderSink(Sink):
             if (held := workspace.manifest()) and conversion_id(held) != conversion_id(draft):
                 raise self._taken()
 
-    def receive(self, shards: Shards) -> Copied:
+    def receive(self, shards: Shards) -> Pushed:
         folder, manifest, source = self.folder, shards.manifest, shards.store.path
         if source and real_path(folder).is_relative_to(source):
             raise Refusal(
@@ -73,7 +73,7 @@ class FolderSink(Sink):
             if kept:
                 manifest = joined([kept], manifest) if names else kept
             workspace.finish(manifest)
-        return Copied(str(folder), str(folder), manifest)
+        return Pushed(str(folder), None, str(folder), None, manifest)
 
     def _kept(self, manifest: Manifest) -> Manifest:
         """Of the shards that are there, if they are sound and part of the same ones."""

@@ -28,7 +28,7 @@ from moeconv.stores.hub.client import (
 )
 from moeconv.stores.paths import Location, without_url_secrets
 from moeconv.stores.store import TRANSFERS, read_whole
-from moeconv.transfer.copy import Copied, CopyOptions, Sink
+from moeconv.transfer.copy import CopyOptions, Pushed, Sink
 from moeconv.transfer.hub.branch import CARD, Branch
 from moeconv.transfer.hub.card import Card
 from moeconv.transfer.hub.known_files import unknown_file_problems, unknown_files
@@ -74,7 +74,7 @@ class HubSink(Sink):
         if branch.unreadable or (branch.manifest and not branch.is_for(draft)):
             raise branch.taken()
 
-    def receive(self, shards: Shards) -> Copied:
+    def receive(self, shards: Shards) -> Pushed:
         repo, name, options, files = self.repo, self.branch, self.options, shards.manifest.files
         self._refuse_early(shards.manifest)
         unknown = unknown_files(files, partial(read_whole, shards.store), shards.manifest.source)
@@ -106,7 +106,7 @@ class HubSink(Sink):
             commit, manifest = upload.run(branch)
         tree = f"/tree/{quote(name, safe='')}" if name != MAIN else ""
         url = without_url_secrets(f"{self.api.endpoint}/{repo}{tree}")
-        return Copied(repo, url, manifest, name, commit, allowed, unknown)
+        return Pushed(repo, name, url, commit, manifest, allowed, unknown)
 
     def _refuse_early(self, manifest: Manifest) -> None:
         """What can be refused before every file is read."""
