@@ -21,7 +21,8 @@ _TYPED = {
     **dict.fromkeys(("verify.out", "merge.out", "push.out", "load_rank.out"), "OUT"),
     "destination": "-o",
     "path": "PATH",
-    "repo": "REPO",
+    "push.repo": "TO",
+    "pull.repo": "FROM",
     "methods": "--method",
 }
 

@@ -14,6 +14,7 @@ from moeconv.convert.padding import refuse_unequal_scales, scale_warnings, write
 from moeconv.convert.planning import make_plan, output_folder
 from moeconv.convert.prescan import check_scalars
 from moeconv.convert.resume.file_versions import source_versions
+from moeconv.convert.shard_store import open_checkpoint
 from moeconv.convert.verdict import Launched, launched
 from moeconv.engines.serving import padded_serve_command
 from moeconv.errors import system_errors
@@ -21,7 +22,6 @@ from moeconv.runtime.progress import warn
 from moeconv.runtime.workers import worker_count
 from moeconv.shards.changes import Repair
 from moeconv.shards.records import describe_inherited
-from moeconv.convert.shard_store import open_checkpoint
 from moeconv.stores.paths import Location
 
 

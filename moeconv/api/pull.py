@@ -10,7 +10,7 @@ from moeconv.errors import CheckFailed, Refusal, system_errors
 from moeconv.runtime.spans import to_spans
 from moeconv.shards.manifest import Manifest
 from moeconv.shards.reading import Shards
-from moeconv.convert.shard_store import kind_of, open_store
+from moeconv.stores.open import kind_of, open_store
 from moeconv.stores.paths import Location, user_path
 from moeconv.transfer.copy import CopyOptions, copy, open_sink
 

@@ -6,7 +6,7 @@ from moeconv.convert.carried import SmallFile
 from moeconv.errors import allowed_codes, system_errors
 from moeconv.shards.manifest import Manifest
 from moeconv.shards.reading import Shards
-from moeconv.convert.shard_store import kind_of_destination
+from moeconv.stores.open import kind_of_destination
 from moeconv.stores.paths import Location
 from moeconv.transfer.copy import CopyOptions, Pushed, copy, open_sink
 

@@ -15,6 +15,7 @@ from moeconv.convert.resume.file_versions import source_versions
 from moeconv.convert.resume.finished import other_ep
 from moeconv.convert.resume.work import Work
 from moeconv.convert.run import Run
+from moeconv.convert.shard_store import open_checkpoint
 from moeconv.convert.verdict import Launched, launched
 from moeconv.engines.serving import serve_command
 from moeconv.errors import system_errors
@@ -22,7 +23,6 @@ from moeconv.runtime.progress import log, warn
 from moeconv.runtime.spans import select
 from moeconv.runtime.workers import worker_count
 from moeconv.shards.manifest import Manifest
-from moeconv.convert.shard_store import open_checkpoint
 from moeconv.stores.paths import Location
 
 if TYPE_CHECKING:

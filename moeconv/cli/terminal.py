@@ -7,14 +7,10 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+from moeconv.errors import printable
 from moeconv.runtime.progress import Advance, size_text
 
 _LOG_EVERY = 10.0  # seconds
-
-
-def printable(text: object) -> str:
-    """Names are untrusted: control characters are shown, never obeyed."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
 def say(line: object = "", style: str = "", *, error: bool = False) -> None:

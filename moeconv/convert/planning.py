@@ -21,8 +21,8 @@ from moeconv.engines.configs.repairs import EXCLUDE_EXPERTS
 from moeconv.errors import Refusal, let_through
 from moeconv.io import limits
 from moeconv.parallel import ParallelConfig
-from moeconv.shards.records import inherited_steps
 from moeconv.shards.manifest import Manifest
+from moeconv.shards.records import inherited_steps
 from moeconv.shards.repairs import repair_warnings
 from moeconv.stores.paths import Location, real_path, user_path
 from moeconv.stores.store import Store

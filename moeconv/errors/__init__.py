@@ -148,3 +148,8 @@ def abbreviate(items: Sequence[object], limit: int = 4) -> str:
     """The first few items, for a message that must stay short."""
     rest = f" and {len(items) - limit} more" if len(items) > limit else ""
     return ", ".join(str(item) for item in items[:limit]) + rest
+
+
+def printable(text: object) -> str:
+    """Names are untrusted: control characters are shown, never obeyed."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))

@@ -7,7 +7,7 @@ import os
 from typing import TYPE_CHECKING
 
 from moeconv.errors import system_errors
-from moeconv.convert.shard_store import store_class
+from moeconv.stores.open import store_class
 from moeconv.stores.store import MANIFEST
 
 if TYPE_CHECKING:

@@ -31,7 +31,7 @@ from moeconv.shards.manifest import (
 )
 from moeconv.shards.partial import with_ranks
 from moeconv.shards.workspace import WORK
-from moeconv.convert.shard_store import open_store
+from moeconv.stores.open import open_store
 from moeconv.stores.paths import Location
 from moeconv.stores.store import FileStore, Folder, read
 

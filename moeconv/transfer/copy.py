@@ -10,7 +10,7 @@ from moeconv.convert.carried import SmallFile
 from moeconv.engines.serving import serve_command
 from moeconv.shards.manifest import Manifest
 from moeconv.shards.reading import Shards
-from moeconv.convert.shard_store import Kind
+from moeconv.stores.open import Kind
 from moeconv.stores.paths import Location
 
 

@@ -19,7 +19,7 @@ from moeconv.checks.scope import every_expert, sharders_for
 from moeconv.kernels import cutlass, libraries, precision
 from moeconv.runtime.progress import ignore
 from moeconv.shards.reading import Shards
-from moeconv.convert.shard_store import open_store
+from moeconv.stores.open import open_store
 from tests.gpu import faults
 from tests.gpu.cases import Case
 from tests.kernels import standins

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from moeconv.engines.serving import serve_command
-from moeconv.errors import Refusal
+from moeconv.errors import Refusal, printable
 from moeconv.runtime.spans import to_spans
 from moeconv.shards.manifest import MANIFEST, ORIGIN_FILES, Manifest
 from moeconv.shards.reading import Shards
@@ -142,7 +142,7 @@ def _serving(manifest: Manifest, repo: str, revision: str | None) -> str:
         return f"The engine cannot load these shards: {_code(manifest.unservable or 'unknown')}"
     if absent := manifest.absent_ranks:
         return f"These shards cannot be served yet: ranks {to_spans(absent)} are still to come."
-    command = _one_line(command)
+    command = printable(command)
     fence = "``" + _ticks(command)
     return f"With moeconv installed beside the engine:\n\n{fence}sh\n{command}\n{fence}"
 
@@ -175,14 +175,10 @@ def _items(lines: list[str]) -> str:
 
 def _code(value: object) -> str:
     """A code span that the text cannot close."""
-    text = _one_line(str(value)[:1000]).strip() or " "
+    text = printable(str(value)[:1000]).strip() or " "
     ticks = _ticks(text)
     return f"`{text}`" if ticks == "`" else f"{ticks} {text} {ticks}"
 
 
 def _ticks(text: str) -> str:
     return max(re.findall("`+", text), default="") + "`"
-
-
-def _one_line(text: str) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
