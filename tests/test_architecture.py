@@ -26,18 +26,15 @@ ORDER = """
     io
     transforms checkpoint
     targets testing
-    kernels
+    kernels stores.hub
     shards
-    stores.hub engines.layer_context engines.configs.facts launch.credentials
-    launch.shell engines.engine
-    launch.arguments
-    launch.vllm launch.sglang
-    engines.vllm engines.sglang
     engines
-    launch serve convert
-    stores.open checks launch.choice launch.verdict serve.vllm serve.sglang
-    convert.resume.finished convert.run launch.launching
-    engines.plugins api
+    launch serve
+    convert serve.vllm serve.sglang
+    transfer checks
+    convert.resume.finished convert.padding
+    convert.run
+    engines.plugins api arguments
     cli
     __init__ __main__
 """
@@ -55,7 +52,7 @@ DECLARATIONS = (
     "testing",
 )
 # These hold a default or a table, and may still compare nothing with a name.
-TABLES = ("cli.commands", "cli.options", "api.demo", "shards.origin", "kernels.libraries")
+TABLES = ("cli.commands", "cli.options", "api.demo", "shards.compat", "kernels.libraries")
 
 
 def sources(planted=None):
@@ -131,9 +128,9 @@ def test_imports_point_one_way():
         ("layouts.tiles", "import moeconv.cli.commands"),
         ("layouts.tiles", "from moeconv import targets"),
         ("formats.nvfp4", "def late():\n    from moeconv.layouts.tiles import VECTOR"),
-        ("stores.hub.upload", "from moeconv.engines.serving import serve_command"),
+        ("stores.hub.store", "from moeconv.engines.serving import serve_command"),
         ("engines.vllm.facts", "from moeconv.serve import startup"),
-        ("convert.planning", "from moeconv.engines.vllm import loader"),
+        ("convert.planning", "from moeconv.serve.vllm import loader"),
     ],
 )
 def test_an_upward_import_is_caught(module, line):

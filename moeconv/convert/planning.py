@@ -159,7 +159,7 @@ def _cheaper(model: Model, options: Options, manifest: Manifest) -> str:
 def output_folder(store: Store, out: Location | None, suffix: str) -> Path:
     """By default `<name>-<suffix>`, here or, if this is the source's folder, beside it."""
     source = store.path
-    name = Path(store.id or source or "").name
+    name = Path(store.id or source or store.label).name
     if shards := source_shards(store):
         name = name.removesuffix(f"-{shards.manifest.backend}-tp{shards.manifest.tp}")
     beside = source.parent if source and Path.cwd().is_relative_to(source) else Path()

@@ -1,11 +1,8 @@
 """Untrusted JSON: bounded parsing, and typed decoding into dataclasses."""
 
 import codecs
-import gc
 import json
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import msgspec
@@ -136,18 +133,6 @@ def _is_too_deep(value: Any) -> bool:
         members = (node.values() if type(node) is dict else node for node in level)
         level = [child for group in members for child in group if type(child) in (dict, list)]
     return bool(level)
-
-
-@contextmanager
-def paused_collector() -> Iterator[None]:
-    """Parsing makes a million containers and no cycle: the collector would double its time."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def _text(data: bytes, encoding: str) -> str:

@@ -17,7 +17,7 @@ from moeconv.io.blocks import BlockHasher, Blocks
 from moeconv.io.header import Inventory
 from moeconv.layouts.arrays import CHUNK, chunks, contiguous
 from moeconv.runtime.progress import Advance, ignore
-from moeconv.stores.store import FileDiffers, Folder, file_holds, read_file_into
+from moeconv.stores.store import FileDiffers, file_holds, read_file_into
 
 LARGEST_FILE = 20 * 10**9
 _MOST_TENSORS = 100_000  # in a file: keeps its header well under the limit
@@ -73,24 +73,6 @@ def record_of(pieces: Iterable[bytes]) -> FileRecord:
         digest.update(piece)
         size += len(piece)
     return FileRecord(size, digest.hexdigest())
-
-
-def damage(
-    store: Folder, file: str, record: FileRecord, advance: Advance = ignore, *, hashed: bool = True
-) -> str | None:
-    """How a file differs from its record, if it does."""
-    size = store.size(file)
-    if size is None:
-        return f"{file} is missing."
-    if size != record.bytes:
-        return f"{file} has {size:,} bytes; {record.bytes:,} were written."
-    if hashed:
-        found = checksum(store.path_of(file), advance, record.blocks.bytes if record.blocks else 0)
-        if found != record:
-            return f"{file} does not match its checksum."
-        if found.blocks != record.blocks:
-            return f"{file} is sound, but the manifest's checksums of its blocks are not."
-    return None
 
 
 class FileWriter:

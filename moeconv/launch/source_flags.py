@@ -10,6 +10,7 @@ from moeconv.checkpoint.model import Model
 from moeconv.engines.serving import as_argument
 from moeconv.launch.command import Launch
 from moeconv.launch.syntax import Changes, bad_launch
+from moeconv.stores.store import local_file
 
 _WHOLE = "."
 _TOKENIZER_FILE = re.compile(r"token|tekken|vocab|piece", re.IGNORECASE)
@@ -113,7 +114,7 @@ class SourceFlags:
     def _in_folder(self, value: str) -> str | None:
         store, path = self.model.store, os.path.expanduser(value)
         elsewhere = self.launch.changes_folder and not os.path.isabs(path)
-        if not store.path or elsewhere or not os.path.exists(path):
+        if not local_file(store, "") or elsewhere or not os.path.exists(path):
             return None
         # A file may be a link, as in the Hub's cache, and is still known by its own place.
         folder, name = (path, "") if os.path.isdir(path) else os.path.split(path)

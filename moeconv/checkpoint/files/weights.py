@@ -13,6 +13,7 @@ from moeconv.errors import Refusal, abbreviate
 from moeconv.io import limits
 from moeconv.io.header import Entry, parse_header, read_entries, read_header
 from moeconv.io.jsonfile import count_bytes, count_values, refuse_oversized
+from moeconv.stores.paths import UNREADABLE
 from moeconv.stores.store import Store, read
 
 _HELD_UNMEASURED = 2**28  # bytes of headers; any more are read twice
@@ -20,7 +21,6 @@ _NUMBERED = re.compile(r"model(?:\.safetensors)?-([0-9]{1,6})-of-([0-9]{1,6})\.s
 _NOT_THE_MODEL = ("mtp", mistral.STEM, "adapter")
 _DRAFT = "mtp.safetensors"
 _UNFINISHED = (".incomplete", ".part", ".partial", ".aria2", ".crdownload", ".download", ".tmp")
-UNREADABLE = {".gguf": "GGUF", **dict.fromkeys((".bin", ".pt", ".pth", ".ckpt", ".pkl"), "pickle")}
 _OTHER_WEIGHTS = (".index.json", ".onnx", ".h5", ".msgpack", ".npz", *UNREADABLE)
 
 
