@@ -1,5 +1,6 @@
 """Checks of the files beside a source's weights."""
 
+import json
 from collections.abc import Collection
 
 from moeconv.checkpoint.files.small_files import is_read_by_engines
@@ -7,9 +8,14 @@ from moeconv.checkpoint.model import Model
 from moeconv.convert.shard_store import source_shards
 from moeconv.errors import abbreviate, let_through
 from moeconv.errors.problems import Problem
+from moeconv.io.jsonfile import LFS_POINTER
 from moeconv.shards.manifest import is_output_file, is_tensor_file
 from moeconv.shards.shared_files import unlisted_files
-from moeconv.stores.digests import fails_its_digest
+from moeconv.stores.digests import fails_its_digest, noted_digest
+from moeconv.stores.store import Store, read
+
+_TEXT = (".json", ".jinja", ".txt", ".py", ".tiktoken")
+_READ_WHOLE = 2**20  # bytes; of a longer file, only the ends are read
 
 
 def check_source_files(model: Model, allow: Collection[str]) -> list[str]:
@@ -17,7 +23,8 @@ def check_source_files(model: Model, allow: Collection[str]) -> list[str]:
 
     Returns the codes that were let through.
     """
-    return let_through([*uncarried_files(model), *edited_files(model)], allow)
+    problems = [*uncarried_files(model), *edited_files(model), *damaged_files(model)]
+    return let_through(problems, allow)
 
 
 def uncarried_files(model: Model) -> list[Problem]:
@@ -52,3 +59,37 @@ def edited_files(model: Model) -> list[Problem]:
         )
         for name in filter(is_read_by_engines, edited)
     ]
+
+
+def damaged_files(model: Model) -> list[Problem]:
+    """What an unfinished download leaves of a tokenizer, a template or code that has no digest."""
+    return [
+        Problem("incomplete_checkpoint", f"{name} {damage}.", "Get it again, or remove it.")
+        for name in filter(is_read_by_engines, model.small_files)
+        if not noted_digest(model.store, name) and (damage := _damage(model.store, name))
+    ]
+
+
+def _damage(store: Store, name: str) -> str | None:
+    size = store.size(name) or 0
+    if not size:
+        return None if name.endswith(".py") else "is empty"
+    whole = size <= _READ_WHOLE
+    start = read(store, name, 0, size if whole else 4096)
+    end = start if whole else read(store, name, size - 4096, 4096)
+    if start.startswith(LFS_POINTER):
+        return "is a Git LFS pointer, which `git lfs pull` replaces with the file"
+    if not start.strip(b"\0") or (name.endswith(_TEXT) and bytes(8) in start + end):
+        return "has zeros in place of its bytes"
+    if not (name.endswith(".json") and start.lstrip()[:1] in b"{[<"):
+        return None
+    sound = _is_json(start) if whole else end.rstrip().endswith((b"}", b"]"))
+    return None if sound else "is cut short, or is not valid JSON"
+
+
+def _is_json(data: bytes) -> bool:
+    try:
+        json.loads(data)
+    except (ValueError, RecursionError):
+        return False
+    return True

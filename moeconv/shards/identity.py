@@ -51,6 +51,14 @@ def small_files(manifest: Manifest) -> dict[str, FileRecord]:
     return {name: file for name, file in manifest.files.items() if not is_tensor_file(name)}
 
 
+def changed_small_files(first: Manifest, second: Manifest) -> list[str]:
+    """Those that differ between two outputs of one conversion."""
+    if not agree(claims(first), claims(second)):
+        return []
+    old, new = small_files(first), small_files(second)
+    return sorted(name for name in {*old, *new} if old.get(name) != new.get(name))
+
+
 def are_parts_of_one_output(first: Manifest, second: Manifest) -> bool:
     """As `push` and `pull` need: they copy files, and cannot make the small ones anew."""
     return agree(claims(first), claims(second)) and small_files(first) == small_files(second)

@@ -205,3 +205,61 @@ def test_outputs_are_as_private_as_the_source(
     ):
         assert {stat.S_IMODE(f.stat().st_mode) for f in folder.rglob("*.safetensors")} == {wanted}
         assert stat.S_IMODE((folder / "tokenizer.json").stat().st_mode) == 0o600
+
+
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
+VOCABULARY = b'{"vocab": [' + b'"token", ' * 200_000 + b'"end"]}'
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [
+        ("tokenizer.json", b"", "is empty"),
+        ("tokenizer.model", POINTER, "is a Git LFS pointer"),
+        ("tokenizer.model", bytes(100), "has zeros"),
+        ("chat_template.jinja", b"{{ a }}" + bytes(100), "has zeros"),
+        ("tokenizer.json", VOCABULARY[:-9], "is cut short"),
+        ("tokenizer_config.json", b'{"a": {"b": 1}', "is cut short"),
+        ("generation_config.json", b"<html>Not found</html>", "is cut short, or is not valid"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_a_damaged_tokenizer_or_template_is_refused(source, out, name, data, cause):
+    put(source, {name: data})
+    for command in (moeconv.plan, moeconv.pad, moeconv.shard):
+        with pytest.raises(moeconv.Refusal, match=f"^{name} {cause}") as raised:
+            command(source, out=out, tp=2)
+    allowed = [raised.value.code]
+    assert moeconv.shard(source, out, allow=allowed, **OPTIONS).manifest.allowed == allowed
+
+
+def test_sound_ones_are_not(source, out):
+    sound = {
+        "tokenizer.json": VOCABULARY + b"\r\n",
+        "tokenizer_config.json": b'\xef\xbb\xbf{"a": NaN}',
+        "tokenizer.model": b"\n\x0e" + bytes(20),
+        "modeling_nothing.py": b"",
+    }
+    put(source, sound)
+    moeconv.shard(source, out, **OPTIONS)
+    assert {name: (out / name).read_bytes() for name in sound} == sound
+
+
+def test_a_tokenizer_that_the_source_has_lost_stays_in_the_output(source, out):
+    put(source, {"tokenizer.json": b"{}"})
+    moeconv.shard(source, out, **OPTIONS)
+    (source / "tokenizer.json").unlink()
+    with pytest.raises(moeconv.Refusal, match="has lost its tokenizer.* add --overwrite"):
+        moeconv.shard(source, out, **OPTIONS)
+    assert (out / "tokenizer.json").exists()
+    moeconv.shard(source, out, overwrite=True, **OPTIONS)
+    assert not (out / "tokenizer.json").exists()
+
+
+def test_code_that_the_model_imports_from_a_plain_folder_is_carried(source, out):
+    edit_json(source / "config.json", lambda c: c.update(auto_map={"AutoModel": "net.Net"}))
+    code = {"net.py": b"from .layers.norm import Norm\n", "layers/norm.py": b"Norm = 1\n"}
+    put(source, code | {"layers/notes.txt": b"a", "inference/run.py": b"b"})
+    moeconv.shard(source, out, **OPTIONS)
+    assert {name: (out / name).read_bytes() for name in code} == code
+    assert not (out / "inference").exists() and not (out / "layers/notes.txt").exists()

@@ -60,10 +60,21 @@ def test_other_files_are_not(folder):
         secrets.env id_ed25519 id_rsa.pub server.pem token hf_token.txt credentials.json serve.yaml
         serve.sh calibration.jsonl calibration.json notes.md upload.py license.key license_key.txt
         license_server.env LICENSE.pem README.md.bak config.json.orig recipe.yaml.env prompts.txt
-        tokenizer_data.jsonl deploy_config.json
+        tokenizer_data.jsonl deploy_config.json calibration.pt training_args.bin tool/config.json
     """
     names = sorted(folder + name for name in bare.split())
     assert unknown_files(names, lambda name: b"", A_FOLDER) == names
+
+
+def test_a_branch_with_an_earlier_template_is_told_from_other_shards(hub, model):
+    (model / "chat_template.jinja").write_text("old")
+    shard(model, push=REPO)
+    (model / "chat_template.jinja").write_text("new")
+    assert (
+        "holds shards with another chat_template.jinja." in refusal(shard, model, push=REPO).cause
+    )
+    moeconv.push(shard(model).path, REPO, overwrite=True)
+    assert hub.repos[REPO].files()["chat_template.jinja"] == b"new"
 
 
 def test_code_is_the_models_own_if_its_config_leads_to_it(hub, model):

@@ -13,7 +13,7 @@ from moeconv.errors import Refusal
 from moeconv.errors.problems import Problem
 from moeconv.io import limits
 from moeconv.io.jsonfile import parse_object
-from moeconv.stores.store import Store, is_inner_path, leads_elsewhere, local_file
+from moeconv.stores.store import Store, is_inner_path, leads_elsewhere, local_file, read_whole
 
 TEMPLATES = "additional_chat_templates"
 
@@ -90,8 +90,18 @@ def _model_files(store: Store, folder: str, config: Config) -> list[str]:
     except PermissionError:  # as lost+found is; an engine could not read it either
         return []
     if folder != TEMPLATES and not held & {CONFIG, "__init__.py", "tokenizer_config.json"}:
-        return []
+        # The model's own code may import from a folder that is no package.
+        has_code = "auto_map" in config.root and _is_imported(store, folder)
+        return [name for name in _walk(store, folder) if name.endswith(".py")] if has_code else []
     return [] if _is_another_copy(store, folder, config) else list(_walk(store, folder))
+
+
+def _is_imported(store: Store, folder: str) -> bool:
+    """By the code in the top folder, or by the config's auto_map."""
+    named = re.compile(rb'(from[ \t]+\.|")%b([./]\w|[ \t]+import)' % re.escape(os.fsencode(folder)))
+    code = (name for name in store.names() if name.endswith(".py") or name == CONFIG)
+    small = (name for name in code if (store.size(name) or 0) <= limits.SMALL_FILE_BYTES)
+    return any(named.search(read_whole(store, name)) for name in small if store.size(name))
 
 
 def _is_another_copy(store: Store, folder: str, config: Config) -> bool:

@@ -1,5 +1,6 @@
 """Whether a finished output is this very conversion, and so can be kept or added to."""
 
+import re
 from pathlib import Path
 
 from moeconv.convert.resume.work import Work
@@ -13,6 +14,7 @@ from moeconv.shards.manifest import MANIFEST, Manifest, is_tensor_file, rank_of
 from moeconv.shards.reading import Shards
 
 _REMEDY = "Give another -o, or add --overwrite to replace it."
+_VOCABULARY = re.compile(r"(tokenizer|tekken|vocab|tiktoken)\.|[^/]*\.tiktoken$")
 
 
 def other_ep(folder: Path, new: Manifest) -> ParallelConfig | None:
@@ -56,6 +58,12 @@ def require_same(output: Shards, work: Work, ranks: list[int]) -> None:
 def outdated_files(output: Shards, work: Work) -> list[str]:
     """The small files to write again or to remove. One that was edited in the output is kept."""
     recorded, outdated = small_files(output.manifest), []
+    if any(map(_VOCABULARY.match, recorded)) and not any(map(_VOCABULARY.match, work.small)):
+        raise Refusal(
+            f"The source has lost its tokenizer, which {output.path} still has.",
+            "Copy it back into the source. To drop it, add --overwrite.",
+            code="file_not_carried",
+        )
     for name in sorted({*recorded, *work.small}):
         wanted = work.small[name].record() if name in work.small else None
         found = checksum(output.path / name) if output.store.size(name) is not None else None

@@ -8,7 +8,7 @@ import xxhash
 
 from moeconv.errors import CheckFailed, Refusal, abbreviate
 from moeconv.io.jsonfile import decode, dump, parse_object, refuse_oversized
-from moeconv.shards.identity import are_parts_of_one_output, conversion_id
+from moeconv.shards.identity import are_parts_of_one_output, changed_small_files, conversion_id
 from moeconv.shards.manifest import (
     MANIFEST,
     ORIGIN_FILES,
@@ -82,9 +82,11 @@ class Branch:
             return are_parts_of_one_output(self.manifest, manifest)
         return self.unfinished == Unfinished.of(manifest)
 
-    def taken(self) -> Refusal:
+    def taken(self, manifest: Manifest) -> Refusal:
         held = "an unfinished upload of other shards" if self.unfinished else "other shards"
-        if self.manifest:
+        if self.manifest and (changed := changed_small_files(self.manifest, manifest)):
+            held = f"shards with another {abbreviate(changed)}"
+        elif self.manifest:
             held += f" ({self.manifest.parallel.flags} --backend {self.manifest.backend})"
         elif self.unreadable:
             held += f", whose record cannot be read ({self.unreadable.removesuffix('.')})"

@@ -16,7 +16,7 @@ Read = Callable[[str], bytes]  # a file, by its name in the output
 _TEXT = r"(\.(md|txt|rst|html))?"
 # Each is matched against a whole name, in lower case and without its folder.
 _KINDS = {
-    "weights": r".*\.safetensors(\.index\.json)?",
+    "weights": r".*\.(safetensors|index\.json)|pytorch_model[\w-]*\.bin|mask_embedding\.pt",
     "template": r".*\.jinja2?|(.*[_-])?(chat_template|system_prompt)[\w-]*\.(json|txt)",
     "tokenizer": r"tokenizer[\w.-]*\.model|(sentencepiece|spm)[\w.]*\.model|vocab\.bpe",
     "config": (
@@ -45,6 +45,7 @@ _KINDS = {
     ),
 }
 _KNOWN = re.compile("|".join(f"(?:{pattern})" for pattern in _KINDS.values()))
+_PART = re.compile(rf"{_KINDS['weights']}|tokenizer.*|modeling_\w+\.py")
 # A module, as a config's auto_map names it and as the model's code imports it.
 _MODULE = re.compile(rb'["-](\w+)\.[A-Z]\w*"|^[ \t]*from[ \t]+\.(\w+)', re.MULTILINE)
 _FROM_PACKAGE = re.compile(rb"^[ \t]*from[ \t]+\.[ \t]+import[ \t]+(\([^()]*\)|.*)", re.MULTILINE)
@@ -54,6 +55,7 @@ def unknown_files(names: Iterable[str], read: Read, source: Source) -> list[str]
     """Of an output's files, those that are of no known kind, and that nobody has published."""
     names = set(names)
     unknown = {name for name in names if not _is_known(name.removeprefix(f"{ORIGIN_FILES}/"))}
+    unknown |= _stray_configs(names)
     unknown -= _own_code(names - unknown, unknown, read)
     return sorted(unknown - _published(unknown, read, source))
 
@@ -72,9 +74,16 @@ def unknown_file_problems(names: list[str]) -> list[Problem]:
 
 def _is_known(path: str) -> bool:
     name = PurePosixPath(path).name.lower()
-    # A subfolder's weights are the model's, but a script there may be anyone's.
-    read = is_read_by_engines(name if name.endswith(".py") else path)
-    return read or bool(_KNOWN.fullmatch(name))
+    # By the name alone: a script or a pickle in a subfolder may be anyone's.
+    return is_read_by_engines(name) or bool(_KNOWN.fullmatch(name))
+
+
+def _stray_configs(names: set[str]) -> set[str]:
+    """Many tools keep their keys in a config.json. A model's has weights or a tokenizer by it."""
+    parts = [PurePosixPath(name) for name in names if _PART.fullmatch(PurePosixPath(name).name)]
+    models = {".", ORIGIN_FILES, *(str(folder) for part in parts for folder in part.parents)}
+    configs = (name for name in names if name.endswith("/config.json"))
+    return {name for name in configs if name.rpartition("/")[0] not in models}
 
 
 def _own_code(known: set[str], unknown: set[str], read: Read) -> set[str]:

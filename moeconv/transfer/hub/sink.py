@@ -72,7 +72,7 @@ class HubSink(Sink):
             call(self.repo, lambda: self.api.auth_check(self.repo, write=True))
         draft = replace(draft, files={name: file.record() for name, file in files.items()})
         if branch.unreadable or (branch.manifest and not branch.is_for(draft)):
-            raise branch.taken()
+            raise branch.taken(draft)
 
     def receive(self, shards: Shards) -> Pushed:
         repo, name, options, files = self.repo, self.branch, self.options, shards.manifest.files
@@ -121,7 +121,7 @@ class HubSink(Sink):
                 require_private(self.api, self.repo)
             branch = Branch.open(self.repo, self.branch)
             if not (self.options.overwrite or branch.vacant or branch.is_for(manifest)):
-                raise branch.taken()
+                raise branch.taken(manifest)
 
     def _open_branch(self) -> Branch:
         api, repo, name, public = self.api, self.repo, self.branch, self.options.public
