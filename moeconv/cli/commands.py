@@ -4,6 +4,7 @@ A parameter is named as the library function's. That is imported only when the c
 that --help is instant.
 """
 
+import gc
 from importlib import import_module
 from typing import Annotated
 
@@ -24,6 +25,7 @@ app = Typer(
 
 
 def main() -> None:
+    gc.set_threshold(500_000)  # headers make millions of objects, and no cycle
     run_app(app)
 
 

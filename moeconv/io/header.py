@@ -6,6 +6,7 @@ random. It stays the judge of what is valid: the tests and the fuzzer compare wi
 
 import functools
 import math
+import re
 from collections.abc import Mapping
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -17,6 +18,8 @@ from moeconv.experts import Shape
 from moeconv.formats.dtypes import BITS, nbytes
 from moeconv.io import limits
 from moeconv.io.jsonfile import (
+    count_of,
+    count_values,
     parse_object,
     refuse_lfs_pointer,
     refuse_oversized,
@@ -27,6 +30,7 @@ Inventory = Mapping[str, tuple[str, Shape]]  # each tensor's dtype and shape
 
 _AGAIN = "Get the file again."
 _INVALID = f"has no valid dtype, shape and offsets. {_AGAIN}"
+_METADATA = re.compile(rb'(\{"__metadata__":\{(?:"[^"]*":"[^"]*",?){0,100}\}),(?=")')
 _OTHER_FORMATS = {b"GGUF": "GGUF", b"PK\x03\x04": "pickle", b"\x80": "pickle"}
 
 
@@ -77,7 +81,7 @@ def parse_header(header: bytes, file: str, size: int | None) -> list[Entry]:
             _AGAIN,
             code="damaged_file",
         )
-    table = _table(header[8:], file)
+    table = _usual_table(header[8:], file) or _any_table(header[8:], file)
     entries = _entries(table, file, len(header))
     entries.sort(key=attrgetter("offset", "nbytes"))
     end = len(header)
@@ -109,7 +113,7 @@ class _Fields(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     data_offsets: tuple[int, int]
 
 
-def _table(text: bytes, file: str) -> dict[str, _Fields]:
+def _any_table(text: bytes, file: str) -> dict[str, _Fields]:
     table = parse_object(text, f"The header of {file}", strict=True)
     metadata = table.pop("__metadata__", None)
     if metadata is not None and not (
@@ -124,6 +128,22 @@ def _table(text: bytes, file: str) -> dict[str, _Fields]:
                 f"{file}: {name[: limits.NAME_LENGTH]} {_INVALID}", code="damaged_file"
             ) from None
     return table
+
+
+def _usual_table(text: bytes, file: str) -> dict[str, _Fields] | None:
+    """The same in a fifth of the time, if the header is spelled as every writer spells it."""
+    if not text.isascii() or b"\\" in text or count_values(text) > limits.JSON_VALUES:
+        return None
+    if metadata := _METADATA.match(text):
+        _any_table(metadata[1] + b"}", file)
+        text = b"{" + text[metadata.end() :]
+    try:
+        table = msgspec.json.decode(text, type=dict[str, _Fields])
+    except msgspec.DecodeError:
+        return None
+    # msgspec lets a key recur, and takes -0 for 0. A tensor has five strings.
+    unique = count_of(text, b'"') == 10 * len(table) and "__metadata__" not in table
+    return table if unique and not (b"-" in text and b"-0" in text) else None
 
 
 def _entries(table: dict[str, _Fields], file: str, start: int) -> list[Entry]:

@@ -4,6 +4,7 @@ The pool is loky's, which unlike `multiprocessing` does not import the caller's 
 connection carries the workers' progress, and ends them if the parent dies.
 """
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -140,6 +141,7 @@ def _collect(futures: list[Future[T]], progress: Connection, advance: Advance) -
 def _start_worker(parent: Connection, warm_up: Callable[[], object] | None) -> None:
     global _parent
     _parent = parent
+    gc.set_threshold(500_000)  # as in the command's own process
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     if warm_up:
         with suppress(Exception):  # the work will meet the same error, and report it
