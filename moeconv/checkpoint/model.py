@@ -1,7 +1,7 @@
 """A whole source checkpoint, described from its configs and headers."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -36,6 +36,7 @@ class Model:
     family: Family
     layers: dict[str, SourceLayer]  # those to convert, in order, by prefix
     passed_through: dict[str, str]  # the other experts, by prefix: why they are not converted
+    common: list[Entry]  # every tensor that is not converted
     small_files: list[str]  # configs, tokenizer, licence; subfolders that an engine reads
     uncarried: Mapping[str, Problem]  # the files beside the weights that an output cannot have
     stacking: Stacking | None = None  # None if nothing says how a stack would be ordered
@@ -44,12 +45,6 @@ class Model:
     def activations(self) -> dict[str, ActivationConfig]:
         """By prefix."""
         return activations_by_layer(self.family, self.config, self.layers)
-
-    @cached_property
-    def common(self) -> list[Entry]:
-        """Every tensor that is not converted."""
-        groups, others = find_experts(self.weights.tensors.values())
-        return [*others, *(e for p, own in groups.items() if p not in self.layers for e in own)]
 
     @property
     def left_out(self) -> list[str]:
@@ -95,17 +90,33 @@ def read_model(store: Store) -> Model:
     groups, others = find_experts(weights.tensors.values())
     quantized, passed_through = _sort_experts(groups, others, config)
     layers, stacking = _recognise_all(quantized, config, family)
-    common = len(weights.tensors) - sum(map(len, quantized.values()))
-    if layers and common > limits.COMMON_TENSORS:
+    common = unconverted(groups, others, layers)
+    if layers and len(common) > limits.COMMON_TENSORS:
         raise Refusal(
-            f"{common:,} tensors would go to common/; the limit is {limits.COMMON_TENSORS:,}.",
+            f"{len(common):,} tensors would go to common/; the limit is {limits.COMMON_TENSORS:,}.",
             code="over_limit",
         )
     cross_check(config, layers.values())
     small_files, uncarried = find_small_files(store, weights, config)
     return Model(
-        store, config, weights, family, layers, passed_through, small_files, uncarried, stacking
+        store,
+        config,
+        weights,
+        family,
+        layers,
+        passed_through,
+        common,
+        small_files,
+        uncarried,
+        stacking,
     )
+
+
+def unconverted(
+    groups: dict[str, list[Entry]], others: list[Entry], layers: Container[str]
+) -> list[Entry]:
+    """Of what `find_experts` gives."""
+    return [*others, *(e for prefix, own in groups.items() if prefix not in layers for e in own)]
 
 
 _SHARED = re.compile(r"\.shared?_(?:experts?|mlp)\.")

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from functools import partial
 
+from moeconv.checkpoint.experts.layer import SourceLayer
 from moeconv.checkpoint.experts.scalars import Scalars
 from moeconv.checkpoint.guards.common_values import damaged_common
 from moeconv.checkpoint.guards.findings import first_of_each
@@ -63,15 +64,19 @@ def examine_weights(
         )
         for name, path in paths.items()
     ]
-    runs = run("Scanning", scans)
     layers = [(model.layers[prefix], own) for prefix, own in scalars.items()]
-    found = [
-        *map(ZeroRuns(model, scalars, files).first_unexplained, paths, runs),
-        *(zeroed_block_scales(store, layer, own, set(paths)) for layer, own in layers),
-        *(implausible_size(store, layer, own, files) for layer, own in layers),
-        *damaged_common(model),
-    ]
-    return first_of_each(found)
+    samples = [Unit(partial(_sample_scales, store, *layer, set(paths)), 0) for layer in layers]
+    # First, while the workers start.
+    values = [*(implausible_size(store, *layer, files) for layer in layers), *damaged_common(model)]
+    results = run("Scanning", [*scans, *samples])
+    zero_runs = map(ZeroRuns(model, scalars, files).first_unexplained, paths, results)
+    return first_of_each([*zero_runs, *results[len(scans) :], *values])
+
+
+def _sample_scales(
+    store: Store, layer: SourceLayer, scalars: Scalars, files: set[str], advance: Advance
+) -> Problem | None:
+    return zeroed_block_scales(store, layer, scalars, files)
 
 
 def _require_digest(store: Store, name: str, advance: Advance) -> None:

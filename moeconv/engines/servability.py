@@ -96,7 +96,8 @@ def served_model(output: Shards) -> Model:
         for p, s in manifest.layers.items()
     }
     weights, family = Weights(output.entries(COMMON), {}, None, []), find_family(config)
-    return Model(output.store, config, weights, family, layers, manifest.passed_through, [], {})
+    passed_through, common = manifest.passed_through, [*weights.tensors.values()]
+    return Model(output.store, config, weights, family, layers, passed_through, common, [], {})
 
 
 def layer_context(

@@ -14,7 +14,7 @@ from moeconv.checkpoint.families.family import Stacking
 from moeconv.checkpoint.files.config import Config
 from moeconv.checkpoint.files.small_files import find_small_files
 from moeconv.checkpoint.files.weights import find_name, read_weights
-from moeconv.checkpoint.model import Model
+from moeconv.checkpoint.model import Model, unconverted
 from moeconv.errors import Refusal
 from moeconv.formats import FORMATS
 from moeconv.io.header import Entry
@@ -50,6 +50,7 @@ def read_source(store: Store, output: Shards) -> Model:
         family,
         layers,
         passed_through,
+        unconverted(*find_experts(weights.tensors.values()), layers),
         small_files,
         uncarried,
         stacking_of(output),

@@ -7,7 +7,6 @@ import pytest
 
 import moeconv
 from moeconv.convert import gather, gather_plan, write_layer
-from moeconv.stores.store import Folder
 from moeconv.targets import TARGETS
 from moeconv.testing.synthetic import Synthetic
 from tests.outputs import digests, edit_tensors
@@ -80,13 +79,13 @@ def test_a_nan_is_refused_with_its_place(planned, tmp_path):
 
 def test_a_source_that_is_truncated_meanwhile_is_refused(planned, monkeypatch, tmp_path):
     source = Synthetic("nvfp4", 4, 256, 256, layers=1).write(tmp_path / "source")
-    read = Folder.read_into
+    preadv = os.preadv
 
-    def truncating(store, name, *arguments):
-        if planned and name.endswith(".safetensors"):
-            os.truncate(source / name, 2**15)
-        read(store, name, *arguments)
+    def truncating(*arguments):
+        if planned:
+            os.truncate(next(source.glob("*.safetensors")), 2**15)
+        return preadv(*arguments)
 
-    monkeypatch.setattr(Folder, "read_into", truncating)
+    monkeypatch.setattr(os, "preadv", truncating)
     with pytest.raises(moeconv.Refusal, match="ended while it was being read"):
         moeconv.shard(source, tmp_path / "out", verify=False, workers=1)

@@ -34,8 +34,13 @@ def _number(model: Model, key: str) -> int:
 
 def _dense_layers(model: Model) -> Iterator[str]:
     config, root = model.config, model.config.root
-    classes = root.get("architectures")
-    if "moe" in str(root.get("model_type")) and classes and "moe" not in str(classes).lower():
+    classes, (family, moe, _) = (
+        root.get("architectures"),
+        str(root.get("model_type")).partition("moe"),
+    )
+    # Any other class may be a plugin's.
+    dense = (f"'{name}for" for name in (family.replace("_", ""), "llama"))
+    if moe and any(name in str(classes).lower().replace("_", "") for name in dense):
         yield f"{config.name} gives the architectures {classes!s:.80}, which have no experts."
     listed = config.text.get("mlp_only_layers")
     for prefix in model.layers:
