@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 from moeconv.checkpoint.experts.layer import SourceLayer
 from moeconv.checkpoint.experts.scalars import Scalars
@@ -68,7 +69,8 @@ def examine_weights(
     samples = [Unit(partial(_sample_scales, store, *layer, set(paths)), 0) for layer in layers]
     # First, while the workers start.
     values = [*(implausible_size(store, *layer, files) for layer in layers), *damaged_common(model)]
-    results = run("Scanning", [*scans, *samples])
+    looks: list[Unit[Any]] = [*scans, *samples]
+    results = run("Scanning", looks)
     zero_runs = map(ZeroRuns(model, scalars, files).first_unexplained, paths, results)
     return first_of_each([*zero_runs, *results[len(scans) :], *values])
 

@@ -93,7 +93,7 @@ class Upload:
         """Take the earlier manifest away in one commit, before any file that it lists changes."""
         begun = UNFINISHED in self._committed  # two pushes must not replace each other for ever
         if not branch.vacant and (begun or not self.overwrite):
-            raise branch.taken(self.manifest)
+            raise branch.taken(self.output.manifest)
         if begun:
             raise self._lost(UNFINISHED)
         stale = sorted(branch.own_files() - set(self.digests))
