@@ -13,7 +13,7 @@ from moeconv.convert.copies import Copy, joined, stream, without_nans
 from moeconv.convert.draft import Plan
 from moeconv.formats.dtypes import BITS
 from moeconv.io.blocks import BlockHasher, block_size
-from moeconv.io.header import Entry, Inventory, build_header, file_size
+from moeconv.io.header import Entries, Entry, Inventory, build_header, file_size
 from moeconv.io.writer import FileRecord, pack
 from moeconv.runtime.progress import Advance
 from moeconv.runtime.workers import Unit, run_on_threads
@@ -61,13 +61,13 @@ def shared_files(plan: Plan) -> dict[str, SharedFile]:
 
 def _packed(
     stem: str, entries: list[Entry], grown: dict[str, Copy]
-) -> Iterator[tuple[str, list[Entry], int]]:
+) -> Iterator[tuple[str, Entries, int]]:
     """Each file's name, tensors and size. Wide dtypes come first, so that all are aligned."""
     ordered = sorted(sorted(entries, key=attrgetter("name")), key=lambda e: -BITS[e.dtype])
     inventory = ((e.name, (e.dtype, grown.get(e.name, e).shape)) for e in ordered)
     rest = iter(ordered)
     for number, tensors in enumerate(pack(inventory, _COMMON_FILE_BYTES), 1):
-        own = list(islice(rest, len(tensors)))
+        own = Entries(islice(rest, len(tensors)))
         yield f"{stem}-{number:05}.safetensors", own, file_size(tensors)
 
 

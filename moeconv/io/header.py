@@ -8,6 +8,7 @@ import functools
 import math
 import re
 from collections.abc import Mapping
+from itertools import repeat
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -43,6 +44,17 @@ class Entry(NamedTuple):
     file: str
     offset: int
     nbytes: int
+
+
+class Entries(list[Entry]):
+    """Pickled as columns, which is ten times quicker. Workers are sent a hundred thousand."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _from_columns, tuple(zip(*self, strict=True))
+
+
+def _from_columns(*columns: tuple[Any, ...]) -> Entries:
+    return Entries(map(tuple.__new__, repeat(Entry), zip(*columns, strict=True)))
 
 
 def read_header(store: Store, file: str) -> bytes:

@@ -1,11 +1,12 @@
 """One layer of routed experts, and where each of its arrays lies in the source."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from moeconv.checkpoint.experts.names import Kind, NamePattern
 from moeconv.experts import Gemm, gemms
 from moeconv.formats import Format
-from moeconv.io.header import Entry
+from moeconv.io.header import Entries, Entry
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,15 @@ class TensorGroup:
     kind: Kind
     order: tuple[int, int, int]  # of one expert's [roles, rows, columns], as stored
     entries: dict[int, Entry]  # by expert
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _group, (
+            self.pattern,
+            self.kind,
+            self.order,
+            [*self.entries],
+            Entries(self.entries.values()),
+        )
 
     @property
     def dtype(self) -> str:
@@ -31,6 +41,16 @@ class TensorGroup:
             return self.entries[expert], self.entries[expert].offset
         stack = self.entries[0]
         return stack, stack.offset + expert * (stack.nbytes // stack.shape[0])
+
+
+def _group(
+    pattern: NamePattern,
+    kind: Kind,
+    order: tuple[int, int, int],
+    experts: list[int],
+    entries: Entries,
+) -> TensorGroup:
+    return TensorGroup(pattern, kind, order, dict(zip(experts, entries, strict=True)))
 
 
 @dataclass(frozen=True)
