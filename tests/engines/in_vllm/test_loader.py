@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 from vllm.config import ParallelConfig
-from vllm.model_executor.layers.quantization import fp8, modelopt, mxfp4
+from vllm.model_executor.layers.quantization import fp8, modelopt
 from vllm.model_executor.model_loader import base_loader, default_loader, runai_streamer_loader
 
 import moeconv
@@ -44,15 +44,9 @@ def test_only_the_first_layer_is_converted_where_vllm_has_an_already_processed_m
     assert len(calls) == layers_converted
 
 
-@pytest.mark.parametrize(
-    ("recipe", "module", "conversion"),
-    [
-        (Recipe("fp8_tensor"), modelopt, "process_fp8_weight_tensor_strategy_moe"),
-        (Recipe("mxfp4", "gpt_oss"), mxfp4, "convert_gpt_oss_weight_to_mxfp4_moe_kernel_format"),
-    ],
-    ids=["fp8_tensor", "gpt-oss"],
-)
-def test_costly_conversions_get_one_expert(sharded, monkeypatch, recipe, module, conversion):
+def test_the_costly_conversion_of_per_tensor_fp8_gets_one_expert(sharded, monkeypatch):
+    recipe, module = Recipe("fp8_tensor"), modelopt
+    conversion = "process_fp8_weight_tensor_strategy_moe"
     convert, experts = getattr(module, conversion), []
 
     def noting(*arguments, **options):

@@ -164,6 +164,7 @@ def test_common_must_be_as_written(copied):
     shutil.copy(file, folder / "common/stray.safetensors")
     with pytest.raises(CheckFailed, match=r"stray\.safetensors is not in the manifest"):
         kernel_calls(command, rank=0)
+    (folder / "common/stray.safetensors").unlink()
     file.unlink()
     with pytest.raises(CheckFailed, match=f"{file.name} is missing"):
         kernel_calls(command, rank=0)
@@ -189,7 +190,7 @@ def test_a_card_that_the_shards_are_not_for(sharded, monkeypatch, capability):
         monkeypatch.setattr("torch.cuda.get_device_capability", lambda device=None: capability)
         return layer_bindings(*arguments, **options)
 
-    monkeypatch.setattr(Startup, "handoffs", on_that_card)
+    monkeypatch.setattr(Startup, "layer_bindings", on_that_card)
     with pytest.raises(Refusal, match="GPU is sm100 .* but sm{}{} here".format(*capability)):
         kernel_calls(sharded(NVFP4, tp=2).serve_command, rank=0)
 
