@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 from moeconv.errors import Refusal
+from moeconv.stores.open import FOLDER, kind_of
 from moeconv.stores.paths import refuse_url
 
 P = ParamSpec("P")
@@ -51,5 +52,5 @@ def _check(function: str, name: str, text: str) -> None:
             "Give it a value. If it comes from a variable, check that the variable is set.",
             code="bad_option",
         )
-    if name in _LOCATIONS:
+    if name in _LOCATIONS and kind_of(text) is FOLDER:  # no other store takes it
         refuse_url(text, label)

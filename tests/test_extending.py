@@ -1,4 +1,4 @@
-"""What docs/extending.md promises: a new format or placement needs no change to shared code."""
+"""As docs/extending.md says, a format, placement or store adds, and changes no shared code."""
 
 import dataclasses
 
@@ -15,9 +15,12 @@ from moeconv.checkpoint.experts import names
 from moeconv.formats import FORMATS, Format, PartFormat
 from moeconv.formats.format import WHOLE_ROW
 from moeconv.parallel import ParallelConfig
+from moeconv.stores import open as stores
+from moeconv.stores.store import Folder
 from moeconv.targets import storage
 from moeconv.targets.target import Alignment, Target
 from moeconv.testing.synthetic import Synthetic
+from moeconv.transfer.folder import FolderSink
 from tests.conversions import TOLERANCE, error_of
 from tests.outputs import digests
 from tests.producers import exported
@@ -121,3 +124,30 @@ def test_a_kernel_is_given_consecutive_ids_whatever_the_placement(round_robin, s
     call = dataclasses.replace(layer.call, launch=launch)
     call(layer, torch.ones(1, 256), torch.tensor([[7, 0, 1, 9]]), torch.ones(1, 4))
     assert layer.experts == [1, 4, 7] and seen == [(range(3), [[2, 3, 0, 9]])]
+
+
+class Shelf(Folder):
+    """`shelf://NAME`, which is kept under the current folder."""
+
+    @classmethod
+    def open(cls, location, revision, *, in_engine=False):
+        return super().open(location.replace("://", "/"), revision)
+
+
+class ShelfSink(FolderSink):
+    def __init__(self, location, options):
+        super().__init__(location.replace("://", "/"), options)
+
+
+def test_another_store_is_pushed_to_pulled_from_verified_and_loaded(source, out, monkeypatch):
+    monkeypatch.chdir(out.parent)
+    moeconv.shard(source, out, tp=2, verify=False)
+    with pytest.raises(moeconv.Refusal, match="is a URL"):
+        moeconv.push(out, "shelf://a")
+    names = f"{__name__}:Shelf", f"{__name__}:ShelfSink"
+    kind = stores.Kind(lambda location: str(location).startswith("shelf://"), *names)
+    monkeypatch.setattr(stores, "KINDS", (kind, *stores.KINDS))
+    moeconv.push(out, "shelf://a")
+    assert moeconv.verify("shelf://a", source, methods=["checksums", "bytes"]).ok
+    assert [*moeconv.load_rank("shelf://a", 1, "cpu")] == [*moeconv.load_rank(out, 1, "cpu")]
+    assert digests(moeconv.pull("shelf://a", "pulled").path) == digests(out)
