@@ -68,6 +68,12 @@ class Options:
             parallel = ParallelConfig.typed(*sizes)
             if backend in found.other_kernels:  # portable shards, and a command that names it
                 command, backend = Launch.of_kernel(found, parallel, backend), PORTABLE
+                if command.engine_args.parallel != parallel:
+                    raise Refusal(
+                        f"{found.title} has no flags for {parallel.flags}.",
+                        f"Give --ep {parallel.ranks}, or no --ep.",
+                        code="unservable",
+                    )
         else:
             command = pasted = parse_launch(launch)
             _require_alone(pasted, sizes, engine, gpu or arch)

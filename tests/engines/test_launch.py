@@ -417,3 +417,9 @@ def test_advice_on_padding_is_in_the_commands_own_words(model, program):
 def test_row_scales_are_no_block_to_split(model):
     options = moeconv.plan(model(Recipe("fp8_channel", intermediate=192)).folder).options
     assert not any(option.engine_cuts_block for option in options)
+
+
+def test_an_engines_own_kernel_does_not_change_the_sizes(source):
+    with pytest.raises(Refusal, match="no flags for --tp 4 --ep 2. Give --ep 4, or no --ep"):
+        moeconv.plan(source, tp=4, ep=2, backend="marlin")
+    assert moeconv.plan(source, tp=4, backend="marlin").serve_command
