@@ -101,8 +101,9 @@ class Routing:
     hash_table: str | None = None  # the tensor that gives each token id its experts
 
     def __post_init__(self) -> None:
-        for name in ROUTING_CONSTANTS if self.method == "unknown" else ():
-            object.__setattr__(self, name, None)
+        if self.method == "unknown":
+            for name in ROUTING_CONSTANTS:
+                object.__setattr__(self, name, None)
 
 
 @dataclass(frozen=True)

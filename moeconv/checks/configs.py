@@ -152,8 +152,9 @@ def _differences(
         for key in found | wanted:
             yield from _differences(found.get(key, _ABSENT), wanted.get(key, _ABSENT), (*path, key))
     elif isinstance(found, list) and isinstance(wanted, list) and len(found) == len(wanted):
-        for item, other in zip(found, wanted, strict=True) if found != wanted else ():
-            yield from _differences(item, other, path)
+        if found != wanted:
+            for item, other in zip(found, wanted, strict=True):
+                yield from _differences(item, other, path)
     elif found != wanted and repr(found) != repr(wanted):  # a NaN is not equal to itself
         yield path, found
 

@@ -14,7 +14,7 @@ from moeconv.checks.scope import ExpertGroup
 from moeconv.errors import MoeconvError, Unavailable
 from moeconv.formats.decode import open_device, token_errors
 from moeconv.kernels.call import Call
-from moeconv.kernels.libraries import Library, no_long_builds, unsupported_gpu
+from moeconv.kernels.libraries import Library, gpu_problem, no_long_builds
 from moeconv.kernels.rank_layer import RankLayer
 from moeconv.runtime.progress import Advance, log, stage
 from moeconv.serve.load import load_layer
@@ -34,7 +34,7 @@ def unavailable_reason(manifest: Manifest, device: str | None, may_compile: bool
         return f"{manifest.backend} shards name no kernel: an engine picks one. Leave out --kernel."
     needs = f"The {manifest.backend} kernel for these shards needs"
     gpu = _gpu(device)
-    if missing := unsupported_gpu(manifest.arch, gpu, manifest.runs_on):
+    if missing := gpu_problem(manifest.arch, gpu, manifest.runs_on):
         return f"{needs} {missing}. Run this on such a GPU, or leave out --kernel."
     for call in _calls(manifest):
         if missing := call.library.unavailable_reason():

@@ -102,7 +102,9 @@ def _plan(geometry: _Geometry) -> GatherPlan:
         for n, piece in enumerate(chunks(view, geometry.piece_bytes))
     ]
     places, pieces = _places(geometry), []
-    for _, rank, view in sorted(cut, key=lambda each: each[0] * (gemm == DOWN)):
+    if gemm == DOWN:
+        cut.sort(key=lambda each: each[0])
+    for _, rank, view in cut:
         row, column = np.divmod(item_offsets(view, expert, run), expert.shape[-1] // run)
         tensor = np.where(column < row_bytes // run, places[0, row], _PADDING)
         pieces.append(_Piece(rank, tensor, places[1, row], column))

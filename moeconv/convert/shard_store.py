@@ -137,10 +137,13 @@ class ShardStore(AssembledCheckpoint):
             return np.frombuffer(data, storage_dtype(entry.dtype)).copy()
 
         layer = self.layers[change.layer]
-        for gemm in layer.gemms if layer.format.has_global_scale else ():
+        if not layer.format.has_global_scale:
+            return
+        for gemm in layer.gemms:
             for role, name in enumerate(gemm.roles):
-                spans = change.experts.get(name)
-                for expert in select(spans, layer.experts, "expert") if spans else ():
+                if not (spans := change.experts.get(name)):
+                    continue
+                for expert in select(spans, layer.experts, "expert"):
                     at = [locate_scalar(layer, gemm, expert, r) for r in range(len(gemm.roles))]
                     values = np.hstack([to_float32(stored(e)[i, None], e.dtype) for e, i in at])
                     divisors = layer.find(gemm, "global_scale")[0].pattern.reciprocal

@@ -58,7 +58,7 @@ def flashinfer(built_module: str) -> Library:
     )
 
 
-def unsupported_gpu(arch: str, device: torch.device, runs_on: Callable[[str], bool]) -> str | None:
+def gpu_problem(arch: str, device: torch.device, runs_on: Callable[[str], bool]) -> str | None:
     """The GPU that shards for `arch` need, unless they run on `device`'s architecture."""
     wanted = f"an {arch} GPU ({abbreviate(list(ARCHS[arch].cards), 3)})"
     if not torch.cuda.is_available():

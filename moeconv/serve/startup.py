@@ -36,7 +36,7 @@ from moeconv.targets.portable import PORTABLE
 _checked: set[Path] = set()  # by this process and its node, so that a draft need not do it again
 
 
-def unsupported(feature: str, remedy: str) -> Refusal:
+def refused_feature(feature: str, remedy: str) -> Refusal:
     return Refusal(
         f"moeconv's shards cannot be served with {feature}.",
         f"{remedy}, or serve the output of `moeconv pad`, which is an ordinary checkpoint.",

@@ -24,7 +24,8 @@ def file_numbers(manifest: Manifest) -> dict[str, int]:
 def file_names(rank: int, number: int) -> Iterator[str]:
     """A layer's file, and then those in which it would go on if it were too large."""
     stem = f"{rank_folder(rank)}/layer-{number:03}"
-    return (f"{stem}{f'-{part}' * (part > 1)}.safetensors" for part in count(1))
+    yield f"{stem}.safetensors"
+    yield from (f"{stem}-{part}.safetensors" for part in count(2))
 
 
 def files_holding(manifest: Manifest, layers: Iterable[tuple[int, str]]) -> list[str]:

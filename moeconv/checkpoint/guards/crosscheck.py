@@ -33,8 +33,11 @@ def cross_check(config: Config, layers: Iterable[SourceLayer]) -> None:
             if (stated := sizes.stated(size, layer.prefix, found)) not in (None, found):
                 key = config.spelling(sizes.at(layer.prefix).key(*size.keys) or "")
                 raise disagreement(config, config.name, f"{key} is {stated}", layer, f"has {found}")
-        for file, section in sections if layer.format.name not in specific else ():
-            for key, value in _contradictions(section, layer):
+        if layer.format.name in specific:
+            continue
+        for file, section in sections:
+            if contradiction := next(_contradictions(section, layer), None):
+                key, value = contradiction
                 claim = f"{key} is {reprlib.repr(value)}"
                 raise disagreement(config, file, claim, layer, f"is {layer.format.name}")
 

@@ -26,8 +26,9 @@ def implausible_size(
     store: Store, layer: SourceLayer, scalars: Scalars, files: set[str]
 ) -> Problem | None:
     """Of the experts that lie in these files."""
-    experts = experts_in(layer, files)
-    for gemm in layer.gemms if experts else ():
+    if not (experts := experts_in(layer, files)):
+        return None
+    for gemm in layer.gemms:
         if (  # none can be too large, and the first is not too small
             _ceiling(layer, scalars, gemm) <= LARGEST
             and _bounds(store, layer, scalars, gemm, experts[:1]).min() >= 100 * SMALLEST
@@ -66,7 +67,9 @@ def _bounds(
     assert codes.values is not None
     bounds = scalars.global_scale[gemm][experts].astype(np.float64) * np.nanmax(codes.values)
     bounds[scalars.all_zero[gemm][experts]] = 0
-    for group in layer.find(gemm, "scales") if layer.format.scales else ():
+    if not layer.format.scales:
+        return bounds
+    for group in layer.find(gemm, "scales"):
         blocks = np.nan_to_num(np.abs(sampled_scales(store, layer, group, experts)))
         bounds[:, group.roles_in(gemm)] *= blocks.mean(1, np.float64)[:, None]
     return bounds

@@ -81,9 +81,10 @@ class ZeroRuns:
     def _routed(self, entry: Entry) -> tuple[SourceLayer, TensorGroup, int] | None:
         module, rest = split_projection(entry.name) or ("", "")
         expert = parsed[1] if (parsed := parse(rest)) else 0
-        layer = self._model.layers.get(prefix_of(module))
-        for group in layer.tensor_groups if layer else ():
-            if layer and group.entries.get(expert) == entry:
+        if not (layer := self._model.layers.get(prefix_of(module))):
+            return None
+        for group in layer.tensor_groups:
+            if group.entries.get(expert) == entry:
                 return layer, group, expert
         return None
 

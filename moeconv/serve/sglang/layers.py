@@ -13,7 +13,7 @@ from moeconv.serve.activations import EngineActivation
 from moeconv.serve.layers import EngineLayer
 from moeconv.serve.rank_load import RankLoad
 from moeconv.serve.shared_check import Share
-from moeconv.serve.startup import Startup, unsupported
+from moeconv.serve.startup import Startup, refused_feature
 from moeconv.serve.transport import thread_count
 
 # By its name, and whether there is a gate.
@@ -23,9 +23,9 @@ _ACTIVATIONS = {("silu", True): "swiglu", ("gelu", True): "geglu", ("relu2", Fal
 def refuse_unsupported(startup: Startup) -> None:
     moe = get_exec().moe
     if moe.elastic_ep_backend:
-        raise unsupported("elastic EP", "Leave out --elastic-ep-backend")
+        raise refused_feature("elastic EP", "Leave out --elastic-ep-backend")
     if moe.enable_paged_experts:
-        raise unsupported("paged experts", "Leave out --enable-paged-experts")
+        raise refused_feature("paged experts", "Leave out --enable-paged-experts")
     if get_lora().enable_lora:
         startup.require_portable("LoRA")
 
@@ -69,7 +69,7 @@ def hand_over(startup: Startup, model: Any, draft: bool) -> RankLoad:
 
 def _describe(module: Any) -> EngineLayer:
     if module.num_fused_shared_experts:
-        raise unsupported("fused shared experts", "Add --disable-shared-experts-fusion")
+        raise refused_feature("fused shared experts", "Add --disable-shared-experts-fusion")
     slots = {
         module._map_global_expert_id_to_local_expert_id(e): e for e in range(module.num_experts)
     }

@@ -10,7 +10,7 @@ from moeconv.checkpoint.experts.names import layer_number
 from moeconv.serve.activations import EngineActivation
 from moeconv.serve.layers import EngineLayer
 from moeconv.serve.shared_check import Share
-from moeconv.serve.startup import unsupported
+from moeconv.serve.startup import refused_feature
 
 _BACKEND_ATTRIBUTES = (
     "nvfp4_backend",
@@ -93,7 +93,9 @@ def _describe_mega(module: Any) -> EngineLayer:
 def _describe(module: Any) -> EngineLayer:
     config, placement = module.moe_config, module.expert_map_manager
     if placement.num_fused_shared_experts:
-        raise unsupported("fused shared experts", "Unset VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS")
+        raise refused_feature(
+            "fused shared experts", "Unset VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS"
+        )
     slots = {placement.map_global_to_local(e): e for e in range(module.global_num_experts)}
     return EngineLayer(
         module,

@@ -55,7 +55,7 @@ class ShardLoader(DefaultModelLoader):
 
         with release_checked(VLLM):
             from moeconv.serve.read_ahead import ReadAhead
-            from moeconv.serve.startup import Startup, unsupported
+            from moeconv.serve.startup import Startup, refused_feature
             from moeconv.serve.transport import thread_count
             from moeconv.serve.vllm import guards
             from moeconv.serve.vllm import layers as vllm_layers
@@ -65,9 +65,9 @@ class ShardLoader(DefaultModelLoader):
             if vllm_config.lora_config is not None:
                 self.startup.require_portable("LoRA")
             if self.parallel.enable_elastic_ep:
-                raise unsupported("elastic EP", "Leave out --enable-elastic-ep")
+                raise refused_feature("elastic EP", "Leave out --enable-elastic-ep")
             if getattr(self.parallel, "enable_fault_tolerance", False):  # it reloads lost experts
-                raise unsupported(
+                raise refused_feature(
                     "fault tolerance",
                     "Leave out --enable-fault-tolerance and --fault-tolerance-config",
                 )
