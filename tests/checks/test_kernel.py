@@ -136,7 +136,7 @@ def test_the_architecture_must_match(sharded, monkeypatch, capability, fits):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "card")
-    reason = libraries.unsupported_gpu("sm100", torch.device("cuda"), manifest.runs_on)
+    reason = libraries.gpu_problem("sm100", torch.device("cuda"), manifest.runs_on)
     assert reason is None if fits else reason.endswith("the card is sm{}{}".format(*capability))
 
 

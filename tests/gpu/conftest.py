@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from moeconv.kernels.libraries import unsupported_gpu
+from moeconv.kernels.libraries import gpu_problem
 from moeconv.targets.gpus import ARCHS
 
 
@@ -13,7 +13,7 @@ def matching_gpu(request):
     case = getattr(request.node, "callspec", None) and request.node.callspec.params.get("case")
     if case:
         alike = [name for name, arch in ARCHS.items() if case.arch in (name, arch.runs_like)]
-        if needed := unsupported_gpu(case.arch, torch.device("cuda"), alike.__contains__):
+        if needed := gpu_problem(case.arch, torch.device("cuda"), alike.__contains__):
             pytest.skip(f"needs {needed}")
 
 

@@ -65,7 +65,7 @@ def install(monkeypatch, out, prefix):
         replace(f"trtllm_{entry}_moe", _trtllm)
         replace(f"trtllm_{entry}_routed_moe", _trtllm)
     monkeypatch.setitem(sys.modules, "deep_gemm", _deep_gemm(seen))
-    monkeypatch.setattr(kernel, "unsupported_gpu", lambda *arguments: None)
+    monkeypatch.setattr(kernel, "gpu_problem", lambda *arguments: None)
     monkeypatch.setattr(kernel, "_gpu", lambda device: torch.device("cpu"))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device=None: "stand-in")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (10, 0))
