@@ -84,7 +84,7 @@ class VerificationFailed(CheckFailed):
             lines.append(f"... and {rest} more.")
         heading = (
             "Verification failed. Do not deploy this output. Unless a line below has a remedy, "
-            "write it again: `shard` takes --overwrite, and `pad` a new folder."
+            "write it again: `shard` and `pull` take --overwrite, and `pad` a new folder."
         )
         failed = {failure.method for failure in report.failures}
         if "bytes" in failed and "checksums" in set(report.methods) - failed:

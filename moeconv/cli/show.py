@@ -190,6 +190,8 @@ def show_pull(result: Pulled) -> None:
     show_heading(manifest)
     held = f"commit {result.commit}" if result.commit else "the shards"
     say(f"{result.path} holds {held}; its checksums match.", "bold green")
+    if absent := manifest.absent_ranks:
+        say(f"Ranks {to_spans(absent)} must be at the same path on the server's other nodes.")
     _serve(result.serve_command, manifest.unservable)
 
 

@@ -95,7 +95,7 @@ class Shards:
             raise error(
                 f"{self.label} holds ranks {to_spans(present)} of {manifest.parallel.ranks}, and "
                 f"not {absent}.",
-                f"Add them: `moeconv push`, or `pull` or `shard` with --ranks {absent}.",
+                f"Add them with --ranks {absent} to `pull` or `shard`, or `push` them there.",
                 code="missing_ranks",
             )
         return Shards(self.path, with_ranks(manifest, chosen), self.store)

@@ -8,19 +8,20 @@ from functools import partial
 from pathlib import Path
 
 from moeconv.convert.carried import SmallFile
-from moeconv.errors import Refusal, naming
+from moeconv.errors import CheckFailed, MoeconvError, Refusal, abbreviate, naming
 from moeconv.io.space import require_space
 from moeconv.runtime.progress import Advance, ignore
 from moeconv.runtime.workers import Unit, run_on_threads, worker_count
 from moeconv.shards.files import matches
-from moeconv.shards.identity import are_parts_of_one_output, conversion_id
-from moeconv.shards.manifest import MANIFEST, Manifest
+from moeconv.shards.identity import agree, are_parts_of_one_output, claims, conversion_id
+from moeconv.shards.manifest import MANIFEST, Manifest, rank_of
 from moeconv.shards.output_dir import OutputDir, inside
-from moeconv.shards.partial import joined
+from moeconv.shards.partial import joined, with_ranks
 from moeconv.shards.reading import Shards
+from moeconv.shards.shared_files import unlisted_files
 from moeconv.shards.workspace import claim
 from moeconv.stores.paths import Location, real_path, user_path
-from moeconv.stores.store import TRANSFERS
+from moeconv.stores.store import TRANSFERS, Folder
 from moeconv.transfer.copy import CopyOptions, Pushed, Sink
 
 
@@ -50,9 +51,13 @@ class FolderSink(Sink):
             )
         with claim(folder) as workspace:
             earlier = (folder / MANIFEST).exists()
-            kept = self._kept(manifest) if earlier and not self.overwrite else None
-            names = [name for name in manifest.files if not kept or name not in kept.files]
+            kept = self._kept(manifest) if earlier else None
             replacing = earlier and self.overwrite
+            whole = joined([kept], manifest) if kept else manifest
+            # What is staged replaces all that was there, so it takes the other ranks too.
+            names = [
+                name for name in whole.files if replacing or not kept or name not in kept.files
+            ]
             output_dir = workspace.begin(
                 conversion_id(manifest), names, staged=replacing, restart=self.overwrite
             )
@@ -61,27 +66,53 @@ class FolderSink(Sink):
                     workspace.abandon()
                     raise workspace.in_the_way(name)
             if replacing:
-                _offer_earlier_files(folder, output_dir, manifest)
+                _offer_earlier_files(folder, output_dir, whole)
             try:
-                self._write(shards, names, output_dir)
+                self._write(shards, [name for name in names if name in manifest.files], output_dir)
+                if kept and (others := [name for name in names if name not in manifest.files]):
+                    self._write(Shards(folder, kept), others, output_dir)
             except Exception:
                 if not any((output_dir.root / name).exists() for name in names):
                     workspace.abandon()
                 raise
             if replacing:
                 workspace.install()
-            if kept:
-                manifest = joined([kept], manifest) if names else kept
+            manifest = kept if kept and not names else whole
             workspace.finish(manifest)
+        if strays := unlisted_files(Folder(folder), manifest.files):
+            raise CheckFailed(
+                f"{abbreviate(strays)} in {folder} is no part of these shards, but an engine "
+                "would read it.",
+                "Move it away.",
+                code="damaged_output",
+            )
         return Pushed(str(folder), None, str(folder), None, manifest)
 
-    def _kept(self, manifest: Manifest) -> Manifest:
-        """Of the shards that are there, if they are sound and part of the same ones."""
-        held = Shards.open(self.folder)
-        if not are_parts_of_one_output(held.manifest, manifest):
+    def _kept(self, manifest: Manifest) -> Manifest | None:
+        """The ranks of these same shards that stay there. Each is checked."""
+        try:
+            held = Shards.open(self.folder)
+        except MoeconvError:
+            if self.overwrite:
+                return None
+            raise
+        if self.overwrite and not agree(claims(held.manifest), claims(manifest)):
+            return None
+        if not (self.overwrite or are_parts_of_one_output(held.manifest, manifest)):
             raise self._taken()
-        held.require_sound(held.manifest.files, self.workers, remedy="Add --overwrite to fix it.")
-        return held.manifest
+        # Another tool may have copied the manifest, and only some of its ranks.
+        there = {rank_of(name) for name in held.manifest.files if (self.folder / name).exists()}
+        ranks = {rank for rank in held.manifest.present_ranks if rank in there}
+        others = ranks - set(manifest.present_ranks)
+        theirs = [name for name in held.manifest.files if rank_of(name) in others]
+        remedy = "Copy that rank again with --overwrite, or delete its folder."
+        held.require_sound(theirs, self.workers, remedy=remedy)
+        if self.overwrite:
+            return with_ranks(held.manifest, others) if others else None
+        kept = with_ranks(held.manifest, ranks)
+        ours = [name for name in kept.files if rank_of(name) not in others]
+        held.require_sound(ours, self.workers, remedy="Add --overwrite to fix it.")
+        return kept
 
     def _taken(self) -> Refusal:
         return Refusal(

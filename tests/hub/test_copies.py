@@ -35,6 +35,39 @@ def test_other_shards_in_a_folder_are_replaced_only_on_request(convert, shards):
     assert contents(shards) == contents(convert(tp=2))
 
 
+@pytest.mark.parametrize("hard_links", [True, False])
+def test_mending_one_rank_keeps_the_others(convert, shards, monkeypatch, hard_links):
+    def no_link(*arguments):
+        raise OSError("not on this file system")
+
+    if not hard_links:
+        monkeypatch.setattr("os.link", no_link)
+    (shards / FILE).write_bytes(flipped((shards / FILE).read_bytes()))
+    for overwrite in (False, True):
+        with pytest.raises(CheckFailed, match=f"{FILE} does not .* Copy that rank again"):
+            moeconv.pull(convert(), shards, ranks="0", overwrite=overwrite)
+    with pytest.raises(CheckFailed, match="Add --overwrite"):
+        moeconv.pull(convert(), shards, ranks="2")
+    assert moeconv.pull(convert(), shards, ranks="2", overwrite=True).manifest.absent_ranks == []
+    assert moeconv.verify(shards).ranks == [0, 1, 2, 3]
+    assert contents(shards).keys() == contents(convert()).keys()
+
+
+def test_a_share_that_another_tool_copied_is_added_to(convert, shards):
+    for rank in (0, 1):
+        shutil.rmtree(shards / f"rank-{rank}")
+    assert moeconv.pull(convert(), shards, ranks="1").manifest.present_ranks == [1, 2, 3]
+    moeconv.pull(convert(), shards, ranks="0")
+    assert moeconv.verify(shards).ranks == [0, 1, 2, 3]
+
+
+def test_a_stray_that_an_engine_would_read_fails_a_copy(convert, shards):
+    (shards / "added_tokens.json").write_text("{}")
+    with pytest.raises(CheckFailed, match="added_tokens.json in .* Move it away"):
+        moeconv.pull(convert(), shards, overwrite=True)
+    assert (shards / "added_tokens.json").exists()
+
+
 def test_a_damaged_file_is_never_copied_and_the_copy_resumes(convert, shards, tmp_path):
     out, sound = tmp_path / "out", (shards / FILE).read_bytes()
     (shards / FILE).write_bytes(flipped(sound))
