@@ -165,12 +165,12 @@ def _known(syntax: Syntax, head: str) -> str | None:
 
 
 def _mistyped(syntax: Syntax, head: str) -> str | None:
-    """What was meant, if this is a size's flag that is misspelled or joined to its number."""
+    """What was meant, if this flag of parallelism is misspelled or joined to its number."""
     if (stem := head.rstrip(digits)) != head:
         flag = syntax.mistaken.get(stem) or _known(syntax, stem)
         if flag and flag.endswith("-size"):
             return f"--{flag.removeprefix('--')} {head.removeprefix(stem)}"
-    sizes = [flag for flag in syntax.flags if flag.endswith("-parallel-size")]
+    sizes = [flag for flag in syntax.flags if flag.endswith(("-parallel-size", "-parallel"))]
     return next(iter(get_close_matches(head, sizes, 1, _LIKENESS)), None)
 
 

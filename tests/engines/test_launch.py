@@ -423,3 +423,11 @@ def test_an_engines_own_kernel_does_not_change_the_sizes(source):
     with pytest.raises(Refusal, match="no flags for --tp 4 --ep 2. Give --ep 4, or no --ep"):
         moeconv.plan(source, tp=4, ep=2, backend="marlin")
     assert moeconv.plan(source, tp=4, backend="marlin").serve_command
+
+
+def test_a_misspelled_flag_for_ep_is_refused():
+    with pytest.raises(Refusal, match="Write --enable-expert-parallel"):
+        parse_launch("vllm serve m -tp 4 --enable-expert-paralel")
+    assert (
+        parse_launch("vllm serve m -tp 4 --no-enable-expert-parallel").engine_args.parallel.ep == 1
+    )
