@@ -120,7 +120,7 @@ def shard(
 ) -> None:
     """Shard a checkpoint, or reshard, then verify a sample.
 
-    SRC is a checkpoint's folder or Hub id, or a folder of shards; by default, the current folder.
+    SRC is a checkpoint or shards, in a folder or on the Hub; by default, the current folder.
     It is only read. Resharding keeps the old engine, activation and backend unless you choose
     others, but not the alignment. Running again with other --ranks adds them.
     """
@@ -167,8 +167,8 @@ def verify(
 ) -> None:
     """Check every layer, rank and expert.
 
-    OUT is a folder of shards, or what `pad` wrote. Without --source, it checks the files against
-    the manifest, and no values. A failure names the layer, rank and expert.
+    OUT holds shards, or what `pad` wrote. Without --source, it checks the files against the
+    manifest, and no values. Ranks that were never added are skipped, unless --ranks names them.
     """
     _call(context)
 
@@ -258,8 +258,8 @@ def merge(
 ) -> None:
     """Rebuild the source checkpoint from its shards.
 
-    OUT is a folder of shards, with every rank. The files come back byte for byte, but for
-    tensors that a lossy transform or a repair changed, which --json lists.
+    OUT holds shards, with every rank. The files come back byte for byte, except for tensors
+    that a lossy transform or a repair of scales changed, which --json lists.
     """
     _call(context)
 

@@ -106,7 +106,7 @@ def _for_launch(model: Model, options: Options, engine_args: EngineArgs) -> Plan
     if options.align == 1 and engine.stock_outcome(contexts).outcome == "right":
         portable = replace(portable, align=_as_stock(contexts))
     reason = why_not or "moeconv has no layout for that kernel"
-    why = f"{runs}, and {'you asked for portable shards' if asked else reason}."
+    why = f"{runs}, and {'--backend calls for portable shards' if asked else reason}."
     return replace(draft_plan(model, portable), why=why)
 
 

@@ -1,4 +1,4 @@
-"""What kind of location a name is. Nothing else looks."""
+"""What kind of location a name is, and so which store reads it."""
 
 import os
 from collections.abc import Callable
