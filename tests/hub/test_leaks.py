@@ -71,7 +71,7 @@ def test_a_branch_with_an_earlier_template_is_told_from_other_shards(hub, model)
     shard(model, push=REPO)
     (model / "chat_template.jinja").write_text("new")
     assert (
-        "holds shards with another chat_template.jinja." in refusal(shard, model, push=REPO).cause
+        "other shards, with another chat_template.jinja." in refusal(shard, model, push=REPO).cause
     )
     moeconv.push(shard(model).path, REPO, overwrite=True)
     assert hub.repos[REPO].files()["chat_template.jinja"] == b"new"

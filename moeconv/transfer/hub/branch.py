@@ -85,7 +85,7 @@ class Branch:
     def taken(self, manifest: Manifest) -> Refusal:
         held = "an unfinished upload of other shards" if self.unfinished else "other shards"
         if self.manifest and (changed := changed_small_files(self.manifest, manifest)):
-            held = f"shards with another {abbreviate(changed)}"
+            held += f", with another {abbreviate(changed)}"
         elif self.manifest:
             held += f" ({self.manifest.parallel.flags} --backend {self.manifest.backend})"
         elif self.unreadable:
