@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from moeconv.checkpoint.experts.layer import SourceLayer
-from moeconv.checkpoint.experts.scalars import Scalars
+from moeconv.checkpoint.experts.scalars import Scalars, is_usable
 from moeconv.checkpoint.model import Model
 from moeconv.convert.draft import Plan
 from moeconv.engines.configs import quant_config
@@ -18,8 +18,6 @@ from moeconv.errors import Refusal, abbreviate
 from moeconv.launch.rewrite import rewritten
 from moeconv.launch.syntax import Changes
 from moeconv.shards.manifest import Manifest
-
-_TINY = np.finfo(np.float32).tiny
 
 
 @dataclass(frozen=True)
@@ -41,10 +39,8 @@ def launched(
         return None
     if plan.problem:
         raise Refusal(f"That command could not serve the output. {plan.problem}", code="unservable")
-    engine, served = (
-        options.engine,
-        list(layer_contexts(draft, model, launch.engine_args, options.arch)),
-    )
+    engine = options.engine
+    served = list(layer_contexts(draft, model, launch.engine_args, options.arch))
     stock = [replace(context, kernel_ready=False) for context in served]
     changes, kept = _kept_kernel(engine, stock)
     if draft.repairs or (options.shards and quant_config.is_foreign(model.config)):
@@ -129,9 +125,9 @@ def _layer_faults(layer: SourceLayer, scalars: Scalars | None) -> Iterator[Scale
         if not given.all():
             yield "input_missing"
         if scalars and (values := scalars.input_scale[gemm][given]).size:
-            if not _TINY <= values.max() <= 1 / _TINY:
+            if not is_usable(values.max()):
                 yield "input_largest"
-            elif values.min() < _TINY:
+            elif not is_usable(values.min()):
                 yield "input_zero"
 
 

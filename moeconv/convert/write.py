@@ -44,14 +44,15 @@ def shared_files(plan: Plan) -> dict[str, SharedFile]:
     grown = {copy.entry.name: copy for copy in plan.common if copy.resized}
     shadowed = [entry._replace(name=shadow_name(entry)) for entry in model.weights.shadowed]
     files: dict[str, SharedFile] = {}
-    for stem, tensors, write in (
-        (f"{COMMON}/{model.config.weights_stem}", model.common, partial(_write_entries, grown)),
-        (f"{ORIGIN}/scalars", model.small_expert_tensors, partial(_write_entries, {})),
-        (f"{ORIGIN}/shadowed", shadowed, partial(_write_entries, {})),
+    for stem, tensors in (
+        (f"{COMMON}/{model.config.weights_stem}", model.common),
+        (f"{ORIGIN}/scalars", model.small_expert_tensors),
+        (f"{ORIGIN}/shadowed", shadowed),
     ):
         for name, entries, size in _packed(stem, tensors, grown):
             sources = frozenset(entry.file for entry in entries)
-            files[name] = SharedFile(size, partial(write, name, store, entries), sources)
+            write = partial(_write_entries, grown, name, store, entries)
+            files[name] = SharedFile(size, write, sources)
     headers = model.weights.headers
     files[ORIGIN_HEADERS] = SharedFile(
         file_size(_blob_inventory(headers)), partial(_write_headers, headers), frozenset(headers)

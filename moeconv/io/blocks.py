@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import xxhash
 
+from moeconv.experts import ceil_div
+
 _DIGEST_BYTES = 8
 _SMALLEST, _LARGEST = 2**12, 2**22
 
@@ -19,7 +21,7 @@ class Blocks:
     @classmethod
     def blank(cls, block: int, size: int) -> "Blocks":
         """As long as those of a file of this size will be."""
-        return cls(block, base64.b64encode(bytes(_DIGEST_BYTES * -(-size // block))).decode())
+        return cls(block, base64.b64encode(bytes(_DIGEST_BYTES * ceil_div(size, block))).decode())
 
     def digests(self, size: int) -> list[builtins.bytes] | None:
         """None if they cannot be those of a file of this size."""
@@ -28,7 +30,7 @@ class Blocks:
         except (binascii.Error, ValueError):
             return None
         sound = _SMALLEST <= self.bytes <= _LARGEST and not self.bytes & (self.bytes - 1)
-        if not sound or len(joined) != _DIGEST_BYTES * -(-size // self.bytes):
+        if not sound or len(joined) != _DIGEST_BYTES * ceil_div(size, self.bytes):
             return None
         return [joined[at : at + _DIGEST_BYTES] for at in range(0, len(joined), _DIGEST_BYTES)]
 

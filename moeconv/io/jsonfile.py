@@ -10,6 +10,7 @@ import numpy as np
 
 from moeconv.errors import Refusal
 from moeconv.io import limits
+from moeconv.stores.store import Store, read
 
 T = TypeVar("T")
 
@@ -34,6 +35,22 @@ def refuse_oversized(size: int, name: str, limit: int = limits.JSON_BYTES) -> No
         raise Refusal(
             f"{name} has {size:,} bytes of JSON; the limit is {limit:,}.", code="over_limit"
         )
+
+
+def readable_size(store: Store, name: str, limit: int = limits.JSON_BYTES) -> int:
+    size = store.size(name)
+    if size is None:
+        raise Refusal(
+            f"{name} in {store.label} is not a readable file.",
+            "Finish the download.",
+            code="damaged_file",
+        )
+    refuse_oversized(size, name, limit)
+    return size
+
+
+def read_json_bytes(store: Store, name: str) -> bytes:
+    return read(store, name, 0, readable_size(store, name))
 
 
 def count_bytes(data: bytes | bytearray) -> int:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import torch
 
 from moeconv.errors import CheckFailed, system_errors
+from moeconv.experts import ceil_div
 from moeconv.serve.file_read import FileRead
 from moeconv.serve.load import fetch_remedy
 from moeconv.serve.transport import Transport
@@ -53,7 +54,7 @@ class Share:
             record = files[name]
             if record.blocks:
                 step = record.blocks.bytes
-                blocks = -(-record.bytes // step)
+                blocks = ceil_div(record.bytes, step)
                 start, stop = (blocks * n // self.count for n in (self.index, self.index + 1))
                 reads.append(FileRead(output.path / name, record, [(start * step, stop * step)]))
                 continue

@@ -6,9 +6,9 @@ rank is lost when one moeconv.json replaces another: by a copy, or as two nodes 
 
 from pathlib import Path
 
-from moeconv.checkpoint.files.weights import read_json_bytes
 from moeconv.errors import MoeconvError
 from moeconv.errors.problems import Problem
+from moeconv.io.jsonfile import read_json_bytes
 from moeconv.runtime.spans import to_spans
 from moeconv.shards.identity import agree, claims
 from moeconv.shards.manifest import Manifest, parse_manifest, rank_folder

@@ -8,13 +8,12 @@ import numpy as np
 
 from moeconv.checkpoint.dialects.mistral import PARAMS
 from moeconv.checkpoint.files.config import CONFIG, QUANT_CONFIG, Config
-from moeconv.checkpoint.files.weights import read_json_bytes
 from moeconv.errors import CheckFailed, MoeconvError, Refusal
 from moeconv.experts import Matrices
 from moeconv.formats.dtypes import storage_dtype
 from moeconv.io import limits
 from moeconv.io.header import Entry, read_entries
-from moeconv.io.jsonfile import parse_object
+from moeconv.io.jsonfile import parse_object, read_json_bytes
 from moeconv.runtime.spans import select, to_spans
 from moeconv.shards.files import check_files, matches
 from moeconv.shards.joining import not_joined, with_ranks_found

@@ -9,9 +9,8 @@ import dataclasses
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from moeconv.checkpoint.files.weights import read_json_bytes
 from moeconv.errors import Damaged, Refusal, abbreviate
-from moeconv.io.jsonfile import decode, dump, parse_object
+from moeconv.io.jsonfile import decode, dump, parse_object, read_json_bytes
 from moeconv.io.writer import FileRecord
 from moeconv.shards.changes import LossyStep, Repair
 from moeconv.stores.store import Folder, Store, is_inner_path

@@ -164,9 +164,8 @@ def memory(bench: Bench) -> None:
     heading(*COLUMNS, *MEMORY_COLUMNS)
     for model in ("block FP8", "per-tensor FP8", "gpt-oss")[: 3 if bench.engine == "vllm" else 1]:
         if bench.only in model:
-            floor = (
-                ["dummy"] if model == "gpt-oss" else []
-            )  # it reads no file: the engine's own time
+            # It reads no file, and so shows the engine's own time.
+            floor = ["dummy"] if model == "gpt-oss" else []
             with bench.shards(model) as shards:
                 bench.compare(shards, ("shards", "stock", *LIBRARIES, *floor))
 

@@ -59,7 +59,7 @@ def layer_input_scales(
     """The largest usable input scale of each GEMM, and a warning that names the unusable ones."""
     largest, unusable, warnings = [], [], []
     for gemm, values in scalars.input_scale.items():
-        usable = _usable(values)
+        usable = is_usable(values)
         if not usable.any():
             return None, []
         largest.append(float(values[usable].max()))
@@ -75,7 +75,7 @@ def layer_input_scales(
 def outlier_input_scale(layer: SourceLayer, scalars: Scalars) -> Problem | None:
     """For a kernel that gives every expert the largest of its layer."""
     for gemm, values in scalars.input_scale.items():
-        usable = np.sort(values[_usable(values)]).tolist()
+        usable = np.sort(values[is_usable(values)]).tolist()
         if not usable:
             continue
         if usable[-1] > _OUTLIER * usable[(len(usable) - 1) // 2]:
@@ -94,7 +94,7 @@ def outlier_input_scale(layer: SourceLayer, scalars: Scalars) -> Problem | None:
     return None
 
 
-def _usable(input_scales: np.ndarray) -> np.ndarray:
+def is_usable(input_scales: np.ndarray) -> np.ndarray:
     return np.asarray((input_scales >= _TINY) & (input_scales <= 1 / _TINY))
 
 

@@ -9,10 +9,10 @@ from functools import cached_property
 from typing import Any
 
 from moeconv.checkpoint.dialects import mistral
-from moeconv.checkpoint.files.weights import find_name, is_consolidated, read_json_bytes
+from moeconv.checkpoint.files.weights import find_name, is_consolidated
 from moeconv.errors import Refusal
 from moeconv.io import limits
-from moeconv.io.jsonfile import parse_object
+from moeconv.io.jsonfile import parse_object, read_json_bytes
 from moeconv.stores.store import Store, leads_elsewhere
 
 CONFIG = "config.json"

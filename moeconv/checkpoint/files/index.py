@@ -7,7 +7,12 @@ import msgspec
 
 from moeconv.errors import Refusal
 from moeconv.io import limits
-from moeconv.io.jsonfile import count_bytes, count_values, parse_object, refuse_oversized
+from moeconv.io.jsonfile import (
+    count_bytes,
+    count_values,
+    parse_object,
+    readable_size,
+)
 from moeconv.stores.store import Store, is_inner_path, read_large
 
 INDEX = "model.safetensors.index.json"
@@ -20,14 +25,7 @@ class _Index(msgspec.Struct):
 
 
 def read_index(store: Store, name: str) -> dict[str, str]:
-    size = store.size(name)
-    if size is None:
-        raise Refusal(
-            f"{name} in {store.label} is not a readable file.",
-            "Finish the download.",
-            code="damaged_file",
-        )
-    refuse_oversized(size, name, limits.INDEX_BYTES)
+    readable_size(store, name, limits.INDEX_BYTES)
     return parse_index(read_large(store, name), name)
 
 

@@ -8,11 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from moeconv.checkpoint.files.config import CONFIG, Config
-from moeconv.checkpoint.files.weights import Weights, holds_weights, read_json_bytes
+from moeconv.checkpoint.files.weights import Weights, holds_weights
 from moeconv.errors import Refusal
 from moeconv.errors.problems import Problem
 from moeconv.io import limits
-from moeconv.io.jsonfile import parse_object
+from moeconv.io.jsonfile import parse_object, read_json_bytes
 from moeconv.stores.store import Store, is_inner_path, leads_elsewhere, local_file, read_whole
 
 TEMPLATES = "additional_chat_templates"

@@ -12,7 +12,7 @@ from moeconv.checkpoint.files.index import INDEX, read_index, refuse_too_many_fi
 from moeconv.errors import Refusal, abbreviate
 from moeconv.io import limits
 from moeconv.io.header import Entry, parse_header, read_entries, read_header
-from moeconv.io.jsonfile import count_bytes, count_values, refuse_oversized
+from moeconv.io.jsonfile import count_bytes, count_values
 from moeconv.stores.paths import UNREADABLE
 from moeconv.stores.store import Store, read
 
@@ -36,18 +36,6 @@ class Weights:
 def holds_weights(name: str) -> bool:
     """Including backups, such as model.safetensors.bak."""
     return ".safetensors" in name.lower() or name.lower().endswith(_OTHER_WEIGHTS + _UNFINISHED)
-
-
-def read_json_bytes(store: Store, name: str) -> bytes:
-    size = store.size(name)
-    if size is None:
-        raise Refusal(
-            f"{name} in {store.label} is not a readable file.",
-            "Finish the download.",
-            code="damaged_file",
-        )
-    refuse_oversized(size, name)
-    return read(store, name, 0, size)
 
 
 def find_name(store: Store, wanted: str) -> str | None:

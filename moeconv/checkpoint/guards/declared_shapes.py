@@ -34,10 +34,8 @@ def _number(model: Model, key: str) -> int:
 
 def _dense_layers(model: Model) -> Iterator[str]:
     config, root = model.config, model.config.root
-    classes, (family, moe, _) = (
-        root.get("architectures"),
-        str(root.get("model_type")).partition("moe"),
-    )
+    classes = root.get("architectures")
+    family, moe, _ = str(root.get("model_type")).partition("moe")
     # Any other class may be a plugin's.
     dense = (f"'{name}for" for name in (family.replace("_", ""), "llama"))
     if moe and any(name in str(classes).lower().replace("_", "") for name in dense):

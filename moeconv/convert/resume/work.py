@@ -48,6 +48,10 @@ class Work:
             for rank, own in files.items()
             for name in own
         }
+        self._sizes = {
+            name: file_size(self._layers[prefix][rank][name])
+            for name, (prefix, rank) in self._homes.items()
+        }
 
     def tensor_files(self, ranks: Collection[int]) -> list[str]:
         wanted = set(ranks)
@@ -59,7 +63,7 @@ class Work:
         files = {name: FileRecord(file.nbytes, blank) for name, file in self.small.items()}
         files |= {name: FileRecord(file.nbytes, blank) for name, file in self._shared.items()}
         for name, (prefix, rank) in self._homes.items():
-            size, blocks = file_size(self._layers[prefix][rank][name]), None
+            size, blocks = self._sizes[name], None
             if self._parallel.moe_tp == 1 or self._parallel.ep > 1:
                 experts = self._parallel.experts(rank, self.plan.manifest.layers[prefix])
                 blocks = Blocks.blank(block_size(size, len(experts)), size)
@@ -81,7 +85,7 @@ class Work:
             runs += [(prefix, run) for run in self._parallel.adjacent_ranks(ranks)]
         for prefix, ranks in balanced(runs, workers):
             batch = {rank: self._layers[prefix][rank] for rank in ranks}
-            nbytes = sum(file_size(file) for own in batch.values() for file in own.values())
+            nbytes = sum(self._sizes[name] for own in batch.values() for name in own)
             write = partial(
                 write_layer, self.plan.sharders[prefix], batch, self.plan.forbidden, output_dir
             )
