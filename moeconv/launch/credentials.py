@@ -29,7 +29,7 @@ _CHARACTER = {
 _NAME = re.compile(r"[\w.-]+", re.ASCII)
 _SECRET_NAME = re.compile(
     r"""(token|_keys?|apikey|accesskey|_pat|_pass|\w_pwd|_auth|authorization|_sig|signature|_sas
-         |key_id|cookie)(_\d*|\d+|_b|_read|_write|_ro|_rw|_prod|_value)?$
+         |key_id|cookie|_otlp_(\w+_)?headers)(_\d*|\d+|_b|_read|_write|_ro|_rw|_prod|_value)?$
       |secret|passw(or)?d|passphrase|(hf|access|auth|bearer)_token_|api_key_""",
     re.VERBOSE,
 )

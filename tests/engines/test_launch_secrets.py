@@ -64,6 +64,17 @@ def test_a_variable_takes_a_secrets_place(model, caplog, command):
     assert run(made.serve_command).returncode != 0
 
 
+@pytest.mark.parametrize(
+    "name", ["OTEL_EXPORTER_OTLP_HEADERS", "OTEL_EXPORTER_OTLP_TRACES_HEADERS"]
+)
+def test_a_collectors_headers_are_secret_whatever_they_are_named(name):
+    headers = f"x-team={SECRET},b={SECRET}"
+    command = f"docker run -e {name}={headers} x/vllm-openai m"
+    printed, names = without_secrets(command)
+    assert SECRET not in printed and names == [name]
+    assert run(printed, **{name: headers}).stdout == run(command).stdout != ""
+
+
 def test_each_secret_has_its_own_variable():
     command = """vllm serve m --api-key one 't w$o' "$API_KEY" --w '{"keys": [12, 34]}'"""
     printed, names = without_secrets(command)
