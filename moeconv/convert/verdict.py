@@ -6,17 +6,20 @@ from pathlib import Path
 
 import numpy as np
 
+from moeconv.checkpoint.dialects import quark
 from moeconv.checkpoint.experts.layer import SourceLayer
 from moeconv.checkpoint.experts.scalars import Scalars, is_usable
 from moeconv.checkpoint.model import Model
 from moeconv.convert.draft import Plan
 from moeconv.engines.configs import quant_config
+from moeconv.engines.configs.reading import Reading
+from moeconv.engines.configs.schemes import COMPRESSED, FP8
 from moeconv.engines.engine import Engine
-from moeconv.engines.layer_context import LayerContext, ScaleFault, Verdict
+from moeconv.engines.layer_context import AUTO, LayerContext, ScaleFault, Verdict
 from moeconv.engines.servability import layer_contexts
 from moeconv.errors import Refusal, abbreviate
 from moeconv.launch.rewrite import rewritten
-from moeconv.launch.syntax import Changes
+from moeconv.launch.syntax import Changes, bad_launch
 from moeconv.shards.manifest import Manifest
 
 
@@ -45,6 +48,8 @@ def launched(
     changes, kept = _kept_kernel(engine, stock)
     if draft.repairs or (options.shards and quant_config.is_foreign(model.config)):
         changes["quantization"] = None  # the output's config may have another name for it
+    elif options.shards:
+        _require_own_method(engine, model, launch.settings.choice("quantization", AUTO))
     command, said = rewritten(launch, model, folder, options.shards, changes)
     if not options.shards:
         _require_fixed_by_padding(engine, stock, _scale_faults(model, scalars or {}))
@@ -58,6 +63,25 @@ def launched(
         list(dict.fromkeys([*notes, *kept, *said])),
         command,
     )
+
+
+def _require_own_method(engine: Engine, model: Model, asked: str) -> None:
+    """Given another, an engine stops or requantizes. It overrules the flag for ModelOpt's."""
+    reading = Reading(engine, model.config)
+    method = reading.method
+    if (
+        method not in (FP8, COMPRESSED, *quark.DIALECT.methods)
+        or "moe_quant_algo" in reading.section
+    ):
+        return
+    if asked.lower().replace("_", "-") in (AUTO, method, *engine.other_kernels):
+        return
+    # A family may have its own name for the method, as DeepSeek-V4 has for FP8.
+    if not reading.is_a((asked.removesuffix(f"_{method}"),)):
+        raise bad_launch(
+            f"--quantization {asked} is not {reading.file}'s {method}, which the shards hold.",
+            "Leave it out: the engine reads the method from the config.",
+        )
 
 
 def _kept_kernel(engine: Engine, contexts: list[LayerContext]) -> tuple[Changes, list[str]]:

@@ -179,3 +179,19 @@ def test_another_config_for_the_experts_is_refused(source, command, message):
 def test_an_override_does_not_undo_the_padding(source, given, kept):
     printed = planned(f"vllm serve src -tp 2 {given}").serve_command
     assert printed.startswith(f"vllm serve OUT -tp 2{f' {given}' if kept is None else kept} --s")
+
+
+@pytest.mark.parametrize(
+    ("program", "dialect", "other", "own"),
+    [
+        ("vllm serve", "fp8_block", "compressed-tensors", "fp8"),
+        ("vllm serve", "int4", "fp8", "compressed-tensors"),
+        ("sglang serve --model-path", "fp8_block", "nvfp4_online", "fp8"),  # it would requantize
+    ],
+)
+def test_a_quantization_that_is_not_the_configs_is_refused(model, program, dialect, other, own):
+    command = f"{program} '{model(Recipe(dialect, intermediate=256, quantized=())).folder}'"
+    with pytest.raises(Refusal, match=f"--quantization {other} is not .* Leave it out"):
+        planned(f"{command} --quantization {other}")
+    assert planned(command).serve_command
+    assert f"--quantization {own}" in planned(f"{command} --quantization {own}").serve_command
