@@ -19,7 +19,7 @@ from moeconv.engines.layer_context import AUTO, LayerContext, ScaleFault, Verdic
 from moeconv.engines.servability import layer_contexts
 from moeconv.errors import Refusal, abbreviate
 from moeconv.launch.rewrite import rewritten
-from moeconv.launch.syntax import Changes, bad_launch
+from moeconv.launch.syntax import Changes, Settings, bad_launch
 from moeconv.shards.manifest import Manifest
 
 
@@ -48,8 +48,8 @@ def launched(
     changes, kept = _kept_kernel(engine, stock)
     if draft.repairs or (options.shards and quant_config.is_foreign(model.config)):
         changes["quantization"] = None  # the output's config may have another name for it
-    elif options.shards:
-        _require_own_method(engine, model, launch.settings.choice("quantization", AUTO))
+    elif options.shards and launch.settings.written("quantization"):
+        _require_own_method(engine, model, launch.settings)
     command, said = rewritten(launch, model, folder, options.shards, changes)
     if not options.shards:
         _require_fixed_by_padding(engine, stock, _scale_faults(model, scalars or {}))
@@ -65,7 +65,7 @@ def launched(
     )
 
 
-def _require_own_method(engine: Engine, model: Model, asked: str) -> None:
+def _require_own_method(engine: Engine, model: Model, settings: Settings) -> None:
     """Given another, an engine stops or requantizes. It overrules the flag for ModelOpt's."""
     reading = Reading(engine, model.config)
     method = reading.method
@@ -74,6 +74,7 @@ def _require_own_method(engine: Engine, model: Model, asked: str) -> None:
         or "moe_quant_algo" in reading.section
     ):
         return
+    asked = settings.choice("quantization", AUTO)
     if asked.lower().replace("_", "-") in (AUTO, method, *engine.other_kernels):
         return
     # A family may have its own name for the method, as DeepSeek-V4 has for FP8.

@@ -194,4 +194,5 @@ def test_a_quantization_that_is_not_the_configs_is_refused(model, program, diale
     with pytest.raises(Refusal, match=f"--quantization {other} is not .* Leave it out"):
         planned(f"{command} --quantization {other}")
     assert planned(command).serve_command
+    assert planned(f"{command} --quantization None").serve_command
     assert f"--quantization {own}" in planned(f"{command} --quantization {own}").serve_command
