@@ -108,6 +108,7 @@ class Manifest:
     warnings: list[str] = field(default_factory=list)
     allowed: list[str] = field(default_factory=list)  # the codes that --allow let through
     repairs: list[Repair] = field(default_factory=list)  # of the configs; values have `changes`
+    source_digests: dict[str, str] = field(default_factory=dict)  # see shards/source_digests.py
     stacking: Stacking | None = field(default=None, compare=False)  # the source's, if recorded
     # Keys of a later release, which are written back as they were read.
     carried: dict[KeyPath, Any] = field(default_factory=dict, compare=False, repr=False)
