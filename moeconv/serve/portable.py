@@ -3,7 +3,7 @@
 The engine's own layout step then runs on them, untouched.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -25,11 +25,14 @@ from moeconv.serve.parameters import (
 )
 from moeconv.serve.slots import Slots
 from moeconv.serve.transport import Transport
+from moeconv.shards.reading import Shards
 from moeconv.targets.portable import global_scale_name
 from moeconv.targets.target import stored_name
 
 _STAGED_BYTES = 2**29  # layers are read together until their copies on the side pass this
 _AS_PART = {"F8_E4M3": torch.float8_e4m3fn, "U8": torch.float8_e8m0fnu}  # what scale bytes mean
+
+Fill = Callable[[Shards, Mapping[Slots, Mapping[str, torch.Tensor]], Transport], int]
 
 
 @dataclass(frozen=True)
@@ -86,11 +89,16 @@ class _Matrices:
             parameter.fill_(0 if self.part == "bias" else 1)
 
 
-def load_portable(layer_bindings: Sequence[LayerBinding], threads: int) -> int:
-    """Returns the bytes that were read."""
+def load_portable(
+    layer_bindings: Sequence[LayerBinding], threads: int, fill: Fill = fill_layers
+) -> int:
+    """Returns the bytes that were read. `fill` does all the reading.
+
+    Sizes and scalars come from each binding's `meta_layer` alone.
+    """
     if layer_bindings[0].engine.lays_out_on_load:
         return sum(
-            _load_expert_by_expert(layer_binding, threads) for layer_binding in layer_bindings
+            _load_expert_by_expert(layer_binding, threads, fill) for layer_binding in layer_bindings
         )
     arrangements: dict[object, Arrangement] = {}
     batch: dict[Slots, dict[str, _Matrices]] = {}
@@ -100,12 +108,12 @@ def load_portable(layer_bindings: Sequence[LayerBinding], threads: int) -> int:
         each = [matrices for layer in batch.values() for matrices in layer.values()]
         staged = sum(matrices.stored.nbytes for matrices in each if not matrices.is_direct)
         if staged > _STAGED_BYTES or layer_binding is layer_bindings[-1]:
-            total += _fill(layer_binding, batch, threads)
+            total += _fill(layer_binding, batch, threads, fill)
             batch.clear()
     return total
 
 
-def _load_expert_by_expert(layer_binding: LayerBinding, threads: int) -> int:
+def _load_expert_by_expert(layer_binding: LayerBinding, threads: int, fill: Fill) -> int:
     """Through the engine's weight loader. Such a layer is never split by TP."""
     layer, module = layer_binding.meta_layer, layer_binding.engine.module
     if layer.target.format.has_global_scale or layer.spec.padded_hidden != layer.spec.hidden:
@@ -114,7 +122,7 @@ def _load_expert_by_expert(layer_binding: LayerBinding, threads: int) -> int:
         n: torch.empty_like(t, device=module.w2_weight.device) for n, t in layer.tensors.items()
     }
     with Transport(module.w2_weight.device, threads) as transport:
-        total = fill_layers(layer_binding.output, {layer_binding.slots: read}, transport)
+        total = fill(layer_binding.output, {layer_binding.slots: read}, transport)
     for gemm, prefix in zip(layer.spec.gemms, PREFIXES, strict=True):
         for suffix, parameter in _parameters(layer_binding, prefix):
             if (stacked := read.get(stored_name(gemm, PARTS.get(suffix, suffix)))) is None:
@@ -127,7 +135,9 @@ def _load_expert_by_expert(layer_binding: LayerBinding, threads: int) -> int:
     return total
 
 
-def _fill(last: LayerBinding, batch: dict[Slots, dict[str, _Matrices]], threads: int) -> int:
+def _fill(
+    last: LayerBinding, batch: dict[Slots, dict[str, _Matrices]], threads: int, fill: Fill
+) -> int:
     def destination(each: _Matrices) -> torch.Tensor:
         direct, device = each.is_direct, each.parameter.device
         return each.parameter if direct else torch.empty_like(each.stored, device=device)
@@ -135,7 +145,7 @@ def _fill(last: LayerBinding, batch: dict[Slots, dict[str, _Matrices]], threads:
     layers = {s: {n: destination(each) for n, each in layer.items()} for s, layer in batch.items()}
     # Offloaded layers come first, so the last one is on the GPU if any is.
     with Transport(layers[last.slots]["gemm1_weights"].device, threads) as transport:
-        total = fill_layers(last.output, layers, transport)
+        total = fill(last.output, layers, transport)
     for slots, layer in batch.items():
         for name, matrices in layer.items():
             if not matrices.is_direct:
