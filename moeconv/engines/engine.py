@@ -54,7 +54,7 @@ def portable_bindings(biases: Mapping[str, ParamNames]) -> dict[tuple[str, str],
 
 @dataclass(frozen=True)
 class Engine:
-    """One release of an engine. The next is a `replace` of it, listed in `serving.RELEASES`."""
+    """One release of an engine. An older one is a `replace` of the newest: see `window.py`."""
 
     name: str  # as `--engine` takes it
     title: str
@@ -78,6 +78,7 @@ class Engine:
     # Whether it runs ModelOpt's block FP8 outside the routed experts too.
     modelopt_block_linears: bool = False
     more_ranks_than_experts: bool = False  # whether redundant experts allow that
+    known: bool = True  # False outside the window, where these are the nearest release's facts
 
     def parallel_arguments(self, parallel: ParallelConfig) -> list[str]:
         return as_words(self.parallel_flags(parallel))

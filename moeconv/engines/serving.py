@@ -3,18 +3,17 @@
 import os
 import shlex
 from collections.abc import Sequence
+from importlib.metadata import PackageNotFoundError, version
 
 from moeconv.engines.engine import BackendBinding, Engine
-from moeconv.engines.sglang.facts import SGLANG
-from moeconv.engines.vllm.facts import VLLM
+from moeconv.engines.sglang import releases as sglang
+from moeconv.engines.vllm import releases as vllm
+from moeconv.engines.window import nearest
 from moeconv.errors import Refusal
 from moeconv.shards.manifest import Manifest
 
-# Those that are tested. An engine's newest comes last, and the first engine is the default.
-RELEASES = (
-    VLLM,
-    SGLANG,
-)
+WINDOWS = (vllm.WINDOW, sglang.WINDOW)  # the first engine is the default
+RELEASES = tuple(engine for window in WINDOWS for engine in window.engines())  # oldest first
 ENGINES = {engine.name: engine for engine in RELEASES}  # the newest of each
 
 
@@ -22,15 +21,22 @@ def releases_of(name: str) -> list[Engine]:
     return [engine for engine in RELEASES if engine.name == name]
 
 
-def find_engine(name: str) -> Engine:
-    """Its newest release."""
+def find_engine(name: str, release: str | None = None) -> Engine:
+    """By default its newest. Outside the window it is not `known`, and has the nearest's facts."""
     if not (releases := releases_of(name)):
         raise Refusal(
             f"--engine {name[:40]} is unknown.",
             f"Choose from {', '.join(ENGINES)}.",
             code="bad_option",
         )
-    return releases[-1]
+    return releases[-1] if release is None else nearest(releases, release)
+
+
+def installed_release(name: str) -> str | None:
+    try:
+        return version(name)
+    except PackageNotFoundError:
+        return None
 
 
 def bindings(engine: Engine, manifest: Manifest) -> dict[str, BackendBinding]:

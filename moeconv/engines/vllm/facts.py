@@ -169,7 +169,7 @@ def _parallel_flags(parallel: ParallelConfig) -> Flags:
 VLLM = Engine(
     name="vllm",
     title="vLLM",
-    release="0.35.0",
+    release="0.36.0",
     serve=("vllm", "serve"),
     shard_arguments=("--load-format", "moeconv"),
     backend_flag="--moe-backend",
