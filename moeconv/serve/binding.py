@@ -1,7 +1,7 @@
 """One layer of a shard beside the engine's: proving that they are laid out alike."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -12,6 +12,7 @@ from moeconv.errors import CheckFailed
 from moeconv.kernels.rank_layer import RankLayer
 from moeconv.serve.layers import EngineLayer
 from moeconv.serve.load import load_layer, read_meta_layer
+from moeconv.serve.parameters import PREFIXES
 from moeconv.serve.probe import LayoutProbe, stored_bytes
 from moeconv.serve.slots import Slots
 from moeconv.shards.reading import Shards
@@ -69,12 +70,14 @@ class LayerBinding:
 
         Returns whether any was replaced.
         """
-        layer, replaced = self.meta_layer, False
+        layer, replaced, rounding = self.meta_layer, False, _ROUNDING
+        if self.engine.fused_slots:
+            layer, rounding = _at_engines_input_scales(layer, self.engine), _FIXED_ROUNDING
         for name, (ours, theirs) in self._pairs().items():
             if ours.is_meta:
                 continue
-            ours = ours.to(theirs.device)
-            agree = torch.isclose(theirs, ours, rtol=_ROUNDING, atol=0)
+            ours = layer.tensors[name].to(theirs.device)
+            agree = torch.isclose(theirs, ours, rtol=rounding, atol=0)
             explained = agree | _differs_by_up_scale(layer, theirs) if name == _FIXED else agree
             if not explained.all():
                 raise CheckFailed(
@@ -100,6 +103,8 @@ class LayerBinding:
                 continue
             if theirs is not None and theirs.ndim == 0:  # vLLM squeezes a single expert's scalars
                 theirs = theirs[None]
+            elif theirs is not None:
+                theirs = self.engine.routed(theirs)
             if theirs is None or _form(theirs) != _form(ours):
                 wanted = "no such tensor" if theirs is None else _form(theirs)
                 raise CheckFailed(
@@ -119,6 +124,26 @@ class LayerBinding:
                 self.remedy,
                 code="engine_mismatch",
             )
+
+
+def _at_engines_input_scales(layer: RankLayer, engine: EngineLayer) -> RankLayer:
+    """The engine takes the largest input scale of all slots, which may be a shared expert's."""
+    gains = [engine.get(f"{prefix}input_scale_quant") for prefix in PREFIXES]
+    if any(gain is None for gain in gains):
+        return layer
+    own = layer.rank_tensors.input_scales
+    a1, a2 = (
+        1 / (float(gain.flatten()[0]) * scale)
+        for gain, scale in zip(gains, (own.a1, own.a2), strict=True)
+    )
+    factors = {
+        "output1_scale_gate_scalar": a1,
+        _FIXED: (a1 if layer.spec.activation.scales_with_up else 1) / a2,
+        "a2_gscale": 1 / a2,
+        "output2_scale_scalar": a2,
+    }
+    scaled = {name: t * factors[name] for name, t in layer.tensors.items() if name in factors}
+    return replace(layer, tensors=layer.tensors | scaled)
 
 
 def _differs_by_up_scale(layer: RankLayer, theirs: torch.Tensor) -> torch.Tensor:

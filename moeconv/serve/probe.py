@@ -60,7 +60,7 @@ class LayoutProbe:
     def give_to(self, engine: EngineLayer, layer: RankLayer) -> None:
         """Fill the engine's parameters as a checkpoint would, for any layer of the probe's kind.
 
-        Every expert gets these matrices, since a layout step may assert on what it is given.
+        Every routed expert gets these matrices, since a layout step may assert on its input.
         """
         for gemm, prefix in zip(layer.spec.gemms, PREFIXES, strict=True):
             parts, scalars = self.matrices[gemm].parts, _scalars(layer, gemm)
@@ -68,15 +68,16 @@ class LayoutProbe:
                 suffix = name.removeprefix(prefix)
                 if suffix == name or suffix in UNUSED or not parameter.numel():
                     continue
+                routed = engine.routed(parameter)
                 if (part := PARTS.get(suffix)) in parts:
                     if name not in self.loaded:
                         _load(engine, name, gemm, part, torch.from_numpy(parts[part].copy())[0])
-                        self.loaded[name] = parameter.data[:1].clone()
-                    parameter.data.copy_(self.loaded[name])
+                        self.loaded[name] = routed[:1].clone()
+                    routed.copy_(self.loaded[name])
                 elif part == "bias":  # SGLang makes some for a model that has none
                     parameter.data.zero_()
                 elif suffix in scalars:
-                    parameter.data.reshape(len(parameter), -1).copy_(scalars[suffix])
+                    routed.reshape(len(routed), -1).copy_(scalars[suffix])
                 else:
                     raise unknown_parameter(engine, name, layer.spec.format)
 

@@ -68,15 +68,13 @@ def hand_over(startup: Startup, model: Any, draft: bool) -> RankLoad:
 
 
 def _describe(module: Any) -> EngineLayer:
-    if module.num_fused_shared_experts:
-        raise refused_feature("fused shared experts", "Add --disable-shared-experts-fusion")
-    slots = {
-        module._map_global_expert_id_to_local_expert_id(e): e for e in range(module.num_experts)
-    }
-    experts, total = [slots[n] for n in range(module.num_local_experts)], module.num_experts
-    if module.uses_expert_location and (placement := get_global_expert_location_metadata()):
-        experts = placement.physical_to_logical_map_cpu[module.layer_id, experts].tolist()
+    total, count = module._num_global_routed, module._num_local_routed
+    all_experts = list(range(total))
+    placed = getattr(module, "uses_expert_location", True)  # new in 0.5.23
+    if placed and (placement := get_global_expert_location_metadata()):
+        all_experts = placement.physical_to_logical_map_cpu[module.layer_id, :total].tolist()
         total = placement.num_logical_experts
+    experts = all_experts[module.moe_ep_rank * count :][:count]
     chosen = getattr(module.quant_method, "_moe_runner_backend", None) or module.runner_backend
     backend = getattr(chosen, "value", "none")
     return EngineLayer(
@@ -94,6 +92,8 @@ def _describe(module: Any) -> EngineLayer:
         rank_intermediate=module.intermediate_size_per_partition,
         activation=_activation(module.moe_runner_config),
         interleaved=isinstance(module.quant_method, Mxfp4MoEMethod) and module.with_bias,
+        fused_slots=module.num_fused_shared_experts,
+        all_experts=all_experts,
     )
 
 
