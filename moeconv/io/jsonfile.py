@@ -21,7 +21,7 @@ _HALF_A_PAIR = re.compile(
 )
 
 
-def refuse_lfs_pointer(start: bytes, name: str) -> None:
+def refuse_lfs_pointer(start: bytes | bytearray, name: str) -> None:
     if start.startswith(LFS_POINTER):
         raise Refusal(
             f"{name} is a Git LFS pointer, not the file.",

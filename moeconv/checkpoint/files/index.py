@@ -2,6 +2,7 @@
 
 import codecs
 import json
+from typing import Any
 
 import msgspec
 
@@ -9,9 +10,11 @@ from moeconv.errors import Refusal
 from moeconv.io import limits
 from moeconv.io.jsonfile import (
     count_bytes,
+    count_of,
     count_values,
     parse_object,
     readable_size,
+    refuse_lfs_pointer,
 )
 from moeconv.stores.store import Store, is_inner_path, read_large
 
@@ -22,6 +25,13 @@ _OTHER_VALUES = 1000  # the metadata's
 
 class _Index(msgspec.Struct):
     weight_map: dict[str, str] = {}
+    metadata: Any = None
+
+    @property
+    def keys(self) -> int:
+        """The file has as many colons, unless a key recurs or it is otherwise unusual."""
+        in_metadata = 1 + len(self.metadata) if isinstance(self.metadata, dict) else 0
+        return in_metadata + 1 + len(self.weight_map)
 
 
 def read_index(store: Store, name: str) -> dict[str, str]:
@@ -30,22 +40,23 @@ def read_index(store: Store, name: str) -> dict[str, str]:
 
 
 def parse_index(data: bytes | bytearray, name: str) -> dict[str, str]:
+    refuse_lfs_pointer(data, name)
     size, values = count_bytes(data), count_values(data)
-    if size <= limits.JSON_BYTES and values <= limits.JSON_VALUES:
-        weight_map = parse_object(bytes(data), name).get("weight_map")
-    elif size > limits.INDEX_BYTES:
+    if size > limits.INDEX_BYTES:
         raise Refusal(
             f"{name} passes the limit of {limits.INDEX_BYTES // 4:,} bytes on non-ASCII JSON.",
             code="over_limit",
         )
-    elif values > limits.TENSORS + _OTHER_VALUES:
+    if values > limits.TENSORS + _OTHER_VALUES:
         raise Refusal(
             f"{name} has {values:,} entries; the limit is {limits.TENSORS:,} tensors.",
             code="over_limit",
         )
-    else:
-        weight_map = _large_weight_map(data, name)
-    if not weight_map or type(weight_map) is not dict or {*map(type, weight_map.values())} != {str}:
+    index = _decode(data, name)
+    affordable = size <= limits.JSON_BYTES and values <= limits.JSON_VALUES
+    if affordable and count_of(data, b":") != index.keys:
+        parse_object(bytes(data), name)  # msgspec lets a key recur, and this refuses it by name
+    if not (weight_map := index.weight_map):
         raise Refusal(
             f"{name} has no weight_map of tensors to files.",
             "Get the file again.",
@@ -71,16 +82,16 @@ def parse_index(data: bytes | bytearray, name: str) -> dict[str, str]:
     return {tensor: plain[file] for tensor, file in weight_map.items()}
 
 
-def _large_weight_map(data: bytes | bytearray, name: str) -> dict[str, str]:
-    """`parse_object` would hold six times the file's size. This builds nothing but the map."""
+def _decode(data: bytes | bytearray, name: str) -> _Index:
+    """`parse_object` takes three times as long, and holds six times the file's size."""
     try:
         encoding = json.detect_encoding(bytes(data[:4]))
         if encoding.startswith("utf-8"):
             text = memoryview(data)[3 * data.startswith(codecs.BOM_UTF8) :]
-            return msgspec.json.decode(text, type=_Index).weight_map
-        return msgspec.json.decode(data.decode(encoding), type=_Index).weight_map
+            return msgspec.json.decode(text, type=_Index)
+        return msgspec.json.decode(data.decode(encoding), type=_Index)
     except msgspec.ValidationError:
-        return {}
+        return _Index()
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise Refusal(
             f"{name} is not valid JSON ({error}).", "Fix it, or get it again.", code="damaged_file"
