@@ -19,7 +19,7 @@ from moeconv.io.jsonfile import dump
 from moeconv.io.writer import FileRecord
 from moeconv.runtime.processes import run_in_parallel
 from moeconv.runtime.workers import Unit
-from moeconv.shards.manifest import COMMON, ORIGIN_FILES, is_output_file, is_tensor_file
+from moeconv.shards.manifest import ORIGIN_FILES, ORIGIN_HEADERS, is_output_file, is_tensor_file
 from moeconv.shards.output_dir import OutputDir
 from moeconv.stores.store import FileDiffers
 
@@ -73,12 +73,13 @@ class Work:
     def units(self, output_dir: OutputDir, names: Collection[str], workers: int) -> list[Unit[Any]]:
         """The work that gives these tensor files. The files of a rank's layer are made together."""
         which = all if output_dir.comparing else any
-        common: list[Unit[Any]] = []  # first, so that a NaN in it is refused at once
+        # A NaN in common/ is then refused at once, and the scalars take long for their size.
+        first: list[Unit[Any]] = []
         units: list[Unit[Any]] = []
         for name, file in self._shared.items():
             if name in names:
                 unit = Unit(partial(file.write, output_dir), file.nbytes)
-                (common if name.startswith(f"{COMMON}/") else units).append(unit)
+                (units if name == ORIGIN_HEADERS else first).append(unit)
         runs = []
         for prefix, files in self._layers.items():
             ranks = [rank for rank, own in files.items() if which(name in names for name in own)]
@@ -90,7 +91,7 @@ class Work:
                 write_layer, self.plan.sharders[prefix], batch, self.plan.forbidden, output_dir
             )
             units.append(Unit(write, nbytes))
-        return common + sorted(units, key=lambda unit: -unit.nbytes)  # no long one starts last
+        return first + sorted(units, key=lambda unit: -unit.nbytes)  # no long one starts last
 
     def sources(self, names: Iterable[str]) -> dict[str, frozenset[str]]:
         """The source's files that each tensor file is made from."""
