@@ -1,11 +1,10 @@
 """The codes of a GEMM, from the source to the ranks' files a band at a time, in cache."""
 
-import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import zip_longest
-from pathlib import Path
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from moeconv.convert.gather_plan import LEAST_BYTES, GatherPlan, plan_gather
 from moeconv.convert.slicing import LayerSharder
 from moeconv.experts import Gemm
 from moeconv.layouts.arrays import UNCHECKED
-from moeconv.stores.store import read_ahead
+from moeconv.stores.open_files import OpenFiles
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,6 @@ class Gather:
         room = np.empty(
             run * max(len(index) for band in bands for _, index in band.takes), np.uint8
         )
-        path_of = functools.cache(sharder.store.path_of)  # a Path is slow to make
         runs, read_into, valid = buffer.view(f"V{run}"), sharder.store.read_into, codes.valid
         # Made once: after a write, Python runs with cold caches, and each step costs threefold.
         steps = [
@@ -47,29 +45,27 @@ class Gather:
             )
             for band in bands
         ]
-        for expert, following in zip_longest(experts, experts[1:]):
-            if following is not None:
-                self._read_ahead(groups, following, path_of)
-            places = [group.locate(expert) for group in groups]
-            for reads, takes in steps:
-                for tensor, offset, into in reads:
-                    entry, start = places[tensor]
-                    read_into(entry.file, start + offset, into)
-                    if valid and not valid(into):  # the plain reader says where
-                        everything = range(sharder.spec.intermediate)
-                        sharder.reader(self.gemm, 1).read([expert], everything)
-                for rank, index, taken, piece in takes:
-                    runs.take(index, None, taken, UNCHECKED)
-                    yield rank, piece
+        with closing(OpenFiles(sharder.store)) as files:
+            for expert, following in zip_longest(experts, experts[1:]):
+                if following is not None:
+                    self._read_ahead(groups, following, files)
+                places = [group.locate(expert) for group in groups]
+                for reads, takes in steps:
+                    for tensor, offset, into in reads:
+                        entry, start = places[tensor]
+                        read_into(entry.file, start + offset, into)
+                        if valid and not valid(into):  # the plain reader says where
+                            everything = range(sharder.spec.intermediate)
+                            sharder.reader(self.gemm, 1).read([expert], everything)
+                    for rank, index, taken, piece in takes:
+                        runs.take(index, None, taken, UNCHECKED)
+                        yield rank, piece
 
-    def _read_ahead(
-        self, groups: list[TensorGroup], expert: int, path_of: Callable[[str], Path | None]
-    ) -> None:
+    def _read_ahead(self, groups: list[TensorGroup], expert: int, files: OpenFiles) -> None:
         """The reads skip between tensors, so the system foresees none."""
         for group, span in zip(groups, self.plan.spans, strict=True):
             entry, start = group.locate(expert)
-            if path := path_of(entry.file):
-                read_ahead(path, start + span.start, len(span))
+            files.read_ahead(entry.file, start + span.start, len(span))
 
 
 def plan_gathers(sharder: LayerSharder, ranks: Sequence[int], experts: list[int]) -> list[Gather]:

@@ -6,7 +6,6 @@ import posixpath
 import re
 import stat
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Protocol, Self
@@ -21,7 +20,6 @@ MANIFEST = "moeconv.json"  # by which a store is known to hold shards
 TRANSFERS = 8  # at once, by default: they wait for the network or a disk, not for a core
 
 _PIECE_BYTES = 2**23
-_ANNOUNCED_BYTES = 2**20  # at a time: Linux cuts a longer request down to one read of the disk
 
 Check = Callable[[str, Path, Advance], bool]  # whether this copy of the named file is sound
 
@@ -127,15 +125,6 @@ def files_in(paths: Iterable[str], folder: str) -> list[str]:
 def folders_in(paths: Iterable[str], folder: str) -> list[str]:
     parents = {str(up) for path in paths if "/" in path for up in PurePosixPath(path).parents[:-1]}
     return files_in(parents, folder)
-
-
-def read_ahead(path: Path, offset: int, size: int) -> None:
-    """Have the disk start on bytes that will soon be read."""
-    # The read itself reports any fault.
-    with suppress(OSError, AttributeError), open(path, "rb", buffering=0) as file:
-        for done in range(0, size, _ANNOUNCED_BYTES):
-            step = min(size - done, _ANNOUNCED_BYTES)
-            os.posix_fadvise(file.fileno(), offset + done, step, os.POSIX_FADV_WILLNEED)
 
 
 def is_inner_path(name: str) -> bool:

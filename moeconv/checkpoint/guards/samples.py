@@ -1,6 +1,7 @@
 """Looking at a layer's values cheaply: some block scales of every matrix, and one matrix whole."""
 
 from collections.abc import Iterator
+from contextlib import closing
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from moeconv.checkpoint.experts.matrices import MatrixReader, padded_part
 from moeconv.checkpoint.experts.scalars import Scalars
 from moeconv.experts import Gemm, Part
 from moeconv.formats.dtypes import storage_dtype, to_float32
+from moeconv.stores.open_files import OpenFiles
 from moeconv.stores.store import Store
 
 _WHOLE = 2**14  # bytes: block FP8's scales of any published matrix are within this
@@ -39,14 +41,15 @@ def sampled_scales(
     count = len(group.pattern.roles) * rows * columns
     whole = count * scales.dtype.itemsize <= _WHOLE
     blocks = np.empty((len(experts), count if whole else _FIRST), scales.dtype)
-    for expert, block in zip(experts, blocks, strict=True):
-        entry, offset = group.locate(expert)
-        if scales.values is None:  # floats, of any type
-            raw = np.empty(len(block), storage_dtype(entry.dtype))
-            store.read_into(entry.file, offset, raw)
-            block[:] = to_float32(raw, entry.dtype)
-        else:
-            store.read_into(entry.file, offset, block)
+    with closing(OpenFiles(store)) as files:
+        for expert, block in zip(experts, blocks, strict=True):
+            entry, offset = group.locate(expert)
+            if scales.values is None:  # floats, of any type
+                raw = np.empty(len(block), storage_dtype(entry.dtype))
+                files.read_into(entry.file, offset, raw)
+                block[:] = to_float32(raw, entry.dtype)
+            else:
+                files.read_into(entry.file, offset, block)
     return blocks if scales.values is None else scales.values[blocks]
 
 

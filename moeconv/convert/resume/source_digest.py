@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
-from io import FileIO
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,8 @@ from moeconv.convert.slicing import LayerSharder
 from moeconv.layouts.arrays import CHUNK
 from moeconv.runtime.progress import Advance, ignore
 from moeconv.runtime.workers import Unit, run_on_threads
-from moeconv.stores.store import Store, read, read_open_file_into
+from moeconv.stores.open_files import OpenFiles
+from moeconv.stores.store import Store, read
 
 _SAMPLE_BYTES = 1024
 _GOLDEN_RATIO = 0.618  # its multiples spread evenly
@@ -39,7 +39,7 @@ class DigestingStore:
     """
 
     def __init__(self, sharder: LayerSharder, experts: list[int]) -> None:
-        self._files: dict[str, FileIO | None] = {}
+        self._files = OpenFiles(sharder.store)
         self._store, self._buffer = sharder.store, np.empty(CHUNK, np.uint8)
         self._matrices = [_Matrix(*span) for span in _spans(sharder.source, experts)]
         self._by_place = sorted(self._matrices, key=_end)
@@ -51,15 +51,14 @@ class DigestingStore:
                 self._digest.update(values[experts].tobytes())
 
     def close(self) -> None:
-        for file in filter(None, self._files.values()):
-            file.close()
+        self._files.close()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._store, name)
 
     def read_into(self, name: str, offset: int, buffer: np.ndarray) -> None:
         """Of bytes that lie within one of the matrices."""
-        self._read(name, offset, buffer)
+        self._files.read_into(name, offset, buffer)
         matrix = self._by_place[bisect.bisect(self._ends, (name, offset))]
         if matrix.hashed <= offset:
             self._catch_up(matrix, offset)
@@ -76,19 +75,9 @@ class DigestingStore:
     def _catch_up(self, matrix: _Matrix, offset: int) -> None:
         while matrix.hashed < offset:
             piece = self._buffer[: offset - matrix.hashed]
-            self._read(matrix.file, matrix.hashed, piece)
+            self._files.read_into(matrix.file, matrix.hashed, piece)
             matrix.hasher.update(piece.data)
             matrix.hashed += len(piece)
-
-    def _read(self, name: str, offset: int, buffer: np.ndarray) -> None:
-        """A file stays open: on a network mount, opening it costs as much as a read."""
-        if name not in self._files:
-            path = self._store.path_of(name)
-            self._files[name] = FileIO(path) if path else None
-        if file := self._files[name]:
-            read_open_file_into(file.fileno(), str(file.name), offset, buffer)
-        else:
-            self._store.read_into(name, offset, buffer)
 
 
 def _end(matrix: _Matrix) -> tuple[str, int]:
