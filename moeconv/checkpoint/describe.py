@@ -1,6 +1,7 @@
 """What a source says of itself beyond its shapes: its maths, and its identity."""
 
 import dataclasses
+import functools
 import json
 from operator import attrgetter
 
@@ -144,8 +145,9 @@ def fingerprint(model: Model, scalars: dict[str, Scalars]) -> str:
     """
     tensors = sorted(model.weights.tensors.values(), key=attrgetter("name"))
     digest = xxhash.xxh3_128(json.dumps(model.config.files, sort_keys=True).encode())
+    spell = functools.cache(str)  # thousands of tensors have each shape
     for name, dtype, shape, _, _, size in tensors:
-        digest.update(f"{name} {dtype} {shape if size > 4 else ()}\n".encode())  # [] is as [1]
+        digest.update(f"{name} {dtype} {spell(shape if size > 4 else ())}\n".encode())  # [] is [1]
     for layer in scalars.values():
         for values in (*layer.global_scale.values(), *layer.input_scale.values()):
             digest.update(values.tobytes())

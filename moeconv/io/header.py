@@ -8,7 +8,6 @@ import functools
 import math
 import re
 from collections.abc import Mapping
-from itertools import repeat
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -46,6 +45,9 @@ class Entry(NamedTuple):
     nbytes: int
 
 
+_entry = functools.partial(tuple.__new__, Entry)  # from its fields, in half the time of `Entry()`
+
+
 class Entries(list[Entry]):
     """Pickled as columns, which is ten times quicker. Workers are sent a hundred thousand."""
 
@@ -54,7 +56,7 @@ class Entries(list[Entry]):
 
 
 def _from_columns(*columns: tuple[Any, ...]) -> Entries:
-    return Entries(map(tuple.__new__, repeat(Entry), zip(*columns, strict=True)))
+    return Entries(map(_entry, zip(*columns, strict=True)))
 
 
 def read_header(store: Store, file: str) -> bytes:
@@ -178,7 +180,7 @@ def _entries(table: dict[str, _Fields], file: str, start: int) -> list[Entry]:
                 _AGAIN,
                 code="damaged_file",
             )
-        entries.append(Entry(name, dtype, shape, file, start + begin, size))
+        entries.append(_entry((name, dtype, shape, file, start + begin, size)))
     return entries
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import chain
-from operator import add
+from operator import add, attrgetter
 
 from moeconv.checkpoint.dialects import mistral
 from moeconv.checkpoint.files.index import INDEX, read_index, refuse_too_many_files
@@ -57,7 +57,7 @@ def read_weights(store: Store) -> Weights:
         copies += (tensors[name] for name in sorted(own.keys() & tensors.keys()))
         tensors |= own
         _refuse_too_many_tensors(len(tensors) + len(copies), file)
-    if index and _digest((name, entry.file) for name, entry in tensors.items()) != listed:
+    if index and _digest(map(attrgetter("name", "file"), tensors.values())) != listed:
         weight_map = read_index(store, index)
         for number, copy in enumerate(copies):
             if weight_map.get(copy.name) == copy.file:
