@@ -163,6 +163,12 @@ class LayerSpec:
     routing: Routing
     layout_version: int
     scale_dtype: str | None = None  # the source's, where the target keeps that
+    engine_pads: bool = False  # the config keeps the source's size, and the engine pads to this one
+    scale_padding: int | None = None  # what the padding's scales hold, if not the format's `pad`
+
+    def config_intermediate(self, moe_tp: int) -> int:
+        """The intermediate size in the output's config."""
+        return self.intermediate if self.engine_pads else moe_tp * self.rank_intermediate
 
     @property
     def gemms(self) -> tuple[Gemm, Gemm]:

@@ -37,7 +37,7 @@ def check_configs(output: Shards) -> list[Failure]:
         renamed = not manifest.unservable or served.quantization() != original.quantization()
         if naming.is_foreign(original) and renamed:
             original = naming.renamed(manifest, original, common)
-        sizes = {manifest.moe_tp * spec.rank_intermediate for spec in manifest.layers.values()}
+        sizes = {spec.config_intermediate(manifest.moe_tp) for spec in manifest.layers.values()}
         problems += _beyond_padding(served, original, sizes, common)
         problems += [] if manifest.unservable else _other_size(manifest, served)
         problems += _other_activation(manifest, original)
@@ -76,7 +76,7 @@ def _routing(family: Family, config: Config, prefix: str) -> Routing | None:
 def _other_size(manifest: Manifest, served: Config) -> list[str]:
     sizes = Sizes(served)
     for prefix, spec in manifest.layers.items():
-        padded = manifest.moe_tp * spec.rank_intermediate
+        padded = spec.config_intermediate(manifest.moe_tp)
         if (stated := sizes.stated(INTERMEDIATE, prefix, padded)) not in (None, padded):
             return [f"{served.name} gives an intermediate size of {stated}, not {padded}."]
     return []

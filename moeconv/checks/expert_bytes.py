@@ -45,6 +45,8 @@ def compare_experts(
         scalars[rank] = layer.read(group.experts, names)
         if layer.tensors.input_scales != tensors.input_scales:
             wrong[rank]["The manifest's input_scales"] = None
+        elif (each := layer.tensors.packed_input_scales) and each != sharder.packed_input_scales():
+            wrong[rank]["The manifest's expert_input_scales"] = None
         for name, value in tensors.layer_scalars().items():
             if scalars[rank][name] != value:
                 wrong[rank][name] = None

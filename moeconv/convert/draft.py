@@ -54,6 +54,11 @@ def draft_plan(model: Model, options: Options) -> Plan:
     if not options.shards and (manifest.kernel_ready or options.align == 1):
         align = max(common_alignment(manifest), whole_number(options.align, "--align"))
         manifest = draft_manifest(model, replace(options, align=align))  # it suits every layer
+    return plan_of(model, options, manifest)
+
+
+def plan_of(model: Model, options: Options, manifest: Manifest) -> Plan:
+    """The configs and common/ that go with a draft manifest."""
     engine, engine_args = options.engine, options.engine_args
     held = agreement(engine, model, engine_args)
     manifest = replace(manifest, repairs=held.repairs)
@@ -169,8 +174,8 @@ def _raised(own: int, asked: int, flag: str) -> int:
 
 
 def padded_sizes(model: Model, manifest: Manifest) -> dict[str, int]:
-    """Each layer's intermediate size. Layers that share a setting in the config must agree."""
-    padded = {p: manifest.moe_tp * spec.rank_intermediate for p, spec in manifest.layers.items()}
+    """Each layer's size in the config. Layers that share a setting there must agree."""
+    padded = {p: spec.config_intermediate(manifest.moe_tp) for p, spec in manifest.layers.items()}
     pairs = {(layer.intermediate, padded[prefix]) for prefix, layer in model.layers.items()}
     if len(pairs) > len(dict(pairs)):
         sizes = Sizes(model.config)

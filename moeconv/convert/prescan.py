@@ -59,6 +59,9 @@ def prescan(plan: Plan, allow_lossy: bool, workers: int = 1, allowed: Iterable[s
         )
         for prefix, layer in model.layers.items()
     }
+    if not manifest.kernel_ready:  # some of the engines' kernels keep one for each expert
+        each = {prefix: sharders[prefix].packed_input_scales() for prefix in input_scales}
+        manifest = replace(manifest, expert_input_scales=each)
     forbidden = (
         {}
         if allow_lossy

@@ -16,6 +16,7 @@ from moeconv.checkpoint.experts.scalars import locate_scalar
 from moeconv.convert.assembled import AssembledCheckpoint
 from moeconv.convert.carried import Carried, SmallFile, Written
 from moeconv.convert.copies import Copy
+from moeconv.convert.slicing import refinement
 from moeconv.errors import CheckFailed, Refusal
 from moeconv.experts import Gemm, Part
 from moeconv.formats.dtypes import from_float32, storage_dtype, to_float32
@@ -69,12 +70,16 @@ class ShardStore(AssembledCheckpoint):
         parallel, spec = self.output.manifest.parallel, self.output.manifest.layers[layer.prefix]
         width = parallel.moe_tp * spec.rank_intermediate
         whole = padded_part(layer, gemm, part, 1, spec.padded_hidden, width)
+        tensors = self.output.manifest.rank_tensors(layer.prefix)
+        rows, columns = refinement(layer, tensors, part)
+        if rows * columns > 1:
+            whole = whole.repeat(rows, -2).repeat(columns, -1)
         for rank in self._holders(layer.prefix)[expert]:
             stored = self._stored(rank, layer.prefix)
             (data,) = stored.read([expert], [stored_name(gemm, part)]).values()
-            window = window_of(gemm, layer.format.parts[part], parallel.window(rank, spec))
-            stored.tensors.undo_into(whole[window], gemm, part, data)
-        return whole[0]
+            window = window_of(gemm, tensors.part_formats[part], parallel.window(rank, spec))
+            tensors.undo_into(whole[window], gemm, part, data)
+        return np.ascontiguousarray(whole[0, :, ::rows, ::columns])
 
     def fetch(self, names: Iterable[str]) -> None:
         """Shards are only read once they match their checksums."""

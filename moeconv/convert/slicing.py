@@ -8,15 +8,21 @@ import numpy as np
 
 from moeconv.checkpoint.experts.layer import SourceLayer
 from moeconv.checkpoint.experts.matrices import MatrixReader, padded_part, window_of
-from moeconv.checkpoint.experts.scalars import Scalars
+from moeconv.checkpoint.experts.scalars import Scalars, is_usable
 from moeconv.experts import DOWN, Gemm, LayerSpec, Matrices, Part
 from moeconv.parallel import ParallelConfig
 from moeconv.stores.store import Store
-from moeconv.targets.rank_tensors import RankTensors
+from moeconv.targets.rank_tensors import RankTensors, pack_input_scales
 from moeconv.transforms.transform import Loss, ValueTransform
 
 # Small experts are read several at a time, so that Python's overhead stays out of the way.
 _BATCH_BYTES = 2 * 2**20
+
+
+def refinement(source: SourceLayer, tensors: RankTensors, part: Part) -> tuple[int, int]:
+    """How many of the shards' blocks lie in one of the source's, down and across."""
+    coarse, fine = source.format.part_formats(biased=True)[part], tensors.part_formats[part]
+    return coarse.block[0] // fine.block[0], coarse.block[1] // fine.block[1]
 
 
 @dataclass(frozen=True)
@@ -48,15 +54,32 @@ class LayerSharder:
             part: padded_part(self.source, gemm, part, batch, self.spec.padded_hidden, width)
             for part in self._parts(codes)
         }
+        if "scales" in parts and self.spec.scale_padding is not None:
+            parts["scales"].fill(self.spec.scale_padding)
         return MatrixReader(self.store, self.source, self.scalars, gemm, parts)
 
     def rank_slice(self, rank: int, gemm: Gemm, experts: list[int], whole: Matrices) -> RankSlice:
         window = self.parallel.window(rank, self.spec)
         formats = self.tensors.part_formats
-        parts = {p: array[window_of(gemm, formats[p], window)] for p, array in whole.parts.items()}
+        parts = {
+            part: self._refined(part, array)[window_of(gemm, formats[part], window)]
+            for part, array in whole.parts.items()
+        }
         if "bias" in parts and gemm == DOWN and self.parallel.tp_rank(rank):
             parts["bias"] = np.zeros_like(parts["bias"])  # the ranks' outputs are summed
         return RankSlice(rank, gemm, experts, Matrices(parts, whole.global_scale.copy()))
+
+    def _refined(self, part: Part, array: np.ndarray) -> np.ndarray:
+        rows, columns = refinement(self.source, self.tensors, part)
+        return array if rows == columns == 1 else array.repeat(rows, -2).repeat(columns, -1)
+
+    def packed_input_scales(self) -> str:
+        """Each expert's own. One that is missing or not usable is given the layer's largest."""
+        largest = self.tensors.input_scales
+        return pack_input_scales(
+            np.where(is_usable(values), values, largest.a2 if gemm == DOWN else largest.a1)
+            for gemm, values in self.scalars.input_scale.items()
+        )
 
     def rank_slices(
         self, ranks: Sequence[int], experts: list[int], codes: bool = True

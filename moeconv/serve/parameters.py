@@ -1,7 +1,10 @@
 """An engine's parameters before its layout step: what each holds, and where a matrix goes in it."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
+from unittest import mock
 
 import torch
 
@@ -22,6 +25,11 @@ PARTS: dict[str, Part] = {
     "bias": "bias",
     "weight_bias": "bias",
 }
+# Each from the multipliers; compressed-tensors has divisors.
+INPUT_SCALES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "input_scale": torch.clone,
+    "input_global_scale": torch.reciprocal,
+}
 # These are never read, or the layout step fills them.
 UNUSED = ("weight_shape", "weight_g_idx", "g_idx_sort_indices", "blockscale_swizzled")
 
@@ -31,7 +39,7 @@ def scalar_values(
 ) -> dict[str, torch.Tensor]:
     """What the scalar parameters hold, by suffix. `global_scale` is [experts, 1]."""
     activations = torch.tensor(inputs.a2 if gemm == DOWN else inputs.a1, dtype=torch.float32)
-    values = {"input_scale": activations, "input_global_scale": 1 / activations}
+    values = {suffix: held(activations) for suffix, held in INPUT_SCALES.items()}
     if global_scale is not None:
         values |= dict.fromkeys(("weight_scale", "weight_scale_2"), global_scale)
         values["weight_global_scale"] = 1 / global_scale  # compressed-tensors
@@ -102,4 +110,12 @@ def load_expert(
             for rank in range(engine.moe_tp)
         ]
         whole = torch.cat(slices, gemm.split_axis) if sliced else matrix
-        parameter.weight_loader(parameter, whole, name, shard_id, engine.first_slot_id)
+        with _taking_padded_matrices(engine):
+            parameter.weight_loader(parameter, whole, name, shard_id, engine.first_slot_id)
+
+
+def _taking_padded_matrices(engine: EngineLayer) -> AbstractContextManager[object]:
+    """Where vLLM pads block FP8 to whole blocks, its loader insists on the source's size."""
+    if not engine.get("moe_config.tp_shard_with_padding"):
+        return nullcontext()
+    return mock.patch.object(engine.module.moe_config, "tp_shard_with_padding", False)

@@ -14,6 +14,7 @@ from moeconv.formats import PartFormat
 from moeconv.serve.binding import LayerBinding
 from moeconv.serve.load import fill_layers
 from moeconv.serve.parameters import (
+    INPUT_SCALES,
     PARTS,
     PREFIXES,
     SHARD_IDS,
@@ -26,7 +27,7 @@ from moeconv.serve.parameters import (
 from moeconv.serve.slots import Slots
 from moeconv.serve.transport import Transport
 from moeconv.shards.reading import Shards
-from moeconv.targets.portable import global_scale_name
+from moeconv.targets.portable import FINER_TARGETS, global_scale_name
 from moeconv.targets.target import stored_name
 
 _STAGED_BYTES = 2**29  # layers are read together until their copies on the side pass this
@@ -45,6 +46,7 @@ class _Matrices:
     gemm: Gemm
     part: Part
     format: PartFormat
+    refined: bool  # scales, in finer blocks than the source's
 
     @property
     def as_bytes(self) -> bool:
@@ -74,6 +76,8 @@ class _Matrices:
             read = read.view(_AS_PART[self.format.dtypes[0]])
         elif parameter.dtype == torch.uint8:
             parameter = parameter.view(_AS_PART["U8"])
+        if self.refined:
+            read = _on_grid(read, parameter.shape)
         # The engine may pad further. What it copies whole, it allocates with the padding in place.
         if read.numel() != parameter.numel() and self.arrangement.order != "interleaved":
             self._pad(parameter)
@@ -87,6 +91,14 @@ class _Matrices:
             parameter.view(torch.uint8).fill_(self.format.pad)
         else:
             parameter.fill_(0 if self.part == "bias" else 1)
+
+
+def _on_grid(scales: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    """The same scales for blocks of another size. SGLang refines only the axis that TP splits."""
+    for axis in (1, 2):
+        blocks = torch.arange(shape[axis], device=scales.device)
+        scales = scales.index_select(axis, blocks * scales.shape[axis] // shape[axis])
+    return scales
 
 
 def load_portable(
@@ -165,8 +177,16 @@ def _pair_up(
             gemm, None if scale is None else scale[:, None], layer.rank_tensors.input_scales
         )
         for suffix, parameter in _parameters(layer_binding, prefix):
+            routed = engine.routed(parameter)
             if (part := PARTS.get(suffix)) in formats:
-                key = layer_binding.kind, gemm, "codes" if part == "bias" else part
+                refined = (
+                    part == "scales"
+                    and FINER_TARGETS.get(layer.spec.layout_version) is layer.target
+                )
+                # These two are arranged like the codes.
+                key = layer_binding.kind, gemm, "codes" if part == "bias" or refined else part
+                if refined:
+                    _require_grid(layer_binding, gemm, parameter)
                 if key not in arrangements:
                     _require_shape(layer_binding, gemm, part, parameter)
                     arrangements[key] = find_arrangement(
@@ -175,16 +195,20 @@ def _pair_up(
                 name = stored_name(gemm, part)
                 paired[name] = _Matrices(
                     layer.tensors[name],
-                    parameter.data,
+                    routed,
                     arrangements[key],
                     gemm,
                     part,
                     formats[part],
+                    refined,
                 )
             elif part == "bias":  # SGLang makes some for a model that has none
                 parameter.data.zero_()
             elif suffix in scalars:
-                parameter.data.reshape(len(parameter), -1).copy_(scalars[suffix])
+                rows, values = routed.reshape(len(routed), -1), scalars[suffix]
+                if suffix in INPUT_SCALES:
+                    values = INPUT_SCALES[suffix](_input_scales(layer_binding, gemm, *rows.shape))
+                rows.copy_(values)
             else:
                 raise unknown_parameter(engine, prefix + suffix, layer.spec.format)
         for part in formats:
@@ -193,10 +217,21 @@ def _pair_up(
     return paired
 
 
+def _input_scales(layer_binding: LayerBinding, gemm: Gemm, slots: int, roles: int) -> torch.Tensor:
+    """[slots, roles or 1]. Some parameters have the slots of every EP rank."""
+    engine, tensors = layer_binding.engine, layer_binding.meta_layer.rank_tensors
+    every = list(engine.all_experts) or [slot % engine.total_experts for slot in range(slots)]
+    experts = engine.experts if slots == len(engine.experts) else every
+    scales = torch.from_numpy(tensors.expert_input_scales[gemm][experts])
+    return scales if scales.shape[1] == roles else scales.amax(1, keepdim=True)
+
+
 def _parameters(layer_binding: LayerBinding, prefix: str) -> Iterator[tuple[str, torch.Tensor]]:
-    """By suffix. Biases come last, as they are arranged like the codes."""
+    """By suffix. The codes come first, as others may be arranged like them."""
     named = layer_binding.engine.module.named_parameters(recurse=False)
-    for name, parameter in sorted(named, key=lambda item: "bias" in item[0]):
+    for name, parameter in sorted(
+        named, key=lambda item: PARTS.get(item[0].removeprefix(prefix)) != "codes"
+    ):
         suffix = name.removeprefix(prefix)
         if suffix != name and suffix not in UNUSED and parameter.numel():
             yield suffix, parameter
@@ -228,6 +263,24 @@ def _require_shape(
         raise _other_format(
             layer_binding,
             f"holds the {part} of {gemm.name} as {parameter.dtype} {list(parameter.shape)}",
+        )
+
+
+def _require_grid(layer_binding: LayerBinding, gemm: Gemm, parameter: torch.Tensor) -> None:
+    """No block of the engine's may span two of the source's, and no rank may be padded."""
+    layer = layer_binding.meta_layer
+    stored = layer.tensors[stored_name(gemm, "scales")]
+    source_blocks = layer.spec.hidden // layer.target.alignment.hidden
+    if (
+        layer_binding.engine.rank_intermediate != layer.spec.rank_intermediate
+        or parameter.shape[gemm.split_axis] % stored.shape[gemm.split_axis]
+        or parameter.shape[-3 - gemm.split_axis] % source_blocks
+    ):
+        raise Refusal(
+            f"{layer_binding.engine.name}: these shards have {layer.spec.rank_intermediate} "
+            "columns a rank, in finer blocks than the source's, and the engine's kernel does not.",
+            "Make others with `moeconv shard --launch`, and this command.",
+            code="engine_mismatch",
         )
 
 

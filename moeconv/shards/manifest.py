@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from moeconv.checkpoint.describe import can_route
+from moeconv.checkpoint.experts.scalars import is_usable
 from moeconv.checkpoint.families.family import Stacking
 from moeconv.errors import CheckFailed, Damaged, Refusal, abbreviate
 from moeconv.errors.problems import Problem
@@ -98,6 +99,8 @@ class Manifest:
     layers: dict[str, LayerSpec]
     activation_override: str | None = None
     input_scales: dict[str, InputScales] = field(default_factory=dict)
+    # For portable shards. They are not in the ranks' files, as a rank may need every expert's.
+    expert_input_scales: dict[str, str] = field(default_factory=dict)
     passed_through: dict[str, str] = field(default_factory=dict)
     widened: dict[str, int] = field(default_factory=dict)  # tensors of common/: their `segments`
     lossy: list[LossyStep] = field(default_factory=list)
@@ -158,7 +161,8 @@ class Manifest:
 
     def rank_tensors(self, prefix: str) -> RankTensors:
         scales = self.input_scales.get(prefix, InputScales())
-        return RankTensors(self.target(prefix), self.layers[prefix], scales)
+        each = self.expert_input_scales.get(prefix)
+        return RankTensors(self.target(prefix), self.layers[prefix], scales, each)
 
     def placement(self) -> dict[str, dict[str, Any]]:
         """Each rank's experts and source columns, layer by layer, as [start, stop)."""
@@ -314,9 +318,17 @@ def _check_layer(manifest: Manifest, prefix: str) -> None:
         and activation.is_well_formed
         and spec.scale_dtype in (FLOATS if target.keeps_scale_dtype else (None,))
         and (target.epilogue.takes_input_scales if scales else not target.needs_input_scales)
-        and (scales is None or all(1e-38 < scale < 1e38 for scale in (scales.a1, scales.a2))),
+        and (scales is None or all(1e-38 < scale < 1e38 for scale in (scales.a1, scales.a2)))
+        and spec.scale_padding in (None, *range(128)),
         where,
     )
+    if prefix in manifest.expert_input_scales:
+        try:
+            each = manifest.rank_tensors(prefix).expert_input_scales.values()
+            sound = all(is_usable(values).all() for values in each)
+        except ValueError:
+            sound = False
+        _require(sound, f"expert_input_scales.{prefix[:200]}")
 
 
 def _require(condition: object, key: str) -> None:

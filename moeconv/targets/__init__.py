@@ -57,7 +57,7 @@ def find_target(
     alike = ARCHS[arch].runs_like if arch in ARCHS else None
     found = [
         target
-        for target in TARGETS
+        for target in (TARGETS if layout_version is None else _every_target())
         if (target.backend, target.format.name) == (backend, format)
         and {arch, alike, ANY_ARCH} & set(target.archs)
         and (engine in target.engines or not target.engines)
@@ -66,8 +66,13 @@ def find_target(
     return max(found, key=lambda t: (t.layout_version, arch in t.archs), default=None)
 
 
+def _every_target() -> tuple[Target, ...]:
+    """With those that are written only where an engine's split calls for them."""
+    return (*TARGETS, *portable.FINER_TARGETS.values())
+
+
 def _named(name: str, layout_version: int) -> Target:
-    return next(t for t in TARGETS if (t.name, t.layout_version) == (name, layout_version))
+    return next(t for t in _every_target() if (t.name, t.layout_version) == (name, layout_version))
 
 
 # Workers in other processes look a target up, since its functions cannot be pickled.

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from moeconv.experts import EVERY_ACTIVATION, Gemm, InputScales, LayerSpec
-from moeconv.formats import FORMATS, INT4, Format, PartFormat
+from moeconv.formats import FORMATS, FP8_BLOCK, INT4, Format, PartFormat
 from moeconv.formats.dtypes import storage_dtype
 from moeconv.formats.format import WHOLE_ROW
 from moeconv.targets import storage
@@ -92,3 +92,15 @@ def _target(format: Format) -> Target:
 
 
 TARGETS = tuple(map(_target, FORMATS.values()))
+
+
+def _finer(size: int) -> Target:
+    """For ranks that end inside a block. Each scale is repeated over squares of this size."""
+    scales = dataclasses.replace(FP8_BLOCK.parts["scales"], block=(size, size))
+    format = dataclasses.replace(FP8_BLOCK, parts=FP8_BLOCK.parts | {"scales": scales})
+    whole = _target(FP8_BLOCK)
+    alignment = dataclasses.replace(whole.alignment, gated=size, ungated=size)
+    return dataclasses.replace(whole, format=format, alignment=alignment, layout_version=size)
+
+
+FINER_TARGETS = {size: _finer(size) for size in (64, 32)}  # the engines refine no further

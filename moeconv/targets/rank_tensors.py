@@ -1,6 +1,7 @@
 """A rank's stored tensors: their names and shapes, their contents, and the way back."""
 
-from collections.abc import Mapping
+import base64
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +16,11 @@ from moeconv.targets.epilogue import Arrays
 from moeconv.targets.target import Target, TensorLayout, stored_name
 
 
+def pack_input_scales(by_gemm: Iterable[np.ndarray]) -> str:
+    """Base64 of float32 [experts, gate, up and down]: as numbers, they would swamp a manifest."""
+    return base64.b64encode(np.hstack([*by_gemm]).astype("<f4").tobytes()).decode()
+
+
 @dataclass(frozen=True)
 class RankTensors:
     """One layer on one target. Every rank has the same tensors, for its own experts."""
@@ -22,6 +28,19 @@ class RankTensors:
     target: Target
     spec: LayerSpec
     input_scales: InputScales = InputScales()  # noqa: RUF009 (it is frozen)
+    packed_input_scales: str | None = None  # each expert's own; see `pack_input_scales`
+
+    @property
+    def expert_input_scales(self) -> dict[Gemm, np.ndarray]:
+        """[all experts, roles], by GEMM. Where none were recorded, they are the layer's."""
+        first, second = self.spec.gemms
+        roles, largest = len(first.roles), self.input_scales
+        if self.packed_input_scales:
+            values = np.frombuffer(base64.b64decode(self.packed_input_scales, validate=True), "<f4")
+        else:
+            values = np.array(([largest.a1] * roles + [largest.a2]) * self.spec.experts, "<f4")
+        table = values.reshape(self.spec.experts, roles + 1)
+        return {first: table[:, :roles], second: table[:, roles:]}
 
     @property
     def part_formats(self) -> dict[Part, PartFormat]:
