@@ -9,7 +9,13 @@ from typing import Any
 from moeconv.checkpoint.experts.scalars import read_scalars
 from moeconv.checkpoint.model import read_model
 from moeconv.checks.source_files import check_source_files
-from moeconv.convert.options import DEFAULT_BACKEND, DEFAULT_ENGINE, DEFAULT_SOURCE, Options
+from moeconv.convert.options import (
+    DEFAULT_BACKEND,
+    DEFAULT_ENGINE,
+    DEFAULT_SOURCE,
+    ForRelease,
+    Options,
+)
 from moeconv.convert.padding import refuse_unequal_scales, scale_warnings, write_padded
 from moeconv.convert.planning import make_plan, output_folder
 from moeconv.convert.prescan import check_scalars
@@ -26,7 +32,7 @@ from moeconv.stores.paths import Location
 
 
 @dataclass(frozen=True)
-class Padded:
+class Padded(ForRelease):
     path: Path
     source: dict[str, str | None]  # its Hub id and commit, if known
     intermediate: int  # both of the first layer, if layers differ
@@ -39,8 +45,12 @@ class Padded:
     allowed: list[str] = dataclasses.field(default_factory=list)  # what --allow let through
     repairs: list[Repair] = dataclasses.field(default_factory=list)
 
+    @property
+    def standalone_command(self) -> str | None:
+        return self.serve_command
+
     def to_json(self) -> dict[str, Any]:
-        document = dataclasses.asdict(self)
+        document = dataclasses.asdict(self) | {"standalone_command": self.standalone_command}
         return {"output": str(document.pop("path")), **document}
 
 
@@ -55,6 +65,7 @@ def pad(
     backend: str = DEFAULT_BACKEND,
     arch: str | None = None,
     engine: str = DEFAULT_ENGINE,
+    engine_version: str | None = None,
     revision: str | None = None,
     workers: int | None = None,
     strict: bool = False,
@@ -69,10 +80,13 @@ def pad(
     Args:
         source: A checkpoint's folder or Hub id, or a folder of shards.
         out: The folder to write. If it already holds that checkpoint, it is only checked.
-        tp, dp, ep, backend, arch, gpu, engine, launch: How it will be served, as for `shard`.
+        tp, dp, ep, backend, arch, gpu, engine, engine_version, launch: How it will be served, as
+            for `shard`.
         revision, workers, strict, align, activation, allow: As for `shard`.
     """
-    options = Options.of(source, revision, (tp, dp, ep), backend, arch, engine, gpu, launch, allow)
+    options = Options.of(
+        source, revision, (tp, dp, ep), backend, arch, engine, gpu, launch, allow, engine_version
+    )
     options = dataclasses.replace(options, align=align, activation=activation, shards=False)
     workers = worker_count(workers)
     model = read_model(store := open_checkpoint(options.source, options.revision, workers))
@@ -90,7 +104,8 @@ def pad(
     verdict = launched(plan, folder, scalars)
     warn(warnings, strict)
     record, written = write_padded(plan, scalars, folder, file_versions, allowed, workers)
-    command = None if plan.problem else padded_serve_command(manifest, str(folder))
+    release = options.engine.release
+    command = None if plan.problem else padded_serve_command(manifest, str(folder), release)
     return Padded(
         folder,
         record.source,
@@ -103,4 +118,5 @@ def pad(
         verdict,
         record.allowed,
         manifest.repairs,
+        **options.release,
     )

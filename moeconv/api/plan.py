@@ -1,7 +1,7 @@
 """`plan`: what `shard` would do and cost, or the TP and EP sizes and backends to choose from."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ from moeconv.checkpoint.model import read_model
 from moeconv.checks.source_files import check_source_files
 from moeconv.convert.comparison import Comparison, compare
 from moeconv.convert.draft import padding_of
-from moeconv.convert.options import DEFAULT_ENGINE, DEFAULT_SOURCE, Options
+from moeconv.convert.options import DEFAULT_ENGINE, DEFAULT_SOURCE, ForRelease, Options
 from moeconv.convert.planning import is_refused, output_folder, preview_plan
 from moeconv.convert.resume.work import small_files
 from moeconv.convert.shard_store import open_checkpoint
@@ -34,7 +34,7 @@ class PossibleStep:
 
 
 @dataclass(frozen=True)
-class Preview:
+class Preview(ForRelease):
     manifest: Manifest  # a draft
     path: Path  # where `shard` would write
     rank_bytes: list[int]
@@ -50,9 +50,14 @@ class Preview:
 
     @property
     def serve_command(self) -> str | None:
+        return self.launch.serve_command if self.launch else self.standalone_command
+
+    @property
+    def standalone_command(self) -> str | None:
+        """In which the output replaces the model."""
         if self.launch:
-            return self.launch.serve_command
-        return serve_command(self.manifest, str(self.path))
+            return self.launch.standalone_command
+        return serve_command(self.manifest, str(self.path), release=self.engine_version)
 
     def to_json(self) -> dict[str, Any]:
         known = ("backend", "arch", "engine", "tp", "dp", "moe_tp", "moe_ep", "layers", "ranks")
@@ -70,6 +75,8 @@ class Preview:
             "lossy_steps": [asdict(step) for step in self.lossy_steps],
             "warnings": self.warnings,
             "serve_command": self.serve_command,
+            "standalone_command": self.standalone_command,
+            **{each.name: getattr(self, each.name) for each in fields(ForRelease)},
             "launch": self.launch and asdict(self.launch),
         }
 
@@ -85,6 +92,7 @@ def plan(
     backend: str | None = None,
     arch: str | None = None,
     engine: str = DEFAULT_ENGINE,
+    engine_version: str | None = None,
     revision: str | None = None,
     align: int = 1,
     align_hidden: int = 1,
@@ -102,10 +110,12 @@ def plan(
         out: The folder that `shard` would write, for the serve command.
         backend: As for `shard`; but a `Comparison` has every backend unless one is given.
         gpu: A card, such as "H200". It sets `arch`, and the memory that a `Comparison` sizes for.
-        tp, dp, ep, arch, engine, revision, align, align_hidden, activation, launch, allow:
-            As for `shard`.
+        tp, dp, ep, arch, engine, engine_version, launch: As for `shard`.
+        revision, align, align_hidden, activation, allow: As for `shard`.
     """
-    options = Options.of(source, revision, (tp, dp, ep), backend, arch, engine, gpu, launch, allow)
+    options = Options.of(
+        source, revision, (tp, dp, ep), backend, arch, engine, gpu, launch, allow, engine_version
+    )
     options = replace(options, align=align, align_hidden=align_hidden, activation=activation)
     model = read_model(open_checkpoint(options.source, options.revision))
     check_source_files(model, options.allow)
@@ -134,6 +144,7 @@ def plan(
         _possible_steps(manifest),
         warnings,
         verdict,
+        **planned.options.release,
     )
 
 

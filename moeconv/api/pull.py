@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from moeconv.engines.serving import serve_command
+from moeconv.engines.serving import installed_release, serve_command
 from moeconv.errors import CheckFailed, Refusal, system_errors
 from moeconv.runtime.spans import to_spans
 from moeconv.shards.manifest import Manifest
@@ -24,7 +24,12 @@ class Pulled:
 
     @property
     def serve_command(self) -> str | None:
-        return serve_command(self.manifest, str(self.path))
+        release = installed_release(self.manifest.engine) if self.manifest.engine else None
+        return serve_command(self.manifest, str(self.path), release=release)
+
+    @property
+    def standalone_command(self) -> str | None:
+        return self.serve_command
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -34,6 +39,7 @@ class Pulled:
             "present_ranks": self.manifest.present_ranks,
             "absent_ranks": self.manifest.absent_ranks,
             "serve_command": self.serve_command,
+            "standalone_command": self.standalone_command,
         }
 
 

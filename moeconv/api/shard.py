@@ -1,14 +1,20 @@
 """`shard`: a checkpoint to one folder of kernel-ready tensors for each rank."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from moeconv.checkpoint.model import read_model
 from moeconv.checks.report import Report
 from moeconv.checks.source_files import check_source_files
-from moeconv.convert.options import DEFAULT_BACKEND, DEFAULT_ENGINE, DEFAULT_SOURCE, Options
+from moeconv.convert.options import (
+    DEFAULT_BACKEND,
+    DEFAULT_ENGINE,
+    DEFAULT_SOURCE,
+    ForRelease,
+    Options,
+)
 from moeconv.convert.planning import make_plan, output_folder
 from moeconv.convert.prescan import prescan
 from moeconv.convert.resume.file_versions import source_versions
@@ -17,7 +23,7 @@ from moeconv.convert.resume.work import Work
 from moeconv.convert.run import Run
 from moeconv.convert.shard_store import open_checkpoint
 from moeconv.convert.verdict import Launched, launched
-from moeconv.engines.serving import serve_command
+from moeconv.engines.serving import SHARDS_VARIABLE, quoted, serve_command
 from moeconv.errors import system_errors
 from moeconv.runtime.progress import log, warn
 from moeconv.runtime.spans import select
@@ -30,7 +36,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Sharded:
+class Sharded(ForRelease):
     path: Path
     manifest: Manifest
     bytes_written: int  # by this run: 0 if nothing had to be converted
@@ -42,9 +48,14 @@ class Sharded:
 
     @property
     def serve_command(self) -> str | None:
+        return self.launch.serve_command if self.launch else self.standalone_command
+
+    @property
+    def standalone_command(self) -> str | None:
+        """In which the output replaces the model."""
         if self.launch:
-            return self.launch.serve_command
-        return serve_command(self.manifest, str(self.path))
+            return self.launch.standalone_command
+        return serve_command(self.manifest, str(self.path), release=self.engine_version)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -55,6 +66,8 @@ class Sharded:
             "warnings": self.warnings,
             "report": self.report and self.report.to_json(),
             "serve_command": self.serve_command,
+            "standalone_command": self.standalone_command,
+            **{each.name: getattr(self, each.name) for each in fields(ForRelease)},
             "launch": self.launch and asdict(self.launch),
             "pushed": self.pushed and self.pushed.to_json(),
         }
@@ -71,6 +84,7 @@ def shard(
     backend: str = DEFAULT_BACKEND,
     arch: str | None = None,
     engine: str = DEFAULT_ENGINE,
+    engine_version: str | None = None,
     revision: str | None = None,
     ranks: str | int | Iterable[int] | None = None,
     workers: int | None = None,
@@ -102,6 +116,8 @@ def shard(
             first that takes the model, on `gpu` or `arch` if one is given.
         arch: The GPU's architecture, such as "sm90"; by default sm100, or the target's only one.
         engine: "vllm" or "sglang".
+        engine_version: Its release, such as "0.31.0". By default the tag of the engine's image in
+            `launch`, or else the installed release, or else the newest that moeconv knows.
         revision: A branch, tag or commit of a Hub id.
         ranks: Only these, as numbers or as in "0,2-5". A later run can add the others.
         workers: How many layers are converted at once; by default, one for each core.
@@ -119,7 +135,9 @@ def shard(
             gives the engine, the sizes and the backend; and the source, if that is left out.
         allow: Codes of refusals to let through, of those that rest on a heuristic.
     """
-    options = Options.of(source, revision, (tp, dp, ep), backend, arch, engine, gpu, launch, allow)
+    options = Options.of(
+        source, revision, (tp, dp, ep), backend, arch, engine, gpu, launch, allow, engine_version
+    )
     options = replace(options, align=align, align_hidden=align_hidden, activation=activation)
     workers = worker_count(workers)
     if ranks is not None:  # refused before a slow source, such as the Hub, is opened
@@ -149,7 +167,19 @@ def shard(
         from moeconv.api.push import push as upload
 
         pushed = upload(folder, push, workers=workers, allow=options.allow)
+        if verdict and verdict.serve_command != verdict.standalone_command:
+            kept_at = f"{pushed.repo}@{pushed.commit}" if pushed.commit else pushed.url
+            note = f"To serve the pushed copy, set {SHARDS_VARIABLE}={quoted(kept_at)}."
+            verdict = replace(verdict, notes=[*verdict.notes, note])
     warnings = [*model.left_out, *manifest.warnings]
     return Sharded(
-        folder, manifest, run.bytes_written, warnings, run.report, run.refreshed, pushed, verdict
+        folder,
+        manifest,
+        run.bytes_written,
+        warnings,
+        run.report,
+        run.refreshed,
+        pushed,
+        verdict,
+        **options.release,
     )

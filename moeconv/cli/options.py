@@ -76,6 +76,14 @@ Gpu = Annotated[
 Engine = Annotated[
     str, Option(metavar="NAME", help="vllm (the default) or sglang.", show_default=False)
 ]
+EngineVersion = Annotated[
+    str | None,
+    Option(
+        metavar="RELEASE",
+        help="The engine's release, such as 0.31.0. By default, the image's tag in --launch, the "
+        "installed release, or the newest.",
+    ),
+]
 Align = Annotated[
     int,
     _number(

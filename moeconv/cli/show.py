@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from moeconv.api.pull import Pulled
     from moeconv.api.push import Pushed
     from moeconv.api.shard import Sharded
+    from moeconv.convert.options import ForRelease
     from moeconv.convert.verdict import Launched
     from moeconv.shards.manifest import Manifest
 
@@ -47,6 +48,7 @@ def show_shard(result: Sharded) -> None:
     _written(result.bytes_written, result.path)
     if result.pushed:
         say(f"Pushed to {result.pushed.url}.", "bold green")
+    _release(result)
     _launched(result.launch)
     _serve(result.serve_command, manifest.unservable)
 
@@ -72,6 +74,7 @@ def _preview(result: Preview) -> None:
         )
     if not result.lossy_steps:
         say("No further transform is lossy." if manifest.lossy else "No transform is lossy.")
+    _release(result)
     _launched(result.launch)
     _serve(result.serve_command, manifest.unservable)
 
@@ -158,6 +161,7 @@ def show_pad(result: Padded) -> None:
         say(f"Padded the intermediate size from {size} to {padded}.")
     show_repairs(result.repairs, result.allowed)
     _written(result.bytes_written, result.path)
+    _release(result)
     _launched(result.launch)
     _serve(result.serve_command, result.unservable)
 
@@ -210,6 +214,18 @@ def _written(nbytes: int, path: Path) -> None:
         say(f"Wrote {size_text(nbytes)} to {path}.", "bold green")
     else:
         say(f"{path} is finished; no file had to be written.", "bold green")
+
+
+def _release(result: ForRelease) -> None:
+    origin = {
+        "option": "as --engine-version says",
+        "image": "as the image's tag says",
+        "installed": "which is installed here. For another, give --engine-version",
+        "newest": "the newest that moeconv knows. For another, give --engine-version",
+    }[str(result.engine_version_from)]
+    say(f"This is for the engine's release {result.engine_version}, {origin}.")
+    if not result.engine_version_known:
+        say("moeconv does not know that release, and goes by the nearest that it does.", "yellow")
 
 
 def _launched(launch: Launched | None) -> None:

@@ -8,7 +8,8 @@ from moeconv.checkpoint.model import Model
 from moeconv.convert.shard_store import source_shards
 from moeconv.engines.engine import Engine
 from moeconv.engines.layer_context import EngineArgs
-from moeconv.engines.serving import ENGINES, RELEASES, find_engine
+from moeconv.engines.serving import ENGINES, find_engine, installed_release
+from moeconv.engines.window import parse_release
 from moeconv.errors import Refusal, allowed_codes
 from moeconv.launch.command import Launch, Pasted, parse_launch
 from moeconv.launch.syntax import bad_launch
@@ -28,6 +29,15 @@ DEFAULT_BACKEND: str = _Default(BACKENDS[0])
 DEFAULT_ENGINE: str = _Default(next(iter(ENGINES)))
 
 
+@dataclass(frozen=True, kw_only=True)
+class ForRelease:
+    """A result that answers for one release of the engine."""
+
+    engine_version: str | None = None
+    engine_version_from: str | None = None  # "option", "image", "installed" or "newest"
+    engine_version_known: bool = True  # whether it is in the window
+
+
 @dataclass(frozen=True)
 class Options:
     source: Location
@@ -45,6 +55,7 @@ class Options:
     align_hidden: int = 1
     activation: str | None = None
     shards: bool = True  # or an ordinary checkpoint, padded
+    release_from: str = "newest"
 
     @classmethod
     def of(
@@ -58,13 +69,14 @@ class Options:
         gpu: str | None = None,
         launch: str | None = None,
         allow: Iterable[str] = (),
+        engine_version: str | None = None,
     ) -> "Options":
         """From a public function's arguments. `sizes` are those of TP, DP and EP."""
         codes = allowed_codes(allow)
         location, backend, engine = map(_given, (source, backend, engine))
         command: Launch | None = None
         if launch is None:
-            found = find_engine(engine or DEFAULT_ENGINE)
+            found, origin = _release(engine or DEFAULT_ENGINE, engine_version)
             parallel = ParallelConfig.typed(*sizes)
             if backend in found.other_kernels:  # portable shards, and a command that names it
                 command, backend = Launch.of_kernel(found, parallel, backend), PORTABLE
@@ -75,9 +87,10 @@ class Options:
                         code="unservable",
                     )
         else:
-            command = pasted = parse_launch(launch)
+            pasted = parse_launch(launch)
             _require_alone(pasted, sizes, engine, gpu or arch)
-            found, parallel = pasted.engine, pasted.engine_args.parallel
+            found, origin = _release(pasted.engine.name, engine_version, pasted.image_release)
+            command, parallel = replace(pasted, engine=found), pasted.engine_args.parallel
             location = pasted.source() if location is None else location
             if is_hub_id(location) and location == pasted.settings.values.get("model"):
                 revision = revision or pasted.settings.get("revision")
@@ -94,7 +107,17 @@ class Options:
             gpu=card,
             launch=command,
             allow=codes,
+            release_from=origin,
         )
+
+    @property
+    def release(self) -> dict[str, Any]:
+        """The fields of a `ForRelease`."""
+        return {
+            "engine_version": self.engine.release,
+            "engine_version_from": self.release_from,
+            "engine_version_known": self.engine.known,
+        }
 
     @property
     def engine_args(self) -> EngineArgs | None:
@@ -112,7 +135,9 @@ class Options:
             return options
         old = shards.manifest
         if not self.engine_given:
-            options = replace(options, engine=find_engine(old.engine))
+            asked = self.engine.release if self.release_from == "option" else None
+            engine, origin = _release(old.engine, asked)
+            options = replace(options, engine=engine, release_from=origin)
         backend, name = self.backend or old.backend, options.engine.name
         targets = (find_target(backend, old.arch, name, s.format) for s in old.layers.values())
         if self.arch or not all(targets):
@@ -124,6 +149,24 @@ class Options:
 
 def _given(value: Any) -> Any:
     return None if isinstance(value, _Default) else value
+
+
+def _release(name: str, asked: str | None, of_image: str | None = None) -> tuple[Engine, str]:
+    """The release that is planned for, and where that came from."""
+    newest = find_engine(name)
+    if asked is not None:
+        if len(asked) > 100 or not parse_release(asked):
+            raise Refusal(
+                "--engine-version is not a release's number.",
+                f"Give one such as {newest.release}, or leave it out.",
+                code="bad_option",
+            )
+        return find_engine(name, asked), "option"
+    if of_image:
+        return find_engine(name, of_image), "image"
+    if installed := installed_release(name):
+        return find_engine(name, installed), "installed"
+    return newest, "newest"
 
 
 def _require_alone(
@@ -147,7 +190,7 @@ def _own_name(backend: str | None) -> str | None:
     """An engine's name for a kernel that moeconv has layouts for means moeconv's name."""
     if backend is None or backend in BACKENDS:
         return backend
-    names = {b.backend: own for engine in RELEASES for (own, _), b in engine.bindings.items()}
+    names = {b.backend: own for e in ENGINES.values() for (own, _), b in e.bindings.items()}
     if backend not in names:
         raise _unknown("--backend", backend, BACKENDS)
     return names[backend]

@@ -10,6 +10,7 @@ from moeconv.checkpoint.dialects import quark
 from moeconv.checkpoint.experts.layer import SourceLayer
 from moeconv.checkpoint.experts.scalars import Scalars, is_usable
 from moeconv.checkpoint.model import Model
+from moeconv.convert.commands import commands
 from moeconv.convert.draft import Plan
 from moeconv.engines.configs import quant_config
 from moeconv.engines.configs.reading import Reading
@@ -18,7 +19,6 @@ from moeconv.engines.engine import Engine
 from moeconv.engines.layer_context import AUTO, LayerContext, ScaleFault, Verdict
 from moeconv.engines.servability import layer_contexts
 from moeconv.errors import Refusal, abbreviate
-from moeconv.launch.rewrite import rewritten
 from moeconv.launch.syntax import Changes, Settings, bad_launch
 from moeconv.shards.manifest import Manifest
 
@@ -31,6 +31,8 @@ class Launched:
     stock_reason: str
     notes: list[str]  # what the engine changes, and what is lost
     serve_command: str
+    standalone_command: str  # the same, unless that leaves the command its own model
+    engine_version: str
 
 
 def launched(
@@ -45,12 +47,13 @@ def launched(
     engine = options.engine
     served = list(layer_contexts(draft, model, launch.engine_args, options.arch))
     stock = [replace(context, kernel_ready=False) for context in served]
-    changes, kept = _kept_kernel(engine, stock)
+    changes, kept = _kept_kernel(engine, stock) if engine.known else ({}, [])
     if draft.repairs or (options.shards and quant_config.is_foreign(model.config)):
         changes["quantization"] = None  # the output's config may have another name for it
     elif options.shards and launch.settings.written("quantization"):
         _require_own_method(engine, model, launch.settings)
-    command, said = rewritten(launch, model, folder, options.shards, changes)
+    verdict = _in_window(engine, _stock_verdict(plan, stock, scalars))
+    printed = commands(plan, launch, folder, changes, verdict.outcome == "right" and not kept)
     if not options.shards:
         _require_fixed_by_padding(engine, stock, _scale_faults(model, scalars or {}))
     notes = [
@@ -59,10 +62,21 @@ def launched(
     return Launched(
         " and ".join(dict.fromkeys(map(engine.kernel_name, stock))),
         plan.why,
-        *_stock_verdict(plan, stock, scalars),
-        list(dict.fromkeys([*notes, *kept, *said])),
-        command,
+        *verdict,
+        list(dict.fromkeys([*notes, *kept, *printed.notes])),
+        printed.serve,
+        printed.standalone,
+        engine.release,
     )
+
+
+def _in_window(engine: Engine, verdict: Verdict) -> Verdict:
+    if engine.known:
+        return verdict
+    reason = f"moeconv does not know {engine.title} {engine.release}"
+    if verdict.outcome != "right":
+        reason += f". In the nearest release that it knows, {verdict.reason}"
+    return Verdict("unknown", reason)
 
 
 def _require_own_method(engine: Engine, model: Model, settings: Settings) -> None:
@@ -104,8 +118,8 @@ def _require_fixed_by_padding(
     padded = engine.stock_outcome([context.padded() for context in contexts], faults)
     if padded.outcome == "wrong":
         raise Refusal(
-            f"{engine.title} would be silently wrong with a padded checkpoint too: "
-            f"{padded.reason}.",
+            f"{engine.title} {engine.release} would be silently wrong with a padded checkpoint "
+            f"too: {padded.reason}.",
             "Use `moeconv shard`.",
             code="unservable",
         )

@@ -78,6 +78,7 @@ class Engine:
     # Whether it runs ModelOpt's block FP8 outside the routed experts too.
     modelopt_block_linears: bool = False
     more_ranks_than_experts: bool = False  # whether redundant experts allow that
+    absent_flags: tuple[str, ...] = ()  # those that only other releases take, by long name
     known: bool = True  # False outside the window, where these are the nearest release's facts
 
     def parallel_arguments(self, parallel: ParallelConfig) -> list[str]:

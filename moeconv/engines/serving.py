@@ -1,20 +1,24 @@
 """The list of engines, and the command that serves an output in one."""
 
+import json
 import os
 import shlex
 from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
 
+from moeconv.checkpoint.files.config import Config
 from moeconv.engines.engine import BackendBinding, Engine
 from moeconv.engines.sglang import releases as sglang
 from moeconv.engines.vllm import releases as vllm
 from moeconv.engines.window import nearest
 from moeconv.errors import Refusal
 from moeconv.shards.manifest import Manifest
+from moeconv.shards.reading import Shards
 
 WINDOWS = (vllm.WINDOW, sglang.WINDOW)  # the first engine is the default
 RELEASES = tuple(engine for window in WINDOWS for engine in window.engines())  # oldest first
 ENGINES = {engine.name: engine for engine in RELEASES}  # the newest of each
+SHARDS_VARIABLE = "MOECONV_SHARDS"
 
 
 def releases_of(name: str) -> list[Engine]:
@@ -46,19 +50,31 @@ def bindings(engine: Engine, manifest: Manifest) -> dict[str, BackendBinding]:
     }
 
 
-def serve_command(manifest: Manifest, location: str, revision: str | None = None) -> str | None:
+def has_source_configs(output: Shards) -> bool:
+    """If not, an engine that reads the source's would build other layers than the shards'."""
+    return same_configs(output.served_config(), output.source_config())
+
+
+def same_configs(one: Config, other: Config) -> bool:
+    """As text, in which NaN equals itself."""
+    return json.dumps(one.files, sort_keys=True) == json.dumps(other.files, sort_keys=True)
+
+
+def serve_command(
+    manifest: Manifest, location: str, revision: str | None = None, release: str | None = None
+) -> str | None:
     """None if the shards were written as unservable, or for an engine of a later release."""
     if manifest.unservable or manifest.engine not in ENGINES:
         return None
-    engine = find_engine(manifest.engine)
+    engine = find_engine(manifest.engine, release)
     for prefix, binding in bindings(engine, manifest).items():
         if manifest.layers[prefix].experts % manifest.moe_ep and not binding.uneven_experts:
             return None  # they were made for a launch command with redundant experts
     return command(engine, manifest, location, revision, engine.shard_arguments)
 
 
-def padded_serve_command(manifest: Manifest, location: str) -> str:
-    return command(find_engine(manifest.engine), manifest, location, None, ())
+def padded_serve_command(manifest: Manifest, location: str, release: str | None = None) -> str:
+    return command(find_engine(manifest.engine, release), manifest, location, None, ())
 
 
 def command(

@@ -11,18 +11,19 @@ from moeconv.engines.engine import Engine, as_words
 from moeconv.engines.layer_context import EngineArgs
 from moeconv.engines.serving import as_argument, find_engine, quoted
 from moeconv.errors import Refusal
-from moeconv.launch import sglang, vllm
+from moeconv.launch import sglang, variable, vllm
 from moeconv.launch.arguments import Flag, read_flags, settings_of
 from moeconv.launch.config_file import read_config_file
 from moeconv.launch.credentials import without_secrets
 from moeconv.launch.shell import CommandLine, Edit, Word, holds_secret, is_flag
-from moeconv.launch.syntax import Settings, Syntax, bad_launch
+from moeconv.launch.syntax import Changes, Settings, Syntax, bad_launch
 from moeconv.parallel import ParallelConfig
 from moeconv.stores.paths import is_hub_id, user_path
 
 _SYNTAXES = {syntax.engine: syntax for syntax in (vllm.SYNTAX, sglang.SYNTAX)}
 
-_CONTAINERS = {"docker", "podman", "nerdctl", "apptainer", "singularity"}
+# A release in an image's tag, which may go on with the CUDA version or the platform.
+_TAG = r"v?(\d+(?:\.\d+){2,3}(?:rc\d+)?(?:\.post\d+)?)(?:[-_@].*)?"
 _ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", re.DOTALL)
 _SPECULATES = re.compile(r"--spec|-sc\b|--config\b")
 _OWN_DRAFT = re.compile(r"(^|[=:\"' ])(\w*mtp|nextn|dspark)($|[\"',} ])", re.IGNORECASE)
@@ -54,6 +55,10 @@ class Launch:
         new = replace(new, drafts=old.drafts, environment=old.environment, arguments=old.arguments)
         return replace(self, settings=settings, engine_args=new)
 
+    def updated(self) -> tuple[Changes, list[str]]:
+        """The changes that this release needs whatever it serves, and notes on them."""
+        return self.syntax.updated(self.settings, self.engine) if self.engine.known else ({}, [])
+
     def printed(self, location: str, changes: Mapping[str, Any]) -> tuple[str, list[str]]:
         """The command for an output, and notes on what it leaves to its user."""
         flags = as_words({**self.settings.values, **changes})
@@ -77,6 +82,21 @@ class Pasted(Launch):
         is_module = any(word.text == "-m" for word in words[-2:])
         count = 3 if is_module else 2 if self.program.text == self.engine.serve[1] else 1
         return words[-count:][0].start, self.program.stop
+
+    @property
+    def _first_word(self) -> Word:
+        """Of the engine's own command, after any launcher."""
+        own = [w for w in self.command.words if w.statement == self.program.statement]
+        *earlier, first = [word for word in own if word.start <= self.program_span[0]] or own[:1]
+        pythons = [word for word in earlier if word.name.startswith(("python", "torchrun"))]
+        return pythons[-1] if pythons and first.text.startswith("-") else first
+
+    @property
+    def image_release(self) -> str | None:
+        """Other makers number their images in their own way."""
+        image = re.compile(rf"(?:.*[/=#])?{self.syntax.repository}:{_TAG}")
+        words = self.command.words[: self.command.words.index(self.program) + 1]
+        return next((m[1] for word in reversed(words) if (m := image.fullmatch(word.text))), None)
 
     @property
     def _model_flag(self) -> tuple[str, ...]:
@@ -107,50 +127,74 @@ class Pasted(Launch):
         words = self.command.words
         return not is_flag(model.text) and words[words.index(model) - 1] != self.program
 
-    def printed(self, location: str, changes: Mapping[str, Any]) -> tuple[str, list[str]]:
-        command, secrets = without_secrets(self.for_output(location, changes), self.program_span)
-        return command, list(self._notes(secrets))
+    def with_shards(self, location: str) -> tuple[str, list[str]]:
+        """The command as it is, told to load its model from these shards; and notes on it."""
+        changes, updated = self.updated()
+        passing = variable.setting(self.command, self._first_word, location)
+        command, notes = self._shown([*passing, *self._edits(changes)])
+        return command, [*updated, *notes]
 
-    def _notes(self, secrets: Sequence[str]) -> Iterator[str]:
-        if self.in_container:
-            yield "Mount the output at that path in the container, and add moeconv to its image."
+    def printed(self, location: str, changes: Mapping[str, Any]) -> tuple[str, list[str]]:
+        command, notes = self._shown(self._replacing(location, changes))
         if "model" in self.settings.unexpanded and "served-model-name" not in self.settings.values:
-            yield "Add --served-model-name, if clients ask for the model by its old name."
-        if secrets:
-            yield (
-                "The command's secrets are not repeated. Before you run it, set "
-                f"{', '.join(secrets)} in the shell."
-            )
+            notes.append("Add --served-model-name, if clients ask for the model by its old name.")
+        return command, notes
 
     def for_output(self, location: str, changes: Mapping[str, Any]) -> str:
         """With these changes by long name: True adds a switch, and None takes a flag out."""
-        settings, at, model = self.settings, self.program.stop, as_argument(location)
+        return self.command.edited(self._replacing(location, changes))
+
+    def _shown(self, edits: Sequence[Edit]) -> tuple[str, list[str]]:
+        start, stop = self.program_span
+        moved = len(self.command.edited(e for e in edits if e.stop <= start))
+        moved -= len(self.command.text)
+        command, secrets = without_secrets(
+            self.command.edited(edits), (start + moved, stop + moved)
+        )
+        notes = []
+        if self.in_container:
+            notes.append(
+                "Mount the output at that path in the container, and add moeconv to its image."
+            )
+        if secrets:
+            notes.append(
+                "The command's secrets are not repeated. Before you run it, set "
+                f"{', '.join(secrets)} in the shell."
+            )
+        return command, notes
+
+    def _replacing(self, location: str, changes: Mapping[str, Any]) -> list[Edit]:
+        settings = self.settings
         # Clients ask for the model by the name that it had.
         unnamed = "served-model-name" not in settings.values and "model" not in settings.unexpanded
         old = settings.get("model") if unnamed else None
         name = {"served-model-name": os.path.expanduser(str(old))} if old else {}
+        edits = self._edits(changes, {"model": as_argument(location), "revision": None, **name})
+        return [*variable.unsetting(self.command, self._first_word), *edits]
+
+    def _edits(self, changes: Mapping[str, Any], of_model: Changes | None = None) -> list[Edit]:
         if stuck := [f for f, value in changes.items() if value is None and f in self.in_file]:
             raise bad_launch(
                 f"The --config file sets {' and '.join(stuck)}, which must be changed for the "
                 "output.",
                 "Move that from the file to the command, where moeconv can change it.",
             )
-        edits, added = [], []
-        for flag, value in {"model": model, "revision": None, **name, **changes}.items():
+        edits, added, at = [], [], self.program.stop
+        for flag, value in {**(of_model or {}), **changes}.items():
             values = [] if value is True else [str(value)]
             given = [each.words for each in self.flags if each.name == flag]
             if flag == "model" and given and self._follows_flags(word := given[0][0]):
-                edits.append(Edit(word.start, word.stop, []))
+                edits.append(Edit(word.start, word.stop))
                 given = []  # with --served-model-name, vLLM wants it first
             edits += [
                 Edit(w[0].start, w[-1].stop, _respelled(w[0], values) if value else [])
                 for w in given
             ]
             if flag == "model" and not given:
-                edits.append(Edit(at, at, [*self._model_flag, model]))
+                edits.append(Edit(at, at, [*self._model_flag, value]))
             elif value and not given:
                 added += [f"--{flag}", *values]
-        return self.command.edited([*edits, Edit(self.end, self.end, added)])
+        return [*edits, Edit(self.end, self.end, added)]
 
 
 def _respelled(first: Word, values: list[str]) -> list[str]:
@@ -191,8 +235,8 @@ def parse_launch(pasted: str) -> Pasted:
         arguments=texts,
     )
     engine, end = find_engine(syntax.engine), [program, *arguments][-1].stop
-    earlier = {word.text.rpartition("/")[2] for word in before}
-    elsewhere = bool(earlier & _CONTAINERS), bool(earlier & {"cd", "pushd"})
+    earlier = {word.name for word in before}
+    elsewhere = bool(earlier & variable.CONTAINERS.keys()), bool(earlier & {"cd", "pushd"})
     return Pasted(
         engine, syntax, settings, engine_args, *elsewhere, command, flags, in_file, program, end
     )

@@ -1,4 +1,4 @@
-"""A launch command, written again for an output."""
+"""A launch command, written again with an output in its model's place."""
 
 import re
 from pathlib import Path
@@ -28,15 +28,15 @@ def rewritten(
 ) -> tuple[str, list[str]]:
     """The command, and notes on it. Refuses a flag with which the output cannot be served."""
     syntax, settings = launch.syntax, launch.settings
-    changes = syntax.updated(settings)
+    changes, updated = launch.updated()
     if shards:
-        changes |= syntax.for_shards(settings, "shared" in model.passed_through.values())
+        changes |= syntax.for_shards(settings)
     location = str(folder.absolute() if launch.in_container or launch.changes_folder else folder)
     source_flags = SourceFlags(launch, model)
     changes |= more | source_flags.changes(location)
     changes |= _override_changes(syntax, settings, model.config)
     command, notes = launch.printed(location, changes)
-    return command, [*syntax.notes(changes), *source_flags.notes(), *notes]
+    return command, [*updated, *source_flags.notes(), *notes]
 
 
 def _override_changes(syntax: Syntax, settings: Settings, config: Config) -> Changes:

@@ -1,9 +1,11 @@
 """The flags of `sglang serve` that bear on the experts, or name the model's files."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from moeconv.checkpoint.files.config import CONFIG, Config
+from moeconv.engines.engine import Engine
+from moeconv.engines.kv_identity import PathUse
 from moeconv.engines.layer_context import AUTO, EngineArgs
 from moeconv.errors import Refusal
 from moeconv.launch.syntax import Changes, Settings, Syntax, bad_launch, spellings
@@ -16,15 +18,17 @@ _FILE_FORMATS = (
     "fastsafetensors",
     "instanttensor",
     "runai_streamer",
+    "layered",
 )
 
+# The stores that key KV by the model's path. The hierarchical cache's go by its served name.
+_BY_PATH = ("enable-lmcache", "enable-flexkv", "enable-unified-cache-external-linker")
 _SWITCHES = (
+    *_BY_PATH,
     "enable-dp-attention",
     "enable-eplb",
     "enable-lora",
     "enable-paged-experts",
-    "disable-shared-experts-fusion",
-    "enforce-shared-experts-fusion",
     "enable-prefill-cp",
     "enable-waterfill",
     "checkpoint-engine-wait-weights-before-ready",
@@ -52,6 +56,7 @@ _FLAGS = spellings(
     "model-checksum",
     "weight-cache-mode",
     "startup-weight-load-mode",
+    "hicache-storage-backend",
     "tokenizer-path",
     "decrypted-config-file",
     "json-model-override-args",
@@ -71,8 +76,6 @@ _NEVER = {
 }
 # Why shards cannot, and the value that turns the flag off.
 _NOT_WITH_SHARDS = {
-    "enforce-shared-experts-fusion": ("fuses the shared expert, which shards do not hold", False),
-    "enable-waterfill": ("fuses the shared expert, which shards do not hold", False),
     "checkpoint-engine-wait-weights-before-ready": (_RELOADS, False),
     "weight-cache-mode": ("takes the weights from another process", "off"),
     "startup-weight-load-mode": ("works only with SGLang's own loader", "serial"),
@@ -149,7 +152,7 @@ def _changes_layout(settings: Settings, environment: Mapping[str, str]) -> str |
     return next((name for name in names if name in environment), None)
 
 
-def _for_shards(settings: Settings, has_shared_experts: bool) -> Changes:
+def _for_shards(settings: Settings) -> Changes:
     if (theirs := settings.choice("load-format", AUTO)) not in _FILE_FORMATS:
         raise Refusal(
             f"Shards cannot be served with --load-format {theirs}.",
@@ -163,24 +166,34 @@ def _for_shards(settings: Settings, has_shared_experts: bool) -> Changes:
                 f"Leave out --{name}, or use `moeconv pad`.",
                 code="unsupported_feature",
             )
-    needed = has_shared_experts and not settings.get("disable-shared-experts-fusion")
-    return {"disable-shared-experts-fusion": True} if needed else {}
+    return {}
 
 
-def _updated(settings: Settings) -> Changes:
-    if not settings.get("enable-dp-attention"):
-        return {}
-    return {"enable-dp-attention": None, "dp-size": None, "attn-dp-size": settings.count("dp-size")}
+def _path_use(settings: Settings) -> PathUse | None:
+    """Prefill and decode exchange no name of the model."""
+    # The rewritten command keeps the served name, where the old one can be read.
+    named = settings.written("model") and "model" not in settings.unexpanded
+    by_name = settings.written("hicache-storage-backend")
+    renamed = by_name and not (named or "served-model-name" in settings.values)
+    return PathUse.KEYS if renamed or any(map(settings.written, _BY_PATH)) else None
 
 
-def _notes(changes: Changes) -> Iterator[str]:
-    if "enable-dp-attention" in changes:
-        yield "SGLang 1.0 refuses --enable-dp-attention, so --attn-dp-size takes its place."
-    if changes.get("disable-shared-experts-fusion"):
-        yield (
-            "Where SGLang would have fused the shared expert with the routed ones, it runs it as "
-            "an MLP of its own, which costs two more GEMM launches a layer."
-        )
+def _updated(settings: Settings, engine: Engine) -> tuple[Changes, list[str]]:
+    """DP attention has two spellings, and only some releases take both."""
+    old, new, refuses = "enable-dp-attention", "attn-dp-size", f"SGLang {engine.release} refuses"
+    if old in engine.absent_flags and settings.get(old):
+        changes = {old: None, "dp-size": None, new: settings.count("dp-size")}
+        return changes, [f"{refuses} --{old}, so --{new} takes its place."]
+    if new in engine.absent_flags and new in settings.values:
+        if settings.count("dp-size") > 1 and not settings.get(old):
+            raise bad_launch(
+                f"{refuses} --{new}, and has no replicas of DP attention.",
+                "Give --engine-version, if you run a later release.",
+            )
+        size = settings.count("dp-size" if settings.get(old) else new)
+        changes = {new: None, **({"dp-size": size, old: True} if size > 1 else {})}
+        return changes, [f"{refuses} --{new}, so --dp-size with --{old} takes its place."]
+    return {}, []
 
 
 SYNTAX = Syntax(
@@ -193,6 +206,8 @@ SYNTAX = Syntax(
     engine_args=_engine_args,
     changes_layout=_changes_layout,
     for_shards=_for_shards,
+    path_use=_path_use,
+    repository="lmsysorg/sglang",
     tokenizer="tokenizer-path",
     tokenizer_revision="revision",
     config_path="decrypted-config-file",
@@ -203,7 +218,6 @@ SYNTAX = Syntax(
     },
     implied=_implied,
     updated=_updated,
-    notes=_notes,
     spells_booleans=True,
     underscores=False,
     mistaken={

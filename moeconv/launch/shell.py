@@ -37,12 +37,18 @@ class Word:
     expands: bool  # whether the shell would put something else in its place
     shown: str  # for a message
 
+    @property
+    def name(self) -> str:
+        """Of a program, without its folder."""
+        return self.text.rpartition("/")[2]
+
 
 @dataclass(frozen=True)
 class Edit:
     start: int
     stop: int
-    words: Sequence[str]
+    words: Sequence[str] = ()
+    verbatim: str | None = None  # in place of `words`, with its own quotes and spaces
 
 
 @dataclass(frozen=True)
@@ -100,7 +106,9 @@ class CommandLine:
         pieces, position = [], 0
         for edit in sorted(edits, key=lambda edit: (edit.start, edit.stop)):
             before, new = self.text[position : edit.start], " ".join(map(quoted, edit.words))
-            if edit.start == edit.stop:
+            if edit.verbatim is not None:
+                new = edit.verbatim
+            elif edit.start == edit.stop:
                 new = f" {new}" if new else ""
             elif not new:  # with its line, if it had one to itself
                 before = re.sub(r"[ \t]*(\\\n[ \t]*)?\Z", "", before)

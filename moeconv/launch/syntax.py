@@ -2,11 +2,13 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from moeconv.checkpoint.files.config import Config
+from moeconv.engines.engine import Engine
+from moeconv.engines.kv_identity import PathUse
 from moeconv.engines.layer_context import EngineArgs
 from moeconv.errors import Refusal
 
@@ -105,8 +107,9 @@ class Syntax:
     engine_args: Callable[[Settings], EngineArgs]
     # Given the environment too: an option under which a kernel wants other bytes or scalars.
     changes_layout: Callable[[Settings, Mapping[str, str]], str | None]
-    # What shards need changed, by long name, given whether the model has shared experts.
-    for_shards: Callable[[Settings, bool], Changes]
+    for_shards: Callable[[Settings], Changes]  # what they need where they replace the model
+    path_use: Callable[[Settings], PathUse | None]  # by the command's KV connectors
+    repository: str  # of the engine's own container images, whose tags are its releases
     # The flags that name a model's files, or change its config.
     tokenizer: str
     tokenizer_revision: str
@@ -116,9 +119,8 @@ class Syntax:
     code_revision: str | None = None
     # The flags that it sets by itself for this model.
     implied: Callable[[Settings, Config], dict[str, Any]] = lambda settings, config: {}
-    # The changes that replace flags which the tested releases no longer take.
-    updated: Callable[[Settings], Changes] = lambda settings: {}
-    notes: Callable[[Changes], Iterable[str]] = lambda changes: ()  # on what these changes lose
+    # The changes that replace flags which this release does not take, and notes on them.
+    updated: Callable[[Settings, Engine], tuple[Changes, list[str]]] = lambda *_: ({}, [])
     # Flags of another engine or an older release, which would stop it; and what it takes for each.
     mistaken: Mapping[str, str] = field(default_factory=dict)
     underscores: bool = True  # whether they may stand for the dashes inside a flag

@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 
+from moeconv.engines.kv_identity import PathUse
 from moeconv.engines.layer_context import AUTO, EngineArgs
+from moeconv.engines.vllm.connectors import path_use
 from moeconv.errors import Refusal
 from moeconv.launch.syntax import Changes, Settings, Syntax, spellings
 from moeconv.parallel import ParallelConfig
@@ -23,7 +25,9 @@ _SWITCHES = (
     "enable-elastic-ep",
     "enable-fault-tolerance",
 )
+_CONNECTORS = ("kv-transfer-config", "ec-transfer-config")
 _OBJECTS = (
+    *_CONNECTORS,
     "model-loader-extra-config",
     "quantization-config",
     "kernel-config",
@@ -51,6 +55,7 @@ _FLAGS = spellings(
     "hf-config-path",
     "generation-config",
     "chat-template",
+    "kv-offloading-backend",
     "spec-model",
     "speculative-config -sc",
     *_OBJECTS,
@@ -89,7 +94,7 @@ def _changes_layout(settings: Settings, environment: Mapping[str, str]) -> str |
     return "--quantization-config" if override not in (None, "mxfp8") else None
 
 
-def _for_shards(settings: Settings, has_shared_experts: bool) -> Changes:
+def _for_shards(settings: Settings) -> Changes:
     """The loader that the command asked for goes on reading common/."""
     if settings.get("enable-fault-tolerance"):
         raise Refusal(
@@ -110,6 +115,14 @@ def _for_shards(settings: Settings, has_shared_experts: bool) -> Changes:
     return {"load-format": "moeconv", **common}
 
 
+def _path_use(settings: Settings) -> PathUse | None:
+    if settings.written("kv-offloading-backend", "native") != "native":  # LMCache
+        return PathUse.KEYS
+    configs = [settings.written(name) for name in _CONNECTORS]
+    hidden = any(str(each).startswith(("$", "`")) for each in configs)  # it may be any
+    return PathUse.KEYS if hidden else path_use(configs)
+
+
 SYNTAX = Syntax(
     engine="vllm",
     programs=(("vllm", "serve"), ("-m", "vllm.entrypoints.openai.api_server")),
@@ -120,6 +133,8 @@ SYNTAX = Syntax(
     engine_args=_engine_args,
     changes_layout=_changes_layout,
     for_shards=_for_shards,
+    path_use=_path_use,
+    repository="vllm/vllm-openai",
     tokenizer="tokenizer",
     tokenizer_revision="tokenizer-revision",
     config_path="hf-config-path",

@@ -42,6 +42,10 @@ class Pushed:
             return None
         return serve_command(self.manifest, self.repo, self.commit)
 
+    @property
+    def standalone_command(self) -> str | None:
+        return self.serve_command
+
     def to_json(self) -> dict[str, Any]:
         return {
             "repo": self.repo,
@@ -53,6 +57,7 @@ class Pushed:
             "allowed": self.allowed,
             "unknown_files": self.unknown_files,
             "serve_command": self.serve_command,
+            "standalone_command": self.standalone_command,
         }
 
 

@@ -147,7 +147,7 @@ def _launched(folder, command):
         assert _KEY not in str(error)
         return False
     assert _KEY not in json.dumps(plan.to_json())
-    expanded = re.sub(r'"\$\{\w+:\?\}"', "11", plan.serve_command)
+    expanded = re.sub(r'"\$\{\w+:\?\}"', "11", plan.standalone_command)
     before, after = parse_launch(command), parse_launch(expanded)
     assert os.path.basename(after.settings.get("model")) == "OUT"
     sizes = [

@@ -118,6 +118,7 @@ def test_brackets_that_are_no_json_are_left_alone():
     ("family", "flags", "ep"),
     [
         ("qwen3_moe", "--dwdp-size 2", 2),
+        ("deepseek_v3", "--enable-waterfill", 2),
         ("qwen3_moe", "--moe-runner-backend megamoe", 2),
         ("qwen3_moe", "--enable-prefill-cp --cp-strategy zigzag", 1),
         ("deepseek_v3", "--enable-prefill-cp --cp-strategy interleave", 2),
@@ -135,7 +136,6 @@ def test_a_flag_that_forces_ep_is_followed(model, family, flags, ep):
     "command",
     [
         "vllm serve m -dp 2 -ep --enable-fault-tolerance",
-        "sglang serve m --tp 2 --enable-waterfill",
         "sglang serve m --weight-cache-mode daemon",
         "sglang serve m --startup-weight-load-mode overlap",
     ],
@@ -150,7 +150,7 @@ def test_what_shards_cannot_serve_is_left_to_pad(model, out, command):
 def test_sleep_mode_is_taken(model):
     command = "vllm serve m --enable-sleep-mode --no-enable-fault-tolerance"
     planned = moeconv.plan(model(FP8_BLOCK).folder, "OUT", launch=command, gpu="H200")
-    assert planned.serve_command.startswith(command.replace(" m ", " OUT "))
+    assert planned.standalone_command.startswith(command.replace(" m ", " OUT "))
 
 
 def test_nothing_is_run_and_a_folder_stays_one_word(tmp_path, monkeypatch):
@@ -257,7 +257,7 @@ def test_the_target_follows_the_kernel(model, recipe, gpu, command, backend, ker
     source = model(recipe).folder
     planned = moeconv.plan(source, "OUT", launch=command, gpu=gpu)
     assert (planned.manifest.backend, planned.launch.kernel) == (backend, kernel)
-    assert planned.serve_command.startswith(command.replace(" M", " OUT"))
+    assert planned.standalone_command.startswith(command.replace(" M", " OUT"))
     assert ("moe-backend" in planned.serve_command) == ("moe-backend" in command)
 
 
@@ -328,7 +328,7 @@ def test_an_engines_name_for_a_kernel(model, asked, backend):
 def test_a_container_is_given_a_whole_path_and_a_note(model):
     command = "docker run vllm/vllm-openai:latest m -tp 2"
     planned = moeconv.plan(model(FP8_BLOCK).folder, "shards", launch=command, gpu="H200")
-    assert str(planned.path.absolute()) in shlex.split(planned.serve_command)
+    assert str(planned.path.absolute()) in shlex.split(planned.standalone_command)
     assert "Mount the output" in planned.launch.notes[0]
 
 
@@ -338,7 +338,7 @@ def test_paths_mean_what_they_meant_to_the_shell(model, monkeypatch):
     command = f"cd /srv && vllm serve ~/{shlex.quote(source.name)}"
     planned = moeconv.plan(out="shards", launch=command, gpu="H200")
     named = f"{planned.path.absolute()} --served-model-name {shlex.quote(str(source))}"
-    assert named in planned.serve_command
+    assert named in planned.standalone_command
 
 
 def test_a_variable_that_the_engine_has_dropped_is_named(model):
@@ -378,7 +378,7 @@ def test_shards_that_are_there_are_kept_for_another_ep_size(model, out):
     assert shard("-tp 2 -ep").bytes_written
     decode = shard("-dp 4 -ep")
     assert (decode.bytes_written, decode.manifest.moe_ep) == (0, 2)
-    assert decode.serve_command.endswith(f"-dp 4 -ep {NAMED}")
+    assert decode.standalone_command.endswith(f"-dp 4 -ep {NAMED}")
     with pytest.raises(Refusal, match="holds shards for --tp 2 --ep 2"):
         shard("-tp 4")
     with pytest.raises(Refusal, match="another source"):

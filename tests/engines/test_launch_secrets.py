@@ -94,7 +94,8 @@ def test_a_token_is_known_by_its_shape(secret):
 def test_the_program_is_no_value_of_a_launchers_switch(model, program):
     command = f"launcher --with-token {program} --model m"
     planned = moeconv.plan(model(FP8_BLOCK).folder, "OUT", launch=command, gpu="H200")
-    assert planned.serve_command.startswith(command.replace("--model m", "--model OUT"))
+    assert planned.standalone_command.startswith(command.replace("--model m", "--model OUT"))
+    assert planned.serve_command.endswith(f" {command}")
 
 
 def test_a_default_value_is_a_secret():
@@ -147,4 +148,4 @@ def test_a_secret_that_moves_out_of_the_config_file_is_replaced(model, tmp_path)
     command = f"vllm serve m --load-format runai_streamer --config {file}"
     planned = moeconv.plan(model(FP8_BLOCK).folder, launch=command, gpu="H200")
     assert SECRET not in json.dumps(planned.to_json())
-    assert f'"secret": "{SECRET}"' in run(planned.serve_command, SECRET=SECRET).stdout
+    assert f'"secret": "{SECRET}"' in run(planned.standalone_command, SECRET=SECRET).stdout

@@ -31,14 +31,14 @@ def planned(command, *source):
 
 
 def flags(command, *source):
-    return dict(pairwise(shlex.split(planned(command, *source).serve_command)))
+    return dict(pairwise(shlex.split(planned(command, *source).standalone_command)))
 
 
 @pytest.mark.parametrize("verb", ["plan", "shard", "pad"])
 def test_src_wins_when_it_is_the_current_folder(source, monkeypatch, verb):
     monkeypatch.chdir(source)
     options = {"launch": "vllm serve /nowhere -tp 2", "gpu": "B200"}
-    assert "serve ../a " in getattr(moeconv, verb)(".", "../a", **options).serve_command
+    assert "serve ../a " in getattr(moeconv, verb)(".", "../a", **options).standalone_command
     with pytest.raises(Refusal, match="/nowhere does not exist"):
         getattr(moeconv, verb)(out="../b", **options)
 
@@ -64,7 +64,7 @@ def test_the_command_line_tells_no_src_from_the_current_folder(source, monkeypat
 )
 def test_the_output_takes_the_place_of_a_config_files_model(source, tmp_path, command, start):
     (tmp_path / "a.yaml").write_text("model: src")
-    printed = planned(f"{command} --config a.yaml").serve_command
+    printed = planned(f"{command} --config a.yaml").standalone_command
     assert printed.startswith(start)
     assert printed.count(" src") == printed.count("--served-model-name src") == 1
 
@@ -108,8 +108,8 @@ def test_such_a_flag_in_a_config_file_is_overridden(source, tmp_path):
 
 def test_a_part_that_the_output_lacks_stays_in_the_source(source):
     (source / ".drafts").mkdir()
-    made = planned("vllm serve src --spec-model src/.drafts")
-    assert "--spec-model src/.drafts" in made.serve_command
+    made = planned("vllm serve src -tp 2 --spec-model src/.drafts")
+    assert "--spec-model src/.drafts" in made.standalone_command
     assert "--spec-model still names a part of the source" in made.launch.notes[0]
 
 
@@ -138,11 +138,11 @@ def test_sglang_keeps_the_revision_for_another_repositorys_tokenizer(source):
 
 
 def test_code_of_another_revision_is_refused(source):
-    assert planned("vllm serve a/b --revision v1 --code-revision v1", source).serve_command
+    assert planned("vllm serve a/b --revision v1 --code-revision v1", source).standalone_command
     with pytest.raises(Refusal, match="--code-revision takes"):
         planned("vllm serve a/b --code-revision v1", source)
     (source / "modeling_own.py").unlink()
-    assert planned("vllm serve a/b --code-revision v1", source).serve_command
+    assert planned("vllm serve a/b --code-revision v1", source).standalone_command
 
 
 @pytest.mark.parametrize(
@@ -177,7 +177,7 @@ def test_another_config_for_the_experts_is_refused(source, command, message):
     ],
 )
 def test_an_override_does_not_undo_the_padding(source, given, kept):
-    printed = planned(f"vllm serve src -tp 2 {given}").serve_command
+    printed = planned(f"vllm serve src -tp 2 {given}").standalone_command
     assert printed.startswith(f"vllm serve OUT -tp 2{f' {given}' if kept is None else kept} --s")
 
 
@@ -193,6 +193,6 @@ def test_a_quantization_that_is_not_the_configs_is_refused(model, program, diale
     command = f"{program} '{model(Recipe(dialect, intermediate=256, quantized=())).folder}'"
     with pytest.raises(Refusal, match=f"--quantization {other} is not .* Leave it out"):
         planned(f"{command} --quantization {other}")
-    assert planned(command).serve_command
-    assert planned(f"{command} --quantization None").serve_command
-    assert f"--quantization {own}" in planned(f"{command} --quantization {own}").serve_command
+    assert planned(command).standalone_command
+    assert planned(f"{command} --quantization None").standalone_command
+    assert f"--quantization {own}" in planned(f"{command} --quantization {own}").standalone_command

@@ -41,7 +41,7 @@ def config(folder):
         (
             NVFP4,
             {"tp": 2, "dp": 2, "ep": 2, "engine": "sglang"},
-            "sglang serve --model-path OUT --disable-shared-experts-fusion --tp-size 4 "
+            "sglang serve --model-path OUT --tp-size 4 "
             "--attn-dp-size 2 --ep-size 2 --moe-runner-backend flashinfer_trtllm",
         ),
     ],

@@ -138,7 +138,7 @@ SGLANG = Engine(
     title="SGLang",
     release="1.0.1",
     serve=("sglang", "serve", "--model-path"),
-    shard_arguments=("--disable-shared-experts-fusion",),
+    shard_arguments=(),
     backend_flag="--moe-runner-backend",
     parallel_flags=_parallel_flags,
     mixes_tp_and_ep=True,
@@ -155,4 +155,5 @@ SGLANG = Engine(
     scale_fault=selection.scale_fault,
     notes=selection.notes,
     wrong_result=selection.wrong_result,
+    absent_flags=("enable-dp-attention",),
 )

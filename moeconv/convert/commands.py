@@ -1,0 +1,84 @@
+"""The commands that serve an output under `--launch`: the user's own, and the standalone one."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from moeconv.checkpoint.describe import fingerprint
+from moeconv.checkpoint.experts.scalars import read_scalars
+from moeconv.convert.draft import Plan
+from moeconv.convert.shard_store import source_shards
+from moeconv.engines.kv_identity import PathUse, marked_name
+from moeconv.engines.serving import quoted, same_configs
+from moeconv.errors import Refusal
+from moeconv.launch.command import Launch, Pasted
+from moeconv.launch.rewrite import rewritten
+from moeconv.stores.paths import is_hub_id, real_path
+
+
+@dataclass(frozen=True)
+class Commands:
+    serve: str
+    standalone: str
+    notes: list[str]  # on `serve`
+
+
+def commands(
+    plan: Plan, launch: Launch, folder: Path, changes: Mapping[str, object], takes_as_is: bool
+) -> Commands:
+    """`changes` are for the standalone one. `takes_as_is`: the other is right, and needs none."""
+    model, shards = plan.model, plan.options.shards
+    standalone, notes = rewritten(launch, model, folder, shards, dict(changes))
+    unchanged = shards and takes_as_is and same_configs(plan.config, model.config)
+    if unchanged and isinstance(launch, Pasted) and not _serves_another(launch, plan):
+        serve, notes = launch.with_shards(str(folder.absolute()))
+        return Commands(serve, standalone, notes)
+    return Commands(standalone, standalone, [*notes, *_connector_notes(plan, launch, folder)])
+
+
+def _serves_another(launch: Pasted, plan: Plan) -> bool:
+    """Whether the command's model is plainly not the source. If in doubt, the loader checks."""
+    settings, store = launch.settings, plan.model.store
+    name = str(settings.written("model", ""))
+    if not name or settings.written("load-format") == "moeconv":
+        return True
+    if any(key.endswith("_USE_MODELSCOPE") for key in launch.engine_args.environment):
+        return True  # of another hub, which the engine downloads whole
+    if "model" in settings.unexpanded:
+        return False
+    if is_hub_id(name):
+        revision = settings.written("revision", "main")
+        pinned = revision in (store.commit, plan.options.revision or "main")
+        return bool(store.id) and not (name == store.id and pinned)
+    path = Path(os.path.expanduser(name))
+    if real_path(path) == store.path:
+        return bool(source_shards(store))
+    elsewhere = launch.in_container or (launch.changes_folder and not path.is_absolute())
+    return not elsewhere and os.path.exists(path)
+
+
+def _connector_notes(plan: Plan, launch: Launch, folder: Path) -> list[str]:
+    """Refuses a name that two models could have, or that one model's servers would differ in."""
+    if not (use := launch.syntax.path_use(launch.settings)):
+        return []
+    notes = [
+        f"The KV connector knows the model by its path, and {use.value}. Serve it from that very "
+        "path on every server that shares KV."
+    ]
+    if use is PathUse.HANDSHAKE and plan.manifest.moe_tp == 1:  # it serves every peer's EP size
+        return notes
+    model = plan.model
+    mark = plan.manifest.source.fingerprint or fingerprint(
+        model, {prefix: read_scalars(model.store, layer) for prefix, layer in model.layers.items()}
+    )
+    if (name := marked_name(str(folder), mark)) != str(folder):
+        raise Refusal(
+            f"The command's KV connector knows the model by its path, and {use.value}. The "
+            "output has to replace the model here, so its path must say which model it is.",
+            f"Give -o {quoted(name)}, a name that only this model gets. Servers that share KV "
+            "need that very path: where their TP sizes differ, each on its own nodes or in its own "
+            "container.",
+            code="bad_option",
+        )
+    return notes
