@@ -4,6 +4,7 @@ import contextlib
 import importlib.abc
 import importlib.util
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -92,11 +93,11 @@ class Absent(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 def interleave_scales(scales):
-    """FlashInfer's block_scale_interleave, by FlashInfer's own torch version of that layout."""
-    from flashinfer.fused_moe.prepare import _swizzle_cutile_fp4_scales
-
-    matrices = scales.reshape(-1, *scales.shape[-2:])
-    return _swizzle_cutile_fp4_scales(matrices, scale_block_size=16).flatten()
+    """FlashInfer's block_scale_interleave: tiles of 128 rows by 4 columns."""
+    rows, columns = scales.shape[-2:]
+    padded = scales.new_zeros(*scales.shape[:-2], rows + -rows % 128, columns + -columns % 4)
+    padded[..., :rows, :columns] = scales
+    return padded.reshape(-1, 4, 32, padded.shape[-1] // 4, 4).transpose(1, 3).flatten()
 
 
 def arrange_deepgemm_scales(sf, mn, k, recipe, num_groups=None, **options):
@@ -127,6 +128,17 @@ def quantize_mxfp8(values, is_sf_swizzled_layout=True, alignment=32, **_):
     ) if is_sf_swizzled_layout else scales
 
 
+def register_for_cpu(engine):
+    """An engine wraps its Python calls to FlashInfer in ops that take only CUDA tensors."""
+    register = torch.library.Library.impl
+
+    def impl(library, name, function, dispatch_key="", **options):
+        for_cuda = library.ns == engine and dispatch_key == "CUDA"
+        register(library, name, function, "CPU" if for_cuda else dispatch_key, **options)
+
+    torch.library.Library.impl = impl
+
+
 @contextlib.contextmanager
 def on(arch):
     major, minor = divmod(int(arch.removeprefix("sm")), 10)
@@ -144,11 +156,15 @@ def install(*absent_packages):
             "cuda", "cutlass", "deep_gemm", "quack", "tilelang", "torchvision", *absent_packages
         ),
     )
+    if not Path(flashinfer.__path__[0]).with_name("b12x").exists():
+        sys.modules["b12x"] = None  # it is part of another FlashInfer, under this release's
     torch.cuda.get_device_properties = lambda device=None: card
     torch.cuda.get_device_capability = lambda device=None: (card.major, card.minor)
     torch.cuda.get_device_name = lambda device=None: card.name
-    torch.cuda.current_device = torch.accelerator.current_device_index = lambda: 0
-    torch.cuda.max_memory_allocated = torch.accelerator.max_memory_allocated = lambda *_: 0
+    # Dynamo objects to one function under two names.
+    torch.cuda.current_device, torch.accelerator.current_device_index = lambda: 0, lambda: 0
+    for module in torch.cuda, torch.accelerator:
+        module.max_memory_allocated = lambda *_: 0
     torch.accelerator.empty_cache = lambda: None
     # The engines describe their CUDA ops to torch.compile, which fails for ops that are not there.
     torch.library.register_fake = lambda *_, **__: lambda function: function

@@ -48,6 +48,7 @@ def family_config(family, hidden, intermediate, experts):
             "num_experts": experts,
             "top_k_experts": 2,
             "head_dim": 64,
+            "global_head_dim": 64,  # older engines cannot read two sizes with this transformers
             "hidden_size_per_layer_input": 0,
         },
         "nemotron_h": narrow

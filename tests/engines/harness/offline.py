@@ -14,6 +14,7 @@ SETTINGS = {
     "FLASHINFER_NO_DOWNLOAD": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_OFFLINE": "1",
+    "MOECONV_KNOWN_ANSWER": "0",  # no kernel runs here. Its own tests bring some that do
     "SGLANG_HOST_IP": "127.0.0.1",
     "TORCH_COMPILE_DISABLE": "1",
     "VLLM_HAS_FLASHINFER_CUBIN": "1",  # or vLLM asks NVIDIA's server whether it has the kernels

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import os
 import re
 import shlex
 import sys
@@ -11,10 +12,11 @@ from unittest import mock
 import torch
 
 from tests.engines.harness import device, kernels
+from tests.engines.harness.releases import before
 
 
 def install():
-    device.install("sgl_kernel", "deep_ep")
+    device.install("sgl_kernel", "deep_ep", "IPython")
     kernels.install()
     import torch._dynamo  # must not find a GPU
 
@@ -23,11 +25,11 @@ def install():
     torch.cuda.mem_get_info = lambda *_: (device.card.total_memory,) * 2
     torch.cuda.set_device = torch.cuda.synchronize = lambda *_: None
     torch.version.cuda = "13.0"
-    register_for_cpu()
+    device.register_for_cpu("sglang")
 
-    import sglang.srt.utils.device
-
-    sglang.srt.utils.device.get_nvgpu_memory_capacity = lambda: device.card.total_memory >> 20
+    place = "common" if before("sglang", "1.0") else "device"
+    utils = importlib.import_module(f"sglang.srt.utils.{place}")
+    utils.get_nvgpu_memory_capacity = lambda: device.card.total_memory >> 20
 
     from sglang.srt.distributed import parallel_state
     from sglang.srt.plugins import load_plugins
@@ -52,17 +54,6 @@ def register_models():
             module for module in modules(*where) if used.fullmatch(module[1])
         ]
     )
-
-
-def register_for_cpu():
-    """SGLang wraps its Python calls to FlashInfer in ops that take only CUDA tensors."""
-    register = torch.library.Library.impl
-
-    def impl(library, name, function, dispatch_key="", **options):
-        for_cuda = library.ns == "sglang" and dispatch_key == "CUDA"
-        register(library, name, function, "CPU" if for_cuda else dispatch_key, **options)
-
-    torch.library.Library.impl = impl
 
 
 def install_quantizers():
@@ -93,9 +84,19 @@ def install_quantizers():
 
 @contextlib.contextmanager
 def started(command, rank, draft=False):
-    """The model that this rank holds once `command` has loaded it, by ModelRunner's steps."""
+    """The model that this rank holds once `command` has loaded it."""
+    words = shlex.split(command)
+    program = words.index("sglang")
+    assert words[program + 1] == "serve"
+    settings = dict(word.split("=", 1) for word in words[:program])
+    with mock.patch.dict(os.environ, settings), _loaded(words[program + 2 :], rank, draft) as model:
+        yield model
+
+
+@contextlib.contextmanager
+def _loaded(words, rank, draft):
+    """By ModelRunner's steps."""
     from sglang.srt import runtime_context
-    from sglang.srt.configs import model_execution
     from sglang.srt.configs.device_config import DeviceConfig
     from sglang.srt.configs.load_config import LoadConfig
     from sglang.srt.configs.model_config import ModelConfig
@@ -107,11 +108,8 @@ def started(command, rank, draft=False):
     from sglang.srt.layers.dp_attention import initialize_dp_attention
     from sglang.srt.layers.moe import initialize_moe_config
     from sglang.srt.model_loader import get_model
-    from sglang.srt.model_loader.loader import resolve_model_shared_experts
     from sglang.srt.server_args import prepare_server_args
 
-    program, verb, *words = shlex.split(command)
-    assert (program, verb) == ("sglang", "serve")
     runtime_context.reset_context()
     arguments = prepare_server_args([*words, "--skip-tokenizer-init", "--log-level", "warning"])
     place = runtime_context.SpawnRanks(world_rank=rank, gpu_id=0)
@@ -129,17 +127,7 @@ def started(command, rank, draft=False):
             )
             set_global_expert_location_metadata(placement)
             load_config = LoadConfig(runtime_context.get_model().load_format)
-            backends = model_execution.build_moe_backends(model_execution.ModelRole.TARGET)
-            with runtime_context.get_model().override(moe_backends=backends):
-                shared_experts = resolve_model_shared_experts(model_config, load_config)
-            execution = model_execution.ModelExecutionConfig(
-                moe_backends=backends,
-                shared_experts=shared_experts,
-                quantization=model_config.quantization,
-            )
-            with runtime_context.get_model().override(
-                **model_execution.entry_leaf_values(execution)
-            ):
+            with settled_for(model_config, load_config):
                 yield get_model(
                     model_config=model_config,
                     load_config=load_config,
@@ -148,6 +136,23 @@ def started(command, rank, draft=False):
         finally:
             parallel_state.destroy_model_parallel()
             parallel_state._WORLD = None
+
+
+def settled_for(model_config, load_config):
+    """Since 1.0 the runner settles a model's kernels and shared experts before it loads."""
+    if before("sglang", "1.0"):
+        return contextlib.nullcontext()
+    from sglang.srt.configs import model_execution
+    from sglang.srt.model_loader.loader import resolve_model_shared_experts
+    from sglang.srt.runtime_context import get_model
+
+    backends = model_execution.build_moe_backends(model_execution.ModelRole.TARGET)
+    with get_model().override(moe_backends=backends):
+        shared_experts = resolve_model_shared_experts(model_config, load_config)
+    execution = model_execution.ModelExecutionConfig(
+        moe_backends=backends, shared_experts=shared_experts, quantization=model_config.quantization
+    )
+    return get_model().override(**model_execution.entry_leaf_values(execution))
 
 
 def expert_layers(model):
@@ -161,9 +166,11 @@ def moved_by_eplb(model):
 
 
 def kernel_call(layer, tokens=4):
+    from sglang.srt.layers.moe import get_moe_runner_backend
     from sglang.srt.layers.moe.topk import BypassedTopKOutput, StandardTopKOutput, TopKConfig
 
-    if layer.runner_backend.is_deep_gemm():
+    backend = get_moe_runner_backend() if before("sglang", "0.5.23") else layer.runner_backend
+    if backend.is_deep_gemm():
         held = layer.quant_method.get_deep_gemm_quant_info(layer)
         first = layer.moe_ep_rank * layer.num_local_experts
         return kernels.held(
@@ -177,9 +184,7 @@ def kernel_call(layer, tokens=4):
     x = torch.ones(tokens, layer.hidden_size_unpadded).bfloat16()
     logits = torch.zeros(tokens, layer.num_experts)
     routed = layer.moe_runner_config.activation == "situ" or layer.moe_runner_config.swiglu_limit
-    if layer.runner_backend.is_flashinfer_cutlass() or (
-        routed and layer.runner_backend.is_flashinfer_mxfp4()
-    ):
+    if backend.is_flashinfer_cutlass() or (routed and backend.is_flashinfer_mxfp4()):
         chosen = torch.arange(layer.top_k, dtype=torch.int32).repeat(tokens, 1)
         routes = StandardTopKOutput(torch.ones(chosen.shape), chosen, logits)
     else:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import importlib
 import os
 import shlex
 import sys
@@ -12,14 +13,15 @@ from unittest import mock
 import torch
 
 from tests.engines.harness import device, kernels
+from tests.engines.harness.releases import before
 
 
 def install():
     os.environ["VLLM_LOGGING_LEVEL"] = "WARNING"
-    device.install(
-        "vllm._C_stable_libtorch", "vllm._flashkda_C", "deep_ep", "vllm.vllm_flash_attn._vllm_fa2_C"
-    )
+    compiled = "_C", "_C_stable_libtorch", "_flashkda_C", "vllm_flash_attn._vllm_fa2_C"
+    device.install("deep_ep", *(f"vllm.{name}" for name in compiled))
     kernels.install()
+    device.register_for_cpu("vllm")
     sys.modules["flashinfer"].mxfp8_quantize = device.quantize_mxfp8
     torch.ops._C = CudaOps()
     torch.ops.deep_select = mock.Mock(**{"get_alignment_requirement.return_value": (1024, 32)})
@@ -69,6 +71,10 @@ def install():
     parallel_state.GroupCoordinator = device.Group
     parallel_state._node_count = lambda group: 1
     registry._run_in_subprocess = lambda inspect: inspect()  # a child would lack these stand-ins
+    if before("vllm", "0.31"):  # a Triton kernel, which packs the routes
+        from vllm.model_executor.layers.fused_moe import utils
+
+        utils._pack_topk_ids_weights_kernel = mock.MagicMock()
 
 
 class CudaOps:
@@ -97,12 +103,17 @@ class CudaOps:
 _NO_COLLECTOR = dict.fromkeys(("collect", "freeze"), mock.DEFAULT)  # one process loads many models
 
 
+def add_serve_flags(parser):
+    place = "launchers" if before("vllm", "0.33") else "common"
+    place = "openai" if before("vllm", "0.29") else place
+    return importlib.import_module(f"vllm.entrypoints.{place}.cli_args").make_arg_parser(parser)
+
+
 @functools.cache
 def parser():
-    from vllm.entrypoints.common.cli_args import make_arg_parser
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    return make_arg_parser(FlexibleArgumentParser())
+    return add_serve_flags(FlexibleArgumentParser())
 
 
 @contextlib.contextmanager
@@ -122,7 +133,7 @@ def started(command, rank, draft=False):
     words = shlex.split(command)
     program = words.index("vllm")
     assert words[program + 1] == "serve"
-    settings = dict(word.split("=") for word in words[:program])
+    settings = dict(word.split("=", 1) for word in words[:program])
     arguments = parser().parse_args(
         [*words[program + 2 :], "--skip-tokenizer-init", "--enforce-eager", "--no-use-tqdm-on-load"]
     )
@@ -153,10 +164,8 @@ def started(command, rank, draft=False):
 
 
 def expert_layers(model):
-    from vllm.model_executor.layers.fused_moe import RoutedExperts
-    from vllm.model_executor.layers.fused_moe.deep_gemm_mega_moe import DeepGemmMegaMoEExperts
-
-    return [m for m in model.modules() if isinstance(m, RoutedExperts | DeepGemmMegaMoEExperts)]
+    kinds = {"RoutedExperts", "DeepGemmMegaMoEExperts", "DeepseekV4MegaMoEExperts"}
+    return [m for m in model.modules() if kinds & {kind.__name__ for kind in type(m).__mro__}]
 
 
 def moved_by_eplb(model):
