@@ -13,6 +13,7 @@ from moeconv.engines.layer_context import (
     Verdict,
     WrongResult,
 )
+from moeconv.engines.split import Split
 from moeconv.formats import FORMATS
 from moeconv.parallel import ParallelConfig
 from moeconv.targets import TARGETS
@@ -69,6 +70,7 @@ class Engine:
     other_kernels: Kernels  # those that moeconv has no layouts for
     padded_formats: tuple[str, ...]  # whose steps pad a rank's size, whatever the kernel
     kernels: Callable[[LayerContext], Kernels]
+    split: Callable[[LayerContext, Kernels], Split | None]  # of the source, where that is right
     # Given a kernel: why the engine would not take it, and what it would get wrong.
     kernel_problem: Callable[[LayerContext, str], str | None]
     stock_fault: Callable[[LayerContext, str], Verdict | None]  # in how it splits the source

@@ -72,7 +72,7 @@ class LayerContext:
 
     def padded(self) -> "LayerContext":
         """As the engine sees it in an output's config."""
-        size = self.spec.rank_intermediate * self.engine_args.parallel.moe_tp
+        size = self.spec.config_intermediate(self.engine_args.parallel.moe_tp)
         return replace(self, spec=replace(self.spec, intermediate=size))
 
     def is_a(self, *model_types: str) -> bool:

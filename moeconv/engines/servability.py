@@ -251,7 +251,7 @@ def _split_shared_expert(
     if _never_splits_blocks(Reading(engine, config), engine_args):
         return None
     prefix, spec = next(iter(manifest.layers.items()))
-    size = manifest.moe_tp * spec.rank_intermediate
+    size = spec.config_intermediate(manifest.moe_tp)
     grows = size != spec.intermediate and Sizes(model.config).shared_follows(prefix)
     tensors = model.weights.tensors
     for match in filter(None, map(_SHARED_SCALES.fullmatch, (e.name for e in model.common))):
@@ -284,7 +284,7 @@ def _config_problem(manifest: Manifest, config: Config) -> Problem | None:
             "No config describes the quantization.", "Add the exporter's hf_quant_config.json."
         )
     for prefix, spec in manifest.layers.items():
-        padded = manifest.moe_tp * spec.rank_intermediate
+        padded = spec.config_intermediate(manifest.moe_tp)
         if (stated := stated_intermediate(config, prefix, padded) or spec.intermediate) != padded:
             return _problem(
                 f"{config.name} gives the experts an intermediate size of {stated}, and they are "

@@ -11,6 +11,7 @@ from moeconv.checkpoint.guards.settings import as_object
 from moeconv.engines.configs.facts import EVERY_MODEL, ConfigFacts, Exclusion
 from moeconv.engines.engine import BackendBinding, Engine, Flags, portable_bindings
 from moeconv.engines.sglang import selection
+from moeconv.engines.sglang.split import split
 from moeconv.parallel import ParallelConfig
 
 _CODES = {"gemm1_weights": "w13_weight", "gemm2_weights": "w2_weight"}
@@ -150,6 +151,7 @@ SGLANG = Engine(
     ),
     padded_formats=("mxfp4",),
     kernels=selection.kernels,
+    split=split,
     kernel_problem=selection.kernel_problem,
     stock_fault=selection.stock_fault,
     scale_fault=selection.scale_fault,

@@ -6,6 +6,7 @@ from moeconv.checkpoint.files.config import Json
 from moeconv.engines.configs.facts import EVERY_MODEL, ConfigFacts, Exclusion
 from moeconv.engines.engine import BackendBinding, Engine, Flags, portable_bindings
 from moeconv.engines.vllm import selection
+from moeconv.engines.vllm.split import split
 from moeconv.parallel import ParallelConfig
 
 _CODES = {"gemm1_weights": "w13_weight", "gemm2_weights": "w2_weight"}
@@ -184,6 +185,7 @@ VLLM = Engine(
     ),
     padded_formats=("mxfp4",),
     kernels=selection.kernels,
+    split=split,
     kernel_problem=selection.kernel_problem,
     stock_fault=selection.stock_fault,
     scale_fault=selection.scale_fault,
