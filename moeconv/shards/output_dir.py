@@ -5,6 +5,7 @@ import errno
 import os
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -122,6 +123,13 @@ def inside(root: Path, name: str) -> Path:
             code="unsafe_path",
         )
     return path
+
+
+def remove(root: Path, name: str) -> None:
+    inside(root, name).unlink(missing_ok=True)
+    with suppress(OSError):  # a folder goes with its last file
+        for parent in Path(name).parents[:-1]:
+            (root / parent).rmdir()
 
 
 def sync_folder(folder: Path) -> None:

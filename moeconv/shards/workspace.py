@@ -14,9 +14,7 @@ same bytes. So they are safe even where a lock does not reach from node to node.
 """
 
 import dataclasses
-import itertools
 import os
-import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -29,7 +27,7 @@ from moeconv.checkpoint.files.small_files import is_log
 from moeconv.errors import Damaged, Refusal, abbreviate
 from moeconv.io.jsonfile import decode, dump, parse_object
 from moeconv.io.locks import Lock
-from moeconv.io.writer import FileRecord, checksum
+from moeconv.io.writer import FileRecord
 from moeconv.runtime.progress import warn
 from moeconv.shards.joining import (
     not_joined,
@@ -38,20 +36,20 @@ from moeconv.shards.joining import (
     write_rank_manifests,
 )
 from moeconv.shards.manifest import MANIFEST, Manifest, parse_edited_manifest, rank_of
-from moeconv.shards.output_dir import OutputDir, inside, replace_file, sync_folder
+from moeconv.shards.output_dir import OutputDir, inside, remove, replace_file, sync_folder
+from moeconv.shards.swap import OWN_NAME, Swap
 from moeconv.stores.paths import real_path
 from moeconv.stores.store import is_inner_path
 
 WORK = ".moeconv-work"
 
 _OF_RANKS = "ranks-"
-_OWN_NAME = re.compile(
-    r"(rank-\d+/layer|common/model|origin/(scalars|shadowed|headers))[\d-]*\.safetensors"
-)
 
 
 @dataclass(frozen=True)
-class Run:
+class Unfinished:
+    """What run.json holds."""
+
     identity: str
     files: list[str]
     staged: bool  # whether they lie in next/, and not in the output
@@ -59,7 +57,7 @@ class Run:
     source: str = ""  # what little is known of it beforehand; runs in one folder must agree
 
 
-def refuse_extra_files(folder: Path) -> None:
+def _refuse_extra_files(folder: Path) -> None:
     names = set(os.listdir(folder)) - {WORK, "lost+found"}
     if extra_files := sorted(name for name in names if not is_log(folder / name)):
         raise Refusal(
@@ -67,14 +65,6 @@ def refuse_extra_files(folder: Path) -> None:
             "Give -o a new or empty folder; not even --overwrite deletes other files.",
             code="output_not_empty",
         )
-
-
-def _is_ours(folder: Path, name: str, record: FileRecord) -> bool:
-    """A manifest is untrusted, and may list any file; and people edit the small ones."""
-    path = inside(folder, name)
-    if _OWN_NAME.fullmatch(name) or not os.path.lexists(path):
-        return True
-    return path.is_file() and checksum(path) == record
 
 
 @contextmanager
@@ -95,7 +85,7 @@ def claim(folder: Path, ranks: str | None = None, alone: bool = True) -> Iterato
                 f"{path} is a link, which moeconv did not make.", "Remove it.", code="unsafe_path"
             )
     if not made and not top.exists() and not (folder / MANIFEST).exists():
-        refuse_extra_files(folder)
+        _refuse_extra_files(folder)
     workspace = Workspace(top.parent, own, alone or not ranks)
     try:
         with ExitStack() as stack:
@@ -121,8 +111,9 @@ def claim(folder: Path, ranks: str | None = None, alone: bool = True) -> Iterato
 class Workspace:
     def __init__(self, folder: Path, work: Path, alone: bool) -> None:
         self.folder, self.work, self.alone = folder, work, alone
+        self._output_dir, self._swap = OutputDir(folder, work), Swap(folder, work)
         self.resumed = False
-        self.run = Run("", [], staged=False)
+        self.run = Unfinished("", [], staged=False)
 
     def begin(
         self,
@@ -140,8 +131,8 @@ class Workspace:
         """
         restarted = False
         for workspace in (self, *self.others()):
-            if (workspace.work / "old.json").exists() and not (self.folder / MANIFEST).exists():
-                workspace.install()  # it was killed while it replaced an output
+            if workspace._swap.interrupted:
+                workspace.install()
             run = workspace.unfinished()
             fits = run and (workspace is self or (run.source == source and not staged))
             if run and (run.identity != identity or not fits):
@@ -160,27 +151,17 @@ class Workspace:
         self.resumed = earlier is not None
         ours = {*(earlier.files if earlier and not earlier.staged else ()), *listed}
         if not (ours or restarted or self.others_files() or (earlier and earlier.found)):
-            refuse_extra_files(self.folder)
+            _refuse_extra_files(self.folder)
         names = sorted({*files, *(earlier.files if earlier else ())})
         there = [name for name in {*names, *ours} if os.path.lexists(inside(self.folder, name))]
-        found = {n for n in there if n not in ours and not (restart and _OWN_NAME.fullmatch(n))}
+        found = {n for n in there if n not in ours and not (restart and OWN_NAME.fullmatch(n))}
         if staged and found:
             raise self.in_the_way(min(found))
         if staged:
-            self._require_deletable({n: record for n, record in listed.items() if n not in names})
+            self._swap.require_deletable({n: old for n, old in listed.items() if n not in names})
         own = [name for name in names if name not in found]
-        self._note(Run(identity, own, staged, sorted(found), source))
-        return OutputDir(self._staging if staged else self.folder, self.work)
-
-    def _require_deletable(self, files: dict[str, FileRecord]) -> None:
-        for name in sorted(files):
-            if not _is_ours(self.folder, name, files[name]):
-                raise Refusal(
-                    f"{self.folder / name} is not as moeconv wrote it, so it cannot be deleted, "
-                    "and it must not stay beside other shards.",
-                    "Move it away.",
-                    code="output_not_empty",
-                )
+        self._note(Unfinished(identity, own, staged, sorted(found), source))
+        return OutputDir(self._swap.staging if staged else self.folder, self.work)
 
     def in_the_way(self, name: str) -> Refusal:
         return Refusal(
@@ -191,37 +172,10 @@ class Workspace:
 
     def install(self, last: str | None = None) -> None:
         """Replace the earlier output, if any, by the staged files; `last` is moved last."""
-        old, staging = self.work / "old.json", self._staging
-        if manifest := self.manifest():
-            # Copied, not moved: the file may be a link, and another output's manifest too.
-            replace_file(old, manifest.to_bytes(), self._output_dir.temporary())
-            (self.folder / MANIFEST).unlink()
-            sync_folder(self.folder)
-        if old.exists() and old.stat().st_size:
-            for name in rank_manifests(self.folder):
-                self._remove(name)
-            for name, record in parse_edited_manifest(old.read_bytes()).files.items():
-                if _is_ours(self.folder, name, record):
-                    self._remove(name)
-                elif (staging / name).exists():
-                    self._set_aside(name)
-            os.truncate(old, 0)  # the old files are gone, and the new ones are moving in
+        self._swap.remove_old(self.manifest())
         if run := self.unfinished():
             self._note(dataclasses.replace(run, staged=False))
-        names = [str(path.relative_to(staging)) for path in staging.rglob("*") if path.is_file()]
-        for name in sorted(names, key=lambda name: name == last):
-            inside(self.folder, name).parent.mkdir(parents=True, exist_ok=True)
-            (staging / name).replace(self.folder / name)
-        old.unlink(missing_ok=True)
-
-    def _set_aside(self, name: str) -> None:
-        path = self.folder / name
-        if path.is_file() and checksum(path) == checksum(self._staging / name):
-            return
-        endings = itertools.chain([".edited"], (f".edited-{n}" for n in itertools.count(2)))
-        kept = next(new for ending in endings if not os.path.lexists(new := f"{path}{ending}"))
-        path.rename(kept)
-        warn([f"{name} was not as moeconv wrote it. It is replaced, and kept as {kept}."])
+        self._swap.move_in(last)
 
     def finish(self, manifest: Manifest | None = None) -> Manifest | None:
         """Put the names of the files on disk, and only then write the manifest.
@@ -255,7 +209,7 @@ class Workspace:
         if ranked := [n for n in unwanted if rank_of(n) is not None and (self.folder / n).exists()]:
             warn([f"Deleted {len(ranked)} files of an unfinished run's other ranks."])
         for name in unwanted:
-            self._remove(name)
+            remove(self.folder, name)
 
     def _settle(self) -> None:
         """The last run to leave a whole output makes it the same as one made at once."""
@@ -264,7 +218,7 @@ class Workspace:
             if manifest.to_bytes() != (self.folder / MANIFEST).read_bytes():
                 self.write_manifest(manifest)
             for name in rank_manifests(self.folder):
-                self._remove(name)
+                remove(self.folder, name)
 
     def manifest(self) -> Manifest | None:
         """Of the output that is there, edited or not."""
@@ -288,9 +242,9 @@ class Workspace:
             unneeded = set(run.files) - set(self._listed()) - self.others_files()
             for name in rank_manifests(self.folder):
                 if any(file.startswith(f"{Path(name).parent}/") for file in unneeded):
-                    self._remove(name)
+                    remove(self.folder, name)
             for name in unneeded:
-                self._remove(name)
+                remove(self.folder, name)
         (self.work / "run.json").unlink(missing_ok=True)
         self.sweep()
 
@@ -310,10 +264,10 @@ class Workspace:
                     with suppress(OSError):
                         path.unlink()
 
-    def unfinished(self) -> Run | None:
+    def unfinished(self) -> Unfinished | None:
         path = self.work / "run.json"
         try:
-            run = decode(Run, parse_object(path.read_bytes(), str(path)), str(path))
+            run = decode(Unfinished, parse_object(path.read_bytes(), str(path)), str(path))
         except FileNotFoundError:
             return None
         except Refusal:
@@ -340,15 +294,7 @@ class Workspace:
         runs = filter(None, (other.unfinished() for other in self.others()))
         return {name for run in runs if not run.staged for name in (*run.files, *run.found)}
 
-    @property
-    def _output_dir(self) -> OutputDir:
-        return OutputDir(self.folder, self.work)
-
-    @property
-    def _staging(self) -> Path:
-        return inside(self.work, "next/file").parent
-
-    def _note(self, run: Run) -> None:
+    def _note(self, run: Unfinished) -> None:
         replace_file(
             self.work / "run.json", dump(dataclasses.asdict(run)), self._output_dir.temporary()
         )
@@ -356,9 +302,3 @@ class Workspace:
 
     def _listed(self) -> dict[str, FileRecord]:
         return manifest.files if (manifest := self.manifest()) else {}
-
-    def _remove(self, name: str) -> None:
-        inside(self.folder, name).unlink(missing_ok=True)
-        with suppress(OSError):  # a folder goes with its last file
-            for parent in Path(name).parents[:-1]:
-                (self.folder / parent).rmdir()
