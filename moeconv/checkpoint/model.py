@@ -91,11 +91,8 @@ def read_model(store: Store) -> Model:
     quantized, passed_through = _sort_experts(groups, others, config)
     layers, stacking = _recognise_all(quantized, config, family)
     common = unconverted(groups, others, layers)
-    if layers and len(common) > limits.COMMON_TENSORS:
-        raise Refusal(
-            f"{len(common):,} tensors would go to common/; the limit is {limits.COMMON_TENSORS:,}.",
-            code="over_limit",
-        )
+    count = len(common) if layers else 0
+    limits.require(count, limits.COMMON_TENSORS, f"{count:,} tensors would go to common/")
     cross_check(config, layers.values())
     small_files, uncarried = find_small_files(store, weights, config)
     return Model(
@@ -128,7 +125,7 @@ def _recognise_all(
     groups: dict[str, list[Entry]], config: Config, family: Family
 ) -> tuple[dict[str, SourceLayer], Stacking | None]:
     layers: dict[str, SourceLayer] = {}
-    stacking, experts = family.stacking, 0
+    stacking = family.stacking
     for prefix, entries in groups.items():
         tensors = by_rest(prefix, entries)
         try:
@@ -138,12 +135,8 @@ def _recognise_all(
             layers[prefix] = recognise(prefix, tensors, stacking if ordered else None)
         except UnknownLayout as error:
             raise explained(error, config, entries) from None
-        experts += layers[prefix].experts
-    if experts > limits.ALL_EXPERTS:
-        raise Refusal(
-            f"There are {experts:,} experts in all; the limit is {limits.ALL_EXPERTS:,}.",
-            code="over_limit",
-        )
+    experts = sum(layer.experts for layer in layers.values())
+    limits.require(experts, limits.ALL_EXPERTS, f"There are {experts:,} experts in all")
     return layers, stacking
 
 
@@ -158,11 +151,7 @@ def _sort_experts(
         elif name.endswith(_UNQUANTIZED_STACKS) and len(shape) == 3 and dtype in FLOATS:
             passed_through[name.removesuffix(".weight")] = "unquantized"
     for what, count in (("", len(groups)), ("shared or other ", len(passed_through))):
-        if count > limits.LAYERS:
-            raise Refusal(
-                f"There are {count:,} {what}expert layers; the limit is {limits.LAYERS:,}.",
-                code="over_limit",
-            )
+        limits.require(count, limits.LAYERS, f"There are {count:,} {what}expert layers")
     layers, drafts = {}, _numbered_drafts(config)
     for prefix in sorted(groups, key=_by_number):
         if _is_draft(prefix, drafts, config):

@@ -20,6 +20,7 @@ from moeconv.io import limits
 from moeconv.io.jsonfile import (
     count_of,
     count_values,
+    damaged,
     parse_object,
     refuse_lfs_pointer,
     refuse_oversized,
@@ -28,8 +29,7 @@ from moeconv.stores.store import Store, read
 
 Inventory = Mapping[str, tuple[str, Shape]]  # each tensor's dtype and shape
 
-_AGAIN = "Get the file again."
-_INVALID = f"has no valid dtype, shape and offsets. {_AGAIN}"
+_INVALID = "has no valid dtype, shape and offsets."
 _METADATA = re.compile(rb'(\{"__metadata__":\{(?:"[^"]*":"[^"]*",?){0,100}\}),(?=")')
 _OTHER_FORMATS = {b"GGUF": "GGUF", b"PK\x03\x04": "pickle", b"\x80": "pickle"}
 
@@ -63,9 +63,7 @@ def read_header(store: Store, file: str) -> bytes:
     """The bytes before the first tensor, with their length prefix."""
     size = store.size(file)
     if size is None:
-        raise Refusal(
-            f"{file} is missing from {store.label}.", "Finish the download.", code="damaged_file"
-        )
+        raise damaged(f"{file} is missing from {store.label}.", "Finish the download.")
     start = read(store, file, 0, min(size, 64))
     refuse_lfs_pointer(start, file)
     length = int.from_bytes(start[:8], "little")
@@ -80,40 +78,24 @@ def read_header(store: Store, file: str) -> bytes:
                 "Get the checkpoint as safetensors.",
                 code="unknown_layout",
             )
-    raise Refusal(
-        f"{file} is truncated, or is not a safetensors file: it has no header.",
-        _AGAIN,
-        code="damaged_file",
-    )
+    raise damaged(f"{file} is truncated, or is not a safetensors file: it has no header.")
 
 
 def parse_header(header: bytes, file: str, size: int | None) -> list[Entry]:
     """The tensors of a file of `size` bytes, in the order in which they lie."""
     if not header[8:].lstrip(b"\0"):
-        raise Refusal(
-            f"{file} starts with zeros, as an unfinished download does.",
-            _AGAIN,
-            code="damaged_file",
-        )
+        raise damaged(f"{file} starts with zeros, as an unfinished download does.")
     table = _usual_table(header[8:], file) or _any_table(header[8:], file)
     entries = _entries(table, file, len(header))
     entries.sort(key=attrgetter("offset", "nbytes"))
     end = len(header)
     for entry in entries:
         if entry.offset != end:
-            raise Refusal(
-                f"{file}: {entry.name} overlaps another tensor or leaves a gap.",
-                _AGAIN,
-                code="damaged_file",
-            )
+            raise damaged(f"{file}: {entry.name} overlaps another tensor or leaves a gap.")
         end += entry.nbytes
     if size is not None and size != end:
         cause = "is truncated, or its download is unfinished" if size < end else "is too long"
-        raise Refusal(
-            f"{file} {cause}: it has {size:,} bytes, its header says {end:,}.",
-            _AGAIN,
-            code="damaged_file",
-        )
+        raise damaged(f"{file} {cause}: it has {size:,} bytes, its header says {end:,}.")
     return entries
 
 
@@ -133,14 +115,12 @@ def _any_table(text: bytes, file: str) -> dict[str, _Fields]:
     if metadata is not None and not (
         type(metadata) is dict and all(type(value) is str for value in metadata.values())
     ):
-        raise Refusal(f"{file} has metadata that is not text.", _AGAIN, code="damaged_file")
+        raise damaged(f"{file} has metadata that is not text.")
     for name, fields in table.items():
         try:
             table[name] = msgspec.convert(fields, _Fields)
         except msgspec.ValidationError:
-            raise Refusal(
-                f"{file}: {name[: limits.NAME_LENGTH]} {_INVALID}", code="damaged_file"
-            ) from None
+            raise damaged(f"{file}: {name[: limits.NAME_LENGTH]} {_INVALID}") from None
     return table
 
 
@@ -175,21 +155,16 @@ def _entries(table: dict[str, _Fields], file: str, start: int) -> list[Entry]:
             raise Refusal(f"{file}: {name} {error.cause}", error.remedy, code=error.code) from None
         begin, end = fields.data_offsets
         if end - begin != size:
-            raise Refusal(
-                f"{file}: {name} has offsets that do not fit {dtype} {list(shape)}.",
-                _AGAIN,
-                code="damaged_file",
-            )
+            raise damaged(f"{file}: {name} has offsets that do not fit {dtype} {list(shape)}.")
         entries.append(_entry((name, dtype, shape, file, start + begin, size)))
     return entries
 
 
 @functools.lru_cache  # thousands of tensors share each answer, in time and in memory
 def _measure(dtype: str, shape: Shape) -> tuple[str, Shape, int]:
-    if len(shape) > limits.AXES:
-        raise Refusal(f"has {len(shape):,} axes; the limit is {limits.AXES}.", code="over_limit")
+    limits.require(len(shape), limits.AXES, f"has {len(shape):,} axes")
     if dtype not in BITS or min(shape, default=0) < 0 or math.prod(shape) * BITS[dtype] % 8:
-        raise Refusal(_INVALID, code="damaged_file")
+        raise damaged(_INVALID)
     if math.prod(filter(None, shape)) > limits.TENSOR_VALUES:
         raise Refusal(
             f"has more values than the limit of {limits.TENSOR_VALUES:,}.", code="over_limit"

@@ -21,30 +21,23 @@ _HALF_A_PAIR = re.compile(
 )
 
 
+def damaged(cause: str, remedy: str = "Get the file again.") -> Refusal:
+    return Refusal(cause, remedy, code="damaged_file")
+
+
 def refuse_lfs_pointer(start: bytes | bytearray, name: str) -> None:
     if start.startswith(LFS_POINTER):
-        raise Refusal(
-            f"{name} is a Git LFS pointer, not the file.",
-            "Run `git lfs pull`.",
-            code="damaged_file",
-        )
+        raise damaged(f"{name} is a Git LFS pointer, not the file.", "Run `git lfs pull`.")
 
 
 def refuse_oversized(size: int, name: str, limit: int = limits.JSON_BYTES) -> None:
-    if size > limit:
-        raise Refusal(
-            f"{name} has {size:,} bytes of JSON; the limit is {limit:,}.", code="over_limit"
-        )
+    limits.require(size, limit, f"{name} has {size:,} bytes of JSON")
 
 
 def readable_size(store: Store, name: str, limit: int = limits.JSON_BYTES) -> int:
     size = store.size(name)
     if size is None:
-        raise Refusal(
-            f"{name} in {store.label} is not a readable file.",
-            "Finish the download.",
-            code="damaged_file",
-        )
+        raise damaged(f"{name} in {store.label} is not a readable file.", "Finish the download.")
     refuse_oversized(size, name, limit)
     return size
 
@@ -114,11 +107,7 @@ def parse_object(
             seen: dict[str, Any] = {}
             for key, value in pairs:
                 if key in seen and (strict or seen[key] != value):
-                    raise Refusal(
-                        f"{name} gives {key[:200]!r} twice.",
-                        "Keep one of them.",
-                        code="damaged_file",
-                    )
+                    raise damaged(f"{name} gives {key[:200]!r} twice.", "Keep one of them.")
                 seen[key] = value
         return members
 
@@ -136,17 +125,15 @@ def parse_object(
             f"{name} is not valid JSON ({error}).", "Fix it, or get it again.", code="damaged_file"
         ) from None
     if not isinstance(value, dict):
-        raise Refusal(
-            f"{name} does not hold a JSON object.", "Get the file again.", code="damaged_file"
-        )
-    if not strict and _is_too_deep(value):
+        raise damaged(f"{name} does not hold a JSON object.")
+    if not strict and is_too_deep(value, limits.JSON_DEPTH):
         raise too_deep
     return value
 
 
-def _is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(limits.JSON_DEPTH):
+def is_too_deep(value: Any, depth: int) -> bool:
+    level = [value] if type(value) in (dict, list) else []
+    for _ in range(depth):
         members = (node.values() if type(node) is dict else node for node in level)
         level = [child for group in members for child in group if type(child) in (dict, list)]
     return bool(level)
@@ -185,6 +172,4 @@ def decode(kind: type[T], value: Any, where: str) -> T:
     except (ValueError, msgspec.ValidationError) as error:
         newer = str(error).startswith("Invalid enum value")
         remedy = "Upgrade moeconv." if newer else "Get the file again."
-        raise Refusal(
-            f"{where} cannot be read: {error!s:.200}.", remedy, code="damaged_file"
-        ) from None
+        raise damaged(f"{where} cannot be read: {error!s:.200}.", remedy) from None

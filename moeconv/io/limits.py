@@ -5,6 +5,8 @@ Each is at least four times what the largest published model needs. That is Kimi
 character or escape counts at four times its size. Its values are its commas and opening brackets.
 """
 
+from moeconv.errors import Refusal
+
 JSON_BYTES = 64 * 2**20  # a safetensors header or a manifest
 JSON_VALUES = 2_000_000  # bounds what parsing can allocate
 JSON_DEPTH = 32
@@ -30,3 +32,9 @@ RANKS = 1024
 RANK_LAYERS = 50_000  # ranks x layers: keeps the manifest within the limits on JSON
 MANIFEST_RECORDS = 150_000  # its files, or its changes
 SMALL_FILE_BYTES = 256 * 2**20
+
+
+def require(count: int, limit: int, fact: str, remedy: str = "") -> None:
+    """`fact` says what there are `count` of."""
+    if count > limit:
+        raise Refusal(f"{fact}; the limit is {limit:,}.", remedy, code="over_limit")

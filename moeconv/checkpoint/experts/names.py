@@ -73,5 +73,4 @@ def split_layer(name: str) -> tuple[str, int, str] | None:
 
 
 def layer_number(prefix: str) -> int | None:
-    match = _LAYER.search(f".{prefix}")
-    return int(match[1]) if match else None
+    return parts[1] if (parts := split_layer(prefix)) else None

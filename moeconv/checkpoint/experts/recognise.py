@@ -187,10 +187,7 @@ def _check_limits(layer: SourceLayer) -> None:
         ("as its intermediate size", layer.intermediate, limits.WIDTH),
         ("weights in a matrix", layer.hidden * layer.intermediate, limits.MATRIX_VALUES),
     ):
-        if size > limit:
-            raise Refusal(
-                f"{layer.prefix} has {size:,} {what}; the limit is {limit:,}.", code="over_limit"
-            )
+        limits.require(size, limit, f"{layer.prefix} has {size:,} {what}")
 
 
 def _check_complete(layer: SourceLayer) -> None:

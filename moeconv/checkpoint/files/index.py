@@ -12,6 +12,7 @@ from moeconv.io.jsonfile import (
     count_bytes,
     count_of,
     count_values,
+    damaged,
     parse_object,
     readable_size,
     refuse_lfs_pointer,
@@ -57,16 +58,8 @@ def parse_index(data: bytes | bytearray, name: str) -> dict[str, str]:
     if affordable and count_of(data, b":") != index.keys:
         parse_object(bytes(data), name)  # msgspec lets a key recur, and this refuses it by name
     if not (weight_map := index.weight_map):
-        raise Refusal(
-            f"{name} has no weight_map of tensors to files.",
-            "Get the file again.",
-            code="damaged_file",
-        )
-    if len(weight_map) > limits.TENSORS:
-        raise Refusal(
-            f"{name} lists {len(weight_map):,} tensors; the limit is {limits.TENSORS:,}.",
-            code="over_limit",
-        )
+        raise damaged(f"{name} has no weight_map of tensors to files.")
+    limits.require(len(weight_map), limits.TENSORS, f"{name} lists {len(weight_map):,} tensors")
     plain = {file: file.removeprefix("./") for file in set(weight_map.values())}
     refuse_too_many_files(len(plain), name)
     for file in sorted(plain):
@@ -93,14 +86,8 @@ def _decode(data: bytes | bytearray, name: str) -> _Index:
     except msgspec.ValidationError:
         return _Index()
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
-        raise Refusal(
-            f"{name} is not valid JSON ({error}).", "Fix it, or get it again.", code="damaged_file"
-        ) from None
+        raise damaged(f"{name} is not valid JSON ({error}).", "Fix it, or get it again.") from None
 
 
 def refuse_too_many_files(files: int, where: str) -> None:
-    if files > limits.WEIGHT_FILES:
-        raise Refusal(
-            f"{where} has {files:,} weight files; the limit is {limits.WEIGHT_FILES:,}.",
-            code="over_limit",
-        )
+    limits.require(files, limits.WEIGHT_FILES, f"{where} has {files:,} weight files")

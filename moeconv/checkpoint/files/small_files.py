@@ -61,13 +61,9 @@ def find_small_files(
         if not any(file.startswith(f"{folder}/") for file in weights.headers):
             names += _model_files(store, folder, config)
     names = [name for name in names if name not in weights.headers and _is_kept(store, name)]
-    if len(names) > limits.SMALL_FILES:
-        raise Refusal(
-            f"{store.label} has {len(names):,} files beside its weights; the limit is "
-            f"{limits.SMALL_FILES:,}.",
-            "Move out those that are no part of the model.",
-            code="over_limit",
-        )
+    fact = f"{store.label} has {len(names):,} files beside its weights"
+    remedy = "Move out those that are no part of the model."
+    limits.require(len(names), limits.SMALL_FILES, fact, remedy)
     problems = {name: problem for name in names if (problem := _problem(store, name))}
     return [name for name in names if name not in problems], problems
 

@@ -12,7 +12,7 @@ from moeconv.checkpoint.files.index import INDEX, read_index, refuse_too_many_fi
 from moeconv.errors import Refusal, abbreviate
 from moeconv.io import limits
 from moeconv.io.header import Entry, parse_header, read_entries, read_header
-from moeconv.io.jsonfile import count_bytes, count_values
+from moeconv.io.jsonfile import count_bytes, count_values, damaged
 from moeconv.stores.paths import UNREADABLE
 from moeconv.stores.store import Store, read
 
@@ -75,10 +75,9 @@ def read_weights(store: Store) -> Weights:
             _refuse_too_many_tensors(len(tensors) + len(copies), file)
     if copies and not index:
         name = copies[0].name
-        raise Refusal(
+        raise damaged(
             f"{name} is in both {copies[0].file} and {tensors[name].file}, and no index chooses.",
             "Move the file that is not part of this model out of the folder.",
-            code="damaged_file",
         )
     return Weights(tensors, headers, index, extra_files, copies)
 
@@ -102,11 +101,10 @@ def _check_index(index: str, weight_map: dict[str, str], tensors: dict[str, Entr
     for name in chain(weight_map, tensors):
         listed = weight_map.get(name, "no file")
         if listed != (found := tensors[name].file if name in tensors else "none of them"):
-            raise Refusal(
+            raise damaged(
                 f"{index} disagrees with its files: it puts {name[:200]} in {listed}, but it is "
                 f"in {found}.",
                 "Get the index and the weights from one revision.",
-                code="damaged_file",
             )
 
 
@@ -130,11 +128,7 @@ def _read_headers(store: Store, files: list[str]) -> dict[str, bytes]:
         for marker in (file + ending for ending in _UNFINISHED):
             # aria2 gives a file its full size at once, so only its marker tells.
             if marker in names and (file not in names or marker.endswith(".aria2")):
-                raise Refusal(
-                    f"{file} is an unfinished download ({marker}).",
-                    "Finish it.",
-                    code="damaged_file",
-                )
+                raise damaged(f"{file} is an unfinished download ({marker}).", "Finish it.")
         header = read_header(store, file)
         size, values = size + count_bytes(header[8:]), values + count_values(header)
         if size > limits.HEADER_BYTES or values > limits.HEADER_VALUES:
@@ -163,10 +157,9 @@ def _files_without_index(store: Store) -> list[str]:
     if numbered := [match for name in names if (match := _NUMBERED.fullmatch(name))]:
         totals = sorted({int(match[2]) for match in numbered})
         if len(totals) > 1:
-            raise Refusal(
+            raise damaged(
                 f"{store.label} has no {INDEX}, and holds sets of {abbreviate(totals)} files.",
                 "Add the index, or move out all sets but one.",
-                code="damaged_file",
             )
         absent = sorted(set(range(1, totals[0] + 1)) - {int(match[1]) for match in numbered})
         if absent:
@@ -182,7 +175,7 @@ def _files_without_index(store: Store) -> list[str]:
         return [name for name in files if not name.startswith(_NOT_THE_MODEL)] or files
     for name in names:
         if name.endswith(_UNFINISHED):
-            raise Refusal(f"{name} is an unfinished download.", "Finish it.", code="damaged_file")
+            raise damaged(f"{name} is an unfinished download.", "Finish it.")
         if kind := UNREADABLE.get("." + name.rpartition(".")[2].lower()):
             raise Refusal(
                 f"{name} is a {kind} file. moeconv reads only safetensors: get that form of the "

@@ -1,20 +1,19 @@
 """What the Hub cache holds. Nothing here makes a request."""
 
-import re
 from pathlib import Path
 
 from huggingface_hub import constants, try_to_load_from_cache
 from huggingface_hub.file_download import repo_folder_name
 
 from moeconv.runtime.progress import Advance
-from moeconv.stores.digests import file_digests
+from moeconv.stores.digests import DIGEST, file_digests
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".gguf")
 
 
 def is_hash(name: str | None) -> bool:
     """Whether it is a commit's full id or a file's digest, and so always means the same bytes."""
-    return bool(re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", name or ""))
+    return bool(DIGEST.fullmatch(name or ""))
 
 
 def cached(repo: str, name: str, revision: str | None) -> Path | None:
