@@ -23,6 +23,7 @@ from moeconv.convert.resume.file_versions import (
 )
 from moeconv.convert.resume.finished import outdated_files, require_same
 from moeconv.convert.resume.work import Work
+from moeconv.convert.shard_store import source_shards
 from moeconv.convert.write_layer import write_layer
 from moeconv.errors import CheckFailed, MoeconvError, Refusal, Unavailable, abbreviate, let_through
 from moeconv.io.space import require_space
@@ -39,6 +40,7 @@ from moeconv.shards.output_dir import OutputDir
 from moeconv.shards.partial import unchecked_ranks, with_files, with_records
 from moeconv.shards.reading import Shards
 from moeconv.shards.repairs import repair_warnings
+from moeconv.shards.source_digests import source_digests
 from moeconv.shards.workspace import WORK, Workspace, claim
 from moeconv.stores.store import Folder
 
@@ -93,7 +95,19 @@ class Run:
         done = set(earlier.present_ranks) - set(unchecked_ranks(earlier) if self.verify else ())
         unjoined = not earlier.absent_ranks and rank_manifests(self.folder)
         untidy = (self.folder / WORK).exists() or unjoined
-        return set(self.ranks) <= done and not (untidy or self.refreshed)
+        if untidy or self.refreshed or not set(self.ranks) <= done:
+            return False
+        commit = self.work.plan.manifest.source.commit or earlier.source.commit
+        return (earlier.source.commit, earlier.source_digests) == (commit, self._source_digests())
+
+    def _source_digests(self) -> dict[str, str]:
+        model, earlier = self.work.plan.model, self.earlier
+        if shards := source_shards(model.store):
+            return shards.manifest.source_digests
+        same_commit = earlier and model.store.commit and earlier.source.commit == model.store.commit
+        if earlier and same_commit and earlier.source_digests:
+            return earlier.source_digests
+        return source_digests(model.store, model.config, model.weights)
 
     def _convert(self) -> Manifest:
         workspace, work = self.workspace, self.work
@@ -173,8 +187,10 @@ class Run:
             elif units:
                 on_workers("Converting", units)
         small = self._write_small_files(output_dir)
+        digests = self._source_digests()
         self._confirm_source(output_dir)
         manifest = self._collect(output_dir, small, allowed)
+        manifest = dataclasses.replace(manifest, source_digests=digests)
         work.plan.refuse_forbidden(manifest)  # which the run that was resumed allowed
         warn(repair_warnings(manifest, manifest.changes), self.strict)
         return manifest

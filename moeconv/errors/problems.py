@@ -54,6 +54,7 @@ Code = Literal[
     "unequal_scales",
     "unservable",
     "unsupported_feature",
+    "wrong_answer",
     # The Hub
     "hub_access",
     "hub_unavailable",

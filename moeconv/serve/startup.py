@@ -1,5 +1,7 @@
 """What both loaders do: find the shards, and refuse an engine that was started for others."""
 
+import logging
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,7 +12,8 @@ import torch
 
 from moeconv.checkpoint.model import Model
 from moeconv.engines import serving
-from moeconv.engines.engine import Engine
+from moeconv.engines.engine import BackendBinding, Engine
+from moeconv.engines.kv_identity import identity_problem
 from moeconv.engines.layer_context import EngineArgs
 from moeconv.engines.servability import (
     binding_problem,
@@ -22,14 +25,17 @@ from moeconv.errors import Refusal, abbreviate
 from moeconv.parallel import ParallelConfig
 from moeconv.serve.activations import EngineActivation
 from moeconv.serve.binding import LayerBinding
-from moeconv.serve.discovery import open_shards
+from moeconv.serve.discovery import named_shards, open_shards, split_revision
 from moeconv.serve.layers import EngineLayer
 from moeconv.serve.load import fetch_layers
 from moeconv.serve.matching import source_prefixes, stage_prefixes
 from moeconv.serve.shared_check import Share, SharedCheck, fetch_shared
 from moeconv.serve.slots import Slots
+from moeconv.serve.source_check import source_problem, source_version
+from moeconv.serve.undo import Mismatched, as_portable
 from moeconv.shards.manifest import COMMON, Manifest
 from moeconv.shards.reading import Shards
+from moeconv.shards.source_digests import config_digests
 from moeconv.targets.gpus import ARCHS, arch_of
 from moeconv.targets.portable import PORTABLE
 
@@ -45,18 +51,77 @@ def refused_feature(feature: str, remedy: str) -> Refusal:
 
 
 @dataclass(frozen=True)
+class Named:
+    """The model for which MOECONV_SHARDS stands in."""
+
+    model: str
+    revision: str | None
+    version: object  # when it was checked
+
+
+@dataclass(frozen=True)
 class Startup:
     engine: Engine
-    location: str  # a folder or a Hub id, as the engine was given it
+    location: str  # of the shards: a folder or a Hub id, as the engine was given it
     revision: str | None
     output: Shards
+    named: Named | None = None
 
     @classmethod
-    def open(cls, engine: Engine, location: str, revision: str | None) -> "Startup":
-        startup = cls(engine, location, revision, open_shards(location, revision))
-        if reason := binding_problem(engine, startup.manifest):
-            raise Refusal(f"{location} cannot be served. {reason}", code="unservable")
+    def open(
+        cls, engine: Engine, model: str, revision: str | None, shards: str | None = None
+    ) -> "Startup":
+        """The model is the shards, unless `shards` or MOECONV_SHARDS names others."""
+        if not (shards := shards or named_shards()) or shards == model:
+            startup = cls(engine, model, revision, open_shards(model, revision))
+        else:
+            output = open_shards(*(where := split_revision(shards)))
+            named = Named(model, revision, source_version(output, model, revision))
+            startup = cls(engine, *where, output, named)
+            startup._require_source(named)
+        if reason := binding_problem(engine, as_portable(startup.manifest)):
+            raise Refusal(f"{startup.location} cannot be served. {reason}", code="unservable")
         return startup
+
+    def _require_source(self, named: Named) -> None:
+        if problem := source_problem(self.output, named.model, named.revision):
+            raise Refusal.of(problem)
+        if not self.has_source_configs:
+            raise Refusal(
+                f"{self.location} needs its own padded or repaired config, not {named.model}'s.",
+                f"Unset MOECONV_SHARDS, and give the shards as the model: `{self._command()}`.",
+                code="engine_mismatch",
+            )
+        commit = self.output.store.commit
+        logging.getLogger(f"{self.engine.name}.moeconv").info(
+            "moeconv: serving the weights of %s from the shards in %s (%s, %s)",
+            named.model,
+            f"{self.location}@{commit}" if commit and not self.output.store.path else self.location,
+            self.manifest.backend,
+            self.manifest.parallel.flags,
+        )
+
+    @cached_property
+    def has_source_configs(self) -> bool:
+        """By digests, as a node need not have origin/."""
+        self.common_tensors()  # which fetches them and the configs
+        recorded = self.manifest.source_digests
+        configs = {name: digest for name, digest in recorded.items() if name.endswith(".json")}
+        return configs == config_digests(self.output.served_config())
+
+    def require_own_name(self) -> None:
+        """For a KV cache store that tells models apart by their paths."""
+        if self.named or not self.output.store.path:
+            return
+        if problem := identity_problem(self.location, self.manifest.source.fingerprint):
+            raise Refusal.of(problem)
+
+    def still_serves(self, model: str) -> bool:
+        """Whether a reload from this path would give the shards' weights."""
+        if not (named := self.named):
+            return os.path.realpath(model) == os.path.realpath(self.location)
+        unchanged = named.version == source_version(self.output, named.model, named.revision)
+        return model == named.model and unchanged
 
     @property
     def manifest(self) -> Manifest:
@@ -67,13 +132,7 @@ class Startup:
         return rank if ranks == self.manifest.parallel.ranks else None
 
     def require_portable(self, feature: str) -> None:
-        if self.manifest.kernel_ready:
-            raise Refusal(
-                f"Kernel-ready shards cannot be served with {feature}.",
-                f"Make others with `moeconv shard {self.manifest.parallel.flags} --backend "
-                f"{PORTABLE}`.",
-                code="unsupported_feature",
-            )
+        pass
 
     @cached_property
     def common_folder(self) -> Path:
@@ -112,30 +171,42 @@ class Startup:
         if not held:
             return []
         output = fetch_layers(self.output, sorted(held))
-        remedy = (
-            f"These shards are for {self.manifest.backend} on {self.manifest.arch}. Serve them "
-            f"with `{self._command()}`. If that is how it was started, this release of "
-            f"{self.engine.title} wants another layout: serve the output of `moeconv pad`."
-        )
-        bindings = serving.bindings(self.engine, self.manifest)
-        return [LayerBinding(layer, bindings[p], output, p, remedy) for p, layer in matched.items()]
+        remedy = f"Make shards for this engine and GPU: `{self._reshard()}`."
+        portable = serving.bindings(self.engine, as_portable(self.manifest))
+        return [
+            Mismatched(layer, portable[prefix], output, prefix, remedy, why)
+            if (why := self._mismatch(prefix, layer))
+            else LayerBinding(layer, self._binding(prefix), output, prefix, remedy)
+            for prefix, layer in matched.items()
+        ]
 
     def require_servable(self) -> Model:
         """Decided afresh: this release may serve what the one that wrote the manifest could not."""
-        manifest, arch = self.manifest, arch_of(torch.cuda.get_device_capability())
-        if not manifest.runs_on(arch):
-            where = f"--arch {arch}" if arch in ARCHS else f"--backend {PORTABLE}"
-            flags = f"{manifest.parallel.flags} {where} --engine {self.engine.name}"
-            raise Refusal(
-                f"The GPU is {manifest.arch} in {self.location}, but {arch} here.",
-                f"Run `moeconv shard {flags}`.",
-                code="engine_mismatch",
-            )
         self.common_tensors()  # which fetches them and the configs
         model = served_model(self.output)
-        if reason := load_problem(self.engine, manifest, model, model.config):
+        if reason := load_problem(self.engine, as_portable(self.manifest), model, model.config):
             raise Refusal(f"{self.location} cannot be served. {reason}", code="unservable")
         return model
+
+    def _binding(self, prefix: str) -> BackendBinding:
+        return self.engine.bindings[self.manifest.backend, self.manifest.layers[prefix].format]
+
+    def _mismatch(self, prefix: str, layer: EngineLayer) -> str | None:
+        """Why the engine will not take kernel-ready bytes, if that is plain without a proof."""
+        manifest, target = self.manifest, self.manifest.target(prefix)
+        if not target.kernel_ready:
+            return None
+        if problem := binding_problem(self.engine, manifest):
+            return problem.cause
+        arch = _arch()
+        for what, ours, theirs, fits in (
+            ("GPU", manifest.arch, arch, manifest.runs_on(arch)),
+            ("backend", self._binding(prefix).backend, layer.backend, False),
+            ("engine", manifest.engine, self.engine.name, not target.engines),
+        ):
+            if not fits and ours != theirs:
+                return f"The {what} is {ours} in {self.location}, but {theirs} here."
+        return None
 
     def _match(
         self, layers: Sequence[EngineLayer], stage: torch.nn.Module | None
@@ -168,10 +239,6 @@ class Startup:
         spec, target, parallel = manifest.layers[prefix], manifest.target(prefix), manifest.parallel
         serve = f"Serve with `{self._command()}`"
 
-        def reshard(flags: str = parallel.flags) -> str:
-            options = f"--backend {manifest.backend} --engine {self.engine.name}"
-            return f"`moeconv shard {flags} {options}`"
-
         def require(what: str, ours: object, theirs: object, remedy: str) -> None:
             if ours != theirs:
                 ours, theirs = (abbreviate(v) if isinstance(v, list) else v for v in (ours, theirs))
@@ -186,18 +253,12 @@ class Startup:
             "the experts' TP size",
             parallel.moe_tp,
             layer.moe_tp,
-            f"{serve}, or make other shards with {reshard(ranks)}",
+            f"{serve}, or make other shards with `{self._reshard(ranks)}`",
         )
-        if backend := self.engine.bindings[manifest.backend, spec.format].backend:
-            anew = f"`moeconv shard {parallel.flags} --backend {PORTABLE}`"
-            require("the backend", backend, layer.backend, f"{serve}, or make others with {anew}")
-        if target.engines and self.engine.name not in target.engines:
-            require("the engine", manifest.engine, self.engine.name, f"Run {reshard()}")
         config = "Restore the output's config.json, and leave out any override of it"
         require("the number of experts", spec.experts, layer.total_experts, config)
-        if target.kernel_ready or layer.rank_intermediate < spec.rank_intermediate:
-            size = "a rank's intermediate size"
-            require(size, spec.rank_intermediate, layer.rank_intermediate, config)
+        if layer.rank_intermediate < (columns := len(parallel.columns(0, spec))):
+            require("a rank's intermediate size", columns, layer.rank_intermediate, config)
         # The scalars and the padding are right only for the function that they were made for.
         wanted = EngineActivation.wanted_by(spec.activation)
         if target.kernel_ready and not layer.activation.computes(wanted):
@@ -211,19 +272,27 @@ class Startup:
             )
 
     def _refuse_wrong_result(self, model: Model, prefix: str, layer: EngineLayer) -> None:
-        arch, engine_args = (
-            arch_of(torch.cuda.get_device_capability()),
-            EngineArgs(self.manifest.parallel),
-        )
-        deployed = layer_context(self.manifest, model, prefix, engine_args, arch)
+        manifest = as_portable(self.manifest) if self._mismatch(prefix, layer) else self.manifest
+        deployed = layer_context(manifest, model, prefix, EngineArgs(manifest.parallel), _arch())
         if wrong := self.engine.wrong_result(deployed, layer.backend):
             raise Refusal(
                 f"{layer.name}: {self.engine.title} cannot run these experts: {wrong}.",
                 code="unservable",
             )
 
+    def _reshard(self, flags: str | None = None) -> str:
+        where = f"--arch {arch}" if (arch := _arch()) in ARCHS else f"--backend {PORTABLE}"
+        flags = flags or self.manifest.parallel.flags
+        return f"moeconv shard {flags} {where} --engine {self.engine.name}"
+
     def _command(self) -> str:
-        engine = self.engine
+        engine, manifest = self.engine, self.manifest
+        if binding_problem(engine, manifest):
+            manifest = as_portable(manifest)
         return serving.command(
-            engine, self.manifest, self.location, self.revision, engine.shard_arguments
+            engine, manifest, self.location, self.revision, engine.shard_arguments
         )
+
+
+def _arch() -> str:
+    return arch_of(torch.cuda.get_device_capability())

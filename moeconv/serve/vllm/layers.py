@@ -4,7 +4,6 @@ from typing import Any
 
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.layers.fused_moe.deep_gemm_mega_moe import DeepGemmMegaMoEExperts
 
 from moeconv.checkpoint.experts.names import layer_number
 from moeconv.serve.activations import EngineActivation
@@ -12,6 +11,7 @@ from moeconv.serve.layers import EngineLayer
 from moeconv.serve.shared_check import Share
 from moeconv.serve.startup import refused_feature
 
+_MEGA = "DeepGemmMegaMoEExperts"  # from 0.33
 _BACKEND_ATTRIBUTES = (
     "nvfp4_backend",
     "mxfp4_backend",
@@ -60,12 +60,10 @@ def share(parallel: Any) -> Share:
 
 
 def describe(model: Any) -> list[EngineLayer]:
-    kinds = {RoutedExperts: _describe, DeepGemmMegaMoEExperts: _describe_mega}
     return [
-        describe_one(module)
+        _describe(module) if isinstance(module, RoutedExperts) else _describe_mega(module)
         for module in model.modules()
-        for kind, describe_one in kinds.items()
-        if isinstance(module, kind)
+        if isinstance(module, RoutedExperts) or _MEGA in (c.__name__ for c in type(module).__mro__)
     ]
 
 

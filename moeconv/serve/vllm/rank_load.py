@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from vllm.model_executor.utils import replace_parameter, weights_already_processed
+from vllm.model_executor import utils
 
 from moeconv.serve.binding import LayerBinding
 from moeconv.serve.rank_load import Proof, RankLoad, Step
@@ -20,9 +20,10 @@ class VllmRankLoad(RankLoad):
 
     def repeat(self, layer_binding: LayerBinding, step: Step, proof: Proof) -> None:
         method = layer_binding.engine.module.quant_method
-        if layer_binding.binding.processed is not None and method.supports_pre_processed_weights:
+        has_mode = getattr(method, "supports_pre_processed_weights", False)  # from 0.31
+        if layer_binding.binding.processed is not None and has_mode:
             _shape_as_processed(layer_binding, proof.layer_binding)
-            with weights_already_processed():
+            with utils.weights_already_processed():
                 step()
         else:
             with _shortened(layer_binding):
@@ -41,13 +42,15 @@ def _shape_as_processed(layer_binding: LayerBinding, proven: LayerBinding) -> No
             parameter = proven.engine.find(place)
             old, model = layer_binding.engine.get(parameter), proven.engine.get(parameter)
             if old is None or _form(old) != _form(model):
-                replace_parameter(module, parameter, torch.empty_like(model.data, device=device))
+                utils.replace_parameter(
+                    module, parameter, torch.empty_like(model.data, device=device)
+                )
     input_scales = {
         name: torch.full((len(layer.experts),), scale, dtype=torch.float32)
         for name, scale in vars(layer.rank_tensors.input_scales).items()
     }
     for parameter, name in (layer_binding.binding.processed or {}).items():
-        replace_parameter(module, parameter, (layer.tensors | input_scales)[name].to(device))
+        utils.replace_parameter(module, parameter, (layer.tensors | input_scales)[name].to(device))
 
 
 def _form(tensor: torch.Tensor) -> tuple[object, ...]:

@@ -97,7 +97,7 @@ def test_common_can_be_read_by_another_of_vllms_loaders(sharded, monkeypatch, na
 
 def test_common_is_never_left_unread(sharded):
     option = """--model-loader-extra-config '{"common_format": "dummy"}'"""
-    with pytest.raises(Refusal, match=r"common_format is 'dummy'.*instanttensor"):
+    with pytest.raises(Refusal, match=r"load format 'dummy' cannot.*instanttensor"):
         vllm_rank.kernel_calls(f"{sharded(NVFP4, tp=2).serve_command} {option}", rank=0)
 
 

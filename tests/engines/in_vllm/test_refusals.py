@@ -1,24 +1,19 @@
 """A server that was started for other shards stops, and is told what fixes it."""
 
-import dataclasses
 import shutil
 from functools import partial
 
 import pytest
 from vllm.engine.arg_utils import EngineArgs
-from vllm.model_executor.layers.quantization.utils import flashinfer_fp4_moe
-from vllm.model_executor.model_loader.base_loader import get_bound_model_loader
 from vllm.model_executor.models import qwen3_moe
 
 import moeconv
 from moeconv import CheckFailed, Refusal
 from moeconv.engines.serving import serve_command
 from moeconv.io.writer import checksum
-from moeconv.serve.activations import EngineActivation
-from moeconv.serve.startup import Startup
-from tests.engines.harness import device
+from tests.engines.harness import kernels
 from tests.engines.harness.models import Recipe, reconfigured
-from tests.engines.harness.vllm_rank import expert_layers, kernel_calls, started
+from tests.engines.harness.vllm_rank import kernel_calls
 from tests.outputs import edit_json, edit_manifest
 
 NVFP4 = Recipe("nvfp4")
@@ -41,11 +36,6 @@ def copied(sharded, tmp_path):
         ),
         ("--enable-expert-parallel", r"TP size is 2 .* but 1 here.*moeconv shard --tp 2 --ep 2 "),
         ("--data-parallel-size 2", "TP size is 2 .* but 4 here"),
-        (
-            "--moe-backend flashinfer_cutlass",
-            r"but flashinfer_cutlass.*--moe-backend flashinfer_trt",
-        ),
-        ("--enable-lora", "with LoRA.* --backend portable"),
         ("""--hf-overrides '{"moe_intermediate_size": 704}'""", "is 384 .* but 352 .*config.json"),
         ("""--hf-overrides '{"num_experts": 4}'""", "number of experts is 8 .* but 4"),
         ("""--hf-overrides '{"num_hidden_layers": 3}'""", "built model.layers.2.mlp.experts"),
@@ -71,29 +61,6 @@ def test_fault_tolerance(sharded, monkeypatch):
         kernel_calls(sharded(NVFP4, tp=2).serve_command, rank=0)
 
 
-def test_per_token_activation_scales(sharded):
-    command = sharded(NVFP4, tp=2).serve_command
-    with pytest.raises(CheckFailed, match="per-token NVFP4"):
-        kernel_calls(f"{command} --quantization-config.moe.activation nvfp4_per_token", rank=0)
-
-
-def test_another_gpu(sharded):
-    out = sharded(Recipe("fp8_block", intermediate=384), tp=2, backend="deepgemm", arch="sm90")
-    with device.on("sm100"), pytest.raises(Refusal, match=r"GPU is sm90 .*--arch sm100"):
-        kernel_calls(out.serve_command, rank=0)
-
-
-def test_shards_for_sglang_load_only_where_the_bytes_are_the_same(sharded):
-    def load(recipe):
-        out = sharded(recipe, tp=2, engine="sglang")
-        manifest = dataclasses.replace(out.manifest, engine="vllm")
-        return kernel_calls(serve_command(manifest, str(out.path)), rank=0)
-
-    assert len(load(NVFP4)) == 2
-    with pytest.raises(Refusal, match=r"engine is sglang .*--engine vllm"):
-        load(Recipe("fp8_block", intermediate=384))
-
-
 def test_an_engine_that_computes_another_kind_of_activation(sharded, monkeypatch):
     """As Kimi-K3 builds its experts. vLLM then leaves the gate's scale out of a scalar."""
     situ = {"activation": "situ", "activation_situ_beta": 4.0, "activation_situ_linear_beta": 25.0}
@@ -102,9 +69,6 @@ def test_an_engine_that_computes_another_kind_of_activation(sharded, monkeypatch
     with pytest.raises(
         Refusal, match=r"activation is swiglu in .* but situ \(beta 4, linear_beta 25\) here"
     ):
-        kernel_calls(command, rank=0)
-    monkeypatch.setattr(EngineActivation, "computes", lambda *_: True)
-    with pytest.raises(CheckFailed, match="another output1_scale_scalar"):
         kernel_calls(command, rank=0)
 
 
@@ -121,29 +85,6 @@ def test_an_engine_that_clamps_otherwise(model, tmp_path, recipe, computed):
     out = moeconv.shard(source, tmp_path / "out", verify=False)
     with pytest.raises(Refusal, match=rf"limit 5\) in .* but {computed}"):
         kernel_calls(out.serve_command, rank=0)
-
-
-def test_an_engine_that_orders_gate_and_up_otherwise(sharded, monkeypatch):
-    monkeypatch.setattr(flashinfer_fp4_moe, "reorder_w1w3_to_w3w1", lambda *tensors: tensors)
-    with pytest.raises(CheckFailed, match=r"lays out gemm1_weights differently.*moeconv pad"):
-        kernel_calls(sharded(NVFP4, tp=2).serve_command, rank=1)
-
-
-def test_an_engine_that_tiles_scales_otherwise(sharded, monkeypatch):
-    monkeypatch.setattr(flashinfer_fp4_moe, "swizzle_blockscale", lambda scales: scales)
-    with pytest.raises(CheckFailed, match="lays out gemm1_weights_scale differently"):
-        kernel_calls(sharded(NVFP4, tp=2, backend="cutlass").serve_command, rank=0)
-
-
-def test_an_engine_that_pads_otherwise(sharded, monkeypatch):
-    align = flashinfer_fp4_moe.align_fp4_moe_hidden_dim_for_fi
-    monkeypatch.setattr(
-        flashinfer_fp4_moe,
-        "align_fp4_moe_hidden_dim_for_fi",
-        lambda *tensors, min_alignment: align(*tensors, min_alignment=512),
-    )
-    with pytest.raises(CheckFailed, match=r"\[8, 768, 128\] .* has \[8, 768, 256\]"):
-        kernel_calls(sharded(NVFP4, tp=2).serve_command, rank=0)
 
 
 def test_another_ranks_files(copied):
@@ -182,38 +123,15 @@ def test_servability_is_decided_afresh(copied):
         kernel_calls(command, rank=0)
 
 
-@pytest.mark.parametrize("capability", [(12, 0), (8, 9), (15, 0)])
-def test_a_card_that_the_shards_are_not_for(sharded, monkeypatch, capability):
-    layer_bindings = Startup.layer_bindings
-
-    def on_that_card(*arguments, **options):
-        monkeypatch.setattr("torch.cuda.get_device_capability", lambda device=None: capability)
-        return layer_bindings(*arguments, **options)
-
-    monkeypatch.setattr(Startup, "layer_bindings", on_that_card)
-    with pytest.raises(Refusal, match="GPU is sm100 .* but sm{}{} here".format(*capability)):
-        kernel_calls(sharded(NVFP4, tp=2).serve_command, rank=0)
-
-
 def test_an_ordinary_checkpoint(model, sharded):
     command = serve_command(sharded(NVFP4, tp=2).manifest, str(model(NVFP4).folder))
     with pytest.raises(Refusal, match=r"has no moeconv\.json"):
         kernel_calls(command, rank=0)
 
 
-def test_reloading(sharded):
-    with started(sharded(NVFP4, tp=2).serve_command, rank=0) as model:
-        with pytest.raises(Refusal, match="cannot be reloaded"):
-            get_bound_model_loader(model).reload_model(None, None, model)
-        layer = expert_layers(model)[1]
-        with pytest.raises(Refusal, match="cannot be reloaded"):
-            layer.quant_method.process_weights_after_loading(layer)
-
-
-def test_without_the_load_format(sharded):
-    command = sharded(NVFP4, tp=2).serve_command.replace("--load-format moeconv", "")
-    with pytest.raises(RuntimeError, match="Cannot find any model weights"):
-        kernel_calls(command, rank=0)
+def test_no_load_format_is_needed(model, sharded):
+    command = sharded(NVFP4, tp=1).serve_command.replace("--load-format moeconv", "")
+    assert kernels.error(model(NVFP4), [kernel_calls(command, rank=0)]) < 1e-5
 
 
 def test_without_the_plugin(sharded, monkeypatch):

@@ -1,86 +1,158 @@
-"""Weights that came from shards are never discarded, overwritten or copied wrongly."""
+"""Reloading, updating, preloading and copying a model that came from shards."""
 
+import pickle
+import shutil
+import subprocess
+import sys
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 from vllm.config import get_current_vllm_config
-from vllm.model_executor.model_loader import ShardedStateLoader
-from vllm.model_executor.model_loader.base_loader import get_bound_model_loader
+from vllm.model_executor.model_loader import ShardedStateLoader, get_model_loader
 from vllm.model_executor.model_loader.reload.inplace import reload_weights
-from vllm.model_executor.model_loader.reload.lifecycle import start_reload
-from vllm.model_executor.model_loader.utils import build_model_from_processed_weights
+from vllm.model_executor.model_loader.utils import (
+    build_model_from_processed_weights,
+    process_weights_after_loading,
+)
 from vllm.model_executor.model_loader.weight_cache.utils import collect_tensors
-from vllm.plugins import load_general_plugins
-from vllm.v1.engine.core import CheckpointState, EngineCore
+from vllm.utils.torch_utils import set_default_torch_dtype
 
+import moeconv
 from moeconv import Refusal
-from moeconv.serve.vllm import guards
+from moeconv.serve.vllm import copies
 from tests.engines.harness import kernels
 from tests.engines.harness.models import Recipe
 from tests.engines.harness.vllm_rank import expert_layers, kernel_call, started
 
 NVFP4 = Recipe("nvfp4")
+EVEN = Recipe("nvfp4", intermediate=256)
 UNEQUAL = Recipe("nvfp4", up_to_gate=1 / 1.5)
+TRTLLM = "--moe-backend flashinfer_trtllm"
 
 
-def core(load_format):
-    """Stands for an EngineCore, and notes what it does to its scheduler and workers."""
-    load_general_plugins()
-    config = SimpleNamespace(load_config=SimpleNamespace(load_format=load_format))
-    found = mock.Mock(vllm_config=config, _checkpoint_state=CheckpointState.RUNNING)
-    found.pause_scheduler.return_value = None
-    return found
+def weights(loaded):
+    """The address and the bytes of each."""
+    return {
+        name: (p.data_ptr(), p.data.clone().flatten().view(torch.uint8))
+        for name, p in loaded.named_parameters()
+    }
 
 
-def test_sleep_level_2_is_refused_before_the_scheduler_is_paused():
-    ours = core("moeconv")
-    for arguments, options in ((2, "abort", True), {}), ((), {"level": 2}):
-        with pytest.raises(Refusal, match="Sleep level 2 would discard.*Use level 1"):
-            EngineCore.sleep(ours, *arguments, **options)
-    assert not ours.mock_calls
+def differing(one, other, addresses=True):
+    return [
+        name
+        for name, (address, data) in one.items()
+        if (addresses and address != other[name][0]) or not torch.equal(data, other[name][1])
+    ]
 
 
-@pytest.mark.parametrize(("load_format", "level"), [("moeconv", 1), ("auto", 2)])
-def test_any_other_sleep_goes_through(load_format, level):
-    EngineCore.sleep(found := core(load_format), level)
-    found.model_executor.sleep.assert_called_once_with(level)
+def discard(loaded):
+    """As sleep level 2 does."""
+    for name, parameter in loaded.named_parameters():
+        if "attn.attn" not in name:
+            parameter.data.zero_()
+
+
+def reload(loaded, path=None):
+    reload_weights(get_current_vllm_config(), loaded, None, path, is_checkpoint_format=True)
 
 
 @pytest.mark.parametrize(
-    "method",
-    ["reload_weights", "reset_weights", "init_weight_transfer_engine", "start_weight_update"],
+    ("recipe", "backend", "flags"),
+    [
+        (NVFP4, "trtllm", ""),
+        (UNEQUAL, "trtllm", ""),
+        (NVFP4, "cutlass", ""),
+        (NVFP4, "cutlass", TRTLLM),
+        (NVFP4, "portable", TRTLLM),
+        (Recipe("fp8_block", intermediate=256), "trtllm", ""),
+        (Recipe("fp8_tensor"), "trtllm", ""),
+        (Recipe("mxfp4", "gpt_oss", intermediate=256), "trtllm", ""),
+    ],
+    ids=lambda each: getattr(each, "dialect", each),
 )
-def test_no_request_to_overwrite_the_weights_reaches_a_worker(method):
-    with pytest.raises(Refusal, match="cannot be reloaded"):
-        EngineCore.collective_rpc(ours := core("moeconv"), method)
-    EngineCore.collective_rpc(ours, "compute_weight_checksums")
-    EngineCore.collective_rpc(other := core("auto"), method)
-    assert len(ours.mock_calls) == len(other.mock_calls) == 1
+def test_a_reload_brings_back_every_byte_in_place(model, sharded, recipe, backend, flags):
+    command = sharded(recipe, backend=backend, arch="sm100", tp=1).serve_command
+    with started(f"{command} {flags}", rank=0) as loaded:
+        before = weights(loaded)
+        for _ in range(2):
+            discard(loaded)
+            assert differing(before, weights(loaded))
+            reload(loaded)
+            assert differing(before, weights(loaded)) == []
+        calls = [kernel_call(layer) for layer in expert_layers(loaded)]
+    assert kernels.error(model(recipe), [calls]) < 1e-5
 
 
 @pytest.mark.parametrize("backend", ["trtllm", "portable"])
-def test_a_worker_refuses_with_its_weights_whole_or_else_answers_no_more(model, sharded, backend):
-    command = sharded(NVFP4, backend=backend, arch="sm100").serve_command
-    with started(f"{command} --moe-backend flashinfer_trtllm", rank=0) as loaded:
-        config, loader = get_current_vllm_config(), get_bound_model_loader(loaded)
-        loader.on_sleep(1)
-        with pytest.raises(Refusal, match="Sleep level 2"):
-            loader.on_sleep(2)
-        for weights, path in (None, None), (None, "elsewhere"), ([], None):
-            with pytest.raises(Refusal, match="cannot be reloaded"):
-                reload_weights(config, loaded, weights, path, is_checkpoint_format=True)
-        calls = [kernel_call(layer) for layer in expert_layers(loaded)]
-        assert kernels.error(model(NVFP4), [calls]) < 1e-5
-        assert loaded.compute_logits.__self__ is loaded
+def test_so_does_a_direct_reload(sharded, backend):
+    command = sharded(EVEN, backend=backend, arch="sm100", tp=1).serve_command
+    with started(f"VLLM_RELOAD_MODE=direct {command} {TRTLLM}", rank=0) as loaded:
+        before = weights(loaded)
+        discard(loaded)
+        reload(loaded)
+        assert differing(before, weights(loaded)) == []
 
-        with mock.patch(f"{start_reload.__module__}._weight_update_active", False):
-            start_reload(loaded)  # as a trainer's worker extension does
-            with pytest.raises(Refusal, match="cannot be reloaded"):
-                loaded.load_weights([])
+
+@pytest.mark.parametrize("in_place", [False, True], ids=["another path", "the same path"])
+def test_a_trainers_new_weights_are_loaded_as_a_stock_server_would(model, tmp_path, in_place):
+    source = shutil.copytree(model(EVEN).folder, tmp_path / "source")
+    out = moeconv.shard(source, tmp_path / "out", launch=f"vllm serve {source}", gpu="B200")
+    tuned = source if in_place else shutil.copytree(source, tmp_path / "tuned")
+    with started(out.serve_command, rank=0) as loaded:
+        before, tensors = weights(loaded), load_file(source / "model.safetensors")
+        tensors["model.layers.1.mlp.experts.5.down_proj.weight"][100, 7] ^= 1
+        save_file(tensors, tuned / "new.tmp")
+        (tuned / "new.tmp").replace(tuned / "model.safetensors")
+        reload(loaded, None if in_place else str(tuned))
+        after = weights(loaded)
+    assert len(differing(before, after)) == 1
+    with started(f"vllm serve {tuned}", rank=0) as stock:
+        assert differing(weights(stock), after, addresses=False) == []
+
+
+def test_padded_shards_take_no_other_weights(model, sharded):
+    out = sharded(NVFP4, backend="portable", tp=1)
+    with pytest.raises(Refusal, match="Leave out --weight-transfer-config"):
+        command = f"""{out.serve_command} --weight-transfer-config '{{"backend": "nccl"}}'"""
+        started(command, rank=0).__enter__()
+    with started(out.serve_command, rank=0) as loaded:
+        before = weights(loaded)
+        with pytest.raises(Refusal, match="Reload with the path that the server was started with"):
+            reload(loaded, str(model(NVFP4).folder))
+        assert differing(before, weights(loaded)) == []
+        reload(loaded, str(out.path))
+        assert differing(before, weights(loaded)) == []
+
+        with pytest.raises(Refusal, match="can only be reloaded from them"):
+            loaded.load_weights([])  # as a trainer's worker extension does
         for answer in loaded, loaded.compute_logits:
-            with pytest.raises(Refusal, match="Restart the server"):
+            with pytest.raises(Refusal, match="restart it"):
                 answer(None)
+
+
+def test_the_preload_daemon_gets_the_loader_and_the_weights(model, sharded):
+    with started(sharded(NVFP4, tp=1).serve_command, rank=0):
+        config = get_current_vllm_config()
+        config.compilation_config.static_forward_context.clear()
+        loader = get_model_loader(config.load_config)
+        with set_default_torch_dtype(config.model_config.dtype):  # the daemon's own steps
+            loaded = loader.create_model(config, config.model_config)
+            loader.load_weights(loaded, config.model_config)
+            process_weights_after_loading(loaded, config.model_config, torch.device("cpu"))
+        calls = [kernel_call(layer) for layer in expert_layers(loaded)]
+    assert kernels.error(model(NVFP4), [calls]) < 1e-5
+    # Its process loads no plugins, and has only the pickled config.
+    code = (
+        "import pickle, sys\n"
+        "from tests.engines.harness import vllm_rank\n"
+        "vllm_rank.install()\n"
+        "from vllm.model_executor.model_loader import get_model_loader\n"
+        "get_model_loader(pickle.load(sys.stdin.buffer))"
+    )
+    subprocess.run([sys.executable, "-c", code], input=pickle.dumps(config.load_config), check=True)
 
 
 def copy_of(loaded):
@@ -108,5 +180,5 @@ def test_but_not_if_the_copy_would_lose_ups_own_scale(sharded, tmp_path):
             copy_of(loaded)
         sharing = SimpleNamespace(model_share_config=SimpleNamespace(export=True))  # vLLM 0.36
         with pytest.raises(Refusal, match="no --model-share-config"):
-            guards.forbid_copies(loaded, sharing)
+            copies.forbid_copies(loaded, sharing)
     assert not list(tmp_path.iterdir())

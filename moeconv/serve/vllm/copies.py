@@ -1,28 +1,10 @@
-"""What a worker must not do with a model that came from shards: reload it, or copy it wrongly."""
+"""A copy of a model's processed weights would lose a scalar that the shards have replaced."""
 
-from contextlib import suppress
 from typing import Any, NoReturn
 
 import torch
 
 from moeconv.errors import Refusal
-from moeconv.serve.reloads import refuse_reload
-
-
-class _NoReload(torch.nn.Module):
-    """vLLM asks such modules before it takes any weight away."""
-
-    validate_weight_reload = staticmethod(refuse_reload)
-
-
-with suppress(ImportError):  # a release without it is refused later, and its server then stops
-    from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
-
-    WeightReloadValidator.register(_NoReload)
-
-
-def forbid_reloads(model: torch.nn.Module) -> None:
-    model.add_module("moeconv_no_reload", _NoReload())
 
 
 def forbid_copies(model: torch.nn.Module, vllm_config: Any) -> None:

@@ -1,0 +1,66 @@
+"""Whether shards were made from the model that an engine was given."""
+
+from moeconv.checkpoint.files.config import Config
+from moeconv.checkpoint.files.weights import holds_weights, read_weights
+from moeconv.errors import abbreviate, system_errors
+from moeconv.errors.problems import Problem
+from moeconv.shards.reading import Shards
+from moeconv.shards.source_digests import source_digests
+from moeconv.stores.hub.cache import cached
+from moeconv.stores.open import HUB, kind_of, store_class
+from moeconv.stores.store import MANIFEST, Folder, Store
+
+_OR_UNSET = "or unset MOECONV_SHARDS."
+
+
+@system_errors()
+def source_problem(output: Shards, model: str, revision: str | None) -> Problem | None:
+    """By the commit if both have one, and otherwise by configs, headers and samples."""
+    made, recorded = output.manifest.source, output.manifest.source_digests
+    if not recorded:
+        return Problem(
+            "other_source",
+            f"{output.label} is from an earlier moeconv, with no digests to compare with {model}.",
+            f"Run the same `moeconv shard` again, which only adds them, {_OR_UNSET}",
+        )
+    if made.commit and (commit := _commit(output, model, revision)):
+        if commit == made.commit:
+            return None
+        return Problem(
+            "other_source",
+            f"{output.label} was made from {made.id} at commit {made.commit}, but the model is "
+            f"{model} at {commit}.",
+            f"Serve that commit with --revision, run `moeconv shard` on this one, {_OR_UNSET}",
+        )
+    store = _open(model, revision)
+    if store.size(MANIFEST) is not None:
+        cause = f"The model, {model}, is itself shards, but MOECONV_SHARDS names {output.label}."
+        return Problem("other_source", cause, f"Give their source as the model, {_OR_UNSET}")
+    found = source_digests(store, Config.read(store, output.config_name), read_weights(store))
+    if changed := [name for name in recorded | found if recorded.get(name) != found.get(name)]:
+        return Problem(
+            "other_source",
+            f"{output.label} was not made from {model} as it is now: they differ in "
+            f"{abbreviate(changed)}.",
+            f"Run `moeconv shard` on this model, {_OR_UNSET}",
+        )
+    return None
+
+
+def source_version(output: Shards, model: str, revision: str | None) -> object:
+    """It changes if the model does, however little."""
+    if commit := _commit(output, model, revision):
+        return commit
+    store = _open(model, revision)
+    return {name: store.version(name) for name in store.names() if holds_weights(name)}
+
+
+def _commit(output: Shards, model: str, revision: str | None) -> str | None:
+    """The engine has just read the config, so the cache tells at which commit, with no request."""
+    if kind_of(model) is HUB and (config := cached(model, output.config_name, revision)):
+        return Folder(config.parent).commit
+    return _open(model, revision).commit
+
+
+def _open(model: str, revision: str | None) -> Store:
+    return store_class(model).open(model, revision, in_engine=True)
