@@ -22,6 +22,7 @@ from moeconv.convert.prescan import check_scalars
 from moeconv.convert.resume.file_versions import source_versions
 from moeconv.convert.shard_store import open_checkpoint
 from moeconv.convert.verdict import Launched, launched
+from moeconv.engines.servability import printed_switches
 from moeconv.engines.serving import padded_serve_command
 from moeconv.errors import system_errors
 from moeconv.runtime.progress import warn
@@ -105,7 +106,8 @@ def pad(
     warn(warnings, strict)
     record, written = write_padded(plan, scalars, folder, file_versions, allowed, workers)
     release = options.engine.release
-    command = None if plan.problem else padded_serve_command(manifest, str(folder), release)
+    more = printed_switches(options.engine, manifest, model, options.arch)
+    command = None if plan.problem else padded_serve_command(manifest, str(folder), release, more)
     return Padded(
         folder,
         record.source,

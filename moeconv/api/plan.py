@@ -1,6 +1,6 @@
 """`plan`: what `shard` would do and cost, or the TP and EP sizes and backends to choose from."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from moeconv.convert.shard_store import open_checkpoint
 from moeconv.convert.verdict import Launched, launched
 from moeconv.convert.write import shared_files
 from moeconv.convert.write_layer import rank_files
+from moeconv.engines.servability import printed_switches
 from moeconv.engines.serving import serve_command
 from moeconv.errors import system_errors
 from moeconv.io.header import file_size
@@ -43,6 +44,7 @@ class Preview(ForRelease):
     lossy_steps: list[PossibleStep]
     warnings: list[str]
     launch: Launched | None = None
+    _switches: Sequence[str] = ()  # that the command needs for this model
 
     @property
     def disk_bytes(self) -> int:
@@ -57,7 +59,9 @@ class Preview(ForRelease):
         """In which the output replaces the model."""
         if self.launch:
             return self.launch.standalone_command
-        return serve_command(self.manifest, str(self.path), release=self.engine_version)
+        return serve_command(
+            self.manifest, str(self.path), None, self.engine_version, self._switches
+        )
 
     def to_json(self) -> dict[str, Any]:
         known = ("backend", "arch", "engine", "tp", "dp", "moe_tp", "moe_ep", "layers", "ranks")
@@ -144,6 +148,7 @@ def plan(
         _possible_steps(manifest),
         warnings,
         verdict,
+        printed_switches(planned.options.engine, manifest, model, options.arch),
         **planned.options.release,
     )
 

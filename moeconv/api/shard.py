@@ -1,6 +1,6 @@
 """`shard`: a checkpoint to one folder of kernel-ready tensors for each rank."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,6 +23,7 @@ from moeconv.convert.resume.work import Work
 from moeconv.convert.run import Run
 from moeconv.convert.shard_store import open_checkpoint
 from moeconv.convert.verdict import Launched, launched
+from moeconv.engines.servability import printed_switches
 from moeconv.engines.serving import SHARDS_VARIABLE, quoted, serve_command
 from moeconv.errors import system_errors
 from moeconv.runtime.progress import log, warn
@@ -45,6 +46,7 @@ class Sharded(ForRelease):
     refreshed: list[str] = field(default_factory=list)  # a finished output's small files
     pushed: "Pushed | None" = None
     launch: Launched | None = None
+    _switches: Sequence[str] = ()  # that the command needs for this model
 
     @property
     def serve_command(self) -> str | None:
@@ -55,7 +57,9 @@ class Sharded(ForRelease):
         """In which the output replaces the model."""
         if self.launch:
             return self.launch.standalone_command
-        return serve_command(self.manifest, str(self.path), release=self.engine_version)
+        return serve_command(
+            self.manifest, str(self.path), None, self.engine_version, self._switches
+        )
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -181,5 +185,6 @@ def shard(
         run.refreshed,
         pushed,
         verdict,
+        printed_switches(options.engine, manifest, model, options.arch),
         **options.release,
     )

@@ -17,7 +17,7 @@ from moeconv.engines.configs.reading import Reading
 from moeconv.engines.configs.schemes import COMPRESSED, FP8
 from moeconv.engines.engine import Engine
 from moeconv.engines.layer_context import AUTO, LayerContext, ScaleFault, Verdict
-from moeconv.engines.servability import layer_contexts
+from moeconv.engines.servability import layer_contexts, stock_shared_problem
 from moeconv.errors import Refusal, abbreviate
 from moeconv.launch.syntax import Changes, Settings, bad_launch
 from moeconv.shards.manifest import Manifest
@@ -52,6 +52,9 @@ def launched(
         changes["quantization"] = None  # the output's config may have another name for it
     elif options.shards and launch.settings.written("quantization"):
         _require_own_method(engine, model, launch.settings)
+    for switch in engine.switches(stock):
+        changes[switch.name] = True
+        kept.append(f"Without --{switch.name}, {switch.cause}.")
     verdict = _in_window(engine, _stock_verdict(plan, stock, scalars))
     printed = commands(plan, launch, folder, changes, verdict.outcome == "right" and not kept)
     if not options.shards:
@@ -131,7 +134,11 @@ def _stock_verdict(
     """The worst finding."""
     model, draft, engine = plan.model, plan.manifest, plan.options.engine
     split = engine.stock_outcome(contexts, _scale_faults(model, scalars or {}))
-    worst = max([split, *_findings(model, draft, scalars or {})], key=lambda each: each.severity)
+    found = [split, *_findings(model, draft, scalars or {})]
+    found += [Verdict("wrong", switch.cause) for switch in engine.switches(contexts)]
+    if stock_shared_problem(engine, draft, model, contexts[0].engine_args):
+        found.append(Verdict("refuses", "it cannot split the shared expert's FP8 blocks"))
+    worst = max(found, key=lambda each: each.severity)
     if worst.outcome != "right":
         return worst
     if scalars is not None:
@@ -139,8 +146,8 @@ def _stock_verdict(
     unread = "the values"
     if engine.stock_outcome(contexts, frozenset({"untied"})) != split:
         unread += ", such as whether gate and up share their global scales"
-    found = f"no fault was found in the configs or headers. Only `shard` reads {unread}"
-    return Verdict("right", f"{split.reason}, and {found}")
+    read = f"no fault was found in the configs or headers. Only `shard` reads {unread}"
+    return Verdict("right", f"{split.reason}, and {read}")
 
 
 def _scale_faults(model: Model, scalars: Mapping[str, Scalars]) -> frozenset[ScaleFault]:

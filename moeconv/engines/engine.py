@@ -10,6 +10,7 @@ from moeconv.engines.layer_context import (
     Kernels,
     LayerContext,
     ScaleFault,
+    Switch,
     Verdict,
     WrongResult,
 )
@@ -77,6 +78,7 @@ class Engine:
     scale_fault: Callable[[LayerContext, str], Verdict | None]  # with the source's scalars
     notes: Callable[[LayerContext, Kernels], Iterable[str]]  # on what its layout step changes
     wrong_result: Callable[[LayerContext, str], WrongResult | None] = lambda context, kernel: None
+    switch: Callable[[LayerContext, str], Switch | None] = lambda context, kernel: None
     # Whether it runs ModelOpt's block FP8 outside the routed experts too.
     modelopt_block_linears: bool = False
     more_ranks_than_experts: bool = False  # whether redundant experts allow that
@@ -91,6 +93,10 @@ class Engine:
         kernels = self.kernels(context)
         unnamed = f"one for {context.engine_args.all_to_all}"
         return unnamed if kernels == (AUTO,) else " or ".join(kernels)
+
+    def switches(self, contexts: Iterable[LayerContext]) -> list[Switch]:
+        found = (self.switch(d, kernel) for d in contexts for kernel in self.kernels(d))
+        return list(dict.fromkeys(filter(None, found)))
 
     def beyond_limits(self, context: LayerContext, kernel: str) -> str | None:
         """Why that kernel would stop at its first call. The engines pick it without looking."""

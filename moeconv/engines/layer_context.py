@@ -48,6 +48,8 @@ class LayerContext:
     engine_args: EngineArgs
     kernel_ready: bool = False
     scale_faults: frozenset[ScaleFault] = frozenset()  # those that are known
+    absent_kernels: frozenset[str] = frozenset()  # those that only later releases have for it
+    plain_shared_expert: bool = False  # the model has one, and it is not quantized
 
     @property
     def format(self) -> str:
@@ -109,6 +111,13 @@ class Verdict(NamedTuple):
     @property
     def severity(self) -> int:
         return _BY_SEVERITY.index(self.outcome)
+
+
+class Switch(NamedTuple):
+    """A flag without which the engine computes something else, whatever it serves."""
+
+    name: str
+    cause: str
 
 
 SPLIT_REFUSED = Verdict("refuses", "it cannot split the experts at that size")

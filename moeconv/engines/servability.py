@@ -24,6 +24,7 @@ from moeconv.errors import Refusal, abbreviate
 from moeconv.errors.problems import Problem
 from moeconv.experts import LayerSpec, ceil_div, round_up
 from moeconv.formats import FORMATS
+from moeconv.formats.dtypes import FLOATS
 from moeconv.shards.manifest import COMMON, Manifest
 from moeconv.shards.reading import Shards
 from moeconv.targets import DEFAULT_ARCHS, find_target
@@ -113,7 +114,24 @@ def layer_context(
         arch=ARCHS[arch].runs_like or arch if arch in ARCHS else None,
         engine_args=engine_args,
         kernel_ready=manifest.kernel_ready,
+        plain_shared_expert=_has_plain_shared_expert(manifest, model),
     )
+
+
+def _has_plain_shared_expert(manifest: Manifest, model: Model) -> bool:
+    shared = next((p for p, why in manifest.passed_through.items() if why == "shared"), None)
+    weights = (model.weights.tensors.get(f"{shared}.{name}.weight") for name in ("down_proj", "w2"))
+    return any(entry and entry.dtype in FLOATS for entry in weights)
+
+
+def printed_switches(
+    engine: Engine, manifest: Manifest, model: Model, arch: str | None
+) -> list[str]:
+    """What the command that moeconv prints needs for this model, beyond what the manifest says."""
+    if manifest.unservable:
+        return []
+    contexts = layer_contexts(manifest, model, _printed(engine, manifest), arch)
+    return [f"--{switch.name}" for switch in engine.switches(contexts)]
 
 
 def layer_contexts(
@@ -238,6 +256,15 @@ def _other_kernel(engine: Engine, context: LayerContext) -> str:
         if format == context.format and target and kernel and engine.would_run(context, kernel):
             return f"Launch it with {engine.backend_flag} {kernel}."
     return f"Launch it with another {engine.backend_flag}."
+
+
+def stock_shared_problem(
+    engine: Engine, manifest: Manifest, model: Model, engine_args: EngineArgs
+) -> Problem | None:
+    """With the source's shared expert, which padding has not widened."""
+    layers = {p: dataclasses.replace(s, engine_pads=True) for p, s in manifest.layers.items()}
+    unpadded = dataclasses.replace(manifest, layers=layers)
+    return _split_shared_expert(engine, unpadded, model, model.config, engine_args)
 
 
 def _split_shared_expert(

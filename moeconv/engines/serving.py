@@ -61,7 +61,11 @@ def same_configs(one: Config, other: Config) -> bool:
 
 
 def serve_command(
-    manifest: Manifest, location: str, revision: str | None = None, release: str | None = None
+    manifest: Manifest,
+    location: str,
+    revision: str | None = None,
+    release: str | None = None,
+    more: Sequence[str] = (),
 ) -> str | None:
     """None if the shards were written as unservable, or for an engine of a later release."""
     if manifest.unservable or manifest.engine not in ENGINES:
@@ -70,11 +74,13 @@ def serve_command(
     for prefix, binding in bindings(engine, manifest).items():
         if manifest.layers[prefix].experts % manifest.moe_ep and not binding.uneven_experts:
             return None  # they were made for a launch command with redundant experts
-    return command(engine, manifest, location, revision, engine.shard_arguments)
+    return command(engine, manifest, location, revision, (*engine.shard_arguments, *more))
 
 
-def padded_serve_command(manifest: Manifest, location: str, release: str | None = None) -> str:
-    return command(find_engine(manifest.engine, release), manifest, location, None, ())
+def padded_serve_command(
+    manifest: Manifest, location: str, release: str | None = None, more: Sequence[str] = ()
+) -> str:
+    return command(find_engine(manifest.engine, release), manifest, location, None, more)
 
 
 def command(

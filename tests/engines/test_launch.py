@@ -239,7 +239,7 @@ def test_what_cannot_be_read_is_refused(pasted, message):
         (NVFP4, "A100", "vllm serve M --moe-backend marlin", "portable", "marlin"),
         (
             *(Recipe("mxfp8", intermediate=256, quantized=()), "RTX PRO 6000", "vllm serve M"),
-            *("portable", "flashinfer_cutedsl or marlin or humming"),
+            *("portable", "marlin or humming"),
         ),
         (FP8_BLOCK, "H200", "vllm serve M -tp 2", "portable", "triton"),
         (FP8_BLOCK, "H200", "vllm serve M -tp 2 -ep", "cutlass", "flashinfer_cutlass"),

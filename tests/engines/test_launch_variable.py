@@ -164,3 +164,13 @@ def test_that_name_is_equal_for_one_model_and_distinct_for_two(model, tmp_path):
 def test_a_connector_that_needs_no_such_name(planned, command):
     made = planned(command, Recipe("nvfp4", intermediate=96, quantized=()), "shards")
     assert " shards " in made.serve_command
+
+
+@pytest.mark.parametrize("quantized", [(), ("shared",)])
+def test_but_for_one_that_it_would_cast_to_fp8(model, planned, quantized):
+    recipe = Recipe("fp8_block", "deepseek_v3", 128, experts=256, quantized=quantized)
+    made = planned("sglang serve m --moe-runner-backend triton", recipe)
+    assert made.launch.stock == ("right" if quantized else "wrong")
+    own = moeconv.plan(model(recipe).folder, tp=1, engine="sglang", backend="portable", gpu="H200")
+    for command in (made.serve_command, own.serve_command):
+        assert ("--disable-shared-experts-fusion" in command) == (not quantized)

@@ -157,5 +157,6 @@ SGLANG = Engine(
     scale_fault=selection.scale_fault,
     notes=selection.notes,
     wrong_result=selection.wrong_result,
+    switch=selection.switch,
     absent_flags=("enable-dp-attention",),
 )

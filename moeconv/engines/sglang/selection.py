@@ -9,6 +9,7 @@ from moeconv.engines.layer_context import (
     SPLIT_REFUSED,
     Kernels,
     LayerContext,
+    Switch,
     Verdict,
     WrongResult,
     input_scale_fault,
@@ -115,6 +116,19 @@ def wrong_result(d: LayerContext, name: str) -> WrongResult | None:
             )
         if name == MXFP4 and d.arch not in ("sm100", None):
             return WrongResult(f"its {name} path has SiTU only on sm100", f"{launch_with} marlin")
+    return None
+
+
+def switch(d: LayerContext, name: str) -> Switch | None:
+    """From `shared_experts_fusion_disable_reason`. The FP8 methods never give one."""
+    flag, engine_args = "disable-shared-experts-fusion", d.engine_args
+    if not (d.plain_shared_expert and d.format.startswith("fp8")) or d.method == "modelopt":
+        return None
+    like_deepseek = d.is_a("deepseek_v3", "glm_moe_dsa") and d.spec.experts == 256
+    able = like_deepseek or d.is_a("glm4_moe", "minimax_m3", "qwen3_next")
+    fuses = able and name != TRTLLM and engine_args.parallel.ep == 1
+    if fuses and f"--{flag}" not in engine_args.arguments:
+        return Switch(flag, "it casts the unquantized shared expert into an FP8 expert's slot")
     return None
 
 

@@ -32,13 +32,13 @@ _SWIGLU = ("swiglu", "swiglu_clamped")
 # By kernel, or by kernel and format: its `_supports_activation`.
 _ACTIVATIONS = {
     (TRTLLM, "nvfp4"): (*_SWIGLU, "geglu", "geglu_tanh", "relu2", "situ", "swiglu_step"),
-    (TRTLLM, "mxfp4"): (*_SWIGLU, "situ"),
+    (TRTLLM, "mxfp4"): (*_SWIGLU, "situ", "relu2"),
     (TRTLLM, "int4"): ("swiglu",),
     TRTLLM: (*_SWIGLU, "relu2"),
     CUTLASS: (*_SWIGLU, "geglu_tanh", "relu2"),
     (CUTLASS, "mxfp4"): _SWIGLU,
     (DEEPGEMM, "mxfp4"): (*_SWIGLU, "situ", "swiglu_step"),
-    DEEPGEMM: (*_SWIGLU, "swiglu_step"),
+    DEEPGEMM: (*_SWIGLU, "swiglu_step", "relu2"),
 }
 # By kernel: the formats that it takes on each architecture.
 _FORMATS: dict[str, dict[str, tuple[str, ...]]] = {
@@ -62,7 +62,8 @@ def kernels(d: LayerContext) -> Kernels:
         return (d.engine_args.backend,)
     preferred, otherwise = _by_priority(d)
     source = replace(d, kernel_ready=False)
-    return next(((name,) for name in preferred if not kernel_problem(source, name)), otherwise)
+    present = (name for name in preferred if name not in d.absent_kernels)
+    return next(((name,) for name in present if not kernel_problem(source, name)), otherwise)
 
 
 def _by_priority(d: LayerContext) -> tuple[list[str], Kernels]:
@@ -81,7 +82,8 @@ def _by_priority(d: LayerContext) -> tuple[list[str], Kernels]:
     if d.format == "mxfp4":
         return [TRTLLM, DEEPGEMM], _WEIGHT_ONLY
     if d.format == "mxfp8":
-        return [TRTLLM, DEEPGEMM], ("flashinfer_cutedsl", *_WEIGHT_ONLY)
+        batched = ("flashinfer_cutedsl",) if all_to_all in _BATCHED else ()
+        return [TRTLLM, DEEPGEMM], (*batched, *_WEIGHT_ONLY)
     if d.format.startswith("int4"):
         return [TRTLLM], _WEIGHT_ONLY
     plain = ("triton", "cutlass") if d.arch in ("sm89", "sm90", "sm100", "sm120") else ("marlin",)
