@@ -7,6 +7,9 @@ from pathlib import Path
 
 from moeconv.checkpoint.describe import fingerprint
 from moeconv.checkpoint.experts.scalars import read_scalars
+from moeconv.checkpoint.files.config import Config
+from moeconv.checkpoint.files.weights import read_weights
+from moeconv.checkpoint.model import Model
 from moeconv.convert.draft import Plan
 from moeconv.convert.shard_store import source_shards
 from moeconv.engines.kv_identity import PathUse, marked_name
@@ -14,7 +17,9 @@ from moeconv.engines.serving import quoted, same_configs
 from moeconv.errors import Refusal
 from moeconv.launch.command import Launch, Pasted
 from moeconv.launch.rewrite import rewritten
+from moeconv.shards.source_digests import source_digests
 from moeconv.stores.paths import is_hub_id, real_path
+from moeconv.stores.store import Folder
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,13 @@ def commands(
     if unchanged and isinstance(launch, Pasted) and not _serves_another(launch, plan):
         serve, notes = launch.with_shards(str(folder.absolute()))
         return Commands(serve, standalone, notes)
+    if shards and (flag := launch.syntax.needs_source(launch.settings, launch.engine_args)):
+        raise Refusal(
+            f"With {flag} the engine loads weights again, which it cannot do where shards have "
+            "to replace the model, as they do here.",
+            f"Leave out {flag}.",
+            code="unsupported_feature",
+        )
     return Commands(standalone, standalone, [*notes, *_connector_notes(plan, launch, folder)])
 
 
@@ -43,6 +55,8 @@ def _serves_another(launch: Pasted, plan: Plan) -> bool:
     name = str(settings.written("model", ""))
     if not name or settings.written("load-format") == "moeconv":
         return True
+    if (shards := source_shards(store)) and not shards.manifest.source_digests:
+        return True  # of an earlier release, so that the loader could not check
     if any(key.endswith("_USE_MODELSCOPE") for key in launch.engine_args.environment):
         return True  # of another hub, which the engine downloads whole
     if "model" in settings.unexpanded:
@@ -53,9 +67,20 @@ def _serves_another(launch: Pasted, plan: Plan) -> bool:
         return bool(store.id) and not (name == store.id and pinned)
     path = Path(os.path.expanduser(name))
     if real_path(path) == store.path:
-        return bool(source_shards(store))
+        return bool(shards)
     elsewhere = launch.in_container or (launch.changes_folder and not path.is_absolute())
-    return not elsewhere and os.path.exists(path)
+    return not elsewhere and os.path.exists(path) and not _is_copy(Folder(path), plan.model)
+
+
+def _is_copy(folder: Folder, model: Model) -> bool:
+    """As the loader will judge it."""
+    try:
+        found = source_digests(folder, Config.read(folder, model.config.name), read_weights(folder))
+    except (Refusal, OSError):
+        return False
+    if shards := source_shards(model.store):
+        return found == shards.manifest.source_digests
+    return found == source_digests(model.store, model.config, model.weights)
 
 
 def _connector_notes(plan: Plan, launch: Launch, folder: Path) -> list[str]:

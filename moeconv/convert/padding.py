@@ -128,7 +128,7 @@ def refuse_unequal_scales(plan: Plan, scalars: Mapping[str, Scalars]) -> None:
             raise Refusal(
                 f"{prefix}, expert {abbreviate(experts)}: gate and up have different global "
                 f"scales, which padding cannot mend, and {plan.options.engine.title} "
-                "would apply gate's to both.",
+                f"{plan.options.engine.release} would not apply each to its own.",
                 "Use `moeconv shard`. It keeps both if the kernel can, and otherwise merges them "
                 "with --allow-lossy.",
                 code="unequal_scales",

@@ -44,7 +44,13 @@ def launched(
         return None
     if plan.problem:
         raise Refusal(f"That command could not serve the output. {plan.problem}", code="unservable")
-    engine = options.engine
+    engine, asked = options.engine, launch.engine_args.backend
+    if options.shards and asked in engine.kernels_without_shards:
+        raise Refusal(
+            f"{engine.title} {engine.release} cannot load shards for {asked}.",
+            f"Use a later release, or leave out {engine.backend_flag}.",
+            code="unservable",
+        )
     served = list(layer_contexts(draft, model, launch.engine_args, options.arch))
     stock = [replace(context, kernel_ready=False) for context in served]
     changes, kept = _kept_kernel(engine, stock) if engine.known else ({}, [])

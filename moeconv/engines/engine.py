@@ -83,6 +83,7 @@ class Engine:
     modelopt_block_linears: bool = False
     more_ranks_than_experts: bool = False  # whether redundant experts allow that
     absent_flags: tuple[str, ...] = ()  # those that only other releases take, by long name
+    kernels_without_shards: tuple[str, ...] = ()  # whose layers the loader does not know
     known: bool = True  # False outside the window, where these are the nearest release's facts
 
     def parallel_arguments(self, parallel: ParallelConfig) -> list[str]:
@@ -143,6 +144,7 @@ class Engine:
         tried = any(binding.backend in kernels for binding in self.bindings.values())
         if not tried and asked not in (AUTO, *self.other_kernels):
             return Verdict("unknown", f"moeconv does not know {asked[:40]}")
+        tried |= bool((split := self.split(context, kernels)) and split.refines)
         if size % 64 and not tried and context.format not in self.padded_formats:
             name = self.kernel_name(context)
             return Verdict("unknown", f"moeconv does not know whether {name} takes {size} columns")

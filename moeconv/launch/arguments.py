@@ -13,6 +13,7 @@ from itertools import pairwise
 from string import digits
 from typing import Any
 
+from moeconv.io.jsonfile import is_too_deep
 from moeconv.launch.shell import Word, is_flag, shown
 from moeconv.launch.syntax import Settings, Syntax, bad_launch
 
@@ -114,13 +115,7 @@ def _parsed(text: str, otherwise: Any = None) -> Any:
         found = json.loads(text)
     except (ValueError, RecursionError):
         return otherwise
-    level = [found]
-    for _ in range(_DEPTH):
-        members = (
-            x.values() if isinstance(x, dict) else x for x in level if type(x) in (dict, list)
-        )
-        level = [member for each in members for member in each]
-    return otherwise if level else found
+    return otherwise if is_too_deep(found, _DEPTH) else found
 
 
 def _require_json(group: Sequence[Word]) -> None:

@@ -117,6 +117,8 @@ class Syntax:
     overrides: str
     paths: Mapping[str, str | None]  # the others, each with the flag that pins its revision
     code_revision: str | None = None
+    # A flag with which it loads weights again in a way that only suits the source's own sizes.
+    needs_source: Callable[[Settings, EngineArgs], str | None] = lambda settings, args: None
     # The flags that it sets by itself for this model.
     implied: Callable[[Settings, Config], dict[str, Any]] = lambda settings, config: {}
     # The changes that replace flags which this release does not take, and notes on them.

@@ -17,8 +17,10 @@ COMMON_FORMATS = (
     "instanttensor",
     "runai_streamer",
 )
+_WITHOUT_FILES = ("ipc_cache", "model_share", "dummy")  # these read no weights of the model's
 
 _SWITCHES = (
+    "enable-sleep-mode",
     "enable-expert-parallel",
     "enable-eplb",
     "enable-lora",
@@ -28,6 +30,7 @@ _SWITCHES = (
 _CONNECTORS = ("kv-transfer-config", "ec-transfer-config")
 _OBJECTS = (
     *_CONNECTORS,
+    "weight-transfer-config",
     "model-loader-extra-config",
     "quantization-config",
     "kernel-config",
@@ -103,6 +106,8 @@ def _for_shards(settings: Settings) -> Changes:
             code="unsupported_feature",
         )
     theirs = settings.choice("load-format", AUTO)
+    if theirs in _WITHOUT_FILES:
+        return {}
     if theirs in (AUTO, "moeconv"):
         return {"load-format": "moeconv"}
     if theirs not in COMMON_FORMATS:
@@ -113,6 +118,13 @@ def _for_shards(settings: Settings) -> Changes:
         )
     common = settings.setting("model-loader-extra-config.common_format", theirs)
     return {"load-format": "moeconv", **common}
+
+
+def _needs_source(settings: Settings, engine_args: EngineArgs) -> str | None:
+    if settings.written("weight-transfer-config") is not None:
+        return "--weight-transfer-config"
+    sleeps = settings.get("enable-sleep-mode") and engine_args.backend == "deep_gemm_mega_moe"
+    return "--enable-sleep-mode" if sleeps else None
 
 
 def _path_use(settings: Settings) -> PathUse | None:
@@ -133,6 +145,7 @@ SYNTAX = Syntax(
     engine_args=_engine_args,
     changes_layout=_changes_layout,
     for_shards=_for_shards,
+    needs_source=_needs_source,
     path_use=_path_use,
     repository="vllm/vllm-openai",
     tokenizer="tokenizer",

@@ -104,6 +104,14 @@ def test_a_command_for_another_model_gets_the_output_in_its_place(model, planned
     assert again.serve_command == again.standalone_command
 
 
+def test_the_commands_model_may_be_a_copy_of_the_source_or_of_its_shards(model, planned, tmp_path):
+    copy = shutil.copytree(model(WHOLE).folder, tmp_path / "copy")
+    command = f"vllm serve {shlex.quote(str(copy))} -tp 2"
+    shards = moeconv.shard(model(WHOLE).folder, tmp_path / "tp1", tp=1, verify=False).path
+    resharded = moeconv.plan(shards, OUT, launch=command, gpu="B200")
+    assert planned(command).serve_command == resharded.serve_command == f"{SET} {command}"
+
+
 def test_sglang_is_given_no_flag_for_a_shared_expert(planned):
     made = planned("sglang serve m --tp 2", Recipe("nvfp4", "deepseek_v3", intermediate=256))
     assert made.serve_command == f"{SET} sglang serve m --tp 2"
@@ -174,3 +182,17 @@ def test_but_for_one_that_it_would_cast_to_fp8(model, planned, quantized):
     own = moeconv.plan(model(recipe).folder, tp=1, engine="sglang", backend="portable", gpu="H200")
     for command in (made.serve_command, own.serve_command):
         assert ("--disable-shared-experts-fusion" in command) == (not quantized)
+
+
+@pytest.mark.parametrize("recipe", [WHOLE, UNEQUAL], ids=["whole", "unequal"])
+def test_weights_from_a_preloading_process_keep_their_load_format(model, out, recipe):
+    command = "vllm serve m --load-format ipc_cache --enable-sleep-mode"
+    made = moeconv.shard(model(recipe).folder, out, launch=command, gpu="B200", verify=False)
+    assert re.findall(r"--load-format (\S+)", made.serve_command) == ["ipc_cache"]
+
+
+def test_weight_transfer_needs_the_sources_own_sizes(planned):
+    command = "vllm serve m -tp 2 --weight-transfer-config.backend nccl"
+    assert planned(command).serve_command == f"{SET} {command}"
+    with pytest.raises(Refusal, match="Leave out --weight-transfer-config"):
+        planned(command, PADDED)

@@ -165,3 +165,11 @@ def test_flags_are_those_of_the_release(planned, release, given, printed):
 def test_so_are_those_of_a_command_that_moeconv_makes(model):
     made = moeconv.plan(model(WHOLE).folder, dp=2, engine="sglang", engine_version="0.5.21")
     assert OLD in made.serve_command
+
+
+def test_a_kernel_whose_layers_the_loader_does_not_know_is_refused(planned):
+    command = "vllm serve m -dp 2 -ep --moe-backend deep_gemm_mega_moe"
+    recipe = Recipe("mxfp4_deepseek", "deepseek_v4", 256, quantized=())
+    assert planned(command, "0.33.0", recipe).serve_command
+    with pytest.raises(Refusal, match="0.32.0 cannot load shards"):
+        planned(command, "0.32.0", recipe)

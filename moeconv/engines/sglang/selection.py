@@ -137,7 +137,7 @@ def stock_fault(d: LayerContext, name: str) -> Verdict | None:
         return SPLIT_REFUSED if d.format == "int4" and round_up(d.stock_size, 128) % 256 else None
     if (d.format, name) == ("nvfp4", CUTLASS) and d.spec.activation.gated and d.stock_size % 64:
         return SPLIT_REFUSED
-    refined = d.format == "fp8_block" and d.method == "fp8" and not d.stock_size % 64
+    refined = d.format == "fp8_block" and d.method == "fp8" and not d.stock_size % 32
     if d.splits_block and not refined and not d.spec.biased:
         return MISPLACED_SCALES if d.format == "nvfp4" else SPLIT_REFUSED
     return None

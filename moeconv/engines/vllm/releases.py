@@ -18,6 +18,7 @@ from moeconv.engines.window import (
     Window,
     asking_first,
     choosing_as,
+    having,
     lacking,
     rebinding,
     splitting,
@@ -197,6 +198,12 @@ DIFFERENCES = (
         "0.32.0",
         "It may pick DeepGEMM for Qwen3.5 on Blackwell",
         [choosing_as(_as_any_family)],
+    ),
+    Difference(
+        "0.26.0",
+        "0.32.0",
+        "Shards do not serve on `deep_gemm_mega_moe`",
+        [having(kernels_without_shards=("deep_gemm_mega_moe",))],
     ),
     Difference("0.26.0", "0.33.0", "trtllm lacks Step's activation in NVFP4", [lacking(_no_step)]),
     Difference(

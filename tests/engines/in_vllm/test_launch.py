@@ -162,7 +162,7 @@ def test_a_named_loader_keeps_its_options(model, tmp_path, options):
     flags = f"m --load-format runai_streamer {options}".replace("CONFIG", str(config))
     planned = moeconv.plan(model(Recipe("nvfp4")).folder, launch=f"vllm serve {flags}", gpu="B200")
     before = parsed_by_vllm(flags).model_loader_extra_config
-    after = parsed_by_vllm(planned.serve_command.removeprefix("vllm serve"))
+    after = parsed_by_vllm(planned.standalone_command.removeprefix("vllm serve"))
     assert after.load_format == "moeconv"
     assert after.model_loader_extra_config == before | {"common_format": "runai_streamer"}
 
