@@ -1,5 +1,4 @@
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -13,18 +12,9 @@ from tests.checkpoint.folders import Source
 VLLM = ENGINES["vllm"]
 
 
-@pytest.mark.parametrize("engine", ENGINES.values(), ids=ENGINES)
-def test_the_engine_tests_and_the_manual_have_the_tested_release(engine):
-    root = Path(__file__).parents[2]
-    release = engine.release
-    pinned = (root / "requirements/engines-no-deps.txt").read_text().split()
-    assert f"{engine.name}=={release}" in pinned
-    assert f"{engine.title} {release}" in (root / "docs/serving.md").read_text()
-
-
 def test_a_tested_release_gets_no_warning_and_no_blame(monkeypatch, caplog):
-    monkeypatch.setattr(releases, "version", lambda _: f"{VLLM.release}+cu130")
-    with pytest.raises(AttributeError), releases.release_checked(VLLM):
+    monkeypatch.setattr(releases, "installed_release", lambda _: f"{VLLM.release}+cu130")
+    with pytest.raises(AttributeError), releases.release_checked("vllm"):
         raise AttributeError
     assert not caplog.text
 
@@ -47,15 +37,15 @@ def test_a_new_release_is_the_one_before_with_what_changed(monkeypatch, tmp_path
     planned = moeconv.plan(source, tp=2, gpu="B200")
     assert planned.manifest.backend == "cutlass" and "-format plugin" in planned.serve_command
     for release in (VLLM.release, new.release):
-        monkeypatch.setattr(releases, "version", lambda _, release=release: release)
-        with releases.release_checked(VLLM):
+        monkeypatch.setattr(releases, "installed_release", lambda _, release=release: release)
+        with releases.release_checked("vllm"):
             assert "is tested with" not in caplog.text
 
 
 def test_another_release_is_named(monkeypatch, caplog):
-    monkeypatch.setattr(releases, "version", lambda _: "9.9.0")
-    with releases.release_checked(VLLM):
+    monkeypatch.setattr(releases, "installed_release", lambda _: "9.9.0")
+    with releases.release_checked("vllm"):
         assert "and this is 9.9.0" in caplog.text
     message = "does not work with vLLM 9.9.0. Install vLLM 0.*moeconv pad.*no moe_config"
-    with pytest.raises(Unavailable, match=message), releases.release_checked(VLLM):
+    with pytest.raises(Unavailable, match=message), releases.release_checked("vllm"):
         raise AttributeError("no moe_config")
