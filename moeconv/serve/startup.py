@@ -257,7 +257,8 @@ class Startup:
         )
         config = "Restore the output's config.json, and leave out any override of it"
         require("the number of experts", spec.experts, layer.total_experts, config)
-        if layer.rank_intermediate < (columns := len(parallel.columns(0, spec))):
+        columns = len(parallel.columns(0, spec))
+        if layer.rank_intermediate < columns and not spec.engine_pads:  # it may not count its own
             require("a rank's intermediate size", columns, layer.rank_intermediate, config)
         # The scalars and the padding are right only for the function that they were made for.
         wanted = EngineActivation.wanted_by(spec.activation)
