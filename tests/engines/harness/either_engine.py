@@ -102,11 +102,12 @@ class LoaderTests:
 
     @pytest.mark.parametrize("parallel", [{"tp": 2}, {"dp": 2, "ep": 2}], ids=["tp", "dp"])
     def test_a_rank_reads_its_own_files_ahead(self, sharded, monkeypatch, parallel):
-        ahead = mock.Mock()
-        monkeypatch.setattr(read_ahead, "ReadAhead", ahead)
+        ahead = mock.Mock(**{"start.return_value": None})
+        monkeypatch.setattr(read_ahead.ReadAhead, "__init__", ahead.start)
+        monkeypatch.setattr(read_ahead.ReadAhead, "stop", ahead.stop)
         self.rank.kernel_calls(sharded(NVFP4, engine=self.engine, **parallel).serve_command, rank=1)
         # It is stopped once common/ is loaded, and again as the load ends.
-        assert ahead.mock_calls == [mock.call(mock.ANY, 1), mock.call().stop(), mock.call().stop()]
+        assert ahead.mock_calls == [mock.call.start(mock.ANY, 1), *[mock.call.stop()] * 2]
 
     def test_each_rank_logs_its_load_once(self, sharded):
         with mock.patch.object(logging.getLogger(f"{self.engine}.moeconv"), "info") as info:

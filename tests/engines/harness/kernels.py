@@ -26,6 +26,11 @@ PER_TOKEN = (
 quantizer = SimpleNamespace(gain=1.0)
 
 
+def launch(call):
+    """A test that wants an output replaces this."""
+    raise call
+
+
 def catch(run):
     quantizer.gain = 1.0
     try:
@@ -56,7 +61,7 @@ def install():
         def kernel(*args, **kwargs):
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
-            raise Call(name, bound.arguments, quantizer.gain)
+            return launch(Call(name, bound.arguments, quantizer.gain))
 
         kernel.__signature__ = signature
         return kernel
