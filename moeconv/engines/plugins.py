@@ -17,16 +17,9 @@ def register_vllm() -> None:
 
 
 def register_sglang() -> None:
-    def call(name: str) -> None:
-        resolve_name(f"moeconv.serve.sglang.{name}")()
+    from moeconv.serve.sglang.patches import PATCHES
 
-    for module, name in (
-        ("model_loader", "loader:register"),
-        ("configs.model_config", "hooks:register_config"),
-        ("speculative.pp_draft_embedding", "hooks:register_draft_embedding"),
-        ("managers.scheduler_components.weight_updater", "hooks:register_updater"),
-    ):
-        _register_after(f"sglang.srt.{module}", partial(call, name))
+    _patch(PATCHES)
 
 
 def _patch(patches: Iterable[Patch]) -> None:

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from moeconv.serve.sglang.patches import PATCHES
 from tests.engines.harness import offline
 
 
@@ -70,15 +71,25 @@ def test_vllms_hooks_leave_another_model_alone_in_any_release(tmp_path, has_name
 
 
 def test_sglangs_hooks_are_not_registered_for_names_that_a_release_lacks(tmp_path):
-    modules = {
-        "sglang.srt.plugins.hook_registry": "HookRegistry = HookType = None",
-        "sglang.srt.configs.model_config": "",
-        "sglang.srt.speculative.pp_draft_embedding": "",
-        "sglang.srt.managers.scheduler_components.weight_updater": "",
-    }
+    modules = {patch.module: "" for patch in PATCHES}
     write_package(tmp_path, modules)
     code = "from moeconv.engines.plugins import register_sglang\nregister_sglang()\n"
     assert not run(f"{code}import {', '.join(modules)}", tmp_path).stderr
+
+
+def test_with_the_variable_sglang_starts_no_daemon_to_load_the_source(tmp_path, monkeypatch):
+    engine = f"class Engine:\n @classmethod\n{echoing('_launch_weight_cache_daemons', indent=' ')}"
+    write_package(tmp_path, {"sglang.srt.entrypoints.engine": engine})
+    code = (
+        "from sglang.srt.entrypoints.engine import Engine\n"
+        "from moeconv.engines.plugins import register_sglang\nregister_sglang()\n"
+        "assert Engine._launch_weight_cache_daemons(2) == ((2,), {})"
+    )
+    run(code, tmp_path)
+    monkeypatch.setenv("MOECONV_SHARDS", "shards")
+    with pytest.raises(subprocess.CalledProcessError) as failure:
+        run(code, tmp_path)
+    assert "with --weight-cache-mode" in failure.value.stderr
 
 
 def test_the_harness_refuses_any_host_but_this_one():

@@ -1,63 +1,51 @@
-"""What SGLang does outside its loader, and would do wrongly for shards."""
+"""What SGLang does outside its loader, and would do wrongly for shards. patches.py says where."""
 
 import copy
 import os
-import pkgutil
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
-
-from moeconv.serve.discovery import is_output, open_shards
+from moeconv.errors import MoeconvError, Refusal
+from moeconv.serve.discovery import is_output, named_shards, open_shards, takes_shards
 from moeconv.serve.hooking import argument
-from moeconv.serve.reloads import discard_refusal, reload_refusal
 
-FROM_SHARDS = "_from_moeconv_shards"  # set on a model by the loader
-
-_MODEL_CONFIG = "sglang.srt.configs.model_config.ModelConfig"
-_UPDATER = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
+GUARD = "moeconv_no_updates"  # the name of reloads.Guard in a model
 
 
-def hook(target: str, around: Callable[..., Any]) -> None:
-    try:
-        pkgutil.resolve_name(target)
-    except AttributeError:  # SGLang would log an error, for any model
-        return
-    HookRegistry.register(target, around, HookType.AROUND)
-    HookRegistry.apply_hooks()  # SGLang has usually applied the other plugins' hooks already
+def refused_with_variable(what: str) -> Refusal:
+    return Refusal(
+        f"MOECONV_SHARDS is set, but with {what} SGLang would not load from those shards.",
+        "Leave that out, or unset MOECONV_SHARDS.",
+        code="unsupported_feature",
+    )
 
 
-def register_config() -> None:
-    hook(f"{_MODEL_CONFIG}._parse_quant_hf_config", _quantization_at_revision)
-    hook(f"{_MODEL_CONFIG}.__init__", _expert_format_from_manifest)
+def model_name(config: Any) -> str:
+    """For a bucket, `model_path` is only a folder of its configs."""
+    return str(getattr(config, "model_weights", config.model_path))
 
 
-def register_draft_embedding() -> None:
-    hook("sglang.srt.speculative.pp_draft_embedding.prepare_checkpoint_files", _files_in_common)
+def choose_loader(choose: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    loader = choose(*arguments, **options)
+    load_config, config = (
+        argument(name, choose, arguments, options) for name in ("load_config", "model_config")
+    )
+    if not (named_shards() and config and _is_of_target(config)):
+        # Other loaders take their weights from somewhere else than the model's files.
+        reads_files = hasattr(loader, "_get_all_weights") and getattr(config, "quantization", None)
+        if not (reads_files and _is_output(config, getattr(load_config, "download_dir", None))):
+            return loader
+    from moeconv.serve.sglang.loader import ShardLoader
+
+    return ShardLoader(load_config, loader)
 
 
-def register_updater() -> None:
-    hook(f"{_UPDATER}.release_memory_occupation", _release)
-    hook(f"{_UPDATER}.check_weights", _check_weights)
-
-
-def is_ours(config: Any, download_dir: str | None = None) -> bool:
-    """The Hub is asked once for a config, so that the hooks agree if it answers only at times."""
-    location, revision = getattr(config, "model_path", None), getattr(config, "revision", None)
-    if not isinstance(location, str):
-        return False
-    answers = {} if os.path.exists(location) else vars(config).setdefault("_moeconv_answers", {})
-    if (key := f"{location}@{revision}") not in answers:
-        answers[key] = is_output(location, revision, download_dir)
-    return answers[key]
-
-
-def _quantization_at_revision(
+def quantization_at_revision(
     parse: Callable[..., Any], config: Any, /, *arguments: Any, **options: Any
 ) -> Any:
-    """SGLang asks only `main` whether there is an hf_quant_config.json."""
     found = parse(config, *arguments, **options)
-    if found or not getattr(config, "revision", None) or not is_ours(config):
+    if found or not getattr(config, "revision", None) or not _is_output(config):
         return found
     from moeconv.checkpoint.files.config import QUANT_CONFIG
 
@@ -68,63 +56,97 @@ def _quantization_at_revision(
     return parse(cached, *arguments, **options)
 
 
-def _expert_format_from_manifest(
+def expert_format_from_manifest(
     initialize: Callable[..., None], config: Any, /, *arguments: Any, **options: Any
 ) -> None:
-    """SGLang takes DeepSeek-V4's experts for FP4 unless it finds an FP8 one in the root."""
     initialize(config, *arguments, **options)
-    if getattr(config, "is_fp4_experts", False) and is_ours(config):
-        manifest = open_shards(config.model_path, config.revision).manifest
-        formats = {spec.format for spec in manifest.layers.values()}
-        config.is_fp4_experts = not formats.isdisjoint(("mxfp4", "nvfp4"))
+    if getattr(config, "is_fp4_experts", False) and (named_shards() or _is_output(config)):
+        from moeconv.serve.sglang.loader import open_startup
+
+        with suppress(MoeconvError):  # it is another model, such as a draft, or the loader refuses
+            layers = open_startup(model_name(config), config.revision).manifest.layers
+            config.is_fp4_experts = any(x.format in ("mxfp4", "nvfp4") for x in layers.values())
 
 
-def _files_in_common(prepare: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """The last pipeline stage opens the checkpoint again, for its draft's embedding."""
-    location, revision, load_config = (
+def files_in_common(prepare: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    model, revision, load_config = (
         argument(name, prepare, arguments, options)
         for name in ("model_path", "revision", "load_config")
     )
-    if not (location and is_output(location, revision, getattr(load_config, "download_dir", None))):
+    if not (model and takes_shards(model, revision, getattr(load_config, "download_dir", None))):
         return prepare(*arguments, **options)
-    from moeconv.engines.sglang.facts import SGLANG
-    from moeconv.serve.startup import Startup
+    from moeconv.serve.sglang.loader import open_startup
 
-    common = Startup.open(SGLANG, location, revision).common_folder
+    common = open_startup(model, revision).common_folder
     return prepare(str(common), revision=revision, load_config=load_config)
 
 
-def _release(release: Callable[..., Any], updater: Any, /, *arguments: Any, **options: Any) -> Any:
-    """Every rank answers alike, so none is left in a barrier. An error would end the scheduler."""
-    if not _serves_shards(updater):
-        return release(updater, *arguments, **options)
-    from sglang.srt.managers.io_struct import ReleaseMemoryOccupationReqOutput
-    from sglang.srt.runtime_context import get_exec
-
-    tags = argument("recv_req", release, (updater, *arguments), options).tags
-    features = get_exec().features
-    discards = features.enable_memory_saver and not features.enable_weights_cpu_backup
-    if discards and (not tags or "weights" in tags):
-        error = discard_refusal(
-            "Releasing that memory",
-            "Release only kv_cache and cuda_graph, start with --enable-weights-cpu-backup",
-        )
-        return ReleaseMemoryOccupationReqOutput(success=False, message=str(error))
-    return release(updater, *arguments, **options)
+def skip_prefetch(start: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    return False if named_shards() else start(*arguments, **options)
 
 
-def _check_weights(
-    check: Callable[..., Any], updater: Any, /, *arguments: Any, **options: Any
+def refuse_weight_cache(launch: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    if named_shards():
+        raise refused_with_variable("--weight-cache-mode")
+    return launch(*arguments, **options)
+
+
+def own_reload(update: Callable[..., Any], manager: Any, /, *arguments: Any, **options: Any) -> Any:
+    guard, request = _guard(manager), argument("recv_req", update, (manager, *arguments), options)
+    if guard is None or not guard.startup.still_serves(request.model_path):
+        return update(manager, *arguments, **options)
+    guard.lifted = True
+    try:
+        return update(manager, *arguments, **options)
+    finally:
+        guard.lifted = False
+
+
+def ask_before_update(
+    begin: Callable[..., Any], manager: Any, /, *arguments: Any, **options: Any
 ) -> Any:
-    """One of its actions fills the weights with noise, for the update that would follow."""
-    request = argument("recv_req", check, (updater, *arguments), options)
-    if not (_serves_shards(updater) and request.action == "reset_tensors"):
-        return check(updater, *arguments, **options)
-    from sglang.srt.managers.io_struct import CheckWeightsReqOutput
+    guard, request = _guard(manager), argument("recv_req", begin, (manager, *arguments), options)
+    if guard is None or request.selector == "draft":
+        return begin(manager, *arguments, **options)
+    from sglang.srt.managers.io_struct import BeginWeightUpdateReqOutput
 
-    return CheckWeightsReqOutput(success=False, message=str(reload_refusal()))
+    return BeginWeightUpdateReqOutput(success=False, message=guard.reason)
 
 
-def _serves_shards(updater: Any) -> bool:
-    runner = getattr(getattr(updater, "tp_worker", None), "model_runner", None)
-    return getattr(getattr(runner, "model", None), FROM_SHARDS, False) is True
+def keep_weights(
+    release: Callable[..., Any], manager: Any, /, *arguments: Any, **options: Any
+) -> Any:
+    """Every rank answers alike, so none is left in a barrier. An error would end the scheduler."""
+    guard, request = _guard(manager), argument("recv_req", release, (manager, *arguments), options)
+    if guard is None or not guard.no_release or "weights" not in (request.tags or ["weights"]):
+        return release(manager, *arguments, **options)
+    from sglang.srt.managers.io_struct import ReleaseMemoryOccupationReqOutput
+
+    return ReleaseMemoryOccupationReqOutput(success=False, message=str(guard.no_release))
+
+
+def _is_output(config: Any, download_dir: str | None = None) -> bool:
+    """The Hub is asked once for a config, so that the hooks agree if it answers only at times."""
+    if not isinstance(getattr(config, "model_path", None), str):
+        return False
+    location, revision = model_name(config), getattr(config, "revision", None)
+    answers = {} if os.path.exists(location) else vars(config).setdefault("_moeconv_answers", {})
+    if (key := f"{location}@{revision}") not in answers:
+        answers[key] = is_output(location, revision, download_dir)
+    return answers[key]
+
+
+def _is_of_target(config: Any) -> bool:
+    """Whether it is the served model, or a draft in that model's own checkpoint."""
+    if not config.is_draft_model:
+        return True
+    from sglang.srt.runtime_context import get_model
+
+    name, target = model_name(config), get_model()
+    at_revision = os.path.isdir(name) or (config.revision or "main") == (target.revision or "main")
+    return os.path.realpath(name) == os.path.realpath(target.model_path) and at_revision
+
+
+def _guard(manager: Any) -> Any:
+    runner = getattr(getattr(manager, "tp_worker", None), "model_runner", None)
+    return getattr(getattr(runner, "model", None), GUARD, None)

@@ -1,17 +1,25 @@
 """SGLang's expert layers: what they were built for, and how they take a shard."""
 
-import logging
 import math
 from typing import Any
 
 from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
+from sglang.srt.layers.moe import get_moe_runner_backend
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.quantization.mxfp4 import Mxfp4MoEMethod
-from sglang.srt.runtime_context import get_device, get_exec, get_lora, get_parallel
+from sglang.srt.runtime_context import (
+    get_device,
+    get_exec,
+    get_memory,
+    get_parallel,
+    get_serving,
+)
 
 from moeconv.serve.activations import EngineActivation
+from moeconv.serve.binding import LayerBinding
 from moeconv.serve.layers import EngineLayer
-from moeconv.serve.rank_load import RankLoad
+from moeconv.serve.sglang.fusion import require_fitting_shared_experts
+from moeconv.serve.sglang.patches import BEFORE_0_5_23
 from moeconv.serve.shared_check import Share
 from moeconv.serve.startup import Startup, refused_feature
 from moeconv.serve.transport import thread_count
@@ -24,10 +32,16 @@ def refuse_unsupported(startup: Startup) -> None:
     moe = get_exec().moe
     if moe.elastic_ep_backend:
         raise refused_feature("elastic EP", "Leave out --elastic-ep-backend")
-    if moe.enable_paged_experts:
+    if _newer(moe, "enable_paged_experts"):
         raise refused_feature("paged experts", "Leave out --enable-paged-experts")
-    if get_lora().enable_lora:
-        startup.require_portable("LoRA")
+    memory = get_memory()
+    if (
+        memory.enable_lmcache
+        or memory.enable_flexkv
+        or memory.enable_unified_cache_external_linker
+        or (memory.hicache_storage_backend and get_serving().served_model_name == startup.location)
+    ):
+        startup.require_own_name()
 
 
 def load_threads() -> int:
@@ -55,33 +69,48 @@ def expected_rank(startup: Startup) -> int | None:
     return startup.own_rank(parallel.tp_rank, parallel.tp_size) if parallel.pp_size == 1 else None
 
 
-def hand_over(startup: Startup, model: Any, draft: bool) -> RankLoad:
-    if draft:  # its experts are in common/
+def layer_bindings(startup: Startup, model: Any, config: Any) -> list[LayerBinding]:
+    layers = [module for module in model.modules() if isinstance(module, FusedMoE)]
+    # A draft's experts are in common/, and a server of only the encoder has none.
+    if config.is_draft_model or (config.hf_config.encoder_only and not layers):
         startup.require_servable()
-        layer_bindings = []
-    else:
-        layers = [_describe(module) for module in model.modules() if isinstance(module, FusedMoE)]
-        layer_bindings = startup.layer_bindings(
-            layers, stage=model if get_parallel().pp_size > 1 else None
-        )
-    return RankLoad(layer_bindings, load_threads(), logging.getLogger("sglang.moeconv"))
+        return []
+    stage = model if get_parallel().pp_size > 1 else None
+    bindings = startup.layer_bindings([*map(_describe, layers)], stage)
+    require_fitting_shared_experts(startup, bindings)
+    return bindings
+
+
+def _newer(owner: Any, name: str) -> Any:
+    return getattr(owner, name, BEFORE_0_5_23[name])
+
+
+def _backend(module: Any) -> str:
+    chosen = (
+        getattr(module.quant_method, "_moe_runner_backend", None)
+        or _newer(module, "runner_backend")
+        or getattr(module.runner, "runner_backend", None)
+        or get_moe_runner_backend()
+    )
+    return str(chosen.value).removesuffix(
+        "_routed"
+    )  # the same weights, with the routing done first
 
 
 def _describe(module: Any) -> EngineLayer:
     total, count = module._num_global_routed, module._num_local_routed
     all_experts = list(range(total))
-    placed = getattr(module, "uses_expert_location", True)  # new in 0.5.23
-    if placed and (placement := get_global_expert_location_metadata()):
+    if _newer(module, "uses_expert_location") and (
+        placement := get_global_expert_location_metadata()
+    ):
         all_experts = placement.physical_to_logical_map_cpu[module.layer_id, :total].tolist()
         total = placement.num_logical_experts
     experts = all_experts[module.moe_ep_rank * count :][:count]
-    chosen = getattr(module.quant_method, "_moe_runner_backend", None) or module.runner_backend
-    backend = getattr(chosen, "value", "none")
     return EngineLayer(
         module,
         module.layer_name,
         module.layer_id,
-        backend.removesuffix("_routed"),  # the same weights, with the routing done beforehand
+        _backend(module),
         moe_tp=module.moe_tp_size,
         tp_rank=module.moe_tp_rank,
         moe_ep=module.moe_ep_size,

@@ -1,121 +1,158 @@
-"""SGLang's list of load formats is closed, so this loader is chosen on finding a manifest."""
+"""The loader that SGLang chose reads common/, and the experts are handed over separately."""
 
 import contextlib
 import copy
+import dataclasses
 import json
+import logging
+import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+import weakref
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from sglang.srt.model_loader.loader import (
-    BaseModelLoader,
-    DefaultModelLoader,
-    RunaiModelStreamerLoader,
-)
+from sglang.srt.model_loader.loader import BaseModelLoader, DefaultModelLoader
 from sglang.srt.model_loader.utils import get_model_architecture
+from sglang.srt.runtime_context import get_model
 
-from moeconv.serve.hooking import argument
-from moeconv.serve.reloads import reload_refusal
-from moeconv.serve.sglang.hooks import FROM_SHARDS, hook, is_ours
+from moeconv.serve import read_ahead
+from moeconv.serve.discovery import named_shards
+from moeconv.serve.rank_load import RankLoad
+from moeconv.serve.releases import release_checked, running
+from moeconv.serve.sglang import hooks, layers, reloads
+from moeconv.serve.startup import Startup
 
 _OVERRIDES = (
     "--json-model-override-args, --preferred-sampling-params, --chat-template or --tokenizer-path"
 )
+_FORMATS = (
+    *("auto", "safetensors", "fastsafetensors", "instanttensor"),
+    *("mistral", "layered", "runai_streamer"),
+)
+
+_log = logging.getLogger("sglang.moeconv")
+# By a model's config, which an update gives to its new loader: its shards, and if it can reload.
+_loaded = weakref.WeakKeyDictionary[Any, tuple[Startup, bool]]()
 
 
-def register() -> None:
-    hook("sglang.srt.model_loader.loader.get_model_loader", _choose_loader)
-
-
-def _choose_loader(choose: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    loader = choose(*arguments, **options)
-    load_config, model_config = (
-        argument(name, choose, arguments, options) for name in ("load_config", "model_config")
-    )
-    # Other loaders take their weights from somewhere else than the model's files.
-    reads_files = isinstance(loader, DefaultModelLoader | RunaiModelStreamerLoader)
-    if not (reads_files and getattr(model_config, "quantization", None)):
-        return loader
-    ours = is_ours(model_config, getattr(load_config, "download_dir", None))
-    return ShardLoader(load_config, loader) if ours else loader
+def open_startup(model: str, revision: str | None) -> Startup:
+    return Startup.open(running("sglang"), model, revision)
 
 
 class ShardLoader(DefaultModelLoader):
-    """The loader that SGLang chose reads common/, and the experts are handed over separately."""
-
     def __init__(self, load_config: Any, common_loader: Any) -> None:
         BaseModelLoader.__init__(self, load_config)  # the other loader has checked its options
         self.common_loader = common_loader
-        self.read_ahead: Any = None
-        self.checks = contextlib.ExitStack()  # from the model's construction to the end of its load
+        self.startup: Startup | None = None
+        self.config: Any = None
+        self.updating = self.reloadable = False
 
-    def load_model(self, **configs: Any) -> Any:
-        from moeconv.engines.sglang.facts import SGLANG
-        from moeconv.serve.releases import release_checked
-
-        try:
-            with release_checked(SGLANG), self.checks:
-                return super().load_model(**configs)
-        finally:
-            if self.read_ahead:
-                self.read_ahead.stop()
-
-    def load_weights(self, *, model: Any, model_config: Any, device_config: Any) -> Any:
-        from moeconv.serve.sglang import layers as sglang_layers
-
-        rank_load = sglang_layers.hand_over(self.startup, model, model_config.is_draft_model)
-        common = copy.copy(model_config)
-        common.model_path = str(self.startup.common_folder)
-        if isinstance(self.common_loader, RunaiModelStreamerLoader):  # its `load_model` sets this
-            on_gpu = device_config.device_type == "cuda"
+    def load_model(self, *, model_config: Any, device_config: Any) -> Any:
+        with release_checked("sglang"):
+            if named_shards():
+                self._refuse_other_sources(model_config)
+            startup = open_startup(hooks.model_name(model_config), model_config.revision)
+            self.startup, self.config = startup, model_config
+            layers.refuse_unsupported(startup)
+            on_gpu = device_config.device_type == "cuda"  # Run:ai's own `load_model` would set it
             self.common_loader.target_device_str = (
                 f"cuda:{device_config.gpu_id}" if on_gpu else "cpu"
             )
-        model = super().load_weights(model=model, model_config=common, device_config=device_config)
-        self.checks.close()
-        rank_load.finish(model)
-        if not model_config.is_draft_model:
-            setattr(model, FROM_SHARDS, True)
-            # With this, SGLang turns down every kind of update before it writes anything.
-            model._derived_weight_cache_error = str(reload_refusal())
+            with self._reading(startup), _index_for(startup, model_config):
+                model = super().load_model(model_config=model_config, device_config=device_config)
+        _loaded[model_config] = startup, self.reloadable
+        if not (startup.named or model_config.is_draft_model):
+            model.add_module(hooks.GUARD, reloads.Guard(startup, self.reloadable))
         return model
 
     def _get_all_weights(self, model_config: Any, model: Any) -> Any:
-        return self.common_loader._get_all_weights(model_config, model)
+        assert self.startup
+        common = copy.copy(model_config)
+        common.model_path = str(self.startup.common_folder)
+        vars(common).pop("model_weights", None)  # the bucket that Run:ai's loader would stream
+        return self.common_loader._get_all_weights(common, model)
+
+    def _get_weights_iterator(self, source: Any, **options: Any) -> Any:
+        """Only an update from disk comes here."""
+        self.config, self.updating = source.model_config, True
+        self.startup = _shards_for_update(self.config)
+        if self.startup:
+            source = dataclasses.replace(source, model_or_path=str(self.startup.common_folder))
+        return super()._get_weights_iterator(source, **options)
 
     def load_weights_and_postprocess(self, model: Any, weights: Any, device: torch.device) -> None:
-        self.load_weights_only(model, weights, device)
-        self.read_ahead.stop()
-        self.postprocess_weights(model, device)
+        if not self.startup:
+            self.common_loader.load_weights_and_postprocess(model, weights, device)
+        elif not self.updating:
+            self._fill(self.startup, model, weights, device)
+        else:
+            with self._reading(self.startup):
+                self._fill(self.startup, model, weights, device)
 
-    def construct_model(self, *, model_config: Any, device_config: Any) -> Any:
-        from moeconv.engines.sglang.facts import SGLANG
-        from moeconv.serve.read_ahead import ReadAhead
-        from moeconv.serve.sglang import layers as sglang_layers
-        from moeconv.serve.startup import Startup
+    def _fill(self, startup: Startup, model: Any, weights: Any, device: torch.device) -> None:
+        bindings = layers.layer_bindings(startup, model, self.config)
+        built = [reloads.loaded_shapes(each.engine.module) for each in bindings]
+        try:
+            rank_load = RankLoad(bindings, layers.load_threads(), _log)
+            self.load_weights_only(model, weights, device)
+            self.read_ahead.stop()
+            self.postprocess_weights(model, device)
+            rank_load.finish()
+        finally:  # after a failure, SGLang's rollback must find its own steps
+            for each in bindings:
+                vars(each.engine.module.quant_method).pop("process_weights_after_loading", None)
+        self.reloadable = all(map(reloads.takes_weights_again, bindings, built))
 
-        self.startup = Startup.open(SGLANG, model_config.model_path, model_config.revision)
-        sglang_layers.refuse_unsupported(self.startup)
-        draft, threads = model_config.is_draft_model, sglang_layers.load_threads()
-        self.checks.enter_context(
-            self.startup.checking(sglang_layers.share(), threads, _OVERRIDES, draft)
-        )
-        rank = None if draft else sglang_layers.expected_rank(self.startup)
-        self.read_ahead = ReadAhead(self.startup.output, rank)
-        with contextlib.ExitStack() as stack:
-            # Llama 4 builds its vision tower only if it finds that in the checkpoint's index.
-            if hasattr(get_model_architecture(model_config)[0], "_has_vision_weights"):
-                stack.enter_context(
-                    _index_of(self.startup.common_tensors(), model_config.hf_config)
-                )
-            return super().construct_model(model_config=model_config, device_config=device_config)
+    @contextlib.contextmanager
+    def _reading(self, startup: Startup) -> Iterator[None]:
+        draft = self.config.is_draft_model
+        with startup.checking(layers.share(), layers.load_threads(), _OVERRIDES, draft):
+            rank = None if draft else layers.expected_rank(startup)
+            self.read_ahead = read_ahead.ReadAhead(startup.output, rank)
+            try:
+                yield
+            finally:
+                self.read_ahead.stop()
+
+    def _refuse_other_sources(self, model_config: Any) -> None:
+        settings, given = get_model(), self.load_config.load_format
+        load_format = getattr(given, "value", given)
+        refused = {
+            "--weight-cache-mode": settings.weight_cache_mode != "off",
+            f"--load-format {load_format}": load_format not in _FORMATS,
+            "--model-checksum": settings.model_checksum is not None,
+            "--modelopt-quant": getattr(model_config, "modelopt_quant", None),
+        }
+        if flag := next((flag for flag, is_given in refused.items() if is_given), None):
+            raise hooks.refused_with_variable(flag)
+
+
+def _shards_for_update(config: Any) -> Startup | None:
+    """None if it is to other weights. Those may have been written over the model's own folder."""
+    if config not in _loaded:
+        return None
+    startup, reloadable = _loaded[config]
+    if not startup.still_serves(config.model_path):
+        _log.info("moeconv: %s has other weights than the shards.", config.model_path)
+        return None
+    if not reloadable:
+        raise reloads.no_reload("Nothing was changed. Restart the server")
+    return startup
+
+
+def _index_for(startup: Startup, config: Any) -> contextlib.AbstractContextManager[None]:
+    """Llama 4 builds its vision tower only if it finds that in an index on this machine."""
+    has_own = startup.named and os.path.isdir(hooks.model_name(config))
+    if has_own or not hasattr(get_model_architecture(config)[0], "_has_vision_weights"):
+        return contextlib.nullcontext()
+    return _index_of(startup.common_tensors(), config.hf_config)
 
 
 @contextlib.contextmanager
 def _index_of(tensors: Iterable[str], hf_config: Any) -> Iterator[None]:
-    """Has the config name a folder with an index of these tensors, which an output's root lacks."""
+    """Has the config name a folder with an index of these tensors."""
     location = hf_config._name_or_path
     with tempfile.TemporaryDirectory() as folder:
         index = {"weight_map": dict.fromkeys(tensors, "")}

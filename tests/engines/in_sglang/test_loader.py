@@ -27,7 +27,7 @@ class TestLoader(LoaderTests):
 
 def test_a_failed_load_stops_reading_ahead(sharded, monkeypatch):
     monkeypatch.setattr(read_ahead, "ReadAhead", ahead := mock.Mock())
-    monkeypatch.setattr(layers, "hand_over", mock.Mock(side_effect=MemoryError))
+    monkeypatch.setattr(layers, "layer_bindings", mock.Mock(side_effect=MemoryError))
     with pytest.raises(MemoryError):
         sglang_rank.kernel_calls(sharded(NVFP4, engine="sglang", tp=2).serve_command, rank=1)
     ahead.return_value.stop.assert_called_once()
