@@ -1,10 +1,9 @@
 """An engine's parameters before its layout step: what each holds, and where a matrix goes in it."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
-from unittest import mock
 
 import torch
 
@@ -114,8 +113,14 @@ def load_expert(
             parameter.weight_loader(parameter, whole, name, shard_id, engine.first_slot_id)
 
 
-def _taking_padded_matrices(engine: EngineLayer) -> AbstractContextManager[object]:
+@contextmanager
+def _taking_padded_matrices(engine: EngineLayer) -> Iterator[None]:
     """Where vLLM pads block FP8 to whole blocks, its loader insists on the source's size."""
     if not engine.get("moe_config.tp_shard_with_padding"):
-        return nullcontext()
-    return mock.patch.object(engine.module.moe_config, "tp_shard_with_padding", False)
+        yield
+        return
+    engine.module.moe_config.tp_shard_with_padding = False
+    try:
+        yield
+    finally:
+        engine.module.moe_config.tp_shard_with_padding = True
