@@ -3,7 +3,7 @@
 Activations are not rounded, so what it computes is exactly what the stored weights mean.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import astuple
 
 import numpy as np
@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 from moeconv.experts import Gemm, Part
 from moeconv.formats.decode import activate, multiply, situ, upload
-from moeconv.targets.epilogue import GemmScales, SoftClamp
+from moeconv.targets.epilogue import Arithmetic, SoftClamp
 from moeconv.targets.rank_tensors import RankTensors
 from moeconv.targets.target import stored_name
 
@@ -23,14 +23,9 @@ Stored = Mapping[str, np.ndarray | torch.Tensor]
 
 def run_experts(layer: RankTensors, stored: Stored, x: torch.Tensor) -> torch.Tensor:
     """One rank's term of each expert's output, for x [experts, tokens, hidden]."""
-    spec = layer.spec
-    scalars = {name: np.broadcast_to(a, len(x)) for name, a in stored.items() if a.ndim < 2}
-    each = [
-        layer.target.epilogue.arithmetic(spec, {name: a[n] for name, a in scalars.items()})
-        for n in range(len(x))
-    ]
+    spec, each = layer.spec, _arithmetic(layer, stored, len(x))
     x = F.pad(x.float(), (0, spec.padded_hidden - spec.hidden))
-    projected = _product(layer, spec.gemms[0], stored, [a.gemm1 for a in each], x)
+    projected = run_gemm(layer, spec.gemms[0], stored, x)
     gate, up = projected[:, 0], projected[:, -1]
     if clamps := [astuple(a.clamp) for a in each if a.clamp]:
         constants = x.new_tensor(clamps).T[..., None, None]
@@ -42,14 +37,21 @@ def run_experts(layer: RankTensors, stored: Stored, x: torch.Tensor) -> torch.Te
             h = (up + beta) * gate * torch.sigmoid(alpha * gate)
     else:
         h = activate(spec.activation, gate, up)
-    y = _product(layer, spec.gemms[1], stored, [a.gemm2 for a in each], h)
+    y = run_gemm(layer, spec.gemms[1], stored, h)
     return y[:, 0, :, : spec.hidden]
 
 
-def _product(
-    layer: RankTensors, gemm: Gemm, stored: Stored, scales: Sequence[GemmScales], x: torch.Tensor
-) -> torch.Tensor:
-    """[experts, roles, tokens, rows]"""
+def _arithmetic(layer: RankTensors, stored: Stored, experts: int) -> list[Arithmetic]:
+    scalars = {name: np.broadcast_to(a, experts) for name, a in stored.items() if a.ndim < 2}
+    return [
+        layer.target.epilogue.arithmetic(layer.spec, {name: a[n] for name, a in scalars.items()})
+        for n in range(experts)
+    ]
+
+
+def run_gemm(layer: RankTensors, gemm: Gemm, stored: Stored, x: torch.Tensor) -> torch.Tensor:
+    """[experts, roles, tokens, rows], for x [experts, tokens, columns]. Both are real values."""
+    scales = [getattr(each, gemm.name) for each in _arithmetic(layer, stored, len(x))]
     parts = {part: _read(layer, gemm, part, stored, x.device) for part in layer.part_formats}
     factors = [[(s.input, s.output[r], s.bias[r]) for r in range(len(gemm.roles))] for s in scales]
     before, after, of_bias = x.new_tensor(factors)[..., None, None].unbind(2)
