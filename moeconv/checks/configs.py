@@ -15,7 +15,7 @@ from moeconv.checks.report import Failure
 from moeconv.engines.configs import quant_config as naming
 from moeconv.engines.configs.reading import Reading
 from moeconv.engines.configs.repairs import STEPS, Step, repaired
-from moeconv.engines.serving import ENGINES, RELEASES
+from moeconv.engines.serving import ENGINES
 from moeconv.errors import CheckFailed, Refusal, abbreviate
 from moeconv.experts import Activation, Routing
 from moeconv.runtime.progress import warn
@@ -109,7 +109,7 @@ def config_differences(
     def is_made(step: Step, reading: Reading) -> bool:
         return not step.mend(Reading(reading.engine, served), modules)
 
-    for engine in RELEASES:
+    for engine in ENGINES.values():
         config, _ = repaired(engine, original, common, modules, is_made)
         problems = min(_beyond_padding(served, config, padded_sizes, common), problems, key=_length)
     return problems

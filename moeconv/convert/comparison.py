@@ -9,7 +9,7 @@ from moeconv.checkpoint.guards.warnings import source_warnings
 from moeconv.checkpoint.model import Model
 from moeconv.convert.advice import named_choices, problems, target_flags, target_problem
 from moeconv.convert.draft import draft_manifest, empty_ranks, padding_of
-from moeconv.convert.options import Options
+from moeconv.convert.options import ForRelease, Options
 from moeconv.convert.planning import check_source
 from moeconv.convert.target_choice import candidates
 from moeconv.engines.layer_context import EngineArgs
@@ -43,7 +43,7 @@ class Option:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Comparison(ForRelease):
     options: list[Option]
     recommended: Option
     warnings: list[str] = dataclasses.field(default_factory=list)  # of the source, at any size
@@ -84,7 +84,7 @@ def compare(model: Model, options: Options, any_backend: bool) -> Comparison:
         return round(excess / 1e9) + (excess > 0), *flaws, option.tp, option.padding
 
     warnings = [*model.left_out, *source_warnings(model, options.activation)]
-    return Comparison(rows, min(rows, key=cost), warnings)
+    return Comparison(rows, min(rows, key=cost), warnings, **options.release)
 
 
 def _row(model: Model, choice: Options) -> Option:

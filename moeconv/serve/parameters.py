@@ -30,7 +30,14 @@ INPUT_SCALES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "input_global_scale": torch.reciprocal,
 }
 # These are never read, or the layout step fills them.
-UNUSED = ("weight_shape", "weight_g_idx", "g_idx_sort_indices", "blockscale_swizzled")
+UNUSED = (
+    "weight_shape",
+    "weight_g_idx",
+    "g_idx_sort_indices",
+    "blockscale_swizzled",
+    "blockscale_mma",
+    "input_scale_quant",
+)
 
 
 def scalar_values(

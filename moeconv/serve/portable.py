@@ -240,7 +240,7 @@ def _parameters(layer_binding: LayerBinding, prefix: str) -> Iterator[tuple[str,
 def _require_shape(
     layer_binding: LayerBinding, gemm: Gemm, part: Part, parameter: torch.Tensor
 ) -> None:
-    """A larger parameter must be this format at larger sizes, and not another format."""
+    """A parameter must be this format, with room for the source's columns, whatever its padding."""
 
     def matrix(of: torch.Tensor, roles: int) -> torch.Tensor:
         transposed = getattr(of, "is_transposed", False)
@@ -257,7 +257,7 @@ def _require_shape(
     columns *= parameter.element_size() if part == "codes" else 1
     if (
         (rows, columns) != format.parts[part].shape(*gemm.size(hidden, intermediate))
-        or intermediate < spec.rank_intermediate
+        or intermediate < len(layer_binding.output.manifest.parallel.columns(0, spec))
         or hidden < spec.hidden
     ):
         raise _other_format(
