@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from moeconv.checkpoint.experts.scalars import read_scalars
 from moeconv.checkpoint.families import UNKNOWN
 from moeconv.checkpoint.guards.warnings import (
     doubtful_activation,
@@ -23,7 +24,7 @@ from moeconv.io import limits
 from moeconv.parallel import ParallelConfig
 from moeconv.shards.manifest import Manifest
 from moeconv.shards.records import inherited_steps
-from moeconv.shards.repairs import repair_warnings
+from moeconv.shards.repairs import possible_transforms, repair_warnings
 from moeconv.stores.paths import Location, real_path, user_path
 from moeconv.stores.store import Store
 
@@ -32,7 +33,7 @@ _COSTLY_PADDING = 0.25
 
 def make_plan(model: Model, options: Options) -> Plan:
     """Refuses an output that the engine cannot serve, unless its backend was named."""
-    plan = preview_plan(model, options)
+    plan = _exact(preview_plan(model, options), options)
     if is_refused(plan):
         raise Refusal(
             f"The engine could not serve the output. {plan.problem}",
@@ -43,15 +44,32 @@ def make_plan(model: Model, options: Options) -> Plan:
     return plan
 
 
+def _exact(plan: Plan, options: Options) -> Plan:
+    """Unequal gate and up scales, which headers do not show, call for a kernel that keeps both."""
+    model = plan.model
+    if plan.manifest.kernel_ready or not _may_lose(plan.manifest):
+        return plan
+    padded = preview_plan(model, options, as_stock=False)
+    if padded.problem or _may_lose(padded.manifest):
+        return plan
+    scalars = (read_scalars(model.store, layer) for layer in model.layers.values())
+    scales = (scale for each in scalars for scale in each.global_scale.values())
+    return padded if any((scale != scale[:, :1]).any() for scale in scales) else plan
+
+
+def _may_lose(manifest: Manifest) -> bool:
+    return any(step.lossy for step in possible_transforms(manifest))
+
+
 def is_refused(plan: Plan) -> bool:
     """A launch command has a refusal of its own, whatever the backend."""
     return bool(plan.problem) and plan.options.chosen_by != "user" and not plan.options.launch
 
 
-def preview_plan(model: Model, options: Options) -> Plan:
+def preview_plan(model: Model, options: Options, as_stock: bool = True) -> Plan:
     options, allowed = check_source(model, options)
     _require_sizes(model, options.parallel)
-    plan = choose(model, options)
+    plan = choose(model, options, as_stock)
     problems = list(agreement(options.engine, model, options.engine_args).problems)
     if plan.manifest.kernel_ready and options.activation is None:
         problems += filter(None, (doubtful_activation(model, layer) for layer in unlike(model)))
@@ -124,7 +142,8 @@ def _warnings(model: Model, options: Options, manifest: Manifest) -> list[str]:
     if unknown := [p for p, spec in manifest.layers.items() if not spec.activation.known]:
         warnings.append(unknown_activation(model, unknown[0]))
     padding, empty = padding_of(manifest), empty_ranks(manifest)
-    if empty or padding > _COSTLY_PADDING:
+    as_stock = any(spec.engine_pads for spec in manifest.layers.values())
+    if (empty or padding > _COSTLY_PADDING) and not as_stock:
         cost = f"Padding adds {padding:.0%} to the experts"
         cost += f", and {empty} of {manifest.parallel.ranks} ranks are empty." if empty else "."
         cost += f" {_cheaper(model, options, manifest)}"

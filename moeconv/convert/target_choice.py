@@ -16,20 +16,57 @@ from moeconv.convert.advice import (
     problems,
     target_problem,
 )
-from moeconv.convert.draft import Plan, common_alignment, draft_manifest, draft_plan, stock_contexts
+from moeconv.convert.draft import (
+    Plan,
+    common_alignment,
+    draft_manifest,
+    draft_plan,
+    padding_of,
+    stock_contexts,
+)
 from moeconv.convert.options import Options
-from moeconv.engines.layer_context import AUTO, EngineArgs, LayerContext
+from moeconv.convert.stock_split import split_plan, stock_splits
+from moeconv.engines.layer_context import AUTO, EngineArgs
 from moeconv.errors import Refusal, let_through
-from moeconv.formats import FORMATS
-from moeconv.formats.format import WHOLE_ROW
+from moeconv.shards.manifest import Manifest
 from moeconv.targets import BACKENDS
+from moeconv.targets.gpus import ARCHS
 from moeconv.targets.portable import PORTABLE
 
 
-def choose(model: Model, options: Options) -> Plan:
-    """If the engine serves none: the first, with the last one's problem, which none would mend."""
+def choose(model: Model, options: Options, as_stock: bool = True) -> Plan:
+    """`as_stock`: where the engine is right with the source, a rank is to hold what it would."""
+    as_stock &= options.align == options.align_hidden == 1
     if options.engine_args:
-        return _for_launch(model, options, options.engine_args)
+        return _for_launch(model, options, options.engine_args, as_stock)
+    plan = _first_servable(model, options)
+    free = options.shards and options.chosen_by == "moeconv" and options.arch in ARCHS
+    if as_stock and free and _is_padded(plan.manifest):
+        return _for_plain_command(model, options) or plan
+    return plan
+
+
+def _is_padded(manifest: Manifest) -> bool:
+    specs = manifest.layers.values()
+    return padding_of(manifest) > 0 or any(spec.padded_hidden > spec.hidden for spec in specs)
+
+
+def _for_plain_command(model: Model, options: Options) -> Plan | None:
+    """As the engine loads the source when it is given nothing but the sizes."""
+    engine_args = EngineArgs(options.parallel)
+    if not (splits := stock_splits(model, options, engine_args)):
+        return None
+    picked = {options.engine.kernels(d) for d in stock_contexts(model, options, engine_args)}
+    for choice in candidates(model, options):
+        kernels = {(binding.backend,) for binding in (bindings_for(model, choice) or {}).values()}
+        suits = choice.backend == PORTABLE or kernels == picked
+        if suits and (plan := split_plan(model, engine_aligned(model, choice), splits)):
+            return plan
+    return None
+
+
+def _first_servable(model: Model, options: Options) -> Plan:
+    """If the engine serves none: the first, with the last one's problem, which none would mend."""
     first, *others = candidates(model, options)
     plan = draft_plan(model, first)
     if not plan.problem or options.chosen_by == "user":
@@ -79,7 +116,7 @@ def _fallbacks(model: Model, choices: list[Options]) -> Iterator[Options]:
                 yield replace(choice, align=math.lcm(own, engine_aligned(model, choice).align))
 
 
-def _for_launch(model: Model, options: Options, engine_args: EngineArgs) -> Plan:
+def _for_launch(model: Model, options: Options, engine_args: EngineArgs, as_stock: bool) -> Plan:
     """The layout of the kernel that the command runs, if moeconv has it; or else portable."""
     engine, asked = options.engine, options.backend
     (portable,) = candidates(model, replace(options, backend=PORTABLE))
@@ -87,13 +124,19 @@ def _for_launch(model: Model, options: Options, engine_args: EngineArgs) -> Plan
     kernels = " and ".join(dict.fromkeys(map(engine.kernel_name, contexts)))
     verb = "is asked for" if engine_args.backend != AUTO else "picks"
     runs = f"{engine.title} {verb} {kernels}" + (f" on {options.arch}" if options.arch else "")
+    splits = stock_splits(model, options, engine_args) if as_stock else None
+    unpadded = split_plan(model, portable, splits) if splits else None
     why_not = None  # of a layout that moeconv has
     for backend in (each for each in BACKENDS if PORTABLE not in (each, asked)):
         ready = engine_aligned(model, replace(options, backend=backend))
         found = problems(model, replace(ready, shards=True))  # `pad` pads as for shards
         found = [problem for problem in found if problem.code not in MISTAKES]  # the draft refuses
         if not found and asked in (None, backend):
-            return replace(draft_plan(model, ready), why=f"{runs}, whose layout moeconv has.")
+            plan = split_plan(model, ready, splits) if splits else None
+            if plan or asked or not (unpadded and options.shards):
+                plan = plan or draft_plan(model, ready)
+                return replace(plan, why=f"{runs}, whose layout moeconv has.")
+            why_not = f"{backend} shards would not be padded as it pads the source"
         if found and found[0].code != "engine_mismatch":
             why_not = f"{backend} shards would not do ({str(found[0]).removesuffix('.')})"
     if asked not in (None, PORTABLE):
@@ -103,20 +146,6 @@ def _for_launch(model: Model, options: Options, engine_args: EngineArgs) -> Plan
             "Leave out --backend.",
             code="bad_option",
         )
-    if options.align == 1 and engine.stock_outcome(contexts).outcome == "right":
-        portable = replace(portable, align=_as_stock(contexts))
     reason = why_not or "moeconv has no layout for that kernel"
     why = f"{runs}, and {'--backend calls for portable shards' if asked else reason}."
-    return replace(draft_plan(model, portable), why=why)
-
-
-def _as_stock(contexts: list[LayerContext]) -> int:
-    """An alignment that leaves a rank the size that the engine gives it from the source.
-
-    It is 1, which stands for the safe one, if that size is not whole scale blocks.
-    """
-    sizes = [d.spec.intermediate // d.engine_args.parallel.moe_tp for d in contexts]
-    parts = [part for d in contexts for part in FORMATS[d.format].parts.values()]
-    block = max(part.block[1] for part in parts if part.block[1] != WHOLE_ROW)
-    alignment = math.gcd(*sizes, 256)
-    return 1 if alignment % block else alignment
+    return replace(unpadded or draft_plan(model, portable), why=why)

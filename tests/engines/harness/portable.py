@@ -23,14 +23,12 @@ NVFP4 = Recipe("nvfp4", intermediate=256, quantized=())
 
 
 def differing_parameters(ours, theirs):
-    """By name. A stock load keeps each expert's input scale, and moeconv the layer's largest."""
+    """By name."""
     names = []
     for one, other in zip(ours, theirs, strict=True):
         assert one.keys() == other.keys() and len(one) >= 4
         for name, tensor in one.items():
-            if "input_scale" in name:
-                same = tensor.min() == tensor.max() >= other[name].max()
-            elif tensor.element_size() == 1:
+            if tensor.element_size() == 1:
                 same = torch.equal(tensor.view(torch.uint8), other[name].view(torch.uint8))
             else:  # compressed-tensors' global scales have been inverted twice
                 rounding = 2e-7 * ("global_scale" in name)
