@@ -60,7 +60,7 @@ def test_a_target_is_advised_with_no_caveat_only_if_the_engine_serves_it(tmp_pat
 
 
 def test_a_launch_command_pads_portable_shards_less(plain):
-    (warning,) = moeconv.plan(plain.path, tp=4, gpu="H200").warnings
+    (warning,) = moeconv.plan(plain.path, tp=4, backend="portable").warnings
     assert "with --launch it may be less" in warning
     assert not moeconv.plan(plain.path, launch="vllm serve m -tp 4", gpu="H200").warnings
 

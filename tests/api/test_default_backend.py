@@ -17,7 +17,7 @@ VERBS = pytest.mark.parametrize("verb", [moeconv.shard, moeconv.pad])
     [
         ({"format": "mxfp4", "dialect": "quark"}, None, "portable"),
         ({"format": "mxfp4", "dialect": "quark"}, "B200", "portable"),
-        ({"format": "fp8_tensor", "model_type": "nemotron_h"}, "H200", "cutlass"),
+        ({"format": "fp8_tensor", "model_type": "nemotron_h"}, "H200", "portable"),  # 192 columns
     ],
 )
 def test_a_backend_or_an_alignment_that_serves_is_chosen(tmp_path, out, verb, model, gpu, backend):

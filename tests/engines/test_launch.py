@@ -233,7 +233,8 @@ def test_what_cannot_be_read_is_refused(pasted, message):
 @pytest.mark.parametrize(
     ("recipe", "gpu", "command", "backend", "kernel"),
     [
-        (NVFP4, "B200", "vllm serve M -tp 2", "trtllm", "flashinfer_trtllm"),
+        (NVFP4, "B200", "vllm serve M -tp 1", "trtllm", "flashinfer_trtllm"),
+        (NVFP4, "B200", "vllm serve M -tp 2", "portable", "flashinfer_trtllm"),  # it pads each rank
         (NVFP4, "B200", "vllm serve M -tp 2 --enable-lora", "portable", "triton or marlin"),
         (NVFP4, "RTX PRO 6000", "vllm serve M", "cutlass", "flashinfer_cutlass"),
         (NVFP4, "A100", "vllm serve M --moe-backend marlin", "portable", "marlin"),
@@ -409,7 +410,7 @@ def test_a_flag_that_must_go_cannot_stay_in_a_config_file(model, tmp_path):
 @pytest.mark.parametrize("program", ["vllm serve m -tp 4", "sglang serve --model m --tp 4"])
 def test_advice_on_padding_is_in_the_commands_own_words(model, program):
     source = model(FP8_BLOCK).folder
-    (warning,) = moeconv.plan(source, launch=program, gpu="H200").warnings
+    (warning,) = moeconv.plan(source, launch=program, gpu="H200", align=128).warnings
     flags = re.search("With (.*) it would add 0%", warning)[1]
     assert moeconv.plan(source, launch=f"{program} {flags}", gpu="H200").warnings == []
 

@@ -50,7 +50,7 @@ def test_every_target_s_architectures_are_in_the_table():
     ],
 )
 def test_a_gpu_alone_picks_a_backend_that_runs_there(tmp_path, format, options, chosen):
-    preview = moeconv.plan(model(tmp_path, format), tp=2, **options)
+    preview = moeconv.plan(model(tmp_path, format), tp=2, ep=2, **options)
     assert (preview.manifest.backend, preview.manifest.arch) == chosen
     assert preview.path.name == f"model-{chosen[0]}-tp2"
 
