@@ -173,3 +173,11 @@ def test_a_kernel_whose_layers_the_loader_does_not_know_is_refused(planned):
     assert planned(command, "0.33.0", recipe).serve_command
     with pytest.raises(Refusal, match="0.32.0 cannot load shards"):
         planned(command, "0.32.0", recipe)
+
+
+def test_a_kernel_that_must_be_named_is_asked_for(planned):
+    recipe = Recipe("nvfp4", "llama4", 256, quantized=())
+    with pytest.raises(Refusal, match="with --moe-runner-backend flashinfer_trtllm"):
+        planned(SGLANG, "0.5.23", recipe)
+    named = planned(f"{SGLANG} --moe-runner-backend flashinfer_trtllm", "0.5.23", recipe)
+    assert named.launch.stock == planned(SGLANG, "1.0.1", recipe).launch.stock == "right"

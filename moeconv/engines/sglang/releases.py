@@ -1,7 +1,14 @@
 """The releases of SGLang that moeconv knows, and how the older ones differ from the newest."""
 
 from moeconv.engines.engine import Flags
-from moeconv.engines.layer_context import SPLIT_REFUSED, Kernels, LayerContext, Verdict
+from moeconv.engines.layer_context import (
+    AUTO,
+    SPLIT_REFUSED,
+    Kernels,
+    LayerContext,
+    Verdict,
+    WrongResult,
+)
 from moeconv.engines.sglang.facts import SGLANG
 from moeconv.engines.sglang.selection import TRTLLM
 from moeconv.engines.split import Split
@@ -49,6 +56,19 @@ def _split_block(d: LayerContext, name: str) -> Verdict | None:
     return SPLIT_REFUSED if d.format == "fp8_block" and d.splits_block and name != TRTLLM else None
 
 
+def _unprepared(d: LayerContext, name: str) -> WrongResult | None:
+    """The method prepares for trtllm only if the flag, or a family's override of it, says so."""
+    overridden = d.is_a(
+        *("deepseek", "kimi_k2", "glm", "mistral", "pixtral", "hunyuan_v4", "dots3"),
+        *("qwen3", "qwen4", "gemma4", "minimax", "nemotron_h", "cohere2"),
+    )
+    asked = d.format, d.method, d.engine_args.backend, name
+    if overridden or asked != ("nvfp4", "modelopt", AUTO, TRTLLM):
+        return None
+    cause = f"by itself it picks {name} for this model, and does not prepare the experts for it"
+    return WrongResult(cause, f"Launch it with --moe-runner-backend {name}")
+
+
 # By their last release, so that the first is the next to go.
 DIFFERENCES = (
     Difference(
@@ -86,6 +106,12 @@ DIFFERENCES = (
         "0.5.23",
         "Only trtllm takes block FP8 that TP splits inside a block",
         [asking_first(stock_fault=_split_block)],
+    ),
+    Difference(
+        "0.5.21",
+        "0.5.23",
+        "For some families, such as Llama 4, NVFP4 on sm100 needs `--moe-runner-backend`",
+        [asking_first(wrong_result=_unprepared)],
     ),
 )
 WINDOW = Window(SGLANG, RELEASES, DIFFERENCES)
