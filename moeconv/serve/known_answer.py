@@ -1,0 +1,203 @@
+"""A known answer, at start-up: the engine's own expert kernel against the shard's reference.
+
+Each rank does it alone, for one layer of each kind, once the weights are in.
+"""
+
+import logging
+import os
+import time
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from moeconv.engines.engine import Engine
+from moeconv.errors import CheckFailed
+from moeconv.experts import ceil_div
+from moeconv.serve.activations import EngineActivation
+from moeconv.serve.binding import LayerBinding
+from moeconv.serve.known_answer_tokens import Question, make_questions, relative_error
+from moeconv.serve.layers import EngineLayer
+
+VARIABLE = "MOECONV_KNOWN_ANSWER"
+_BATCH = 128  # with fewer tokens, vLLM runs Triton in place of DeepGEMM
+_MANY_EXPERTS = 256  # DeepGEMM pads each that a batch may reach: for more, that would pass 1 GB
+
+Swap = tuple[object, str, object]  # an object, an attribute of it, and that one's value for a while
+
+
+class NotRun(Exception):
+    """Why this layer cannot be asked. It says nothing against the layer."""
+
+
+class Routes(NamedTuple):
+    """Each token's whole weight goes to one expert, whether or not the kernel routes for itself."""
+
+    weights: Tensor  # float32 [tokens, top_k]
+    ids: Tensor  # int32 [tokens, top_k]
+    logits: Tensor  # float32 [tokens, experts]
+
+    @classmethod
+    def to(cls, chosen: list[int], top_k: int, experts: int, device: torch.device) -> "Routes":
+        ids = (torch.tensor(chosen)[:, None] + torch.arange(top_k)) % experts
+        weights = (torch.arange(top_k) == 0).float().repeat(len(ids), 1)
+        # Softmax, sigmoid and the renormalized scores all make ones and zeros of these.
+        logits = torch.where(torch.arange(experts) == ids[:, :1], 16, -32).float()
+        return cls(weights.to(device), ids.int().to(device), logits.to(device))
+
+
+class Kernel(Protocol):
+    """One layer's expert kernel. Making it raises NotRun if it cannot be called alone."""
+
+    name: str
+    dtype: torch.dtype  # of its tokens
+    routed_scale: float  # which some kernels apply, and others leave to the model
+
+    def __call__(self, tokens: Tensor, slots: list[int]) -> Tensor:
+        """The output of the expert in each token's slot: this rank's term, perhaps padded."""
+
+
+def check_known_answer(
+    engine: Engine,
+    layer_bindings: Sequence[LayerBinding],
+    kernel_of: Callable[[EngineLayer], Kernel],
+    log: logging.Logger,
+) -> None:
+    if not layer_bindings or os.environ.get(VARIABLE) == "0":
+        return
+    device = torch.empty(0, device="cuda").device
+    for layer_binding in _one_of_each_kind(layer_bindings, device):
+        layer = layer_binding.engine
+        try:
+            passed = _check(engine, layer_binding, kernel_of, device)
+        except Exception as error:
+            if isinstance(error, CheckFailed):
+                raise
+            _require_working_gpu(engine, layer, device)
+            log.warning(
+                "moeconv: rank %d did not run the known answer for %s: %s",
+                layer.rank,
+                layer.name,
+                error.args[0] if isinstance(error, NotRun) else _describe(error),
+            )
+            log.debug("moeconv: %s", traceback.format_exc())  # a record must not hold the tensors
+        else:
+            log.info("moeconv: rank %d has the known answer: %s", layer.rank, passed)
+    torch.cuda.empty_cache()  # or a later small tensor could pin a large block
+
+
+@contextmanager
+def swapped(swaps: Iterable[Swap]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for owner, name, value in swaps:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        yield
+
+
+def _one_of_each_kind(
+    layer_bindings: Sequence[LayerBinding], device: torch.device
+) -> list[LayerBinding]:
+    """The middle one: a model's first and last layers have the extreme scales and odd routers."""
+    kinds = defaultdict(list)
+    for each in layer_bindings:
+        spec, layer = each.output.manifest.layers[each.prefix], each.engine
+        sizes = spec.hidden, spec.rank_intermediate
+        kinds[layer.backend, spec.format, sizes, spec.biased, spec.activation].append(each)
+    choices = [
+        [each for each in kind if not _offloaded(each.engine, device)] or kind
+        for kind in kinds.values()
+    ]
+    return [layers[len(layers) // 2] for layers in choices]
+
+
+def _offloaded(layer: EngineLayer, device: torch.device) -> list[Tensor]:
+    return [parameter for parameter in layer.module.parameters() if parameter.device != device]
+
+
+@torch.no_grad()
+def _check(
+    engine: Engine,
+    layer_binding: LayerBinding,
+    kernel_of: Callable[[EngineLayer], Kernel],
+    device: torch.device,
+) -> str:
+    start, layer = time.perf_counter(), layer_binding.engine
+    activation = layer_binding.output.manifest.layers[layer_binding.prefix].activation
+    if not activation.known:
+        raise NotRun("moeconv does not know the model's activation.")
+    kernel = kernel_of(layer)
+    with torch.device("cpu"):  # an engine may have made the GPU the default
+        questions = make_questions(layer_binding)
+    if not questions:
+        raise NotRun("the experts that were tried are dead, or do not fit their input scales.")
+    asked = time.perf_counter()
+    errors = _errors(kernel, layer, questions, device)
+    end, gpu = time.perf_counter(), torch.cuda.get_device_name()
+    error, worst = max(zip(errors, questions, strict=True), key=lambda e: e[0] / e[1].limit)
+    if error <= worst.limit:
+        return (
+            f"{layer.name}, {kernel.name} on {gpu}, error {error:.3f} (limit {worst.limit:.2f}), "
+            f"{end - start:.2f} s ({end - asked:.2f} s in the kernel)"
+        )
+    # Portable shards leave the activation to the engine, and are the advice where the two differ.
+    if not layer.activation.computes(wanted := EngineActivation.wanted_by(activation)):
+        raise NotRun(f"the engine computes {layer.activation}, and the reference {wanted}.")
+    raise _wrong_answer(
+        f"{layer.name}: {kernel.name} of {engine.title} {engine.release} gives a wrong "
+        f"answer on {gpu}: the error of expert {layer.experts[worst.slot]} is {error:.2g}, and the "
+        f"limit is {worst.limit:.2g}."
+    )
+
+
+def _errors(
+    kernel: Kernel, layer: EngineLayer, questions: list[Question], device: torch.device
+) -> list[float]:
+    batch = _BATCH if len(layer.experts) <= _MANY_EXPERTS else 1
+    repeats = ceil_div(batch, sum(len(question.tokens) for question in questions))
+    tokens = torch.cat([question.tokens.repeat(repeats, 1) for question in questions])
+    slots = [question.slot for question in questions for _ in range(repeats * len(question.tokens))]
+    # An offloaded layer is brought to the GPU, as it is for each forward pass.
+    with swapped((each, "data", each.data.to(device)) for each in _offloaded(layer, device)):
+        output = kernel(tokens.to(kernel.dtype).to(device), slots).cpu()
+    if output.ndim != 2 or len(output) != len(tokens):
+        raise NotRun(f"{kernel.name} leaves the model to add up its experts' outputs.")
+    return [
+        min(
+            relative_error(got, scale * question.answer.repeat(repeats, 1))
+            for scale in (1, kernel.routed_scale)
+        )
+        for question, got in zip(
+            questions, output[:, : tokens.shape[1]].chunk(len(questions)), strict=True
+        )
+    ]
+
+
+def _require_working_gpu(engine: Engine, layer: EngineLayer, device: torch.device) -> None:
+    """After an illegal access, every later call would fail, far from its cause."""
+    try:
+        torch.ones(1).to(device).cpu()
+    except RuntimeError as error:
+        raise _wrong_answer(
+            f"{layer.name}: the {layer.backend} kernel of {engine.title} "
+            f"{engine.release} crashed the GPU when it was asked for a known answer."
+        ) from error
+
+
+def _wrong_answer(cause: str) -> CheckFailed:
+    return CheckFailed(
+        cause,
+        f"Serve with another kernel or release of the engine. {VARIABLE}=0 leaves out this check.",
+        code="wrong_answer",
+    )
+
+
+def _describe(error: Exception) -> str:
+    frames = traceback.extract_tb(error.__traceback__)[:-5:-1]
+    places = ", from ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames)
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:600]} (at {places})"

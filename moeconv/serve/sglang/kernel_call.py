@@ -1,0 +1,62 @@
+"""Sending tokens through one layer's expert kernel in SGLang: no router, and no collective."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from sglang.srt.distributed.device_communicators import pynccl_allocator
+from sglang.srt.layers.deep_gemm_wrapper import compile_utils
+from sglang.srt.layers.moe import topk, utils
+from sglang.srt.layers.moe.moe_runner import deep_gemm
+from torch import Tensor
+
+from moeconv.serve.known_answer import NotRun, Routes, Swap, swapped
+from moeconv.serve.layers import EngineLayer
+
+_MASKED_BYTES = 2**29  # DeepGEMM's masked layout pads every expert; above this, it is not used
+
+
+class SglangKernel:
+    def __init__(self, model: Any, layer: EngineLayer) -> None:
+        if not (all_to_all := utils.get_moe_a2a_backend()).is_none():
+            raise NotRun(f"it needs an all-to-all ({all_to_all.value}).")
+        if utils.should_use_flashinfer_cutlass_moe_fp4_allgather():
+            raise NotRun("its dispatcher gathers the tokens of all ranks.")
+        self._module = module = layer.module
+        block = next(each for each in model.modules() if module in each.children())
+        self._router = next((c for c in block.children() if isinstance(c, topk.TopK)), None)
+        self.name = f"{layer.backend} ({type(module.quant_method).__name__})"
+        self.dtype: torch.dtype = module.moe_runner_config.params_dtype
+        self.routed_scale: float = module.moe_runner_config.routed_scaling_factor or 1.0
+
+    def __call__(self, tokens: Tensor, slots: list[int]) -> Tensor:
+        module, experts = self._module, self._module.num_experts
+        ids = {module._map_global_expert_id_to_local_expert_id(n): n for n in range(experts)}
+        routes = Routes.to([ids[slot] for slot in slots], module.top_k, experts, tokens.device)
+        given = topk.StandardTopKOutput(*routes)
+        with swapped(self._alone(given)):
+            routed = self._route(tokens, routes.logits) if self._router else given
+            dispatcher = copy.copy(module.dispatcher)  # it keeps the expert map that it builds
+            inputs = dispatcher.dispatch(hidden_states=tokens, topk_output=routed)
+            output: Tensor = module.run_moe_core(dispatch_output=inputs).hidden_states
+        return output
+
+    def _alone(self, given: object) -> Iterator[Swap]:
+        yield topk, "select_experts", lambda *_, **__: given  # it would count the tokens
+        yield pynccl_allocator, "is_symmetric_memory_enabled", lambda: False  # a collective
+        # The first call would compile for every batch size, while other ranks wait and time out.
+        yield compile_utils, "_ENABLE_JIT_DEEPGEMM_PRECOMPILE", False
+        # It would also set this for good, from what is free before there is a KV cache.
+        yield deep_gemm, "_masked_standard_layout_memory_budget_bytes", _MASKED_BYTES
+        if hasattr(self._module, "_cutedsl_wrapper"):  # its buffers would shrink the KV cache
+            yield self._module, "_cutedsl_wrapper", None
+
+    def _route(self, tokens: Tensor, logits: Tensor) -> Any:
+        """The model's TopK knows whether this kernel takes ids or logits."""
+        router: Any = copy.copy(self._router)
+        router.topk_config = config = copy.copy(router.topk_config)
+        if config.correction_bias is None:
+            return router.forward_cuda(tokens, logits.to(self.dtype))
+        config.correction_bias = torch.zeros_like(config.correction_bias)  # it could outvote them
+        return router.forward_cuda(tokens, logits)
