@@ -56,6 +56,7 @@ def show_shard(result: Sharded) -> None:
 def show_plan(result: Any) -> None:
     if hasattr(result, "recommended"):
         _comparison(result.recommended, result.options)
+        _release(result)
     else:
         _preview(result)
 
