@@ -20,7 +20,7 @@ from moeconv.convert.prescan import prescan
 from moeconv.convert.resume.file_versions import source_versions
 from moeconv.convert.resume.finished import other_ep
 from moeconv.convert.resume.work import Work
-from moeconv.convert.run import Run
+from moeconv.convert.run import Run, start_workers
 from moeconv.convert.shard_store import open_checkpoint
 from moeconv.convert.verdict import Launched, launched
 from moeconv.engines.servability import printed_switches
@@ -149,24 +149,25 @@ def shard(
     model = read_model(open_checkpoint(options.source, options.revision, workers))
     options, file_versions = options.for_model(model), source_versions(model)
     allowed = check_source_files(model, options.allow)
-    plan = make_plan(model, options)
-    folder = output_folder(model.store, out, f"{plan.manifest.backend}-tp{plan.manifest.tp}")
-    if launch and ranks is None and not overwrite and (kept := other_ep(folder, plan.manifest)):
-        log.info("%s holds shards for %s, which serve any EP size.", folder, kept.flags)
-        plan = make_plan(model, replace(options, parallel=kept))
-    count = plan.options.parallel.ranks
-    chosen = select(range(count) if ranks is None else ranks, count, "rank")
-    plan = prescan(plan, allow_lossy, workers, allowed)
-    work = Work(plan, workers)
-    work.require_readable_manifest()
-    verdict = launched(plan, folder, {p: sharder.scalars for p, sharder in plan.sharders.items()})
-    warn([*model.left_out, *plan.manifest.warnings], strict)
-    if push:
-        from moeconv.api.push import preflight
+    with start_workers(model, options.parallel.ranks, workers, ray) as pool:
+        plan = make_plan(model, options)
+        folder = output_folder(model.store, out, f"{plan.manifest.backend}-tp{plan.manifest.tp}")
+        if launch and ranks is None and not overwrite and (kept := other_ep(folder, plan.manifest)):
+            log.info("%s holds shards for %s, which serve any EP size.", folder, kept.flags)
+            plan = make_plan(model, replace(options, parallel=kept))
+        count = plan.options.parallel.ranks
+        chosen = select(range(count) if ranks is None else ranks, count, "rank")
+        plan = prescan(plan, allow_lossy, workers, allowed)
+        work = Work(plan, workers)
+        work.require_readable_manifest()
+        verdict = launched(plan, folder, {p: each.scalars for p, each in plan.sharders.items()})
+        warn([*model.left_out, *plan.manifest.warnings], strict)
+        if push:
+            from moeconv.api.push import preflight
 
-        preflight(push, plan.manifest, work.small, options.allow)  # before hours of conversion
-    run = Run(work, folder, file_versions, chosen, verify, strict, overwrite, ray)
-    manifest, pushed = run.finish(), None
+            preflight(push, plan.manifest, work.small, options.allow)  # before hours of work
+        run = Run(work, pool, folder, file_versions, chosen, verify, strict, overwrite, ray)
+        manifest, pushed = run.finish(), None
     if push:
         from moeconv.api.push import push as upload
 

@@ -21,7 +21,7 @@ from moeconv.checks.source import examine_weights
 from moeconv.checks.source_files import edited_files
 from moeconv.convert.slicing import LayerSharder
 from moeconv.errors import CheckFailed, Refusal, let_through
-from moeconv.runtime.processes import Runner, workers_for
+from moeconv.runtime.processes import Runner, Workers
 from moeconv.runtime.workers import worker_count
 from moeconv.shards.origin import stacking_of
 from moeconv.shards.reading import Shards
@@ -36,7 +36,7 @@ def reference_workers(
     A sample has threads, which are done before processes would have imported torch.
     """
     count, nbytes = worker_count(workers), sum(f.bytes for f in output.manifest.files.values())
-    return workers_for([nbytes // count] * count, workers, warm_up=partial(_warm_up, device))
+    return Workers([nbytes // count] * count, workers, warm_up=partial(_warm_up, device))
 
 
 def _warm_up(device: str | None) -> None:

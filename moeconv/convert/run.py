@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from moeconv.checkpoint.files.small_files import is_read_by_engines
+from moeconv.checkpoint.model import Model
 from moeconv.checks.checksums import check_unlisted
 from moeconv.checks.report import Report
 from moeconv.checks.scope import every_expert, files_needed
@@ -28,7 +29,7 @@ from moeconv.convert.write_layer import write_layer
 from moeconv.errors import CheckFailed, MoeconvError, Refusal, Unavailable, abbreviate, let_through
 from moeconv.io.space import require_space
 from moeconv.io.writer import FileRecord, checksum
-from moeconv.runtime.processes import workers_for
+from moeconv.runtime.processes import Workers
 from moeconv.runtime.progress import ignore, log, warn
 from moeconv.runtime.ray import run_on_ray
 from moeconv.runtime.spans import to_spans
@@ -45,9 +46,18 @@ from moeconv.shards.workspace import WORK, Workspace, claim
 from moeconv.stores.store import Folder
 
 
+def start_workers(model: Model, ranks: int, workers: int, ray: str | None) -> Workers:
+    """Processes take as long to start as a plan takes to make, so they start before it."""
+    count = 0 if ray else min(workers, len(model.layers) * ranks)
+    nbytes = sum(model.store.size(file) or 0 for file in model.weights.headers)
+    sizes = [nbytes // count for _ in range(count)]
+    return Workers(sizes, workers, warm_up=partial(import_module, write_layer.__module__))
+
+
 @dataclass
 class Run:
     work: Work
+    pool: Workers  # from `start_workers`
     folder: Path
     file_versions: FileVersions  # taken before any tensor was read
     ranks: list[int]
@@ -171,9 +181,7 @@ class Run:
         require_space(output_dir.root, sum(each.nbytes for each in (*units, *carried)))
         needed = files_needed(model, every_expert(sharders, self.ranks))
         scalars = {prefix: sharder.scalars for prefix, sharder in sharders.items()}
-        sizes = [] if self.ray else [unit.nbytes for unit in units]
-        warm_up = partial(import_module, write_layer.__module__)
-        with workers_for(sizes, work.workers, warm_up=warm_up) as on_workers:
+        with self.pool as on_workers:  # they must stop before a failed run is tidied away
             allowed = []
             if self._tensor_files:
                 damage = examine_weights(model, scalars, needed, work.workers, on_workers)

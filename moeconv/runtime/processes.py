@@ -15,7 +15,7 @@ from concurrent.futures import FIRST_EXCEPTION, BrokenExecutor, Future, wait
 from contextlib import contextmanager, suppress
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from moeconv.errors import Unavailable
 from moeconv.runtime.progress import Advance, log, stage
@@ -39,55 +39,61 @@ def run_in_parallel(
     description: str, units: Sequence[Unit[T]], workers: int | None, most_threads: int = 2
 ) -> list[T]:
     """As `run_on_threads`, for units that can be pickled and that spend their time in Python."""
-    with workers_for([unit.nbytes for unit in units], workers, most_threads) as run:
+    with Workers([unit.nbytes for unit in units], workers, most_threads) as run:
         return run(description, units)
 
 
-@contextmanager
-def workers_for(
-    sizes: Sequence[int],
-    workers: int | None,
-    most_threads: int = 2,
-    warm_up: Callable[[], object] | None = None,
-) -> Iterator[Runner]:
-    """A way to run units of about these sizes. Processes start now, and warm up meanwhile."""
+class Workers:
+    """A `Runner` for units of about these sizes. Processes start now, and warm up meanwhile.
 
-    def on_threads(description: str, units: Sequence[Unit[T]]) -> list[T]:
-        return run_on_threads(description, units, workers)
+    They end with the first `with` block to be left.
+    """
 
-    def in_processes(description: str, units: Sequence[Unit[T]]) -> list[T]:
-        with stage(description, sum(unit.nbytes for unit in units)) as advance:
-            return _collect(_submit(pool, units), progress, advance)
-
-    count, nbytes = min(worker_count(workers), len(sizes)), sum(sizes)
-    # A daemon may have no children.
-    if count <= most_threads or nbytes < _LEAST_BYTES or multiprocessing.current_process().daemon:
-        yield on_threads
-        return
-    progress, workers_end = multiprocessing.Pipe()
-    with progress, workers_end:
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        workers: int | None,
+        most_threads: int = 2,
+        warm_up: Callable[[], object] | None = None,
+    ) -> None:
+        self._workers = workers
+        self._pool: Any = None
+        count = min(worker_count(workers), len(sizes))
+        worthwhile = count > most_threads and sum(sizes) >= _LEAST_BYTES
+        if not worthwhile or multiprocessing.current_process().daemon:  # which may have no child
+            return
+        self._progress, self._workers_end = multiprocessing.Pipe()
         try:
-            pool = _make_pool(count, workers_end, warm_up)
+            self._pool = _make_pool(count, self._workers_end, warm_up)
+            _submit(self._pool, [Unit(_nothing, 0)])  # loky starts them all at the first
         except (ImportError, NotImplementedError, OSError) as error:  # as with no /dev/shm
             log.warning(
                 "Worker processes cannot start (%s). Using threads, which is slower.", error
             )
-            pool = None
-        if pool is None:
-            yield on_threads
-            return
+            self.__exit__()
+
+    def __call__(self, description: str, units: Sequence[Unit[T]]) -> list[T]:
+        if not self._pool:
+            return run_on_threads(description, units, self._workers)
         try:
-            _submit(pool, [Unit(_nothing, 0)])  # loky starts them all at the first
-            yield in_processes
+            with stage(description, sum(unit.nbytes for unit in units)) as advance:
+                return _collect(_submit(self._pool, units), self._progress, advance)
         except BrokenExecutor as error:
             raise Unavailable(
                 "A worker process died, perhaps because memory ran out.",
                 "Run the same command again, with fewer --workers.",
                 code="worker_failed",
             ) from error
-        finally:
-            progress.close()  # they all end at once, where loky would wait for each in turn
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if pool := self._pool:
+            self._pool = None
+            self._progress.close()  # they all end at once, where loky would wait for each in turn
             pool.shutdown(kill_workers=True)
+            self._workers_end.close()
 
 
 def _make_pool(count: int, workers_end: Connection, warm_up: Callable[[], object] | None) -> Any:

@@ -208,3 +208,9 @@ def test_a_stopped_run_leaves_no_process(tmp_path, kill, number, status, said):
     _, errors = script.communicate(timeout=30)  # every child holds these pipes until it ends
     assert script.returncode == status
     assert [line.partition(".")[0] for line in errors.splitlines()] == said
+
+
+def test_a_refusal_of_the_plan_leaves_no_process(pooled, tmp_path):
+    source = Synthetic("fp8_block", 4, 256, 256, layers=4).write(tmp_path / "source")
+    with pytest.raises(moeconv.Refusal, match="--allow-lossy"):
+        moeconv.shard(source, tmp_path / "out", backend="deepgemm", workers=3)
