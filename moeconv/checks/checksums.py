@@ -7,7 +7,7 @@ from moeconv.errors import CheckFailed
 from moeconv.io.writer import FileRecord
 from moeconv.shards.manifest import ORIGIN_HEADERS, rank_folder, rank_of
 from moeconv.shards.reading import Shards
-from moeconv.shards.shared_files import unlisted_files
+from moeconv.shards.shared_files import stray, unlisted_files
 from moeconv.stores.store import Store
 
 
@@ -16,13 +16,8 @@ def as_failures(damage: Mapping[str, str]) -> list[Failure]:
 
 
 def check_unlisted(store: Store, files: Mapping[str, FileRecord]) -> list[Failure]:
-    return [
-        Failure(
-            "checksums",
-            f"{name} is no part of this output, but an engine would read it. Move it away.",
-        )
-        for name in unlisted_files(store, files)
-    ]
+    names = unlisted_files(store, files)
+    return [Failure("checksums", f"{stray(name)} Move it away.") for name in names]
 
 
 def check_checksums(output: Shards, workers: int | None) -> list[Failure]:

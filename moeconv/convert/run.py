@@ -9,7 +9,6 @@ from typing import Any
 
 from moeconv.checkpoint.files.small_files import is_read_by_engines
 from moeconv.checkpoint.model import Model
-from moeconv.checks.checksums import check_unlisted
 from moeconv.checks.report import Report
 from moeconv.checks.scope import every_expert, files_needed
 from moeconv.checks.source import examine_weights
@@ -41,6 +40,7 @@ from moeconv.shards.output_dir import OutputDir
 from moeconv.shards.partial import unchecked_ranks, with_files, with_records
 from moeconv.shards.reading import Shards
 from moeconv.shards.repairs import repair_warnings
+from moeconv.shards.shared_files import refuse_unlisted
 from moeconv.shards.source_digests import source_digests
 from moeconv.shards.workspace import WORK, Workspace, claim
 from moeconv.stores.store import Folder
@@ -88,9 +88,8 @@ class Run:
             if self.refreshed:
                 log.info("Brought up to date with the source: %s.", abbreviate(self.refreshed))
         # Not even --overwrite removes a file that moeconv did not write.
-        reused = self.earlier or self.overwrite
-        if reused and (others := check_unlisted(Folder(self.folder), manifest.files)):
-            raise CheckFailed(others[0].message, code="damaged_output")
+        if self.earlier or self.overwrite:
+            refuse_unlisted(Folder(self.folder), manifest.files)
         return manifest
 
     def _find_earlier(self) -> None:

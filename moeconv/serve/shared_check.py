@@ -4,7 +4,7 @@ A node's ranks need not talk: each works out its share of the large files from t
 error in any rank stops the start.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from moeconv.serve.transport import Transport
 from moeconv.shards import shared_files
 from moeconv.shards.manifest import COMMON
 from moeconv.shards.reading import Shards
-from moeconv.stores.store import Folder, Store
+from moeconv.stores.store import Folder
 
 
 @system_errors()
@@ -27,17 +27,9 @@ def fetch_shared(output: Shards) -> None:
     """The small files and common/. A store is listed only if it must be asked for a file anyway."""
     names = shared_files.shared_files(output.manifest)
     if not all((output.path / name).exists() for name in names):
-        _refuse_unlisted(output, output.store, lambda _: "To keep it, add it to the source.")
+        remedy = "To keep it, add it to the source."
+        shared_files.refuse_unlisted(output.store, output.manifest.files, lambda _: remedy)
     output.fetch(names)
-
-
-def _refuse_unlisted(output: Shards, store: Store, remedy: Callable[[str], str]) -> None:
-    if extra := shared_files.unlisted_files(store, output.manifest.files):
-        raise CheckFailed(
-            f"{output.label}: {extra[0]} is not in the manifest, but an engine would read it.",
-            f"Move it away. {remedy(extra[0])}".rstrip(),
-            code="damaged_output",
-        )
 
 
 @dataclass(frozen=True)
@@ -74,7 +66,9 @@ class SharedCheck:
         output, (small, large) = self.output, self._by_size()
         if damage := output.check(large, hashed=False) or output.check(small, workers=1):
             raise self._failure(*min(damage.items()))
-        _refuse_unlisted(output, Folder(output.path), self._how_to_change)
+        shared_files.refuse_unlisted(
+            Folder(output.path), output.manifest.files, self._how_to_change
+        )
 
     @contextmanager
     def hashing_large_files(self, share: Share, threads: int) -> Iterator[None]:

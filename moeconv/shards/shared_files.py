@@ -1,11 +1,12 @@
 """The files that every rank reads: common/, the configs, the tokenizer and the like."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from fnmatch import fnmatchcase
 
 from moeconv.checkpoint.files.small_files import TEMPLATES, is_read_by_engines
+from moeconv.errors import CheckFailed
 from moeconv.shards.manifest import COMMON, ORIGIN, Manifest, is_tensor_file, rank_of
 from moeconv.stores.store import Store
 
@@ -37,6 +38,18 @@ def unlisted_files(store: Store, listed: Collection[str]) -> list[str]:
         with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
             names += store.names(folder)
     return sorted(name for name in names if name not in listed and _would_be_read(name, carried))
+
+
+def stray(name: str) -> str:
+    return f"{name} is no part of this output, but an engine would read it."
+
+
+def refuse_unlisted(
+    store: Store, listed: Collection[str], remedy: Callable[[str], str] = lambda _: ""
+) -> None:
+    if names := unlisted_files(store, listed):
+        how = f"Move it away. {remedy(names[0])}".rstrip()
+        raise CheckFailed(f"{store.label}: {stray(names[0])}", how, code="damaged_output")
 
 
 def _carried_folders(listed: Collection[str]) -> set[str]:

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from moeconv.convert.carried import SmallFile
-from moeconv.errors import CheckFailed, MoeconvError, Refusal, abbreviate, naming
+from moeconv.errors import MoeconvError, Refusal, naming
 from moeconv.io.space import require_space
 from moeconv.runtime.progress import Advance, ignore
 from moeconv.runtime.workers import Unit, run_on_threads, worker_count
@@ -18,7 +18,7 @@ from moeconv.shards.manifest import MANIFEST, Manifest, rank_of
 from moeconv.shards.output_dir import OutputDir, inside
 from moeconv.shards.partial import joined, with_ranks
 from moeconv.shards.reading import Shards
-from moeconv.shards.shared_files import unlisted_files
+from moeconv.shards.shared_files import refuse_unlisted
 from moeconv.shards.workspace import claim
 from moeconv.stores.paths import Location, real_path, user_path
 from moeconv.stores.store import TRANSFERS, Folder
@@ -79,13 +79,7 @@ class FolderSink(Sink):
                 workspace.install()
             manifest = kept if kept and not names else whole
             workspace.finish(manifest)
-        if strays := unlisted_files(Folder(folder), manifest.files):
-            raise CheckFailed(
-                f"{abbreviate(strays)} in {folder} is no part of these shards, but an engine "
-                "would read it.",
-                "Move it away.",
-                code="damaged_output",
-            )
+        refuse_unlisted(Folder(folder), manifest.files)
         return Pushed(str(folder), None, str(folder), None, manifest)
 
     def _kept(self, manifest: Manifest) -> Manifest | None:

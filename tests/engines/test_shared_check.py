@@ -100,7 +100,7 @@ def test_an_added_file_that_an_engine_would_read(output, name):
     output.manifest.files.pop(name, None)
     (output.path / name).parent.mkdir(exist_ok=True)
     (output.path / name).write_text("{}")
-    with pytest.raises(moeconv.CheckFailed, match=f"{name} is not in the manifest"):
+    with pytest.raises(moeconv.CheckFailed, match=f"{name} is no part of this output"):
         check(output).require_sound_small_files()
 
 

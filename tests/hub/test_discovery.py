@@ -161,7 +161,7 @@ def test_a_file_added_to_the_repository_that_an_engine_would_read(hub, shards):
     (shards / "chat_template.jinja").write_text("{{ messages }}")
     hub.add(REPO, shards)
     for _ in range(2):
-        with pytest.raises(CheckFailed, match="chat_template.jinja is not in the manifest"):
+        with pytest.raises(CheckFailed, match="chat_template.jinja is no part of this output"):
             fetch_ranks(REPO, [1])
 
 

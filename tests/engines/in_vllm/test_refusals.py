@@ -103,7 +103,7 @@ def test_common_must_be_as_written(copied):
     folder, command = copied
     file = next((folder / "common").iterdir())
     shutil.copy(file, folder / "common/stray.safetensors")
-    with pytest.raises(CheckFailed, match=r"stray\.safetensors is not in the manifest"):
+    with pytest.raises(CheckFailed, match=r"stray\.safetensors is no part of this output"):
         kernel_calls(command, rank=0)
     (folder / "common/stray.safetensors").unlink()
     file.unlink()
