@@ -7,14 +7,13 @@ from typing import Any
 from moeconv.checkpoint.experts.layer import SourceLayer
 from moeconv.checkpoint.experts.scalars import Scalars
 from moeconv.checkpoint.guards.common_values import damaged_common
-from moeconv.checkpoint.guards.findings import first_of_each
 from moeconv.checkpoint.guards.magnitudes import implausible_size
 from moeconv.checkpoint.guards.zero_runs import ZeroRuns, find_zero_runs, middles
 from moeconv.checkpoint.guards.zero_scales import zeroed_block_scales
 from moeconv.checkpoint.model import Model
 from moeconv.convert.shard_store import open_checkpoint
 from moeconv.errors import Refusal
-from moeconv.errors.problems import Problem
+from moeconv.errors.problems import Problem, first_of_each
 from moeconv.runtime.processes import Runner
 from moeconv.runtime.progress import Advance
 from moeconv.runtime.workers import Unit, run_on_threads

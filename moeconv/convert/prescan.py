@@ -10,14 +10,13 @@ from moeconv.checkpoint.experts.scalars import (
     outlier_input_scale,
     read_scalars,
 )
-from moeconv.checkpoint.guards.findings import first_of_each
 from moeconv.checkpoint.guards.zero_scales import zeroed_global_scale
 from moeconv.convert.advice import advice, problems
 from moeconv.convert.draft import Plan
 from moeconv.convert.resume.source_digest import sample_experts
 from moeconv.convert.slicing import LayerSharder
 from moeconv.errors import Refusal, abbreviate, let_through
-from moeconv.errors.problems import Problem
+from moeconv.errors.problems import Problem, first_of_each
 from moeconv.shards.repairs import possible_transforms
 from moeconv.targets import Target
 from moeconv.targets.portable import PORTABLE

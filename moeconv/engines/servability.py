@@ -10,7 +10,7 @@ from moeconv.checkpoint.families import find_family
 from moeconv.checkpoint.files.config import Config
 from moeconv.checkpoint.files.sizes import Sizes, stated_intermediate
 from moeconv.checkpoint.files.weights import Weights
-from moeconv.checkpoint.guards.exclusions import unexcluded_experts
+from moeconv.checkpoint.guards.declared_shapes import unexcluded_experts
 from moeconv.checkpoint.guards.warnings import other_activation
 from moeconv.checkpoint.model import Model
 from moeconv.checkpoint.modules import find_modules, is_draft

@@ -1,6 +1,7 @@
 """A problem as data: a stable code, a cause and a remedy. docs/troubleshooting.md has each code."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 # These rest on a heuristic, so `--allow CODE` lets them through.
@@ -79,3 +80,16 @@ class Problem:
 
     def __str__(self) -> str:
         return f"{self.cause} {self.remedy}".rstrip()
+
+
+def first_of_each(found: Iterable[Problem | None]) -> list[Problem]:
+    """The first of each code, which counts the others: a fault is often in every layer or file."""
+    by_code: dict[str, list[Problem]] = {}
+    for problem in filter(None, found):
+        by_code.setdefault(problem.code, []).append(problem)
+    return [
+        replace(first, cause=f"{first.cause} The like was found in {len(others)} more.")
+        if others
+        else first
+        for first, *others in by_code.values()
+    ]

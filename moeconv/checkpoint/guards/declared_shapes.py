@@ -7,16 +7,20 @@ what fits none of them is a problem.
 import re
 from collections.abc import Iterator
 
+from moeconv.checkpoint.dialects import DIALECTS
 from moeconv.checkpoint.experts.names import layer_number, split_layer
 from moeconv.checkpoint.experts.towers import tower_of
 from moeconv.checkpoint.families import UNKNOWN
+from moeconv.checkpoint.guards.crosscheck import sections_in_force
 from moeconv.checkpoint.model import Model
 from moeconv.checkpoint.modules import matrices
+from moeconv.errors import abbreviate
 from moeconv.errors.problems import Problem
 from moeconv.io.header import Entry
 
 _EMBEDDING = re.compile(r"(?:(?:model|language_model)\.)*embed_tokens\.weight")
 _HEADS = {"q_proj": "num_attention_heads", "k_proj": "num_key_value_heads"}
+_NO_LIST = {name for dialect in DIALECTS.values() for name in dialect.exclusions.ignored_under}
 
 
 def shape_problems(model: Model) -> list[Problem]:
@@ -86,3 +90,25 @@ def _odd_scales(model: Model) -> Iterator[str]:
             like = first.setdefault((parts[2], codes.dtype, codes.shape, scales.dtype), scales)
             if min(like.nbytes, scales.nbytes) > 4 and like.nbytes != scales.nbytes:
                 yield f"{scales.name} is {list(scales.shape)}, and {like.name} {list(like.shape)}."
+
+
+def unexcluded_experts(model: Model) -> str | None:
+    """Of unquantized layers, under a format whose config has no way to leave them out."""
+    # Draft layers and a second model, such as a talker, are not loaded by the serve command.
+    roots = {parts[0] for parts in map(split_layer, model.layers) if parts}
+    plain = [
+        prefix
+        for prefix, why in model.passed_through.items()
+        if why == "unquantized" and prefix.endswith(".experts") and prefix.startswith((*roots,))
+    ]
+    sections = sections_in_force(model.config)
+    if not sections or not plain:
+        return None
+    file, section = min(sections, key=lambda found: found[0] != model.config.name)
+    scheme = str(section.get("quant_algo") or section.get("quant_method"))
+    if scheme.lower() not in _NO_LIST:
+        return None
+    return (
+        f"{abbreviate(plain, 2)} is not quantized, but under {file}'s {scheme} an engine takes "
+        "every MoE layer to be, whatever is listed. Export the model with all of them quantized."
+    )
