@@ -28,7 +28,7 @@ from moeconv.convert.write_layer import write_layer
 from moeconv.errors import CheckFailed, MoeconvError, Refusal, Unavailable, abbreviate, let_through
 from moeconv.io.space import require_space
 from moeconv.io.writer import FileRecord, checksum
-from moeconv.runtime.processes import Workers
+from moeconv.runtime.processes import Runner, Workers
 from moeconv.runtime.progress import ignore, log, warn
 from moeconv.runtime.ray import run_on_ray
 from moeconv.runtime.spans import to_spans
@@ -109,14 +109,14 @@ class Run:
         commit = self.work.plan.manifest.source.commit or earlier.source.commit
         return (earlier.source.commit, earlier.source_digests) == (commit, self._source_digests())
 
-    def _source_digests(self) -> dict[str, str]:
+    def _source_digests(self, run: Runner | None = None) -> dict[str, str]:
         model, earlier = self.work.plan.model, self.earlier
         if shards := source_shards(model.store):
             return shards.manifest.source_digests
         same_commit = earlier and model.store.commit and earlier.source.commit == model.store.commit
         if earlier and same_commit and earlier.source_digests:
             return earlier.source_digests
-        return source_digests(model.store, model.config, model.weights)
+        return source_digests(model.store, model.config, model.weights, run)
 
     def _convert(self) -> Manifest:
         workspace, work = self.workspace, self.work
@@ -193,8 +193,8 @@ class Run:
                 run_on_ray("Converting", units, self.ray)
             elif units:
                 on_workers("Converting", units)
+            digests = self._source_digests(on_workers)
         small = self._write_small_files(output_dir)
-        digests = self._source_digests()
         self._confirm_source(output_dir)
         manifest = self._collect(output_dir, small, allowed)
         manifest = dataclasses.replace(manifest, source_digests=digests)

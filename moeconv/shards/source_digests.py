@@ -6,13 +6,16 @@ They are part of the format: the same checkpoint must give the same digests in e
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import xxhash
 
 from moeconv.checkpoint.files.config import Config
 from moeconv.checkpoint.files.weights import Weights
-from moeconv.io.header import Entry
+from moeconv.io.header import Entry, parse_header
+from moeconv.runtime.processes import Runner
+from moeconv.runtime.progress import Advance
+from moeconv.runtime.workers import Unit, run_on_threads
 from moeconv.shards.document import digest
 from moeconv.stores.store import TRANSFERS, Store, read
 
@@ -25,26 +28,27 @@ def config_digests(config: Config) -> dict[str, str]:
     return {name: digest(settings) for name, settings in config.files.items()}
 
 
-def source_digests(store: Store, config: Config, weights: Weights) -> dict[str, str]:
-    """By file."""
-    kinds = _kinds(weights.tensors.values())
-
-    def digest_file(file: str) -> tuple[str, str]:
-        hasher = xxhash.xxh3_128(weights.headers[file])
-        for offset, size in _samples(kinds[file].values()):
-            hasher.update(read(store, file, offset, size))
-        return file, hasher.hexdigest()
-
-    with ThreadPoolExecutor(TRANSFERS, thread_name_prefix="moeconv") as pool:
-        return config_digests(config) | dict(pool.map(digest_file, sorted(weights.headers)))
+def source_digests(
+    store: Store, config: Config, weights: Weights, run: Runner | None = None
+) -> dict[str, str]:
+    """By file. A caller that has worker processes gives them as `run`."""
+    if not (run and store.path):  # requests wait for the network, not for a core
+        run = partial(run_on_threads, workers=TRANSFERS)
+    headers = dict(sorted(weights.headers.items()))
+    units = [Unit(partial(_digest_file, store, *each), len(each[1])) for each in headers.items()]
+    return config_digests(config) | dict(zip(headers, run("Sampling", units), strict=True))
 
 
-def _kinds(entries: Iterable[Entry]) -> dict[str, dict[str, list[Entry]]]:
-    """By file. Tensors are of one kind if their names differ only in the expert's number."""
-    kinds: dict[str, dict[str, list[Entry]]] = defaultdict(lambda: defaultdict(list))
-    for entry in entries:
-        kinds[entry.file][_EXPERT.sub("experts.N.", entry.name)].append(entry)
-    return kinds
+def _digest_file(store: Store, file: str, header: bytes, advance: Advance) -> str:
+    """Tensors are of one kind if their names differ only in the expert's number."""
+    kinds: dict[str, list[Entry]] = defaultdict(list)
+    for entry in parse_header(header, file, None):
+        kinds[_EXPERT.sub("experts.N.", entry.name)].append(entry)
+    hasher = xxhash.xxh3_128(header)
+    for offset, size in _samples(kinds.values()):
+        hasher.update(read(store, file, offset, size))
+    advance(len(header))
+    return hasher.hexdigest()
 
 
 def _samples(kinds: Iterable[list[Entry]]) -> list[tuple[int, int]]:
