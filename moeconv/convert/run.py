@@ -185,6 +185,7 @@ class Run:
             if self._tensor_files:
                 damage = examine_weights(model, scalars, needed, work.workers, on_workers)
                 allowed = let_through(damage, work.plan.options.allow)
+            digests, digested = self._source_digests(on_workers), self.file_versions
             self._resume(output_dir, staged)
             self._adopt(output_dir, set(found).intersection(self._tensor_files))
             units = self._units(output_dir, [])
@@ -193,9 +194,10 @@ class Run:
                 run_on_ray("Converting", units, self.ray)
             elif units:
                 on_workers("Converting", units)
-            digests = self._source_digests(on_workers)
         small = self._write_small_files(output_dir)
         self._confirm_source(output_dir)
+        if self.file_versions != digested:  # a file changed before it was converted
+            digests = self._source_digests()
         manifest = self._collect(output_dir, small, allowed)
         manifest = dataclasses.replace(manifest, source_digests=digests)
         work.plan.refuse_forbidden(manifest)  # which the run that was resumed allowed
