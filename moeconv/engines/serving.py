@@ -13,7 +13,6 @@ from moeconv.engines.vllm import releases as vllm
 from moeconv.engines.window import nearest
 from moeconv.errors import Refusal
 from moeconv.shards.manifest import Manifest
-from moeconv.shards.reading import Shards
 
 WINDOWS = (vllm.WINDOW, sglang.WINDOW)  # the first engine is the default
 RELEASES = tuple(engine for window in WINDOWS for engine in window.engines())  # oldest first
@@ -48,11 +47,6 @@ def bindings(engine: Engine, manifest: Manifest) -> dict[str, BackendBinding]:
     return {
         p: engine.bindings[manifest.backend, spec.format] for p, spec in manifest.layers.items()
     }
-
-
-def has_source_configs(output: Shards) -> bool:
-    """If not, an engine that reads the source's would build other layers than the shards'."""
-    return same_configs(output.served_config(), output.source_config())
 
 
 def same_configs(one: Config, other: Config) -> bool:

@@ -76,7 +76,7 @@ class RankLoad:
         """Whether the layer is offloaded to host memory that poses as the GPU's."""
         return False
 
-    def finish(self, *_: object) -> None:
+    def finish(self) -> None:
         if self._waiting:
             raise CheckFailed(
                 "The engine never ran its layout step for "

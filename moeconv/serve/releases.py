@@ -24,7 +24,6 @@ def release_problem(name: str) -> str:
 @contextmanager
 def release_checked(name: str) -> Iterator[Engine]:
     """Outside the window: warn, and explain the errors that a changed interface raises."""
-    name = getattr(name, "name", name)
     if (engine := running(name)).known:
         yield engine
         return

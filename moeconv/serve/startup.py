@@ -131,9 +131,6 @@ class Startup:
         """The folder that a rank will most likely read, before its layers are built."""
         return rank if ranks == self.manifest.parallel.ranks else None
 
-    def require_portable(self, feature: str) -> None:
-        pass
-
     @cached_property
     def common_folder(self) -> Path:
         """Fetched, with the configs."""

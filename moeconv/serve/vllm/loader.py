@@ -13,7 +13,7 @@ from vllm.model_executor.model_loader import (
 
 from moeconv.errors import Refusal
 from moeconv.serve.discovery import is_output, named_shards
-from moeconv.serve.reloads import refuse_reload
+from moeconv.serve.vllm.reloads import refuse_reload
 
 
 class ShardLoadConfig(LoadConfig):

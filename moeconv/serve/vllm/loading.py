@@ -11,14 +11,16 @@ from vllm.model_executor.model_loader.reload import layerwise
 from moeconv.engines.kv_identity import PathUse
 from moeconv.engines.vllm.connectors import path_use
 from moeconv.serve.binding import LayerBinding
+from moeconv.serve.known_answer import check_known_answer
 from moeconv.serve.rank_load import RankLoad, Step, around_next_step
 from moeconv.serve.read_ahead import ReadAhead
-from moeconv.serve.reloads import FromShards, refuse_reload, stop_if_updated
 from moeconv.serve.startup import Startup, refused_feature
 from moeconv.serve.transport import thread_count
 from moeconv.serve.vllm import layers
 from moeconv.serve.vllm.copies import forbid_copies
+from moeconv.serve.vllm.kernel_call import VllmKernel
 from moeconv.serve.vllm.rank_load import VllmRankLoad
+from moeconv.serve.vllm.reloads import FromShards, refuse_reload, stop_if_updated
 
 _OVERRIDES = "--hf-overrides, --override-generation-config, --chat-template or --tokenizer"
 
@@ -82,6 +84,7 @@ class Loading:
             raise refused_feature(
                 "sleep mode on a kernel with no layout step", "Leave out --enable-sleep-mode"
             )
+        check_known_answer(self._startup.engine, self._bindings, VllmKernel, log)
 
     def finish_after_steps(self, model: Any) -> None:
         def then_finish(step: Step) -> None:

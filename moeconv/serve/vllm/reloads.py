@@ -12,11 +12,7 @@ class FromShards(itertools.chain[Any]):
 
 
 def refuse_reload(*_: object, **__: object) -> NoReturn:
-    raise reload_refusal()
-
-
-def reload_refusal() -> Refusal:
-    return Refusal(
+    raise Refusal(
         "This model came from moeconv's shards, and can only be reloaded from them.",
         "Reload with the path that the server was started with. For other weights, restart it.",
         code="unsupported_feature",
@@ -31,15 +27,7 @@ def stop_if_updated(model: Any) -> None:
         model: Any = reference()
         if isinstance(weights, FromShards):
             return type(model).load_weights(model, weights, *arguments, **options)
-        # vLLM computes logits outside its CUDA graphs. SGLang looks here before each batch.
-        model.forward = model.compute_logits = refuse_reload
-        model._weights_invalid_error = str(reload_refusal())
+        model.forward = model.compute_logits = refuse_reload  # the second is in no CUDA graph
         refuse_reload()
 
     model.load_weights = load_weights
-
-
-def discard_refusal(request: str, remedy: str) -> Refusal:
-    return Refusal(
-        f"{request} would discard the weights.", f"{remedy}.", code="unsupported_feature"
-    )
