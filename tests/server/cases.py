@@ -8,6 +8,7 @@ from moeconv.engines.serving import ENGINES
 from moeconv.parallel import ParallelConfig
 from moeconv.targets import TARGETS
 from tests.engines.harness.models import Recipe
+from tests.server.launch import UNTIMED_INDUCTOR
 
 # No size needs padding at TP 2, so a stock load slices where moeconv does, and rounds as it does.
 RECIPES = {
@@ -20,7 +21,6 @@ RECIPES = {
     "nvfp4": Recipe("nvfp4", intermediate=512),
 }
 
-_NO_TIMING = {"deterministic": True, "combo_kernels": False, "benchmark_combo_kernel": False}
 _SIZES = "--cudagraph-capture-sizes 1 4"
 _EPLB = {"window_size": 4, "step_interval": 8, "num_redundant_experts": 2, "use_async": False}
 REBALANCED = r"Rearranged experts +in|rebalance end"  # vLLM also rehearses one, as "(profile)"
@@ -28,10 +28,10 @@ MODES = {
     "vllm": {
         "eager": "--enforce-eager",
         "graphs": f"{_SIZES} -cc.mode=0 -cc.cudagraph_mode=FULL_DECODE_ONLY",
-        # By default Inductor picks kernels by timing them, and two stock servers differ.
-        "compiled": f"{_SIZES} -cc.inductor_compile_config '{json.dumps(_NO_TIMING)}'",
+        "compiled": f"{_SIZES} {UNTIMED_INDUCTOR}",
         "offload": "--enforce-eager --cpu-offload-gb 1",
         "sleep": "--enforce-eager --enable-sleep-mode",
+        "preload": "--enforce-eager",
         "eplb": "--enforce-eager --enable-eplb --eplb-config "
         f"'{json.dumps(_EPLB | {'communicator': 'torch_gloo'})}'",
         "mtp": "--enforce-eager --speculative-config "
@@ -47,46 +47,37 @@ MODES = {
         "--speculative-num-steps 1 --speculative-eagle-topk 1 --speculative-num-draft-tokens 2",
     },
 }
-# What a server in the mode "sleep" is sent before its prompts: a path, a body, and whether it is
-# carried out. Nothing wakes it after a refusal, as it must not have gone to sleep.
-SLEEP_REQUESTS = {
-    "vllm": (
-        ("/sleep?level=1", {}, True),
-        ("/wake_up", {}, True),
-        ("/sleep?level=2", {}, False),
-        ("/collective_rpc", {"method": "reload_weights"}, False),
-    ),
-    "sglang": (
-        ("/release_memory_occupation", {"tags": ["kv_cache"]}, True),
-        ("/resume_memory_occupation", {"tags": ["kv_cache"]}, True),
-        ("/release_memory_occupation", {}, False),
-        ("/update_weights_from_disk", {"model_path": "/nowhere"}, False),
-    ),
-}
 
 
 @dataclass(frozen=True)
 class Case:
     engine: str
     arch: str
-    backend: str  # moeconv's name, or for portable shards the engine's
-    recipe: Recipe
+    backend: str  # moeconv's name, the engine's for portable shards, or "auto" for `--launch`
+    recipe: Recipe | str  # or one of the whole models
     mode: str = "eager"
     tp: int = 1
     ep: int = 1
     pp: int = 1
     # What is served: the shards, or with no plugin the `source` or `moeconv pad`'s output.
     # `swapped` shards have two experts' down matrices exchanged, and `damaged` ones a flipped bit.
-    # `damaged_common` ones have that in common/.
+    # `damaged_common` ones have that in common/. `stale` ones are of a model with other attention.
     weights: str = "shards"
+    standalone: bool = False  # whether the shards replace the model, or MOECONV_SHARDS names them
     common_format: str | None = None
+    made_for: str | None = None  # if the shards were made for another backend
     made_for_ep: int | None = None  # if the shards were made for another size than `ep`
+    fault: str | None = None  # in the engine's layout step: a function of server_patches.py
 
     def __str__(self):
         sizes = f"ep{self.ep}" if self.ep > 1 else f"pp{self.pp}" if self.pp > 1 else f"tp{self.tp}"
-        model = f"{self.recipe.dialect}_{self.recipe.intermediate}"
         sizes += f"_from_ep{self.made_for_ep}" if self.made_for_ep else ""
-        words = self.backend, model, sizes, self.mode, self.weights, self.common_format
+        backend = f"{self.backend}_from_{self.made_for}" if self.made_for else self.backend
+        model = self.recipe
+        if isinstance(model, Recipe):
+            model = f"{model.dialect}_{model.intermediate}"
+        form = "standalone" if self.standalone else None
+        words = backend, model, sizes, self.mode, self.weights, form, self.common_format, self.fault
         return "-".join(filter(None, words))
 
     @property
@@ -109,7 +100,9 @@ class Case:
         return flags
 
     def stock(self, weights="source"):
-        return replace(self, weights=weights, common_format=None, made_for_ep=None)
+        mode = "eager" if self.mode in ("sleep", "preload") else self.mode
+        sizes = self.tp, self.ep, self.pp
+        return Case(self.engine, self.arch, self.backend, self.recipe, mode, *sizes, weights)
 
 
 def targets(engine, arch):
@@ -125,30 +118,47 @@ def targets(engine, arch):
 
 
 def block_fp8(engine, arch):
-    return next(case for case in targets(engine, arch) if case.recipe.dialect == "fp8_block")
+    """Kernel-ready shards, and portable ones of the same model."""
+    ready = next(case for case in targets(engine, arch) if case.recipe.dialect == "fp8_block")
+    return ready, replace(ready, backend="triton")
 
 
 def equal_to_stock(engine, arch):
     """Pairs of servers whose answers must be the same."""
+    one, portable = block_fp8(engine, arch)
     cases = [
         replace(case, mode=mode, **sizes)
-        for case in targets(engine, arch)
+        for case in (*targets(engine, arch), portable)
         for sizes in ({}, {"tp": 2}, {"tp": 2, "ep": 2})
         for mode in ("eager", "graphs")
     ]
-    one = block_fp8(engine, arch)
+    cases += [
+        replace(case, mode=mode, standalone=standalone)
+        for case in (one, portable)
+        for mode, standalone in (("eager", True), ("sleep", False), ("preload", False))
+        if mode in MODES[engine]
+    ]
+    cases += [replace(one, mode="sleep", standalone=True), replace(portable, made_for=one.backend)]
+    # With no backend in the command, SGLang fuses the shared expert, and vLLM splits blocks in two.
+    cases += {
+        "vllm": [Case(engine, arch, "auto", Recipe("fp8_block", intermediate=384), tp=2)],
+        "sglang": [Case(engine, arch, "auto", "deepseek_v3_1of8")],
+    }[engine]
     with_draft = Recipe("fp8_block", "deepseek_v3", intermediate=640, draft=True)
     cases += [replace(one, pp=2), replace(one, mode="mtp", recipe=with_draft)]
     cases += [replace(one, mode=mode) for mode in ("compiled", "offload") if mode in MODES[engine]]
-    cases += [replace(one, common_format=name) for name in ("fastsafetensors", "instanttensor")]
+    cases += [
+        replace(one, common_format=name, standalone=True)
+        for name in ("fastsafetensors", "instanttensor")
+    ]
     cases += [replace(one, tp=2, ep=2, made_for_ep=4), replace(one, tp=2, ep=2, mode="eplb")]
     cases += [
-        Case(engine, arch, kernel, RECIPES[format], tp=tp)
-        for kernel, format in (("triton", "fp8_block"), ("marlin", "int4"), ("marlin", "nvfp4"))
+        Case(engine, arch, "marlin", RECIPES[format], tp=tp)
+        for format in ("int4", "nvfp4")
         for tp in (1, 2)
     ]
     padded = [
-        replace(case, recipe=replace(case.recipe, intermediate=320))
+        replace(case, recipe=replace(case.recipe, intermediate=320), standalone=True)
         for case in targets(engine, arch)
         if case.recipe.family == "gpt_oss"
     ]

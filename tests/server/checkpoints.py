@@ -2,37 +2,78 @@
 
 import functools
 import json
-import subprocess
-import sys
+import shlex
 import tempfile
 import threading
 from pathlib import Path
 
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer, models
 
+from moeconv.engines.serving import ENGINES
+from moeconv.parallel import ParallelConfig
 from tests.engines.harness.models import write_model
-from tests.server.launch import stock_command
+from tests.server import launch
+from tests.server.whole_models import write_tokenizer
+
+_drawing = threading.Lock()  # models are drawn from torch's one seed
+
+
+def _once(method):
+    """For each set of arguments, whichever threads ask."""
+    cached, locks = functools.cache(method), {}
+
+    def locked(*arguments):
+        with locks.setdefault(arguments, threading.Lock()):
+            return cached(*arguments)
+
+    return locked
 
 
 class Checkpoints:
     def __init__(self, root):
-        self._root, self._lock = root, threading.Lock()  # models are drawn from torch's one seed
-        self._source = functools.cache(self._write_source)
+        self._root = root
 
     def command(self, case):
-        with self._lock:
-            source = self._source(case.recipe, case.weights == "swapped")
-        out = Path(tempfile.mkdtemp(dir=self._root), "out")
-        command = _printed_command(case, source, out)
-        if case.weights == "damaged":
-            _flip_a_bit(max(out.glob("rank-0/*")))
-        if case.weights == "damaged_common":
-            _flip_a_bit(max(out.glob("common/*"), key=lambda path: path.stat().st_size))
-        return stock_command(command, out, source) if case.weights == "source" else command
+        source = self._source(case.recipe, "swapped" if case.weights == "swapped" else None)
+        if case.backend == "auto":
+            sizes = ENGINES[case.engine].parallel_arguments(ParallelConfig(case.tp, 1, case.ep))
+            stock = f"{launch.SERVE[case.engine]} {shlex.join([str(source), *sizes])}"
+            return stock if case.weights == "source" else launch.shard_for(stock, self._new("out"))
+        out, printed = self._converted(case, source, case.backend)
+        if case.standalone or case.weights == "padded":
+            return printed
+        stock = launch.stock_command(printed, out, source)
+        if case.weights == "stale":
+            out, _ = self._converted(case, self._source(case.recipe, "tuned"), case.backend)
+        if case.made_for:
+            out, _ = self._converted(case, source, case.made_for)
+        return stock if case.weights == "source" else launch.with_shards(stock, out)
 
-    def _write_source(self, recipe, swapped):
-        folder = write_model(Path(tempfile.mkdtemp(dir=self._root), "source"), recipe).folder
+    def _new(self, name):
+        return Path(tempfile.mkdtemp(dir=self._root), name)
+
+    def _converted(self, case, source, backend):
+        tp, ep = case.made_for_ep or case.tp, case.made_for_ep or case.ep
+        flags = f"--tp={tp} --ep={ep} --backend={backend} --arch={case.arch} --engine={case.engine}"
+        own = case.weights in ("padded", "damaged", "damaged_common")
+        return self._convert(source, flags, case.weights if own else "shards")
+
+    @_once
+    def _convert(self, source, flags, weights):
+        verb, out = ["pad"] if weights == "padded" else ["shard", "--no-verify"], self._new("out")
+        printed = launch.convert(*verb, source, "-o", out, *flags.split())
+        if weights == "damaged":
+            _flip_a_bit(max(out.glob("rank-0/*")))
+        if weights == "damaged_common":
+            _flip_a_bit(max(out.glob("common/*"), key=lambda path: path.stat().st_size))
+        return out, printed
+
+    @_once
+    def _source(self, recipe, change):
+        if isinstance(recipe, str):
+            return launch.write_whole_model(recipe, self._new("source"), layers=2)
+        with _drawing:
+            folder = write_model(self._new("source"), recipe).folder
         tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
         for name, tensor in tensors.items():
             if name.endswith("norm.weight"):  # or the experts would hardly move the logits
@@ -41,26 +82,15 @@ class Checkpoints:
                 tensor.mul_(8)
             elif name.endswith("weight_scale_inv"):  # DeepGEMM on sm100 would round them
                 tensor.log2_().round_().exp2_()
-        if swapped:
+            elif name.endswith("o_proj.weight") and change == "tuned":
+                tensor.mul_(1.05)
+        if change == "swapped":
             _swap_two_experts(tensors)
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
         config = json.loads((folder / "config.json").read_text())
         (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 256}))
-        _write_tokenizer(folder, recipe.vocabulary)
+        write_tokenizer(folder, recipe.vocabulary)
         return folder
-
-
-def _printed_command(case, source, out):
-    verb = ["pad"] if case.weights == "padded" else ["shard", "--no-verify"]
-    tp, ep = case.made_for_ep or case.tp, case.made_for_ep or case.ep
-    flags = f"--tp={tp} --ep={ep} --backend={case.backend} --arch={case.arch}"
-    command = [*verb, source, "-o", out, *flags.split(), f"--engine={case.engine}"]
-    done = subprocess.run(
-        [sys.executable, "-m", "moeconv", *command], capture_output=True, text=True
-    )
-    printed = [line for line in done.stdout.splitlines() if f"{case.engine} serve " in line]
-    assert done.returncode == 0 and len(printed) == 1, done.stdout + done.stderr
-    return printed[0].strip()
 
 
 def _swap_two_experts(tensors):
@@ -77,10 +107,3 @@ def _flip_a_bit(path):
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1
     path.write_bytes(data)
-
-
-def _write_tokenizer(folder, size):
-    words = {f"w{n}": n for n in range(size)}
-    Tokenizer(models.WordLevel(words, unk_token="w2")).save(str(folder / "tokenizer.json"))
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "w0", "eos_token": "w1"}
-    (folder / "tokenizer_config.json").write_text(json.dumps(config))

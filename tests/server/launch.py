@@ -1,10 +1,12 @@
-"""How an engine is started for the server tests and the load benchmark. It imports no engine."""
+"""How an engine is started for the server tests and the benchmarks. It imports no engine."""
 
 import contextlib
+import json
 import os
 import shlex
 import socket
 import subprocess
+import sys
 from importlib.util import find_spec
 
 # By default both engines look up their own address by connecting to a public DNS server, and
@@ -34,6 +36,12 @@ SMALL = {
         "--disable-prefill-cuda-graph --enforce-disable-flashinfer-allreduce-fusion"
     ),
 }
+
+SERVE = {"vllm": "vllm serve", "sglang": "sglang serve --model-path"}
+# By default Inductor picks kernels by timing them, and two stock servers differ.
+UNTIMED_INDUCTOR = "-cc.inductor_compile_config " + shlex.quote(
+    json.dumps({"deterministic": True, "combo_kernels": False, "benchmark_combo_kernel": False})
+)
 
 _reserved = []
 
@@ -69,6 +77,37 @@ def free_ports():
                 _reserved.append(probes[0].dup())
                 return first
     raise RuntimeError("No 20 ports in a row are free.")
+
+
+def write_whole_model(name, folder, layers):
+    """In another process, as the caller's threads might not survive its forks."""
+    write = sys.executable, "-m", "tests.server.whole_models"
+    subprocess.run([*write, name, folder, str(layers)], check=True)
+    return folder
+
+
+def convert(*arguments):
+    """Runs `moeconv shard` or `pad`, and returns the command that it prints."""
+    command = [sys.executable, "-m", "moeconv", *arguments, "--json"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stdout + done.stderr)
+    return json.loads(done.stdout)["serve_command"]
+
+
+def shard_for(command, out):
+    """What `shard --launch` prints for a stock command, which is that after one variable."""
+    printed = convert("shard", "--launch", command, "--gpu", gpus()[0][0], "-o", out, "--no-verify")
+    assert split_command(printed) == split_command(with_shards(command, out)), printed
+    return printed
+
+
+def with_shards(command, out):
+    return f"MOECONV_SHARDS={shlex.quote(str(out))} {command}"
+
+
+def model_of(command):
+    return next(word for word in split_command(command)[1][2:] if not word.startswith("-"))
 
 
 def split_command(command):

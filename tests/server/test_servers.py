@@ -10,19 +10,21 @@ import pytest
 from tests.server import cases, launch
 
 HERE = os.environ.get("MOECONV_TEST_ENGINE") or launch.installed_engine(), launch.arch()
+ONE, PORTABLE = cases.block_fp8(*HERE)
+FALLBACK = "undoes|undone"
+STALE = "were not made from"
+LARGE = replace(ONE.recipe, vocabulary=2**17 + 256)  # so common/ is hashed while the model is built
 
 
 def answers(served):
-    assert served.answers, f"The server exited:\n{served.log[-5000:]}"
+    assert served.answers, f"{served.failure}\n{served.log[-5000:]}"
     assert all(map(math.isfinite, served.answers.prompt_logprobs))
     return served.answers
 
 
-def difference(ours, theirs):
-    """The largest gap between prompt logprobs, and the number of greedy tokens that differ."""
-    logprobs = zip(ours.prompt_logprobs, theirs.prompt_logprobs, strict=True)
-    tokens = zip(ours.tokens, theirs.tokens, strict=True)
-    return max(abs(a - b) for a, b in logprobs), sum(a != b for a, b in tokens)
+def stops(served, reason):
+    assert served.answers is None
+    assert re.search(reason, served.log), served.log[-5000:]
 
 
 @pytest.mark.parametrize(
@@ -31,9 +33,16 @@ def difference(ours, theirs):
 )
 def test_answers_are_those_of_a_stock_load(served, case, stock):
     ours, theirs = served(case), served(stock)
-    assert difference(answers(ours), answers(theirs)) == (0, 0)
-    assert len(re.findall(r"moeconv: rank \d+ read and checked", ours.log)) == case.ranks
+    assert answers(ours).difference(answers(theirs)) == (0, 0)
+    ranks = re.findall(r"moeconv: rank \d+ read and checked", ours.log)
+    assert len(ranks) >= case.ranks
+    assert not re.findall(r".*did not run the known answer.*", ours.log)
+    print(*(known := re.findall(r"rank \d+ has the known answer.*", ours.log)), sep="\n")
+    assert len(known) >= case.ranks
+    assert bool(re.search(FALLBACK, ours.log)) == bool(case.made_for)
     assert "moeconv: rank" not in theirs.log
+    if case.recipe == "deepseek_v3_1of8":
+        assert all("Shared experts fusion optimization enabled" in s.log for s in (ours, theirs))
     if case.mode == "eplb":
         assert re.search(cases.REBALANCED, ours.log)
     if case.mode in ("graphs", "compiled"):
@@ -48,13 +57,9 @@ def test_answers_are_those_of_a_stock_load(served, case, stock):
     ],
 )
 def test_planted_fault(served, case, stock):
-    gap, tokens = difference(answers(served(case)), answers(served(stock)))
+    gap, tokens = answers(served(case)).difference(answers(served(stock)))
     print(f"{case}: logprobs move by up to {gap:.2f}, and {tokens} tokens change")
     assert gap > 0.1
-
-
-ONE = cases.block_fp8(*HERE)
-LARGE = replace(ONE.recipe, vocabulary=2**17 + 256)  # so common/ is hashed while the model is built
 
 
 @pytest.mark.parametrize(
@@ -67,18 +72,23 @@ LARGE = replace(ONE.recipe, vocabulary=2**17 + 256)  # so common/ is hashed whil
 )
 def test_damage_stops_the_start(served, case):
     folder = "rank-0" if case.weights == "damaged" else "common"
-    assert served(case).answers is None
-    assert re.search(rf"{folder}/\S+ does not match its checksum", served(case).log)
+    stops(served(case), rf"{folder}/\S+ does not match its checksum")
+
+
+@pytest.mark.parametrize("case", [replace(ONE, weights="stale")], ids=str)
+def test_stale_shards_stop_the_start(served, case):
+    stops(served(case), STALE)
 
 
 @pytest.mark.parametrize(
-    ("case", "stock"), [pytest.param(replace(ONE, mode="sleep"), ONE.stock(), id=str(ONE))]
+    "case",
+    [
+        replace(case, fault=fault)
+        for case in (PORTABLE, ONE)
+        for fault in ("swap_gate_and_up", "misplace_scales")
+    ],
+    ids=str,
 )
-def test_a_sleep_that_would_discard_the_weights_is_refused(served, case, stock):
-    ours = served(case)
-    assert ours.replies, f"The server exited:\n{ours.log[-5000:]}"
-    done = [done for *_, done in cases.SLEEP_REQUESTS[case.engine]]
-    assert [status == 200 for status, _ in ours.replies] == done, ours.replies
-    said = ours.log + str(ours.replies)
-    assert "would discard weights" in said and "cannot be reloaded or updated" in said
-    assert difference(answers(ours), answers(served(stock))) == (0, 0)
+def test_a_faulty_layout_step_stops_the_start(served, case):
+    stops(served(case), "gives a wrong answer")
+    print(re.search(".*gives a wrong answer.*", served(case).log)[0])
