@@ -4,9 +4,9 @@ It runs in the active environment, which needs moeconv and the engine. Each load
 its own, and the loaders take turns.
 """
 
-import argparse
 import json
 import os
+import shlex
 import shutil
 import statistics
 import subprocess
@@ -20,8 +20,9 @@ from dataclasses import dataclass
 from multiprocessing import forkserver
 from pathlib import Path
 
+from scripts.benchmarks import options
 from scripts.benchmarks.load_ranks import PROCESSES, Loaded, Ranks
-from scripts.benchmarks.measure import CORES, MOECONV, evict, folder_bytes, heading, remove, row
+from scripts.benchmarks.measure import evict, folder_bytes, heading, remove, row
 from tests.server import launch
 
 LIBRARIES = ("fastsafetensors", "instanttensor")
@@ -34,7 +35,7 @@ BACKENDS = {
 }
 COLUMNS = "Model", "TP", "Loader", "`load_model`", "Range", "Against shards"
 MEMORY_COLUMNS = "Files that a rank opens", "Extra GPU memory", "Extra host memory"
-_PREFIX = "moeconv-benchmark-"
+DUMP = "presharded, first start"  # which writes the files that the later ones read
 
 
 @dataclass(frozen=True)
@@ -44,15 +45,23 @@ class Shards:
     source: Path
     path: Path
     command: str
+    stock: str
 
     @property
     def rank_folders(self) -> list[Path]:
         return [self.path / "common", self.path / "rank-0"]
 
+    @property
+    def dump(self) -> Path:
+        return self.path.with_name("presharded")
+
     def command_for(self, loader: str) -> str:
-        stock = launch.stock_command(self.command, self.path, self.source)
-        commands = {"shards": self.command, "stock": stock}
-        return commands.get(loader, f"{stock} --load-format {loader}")
+        if loader in ("presharded", DUMP):
+            # It gathers each file in host memory, and they have 20 GiB by default.
+            extra = json.dumps({"presharded_path": str(self.dump), "max_file_bytes": 2**32})
+            loader = f"presharded --model-loader-extra-config {shlex.quote(extra)}"
+        commands = {"shards": self.command, "stock": self.stock}
+        return commands.get(loader, f"{self.stock} --load-format {loader}")
 
 
 @dataclass(frozen=True)
@@ -65,30 +74,27 @@ class Bench:
     runs: int
     limit: float
     only: str
+    launch: str
+    without: list[str]
 
     def source(self, model: str) -> Path:
-        if not (source := self.models / f"{model} {self.gigabytes:g}".replace(" ", "-")).exists():
-            write = sys.executable, "-m", "scripts.benchmarks.load_models"
-            remove(unfinished := source.with_name(f"{source.name}-unfinished"))
-            subprocess.run([*write, model, unfinished, str(self.gigabytes)], check=True)
-            unfinished.rename(source)
-        return source
+        write = sys.executable, "-m", "scripts.benchmarks.load_models", model
+        return options.kept(
+            self.models / f"{model} {self.gigabytes:g}".replace(" ", "-"),
+            lambda folder: subprocess.run([*write, folder, str(self.gigabytes)], check=True),
+        )
 
     @contextmanager
-    def shards(
-        self, model: str, tp: int = 1, backend: str = "", source: Path | None = None
-    ) -> Iterator[Shards]:
+    def shards(self, model: str, tp: int = 1, source: Path | None = None) -> Iterator[Shards]:
         source = source or self.source(model)
         out, arch = source.with_name("shards"), launch.arch()
-        flags = f"--tp={tp} --backend={backend or BACKENDS[model][arch != 'sm90']} --arch={arch}"
-        flags += f" --engine={self.engine} --no-verify --json"
-        done = subprocess.run(
-            [*MOECONV, "shard", source, "-o", out, *flags.split()], capture_output=True, text=True
-        )
-        if done.returncode:
-            sys.exit(done.stderr)
+        flags = f"--tp={tp} --backend={BACKENDS[model][arch != 'sm90']} --arch={arch}"
+        flags += f" --engine={self.engine} --no-verify"
         try:
-            yield Shards(model, tp, source, out, json.loads(done.stdout)["serve_command"])
+            printed = launch.convert("shard", source, "-o", out, *flags.split())
+            yield Shards(
+                model, tp, source, out, printed, launch.stock_command(printed, out, source)
+            )
         finally:
             remove(out)
 
@@ -96,9 +102,11 @@ class Bench:
         self, shards: Shards, loaders: Sequence[str], before: Callable[[], None] = lambda: None
     ) -> float:
         """Prints a row for each loader, and returns the median time of the shards."""
-        loads: dict[str, list[Loaded]] = {loader: [] for loader in loaders}
+        loads: dict[str, list[Loaded]] = {
+            name: [] for name in loaders if name.partition(",")[0] not in self.without
+        }
         failures: dict[str, str] = {}
-        turns = [*loaders] * self.runs
+        turns = [*loads] + [loader for loader in loads if loader != DUMP] * (self.runs - 1)
         # Starting takes longer than loading, so many start together. None does during a load.
         batch = max(1, 16 // shards.tp)
         while turns := [loader for loader in turns if loader not in failures]:
@@ -111,14 +119,16 @@ class Bench:
                     if loader not in failures:
                         before()
                         with _noting(failures, loader, ranks, f"over {self.limit:g} s"):
-                            loads[loader].append(ranks.load(self.limit))
+                            loads[loader].append(load := ranks.load(self.limit))
+                            print(f"{loader}: {load.seconds:.2f} s", file=sys.stderr)
                     ranks.stop()
             del turns[:batch]
         if "shards" in failures:
             sys.exit(f"The shards: {failures['shards']}")
         ours = statistics.median(load.seconds for load in loads["shards"])
         for loader, each in loads.items():
-            opened = {"shards": shards.rank_folders, "dummy": []}.get(loader, [shards.source])
+            folders = {"shards": shards.rank_folders, "presharded": [shards.dump], "dummy": []}
+            opened = folders.get(loader, [shards.source])
             if loader in failures:
                 row(shards.model, shards.tp, loader, failures[loader], *[""] * 5)
                 continue
@@ -159,8 +169,22 @@ def _gigabytes(nbytes: int) -> str:
     return f"{nbytes / 1e9:.2f} GB"
 
 
+def whole(bench: Bench) -> None:
+    """All 31 GB of Qwen3-30B-A3B in FP8, with the command that `shard --launch` prints."""
+    heading(*COLUMNS, *MEMORY_COLUMNS)
+    source, out = options.whole_model(bench.models, "qwen3_30b", 48), bench.models / "shards"
+    stock = options.stock_command(bench.launch, source)
+    shards = Shards("Qwen3-30B-A3B", 1, source, out, launch.shard_for(stock, out), stock)
+    others = {"vllm": LIBRARIES, "sglang": (DUMP, "presharded")}[bench.engine]
+    try:
+        bench.compare(shards, ("shards", "stock", *others))
+    finally:
+        remove(out)
+        remove(shards.dump)
+
+
 def memory(bench: Bench) -> None:
-    """TP 1, from memory-backed storage."""
+    """Kernel-ready shards of three formats, at TP 1, from memory-backed storage."""
     heading(*COLUMNS, *MEMORY_COLUMNS)
     for model in ("block FP8", "per-tensor FP8", "gpt-oss")[: 3 if bench.engine == "vllm" else 1]:
         if bench.only in model:
@@ -178,19 +202,14 @@ def tp(bench: Bench) -> None:
             bench.compare(shards, ("shards", "stock", *LIBRARIES))
 
 
-def portable(bench: Bench) -> None:
-    """Portable shards on Triton, at TP 1, from memory-backed storage."""
-    heading(*COLUMNS, *MEMORY_COLUMNS)
-    with bench.shards("block FP8", backend="triton") as shards:
-        bench.compare(shards, ("shards", "stock"))
-
-
 def cold(bench: Bench) -> None:
     """TP 1, with nothing in the page cache, beside only reading the rank's files."""
     heading(*COLUMNS, *MEMORY_COLUMNS)
     model = "block FP8"
     with ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=_PREFIX, dir=bench.disk))
+        folder = stack.enter_context(
+            tempfile.TemporaryDirectory(prefix=options.PREFIX, dir=bench.disk)
+        )
         source = shutil.copytree(bench.source(model), Path(folder, "source"))
         shards = stack.enter_context(bench.shards(model, source=source))
         os.sync()
@@ -241,46 +260,26 @@ def _time_load_rank(out: Path, at_once: bool) -> float:
     return time.perf_counter() - start
 
 
-PARTS = {part.__name__: part for part in (memory, tp, portable, cold, rank)}
+PARTS = {part.__name__: part for part in (whole, memory, tp, cold, rank)}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        "scripts/benchmark load",
-        description=__doc__,
-        epilog="parts:\n" + "\n".join(f"  {name:10}{part.__doc__}" for name, part in PARTS.items()),
-        formatter_class=argparse.RawTextHelpFormatter,
-    )
+    parser = options.parser("load", __doc__, PARTS)
     add = parser.add_argument
-    add("parts", nargs="*", metavar="PART", help="by default, all")
-    add("--engine", choices=launch.SMALL, default=launch.installed_engine())
-    add("--gigabytes", type=float, default=10, help="of experts, to the nearest layer (10)")
-    add("--runs", type=int, default=3, help="of each loader, for the median (3)")
-    add("--limit", type=float, default=120, help="seconds after which a load is stopped (120)")
-    add("--models", type=Path, help="keep them here, in memory-backed storage, for another run")
+    add("--gigabytes", type=float, default=10, help="of experts, but for `whole` (10)")
+    add("--limit", type=float, default=300, help="seconds after which a load is stopped (300)")
+    add("--without", nargs="+", default=[], metavar="LOADER", help="leave these out")
     add(
         "--disk", type=Path, default=tempfile.gettempdir(), help="for `cold` (the temporary folder)"
     )
-    add("--logs", type=Path, default=".cache/benchmark", help="the engine's (.cache/benchmark)")
-    add("--only", default="", help="the models whose name has this, in `memory`")
-    options = vars(parser.parse_args())
-    parts = options.pop("parts") or PARTS
-    if unknown := set(parts) - set(PARTS):
-        sys.exit(f"There is no part {min(unknown)}. Choose from {', '.join(PARTS)}.")
-    if not options["engine"] or not launch.gpus():
-        sys.exit("This needs an NVIDIA GPU, and vLLM or SGLang in the active environment.")
-    options["logs"].mkdir(parents=True, exist_ok=True)
-    os.environ.update(launch.LOOPBACK)
-    # What can be imported without starting CUDA, which a fork would not survive.
-    PROCESSES.set_forkserver_preload(
-        ["vllm.v1.engine.async_llm" if options["engine"] == "vllm" else "torch"]
-    )
-    forkserver.ensure_running()  # it imports while the first model is written
-    print(f"{options['engine']}, {len(launch.gpus())} x {launch.gpus()[0][0]}, {CORES} cores")
-    with tempfile.TemporaryDirectory(prefix=_PREFIX, dir="/dev/shm") as folder:
-        bench = Bench(**options | {"models": options["models"] or Path(folder)})
-        bench.models.mkdir(parents=True, exist_ok=True)
-        for name in parts:
+    with options.parse(parser, PARTS) as given:
+        # What can be imported without starting CUDA, which a fork would not survive.
+        PROCESSES.set_forkserver_preload(
+            ["vllm.v1.engine.async_llm" if given.engine == "vllm" else "torch"]
+        )
+        forkserver.ensure_running()  # it imports while the first model is written
+        bench = Bench(**{key: value for key, value in vars(given).items() if key != "parts"})
+        for name in given.parts:
             PARTS[name](bench)
 
 
