@@ -75,6 +75,7 @@ class Bench:
     limit: float
     only: str
     launch: str
+    layers: int | None
     without: list[str]
 
     def source(self, model: str) -> Path:
@@ -172,7 +173,10 @@ def _gigabytes(nbytes: int) -> str:
 def whole(bench: Bench) -> None:
     """All 31 GB of Qwen3-30B-A3B in FP8, with the command that `shard --launch` prints."""
     heading(*COLUMNS, *MEMORY_COLUMNS)
-    source, out = options.whole_model(bench.models, "qwen3_30b", 48), bench.models / "shards"
+    source, out = (
+        options.whole_model(bench.models, "qwen3_30b", bench.layers or 48),
+        bench.models / "shards",
+    )
     stock = options.stock_command(bench.launch, source)
     shards = Shards("Qwen3-30B-A3B", 1, source, out, launch.shard_for(stock, out), stock)
     others = {"vllm": LIBRARIES, "sglang": (DUMP, "presharded")}[bench.engine]

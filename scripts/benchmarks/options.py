@@ -27,6 +27,7 @@ def parser(name: str, description: str, parts: Mapping[str, Callable]) -> argpar
     add("--engine", choices=launch.SERVE, default=launch.installed_engine())
     add("--launch", help="the stock command for whole models, with the word MODEL (no flags)")
     add("--runs", type=int, default=3, help="of each side, in turns (3)")
+    add("--layers", type=int, help="of a whole model (48, and 4 in `steady`)")
     add("--only", default="", help="the models or cases whose name has this")
     add("--models", type=Path, help="keep them here, in memory-backed storage, for another run")
     add("--logs", type=Path, default=".cache/benchmark", help="the engine's (.cache/benchmark)")

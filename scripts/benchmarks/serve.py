@@ -136,7 +136,7 @@ def steady(given: argparse.Namespace) -> None:
 
     def start(name: str) -> None:
         model, flags, ranks = cases[name]
-        source = options.whole_model(given.models, model, given.layers)
+        source = options.whole_model(given.models, model, given.layers or 4)
         stock = f"{options.stock_command(given.launch, source)} {flags}"
         servers = {}
         for side, command in stack.enter_context(_commands(stock, source)).items():
@@ -184,7 +184,7 @@ def _noting(case: str) -> Iterator[None]:
 def first_token(given: argparse.Namespace) -> None:
     """From the command to its first token, for all of Qwen3-30B-A3B, alone on the GPU."""
     # Shards go first, so that filling the compile caches never counts against the stock side.
-    source, answers = options.whole_model(given.models, "qwen3_30b", 48), {}
+    source, answers = options.whole_model(given.models, "qwen3_30b", given.layers or 48), {}
     heading("Side", "First token", "Loading", "KV cache tokens")
     with _commands(options.stock_command(given.launch, source), source) as commands:
         for side, command in [*commands.items()] * given.runs:
@@ -203,7 +203,6 @@ def first_token(given: argparse.Namespace) -> None:
 def main() -> None:
     parts = {"steady": steady, "first-token": first_token}
     parser = options.parser("serve", __doc__, parts)
-    parser.add_argument("--layers", type=int, default=4, help="in `steady` (4)")
     parser.add_argument("--pause", action="store_true", help="in `steady`, before the timing")
     with options.parse(parser, parts) as given:
         for name in given.parts:

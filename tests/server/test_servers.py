@@ -11,7 +11,6 @@ from tests.server import cases, launch
 
 HERE = os.environ.get("MOECONV_TEST_ENGINE") or launch.installed_engine(), launch.arch()
 ONE, PORTABLE = cases.block_fp8(*HERE)
-FALLBACK = "undoes|undone"
 STALE = "were not made from"
 LARGE = replace(ONE.recipe, vocabulary=2**17 + 256)  # so common/ is hashed while the model is built
 
@@ -39,7 +38,7 @@ def test_answers_are_those_of_a_stock_load(served, case, stock):
     assert not re.findall(r".*did not run the known answer.*", ours.log)
     print(*(known := re.findall(r"rank \d+ has the known answer.*", ours.log)), sep="\n")
     assert len(known) >= case.ranks
-    assert bool(re.search(FALLBACK, ours.log)) == bool(case.made_for)
+    assert ("undoing the shards' layout" in ours.log) == bool(case.made_for)
     assert "moeconv: rank" not in theirs.log
     if case.recipe == "deepseek_v3_1of8":
         assert all("Shared experts fusion optimization enabled" in s.log for s in (ours, theirs))
