@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing import forkserver
 from pathlib import Path
 
@@ -206,6 +206,16 @@ def tp(bench: Bench) -> None:
             bench.compare(shards, ("shards", "stock", *LIBRARIES))
 
 
+def fallback(bench: Bench) -> None:
+    """Kernel-ready shards on Triton, for which the loader undoes their layout."""
+    heading(*COLUMNS, *MEMORY_COLUMNS)
+    flag = {"vllm": "--moe-backend", "sglang": "--moe-runner-backend"}[bench.engine]
+    with bench.shards("block FP8") as shards:
+        stock = f"{shards.stock} {flag} triton"  # the last of a flag counts
+        command = launch.with_shards(stock, shards.path)
+        bench.compare(replace(shards, command=command, stock=stock), ("shards", "stock"))
+
+
 def cold(bench: Bench) -> None:
     """TP 1, with nothing in the page cache, beside only reading the rank's files."""
     heading(*COLUMNS, *MEMORY_COLUMNS)
@@ -264,7 +274,7 @@ def _time_load_rank(out: Path, at_once: bool) -> float:
     return time.perf_counter() - start
 
 
-PARTS = {part.__name__: part for part in (whole, memory, tp, cold, rank)}
+PARTS = {part.__name__: part for part in (whole, memory, tp, fallback, cold, rank)}
 
 
 def main() -> None:

@@ -11,7 +11,6 @@ from tests.server import cases, launch
 
 HERE = os.environ.get("MOECONV_TEST_ENGINE") or launch.installed_engine(), launch.arch()
 ONE, PORTABLE = cases.block_fp8(*HERE)
-STALE = "were not made from"
 LARGE = replace(ONE.recipe, vocabulary=2**17 + 256)  # so common/ is hashed while the model is built
 
 
@@ -33,8 +32,8 @@ def stops(served, reason):
 def test_answers_are_those_of_a_stock_load(served, case, stock):
     ours, theirs = served(case), served(stock)
     assert answers(ours).difference(answers(theirs)) == (0, 0)
-    ranks = re.findall(r"moeconv: rank \d+ read and checked", ours.log)
-    assert len(ranks) >= case.ranks
+    loads = case.ranks * (2 if case.mode == "sleep" else 1)
+    assert len(re.findall(r"moeconv: rank \d+ read and checked", ours.log)) == loads
     assert not re.findall(r".*did not run the known answer.*", ours.log)
     print(*(known := re.findall(r"rank \d+ has the known answer.*", ours.log)), sep="\n")
     assert len(known) >= case.ranks
@@ -76,7 +75,7 @@ def test_damage_stops_the_start(served, case):
 
 @pytest.mark.parametrize("case", [replace(ONE, weights="stale")], ids=str)
 def test_stale_shards_stop_the_start(served, case):
-    stops(served(case), STALE)
+    stops(served(case), "was not made from .* as it is now")
 
 
 @pytest.mark.parametrize(
