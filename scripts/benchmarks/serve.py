@@ -9,6 +9,7 @@ import random
 import re
 import shlex
 import statistics
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -107,7 +108,8 @@ STEADY = {
 def _commands(stock: str, source: Path) -> Iterator[dict[str, str]]:
     out = source.with_name(f"{source.name}-shards")
     try:
-        yield {"shards": launch.shard_for(stock, out), "stock": stock}
+        print(printed := launch.shard_for(stock, out), file=sys.stderr)
+        yield {"shards": printed, "stock": stock}
     finally:
         remove(out)
 

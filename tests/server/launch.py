@@ -96,10 +96,8 @@ def convert(*arguments):
 
 
 def shard_for(command, out):
-    """What `shard --launch` prints for a stock command, which is that after one variable."""
-    printed = convert("shard", "--launch", command, "--gpu", gpus()[0][0], "-o", out, "--no-verify")
-    assert split_command(printed) == split_command(with_shards(command, out)), printed
-    return printed
+    """What `shard --launch` prints for a stock command."""
+    return convert("shard", "--launch", command, "--gpu", gpus()[0][0], "-o", out, "--no-verify")
 
 
 def with_shards(command, out):

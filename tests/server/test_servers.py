@@ -38,6 +38,7 @@ def test_answers_are_those_of_a_stock_load(served, case, stock):
     print(*(known := re.findall(r"rank \d+ has the known answer.*", ours.log)), sep="\n")
     assert len(known) >= case.ranks
     assert ("undoing the shards' layout" in ours.log) == bool(case.made_for)
+    assert ("MOECONV_SHARDS=" in ours.log) != case.standalone
     assert "moeconv: rank" not in theirs.log
     if case.recipe == "deepseek_v3_1of8":
         assert all("Shared experts fusion optimization enabled" in s.log for s in (ours, theirs))
