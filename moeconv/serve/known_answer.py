@@ -117,7 +117,8 @@ def _one_of_each_kind(
 
 
 def _offloaded(layer: EngineLayer, device: torch.device) -> list[Tensor]:
-    return [parameter for parameter in layer.module.parameters() if parameter.device != device]
+    away = [parameter for parameter in layer.module.parameters() if parameter.device != device]
+    return away if any(each.ndim > 1 for each in away) else []  # a scalar may belong on the host
 
 
 @torch.no_grad()

@@ -15,6 +15,9 @@ from moeconv.serve.known_answer import NotRun, Routes, Swap, swapped
 from moeconv.serve.layers import EngineLayer
 
 _MASKED_BYTES = 2**29  # DeepGEMM's masked layout pads every expert; above this, it is not used
+# What a first call makes, and the layer keeps: buffers that would shrink the KV cache, and, before
+# 1.0, a copy of the router's bias, which here is zeros.
+_KEPT = "_cutedsl_wrapper", "_situ_routing_bias_bf16"
 
 
 class SglangKernel:
@@ -49,8 +52,7 @@ class SglangKernel:
         yield compile_utils, "_ENABLE_JIT_DEEPGEMM_PRECOMPILE", False
         # It would also set this for good, from what is free before there is a KV cache.
         yield deep_gemm, "_masked_standard_layout_memory_budget_bytes", _MASKED_BYTES
-        if hasattr(self._module, "_cutedsl_wrapper"):  # its buffers would shrink the KV cache
-            yield self._module, "_cutedsl_wrapper", None
+        yield from ((self._module, name, None) for name in _KEPT if hasattr(self._module, name))
 
     def _route(self, tokens: Tensor, logits: Tensor) -> Any:
         """The model's TopK knows whether this kernel takes ids or logits."""
