@@ -150,12 +150,9 @@ def install(*absent_packages):
     import flashinfer.fp4_quantization
     import transformers.processing_utils  # noqa: F401  (must see that torchvision is missing)
 
-    sys.meta_path.insert(
-        0,
-        Absent(
-            "cuda", "cutlass", "deep_gemm", "quack", "tilelang", "torchvision", *absent_packages
-        ),
-    )
+    compiled = "cuda", "cutlass", "deep_gemm", "quack", "tilelang", "torchvision"
+    newer_python = "flashinfer.comm.fd_exchange"  # in FlashInfer 0.6.16, it needs 3.12
+    sys.meta_path.insert(0, Absent(*compiled, newer_python, *absent_packages))
     if not Path(flashinfer.__path__[0]).with_name("b12x").exists():
         sys.modules["b12x"] = None  # it is part of another FlashInfer, under this release's
     torch.cuda.get_device_properties = lambda device=None: card

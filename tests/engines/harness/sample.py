@@ -1,15 +1,21 @@
 """What every release of an engine must pass. The release's own code gives each right answer."""
 
+import ast
+import contextlib
+import functools
+import importlib
 import traceback
 from dataclasses import dataclass, replace
-from importlib.metadata import version
+from importlib.metadata import distribution, version
 
 import pytest
+from packaging.specifiers import SpecifierSet
 
 import moeconv
 from moeconv.engines import serving
 from moeconv.launch.command import parse_launch
 from tests.engines.harness import device, kernels, launches
+from tests.engines.harness.bare_models import BARE_FAMILIES
 from tests.engines.harness.models import Recipe
 
 NVFP4 = Recipe("nvfp4", intermediate=352, quantized=())  # at TP 2, Gemma 4's 176 columns a rank
@@ -26,6 +32,8 @@ class Case:
     recipe: Recipe
     flags: str
     arch: str = "sm100"
+    doubted: bool = False  # whether the verdict may be "unknown": only a real kernel could tell
+    cause: str = ""  # words of the refusal, if some output is refused in some release
 
     def __str__(self):
         recipe = self.recipe
@@ -36,6 +44,16 @@ class Case:
 
 def whole_blocks(dialect, family="qwen3_moe"):
     return Recipe(dialect, family, intermediate=512, quantized=())
+
+
+def defines(patch):
+    """By the source, as some of these modules cannot be imported without a GPU."""
+    path = distribution(patch.module.partition(".")[0]).locate_file(patch.module.replace(".", "/"))
+    file = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
+    nodes = [ast.parse(file.read_text())] if file.exists() else []
+    for name in patch.name.split("."):
+        nodes = [node for outer in nodes for node in outer.body if vars(node).get("name") == name]
+    return bool(nodes)
 
 
 class ReleaseTests:
@@ -51,7 +69,9 @@ class ReleaseTests:
 
     def error(self, model, case, command):
         ranks = parse_launch(self.command(model, case)).engine_args.parallel.ranks
-        with device.on(case.arch):
+        bare = case.recipe.family in BARE_FAMILIES
+        steps = self.rank.only_experts_laid_out() if bare else contextlib.nullcontext()
+        with device.on(case.arch), steps:
             calls = [self.rank.kernel_calls(command, rank) for rank in range(ranks)]
         return kernels.error(model(case.recipe), calls)
 
@@ -61,16 +81,29 @@ class ReleaseTests:
         except STOPS as stop:
             # Only the load may stop, and not for want of a stand-in.
             steps = {frame.name for frame in traceback.extract_tb(stop.__traceback__)}
-            if "get_model" not in steps or "needs a GPU" in str(stop):
+            if not steps & {"create_engine_config", "get_model"} or "needs a GPU" in str(stop):
                 raise
             print(f"{command}: {stop!r}")
             return "refuses"
         print(f"{command}: an error of {error:.2g}")
         return "right" if error < 1e-5 else "wrong"
 
+    def options(self, model, case):
+        return {"launch": self.command(model, case), "arch": case.arch}
+
     def shard(self, model, case, out, **options):
-        options |= {"launch": self.command(model, case), "arch": case.arch}
+        options |= self.options(model, case)
         return moeconv.shard(out=out, verify=False, workers=1, **options)
+
+    def unless_refused(self, model, case, out, convert):
+        """A refusal must be for a fault that no padding mends, and come before any writing."""
+        try:
+            return convert()
+        except moeconv.Refusal as refusal:
+            whole = replace(case, recipe=replace(case.recipe, intermediate=512))
+            outcome = self.outcome(model, whole, self.command(model, whole))
+            assert outcome != "right" and not out.exists(), refusal
+            assert case.cause and case.cause in str(refusal)
 
     def test_the_release_is_one_that_moeconv_knows(self):
         known = [engine.release for engine in serving.releases_of(self.engine)]
@@ -87,34 +120,48 @@ class ReleaseTests:
             picked = self.rank.chosen_kernel(command, rank=0)
         assert picked in moeconv.plan(launch=command, arch=choice.arch).launch.kernel.split(" or ")
 
-    def test_the_verdict_is_what_a_stock_load_does(self, model, case, tmp_path):
-        said = self.shard(model, case, tmp_path / "out").launch
-        assert said.stock == self.outcome(model, case, self.command(model, case)), said.stock_reason
-
-    def test_shards_give_the_sources_output(self, model, case, tmp_path):
-        made = self.shard(model, case, tmp_path / "out")
-        assert made.manifest.kernel_ready
-        assert self.error(model, case, made.serve_command) < 1e-5
-
-    def test_portable_shards_are_right_or_rightly_refused(self, model, case, tmp_path):
-        if case.recipe is UNTIED:
-            with pytest.raises(moeconv.Refusal, match="gate and up have different global scales"):
-                self.shard(model, case, tmp_path / "out", backend="portable")
+    def test_the_verdict_is_what_a_stock_load_does(self, model, case, out):
+        if case.recipe is UNTIED:  # only a conversion reads the scales
+            made = self.shard(model, case, out)
         else:
-            made = self.shard(model, case, tmp_path / "out", backend="portable")
+            plan = functools.partial(moeconv.plan, **self.options(model, case))
+            made = self.unless_refused(model, case, out, plan)
+        if made:
+            outcome = self.outcome(model, case, self.command(model, case))
+            said = made.launch.stock
+            assert said == outcome or (case.doubted and said == "unknown"), made.launch.stock_reason
+
+    @pytest.mark.parametrize("backend", [None, "portable"], ids=["kernel_ready", "portable"])
+    def test_shards_give_the_sources_output(self, model, case, out, backend):
+        """Under the source's name, where that is printed, and in its place."""
+        convert = functools.partial(self.shard, model, case, out, backend=backend)
+        if case.recipe is UNTIED and backend:
+            with pytest.raises(moeconv.Refusal, match=case.cause):
+                convert()
+        elif made := self.unless_refused(model, case, out, convert):
+            for command in {made.serve_command, made.standalone_command}:
+                assert self.error(model, case, command) < 1e-5, command
+
+    def test_so_does_a_padded_checkpoint(self, model, case, out):
+        convert = functools.partial(moeconv.pad, out=out, **self.options(model, case))
+        if made := self.unless_refused(model, case, out, convert):
             assert self.error(model, case, made.serve_command) < 1e-5
 
-    def test_a_padded_checkpoint_is_right_or_rightly_refused(self, model, case, tmp_path):
-        command, out = self.command(model, case), tmp_path / "out"
-        try:
-            padded = moeconv.pad(out=out, launch=command, arch=case.arch).serve_command
-        except moeconv.Refusal as refusal:
-            # Only a fault that no size mends will do: these are as wrong with whole blocks.
-            whole = replace(case, recipe=replace(case.recipe, intermediate=512))
-            assert self.outcome(model, whole, self.command(model, whole)) == "wrong", refusal
-            assert "global scales" in str(refusal) and not out.exists()
-        else:
-            assert self.error(model, case, padded) < 1e-5
+    def test_both_kinds_of_command_are_tried(self, model):
+        planned = moeconv.plan(**self.options(model, Case(whole_blocks("nvfp4"), self.two_ranks)))
+        assert planned.serve_command.startswith("MOECONV_SHARDS=")
+        assert "MOECONV_SHARDS" not in planned.standalone_command
+
+    def test_shards_for_another_kernel_have_their_layout_undone(self, model, sharded):
+        made = sharded(NVFP4, engine=self.engine, tp=2, backend="cutlass")
+        command = made.serve_command.replace("flashinfer_cutlass", "flashinfer_trtllm")
+        calls = [self.rank.kernel_calls(command, rank) for rank in range(2)]
+        assert calls[0][0].kernel.startswith("trtllm")
+        assert kernels.error(model(NVFP4), calls) < 1e-5
+
+    def test_each_patch_is_for_the_releases_that_have_its_name(self):
+        for patch in importlib.import_module(f"moeconv.serve.{self.engine}.patches").PATCHES:
+            assert defines(patch) == (version(self.engine) in SpecifierSet(patch.releases)), patch
 
     def plant(self, monkeypatch, **entries):
         """In the tables of this release alone."""
@@ -131,8 +178,8 @@ class ReleaseTests:
         with pytest.raises(AssertionError, match=r"in \['marlin'\]"):
             self.test_the_kernel_is_the_one_that_it_picks(model, choice)
 
-    def test_a_fault_that_the_tables_lack_would_show(self, model, monkeypatch, tmp_path):
+    def test_a_fault_that_the_tables_lack_would_show(self, model, monkeypatch, out):
         self.plant(monkeypatch, stock_fault=lambda context, kernel: None)
         case = Case(NVFP4, f"{self.two_ranks} {self.backend_flag} flashinfer_cutlass")
         with pytest.raises(AssertionError, match="'right' == 'refuses'"):
-            self.test_the_verdict_is_what_a_stock_load_does(model, case, tmp_path)
+            self.test_the_verdict_is_what_a_stock_load_does(model, case, out)

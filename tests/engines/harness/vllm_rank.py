@@ -168,6 +168,23 @@ def expert_layers(model):
     return [m for m in model.modules() if kinds & {kind.__name__ for kind in type(m).__mro__}]
 
 
+def reload(model):
+    """As a worker does when it wakes from sleep level 2. Call it inside `started`."""
+    from vllm.config import get_current_vllm_config
+
+    config = get_current_vllm_config()
+    if before("vllm", "0.32"):
+        from vllm.v1.worker.gpu_model_runner import GPUModelRunner
+
+        parts = {name: getattr(config, f"{name}_config") for name in ("load", "model", "lora")}
+        runner = mock.Mock(get_model=lambda: model, **{f"{n}_config": p for n, p in parts.items()})
+        GPUModelRunner.reload_weights(runner)
+    else:
+        from vllm.model_executor.model_loader.reload.inplace import reload_weights
+
+        reload_weights(config, model, None, None, is_checkpoint_format=True)
+
+
 def moved_by_eplb(model):
     return [layer.get_expert_weights() for layer in expert_layers(model)]
 

@@ -26,8 +26,8 @@ DP = "--dp-size 2 --enable-dp-attention" if before("sglang", "1.0") else "--attn
 CASES = (
     Case(NVFP4, TP),
     Case(NVFP4, f"{TP} {RUNNER} flashinfer_cutlass"),
-    Case(Recipe("nvfp4", intermediate=256, hidden=384, quantized=()), TP),  # 1.0 pads it to 512
-    Case(UNTIED, f"{TP} --ep-size 2"),
+    Case(Recipe("nvfp4", intermediate=256, hidden=384, quantized=()), TP, doubted=True),
+    Case(UNTIED, f"{TP} --ep-size 2", cause="global scales"),
     Case(whole_blocks("nvfp4"), f"{TP} {DP} --ep-size 2"),
     Case(FP8_BLOCK, TP),
     Case(MXFP8, TP),

@@ -1,13 +1,15 @@
 """The sample that runs in every release of vLLM."""
 
+import re
 import shlex
 
 import pytest
+import torch
 
 import moeconv
 from moeconv.launch.vllm import SYNTAX
-from tests.engines.harness import launches, vllm_rank
-from tests.engines.harness.models import Recipe
+from tests.engines.harness import kernels, launches, vllm_rank
+from tests.engines.harness.models import Recipe, name
 from tests.engines.harness.sample import (
     FP8_BLOCK,
     GPT_OSS,
@@ -24,7 +26,9 @@ CASES = (
     Case(Recipe("nvfp4", "gemma4_text", quantized=()), "-tp 4"),
     Case(NVFP4, "-tp 2"),
     Case(NVFP4, f"-tp 2 {CUTLASS}"),
-    Case(UNTIED, "-dp 2 -ep"),
+    Case(UNTIED, "-dp 2 -ep", cause="gate and up have different global scales"),
+    Case(whole_blocks("nvfp4", "kimi_k3"), "-tp 2", cause="SiTU"),
+    Case(Recipe("fp8_tensor", intermediate=368, quantized=()), "-tp 2"),
     Case(FP8_BLOCK, f"-tp 2 {TRTLLM}"),
     Case(FP8_BLOCK, "-tp 2 -ep", "sm90"),
     Case(MXFP8, "-tp 2"),
@@ -65,6 +69,30 @@ class TestRelease(ReleaseTests):
             assert said.stock == "refuses"
         else:
             assert said.stock == "right"
+
+    def error_after_a_reload(self, source, command):
+        with vllm_rank.started(command, rank=0) as loaded:
+            layers = vllm_rank.expert_layers(loaded)
+            for parameter in (each for layer in layers for each in layer.parameters()):
+                parameter.data.zero_()
+            torch.use_deterministic_algorithms(True)  # so that what is left unset is NaN
+            try:
+                vllm_rank.reload(loaded)
+            finally:
+                torch.use_deterministic_algorithms(False)
+            calls = [vllm_rank.kernel_call(layer) for layer in layers]
+        return kernels.error(source, [calls])
+
+    @pytest.mark.parametrize("backend", [None, "portable"], ids=["kernel_ready", "portable"])
+    @pytest.mark.parametrize("recipe", [NVFP4, whole_blocks("fp8_block"), GPT_OSS], ids=name)
+    def test_a_reload_brings_the_experts_back(self, model, out, recipe, backend):
+        source, case = model(recipe), Case(recipe, TRTLLM)
+        made = self.shard(model, case, out, backend=backend)
+        try:
+            assert self.error_after_a_reload(source, made.serve_command) < 1e-5
+        except RuntimeError as stop:  # older releases cannot reload NVFP4 from any checkpoint
+            with pytest.raises(RuntimeError, match=re.escape(str(stop))):
+                self.error_after_a_reload(source, self.command(model, case))
 
 
 def test_no_flag_is_taken_for_another():
