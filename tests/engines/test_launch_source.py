@@ -108,7 +108,7 @@ def test_such_a_flag_in_a_config_file_is_overridden(source, tmp_path):
 
 def test_a_part_that_the_output_lacks_stays_in_the_source(source):
     (source / ".drafts").mkdir()
-    made = planned("vllm serve src -tp 2 --spec-model src/.drafts")
+    made = planned("vllm serve src -tp 8 --spec-model src/.drafts")
     assert "--spec-model src/.drafts" in made.standalone_command
     assert "--spec-model still names a part of the source" in made.launch.notes[0]
 

@@ -12,12 +12,12 @@ import pytest
 import moeconv
 from moeconv import Refusal
 from moeconv.engines.kv_identity import identity_problem
-from moeconv.engines.serving import has_source_configs
+from moeconv.engines.serving import same_configs
 from moeconv.shards.reading import Shards
 from tests.engines.harness.models import Recipe
 
 WHOLE = Recipe("nvfp4", intermediate=256, quantized=())
-PADDED = Recipe("nvfp4", intermediate=192, quantized=())  # at TP 2
+PADDED = Recipe("nvfp4", intermediate=176, quantized=())  # TP 2 splits a scale block
 UNEQUAL = Recipe("nvfp4", intermediate=256, up_to_gate=1 / 1.5, quantized=())
 OUT = "/it's $out"
 SET = f"MOECONV_SHARDS={shlex.quote(OUT)}"
@@ -78,21 +78,24 @@ def test_a_shell_gives_the_engine_these_shards_or_none(planned, tmp_path, start)
 
 
 @pytest.mark.parametrize(
-    ("recipe", "stock", "same_configs"),
-    [(WHOLE, "right", True), (PADDED, "right", False), (UNEQUAL, "wrong", True)],
+    ("recipe", "align", "stock", "kept"),
+    [(WHOLE, 1, "right", True), (WHOLE, 256, "right", False), (UNEQUAL, 1, "wrong", True)],
     ids=["whole", "padded", "unequal"],
 )
 def test_the_output_replaces_the_model_unless_nothing_changes(
-    model, tmp_path, monkeypatch, recipe, stock, same_configs
+    model, tmp_path, monkeypatch, recipe, align, stock, kept
 ):
     monkeypatch.chdir(tmp_path)
     command = f"vllm serve {shlex.quote(str(model(recipe).folder))} -tp 2"
-    made = moeconv.shard(out="out", launch=command, gpu="B200", verify=False).to_json()
+    made = moeconv.shard(out="out", launch=command, gpu="B200", align=align, verify=False).to_json()
     assert made["launch"]["stock"] == stock
-    assert has_source_configs(Shards.open("out")) == same_configs
+    output = Shards.open("out")
+    assert same_configs(output.served_config(), output.source_config()) == kept
     assert made["standalone_command"].startswith("vllm serve out -tp 2 --served-model-name")
     own = f"MOECONV_SHARDS={shlex.quote(str(tmp_path / 'out'))} {command}"
-    assert made["serve_command"] == (own if recipe is WHOLE else made["standalone_command"])
+    assert made["serve_command"] == (
+        own if kept and stock == "right" else made["standalone_command"]
+    )
 
 
 def test_a_command_for_another_model_gets_the_output_in_its_place(model, planned, out):
@@ -140,9 +143,9 @@ def test_a_connector_needs_a_name_for_a_replaced_model(planned, command):
     assert planned(command).serve_command == f"{SET} {command}"
     sizes = "" if "-tp" in command else " --tensor-parallel-size 2"
     with pytest.raises(Refusal, match="knows the model by its path") as refused:
-        planned(command + sizes, PADDED, "shards", align=128)
+        planned(command + sizes, PADDED, "shards")
     name = re.search(r"-o (\S+),", refused.value.remedy)[1]
-    assert f" {name} " in planned(command + sizes, PADDED, name, align=128).serve_command
+    assert f" {name} " in planned(command + sizes, PADDED, name).serve_command
 
 
 def test_that_name_is_equal_for_one_model_and_distinct_for_two(model, tmp_path):
@@ -170,7 +173,7 @@ def test_that_name_is_equal_for_one_model_and_distinct_for_two(model, tmp_path):
     ],
 )
 def test_a_connector_that_needs_no_such_name(planned, command):
-    made = planned(command, Recipe("nvfp4", intermediate=96, quantized=()), "shards")
+    made = planned(command, WHOLE, "shards", align=512)
     assert " shards " in made.serve_command
 
 
