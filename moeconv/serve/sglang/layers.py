@@ -86,15 +86,12 @@ def _newer(owner: Any, name: str) -> Any:
 
 
 def _backend(module: Any) -> str:
-    chosen = (
-        getattr(module.quant_method, "_moe_runner_backend", None)
-        or _newer(module, "runner_backend")
-        or getattr(module.runner, "runner_backend", None)
-        or get_moe_runner_backend()
-    )
-    return str(chosen.value).removesuffix(
-        "_routed"
-    )  # the same weights, with the routing done first
+    chosen = getattr(module.quant_method, "_moe_runner_backend", None)
+    if not (chosen := chosen or _newer(module, "runner_backend")):
+        # Some methods call trtllm past their runner.
+        runner = None if module.use_flashinfer_trtllm_moe else module.runner
+        chosen = runner.runner_backend if runner else get_moe_runner_backend()
+    return str(chosen.value).removesuffix("_routed")  # the same weights, routed beforehand
 
 
 def _describe(module: Any) -> EngineLayer:

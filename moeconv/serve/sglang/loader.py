@@ -9,6 +9,7 @@ import os
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,13 @@ from sglang.srt.model_loader.utils import get_model_architecture
 from sglang.srt.runtime_context import get_model
 
 from moeconv.serve import read_ahead
+from moeconv.serve.binding import LayerBinding
 from moeconv.serve.discovery import named_shards
+from moeconv.serve.known_answer import check_known_answer
 from moeconv.serve.rank_load import RankLoad
 from moeconv.serve.releases import release_checked, running
 from moeconv.serve.sglang import hooks, layers, reloads
+from moeconv.serve.sglang.kernel_call import SglangKernel
 from moeconv.serve.startup import Startup
 
 _OVERRIDES = (
@@ -47,6 +51,7 @@ class ShardLoader(DefaultModelLoader):
         self.common_loader = common_loader
         self.startup: Startup | None = None
         self.config: Any = None
+        self.bindings: list[LayerBinding] = []
         self.updating = self.reloadable = False
 
     def load_model(self, *, model_config: Any, device_config: Any) -> Any:
@@ -62,6 +67,7 @@ class ShardLoader(DefaultModelLoader):
             )
             with self._reading(startup), _index_for(startup, model_config):
                 model = super().load_model(model_config=model_config, device_config=device_config)
+            check_known_answer(startup.engine, self.bindings, partial(SglangKernel, model), _log)
         _loaded[model_config] = startup, self.reloadable
         if not (startup.named or model_config.is_draft_model):
             model.add_module(hooks.GUARD, reloads.Guard(startup, self.reloadable))
@@ -92,7 +98,7 @@ class ShardLoader(DefaultModelLoader):
                 self._fill(self.startup, model, weights, device)
 
     def _fill(self, startup: Startup, model: Any, weights: Any, device: torch.device) -> None:
-        bindings = layers.layer_bindings(startup, model, self.config)
+        bindings = self.bindings = layers.layer_bindings(startup, model, self.config)
         built = [reloads.loaded_shapes(each.engine.module) for each in bindings]
         try:
             rank_load = RankLoad(bindings, layers.load_threads(), _log)

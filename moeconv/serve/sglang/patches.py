@@ -51,6 +51,8 @@ PATCHES = (
     ),
 )
 
+# The known answer swaps a few more names, only for the length of its call: see kernel_call.py.
+
 # Attributes that are new in 0.5.23, each with the value that describes the releases before.
 BEFORE_0_5_23 = {
     "enable_paged_experts": False,

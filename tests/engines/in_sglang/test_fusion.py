@@ -39,7 +39,11 @@ def fused(path, backend, tp=2, ep=1):
 
 
 def as_bytes(layers):
-    return [{n: p.data.flatten().view(torch.uint8) for n, p in each.items()} for each in layers]
+    """Older releases hold a place for the swizzled scales, which nothing has filled yet."""
+    return [
+        {n: p.data.flatten().view(torch.uint8) for n, p in each.items() if "swizzled" not in n}
+        for each in layers
+    ]
 
 
 def fused_calls(command):
