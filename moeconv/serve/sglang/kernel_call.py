@@ -9,6 +9,7 @@ from sglang.srt.distributed.device_communicators import pynccl_allocator
 from sglang.srt.layers.deep_gemm_wrapper import compile_utils
 from sglang.srt.layers.moe import topk, utils
 from sglang.srt.layers.moe.moe_runner import deep_gemm
+from sglang.srt.runtime_context import get_exec
 from torch import Tensor
 
 from moeconv.serve.known_answer import NotRun, Routes, Swap, swapped
@@ -22,6 +23,9 @@ _KEPT = "_cutedsl_wrapper", "_situ_routing_bias_bf16"
 
 class SglangKernel:
     def __init__(self, model: Any, layer: EngineLayer) -> None:
+        features = get_exec().features
+        if features.enable_memory_saver and not features.enable_weights_cpu_backup:
+            raise NotRun("the memory saver would discard what the kernel caches during the load.")
         if not (all_to_all := utils.get_moe_a2a_backend()).is_none():
             raise NotRun(f"it needs an all-to-all ({all_to_all.value}).")
         if utils.should_use_flashinfer_cutlass_moe_fp4_allgather():

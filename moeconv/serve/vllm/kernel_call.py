@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.prepare_finalize import naive_dp_ep, no_dp_ep
 from vllm.v1.worker import workspace
 
@@ -16,6 +17,8 @@ _PLAIN_DISPATCH = no_dp_ep.__name__, naive_dp_ep.__name__
 
 class VllmKernel:
     def __init__(self, layer: EngineLayer) -> None:
+        if get_current_vllm_config().model_config.enable_sleep_mode:
+            raise NotRun("sleep mode would discard whatever the kernel caches during the load.")
         if layer.lays_out_on_load:
             raise NotRun(f"{layer.backend} is fused with its all-to-all.")
         self._module = module = layer.module

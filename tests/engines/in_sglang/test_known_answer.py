@@ -75,3 +75,9 @@ def test_a_fault_in_the_engines_step_stops_the_start(sharded, options, fault):
 def test_the_setting_turns_it_off(sharded):
     command = sharded(NVFP4, **PORTABLE).serve_command
     known_answers.check_turned_off(started, SglangKernel, command, ModelOptNvFp4FusedMoEMethod)
+
+
+def test_it_is_not_run_in_memory_that_a_release_discards(sharded):
+    command = f"{sharded(NVFP4, **TRTLLM).serve_command} --enable-memory-saver"
+    with asking(SglangKernel) as seen, started(command, 0):
+        assert not seen.calls and "memory saver" in seen.lines[0]

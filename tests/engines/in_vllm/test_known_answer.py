@@ -113,3 +113,13 @@ def test_it_is_not_run_under_an_all_to_all(sharded):
     with asking(VllmKernel) as seen, started(f"{command} {all_to_all}", 0):
         assert not seen.calls
         assert "did not run" in seen.lines[0] and "all-to-all" in seen.lines[0]
+
+
+def test_it_is_not_run_in_memory_that_a_sleep_discards(sharded):
+    command = f"{sharded(NVFP4, **TRTLLM).serve_command} --enable-sleep-mode"
+    with (
+        mock.patch("vllm.platforms.interface.Platform.is_cumem_allocator_available"),
+        asking(VllmKernel) as seen,
+        started(command, 0),
+    ):
+        assert not seen.calls and "sleep mode" in seen.lines[0]
