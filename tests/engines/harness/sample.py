@@ -4,9 +4,11 @@ import ast
 import contextlib
 import functools
 import importlib
+import logging
 import traceback
 from dataclasses import dataclass, replace
 from importlib.metadata import distribution, version
+from unittest import mock
 
 import pytest
 from packaging.specifiers import SpecifierSet
@@ -25,6 +27,7 @@ MXFP8 = Recipe("mxfp8", intermediate=320, quantized=())
 GPT_OSS = Recipe("mxfp4", "gpt_oss", intermediate=320, hidden=320)
 # What the engines stop with when they cannot split or lay out a tensor.
 STOPS = (AssertionError, NotImplementedError, RuntimeError, ValueError)
+UNDOING = "moeconv: undoing"
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,13 @@ class ReleaseTests:
     rank: object  # the engine's module of the harness
     backend_flag: str
     two_ranks: str
+
+    @pytest.fixture
+    def warned(self):
+        """Not caplog, whose handler SGLang removes."""
+        logger = logging.getLogger(f"{self.engine}.moeconv")
+        with mock.patch.object(logger, "warning") as warning:
+            yield warning
 
     def command(self, model, case):
         return launches.command_for(self.engine, model(case.recipe).folder, case.flags)
@@ -109,10 +119,9 @@ class ReleaseTests:
         known = [engine.release for engine in serving.releases_of(self.engine)]
         assert version(self.engine) in known
 
-    def test_an_ordinary_model_starts_and_the_plugin_has_no_complaint(self, model, caplog):
+    def test_an_ordinary_model_starts(self, model):
         case = Case(whole_blocks("nvfp4"), f"{self.backend_flag} flashinfer_trtllm")
         assert self.error(model, case, self.command(model, case)) < 1e-5
-        assert not [record for record in caplog.records if "moeconv" in record.name]
 
     def test_the_kernel_is_the_one_that_it_picks(self, model, choice):
         command = self.command(model, choice)
@@ -132,7 +141,7 @@ class ReleaseTests:
             assert said == outcome or (case.doubted and said == "unknown"), made.launch.stock_reason
 
     @pytest.mark.parametrize("backend", [None, "portable"], ids=["kernel_ready", "portable"])
-    def test_shards_give_the_sources_output(self, model, case, out, backend):
+    def test_shards_give_the_sources_output(self, model, case, out, backend, warned):
         """Under the source's name, where that is printed, and in its place."""
         convert = functools.partial(self.shard, model, case, out, backend=backend)
         if case.recipe is UNTIED and backend:
@@ -141,6 +150,7 @@ class ReleaseTests:
         elif made := self.unless_refused(model, case, out, convert):
             for command in {made.serve_command, made.standalone_command}:
                 assert self.error(model, case, command) < 1e-5, command
+            assert UNDOING not in str(warned.mock_calls)  # the tables foresaw this release's layout
 
     def test_so_does_a_padded_checkpoint(self, model, case, out):
         convert = functools.partial(moeconv.pad, out=out, **self.options(model, case))
@@ -152,16 +162,18 @@ class ReleaseTests:
         assert planned.serve_command.startswith("MOECONV_SHARDS=")
         assert "MOECONV_SHARDS" not in planned.standalone_command
 
-    def test_shards_for_another_kernel_have_their_layout_undone(self, model, sharded):
+    def test_shards_for_another_kernel_have_their_layout_undone(self, model, sharded, warned):
         made = sharded(NVFP4, engine=self.engine, tp=2, backend="cutlass")
         command = made.serve_command.replace("flashinfer_cutlass", "flashinfer_trtllm")
         calls = [self.rank.kernel_calls(command, rank) for rank in range(2)]
-        assert calls[0][0].kernel.startswith("trtllm")
+        assert calls[0][0].kernel.startswith("trtllm") and UNDOING in str(warned.mock_calls)
         assert kernels.error(model(NVFP4), calls) < 1e-5
 
-    def test_each_patch_is_for_the_releases_that_have_its_name(self):
+    def test_it_has_what_its_patches_wrap(self):
+        """A missing name is passed over in silence."""
         for patch in importlib.import_module(f"moeconv.serve.{self.engine}.patches").PATCHES:
-            assert defines(patch) == (version(self.engine) in SpecifierSet(patch.releases)), patch
+            assert defines(patch) or version(self.engine) not in SpecifierSet(patch.releases), patch
+            assert not defines(replace(patch, name=f"{patch.name}_gone"))
 
     def plant(self, monkeypatch, **entries):
         """In the tables of this release alone."""

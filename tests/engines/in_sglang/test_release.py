@@ -30,6 +30,7 @@ CASES = (
     Case(UNTIED, f"{TP} --ep-size 2", cause="global scales"),
     Case(whole_blocks("nvfp4"), f"{TP} {DP} --ep-size 2"),
     Case(FP8_BLOCK, TP),
+    Case(whole_blocks("fp8_tensor"), f"{TP} {RUNNER} flashinfer_trtllm"),
     Case(MXFP8, TP),
     Case(GPT_OSS, TP),
 )
