@@ -28,7 +28,7 @@ class EngineLayer:
     interleaved: bool  # loaded as gpt-oss's checkpoint is: gate and up in alternate rows
     lays_out_on_load: bool = False  # its weight loader does, and there is no layout step
     fused_slots: int = 0  # of shared experts. They come last, and the engine fills them
-    all_experts: Sequence[int] = ()  # as `experts`, for all EP ranks: some input scales are held so
+    all_experts: Sequence[int] = ()  # by row, in input scales that are held for all EP ranks
 
     @property
     def rank(self) -> int:

@@ -95,14 +95,14 @@ def _backend(module: Any) -> str:
 
 
 def _describe(module: Any) -> EngineLayer:
-    total, count = module._num_global_routed, module._num_local_routed
-    all_experts = list(range(total))
+    total = slots = module._num_global_routed
+    count = module._num_local_routed
+    experts = list(range(module.moe_ep_rank * count, (module.moe_ep_rank + 1) * count))
     if _newer(module, "uses_expert_location") and (
         placement := get_global_expert_location_metadata()
     ):
-        all_experts = placement.physical_to_logical_map_cpu[module.layer_id, :total].tolist()
+        experts = placement.physical_to_logical_map_cpu[module.layer_id, experts].tolist()
         total = placement.num_logical_experts
-    experts = all_experts[module.moe_ep_rank * count :][:count]
     return EngineLayer(
         module,
         module.layer_name,
@@ -119,7 +119,7 @@ def _describe(module: Any) -> EngineLayer:
         activation=_activation(module.moe_runner_config),
         interleaved=isinstance(module.quant_method, Mxfp4MoEMethod) and module.with_bias,
         fused_slots=module.num_fused_shared_experts,
-        all_experts=all_experts,
+        all_experts=[slot % total for slot in range(slots)],  # whatever the placement
     )
 
 
