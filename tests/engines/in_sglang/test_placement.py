@@ -3,8 +3,14 @@ import json
 import pytest
 
 import moeconv
+from moeconv.engines.serving import padded_serve_command
 from tests.engines.harness import launches, sglang_rank
 from tests.engines.harness.placement import FP8_BLOCK, NVFP4, PlacementTests
+from tests.engines.harness.portable import differing_parameters
+
+SLOTS = [list(range(8)), [7, 2, 5, 0, 6, 1, 4, 3], [3, 4, 1, 6, 0, 5, 2, 7]]  # by layer
+_PLACEMENT = json.dumps({"physical_to_logical_map": SLOTS})
+STATIC = f"--tp-size 2 --ep-size 2 --init-expert-location '{_PLACEMENT}'"
 
 
 class TestPlacement(PlacementTests):
@@ -12,12 +18,17 @@ class TestPlacement(PlacementTests):
     ep = "--tp-size {0} --ep-size {0}"
     balanced = "--enable-eplb --ep-num-redundant-experts 4"
 
-    @pytest.mark.parametrize("backend", ["cutlass", "portable"])
-    def test_a_static_placement(self, model, sharded, backend):
-        layers = [list(range(8)), [7, 2, 5, 0, 6, 1, 4, 3], [3, 4, 1, 6, 0, 5, 2, 7]]
-        placement = json.dumps({"physical_to_logical_map": layers})
-        flags = f"{self.ep.format(2)} --init-expert-location '{placement}'"
-        self.assert_as_stock(model(NVFP4), self.shards(sharded, backend=backend), flags, rank=1)
+    def test_a_static_placement(self, model, sharded):
+        self.assert_as_stock(model(NVFP4), self.shards(sharded, backend="cutlass"), STATIC, rank=1)
+
+    def test_input_scales_follow_their_experts_to_a_static_placement(self, model, sharded):
+        """A stock load leaves them in the experts' first order."""
+        out = self.shards(sharded, backend="portable")
+        commands = out.serve_command, padded_serve_command(out.manifest, str(model(NVFP4).folder))
+        ours, stock = (sglang_rank.parameters(f"{each} {STATIC}", rank=1) for each in commands)
+        for layer, slots in zip(stock, SLOTS[1:], strict=True):
+            layer |= {name: layer[name][slots] for name in ("w13_input_scale", "w2_input_scale")}
+        assert differing_parameters(ours, stock) == []
 
     def test_more_ranks_than_experts_are_refused_by_both(self, model):
         flags = f"{self.ep.format(12)} --attn-dp-size 12 --moe-dense-tp-size 1 --enable-dp-lm-head"
