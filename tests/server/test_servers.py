@@ -34,9 +34,10 @@ def test_answers_are_those_of_a_stock_load(served, case, stock):
     assert answers(ours).difference(answers(theirs)) == (0, 0)
     loads = case.ranks * (2 if case.mode == "sleep" else 1)
     assert len(re.findall(r"moeconv: rank \d+ read and checked", ours.log)) == loads
-    assert not re.findall(r".*did not run the known answer.*", ours.log)
     print(*(known := re.findall(r"rank \d+ has the known answer.*", ours.log)), sep="\n")
-    assert len(known) >= case.ranks
+    if case.mode != "sleep":  # which would discard what the kernel caches during the load
+        assert not re.findall(r".*did not run the known answer.*", ours.log)
+        assert len(known) >= case.ranks
     assert ("undoing the shards' layout" in ours.log) == bool(case.made_for)
     assert ("MOECONV_SHARDS=" in ours.log) != case.standalone
     assert "moeconv: rank" not in theirs.log
