@@ -17,6 +17,7 @@ import torch
 from moeconv.errors import CheckFailed, MoeconvError, abbreviate
 from moeconv.serve.binding import LayerBinding
 from moeconv.serve.load import fill_layers
+from moeconv.serve.parameters import PREFIXES
 from moeconv.serve.portable import load_portable
 from moeconv.serve.probe import LayoutProbe
 from moeconv.serve.transport import Transport
@@ -90,6 +91,10 @@ class RankLoad:
         devices = _devices(module)
 
         def load(step: Step) -> None:
+            if self._stepwise:  # an older vLLM leaves its own padding uninitialised
+                for name, parameter in module.named_parameters(recurse=False):
+                    if name.startswith(PREFIXES):
+                        parameter.data.zero_()
             offloaded = _devices(module) != devices or self.is_in_host_memory(module)
             self._load(layer_binding, step, moved=offloaded or self._stepwise)
 
