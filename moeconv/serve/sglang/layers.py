@@ -86,11 +86,13 @@ def _newer(owner: Any, name: str) -> Any:
 
 
 def _backend(module: Any) -> str:
-    chosen = getattr(module.quant_method, "_moe_runner_backend", None)
-    if not (chosen := chosen or _newer(module, "runner_backend")):
-        # Some methods call trtllm past their runner.
-        runner = None if module.use_flashinfer_trtllm_moe else module.runner
-        chosen = runner.runner_backend if runner else get_moe_runner_backend()
+    """Before 0.5.23 a layer does not say, and trtllm may go past the runner that it has."""
+    asked, runner = get_moe_runner_backend(), getattr(module.scheme, "runner", module.runner)
+    chosen = (
+        getattr(module.quant_method, "_moe_runner_backend", None)
+        or _newer(module, "runner_backend")
+        or (asked if asked.is_flashinfer_trtllm() else getattr(runner, "runner_backend", asked))
+    )
     return str(chosen.value).removesuffix("_routed")  # the same weights, routed beforehand
 
 
