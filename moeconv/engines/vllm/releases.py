@@ -105,6 +105,14 @@ def _no_modelopt_blocks(d: LayerContext, name: str) -> str | None:
     return "it has no method for ModelOpt's block FP8 experts before 0.30" if absent else None
 
 
+def _no_default_cache(d: LayerContext, name: str) -> Verdict | None:
+    """_resolve_dsv4_kv_cache_dtype"""
+    words = (word.replace("_", "-") for word in d.engine_args.arguments)
+    if not d.is_a("deepseek_v4") or any(w.startswith(("--kv-cache-d", "--config")) for w in words):
+        return None
+    return Verdict("refuses", "before 0.30 it starts DeepSeek-V4 only with --kv-cache-dtype fp8")
+
+
 def _unpadded_mxfp8(d: LayerContext, name: str) -> Verdict | None:
     """align_mxfp8_moe_weights_for_fi_trtllm"""
     if (d.format, name) != ("mxfp8", TRTLLM):
@@ -177,6 +185,12 @@ DIFFERENCES = (
     ),
     Difference(
         "0.26.0", "0.29.0", "It has no ModelOpt block FP8 experts", [lacking(_no_modelopt_blocks)]
+    ),
+    Difference(
+        "0.26.0",
+        "0.29.0",
+        "DeepSeek-V4 needs `--kv-cache-dtype fp8`, with shards too",
+        [asking_first(stock_fault=_no_default_cache)],
     ),
     Difference(
         "0.29.0",

@@ -171,16 +171,14 @@ def kernel_call(layer, tokens=4):
 
     backend = get_moe_runner_backend() if before("sglang", "0.5.23") else layer.runner_backend
     if backend.is_deep_gemm():
-        held = layer.quant_method.get_deep_gemm_quant_info(layer)
         first = layer.moe_ep_rank * layer.num_local_experts
-        return kernels.held(
-            first,
-            held.block_shape[1],
-            held.w13_weight,
-            held.w13_scale,
-            held.w2_weight,
-            held.w2_scale,
-        )
+        if before("sglang", "1.0"):  # `apply` gathers these itself
+            block = layer.quant_method.quant_config.weight_block_size[1]
+            scales = layer.w13_weight_scale_inv, layer.w2_weight_scale_inv
+        else:
+            held = layer.quant_method.get_deep_gemm_quant_info(layer)
+            block, scales = held.block_shape[1], (held.w13_scale, held.w2_scale)
+        return kernels.held(first, block, layer.w13_weight, scales[0], layer.w2_weight, scales[1])
     x = torch.ones(tokens, layer.hidden_size_unpadded).bfloat16()
     logits = torch.zeros(tokens, layer.num_experts)
     routed = layer.moe_runner_config.activation == "situ" or layer.moe_runner_config.swiglu_limit

@@ -31,6 +31,7 @@ CASES = (
     Case(whole_blocks("nvfp4"), f"{TP} {DP} --ep-size 2"),
     Case(FP8_BLOCK, TP),
     Case(whole_blocks("fp8_tensor"), f"{TP} {RUNNER} flashinfer_trtllm"),
+    Case(whole_blocks("fp8_block_ue8m0"), f"{TP} --ep-size 2 {RUNNER} deep_gemm"),
     Case(MXFP8, TP),
     Case(GPT_OSS, TP),
 )

@@ -34,6 +34,11 @@ CASES = (
     Case(MXFP8, "-tp 2"),
     Case(GPT_OSS, "-tp 2"),
 )
+STARTS = (
+    Case(FP8_BLOCK, "-tp 2"),  # on Triton, whose arguments are not read here
+    Case(whole_blocks("mxfp4_deepseek", "deepseek_v4"), "-tp 2"),
+    Case(whole_blocks("mxfp4_deepseek", "deepseek_v4"), "-tp 2 --kv-cache-dtype fp8"),
+)
 _MODELS = (
     *map(whole_blocks, ("nvfp4", "nvfp4_w4a16", "mxfp8", "fp8_block", "fp8_tensor")),
     *map(whole_blocks, ("fp8_channel", "int4")),
@@ -59,16 +64,16 @@ def choice(request):
 class TestRelease(ReleaseTests):
     engine, rank, backend_flag, two_ranks = "vllm", vllm_rank, "--moe-backend", "-tp 2"
 
-    def test_whether_half_a_block_of_fp8_starts_on_the_default_kernel(self, model):
-        """That is Triton's, whose arguments are not read here."""
-        command = self.command(model, Case(FP8_BLOCK, "-tp 2"))
+    @pytest.mark.parametrize("started", STARTS, ids=str)
+    def test_whether_a_stock_server_starts(self, model, started):
+        command = self.command(model, started)
         said = moeconv.plan(launch=command, arch="sm100").launch
         try:
-            assert vllm_rank.chosen_kernel(command, rank=1) == said.kernel
-        except ValueError:
+            picked = vllm_rank.chosen_kernel(command, rank=1)
+        except (AssertionError, ValueError):
             assert said.stock == "refuses"
         else:
-            assert said.stock == "right"
+            assert (said.stock, said.kernel) == ("right", picked)
 
     def error_after_a_reload(self, source, command):
         with vllm_rank.started(command, rank=0) as loaded:
