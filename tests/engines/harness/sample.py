@@ -16,9 +16,9 @@ from packaging.specifiers import SpecifierSet
 import moeconv
 from moeconv.engines import serving
 from moeconv.launch.command import parse_launch
-from tests.engines.harness import device, kernels, launches
+from tests.engines.harness import device, kernels, known_answers, launches
 from tests.engines.harness.bare_models import BARE_FAMILIES
-from tests.engines.harness.models import Recipe
+from tests.engines.harness.models import Recipe, name
 
 NVFP4 = Recipe("nvfp4", intermediate=352, quantized=())  # at TP 2, Gemma 4's 176 columns a rank
 UNTIED = Recipe("nvfp4", intermediate=256, up_to_gate=1.5, quantized=())
@@ -54,8 +54,8 @@ def defines(patch):
     path = distribution(patch.module.partition(".")[0]).locate_file(patch.module.replace(".", "/"))
     file = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
     nodes = [ast.parse(file.read_text())] if file.exists() else []
-    for name in patch.name.split("."):
-        nodes = [node for outer in nodes for node in outer.body if vars(node).get("name") == name]
+    for part in patch.name.split("."):
+        nodes = [node for outer in nodes for node in outer.body if vars(node).get("name") == part]
     return bool(nodes)
 
 
@@ -64,6 +64,7 @@ class ReleaseTests:
 
     engine: str
     rank: object  # the engine's module of the harness
+    kernel_class: type  # through which the loader asks for the known answer
     backend_flag: str
     two_ranks: str
 
@@ -168,6 +169,20 @@ class ReleaseTests:
         calls = [self.rank.kernel_calls(command, rank) for rank in range(2)]
         assert calls[0][0].kernel.startswith("trtllm") and UNDOING in str(warned.mock_calls)
         assert kernels.error(model(NVFP4), calls) < 1e-5
+
+    @pytest.mark.parametrize(
+        ("recipe", "kernel"),
+        [
+            (whole_blocks("nvfp4"), "trtllm"),
+            (NVFP4, "cutlass"),
+            (FP8_BLOCK, "trtllm"),
+            (GPT_OSS, "trtllm"),
+        ],
+        ids=name,
+    )
+    def test_the_known_answer_is_asked_and_given(self, sharded, recipe, kernel):
+        command = sharded(recipe, engine=self.engine, tp=2, backend=kernel).serve_command
+        known_answers.check_passes(self.rank.started, self.kernel_class, command, 1, kernel)
 
     def test_it_has_what_its_patches_wrap(self):
         """A missing name is passed over in silence."""

@@ -7,6 +7,7 @@ import importlib
 import os
 import shlex
 import sys
+from collections import defaultdict
 from types import SimpleNamespace
 from unittest import mock
 
@@ -71,10 +72,15 @@ def install():
     parallel_state.GroupCoordinator = device.Group
     parallel_state._node_count = lambda group: 1
     registry._run_in_subprocess = lambda inspect: inspect()  # a child would lack these stand-ins
-    if before("vllm", "0.31"):  # a Triton kernel, which packs the routes
+    if before("vllm", "0.31"):
         from vllm.model_executor.layers.fused_moe import utils
 
-        utils._pack_topk_ids_weights_kernel = mock.MagicMock()
+        utils._pack_topk_ids_weights_kernel = defaultdict(lambda: pack_routes)  # by grid
+
+
+def pack_routes(ids, weights, output, *_, **__):
+    """For the Triton kernel that puts each id and its BF16 weight in one word."""
+    output.copy_(ids << 16 | weights.bfloat16().view(torch.int16))
 
 
 class CudaOps:

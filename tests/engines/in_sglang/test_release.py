@@ -7,6 +7,7 @@ import pytest
 from sglang.srt.server_args import ServerArgs
 
 from moeconv.launch.sglang import SYNTAX
+from moeconv.serve.sglang.kernel_call import SglangKernel
 from tests.engines.harness import launches, sglang_rank
 from tests.engines.harness.models import Recipe
 from tests.engines.harness.releases import before
@@ -60,6 +61,7 @@ def choice(request):
 
 
 class TestRelease(ReleaseTests):
+    kernel_class = SglangKernel
     engine, rank, backend_flag, two_ranks = "sglang", sglang_rank, RUNNER, TP
 
 

@@ -8,6 +8,7 @@ import torch
 
 import moeconv
 from moeconv.launch.vllm import SYNTAX
+from moeconv.serve.vllm.kernel_call import VllmKernel
 from tests.engines.harness import kernels, launches, vllm_rank
 from tests.engines.harness.models import Recipe, name
 from tests.engines.harness.sample import (
@@ -62,6 +63,7 @@ def choice(request):
 
 
 class TestRelease(ReleaseTests):
+    kernel_class = VllmKernel
     engine, rank, backend_flag, two_ranks = "vllm", vllm_rank, "--moe-backend", "-tp 2"
 
     @pytest.mark.parametrize("started", STARTS, ids=str)
