@@ -121,6 +121,10 @@ def kernel_problem(d: LayerContext, name: str) -> str | None:
         return f"it has no {name} kernel for {d.format} on {d.arch}"
     if d.format == "nvfp4" and not d.calibrated:
         return f"its {name} kernel needs input scales"
+    # A command that moeconv makes has no `arguments` yet, and is given this one.
+    unsaid = engine_args.arguments and not any("mxfp8" in word for word in engine_args.arguments)
+    if unsaid and d.spec.biased and (d.format, name, d.arch) == ("mxfp4", CUTLASS, "sm100"):
+        return f"its {name} kernel for gpt-oss needs --quantization-config.moe.activation mxfp8"
     # gpt-oss's beta reaches the MXFP4 kernels only with gpt-oss's interleaved rows.
     offset = d.format == "mxfp4" and activation.name == "swiglu_clamped" and activation.beta
     known = _ACTIVATIONS.get((name, d.format)) or _ACTIVATIONS[name]

@@ -34,6 +34,7 @@ CASES = (
     Case(FP8_BLOCK, "-tp 2 -ep", "sm90"),
     Case(MXFP8, "-tp 2"),
     Case(GPT_OSS, "-tp 2"),
+    Case(GPT_OSS, f"-tp 2 {CUTLASS}", cause="needs --quantization-config.moe.activation mxfp8"),
 )
 STARTS = (
     Case(FP8_BLOCK, "-tp 2"),  # on Triton, whose arguments are not read here
