@@ -133,7 +133,7 @@ def _check(
     if not activation.known:
         raise NotRun("moeconv does not know the model's activation.")
     kernel = kernel_of(layer)
-    with torch.device("cpu"):  # an engine may have made the GPU the default
+    with torch.device("cpu"), _one_thread():  # an engine may have made the GPU the default
         questions = make_questions(layer_binding)
     if not questions:
         raise NotRun("the experts that were tried are dead, or do not fit their input scales.")
@@ -154,6 +154,17 @@ def _check(
         f"answer on {gpu}: the error of expert {layer.experts[worst.slot]} is {error:.2g}, and the "
         f"limit is {worst.limit:.2g}."
     )
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """Beside other ranks, torch's threads spend most of their time waiting for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _errors(

@@ -40,7 +40,7 @@ MODES = {
     "sglang": {
         "eager": "--disable-decode-cuda-graph",
         "graphs": "--cuda-graph-bs-decode 1 4",
-        "sleep": "--disable-decode-cuda-graph --enable-memory-saver",
+        "sleep": f"--disable-decode-cuda-graph --enable-memory-saver --admin-api-key {launch.KEY}",
         "eplb": "--disable-decode-cuda-graph --enable-eplb --eplb-rebalance-num-iterations 8 "
         "--ep-num-redundant-experts 2",
         "mtp": "--disable-decode-cuda-graph --speculative-algorithm EAGLE "

@@ -37,6 +37,7 @@ SMALL = {
     ),
 }
 
+KEY = "loopback-test"  # SGLang has its routes for weights only behind a key
 SERVE = {"vllm": "vllm serve", "sglang": "sglang serve --model-path"}
 # By default Inductor picks kernels by timing them, and two stock servers differ.
 UNTIMED_INDUCTOR = "-cc.inductor_compile_config " + shlex.quote(

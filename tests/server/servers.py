@@ -104,6 +104,7 @@ class Server(Processes):
 
     def post(self, path, body):
         url, headers = f"http://127.0.0.1:{self._port}{path}", {"Content-Type": "application/json"}
+        headers["Authorization"] = f"Bearer {launch.KEY}"
         request = urllib.request.Request(url, json.dumps(body).encode(), headers)
         try:
             with _no_proxy.open(request, timeout=_PATIENCE) as response:

@@ -1,29 +1,20 @@
 """What SGLang does outside its loader, and would do wrongly for shards. patches.py says where."""
 
 import copy
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from moeconv.errors import MoeconvError, Refusal
-from moeconv.serve.discovery import is_output, named_shards, open_shards, takes_shards
+from moeconv.errors import MoeconvError
+from moeconv.serve.discovery import named_shards, open_shards, takes_shards
 from moeconv.serve.hooking import argument
-
-GUARD = "moeconv_no_updates"  # the name of reloads.Guard in a model
-
-
-def refused_with_variable(what: str) -> Refusal:
-    return Refusal(
-        f"MOECONV_SHARDS is set, but with {what} SGLang would not load from those shards.",
-        "Leave that out, or unset MOECONV_SHARDS.",
-        code="unsupported_feature",
-    )
-
-
-def model_name(config: Any) -> str:
-    """For a bucket, `model_path` is only a folder of its configs."""
-    return str(getattr(config, "model_weights", config.model_path))
+from moeconv.serve.sglang.discovery import (
+    GUARD,
+    is_of_target,
+    model_name,
+    names_output,
+    refused_with_variable,
+)
 
 
 def choose_loader(choose: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -31,10 +22,10 @@ def choose_loader(choose: Callable[..., Any], *arguments: Any, **options: Any) -
     load_config, config = (
         argument(name, choose, arguments, options) for name in ("load_config", "model_config")
     )
-    if not (named_shards() and config and _is_of_target(config)):
+    if not (named_shards() and config and is_of_target(config)):
         # Other loaders take their weights from somewhere else than the model's files.
         reads_files = hasattr(loader, "_get_all_weights") and getattr(config, "quantization", None)
-        if not (reads_files and _is_output(config, getattr(load_config, "download_dir", None))):
+        if not (reads_files and names_output(config, getattr(load_config, "download_dir", None))):
             return loader
     from moeconv.serve.sglang.loader import ShardLoader
 
@@ -45,7 +36,7 @@ def quantization_at_revision(
     parse: Callable[..., Any], config: Any, /, *arguments: Any, **options: Any
 ) -> Any:
     found = parse(config, *arguments, **options)
-    if found or not getattr(config, "revision", None) or not _is_output(config):
+    if found or not getattr(config, "revision", None) or not names_output(config):
         return found
     from moeconv.checkpoint.files.config import QUANT_CONFIG
 
@@ -60,7 +51,7 @@ def expert_format_from_manifest(
     initialize: Callable[..., None], config: Any, /, *arguments: Any, **options: Any
 ) -> None:
     initialize(config, *arguments, **options)
-    if getattr(config, "is_fp4_experts", False) and (named_shards() or _is_output(config)):
+    if getattr(config, "is_fp4_experts", False) and (named_shards() or names_output(config)):
         from moeconv.serve.sglang.loader import open_startup
 
         with suppress(MoeconvError):  # it is another model, such as a draft, or the loader refuses
@@ -123,28 +114,6 @@ def keep_weights(
     from sglang.srt.managers.io_struct import ReleaseMemoryOccupationReqOutput
 
     return ReleaseMemoryOccupationReqOutput(success=False, message=str(guard.no_release))
-
-
-def _is_output(config: Any, download_dir: str | None = None) -> bool:
-    """The Hub is asked once for a config, so that the hooks agree if it answers only at times."""
-    if not isinstance(getattr(config, "model_path", None), str):
-        return False
-    location, revision = model_name(config), getattr(config, "revision", None)
-    answers = {} if os.path.exists(location) else vars(config).setdefault("_moeconv_answers", {})
-    if (key := f"{location}@{revision}") not in answers:
-        answers[key] = is_output(location, revision, download_dir)
-    return answers[key]
-
-
-def _is_of_target(config: Any) -> bool:
-    """Whether it is the served model, or a draft in that model's own checkpoint."""
-    if not config.is_draft_model:
-        return True
-    from sglang.srt.runtime_context import get_model
-
-    name, target = model_name(config), get_model()
-    at_revision = os.path.isdir(name) or (config.revision or "main") == (target.revision or "main")
-    return os.path.realpath(name) == os.path.realpath(target.model_path) and at_revision
 
 
 def _guard(manager: Any) -> Any:

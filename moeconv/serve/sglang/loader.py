@@ -24,7 +24,7 @@ from moeconv.serve.discovery import named_shards
 from moeconv.serve.known_answer import check_known_answer
 from moeconv.serve.rank_load import RankLoad
 from moeconv.serve.releases import release_checked, running
-from moeconv.serve.sglang import hooks, layers, reloads
+from moeconv.serve.sglang import discovery, layers, reloads
 from moeconv.serve.sglang.kernel_call import SglangKernel
 from moeconv.serve.startup import Startup
 
@@ -58,7 +58,7 @@ class ShardLoader(DefaultModelLoader):
         with release_checked("sglang"):
             if named_shards():
                 self._refuse_other_sources(model_config)
-            startup = open_startup(hooks.model_name(model_config), model_config.revision)
+            startup = open_startup(discovery.model_name(model_config), model_config.revision)
             self.startup, self.config = startup, model_config
             layers.refuse_unsupported(startup)
             on_gpu = device_config.device_type == "cuda"  # Run:ai's own `load_model` would set it
@@ -70,7 +70,7 @@ class ShardLoader(DefaultModelLoader):
             check_known_answer(startup.engine, self.bindings, partial(SglangKernel, model), _log)
         _loaded[model_config] = startup, self.reloadable
         if not (startup.named or model_config.is_draft_model):
-            model.add_module(hooks.GUARD, reloads.Guard(startup, self.reloadable))
+            model.add_module(discovery.GUARD, reloads.Guard(startup, self.reloadable))
         return model
 
     def _get_all_weights(self, model_config: Any, model: Any) -> Any:
@@ -132,7 +132,7 @@ class ShardLoader(DefaultModelLoader):
             "--modelopt-quant": getattr(model_config, "modelopt_quant", None),
         }
         if flag := next((flag for flag, is_given in refused.items() if is_given), None):
-            raise hooks.refused_with_variable(flag)
+            raise discovery.refused_with_variable(flag)
 
 
 def _shards_for_update(config: Any) -> Startup | None:
@@ -150,7 +150,7 @@ def _shards_for_update(config: Any) -> Startup | None:
 
 def _index_for(startup: Startup, config: Any) -> contextlib.AbstractContextManager[None]:
     """Llama 4 builds its vision tower only if it finds that in an index on this machine."""
-    has_own = startup.named and os.path.isdir(hooks.model_name(config))
+    has_own = startup.named and os.path.isdir(discovery.model_name(config))
     if has_own or not hasattr(get_model_architecture(config)[0], "_has_vision_weights"):
         return contextlib.nullcontext()
     return _index_of(startup.common_tensors(), config.hf_config)
