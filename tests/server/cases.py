@@ -8,7 +8,7 @@ from moeconv.engines.serving import ENGINES
 from moeconv.parallel import ParallelConfig
 from moeconv.targets import TARGETS
 from tests.engines.harness.models import Recipe
-from tests.server.launch import UNTIMED_INDUCTOR
+from tests.server.launch import KEY, UNTIMED_INDUCTOR
 
 # No size needs padding at TP 2, so a stock load slices where moeconv does, and rounds as it does.
 RECIPES = {
@@ -40,7 +40,7 @@ MODES = {
     "sglang": {
         "eager": "--disable-decode-cuda-graph",
         "graphs": "--cuda-graph-bs-decode 1 4",
-        "sleep": f"--disable-decode-cuda-graph --enable-memory-saver --admin-api-key {launch.KEY}",
+        "sleep": f"--disable-decode-cuda-graph --enable-memory-saver --admin-api-key {KEY}",
         "eplb": "--disable-decode-cuda-graph --enable-eplb --eplb-rebalance-num-iterations 8 "
         "--ep-num-redundant-experts 2",
         "mtp": "--disable-decode-cuda-graph --speculative-algorithm EAGLE "
