@@ -18,6 +18,7 @@ from moeconv.io import limits
 from moeconv.targets import TARGETS
 from moeconv.targets.gpus import ARCHS
 from tests.producers import FAMILY_NAMES, NAMES
+from tests.release_table import release_list, release_table
 
 ROOT = Path(__file__).parent.parent
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
@@ -161,3 +162,8 @@ def test_troubleshooting_has_every_code_and_says_which_can_be_allowed():
     overridable, _, _ = text.partition("## The command")
     for part, codes in ((text, CODES), (overridable, HEURISTICS)):
         assert sorted(re.findall(r"^\| `(\w+)` \|", part, re.MULTILINE)) == sorted(codes)
+
+
+def test_the_table_of_releases_is_the_codes():
+    page = (ROOT / "docs/releases.md").read_text()
+    assert release_list() in page and release_table().strip() in page
