@@ -8,6 +8,7 @@ from moeconv.checkpoint.experts.layer import SourceLayer
 from moeconv.checkpoint.experts.scalars import Scalars
 from moeconv.checkpoint.guards.common_values import damaged_common
 from moeconv.checkpoint.guards.magnitudes import implausible_size
+from moeconv.checkpoint.guards.samples import experts_in
 from moeconv.checkpoint.guards.zero_runs import ZeroRuns, find_zero_runs, middles
 from moeconv.checkpoint.guards.zero_scales import zeroed_block_scales
 from moeconv.checkpoint.model import Model
@@ -67,17 +68,21 @@ def examine_weights(
     layers = [(model.layers[prefix], own) for prefix, own in scalars.items()]
     samples = [Unit(partial(_sample_scales, store, *layer, set(paths)), 0) for layer in layers]
     # First, while the workers start.
-    values = [*(implausible_size(store, *layer, files) for layer in layers), *damaged_common(model)]
+    values = [
+        implausible_size(store, layer, own, experts_in(layer, files)) for layer, own in layers
+    ]
+    values += damaged_common(model)
     looks: list[Unit[Any]] = [*scans, *samples]
     results = run("Scanning", looks)
-    zero_runs = map(ZeroRuns(model, scalars, files).first_unexplained, paths, results)
+    runs = ZeroRuns(store, model.weights.tensors.values(), model.layers, scalars, files)
+    zero_runs = map(runs.first_unexplained, paths, results)
     return first_of_each([*zero_runs, *results[len(scans) :], *values])
 
 
 def _sample_scales(
     store: Store, layer: SourceLayer, scalars: Scalars, files: set[str], advance: Advance
 ) -> Problem | None:
-    return zeroed_block_scales(store, layer, scalars, files)
+    return zeroed_block_scales(store, layer, scalars, experts_in(layer, files))
 
 
 def _require_digest(store: Store, name: str, advance: Advance) -> None:

@@ -3,8 +3,10 @@
 It has the source's files byte for byte, except where a transform changed values.
 """
 
+import copy
 import functools
-from collections.abc import Hashable, Iterable
+import threading
+from collections.abc import Collection, Hashable, Iterable
 from itertools import chain
 
 import numpy as np
@@ -66,6 +68,14 @@ class ShardStore(AssembledCheckpoint):
         """A worker opens it again, once: its tables are too long to send with every unit."""
         return _reopen, (self.origin, (self._version([]), len(self._checked)))
 
+    def over(self, files: FileStore) -> "ShardStore":
+        """The same checkpoint, read through another view of the shards' files."""
+        view, output = object.__new__(ShardStore), copy.copy(self.output)
+        output.store = files
+        vars(view).update(vars(self), origin=files, output=output, _recent=threading.local())
+        view._stored = functools.cache(output.layer)
+        return view
+
     def read_expert(self, layer: SourceLayer, gemm: Gemm, part: Part, expert: int) -> np.ndarray:
         parallel, spec = self.output.manifest.parallel, self.output.manifest.layers[layer.prefix]
         width = parallel.moe_tp * spec.rank_intermediate
@@ -117,8 +127,10 @@ class ShardStore(AssembledCheckpoint):
         return holders
 
     def _inputs(self, names: Iterable[str]) -> list[str]:
-        """The output's files from which these weight files are put together."""
-        tensors = [entry.name for name in names for entry in self.files[name]]
+        return self.inputs([entry.name for name in names for entry in self.files[name]])
+
+    def inputs(self, tensors: Collection[str]) -> list[str]:
+        """The output's files from which these tensors are put together."""
         files = {self.copies[name].entry.file for name in tensors if name in self.copies}
         for prefix in {self.matrices[n][0].prefix for n in tensors if n not in self.copies}:
             for rank in range(self.output.manifest.parallel.ranks):
@@ -186,7 +198,7 @@ _reopened: dict[Hashable, ShardStore] = {}
 
 def _reopen(store: FileStore, state: Hashable) -> ShardStore:
     """Anew once more files are checked, as only a newer `store` knows that they are fetched."""
-    if (key := (store.path_of(MANIFEST), state)) not in _reopened:
+    if (key := (store.label, store.path, state)) not in _reopened:
         _reopened.clear()
         _reopened[key] = ShardStore(Shards.read(store), workers=1)
     return _reopened[key]

@@ -19,7 +19,7 @@ class Lock:
 
     def acquire(self, *, shared: bool = False) -> bool:
         for _ in range(3):  # its last holder may be removing it just now
-            with suppress(FileNotFoundError):
+            with suppress(FileNotFoundError, FileExistsError):
                 self._path.parent.mkdir(parents=True, exist_ok=True)
                 flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
                 self._descriptor = os.open(self._path, flags, 0o666)

@@ -9,7 +9,7 @@ import numpy as np
 
 from moeconv.checkpoint.experts.layer import SourceLayer
 from moeconv.checkpoint.experts.scalars import Scalars
-from moeconv.checkpoint.guards.samples import codes_and_scales, experts_in, sampled_scales
+from moeconv.checkpoint.guards.samples import codes_and_scales, sampled_scales
 from moeconv.errors.problems import Problem
 from moeconv.experts import Gemm
 from moeconv.stores.store import Store
@@ -23,10 +23,9 @@ EXPORT_AGAIN = "Export the checkpoint again."
 
 @np.errstate(all="ignore")
 def implausible_size(
-    store: Store, layer: SourceLayer, scalars: Scalars, files: set[str]
+    store: Store, layer: SourceLayer, scalars: Scalars, experts: list[int]
 ) -> Problem | None:
-    """Of the experts that lie in these files."""
-    if not (experts := experts_in(layer, files)):
+    if not experts:
         return None
     for gemm in layer.gemms:
         if (  # none can be too large, and the first is not too small

@@ -7,8 +7,10 @@ at the same place in every expert.
 import bisect
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,13 +19,12 @@ from moeconv.checkpoint.experts.find import prefix_of
 from moeconv.checkpoint.experts.layer import SourceLayer, TensorGroup
 from moeconv.checkpoint.experts.names import parse, split_projection
 from moeconv.checkpoint.experts.scalars import Scalars
-from moeconv.checkpoint.model import Model
 from moeconv.errors import naming
 from moeconv.errors.problems import Problem
 from moeconv.io.header import Entry
 from moeconv.layouts.arrays import CHUNK
 from moeconv.runtime.progress import Advance
-from moeconv.stores.store import read
+from moeconv.stores.store import Store, read
 
 LEAST = 2**14  # bytes of weights in a run that is reported
 _PROBES = 2048  # in a file, at most: a run that is shorter than their spacing can be missed
@@ -32,9 +33,18 @@ _PROBE = 64  # bytes; fewer zeros than this occur in trained weights
 _OF_WEIGHTS = re.compile(r"weight|scale|_proj|\.experts\.")
 
 
+_Read = Callable[[int, int], bytes]  # takes a size and an offset
+
+
+@dataclass(frozen=True)
 class ZeroRuns:
-    def __init__(self, model: Model, scalars: Mapping[str, Scalars], files: set[str]) -> None:
-        self._model, self._scalars, self._files = model, scalars, files
+    """Knows a model's tensors and layers, or only some of them."""
+
+    store: Store
+    tensors: Collection[Entry]
+    layers: Mapping[str, SourceLayer]
+    scalars: Mapping[str, Scalars]
+    files: Collection[str]  # that may be read
 
     def first_unexplained(self, file: str, runs: list[range]) -> Problem | None:
         """Of the first of a file's runs that no padding explains."""
@@ -44,8 +54,12 @@ class ZeroRuns:
                 bisect.bisect(entries, at, key=lambda entry: entry.offset)
                 for at in (run.start, run.stop - 1)
             )
-            lost = {e: self._unexplained(e, run) for e in entries[first - 1 : last]}
-            if sum(lost.values()) >= LEAST:
+            lost = {e: self._unexplained(e, run) for e in entries[max(first - 1, 0) : last]}
+            known = (
+                range(max(e.offset, run.start), min(e.offset + e.nbytes, run.stop)) for e in lost
+            )
+            # A loss that runs on into tensors that are not known here counts in full.
+            if any(lost.values()) and sum(lost.values()) + len(run) - sum(map(len, known)) >= LEAST:
                 name = next(entry.name for entry, count in lost.items() if count)
                 return Problem(
                     "zero_run",
@@ -56,7 +70,7 @@ class ZeroRuns:
         return None
 
     def _entries(self, file: str) -> list[Entry]:
-        entries = (e for e in self._model.weights.tensors.values() if e.file == file and e.nbytes)
+        entries = (e for e in self.tensors if e.file == file and e.nbytes)
         return sorted(entries, key=lambda entry: entry.offset)
 
     def _unexplained(self, entry: Entry, run: range) -> int:
@@ -81,7 +95,7 @@ class ZeroRuns:
     def _routed(self, entry: Entry) -> tuple[SourceLayer, TensorGroup, int] | None:
         module, rest = split_projection(entry.name) or ("", "")
         expert = parsed[1] if (parsed := parse(rest)) else 0
-        if not (layer := self._model.layers.get(prefix_of(module))):
+        if not (layer := self.layers.get(prefix_of(module))):
             return None
         for group in layer.tensor_groups:
             if group.entries.get(expert) == entry:
@@ -101,7 +115,7 @@ class ZeroRuns:
             return 0
         size = entry.nbytes // (layer.experts if group.pattern.stacked else 1)
         gemm, count = layer.gemm_of(group), 0
-        declared_zero = self._scalars[layer.prefix].all_zero[gemm][:, group.roles_in(gemm)]
+        declared_zero = self.scalars[layer.prefix].all_zero[gemm][:, group.roles_in(gemm)]
         for index in range(start // size, -(-stop // size)):
             expert = first + index
             begin, end = max(start - index * size, 0), min(stop - index * size, size)
@@ -117,13 +131,13 @@ class ZeroRuns:
         """Whether another expert has the same zeros. The ends of a run may be zeros by chance."""
         for step in range(1, layer.experts):
             other, offset = group.locate((expert + step) % layer.experts)
-            if other.file in self._files:
+            if other.file in self.files:
                 start = offset - other.offset + begin + _PROBE
                 return self._is_zero(other, start, min(end - begin - 2 * _PROBE, LEAST))
         return True
 
     def _is_zero(self, entry: Entry, start: int, size: int) -> bool:
-        data = read(self._model.store, entry.file, entry.offset + start, max(size, 0))
+        data = read(self.store, entry.file, entry.offset + start, max(size, 0))
         return data.count(0) == len(data)
 
 
@@ -150,29 +164,41 @@ def find_zero_runs(
     return runs
 
 
+def find_zero_runs_in(store: Store, file: str, start: int, probes: Iterable[int]) -> list[range]:
+    """The same for a file that is not on this machine, and some of its `probes_of`."""
+    size = store.size(file) or 0
+    return [*_runs_at(probes, lambda n, at: read(store, file, at, min(n, size - at)), start, size)]
+
+
+def probes_of(start: int, size: int) -> list[int]:
+    return [*range(start, size - _PROBE, max(LEAST - _PROBE, size // _PROBES)), size - _PROBE]
+
+
 def _zero_runs(descriptor: int, start: int, size: int, more: Iterable[int]) -> Iterator[range]:
-    nothing = bytes(_PROBE)
-    probes = [*range(start, size - _PROBE, max(LEAST - _PROBE, size // _PROBES)), size - _PROBE]
-    probes += more
+    probes = [*probes_of(start, size), *more]
     with suppress(OSError, AttributeError):  # so that a disk works on many at once
         for probe in probes:
             os.posix_fadvise(descriptor, probe, _PROBE, os.POSIX_FADV_WILLNEED)
     with suppress(OSError, AttributeError):
         probes.append(os.lseek(descriptor, start, os.SEEK_HOLE))
-    done = start
+    return _runs_at(probes, partial(os.pread, descriptor), start, size)
+
+
+def _runs_at(probes: Iterable[int], pread: _Read, start: int, size: int) -> Iterator[range]:
+    nothing, done = bytes(_PROBE), start
     for probe in sorted(probes):
-        if probe >= done and os.pread(descriptor, _PROBE, probe) == nothing:
-            run = range(_edge(descriptor, probe, done), done := _edge(descriptor, probe, size))
+        if probe >= done and pread(_PROBE, probe) == nothing:
+            run = range(_edge(pread, probe, done), done := _edge(pread, probe, size))
             if len(run) >= LEAST:
                 yield run
 
 
-def _edge(descriptor: int, position: int, limit: int) -> int:
+def _edge(pread: _Read, position: int, limit: int) -> int:
     """Where the zeros at `position` end, on the way to `limit`."""
     step = 4096
     while position != limit:
         reach = min(max(limit, position - step), position + step)
-        data = os.pread(descriptor, abs(reach - position), min(position, reach))
+        data = pread(abs(reach - position), min(position, reach))
         if data != bytes(len(data)):
             rest = len(data.lstrip(b"\0") if reach > position else data.rstrip(b"\0"))
             return reach - rest if reach > position else reach + rest

@@ -8,12 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from moeconv.checkpoint.experts.layer import SourceLayer
 from moeconv.checkpoint.experts.scalars import Scalars, scalar_name
-from moeconv.checkpoint.guards.samples import (
-    codes_and_scales,
-    experts_in,
-    sampled_scales,
-    stored_part,
-)
+from moeconv.checkpoint.guards.samples import codes_and_scales, sampled_scales, stored_part
 from moeconv.errors.problems import Problem
 from moeconv.experts import Gemm
 from moeconv.formats.dtypes import E8M0
@@ -57,10 +52,9 @@ def _is_idle(
 
 
 def zeroed_block_scales(
-    store: Store, layer: SourceLayer, scalars: Scalars, files: set[str]
+    store: Store, layer: SourceLayer, scalars: Scalars, experts: list[int]
 ) -> Problem | None:
     """Padding has zero scales in every expert, so only the one that has the most is decoded."""
-    experts = experts_in(layer, files)
     groups = [group for group in layer.tensor_groups if experts and group.kind == "scales"]
     for group in groups:
         gemm = layer.gemm_of(group)
