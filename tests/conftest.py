@@ -4,7 +4,9 @@ import shutil
 import pytest
 
 from moeconv.testing.synthetic import Synthetic
+from tests.bucket.servers import close_environment
 
+close_environment()  # no test may reach a cloud, or ask for its credentials
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("FLASHINFER_NO_DOWNLOAD", "1")
 if not shutil.which("nvidia-smi"):  # with no kernel to run, a build would only waste minutes

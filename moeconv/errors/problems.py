@@ -60,6 +60,9 @@ Code = Literal[
     "hub_access",
     "hub_unavailable",
     "public_repository",
+    # A bucket
+    "bucket_access",
+    "bucket_unavailable",
     # The machine
     "interrupted",
     "missing_dependency",

@@ -1,1 +1,1 @@
-"""Where checkpoints and shards are kept: a folder, or the Hub."""
+"""Where checkpoints and shards are kept: a folder, the Hub or a bucket."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
 
-from moeconv.stores.paths import Location, is_hub_id, looks_like_hub_id, real_path
+from moeconv.stores.paths import Location, is_bucket_url, is_hub_id, looks_like_hub_id, real_path
 from moeconv.stores.store import FileStore
 
 
@@ -21,7 +21,10 @@ class Kind:
 
 HUB = Kind(is_hub_id, "moeconv.stores.hub.store:HubStore", "moeconv.transfer.hub.sink:HubSink")
 FOLDER = Kind(lambda _: True, "moeconv.stores.store:Folder", "moeconv.transfer.folder:FolderSink")
-KINDS = (HUB, FOLDER)  # the first that matches
+BUCKET = Kind(
+    is_bucket_url, "moeconv.stores.bucket.store:BucketStore", "moeconv.transfer.bucket:BucketSink"
+)
+KINDS = (BUCKET, HUB, FOLDER)  # the first that matches
 
 
 def kind_of(location: Location, other_end: Path | None = None) -> Kind:
@@ -49,7 +52,7 @@ def store_class(location: Location, other_end: Path | None = None) -> type[FileS
 def open_store(
     location: Location, revision: str | None = None, other_end: Path | None = None
 ) -> FileStore:
-    """A folder if there is one of that name, or else a repository on the Hub."""
+    """A bucket by its URL, a folder if there is one of that name, or else a Hub repository."""
     return store_class(location, other_end).open(location, revision)
 
 

@@ -5,8 +5,11 @@ import os
 import posixpath
 import re
 import stat
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Protocol, Self
 
@@ -20,6 +23,7 @@ MANIFEST = "moeconv.json"  # by which a store is known to hold shards
 TRANSFERS = 8  # at once, by default: they wait for the network or a disk, not for a core
 
 _PIECE_BYTES = 2**23
+_PIECES_AHEAD = 3
 
 Check = Callable[[str, Path, Advance], bool]  # whether this copy of the named file is sound
 
@@ -30,6 +34,7 @@ class Store(Protocol):
     label: str  # for messages
     id: str | None  # on the Hub, if known
     commit: str | None
+    streamed: bool  # its ranges are read in place by requests, and no file is ever fetched
 
     @property
     def path(self) -> Path | None:
@@ -80,8 +85,6 @@ class FileStore(Store, Protocol):
         still check what it reads: a file that was fetched earlier is not read again.
         """
 
-    def path_of(self, name: str) -> Path: ...
-
     def download(self, name: str, folder: Path, sound: Check, advance: Advance) -> Path:
         """Make a sound copy of one file in a scratch folder, and nowhere else."""
 
@@ -113,8 +116,17 @@ def read_pieces(store: Store, name: str) -> Iterator[bytes]:
     size = store.size(name) or 0
     if size > _PIECE_BYTES:
         store.fetch([name])
-    for start in range(0, size, _PIECE_BYTES):
-        yield read(store, name, start, min(size - start, _PIECE_BYTES))
+    spans = [(at, min(size - at, _PIECE_BYTES)) for at in range(0, size, _PIECE_BYTES)]
+    if len(spans) < 2 or not store.streamed:
+        yield from (read(store, name, *span) for span in spans)
+        return
+    with ThreadPoolExecutor(_PIECES_AHEAD, thread_name_prefix="moeconv") as pool:
+        asked = (pool.submit(read, store, name, *span) for span in spans)
+        ahead = deque(islice(asked, _PIECES_AHEAD))
+        while ahead:
+            piece = ahead.popleft().result()
+            ahead.extend(islice(asked, 1))
+            yield piece
 
 
 def files_in(paths: Iterable[str], folder: str) -> list[str]:
@@ -137,6 +149,8 @@ def is_inner_path(name: str) -> bool:
 
 
 class Folder:
+    streamed = False
+
     def __init__(self, path: Path) -> None:
         self.root, self.path = path, real_path(path)
         self.label, self._prefix = str(path), os.path.join(self.path, "")  # a Path is slow to join

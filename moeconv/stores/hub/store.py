@@ -36,6 +36,7 @@ _MOST_AHEAD = 4 * 2**20  # of one file's header
 
 class HubStore:
     path = None
+    streamed = False
     shows_manifest = staticmethod(shows_manifest)
 
     def __init__(self, repo: str, revision: str | None = None) -> None:

@@ -1,0 +1,1 @@
+"""A prefix in S3, Google Cloud Storage or Azure Blob Storage."""

@@ -1,0 +1,106 @@
+"""Each cloud's client, from its usual settings. obstore reads most variables itself."""
+
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from typing import Any
+
+from obstore.store import AzureStore, GCSStore, S3Store
+
+Upload = tuple[str, Callable[[], None]]  # its key, and what aborts it
+
+_AWS_FILES = {"AWS_SHARED_CREDENTIALS_FILE": "credentials", "AWS_CONFIG_FILE": "config"}
+# By obstore's name: the variable of Azure's own tools, and the key in a connection string.
+_AZURE = {
+    "account_name": ("AZURE_STORAGE_ACCOUNT", "AccountName"),
+    "account_key": ("AZURE_STORAGE_KEY", "AccountKey"),
+    "sas_key": ("AZURE_STORAGE_SAS_TOKEN", "SharedAccessSignature"),
+    "endpoint": ("AZURE_STORAGE_SERVICE_ENDPOINT", "BlobEndpoint"),
+}
+
+
+@dataclass(frozen=True)
+class Cloud:
+    open: Callable[..., Any]  # an obstore store, of a bucket's name and the client's options
+    settings: str  # where its credentials and its address come from, for messages
+    open_uploads: Callable[[str, list[str]], Iterator[Upload]]  # of these keys; obstore lists none
+
+
+def _open_s3(bucket: str, **options: Any) -> S3Store:
+    files = (os.environ.get(name, f"~/.aws/{file}") for name, file in _AWS_FILES.items())
+    if "AWS_PROFILE" in os.environ or any(os.path.exists(os.path.expanduser(f)) for f in files):
+        from botocore.session import Session
+
+        session = Session()
+        client = session.create_client("s3")
+        options["region"] = os.environ.get("AWS_REGION") or session.get_config_variable("region")
+        if ".amazonaws.com" not in client.meta.endpoint_url:  # else it follows from the region
+            options["endpoint"] = client.meta.endpoint_url
+        if credentials := session.get_credentials():
+            options["credential_provider"] = partial(_aws_keys, credentials)
+    return S3Store(bucket, disable_bulk_delete=True, **{k: v for k, v in options.items() if v})
+
+
+def _aws_keys(credentials: Any) -> dict[str, Any]:
+    keys = credentials.get_frozen_credentials()  # which last ten minutes at least
+    return {
+        "access_key_id": keys.access_key,
+        "secret_access_key": keys.secret_key,
+        "token": keys.token,
+        "expires_at": datetime.now(UTC) + timedelta(minutes=8),
+    }
+
+
+def _s3_uploads(bucket: str, keys: list[str]) -> Iterator[Upload]:
+    from botocore.session import Session
+
+    region, endpoint = os.environ.get("AWS_REGION"), os.environ.get("AWS_ENDPOINT")
+    client = Session().create_client("s3", region, endpoint_url=endpoint)
+
+    def abort(key: str, id: str) -> None:
+        with suppress(client.exceptions.NoSuchUpload):
+            client.abort_multipart_upload(Bucket=bucket, Key=key, UploadId=id)
+
+    def ids(key: str) -> list[str]:
+        pages = client.get_paginator("list_multipart_uploads").paginate(Bucket=bucket, Prefix=key)
+        return [each["UploadId"] for each in pages.search("Uploads") if each and each["Key"] == key]
+
+    # Key by key, as MinIO lists none by a shorter prefix.
+    with ThreadPoolExecutor(10, thread_name_prefix="moeconv") as pool:
+        for key, found in zip(keys, pool.map(ids, keys), strict=True):
+            yield from ((key, partial(abort, key, id)) for id in found)
+
+
+def _open_azure(container: str, **options: Any) -> AzureStore:
+    parts = os.environ.get("AZURE_STORAGE_CONNECTION_STRING", "").split(";")
+    stated = dict(part.partition("=")[::2] for part in parts)
+    found = {name: stated.get(key) or os.environ.get(var) for name, (var, key) in _AZURE.items()}
+    return AzureStore(container, **options, **{k: value for k, value in found.items() if value})
+
+
+def _azure_uploads(container: str, keys: list[str]) -> Iterator[Upload]:
+    """Azure drops a blob's unused blocks when the blob is written, or else after a week."""
+    return iter(())
+
+
+def _gcs_uploads(bucket: str, keys: list[str]) -> Iterator[Upload]:
+    raise NotImplementedError("moeconv cannot list those of Google Cloud Storage")
+
+
+CLOUDS = {
+    "s3": Cloud(
+        _open_s3,
+        "AWS_ACCESS_KEY_ID or AWS_PROFILE, AWS_REGION and AWS_ENDPOINT_URL",
+        _s3_uploads,
+    ),
+    "gs": Cloud(GCSStore, "GOOGLE_APPLICATION_CREDENTIALS", _gcs_uploads),
+    "az": Cloud(
+        _open_azure,
+        "AZURE_STORAGE_CONNECTION_STRING, or AZURE_STORAGE_ACCOUNT_NAME and its key",
+        _azure_uploads,
+    ),
+}
