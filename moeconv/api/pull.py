@@ -11,13 +11,13 @@ from moeconv.runtime.spans import to_spans
 from moeconv.shards.manifest import Manifest
 from moeconv.shards.reading import Shards
 from moeconv.stores.open import kind_of, open_store
-from moeconv.stores.paths import Location, user_path
+from moeconv.stores.paths import Location, user_place
 from moeconv.transfer.copy import CopyOptions, copy, open_sink
 
 
 @dataclass(frozen=True)
 class Pulled:
-    path: Path
+    path: Path | str  # or a URL in a bucket
     repo: str
     commit: str | None
     manifest: Manifest
@@ -58,16 +58,16 @@ def pull(
     An unfinished pull is resumed.
 
     Args:
-        repo: Where they are: a folder, or a Hub repository as "owner/name".
-        out: The folder to write. If it holds other ranks of these shards, they are kept.
+        repo: Where they are: a folder, a bucket's URL, or a Hub repository as "owner/name".
+        out: The folder or the bucket's URL to write. Other ranks of these shards there are kept.
         ranks: Only these, as numbers or as in "0,2-5".
         revision: A branch, tag or commit of a repository.
         overwrite: Replace other or damaged shards in `out`.
         workers: How many files are copied at once.
     """
-    folder = user_path(out)
-    sink = open_sink(kind_of(folder), folder, CopyOptions(overwrite, workers))
-    shards = Shards.read(open_store(repo, revision, other_end=folder))
+    to = user_place(out)
+    sink = open_sink(kind_of(to), to, CopyOptions(overwrite, workers))
+    shards = Shards.read(open_store(repo, revision, other_end=to if isinstance(to, Path) else None))
     if ranks is not None:
         shards = shards.share(ranks, Refusal)
     elif absent := shards.manifest.absent_ranks:
@@ -77,4 +77,4 @@ def pull(
             f"{to_spans(shards.manifest.present_ranks)}.",
             code="missing_ranks",
         )
-    return Pulled(folder, str(repo), shards.store.commit, copy(shards, sink).manifest)
+    return Pulled(to, str(repo), shards.store.commit, copy(shards, sink).manifest)

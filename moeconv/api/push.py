@@ -1,4 +1,4 @@
-"""`push`: shards to a branch on the Hub, or to a folder."""
+"""`push`: shards to a branch on the Hub, to a bucket or to a folder."""
 
 from collections.abc import Collection, Iterable, Mapping
 
@@ -37,9 +37,9 @@ def push(
     An unfinished push is resumed.
 
     Args:
-        out: The shards: a folder, or a Hub id. If `repo` holds other ranks of them, those are kept.
-        repo: The Hub repository, as "owner/name", or a folder. Either is created if need be. A
-            new folder is written as a path, such as "./name".
+        out: The shards, in any store. If `repo` holds other ranks of them, those are kept.
+        repo: The Hub repository, as "owner/name", a bucket's URL, or a folder. A repository or a
+            folder is created if need be. A new folder is written as a path, such as "./name".
         revision: The branch, which is created if need be.
         public: Make a new repository public, or accept one that is.
         base_model: The source's Hub id for the model card, if the manifest has none.

@@ -1,13 +1,18 @@
 """Files against their records: the one check of sizes and checksums."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
+import xxhash
+
+from moeconv.io.blocks import BlockHasher
 from moeconv.io.writer import FileRecord, checksum
-from moeconv.runtime.progress import Advance
+from moeconv.runtime.progress import Advance, ignore
 from moeconv.runtime.workers import Unit, run_on_threads
-from moeconv.stores.store import FileStore
+from moeconv.stores.store import FileStore, Folder, read_pieces
 
 
 def check_files(
@@ -36,9 +41,32 @@ def _size_damage(store: FileStore, name: str, record: FileRecord) -> str | None:
 
 
 def _damage(store: FileStore, name: str, record: FileRecord, advance: Advance) -> str | None:
-    found = checksum(store.path_of(name), advance, record.blocks.bytes if record.blocks else 0)
+    block = record.blocks.bytes if record.blocks else 0
+    path = store.path_of(name)
+    found = checksum(path, advance, block) if path else _streamed(store, name, advance, block)
     if found != record:
         return f"{name} does not match its checksum."
     if found.blocks != record.blocks:
         return f"{name} is sound, but the manifest's checksums of its blocks are not."
     return None
+
+
+def _streamed(store: FileStore, name: str, advance: Advance, block: int) -> FileRecord:
+    digest, blocks = xxhash.xxh3_128(), BlockHasher(block) if block else None
+    for piece in read_pieces(store, name):
+        digest.update(piece)
+        if blocks:
+            blocks.update(memoryview(piece))
+        advance(len(piece))
+    return FileRecord(store.size(name) or 0, digest.hexdigest(), blocks and blocks.finish())
+
+
+@contextmanager
+def passing(store: FileStore, name: str, record: FileRecord) -> Iterator[FileStore]:
+    """A store from which to read one whole file, which does not stay on this machine."""
+    if store.path or store.streamed:
+        yield store
+        return
+    with TemporaryDirectory(prefix="moeconv-") as scratch:
+        copy = store.download(name, Path(scratch), partial(matches, {name: record}), ignore)
+        yield Folder(copy.parents[name.count("/")])

@@ -42,7 +42,7 @@ def open_source(location: Location, revision: str | None = None) -> "FileStore |
     store = open_store(location, revision)
     if MANIFEST in (names := store.names()):
         return Shards.read(store)
-    if not any(name.endswith(".safetensors") for name in names):
+    if store.streamed or not any(name.endswith(".safetensors") for name in names):
         _refuse_unfinished(store)
     return store
 
@@ -74,7 +74,8 @@ class Shards:
     def read(cls, store: FileStore, *, even_if_edited: bool = False) -> "Shards":
         if store.size(MANIFEST) is None:
             _refuse_unfinished(store)
-            branch = "" if store.path else "Give --revision if they are on another branch. "
+            on_hub = store.commit and not store.path
+            branch = "Give --revision if they are on another branch. " if on_hub else ""
             raise Refusal(
                 f"{store.label} has no {MANIFEST}, so it holds no shards.",
                 f"{branch}Make them with `moeconv shard`, or fetch them with `moeconv pull`.",
@@ -249,8 +250,8 @@ class StoredLayer:
             self._store.read_into(entry.file, self._offset(entry, experts), arrays[name])
         return arrays
 
-    def locate(self, name: str, experts: Sequence[int]) -> tuple[Path, int]:
-        """The fetched file and the offset at which a tensor holds these experts."""
+    def locate(self, name: str, experts: Sequence[int]) -> tuple[Path | None, int]:
+        """The fetched file, if any, and the offset at which a tensor holds these experts."""
         entry = self.entries[name]
         return self._store.path_of(entry.file), self._offset(entry, experts)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from moeconv.convert.carried import SmallFile
 from moeconv.engines.serving import serve_command
+from moeconv.errors import Refusal
 from moeconv.shards.manifest import Manifest
 from moeconv.shards.reading import Shards
 from moeconv.stores.open import Kind
@@ -24,11 +25,19 @@ class CopyOptions:
     base_model: str | None = None
     allow: frozenset[str] = frozenset()
 
+    def require_none_for_the_hub(self, reason: str) -> None:
+        if self.revision or self.public or self.base_model:
+            raise Refusal(
+                f"{reason}; --revision, --public and --base-model are for the Hub.",
+                "Leave them out.",
+                code="bad_option",
+            )
+
 
 @dataclass(frozen=True)
 class Pushed:
-    repo: str  # or the folder
-    revision: str | None  # None for a folder, as `commit` is
+    repo: str  # or the folder, or the URL in a bucket
+    revision: str | None  # None but on the Hub, as `commit` is
     url: str
     commit: str | None
     manifest: Manifest  # the destination's, which may have more ranks than were pushed

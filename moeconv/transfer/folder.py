@@ -29,12 +29,7 @@ class FolderSink(Sink):
     def __init__(self, location: Location, options: CopyOptions) -> None:
         self.folder, self.overwrite = user_path(location), options.overwrite
         self.workers = TRANSFERS if options.workers is None else worker_count(options.workers)
-        if options.revision or options.public or options.base_model:
-            raise Refusal(
-                f"{location} is a folder; --revision, --public and --base-model are for the Hub.",
-                "Leave them out.",
-                code="bad_option",
-            )
+        options.require_none_for_the_hub(f"{location} is a folder")
 
     def preflight(self, draft: Manifest, files: Mapping[str, SmallFile]) -> None:
         with claim(self.folder) as workspace:
