@@ -36,16 +36,17 @@ class BucketOutput:
 
     def __init__(self, location: Location, identity: str, source: Store | None = None) -> None:
         self.bucket, self.identity = Bucket(location), identity
-        self.url = self.bucket.url
+        self.url, self.resumed = self.bucket.url, False
         if source and f"{self.url}/".startswith(f"{source.label}/"):
             raise Refusal(
                 f"{self.url} is inside {source.label}, which is only read.",
                 "Give another prefix.",
                 code="bad_option",
             )
-        self._look()
+        self.refresh()
 
-    def _look(self) -> None:
+    def refresh(self) -> None:
+        """Look again at what lies there."""
         self._turn, self._turn_seen = read_turn(self.bucket)
         self.held: Manifest | None = None  # of any conversion
         self._damage: MoeconvError | None = None
@@ -136,7 +137,7 @@ class BucketOutput:
                 # Nodes that start together must not each replace what the others began.
                 replace = turn.clearing is not None or (replace and turn == first)
             self.require_writable(files, replace)
-            self._resumed = bool(turn)
+            self.resumed = bool(turn)
             if turn and not replace:
                 return self.uploader
             old = sorted(self._earlier(files) - set(keep or ())) if replace else None
@@ -146,7 +147,7 @@ class BucketOutput:
                 if replace:
                     self._clear(mine, seen, keep or {})
                 return self.uploader
-            self._look()
+            self.refresh()
 
     def _was_cleared(self) -> bool:
         """Waits for the run that is deleting an earlier output, unless that was killed."""
@@ -155,7 +156,7 @@ class BucketOutput:
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.2)
-        self._look()
+        self.refresh()
         return True
 
     def _clear(self, turn: Turn, seen: Object, keep: dict[str, Claim]) -> None:
@@ -170,7 +171,7 @@ class BucketOutput:
         self.bucket.delete(n for n in objects if n.startswith(WORK) and not n.startswith(mine))
         self.bucket.put_if(UNFINISHED, dump(as_json(changed(turn, clearing=None))), seen)
         self.uploader.require_turn()
-        self._look()
+        self.refresh()
 
     def _earlier(self, files: Collection[str]) -> set[str]:
         """The files that moeconv has written there."""
@@ -181,18 +182,24 @@ class BucketOutput:
             names |= {name for name in self.objects if is_tensor_file(name) or name in files}
         return {name for name in names if is_inner_path(name)}
 
-    def finish(self, manifest: Manifest, memo: bytes = b"") -> Manifest:
-        """Publish it, with the ranks that other runs have published. Returns what is there."""
+    def finish(
+        self, manifest: Manifest, memo: bytes = b"", earlier: Manifest | None = None
+    ) -> Manifest:
+        """Publish it, with the ranks that other runs have published. Returns what is there.
+
+        If `earlier` is still there, `manifest` takes its place as it is.
+        """
         while True:
             found = self.bucket.get(MANIFEST)
             held = parse_manifest(found[0]) if found else None
-            if held and not are_parts_of_one_output(held, manifest):
+            renewed = held if held == earlier else None
+            if held and not renewed and not are_parts_of_one_output(held, manifest):
                 raise Refusal(
                     f"Another run has written other shards to {self.url}.",
                     "Give another prefix, or add --overwrite to replace them.",
                     code="other_conversion",
                 )
-            whole = joined([manifest], held) if held else manifest
+            whole = joined([manifest], held) if held and not renewed else manifest
             objects = self.bucket.listing()
             if whole is not held:
                 self.uploader.require_turn()
@@ -201,6 +208,8 @@ class BucketOutput:
                 break
         if whole is not held:
             self._withdraw_if_late(whole)
+        if renewed:
+            self.bucket.delete(renewed.files.keys() - whole.files.keys())
         self.bucket.put(_MEMO, _versions(whole, objects) + b"\n" + memo)
         if whole.absent_ranks:  # other runs may be writing those
             self._abort_uploads(n for n, file in manifest.files.items() if file.bytes > PART_BYTES)
@@ -247,7 +256,7 @@ class BucketOutput:
         try:
             self.bucket.abort_uploads(list(names))
         except MoeconvError as error:
-            if self._resumed:  # else no run was killed
+            if self.resumed:  # else no run was killed
                 rule = "Give the bucket a lifecycle rule that aborts incomplete multipart uploads."
                 warn([f"{error.cause} An earlier run may have left some. {rule}"])
 

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 import moeconv
-from moeconv.errors import CheckFailed, MoeconvError, Refusal
+from moeconv.errors import CheckFailed, Refusal
 from moeconv.shards.reading import Shards
 from moeconv.stores.bucket.client import PART_BYTES
 from moeconv.testing.synthetic import Synthetic
