@@ -7,8 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from moeconv.checkpoint.experts.scalars import read_scalars
+from moeconv.checkpoint.files.sizes import shared_size
 from moeconv.checkpoint.model import read_model
 from moeconv.checks.source_files import check_source_files
+from moeconv.convert.draft import Plan
+from moeconv.convert.input_scales import as_repair, fills
 from moeconv.convert.options import (
     DEFAULT_BACKEND,
     DEFAULT_ENGINE,
@@ -16,25 +19,30 @@ from moeconv.convert.options import (
     ForRelease,
     Options,
 )
-from moeconv.convert.padding import refuse_unequal_scales, scale_warnings, write_padded
+from moeconv.convert.padding import (
+    changes_nothing,
+    refuse_unequal_scales,
+    scale_warnings,
+    write_padded,
+)
 from moeconv.convert.planning import make_plan, output_folder
 from moeconv.convert.prescan import check_scalars
 from moeconv.convert.resume.file_versions import source_versions
-from moeconv.convert.shard_store import open_checkpoint
-from moeconv.convert.verdict import Launched, launched
+from moeconv.convert.shard_store import open_checkpoint, source_shards
+from moeconv.convert.verdict import Launched, for_source, launched
 from moeconv.engines.servability import printed_switches
-from moeconv.engines.serving import padded_serve_command
+from moeconv.engines.serving import command
 from moeconv.errors import system_errors
 from moeconv.runtime.progress import warn
 from moeconv.runtime.workers import worker_count
 from moeconv.shards.changes import Repair
-from moeconv.shards.records import describe_inherited
-from moeconv.stores.paths import Location
+from moeconv.shards.records import PAD_RECORD, describe_inherited
+from moeconv.stores.paths import Location, user_path
 
 
 @dataclass(frozen=True)
 class Padded(ForRelease):
-    path: Path
+    path: Path  # the source itself, unless `copied`
     source: dict[str, str | None]  # its Hub id and commit, if known
     intermediate: int  # both of the first layer, if layers differ
     padded_intermediate: int
@@ -45,6 +53,9 @@ class Padded(ForRelease):
     launch: Launched | None = None
     allowed: list[str] = dataclasses.field(default_factory=list)  # what --allow let through
     repairs: list[Repair] = dataclasses.field(default_factory=list)
+    copied: bool = True  # False if there was nothing to do
+    shared_intermediate: int | None = None  # of a shared expert that has a size of its own
+    padded_shared_intermediate: int | None = None
 
     @property
     def standalone_command(self) -> str | None:
@@ -76,7 +87,10 @@ def pad(
     launch: str | None = None,
     allow: Iterable[str] = (),
 ) -> Padded:
-    """Write the source again, in its own dialect, with zeros after its intermediate columns.
+    """Write the source again, in its own dialect, so that an engine needs no plugin to be right.
+
+    It puts zeros after the intermediate columns, fills missing input scales and repairs the config.
+    With none of that to do, it writes nothing, and its result names the source.
 
     Args:
         source: A checkpoint's folder or Hub id, or a folder of shards.
@@ -100,14 +114,16 @@ def pad(
     scalars = {prefix: read_scalars(store, layer) for prefix, layer in model.layers.items()}
     allowed = [*allowed, *check_scalars(plan, scalars)]
     refuse_unequal_scales(plan, scalars)
-    warnings = [*model.left_out, *manifest.warnings, *scale_warnings(scalars)]
-    warnings = list(dict.fromkeys(warnings + describe_inherited(manifest.lossy)))
-    verdict = launched(plan, folder, scalars)
-    warn(warnings, strict)
-    record, written = write_padded(plan, scalars, folder, file_versions, allowed, workers)
-    release = options.engine.release
-    more = printed_switches(options.engine, manifest, model, options.arch)
-    command = None if plan.problem else padded_serve_command(manifest, str(folder), release, more)
+    verdict, filled = launched(plan, folder, scalars), fills(model, scalars)
+    sound = bool(verdict and verdict.stock == "right" and align == 1)
+    warnings = scale_warnings(scalars) + describe_inherited(manifest.lossy)
+    is_new = not (source_shards(store) or (folder / PAD_RECORD).exists())
+    if is_new and (sound or changes_nothing(plan, scalars, filled)):
+        warn(warnings := warnings if sound else [*manifest.warnings, *warnings], strict)
+        return _as_it_is(plan, verdict, warnings, allowed)
+    warnings += [f"{as_repair(model, filled).cause}."] if filled else []
+    warn(warnings := list(dict.fromkeys([*model.left_out, *manifest.warnings, *warnings])), strict)
+    record, written = write_padded(plan, scalars, filled, folder, file_versions, allowed, workers)
     return Padded(
         folder,
         record.source,
@@ -115,10 +131,48 @@ def pad(
         record.padded_intermediate,
         written,
         warnings,
-        verdict.serve_command if verdict else command,
+        verdict.serve_command if verdict else _plain_command(plan, str(folder)),
         manifest.unservable,
         verdict,
         record.allowed,
-        manifest.repairs,
+        record.repairs,
+        shared_intermediate=shared_size(model.config),
+        padded_shared_intermediate=shared_size(plan.config),
         **options.release,
     )
+
+
+def _as_it_is(
+    plan: Plan,
+    verdict: Launched | None,
+    warnings: list[str],
+    allowed: list[str],
+) -> Padded:
+    """The result if there is nothing to do. Its command serves the source."""
+    model, options = plan.model, plan.options
+    store, location = model.store, str(options.source)
+    if verdict:
+        verdict = for_source(plan, verdict)
+    size, shared = next(iter(model.layers.values())).intermediate, shared_size(model.config)
+    return Padded(
+        user_path(location) if store.path else Path(location),
+        {"id": store.id, "commit": store.commit},
+        *(size, size, 0),
+        warnings,
+        verdict.serve_command if verdict else _plain_command(plan, location, options.revision),
+        plan.manifest.unservable,
+        verdict,
+        allowed,
+        copied=False,
+        shared_intermediate=shared,
+        padded_shared_intermediate=shared,
+        **options.release,
+    )
+
+
+def _plain_command(plan: Plan, location: str, revision: str | None = None) -> str | None:
+    if plan.problem:
+        return None
+    engine, manifest = plan.options.engine, plan.manifest
+    more = printed_switches(engine, manifest, plan.model, plan.options.arch)
+    return command(engine, manifest, location, revision, more)

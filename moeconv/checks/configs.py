@@ -16,6 +16,7 @@ from moeconv.engines.configs import quant_config as naming
 from moeconv.engines.configs.reading import Reading
 from moeconv.engines.configs.repairs import STEPS, Step, repaired
 from moeconv.engines.serving import ENGINES
+from moeconv.engines.shared_expert import with_stored_size
 from moeconv.errors import CheckFailed, Refusal, abbreviate
 from moeconv.experts import Activation, Routing
 from moeconv.runtime.progress import warn
@@ -37,6 +38,7 @@ def check_configs(output: Shards) -> list[Failure]:
         renamed = not manifest.unservable or served.quantization() != original.quantization()
         if naming.is_foreign(original) and renamed:
             original = naming.renamed(manifest, original, common)
+        original = with_stored_size(original, served, output.entries(COMMON))
         sizes = {spec.config_intermediate(manifest.moe_tp) for spec in manifest.layers.values()}
         problems += _beyond_padding(served, original, sizes, common)
         problems += [] if manifest.unservable else _other_size(manifest, served)

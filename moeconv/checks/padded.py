@@ -17,7 +17,9 @@ from moeconv.checks.report import Failure, Report
 from moeconv.checks.source import ITSELF, NEEDS_SOURCE, examine_weights, open_recorded_source
 from moeconv.convert.carried import Carried
 from moeconv.convert.copies import Copy
+from moeconv.convert.input_scales import fills, is_filled
 from moeconv.convert.widening import widen_whole
+from moeconv.engines.shared_expert import with_stored_size
 from moeconv.errors import (
     CheckFailed,
     Refusal,
@@ -63,7 +65,8 @@ def verify_padded(
         damage = examine_weights(model, scalars, set(model.weights.headers), workers)
         let_through(damage, allow | set(padding.allowed), CheckFailed)
         report.methods.append("bytes")
-        if (failures := check_padded_bytes(folder, model, scalars, workers)) and report.ok:
+        failures = check_padded_bytes(folder, model, scalars, workers, is_filled(padding.repairs))
+        if failures and report.ok:
             require_same_history(inherited_steps(Folder(folder)), model.store, str(folder))
         report.failures += failures
     report.raise_if_failed()
@@ -82,26 +85,30 @@ def check_padded_files(folder: Path, record: PadRecord, workers: int | None) -> 
 
 
 def check_padded_bytes(
-    folder: Path, source: Model, scalars: dict[str, Scalars], workers: int | None
+    folder: Path, source: Model, scalars: dict[str, Scalars], workers: int | None, filled: bool
 ) -> list[Failure]:
+    """`filled`: whether the source's unusable input scales were replaced."""
     try:
         padded = read_model(Folder(folder))
     except Refusal as error:
         return [Failure("bytes", str(error))]
-    if _outline(padded) != _outline(source):
+    added = fills(source, scalars) if filled else {}
+    if _outline(padded, {}) != _outline(source, added):
         raise Refusal(
             f"{source.store.label} is not the source of {folder}: their tensors differ.",
             code="other_source",
         )
     sizes = {prefix: layer.intermediate for prefix, layer in padded.layers.items()}
-    copies = widen_whole(source, sizes)
-    plain = [copies[e.name] for e in (*source.common, *source.entries(*WHOLE_MATRIX_KINDS))]
+    config = with_stored_size(source.config, padded.config, padded.weights.tensors)
+    copies = widen_whole(source, sizes, config)
+    kept = {e.name: copies[e.name] for e in (*source.common, *source.entries(*WHOLE_MATRIX_KINDS))}
+    plain = [*(kept | added).values()]
     units = [Unit(partial(_check_copies, source, padded, plain), sum(c.nbytes for c in plain))]
     for prefix, layer in padded.layers.items():
         nbytes = sum(entry.nbytes for entry in layer.entries(*layer.format.parts, "bias"))
         units.append(Unit(partial(_check_layer, source, scalars[prefix], padded, prefix), nbytes))
     common = [entry.name for entry in source.common]
-    problems = config_differences(padded.config, source.config, set(sizes.values()), common)
+    problems = config_differences(padded.config, config, set(sizes.values()), common)
     if other := _other_small_files(source, padded):
         problems.append(f"These files are not the source's: {abbreviate(other)}.")
     found = [
@@ -110,9 +117,10 @@ def check_padded_bytes(
     return [Failure("bytes", problem) for problem in problems] + found
 
 
-def _outline(model: Model) -> tuple[object, ...]:
+def _outline(model: Model, added: dict[str, Copy]) -> tuple[object, ...]:
     layers = [(p, x.format.name, x.experts, x.hidden) for p, x in model.layers.items()]
-    return layers, {name: entry.dtype for name, entry in model.weights.tensors.items()}
+    entries = (*model.weights.tensors.values(), *(copy.entry for copy in added.values()))
+    return layers, {entry.name: entry.dtype for entry in entries}
 
 
 def _other_small_files(source: Model, padded: Model) -> list[str]:

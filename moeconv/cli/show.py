@@ -155,13 +155,18 @@ def _checkpoint(result: CheckpointSummary) -> None:
 
 
 def show_pad(result: Padded) -> None:
-    size, padded = result.intermediate, result.padded_intermediate
-    if size == padded:
-        say(f"The intermediate size, {size}, needs no padding: the source serves as well.")
-    else:
-        say(f"Padded the intermediate size from {size} to {padded}.")
+    sizes = {
+        "intermediate size": (result.intermediate, result.padded_intermediate),
+        "shared expert": (result.shared_intermediate, result.padded_shared_intermediate),
+    }
+    for what, (size, padded) in sizes.items():
+        if size != padded:
+            say(f"Padded the {what} from {size} to {padded}.")
     show_repairs(result.repairs, result.allowed)
-    _written(result.bytes_written, result.path)
+    if result.copied:
+        _written(result.bytes_written, result.path)
+    else:
+        say("The source needs no padding and no repair, so nothing was written.", "bold green")
     _release(result)
     _launched(result.launch)
     _serve(result.serve_command, result.unservable)

@@ -18,6 +18,7 @@ from moeconv.engines.configs import quant_config
 from moeconv.engines.configs.agreement import agreement
 from moeconv.engines.layer_context import EngineArgs, LayerContext
 from moeconv.engines.servability import layer_contexts, padded_problem, serving_problem
+from moeconv.engines.shared_expert import with_whole_blocks
 from moeconv.errors import Refusal
 from moeconv.errors.problems import Problem
 from moeconv.experts import Activation, LayerSpec, round_up
@@ -66,7 +67,8 @@ def plan_of(model: Model, options: Options, manifest: Manifest) -> Plan:
         sizes = padded_sizes(model, manifest)
         changes = {p: (layer.intermediate, sizes[p]) for p, layer in model.layers.items()}
         config = with_intermediates(held.config, changes)
-        common = widen(model, model.common, sizes) if options.shards else []
+        config = with_whole_blocks(engine, manifest, model, config, engine_args)
+        common = widen(model, model.common, sizes, config) if options.shards else []
     except Refusal as error:
         if not options.shards:  # `load_rank` needs no config, but a checkpoint does
             raise

@@ -23,14 +23,19 @@ from moeconv.shards.records import PAD_RECORD
 
 class PaddedCheckpoint(AssembledCheckpoint):
     def __init__(
-        self, model: Model, scalars: Mapping[str, Scalars], config: Config, sizes: Mapping[str, int]
+        self,
+        model: Model,
+        scalars: Mapping[str, Scalars],
+        config: Config,
+        sizes: Mapping[str, int],
+        filled: Mapping[str, Copy],
     ) -> None:
-        copies = widen_whole(model, sizes)
+        copies = widen_whole(model, sizes, config) | filled
         headers, small_files = _headers(model, copies), _small_files(model, config, copies)
         super().__init__(model.store, [*model.weights.headers], headers, small_files)
         self._model, self._scalars = model, scalars
         plain = (*model.common, *model.entries(*WHOLE_MATRIX_KINDS))
-        self.copies = {entry.name: copies[entry.name] for entry in plain}
+        self.copies = {entry.name: copies[entry.name] for entry in plain} | filled
         self.add_layers(
             dataclasses.replace(layer, intermediate=sizes[p]) for p, layer in model.layers.items()
         )
@@ -42,15 +47,18 @@ class PaddedCheckpoint(AssembledCheckpoint):
         return reader.read([expert], range(source.intermediate)).parts[part][0]
 
 
-def _headers(model: Model, copies: dict[str, Copy]) -> dict[str, bytes]:
-    """The source's files, each with the same tensors in the same order."""
+def _headers(model: Model, copies: Mapping[str, Copy]) -> dict[str, bytes]:
+    """The source's files, each with the same tensors in the same order.
+
+    A filled scale follows the one that it repeats, which keeps every tensor aligned.
+    """
     files: dict[str, dict] = {file: {} for file in model.weights.headers}
-    for name, copy in copies.items():
+    for name, copy in sorted(copies.items(), key=lambda item: item[1].entry.offset):
         files[copy.entry.file][name] = copy.entry.dtype, copy.shape
     return {file: build_header(tensors) for file, tensors in files.items()}
 
 
-def _small_files(model: Model, config: Config, copies: dict[str, Copy]) -> dict[str, SmallFile]:
+def _small_files(model: Model, config: Config, copies: Mapping[str, Copy]) -> dict[str, SmallFile]:
     names = (name for name in model.small_files if name.lower() not in (*config.files, PAD_RECORD))
     small: dict[str, SmallFile] = {name: Carried(model.store, name) for name in names}
     small |= {name: Written(dump(document)) for name, document in config.files.items()}

@@ -2,16 +2,21 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from moeconv.checkpoint.describe import fingerprint
 from moeconv.checkpoint.experts.scalars import Scalars
+from moeconv.checkpoint.files.config import Config
+from moeconv.checkpoint.files.sizes import shared_size
 from moeconv.checkpoint.model import read_model
 from moeconv.checks.padded import check_padded_bytes, check_padded_files
 from moeconv.checks.source import examine_weights
+from moeconv.convert.copies import Copy
 from moeconv.convert.draft import Plan, padded_sizes
+from moeconv.convert.input_scales import as_repair, is_filled
 from moeconv.convert.padded import PaddedCheckpoint
 from moeconv.convert.resume.file_versions import (
     FileVersions,
@@ -23,6 +28,7 @@ from moeconv.convert.resume.file_versions import (
 from moeconv.convert.write import write_checkpoint
 from moeconv.engines.layer_context import AUTO, EngineArgs
 from moeconv.engines.servability import layer_context
+from moeconv.engines.serving import same_configs
 from moeconv.errors import CheckFailed, Refusal, abbreviate, let_through
 from moeconv.io.space import require_space
 from moeconv.runtime.progress import ignore
@@ -35,9 +41,18 @@ from moeconv.targets.gpus import ARCHS
 from moeconv.transforms.zero_matrix import ZERO_MATRIX
 
 
+def changes_nothing(plan: Plan, scalars: Mapping[str, Scalars], filled: Mapping[str, Copy]) -> bool:
+    """Whether the output would have the source's own tensors and configs."""
+    model, sizes = plan.model, padded_sizes(plan.model, plan.manifest)
+    grows = any(sizes[prefix] != layer.intermediate for prefix, layer in model.layers.items())
+    idle = any(zero.any() for layer in scalars.values() for zero in layer.all_zero.values())
+    return not (grows or idle or filled) and same_configs(plan.config, model.config)
+
+
 def write_padded(
     plan: Plan,
     scalars: dict[str, Scalars],
+    filled: dict[str, Copy],
     folder: Path,
     file_versions: FileVersions,
     allowed: Iterable[str],
@@ -48,7 +63,11 @@ def write_padded(
     sizes, first = padded_sizes(model, manifest), next(iter(model.layers.values()))
     old, size = first.intermediate, sizes[first.prefix]
     origin = {"id": store.id, "commit": store.commit}
-    record = PadRecord(origin, old, size, fingerprint(model, scalars), repairs=manifest.repairs)
+    repairs = [*manifest.repairs, *([as_repair(model, filled)] if filled else [])]
+    record = PadRecord(origin, old, size, fingerprint(model, scalars), repairs=repairs)
+    differences = partial(
+        check_padded_bytes, source=model, scalars=scalars, workers=workers, filled=bool(filled)
+    )
 
     def examine() -> list[str]:
         damage = examine_weights(model, scalars, set(model.weights.headers), workers)
@@ -56,15 +75,15 @@ def write_padded(
 
     clear_unfinished(folder)
     if (folder / PAD_RECORD).exists():
-        _require_same(folder, record, sizes, workers)
+        _require_same(folder, record, sizes, shared_size(plan.config), workers)
         allowed = examine()
-        if failures := check_padded_bytes(folder, model, scalars, workers):
+        if failures := differences(folder):
             raise _other(
                 folder, f"was padded from another source, or the source has changed ({failures[0]})"
             )
         written = 0
     else:
-        padded = PaddedCheckpoint(model, scalars, plan.config, sizes)
+        padded = PaddedCheckpoint(model, scalars, plan.config, sizes, filled)
         names = [*padded.small_files, *padded.headers]
         with new_checkpoint(folder, [*names, PAD_RECORD]) as output_dir:
             require_space(folder, written := sum(padded.size(name) or 0 for name in names))
@@ -72,14 +91,16 @@ def write_padded(
             files = write_checkpoint(padded, output_dir, "Padding", workers)
             if touched := touched_files(file_versions, source_versions(model)):
                 planned = is_as_planned(model, record.fingerprint or "")
-                if not planned or check_padded_bytes(output_dir.root, model, scalars, workers):
+                if not planned or differences(output_dir.root):
                     raise changed_under_run(model, touched)
             record = dataclasses.replace(record, files=files, allowed=allowed)
             output_dir.write_bytes(PAD_RECORD, record.to_bytes(), ignore)
     return dataclasses.replace(record, allowed=allowed), written
 
 
-def _require_same(folder: Path, record: PadRecord, sizes: dict[str, int], workers: int) -> None:
+def _require_same(
+    folder: Path, record: PadRecord, sizes: dict[str, int], shared: int | None, workers: int
+) -> None:
     earlier = PadRecord.read(folder)
     if earlier.files and (failures := check_padded_files(folder, earlier, workers)):
         raise CheckFailed(
@@ -92,6 +113,10 @@ def _require_same(folder: Path, record: PadRecord, sizes: dict[str, int], worker
     if earlier.padded_intermediate != record.padded_intermediate:
         old, new = earlier.padded_intermediate, record.padded_intermediate
         raise _other(folder, f"is padded to {old}, not to {new}")
+    if is_filled(earlier.repairs) != is_filled(record.repairs):
+        raise _other(folder, "does not have the same input scales filled")
+    if (theirs := shared_size(Config.read(Folder(folder)))) != shared:
+        raise _other(folder, f"has a shared expert of {theirs}, not of {shared}")
     if len(set(sizes.values())) > 1:  # the record has only the first layer's
         layers = read_model(Folder(folder)).layers
         if sizes != {prefix: layer.intermediate for prefix, layer in layers.items()}:

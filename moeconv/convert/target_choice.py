@@ -27,6 +27,7 @@ from moeconv.convert.draft import (
 from moeconv.convert.options import Options
 from moeconv.convert.stock_split import split_plan, stock_splits
 from moeconv.engines.layer_context import AUTO, EngineArgs
+from moeconv.engines.shared_expert import alignment_for_whole_blocks
 from moeconv.errors import Refusal, let_through
 from moeconv.shards.manifest import Manifest
 from moeconv.targets import BACKENDS
@@ -36,6 +37,19 @@ from moeconv.targets.portable import PORTABLE
 
 def choose(model: Model, options: Options, as_stock: bool = True) -> Plan:
     """`as_stock`: where the engine is right with the source, a rank is to hold what it would."""
+    plan = _choose(model, options, as_stock)
+    if not plan.problem or options.align > 1:
+        return plan
+    engine, asked = options.engine, options.engine_args
+    if align := alignment_for_whole_blocks(engine, plan.manifest, model, plan.config, asked):
+        align = math.lcm(align, common_alignment(plan.manifest))
+        with suppress(Refusal):  # as when the padding would pass a limit
+            wider = _choose(model, replace(options, align=align), as_stock)
+            return plan if wider.problem else wider
+    return plan
+
+
+def _choose(model: Model, options: Options, as_stock: bool) -> Plan:
     as_stock &= options.align == options.align_hidden == 1
     if options.engine_args:
         return _for_launch(model, options, options.engine_args, as_stock)

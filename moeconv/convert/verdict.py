@@ -1,26 +1,24 @@
 """What is said of a launch command: what it does with the source, and its form for the output."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
 from moeconv.checkpoint.dialects import quark
-from moeconv.checkpoint.experts.layer import SourceLayer
-from moeconv.checkpoint.experts.scalars import Scalars, is_usable
+from moeconv.checkpoint.experts.scalars import Scalars
 from moeconv.checkpoint.model import Model
-from moeconv.convert.commands import commands
+from moeconv.convert.commands import Commands, commands
 from moeconv.convert.draft import Plan
+from moeconv.convert.findings import scale_faults, stock_findings, unknown_names
 from moeconv.engines.configs import quant_config
 from moeconv.engines.configs.reading import Reading
 from moeconv.engines.configs.schemes import COMPRESSED, FP8
 from moeconv.engines.engine import Engine
 from moeconv.engines.layer_context import AUTO, LayerContext, ScaleFault, Verdict
-from moeconv.engines.servability import layer_contexts, stock_shared_problem
-from moeconv.errors import Refusal, abbreviate
+from moeconv.engines.servability import layer_contexts
+from moeconv.errors import Refusal
+from moeconv.launch.command import Pasted
 from moeconv.launch.syntax import Changes, Settings, bad_launch
-from moeconv.shards.manifest import Manifest
 
 
 @dataclass(frozen=True)
@@ -38,10 +36,17 @@ class Launched:
 def launched(
     plan: Plan, folder: Path, scalars: Mapping[str, Scalars] | None = None
 ) -> Launched | None:
+    return judged(plan, folder, scalars)[0] if plan.options.launch else None
+
+
+def judged(
+    plan: Plan, folder: Path, scalars: Mapping[str, Scalars] | None = None
+) -> tuple[Launched, Commands]:
     """Refuses an output that the command could not serve. `scalars`: if they have been read."""
-    model, options, draft = plan.model, plan.options, plan.manifest
-    if not (launch := options.launch):
-        return None
+    model, options, draft, launch = plan.model, plan.options, plan.manifest, plan.options.launch
+    assert launch
+    if misspelt := next(unknown_names(launch), None):
+        raise Refusal.of(misspelt.problem)
     if plan.problem:
         raise Refusal(f"That command could not serve the output. {plan.problem}", code="unservable")
     engine, asked = options.engine, launch.engine_args.backend
@@ -64,11 +69,11 @@ def launched(
     verdict = _in_window(engine, _stock_verdict(plan, stock, scalars))
     printed = commands(plan, launch, folder, changes, verdict.outcome == "right" and not kept)
     if not options.shards:
-        _require_fixed_by_padding(engine, stock, _scale_faults(model, scalars or {}))
+        _require_fixed_by_padding(engine, stock, scale_faults(model, scalars or {}, filled=True))
     notes = [
         n for d in (served if options.shards else stock) for n in engine.notes(d, engine.kernels(d))
     ]
-    return Launched(
+    said = Launched(
         " and ".join(dict.fromkeys(map(engine.kernel_name, stock))),
         plan.why,
         *verdict,
@@ -77,6 +82,22 @@ def launched(
         printed.standalone,
         engine.release,
     )
+    return said, printed
+
+
+def for_source(plan: Plan, said: Launched) -> Launched:
+    """Where no output is written: with the command that serves the source itself."""
+    options, launch = plan.options, plan.options.launch
+    assert launch
+    contexts = layer_contexts(plan.manifest, plan.model, launch.engine_args, options.arch)
+    switches = options.engine.switches(replace(d, kernel_ready=False) for d in contexts)
+    changes, notes = launch.updated()
+    changes |= {switch.name: True for switch in switches}
+    if isinstance(launch, Pasted) and launch.settings.written("model") == str(options.source):
+        command = launch._shown(launch._edits(changes))[0]
+    else:
+        command, _ = launch.printed(str(options.source), changes | {"revision": options.revision})
+    return replace(said, serve_command=command, standalone_command=command, notes=notes)
 
 
 def _in_window(engine: Engine, verdict: Verdict) -> Verdict:
@@ -139,12 +160,9 @@ def _stock_verdict(
 ) -> Verdict:
     """The worst finding."""
     model, draft, engine = plan.model, plan.manifest, plan.options.engine
-    split = engine.stock_outcome(contexts, _scale_faults(model, scalars or {}))
-    found = [split, *_findings(model, draft, scalars or {})]
-    found += [Verdict("wrong", switch.cause) for switch in engine.switches(contexts)]
-    if stock_shared_problem(engine, draft, model, contexts[0].engine_args):
-        found.append(Verdict("refuses", "it cannot split the shared expert's FP8 blocks"))
-    worst = max(found, key=lambda each: each.severity)
+    split = engine.stock_outcome(contexts)
+    found = stock_findings(engine, model, draft, contexts, scalars or {})
+    worst = max((split, *(each.verdict for each in found)), key=lambda each: each.severity)
     if worst.outcome != "right":
         return worst
     if scalars is not None:
@@ -154,46 +172,3 @@ def _stock_verdict(
         unread += ", such as whether gate and up share their global scales"
     read = f"no fault was found in the configs or headers. Only `shard` reads {unread}"
     return Verdict("right", f"{split.reason}, and {read}")
-
-
-def _scale_faults(model: Model, scalars: Mapping[str, Scalars]) -> frozenset[ScaleFault]:
-    return frozenset(
-        fault
-        for prefix, layer in model.layers.items()
-        for fault in _layer_faults(layer, scalars.get(prefix))
-    )
-
-
-def _layer_faults(layer: SourceLayer, scalars: Scalars | None) -> Iterator[ScaleFault]:
-    if scalars and any((scale != scale[:, :1]).any() for scale in scalars.global_scale.values()):
-        yield "untied"
-    if not layer.has("input_scale"):
-        return
-    for gemm in layer.gemms:
-        given = np.zeros((layer.experts, len(gemm.roles)), bool)
-        for group in layer.find(gemm, "input_scale"):
-            experts = slice(None) if group.pattern.stacked else [*group.entries]
-            given[experts, group.roles_in(gemm)] = True
-        if not given.all():
-            yield "input_missing"
-        if scalars and (values := scalars.input_scale[gemm][given]).size:
-            if not is_usable(values.max()):
-                yield "input_largest"
-            elif not is_usable(values.min()):
-                yield "input_zero"
-
-
-def _findings(model: Model, draft: Manifest, scalars: Mapping[str, Scalars]) -> Iterator[Verdict]:
-    for repair in draft.repairs:
-        yield Verdict.of(repair.stock, repair.cause.removesuffix("."))
-    if quant_config.is_foreign(model.config):
-        name = quant_config.declared_algorithm(model.config)
-        yield Verdict("refuses", f"it cannot read experts in ModelOpt's {name}")
-    if draft.allowed:
-        yield Verdict("unknown", f"--allow let through {abbreviate(draft.allowed)}")
-    if any(mask.any() for layer in scalars.values() for mask in layer.all_zero.values()):
-        yield Verdict(
-            "unknown",
-            "some matrices have a global scale of 0. It keeps their bytes, and where those are "
-            "NaN, so is the answer to any token that reaches them",
-        )

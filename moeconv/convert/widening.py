@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from moeconv.checkpoint.experts.layer import SourceLayer
 from moeconv.checkpoint.experts.names import NamePattern, parse
 from moeconv.checkpoint.experts.towers import LayerId, is_beside, stack_of, tower_of
 from moeconv.checkpoint.families.family import Stacking
-from moeconv.checkpoint.files.sizes import INTERMEDIATE, Sizes
+from moeconv.checkpoint.files.config import Config
+from moeconv.checkpoint.files.sizes import INTERMEDIATE, Sizes, shared_size
 from moeconv.checkpoint.model import Model
 from moeconv.convert.copies import Copy
 from moeconv.errors import Refusal
@@ -23,7 +24,7 @@ from moeconv.formats import FORMATS, Format
 from moeconv.formats.dtypes import FLOATS, from_float32, storage_dtype
 from moeconv.io.header import Entry
 
-_SHARED = re.compile(r".*\.shared_experts?\.(.+)")
+_SHARED = re.compile(r".*\.shared?_experts?\.(.+)")
 _DENSE = re.compile(r".*\.[0-9]+\.(?:mlp|feed_forward)\.((?:gate|up|gate_up|down)_proj\..+)")
 _SIZE_KEY = re.compile("intermediate_size|share.*(?:size|dim)")
 
@@ -39,8 +40,26 @@ class _Growth:
     multiple: int = 1  # of the intermediate size: DeepSeek fuses its shared experts
 
 
-def widen(model: Model, entries: Collection[Entry], sizes: Mapping[str, int]) -> list[Copy]:
-    """Copies of these tensors for a config that gives the converted layers these sizes."""
+def widen(
+    model: Model, entries: Collection[Entry], sizes: Mapping[str, int], served: Config | None = None
+) -> list[Copy]:
+    """Copies of these tensors for `served`, a config that gives the layers these sizes."""
+    copies = _with_routed(model, entries, sizes)
+    old, new = shared_size(model.config), shared_size(served or model.config)
+    if not (old and new and new > old):
+        return copies
+    _require_one_tower(model)
+    like = replace(next(iter(model.layers.values())), intermediate=old)
+    return [
+        _widen(model, copy.entry, _Growth(f"0.{match[1]}"), like, new)
+        if (match := _SHARED.fullmatch(copy.entry.name)) and is_beside(copy.entry.name, like.prefix)
+        else copy
+        for copy in copies
+    ]
+
+
+def _with_routed(model: Model, entries: Collection[Entry], sizes: Mapping[str, int]) -> list[Copy]:
+    """The routed experts, and all that an engine sizes by them."""
     grown = [layer for prefix, layer in model.layers.items() if sizes[prefix] != layer.intermediate]
     if not grown:
         return [Copy(entry, entry.shape) for entry in entries]
@@ -79,9 +98,14 @@ def widen(model: Model, entries: Collection[Entry], sizes: Mapping[str, int]) ->
     return list(map(copy_of, entries))
 
 
-def widen_whole(model: Model, sizes: Mapping[str, int]) -> dict[str, Copy]:
+def widen_whole(
+    model: Model, sizes: Mapping[str, int], served: Config | None = None
+) -> dict[str, Copy]:
     """Every tensor by name, for an ordinary checkpoint. Only its readers heed a stated shape."""
-    copies = {copy.entry.name: copy for copy in widen(model, model.weights.tensors.values(), sizes)}
+    copies = {
+        copy.entry.name: copy
+        for copy in widen(model, model.weights.tensors.values(), sizes, served)
+    }
     for name, copy in copies.items():
         packed = name.endswith(".weight_shape") and copies.get(f"{name[:-5]}packed")
         if packed and packed.resized:

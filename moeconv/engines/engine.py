@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from moeconv.engines.configs.facts import ConfigFacts
+from moeconv.engines.flags import FlagFacts
 from moeconv.engines.layer_context import (
     AUTO,
     SPLIT_REFUSED,
@@ -67,6 +68,7 @@ class Engine:
     parallel_flags: Callable[[ParallelConfig], Flags]
     mixes_tp_and_ep: bool
     configs: ConfigFacts
+    flags: FlagFacts
     bindings: Mapping[tuple[str, str], BackendBinding]  # by backend and format
     other_kernels: Kernels  # those that moeconv has no layouts for
     padded_formats: tuple[str, ...]  # whose steps pad a rank's size, whatever the kernel
@@ -82,12 +84,17 @@ class Engine:
     # Whether it runs ModelOpt's block FP8 outside the routed experts too.
     modelopt_block_linears: bool = False
     more_ranks_than_experts: bool = False  # whether redundant experts allow that
+    uneven_experts: bool = False  # whether any kernel lets ranks hold different numbers of them
     absent_flags: tuple[str, ...] = ()  # those that only other releases take, by long name
     kernels_without_shards: tuple[str, ...] = ()  # whose layers the loader does not know
     known: bool = True  # False outside the window, where these are the nearest release's facts
 
     def parallel_arguments(self, parallel: ParallelConfig) -> list[str]:
         return as_words(self.parallel_flags(parallel))
+
+    def usual_all_to_all(self, parallel: ParallelConfig) -> str | None:
+        """Under a command that gives only these sizes."""
+        return AUTO if parallel.dp > 1 and parallel.ep > 1 and not self.mixes_tp_and_ep else None
 
     def kernel_name(self, context: LayerContext) -> str:
         """For people."""

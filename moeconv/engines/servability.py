@@ -1,28 +1,28 @@
 """Whether an engine can load an output. `plan`, `shard`, `pad` and the loaders all ask here."""
 
 import dataclasses
-import re
 from collections.abc import Iterator
 from functools import partial
 
 from moeconv.checkpoint.experts.layer import SourceLayer
 from moeconv.checkpoint.families import find_family
 from moeconv.checkpoint.files.config import Config
-from moeconv.checkpoint.files.sizes import Sizes, stated_intermediate
+from moeconv.checkpoint.files.sizes import stated_intermediate
 from moeconv.checkpoint.files.weights import Weights
 from moeconv.checkpoint.guards.declared_shapes import unexcluded_experts
 from moeconv.checkpoint.guards.warnings import other_activation
 from moeconv.checkpoint.model import Model
-from moeconv.checkpoint.modules import find_modules, is_draft
+from moeconv.checkpoint.modules import find_modules
 from moeconv.engines.configs import quant_config
 from moeconv.engines.configs.reading import Reading
 from moeconv.engines.configs.repairs import unlisted
 from moeconv.engines.engine import BackendBinding, Engine
 from moeconv.engines.layer_context import AUTO, EngineArgs, LayerContext
 from moeconv.engines.serving import ENGINES
+from moeconv.engines.shared_expert import shared_problem
 from moeconv.errors import Refusal, abbreviate
 from moeconv.errors.problems import Problem
-from moeconv.experts import LayerSpec, ceil_div, round_up
+from moeconv.experts import LayerSpec, round_up
 from moeconv.formats import FORMATS
 from moeconv.formats.dtypes import FLOATS
 from moeconv.shards.manifest import COMMON, Manifest
@@ -32,7 +32,6 @@ from moeconv.targets.gpus import ARCHS
 from moeconv.targets.portable import PORTABLE
 
 _problem = partial(Problem, "unservable")
-_SHARED_SCALES = re.compile(r"(.*\.shared?_experts?\.(?:down_proj|w2))\.(?:weight_)?scale(?:_inv)?")
 
 
 def serving_problem(
@@ -52,7 +51,7 @@ def serving_problem(
         load_problem(engine, manifest, model, config)
         or _placement_problem(engine, manifest, engine_args or EngineArgs(manifest.parallel))
         or _kernel_problem(engine, manifest, model, config, engine_args, arch)
-        or _split_shared_expert(engine, manifest, model, config, engine_args)
+        or shared_problem(engine, manifest, model, config, engine_args)
     )
 
 
@@ -68,7 +67,11 @@ def load_problem(
         quant_config.renamed_for(engine, manifest, config, [entry.name for entry in model.common])
     except Refusal as error:
         return _problem(f"{engine.title} has no name for this format: {error.cause}", error.remedy)
-    return _config_problem(manifest, config) or binding_problem(engine, manifest)
+    return (
+        undescribed(config)
+        or _config_problem(manifest, config)
+        or binding_problem(engine, manifest)
+    )
 
 
 def _unlisted_experts(engine: Engine, model: Model, config: Config) -> Problem | None:
@@ -183,21 +186,27 @@ def _placement_problem(
         spec: engine.bindings[manifest.backend, spec.format] for spec in manifest.layers.values()
     }
     for spec, binding in used.items():
-        if engine_args.redundant_experts is None or binding.uneven_experts:
-            continue
-        if (slots := spec.experts + engine_args.redundant_experts) % parallel.ep:
-            redundant = engine_args.redundant_experts + -slots % parallel.ep
-            return _problem(
-                f"{_cannot_run(engine, manifest, spec)}: each rank must hold as many as the next.",
-                f"Choose an EP size that divides {slots}, or launch it with EPLB and {redundant} "
-                "redundant experts.",
-            )
+        if not binding.uneven_experts and (problem := uneven_problem(engine, spec, engine_args)):
+            return problem
     if len({binding.backend for binding in used.values()}) > 1:
         return _problem(
             f"{engine.title} has no one {engine.backend_flag} for all of this model's formats.",
             f"Give --backend {PORTABLE}.",
         )
     return None
+
+
+def uneven_problem(engine: Engine, spec: LayerSpec, engine_args: EngineArgs) -> Problem | None:
+    """For a kernel under which each rank must hold as many experts as the next."""
+    redundant, ep = engine_args.redundant_experts, engine_args.parallel.ep
+    if redundant is None or not (slots := spec.experts + redundant) % ep:
+        return None
+    return _problem(
+        f"{engine.title} cannot run {slots} {spec.format} experts on {ep} ranks: each rank must "
+        "hold as many as the next.",
+        f"Choose an EP size that divides {slots}, or launch it with EPLB and "
+        f"{redundant + -slots % ep} redundant experts.",
+    )
 
 
 def _kernel_problem(
@@ -235,7 +244,7 @@ def _printed(engine: Engine, manifest: Manifest) -> EngineArgs:
     return EngineArgs(
         parallel,
         binding.backend or AUTO,
-        AUTO if parallel.dp > 1 and parallel.ep > 1 and not engine.mixes_tp_and_ep else None,
+        engine.usual_all_to_all(parallel),
         environment=dict(setting.split("=") for setting in settings),
     )
 
@@ -258,58 +267,15 @@ def _other_kernel(engine: Engine, context: LayerContext) -> str:
     return f"Launch it with another {engine.backend_flag}."
 
 
-def stock_shared_problem(
-    engine: Engine, manifest: Manifest, model: Model, engine_args: EngineArgs
-) -> Problem | None:
-    """With the source's shared expert, which padding has not widened."""
-    layers = {p: dataclasses.replace(s, engine_pads=True) for p, s in manifest.layers.items()}
-    unpadded = dataclasses.replace(manifest, layers=layers)
-    return _split_shared_expert(engine, unpadded, model, model.config, engine_args)
-
-
-def _split_shared_expert(
-    engine: Engine, manifest: Manifest, model: Model, config: Config, engine_args: EngineArgs | None
-) -> Problem | None:
-    """The engines split a shared expert by TP, and refuse to split its FP8 blocks."""
-    parallel = engine_args.parallel if engine_args else manifest.parallel
-    tp = parallel.ranks if engine.mixes_tp_and_ep else parallel.tp
-    if tp == 1 or (engine_args or _printed(engine, manifest)).all_to_all:
+def undescribed(config: Config) -> Problem | None:
+    if config.quantization():
         return None
-    if _never_splits_blocks(Reading(engine, config), engine_args):
-        return None
-    prefix, spec = next(iter(manifest.layers.items()))
-    size = spec.config_intermediate(manifest.moe_tp)
-    grows = size != spec.intermediate and Sizes(model.config).shared_follows(prefix)
-    tensors = model.weights.tensors
-    for match in filter(None, map(_SHARED_SCALES.fullmatch, (e.name for e in model.common))):
-        codes, scales = tensors.get(f"{match[1]}.weight"), tensors[match[0]]
-        in_blocks = codes and tuple(ceil_div(size, 128) for size in codes.shape) == scales.shape
-        if not in_blocks or len(scales.shape) != 2 or is_draft(config, match[1]):
-            continue
-        blocks = ceil_div(size * config.shared_experts, 128) if grows else scales.shape[1]
-        if blocks % tp:
-            return _problem(
-                f"{engine.title} cannot split the {blocks} FP8 blocks of {match[1]} over "
-                f"{tp} ranks.",
-                "Use a TP size that divides that.",
-            )
-    return None
-
-
-def _never_splits_blocks(reading: Reading, engine_args: EngineArgs | None) -> bool:
-    """Whether the family's own code pads its shared expert, or is told to keep it whole."""
-    facts, environment = reading.facts, engine_args.environment if engine_args else {}
-    whole = (name for name, types in facts.whole_shared_expert.items() if reading.is_a(types))
-    return reading.is_a(facts.pads_shared_expert) or any(
-        environment.get(name, "").lower() in ("1", "true") for name in whole
+    return _problem(
+        "No config describes the quantization.", "Add the exporter's hf_quant_config.json."
     )
 
 
 def _config_problem(manifest: Manifest, config: Config) -> Problem | None:
-    if not config.quantization():
-        return _problem(
-            "No config describes the quantization.", "Add the exporter's hf_quant_config.json."
-        )
     for prefix, spec in manifest.layers.items():
         padded = spec.config_intermediate(manifest.moe_tp)
         if (stated := stated_intermediate(config, prefix, padded) or spec.intermediate) != padded:

@@ -82,6 +82,17 @@ def let_through(
     return sorted({problem.code for problem in problems})
 
 
+@contextmanager
+def collecting(found: list[Problem] | None) -> Iterator[None]:
+    """Adds a refusal to `found`, and goes on after the block. With None, it is raised."""
+    try:
+        yield
+    except Refusal as error:
+        if found is None:
+            raise
+        found.append(error.problem)
+
+
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 _REMEDIES = {
     **dict.fromkeys(_FULL, "Free some space"),

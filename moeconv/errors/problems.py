@@ -50,6 +50,8 @@ Code = Literal[
     "unfinished_output",
     "verification_failed",
     # The engine
+    "bad_split",
+    "does_not_fit",
     "engine_mismatch",
     "engine_release",
     "unequal_scales",

@@ -263,24 +263,26 @@ def with_shared_expert(tmp_path, model_type, **settings):
     return source
 
 
+def rank_sizes(source, *launch):
+    return {spec.rank_intermediate for spec in launched(source, *launch).manifest.layers.values()}
+
+
 def test_a_family_that_pads_its_shared_expert_takes_any_tp_size(tmp_path):
     flags = "-tp 2 --enable-expert-parallel"
-    assert launched(with_shared_expert(tmp_path / "v4", "deepseek_v4"), flags).serve_command
-    with pytest.raises(Refusal, match="cannot split the 3 FP8 blocks"):
-        launched(with_shared_expert(tmp_path / "v3", "deepseek_v3"), flags)
+    assert rank_sizes(with_shared_expert(tmp_path / "v4", "deepseek_v4"), flags) == {384}
+    assert rank_sizes(with_shared_expert(tmp_path / "v3", "deepseek_v3"), flags) == {512}
 
 
 def test_sglang_can_be_told_to_keep_the_shared_expert_whole(tmp_path):
     source, flags = with_shared_expert(tmp_path, "deepseek_v3"), "--tp-size 2 --ep-size 2"
     program = "sglang serve --model-path"
-    assert launched(source, flags, f"SGLANG_SHARED_EXPERT_TP1=1 {program}").serve_command
-    with pytest.raises(Refusal, match="cannot split the 3 FP8 blocks"):
-        launched(source, flags, program)
+    assert rank_sizes(source, flags, f"SGLANG_SHARED_EXPERT_TP1=1 {program}") == {384}
+    assert rank_sizes(source, flags, program) == {512}
 
 
-def test_padding_does_not_mend_a_shared_expert_that_has_a_size_of_its_own(tmp_path):
-    source = with_shared_expert(tmp_path, "deepseek_v3", share_expert_dim=384)
+def test_a_shared_expert_whose_size_no_key_gives_is_not_padded(tmp_path):
+    source = with_shared_expert(tmp_path, "deepseek_v3", share_expert_dim=192)
     with pytest.raises(Refusal, match="cannot split the 3 FP8 blocks"):
         launched(source, "-tp 2")
-    source.configure(share_expert_dim=None)
+    source.configure(share_expert_dim=384)
     assert launched(source, "-tp 2").serve_command

@@ -8,7 +8,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import moeconv
-from moeconv import Refusal
 from moeconv.checkpoint.model import read_model
 from moeconv.convert.options import Options
 from moeconv.convert.planning import make_plan
@@ -42,7 +41,7 @@ def edited(source, folder, **changes):
         ({"input_scale": None}, "sglang serve m", "unknown"),
         ({"input_scale": float("nan")}, "sglang serve m", "wrong"),
         ({"input_scale": 0.0}, "vllm serve m", "right"),
-        ({"weight_scale_2": 0.0, "weight_scale": float("nan")}, "vllm serve m", "unknown"),
+        ({"weight_scale_2": 0.0, "weight_scale": float("nan")}, "vllm serve m", "wrong"),
     ],
 )
 def test_an_idle_experts_scales_count(model, tmp_path, changes, command, verdict):
@@ -51,12 +50,9 @@ def test_an_idle_experts_scales_count(model, tmp_path, changes, command, verdict
     assert made.launch.stock == verdict
 
 
-def test_a_missing_input_scale_shows_in_a_plan_and_padding_leaves_it(model, tmp_path):
+def test_a_missing_input_scale_shows_in_a_plan(model, tmp_path):
     source = edited(model(NVFP4).folder, tmp_path / "src", input_scale=None)
-    options = {"launch": "vllm serve m", "gpu": "B200"}
-    assert moeconv.plan(source, **options).launch.stock == "wrong"
-    with pytest.raises(Refusal, match="no input scale.*moeconv shard"):
-        moeconv.pad(source, tmp_path / "out", **options)
+    assert moeconv.plan(source, launch="vllm serve m", gpu="B200").launch.stock == "wrong"
 
 
 @pytest.mark.parametrize(

@@ -78,8 +78,7 @@ class Sizes:
 
     def shared_follows(self, prefix: str) -> bool:
         """Whether an engine sizes the shared expert by the routed ones."""
-        own = (key for key in self._config.text if _SHARED_SIZE.search(key))
-        return self.at(prefix).repeats_shared_size or not any(map(self._config.key, own))
+        return self.at(prefix).repeats_shared_size or not _shared_keys(self._config)
 
     def stated(self, size: Size, prefix: str, value: int) -> int | None:
         """What an engine would take the size to be, given that the tensors have `value`."""
@@ -120,4 +119,24 @@ def with_intermediates(config: Config, sizes: Mapping[str, tuple[int, int]]) -> 
             changed.at(before.layer).put(key, [new] * len(value) if type(value) is list else new)
         if before.repeats_shared_size:
             changed.at(before.layer).put(SHARED_SIZE_KEY, new * config.shared_experts)
+    return changed
+
+
+def _shared_keys(config: Config) -> list[str]:
+    return [key for key in config.text if _SHARED_SIZE.search(key) and config.key(key)]
+
+
+def shared_size(config: Config) -> int | None:
+    """The shared expert's, if one key gives that and nothing else."""
+    keys = _shared_keys(config)
+    if len(keys) != 1 or config.repeats_shared_size or type(config.value(*keys)) is not int:
+        return None
+    return config.integer(*keys)
+
+
+def with_shared_size(config: Config, size: int | None) -> Config:
+    if size is None or shared_size(config) in (None, size):
+        return config
+    changed = Config(copy.deepcopy(config.files))
+    changed.put(_shared_keys(config)[0], size)
     return changed

@@ -42,6 +42,7 @@ class Agreement:
     repairs: list[Repair]
     problems: list[Problem]  # of the source: refused, whatever the backend
     load_problem: Problem | None  # what the engine would stop at
+    every_problem: list[Problem]  # of which `problems` has one of each code
 
 
 def agreement(engine: Engine, model: Model, engine_args: EngineArgs | None) -> Agreement:
@@ -74,7 +75,7 @@ def _hold(engine: Engine, model: Model, drafts: bool | None) -> Agreement:
             problems += _mismatches(engine, model, schemes, [*(m for m, _ in experts), *loaded])
     # One of each code is enough. By name, the one that no --allow lets through comes first.
     first = {problem.code: problem for problem in reversed(problems)}
-    return Agreement(config, repairs, [first[code] for code in sorted(first)], stop)
+    return Agreement(config, repairs, [first[code] for code in sorted(first)], stop, problems)
 
 
 def _as_module(layer: SourceLayer) -> Module:

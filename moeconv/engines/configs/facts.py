@@ -43,3 +43,4 @@ class ConfigFacts:
     goes_by_tensors: ModelTypes  # there it looks at the experts' tensors
     pads_shared_expert: ModelTypes  # their code deals its FP8 blocks out whole, at any TP size
     whole_shared_expert: Mapping[str, ModelTypes]  # variables that give each rank all of it
+    demands_whole_file: bool = False  # whether it needs all that `quant_config.completed` adds

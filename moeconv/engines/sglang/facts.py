@@ -10,6 +10,7 @@ from moeconv.checkpoint.files.config import Json
 from moeconv.checkpoint.guards.settings import as_object
 from moeconv.engines.configs.facts import EVERY_MODEL, ConfigFacts, Exclusion
 from moeconv.engines.engine import BackendBinding, Engine, Flags, portable_bindings
+from moeconv.engines.flags import FlagFacts
 from moeconv.engines.sglang import selection
 from moeconv.engines.sglang.split import split
 from moeconv.parallel import ParallelConfig
@@ -125,6 +126,30 @@ CONFIGS = ConfigFacts(
     whole_shared_expert={"SGLANG_SHARED_EXPERT_TP1": _LIKE_DEEPSEEK},
 )
 
+_FLAGS = FlagFacts(
+    names={
+        "moe-runner-backend": {  # arg_groups/choices.py
+            "": """auto deep_gemm triton flashinfer_trtllm experimental_sgl_trtllm
+                flashinfer_trtllm_routed flashinfer_cutlass flashinfer_mxfp4 flashinfer_cutedsl
+                flashinfer_megamoe cutlass aiter marlin humming experimental_sgl_marlin hpc_ops
+                megamoe intel_xpu""",
+            ">=0.5.23": "lora_cutedsl lora_triton lora_marlin",
+            "<1.0": "triton_kernel",
+            ">=1.0": "gluon",
+        },
+        "moe-a2a-backend": {  # arg_groups/fields/exec_.py
+            "": """none deepep mooncake nixl mori ascend_fuseep megamoe deepep_v2 pplx
+                flashinfer_megamoe""",
+            "<1.0": "flashinfer ascend_tp",
+            ">=1.0": "flashinfer_nvlink_one_sided ascend_ops",
+        },
+    },
+    stages="pp-size",
+    offloading=("cpu-offload-gb", "offload-group-size"),
+    context_parallel=("attn-cp-size", "moe-dp-size", "enable-prefill-cp"),
+    plain_kernels={"nvfp4": "marlin", "fp8_block": "triton", "fp8_tensor": "triton"},
+)
+
 
 def _parallel_flags(parallel: ParallelConfig) -> Flags:
     return {
@@ -144,6 +169,7 @@ SGLANG = Engine(
     parallel_flags=_parallel_flags,
     mixes_tp_and_ep=True,
     configs=CONFIGS,
+    flags=_FLAGS,
     bindings=_BINDINGS | portable_bindings({"mxfp4": _PORTABLE_BIASES}),
     other_kernels=(
         *("triton", "marlin", "humming"),

@@ -5,6 +5,7 @@ from dataclasses import replace
 from moeconv.checkpoint.files.config import Json
 from moeconv.engines.configs.facts import EVERY_MODEL, ConfigFacts, Exclusion
 from moeconv.engines.engine import BackendBinding, Engine, Flags, portable_bindings
+from moeconv.engines.flags import FlagFacts
 from moeconv.engines.vllm import selection
 from moeconv.engines.vllm.split import split
 from moeconv.parallel import ParallelConfig
@@ -156,6 +157,38 @@ CONFIGS = ConfigFacts(
     goes_by_tensors=(),
     pads_shared_expert=("deepseek_v4",),  # DeepseekV4MLP
     whole_shared_expert={},
+    demands_whole_file=True,  # _normalize_quantization_config, and ModelOpt's `required_fields`
+)
+
+_FLAGS = FlagFacts(
+    names={
+        "moe-backend": {  # config/kernel.py
+            "": """auto triton deep_gemm deep_gemm_mega_moe cutlass flashinfer_trtllm
+                flashinfer_cutlass flashinfer_cutedsl flashinfer_b12x marlin humming triton_unfused
+                aiter flydsl hpc emulation""",
+            ">=0.27": "batched_triton",
+            ">=0.29": "b12x flashinfer_moe_ep_mega_deep_gemm",
+            ">=0.29,<0.32": "flashinfer_moe_ep_mega_cutedsl",
+            ">=0.30": "aiter_triton_mxfp4_bf16 rdna3",
+            ">=0.32": "flashinfer_moe_ep_cutedsl aiter_mega_moe",
+            ">=0.33": "aiter_triton_mxfp4_mxfp4",
+            ">=0.35": "aiter_triton_mxfp8_mxfp8 rdna3_int4_int8",
+            ">=0.36": "aiter_flydsl_mxfp4_bf16 rdna_hybrid",
+        },
+        "all2all-backend": {  # config/parallel.py
+            "": """naive pplx deepep_high_throughput deepep_low_latency deepep_v2 nixl_ep
+                mori_high_throughput mori_low_latency allgather_reducescatter flashinfer_all2allv
+                flashinfer_nvlink_two_sided flashinfer_nvlink_one_sided""",
+            ">=0.31": "moonep",
+            ">=0.32": "passthrough",
+            ">=0.34": "mori",
+            ">=0.35": "auto mooncake_ep alltoall_batched",
+        },
+    },
+    stages="pipeline-parallel-size",
+    offloading=("cpu-offload-gb", "offload-group-size"),
+    context_parallel=("prefill-context-parallel-size",),
+    plain_kernels={"nvfp4": "marlin", "mxfp4": "marlin", "fp8_block": "triton"},
 )
 
 
@@ -177,7 +210,9 @@ VLLM = Engine(
     parallel_flags=_parallel_flags,
     mixes_tp_and_ep=False,  # FusedMoEParallelConfig.make
     more_ranks_than_experts=True,
+    uneven_experts=True,
     configs=CONFIGS,
+    flags=_FLAGS,
     bindings=_BINDINGS | portable_bindings({"mxfp4": _BIASES}),
     other_kernels=(
         *("triton", "marlin", "humming", "b12x", "flashinfer_b12x", "flashinfer_cutedsl"),
