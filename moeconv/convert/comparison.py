@@ -14,6 +14,7 @@ from moeconv.convert.planning import check_source
 from moeconv.convert.target_choice import candidates
 from moeconv.engines.layer_context import EngineArgs
 from moeconv.engines.servability import layer_contexts
+from moeconv.engines.sizing import expert_bytes, heads_problem, leaves_room, rank_weights
 from moeconv.errors import Refusal
 from moeconv.parallel import ParallelConfig
 from moeconv.shards.repairs import possible_transforms
@@ -35,6 +36,8 @@ class Option:
     engine_cuts_block: bool  # whether an even split of the source falls inside a scale block
     may_be_lossy: bool
     servable: bool
+    problem: str | None = None  # why the engine cannot load it
+    fits: bool = True  # whether the weights leave any of the card for a KV cache
 
     @property
     def flags(self) -> str:
@@ -45,7 +48,7 @@ class Option:
 @dataclass(frozen=True)
 class Comparison(ForRelease):
     options: list[Option]
-    recommended: Option
+    recommended: Option | None  # None unless one both loads and fits
     warnings: list[str] = dataclasses.field(default_factory=list)  # of the source, at any size
 
     def to_json(self) -> dict[str, Any]:
@@ -80,16 +83,19 @@ def compare(model: Model, options: Options, any_backend: bool) -> Comparison:
         gpu = options.gpu or usual_gpu(options.arch or option.arch)
         excess = max(0, option.rank_bytes + rest / option.tp - _FOR_WEIGHTS * gpu.memory_gb * 1e9)
         # Portable shards are smaller by their scalars alone, which must not decide.
-        flaws = not option.servable, (option.arch == ANY_ARCH) == sure, option.may_be_lossy
+        flaws = bool(option.empty_ranks), (option.arch == ANY_ARCH) == sure, option.may_be_lossy
         return round(excess / 1e9) + (excess > 0), *flaws, option.tp, option.padding
 
     warnings = [*model.left_out, *source_warnings(model, options.activation)]
-    return Comparison(rows, min(rows, key=cost), warnings, **options.release)
+    best = min((row for row in rows if row.servable and row.fits), key=cost, default=None)
+    return Comparison(rows, best, warnings, **options.release)
 
 
 def _row(model: Model, choice: Options) -> Option:
     manifest, parallel = draft_manifest(model, choice), choice.parallel
-    specs = manifest.layers
+    specs, gpu = manifest.layers, choice.gpu or usual_gpu(choice.arch or manifest.arch)
+    heads = heads_problem(choice.engine, model, parallel.tp)
+    problem = heads or next(iter(problems(model, choice)), None)
     return Option(
         manifest.backend,
         manifest.arch,
@@ -103,5 +109,7 @@ def _row(model: Model, choice: Options) -> Option:
         ),
         any(d.splits_block for d in layer_contexts(manifest, model, EngineArgs(parallel), None)),
         any(step.lossy for step in possible_transforms(manifest)),
-        not problems(model, choice),
+        not problem,
+        problem.cause if problem else None,
+        leaves_room(rank_weights(model, expert_bytes(manifest), parallel), gpu),
     )

@@ -1,5 +1,6 @@
 import moeconv
 from moeconv.testing.synthetic import Synthetic
+from tests.checkpoint.folders import Source
 
 
 def test_a_plan_foretells_the_layers_and_the_bytes(source, out):
@@ -45,3 +46,14 @@ def test_a_plan_names_the_lossy_steps_that_the_target_has(tmp_path):
         for arch in ("sm90", "sm100")
     }
     assert (steps["sm90"], [step.step for step in steps["sm100"]]) == ([], ["requantize_ue8m0"])
+
+
+def test_no_row_is_recommended_that_does_not_fit_or_load(tmp_path):
+    large = Synthetic("fp8_block", 16, 7168, 30720, layers=40, model_type="mixtral")
+    source = Source(large.write(tmp_path, sparse=True))  # 423 GB
+    assert moeconv.plan(source.path, gpu="H100").recommended.tp == 8
+    assert moeconv.plan(source.path, gpu="L4").recommended is None
+    source.configure(num_attention_heads=12)
+    compared = moeconv.plan(source.path, gpu="H100")
+    assert compared.recommended is None
+    assert all("12 attention heads" in row.problem for row in compared.options if row.fits)
