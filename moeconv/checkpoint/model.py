@@ -20,7 +20,7 @@ from moeconv.checkpoint.files.config import Config
 from moeconv.checkpoint.files.small_files import find_small_files
 from moeconv.checkpoint.files.weights import Weights, read_weights
 from moeconv.checkpoint.guards.crosscheck import cross_check
-from moeconv.errors import Refusal, abbreviate
+from moeconv.errors import Refusal, abbreviate, collecting
 from moeconv.errors.problems import Problem
 from moeconv.formats.dtypes import FLOATS
 from moeconv.io import limits
@@ -83,17 +83,19 @@ class Model:
         )
 
 
-def read_model(store: Store) -> Model:
-    weights = read_weights(store)
+def read_model(store: Store, found: list[Problem] | None = None) -> Model:
+    """Given `found`, what is wrong with a file or a layer goes there, and the rest is read."""
+    weights = read_weights(store, found)
     config = Config.read(store)
     family = find_family(config)
     groups, others = find_experts(weights.tensors.values())
     quantized, passed_through = _sort_experts(groups, others, config)
-    layers, stacking = _recognise_all(quantized, config, family)
-    common = unconverted(groups, others, layers)
+    layers, stacking = _recognise_all(quantized, config, family, found)
+    common = unconverted(groups, others, quantized)
     count = len(common) if layers else 0
     limits.require(count, limits.COMMON_TENSORS, f"{count:,} tensors would go to common/")
-    cross_check(config, layers.values())
+    with collecting(found):
+        cross_check(config, layers.values())
     small_files, uncarried = find_small_files(store, weights, config)
     return Model(
         store,
@@ -122,19 +124,20 @@ _UNQUANTIZED_STACKS = (".input_linear.weight", ".output_linear.weight")
 
 
 def _recognise_all(
-    groups: dict[str, list[Entry]], config: Config, family: Family
+    groups: dict[str, list[Entry]], config: Config, family: Family, found: list[Problem] | None
 ) -> tuple[dict[str, SourceLayer], Stacking | None]:
     layers: dict[str, SourceLayer] = {}
     stacking = family.stacking
     for prefix, entries in groups.items():
         tensors = by_rest(prefix, entries)
-        try:
-            if not layers:
-                stacking = find_stacking(family, config, prefix, tensors)
-            ordered = family.stacking or not is_fused(tensors)
-            layers[prefix] = recognise(prefix, tensors, stacking if ordered else None)
-        except UnknownLayout as error:
-            raise explained(error, config, entries) from None
+        with collecting(found):
+            try:
+                if not layers:
+                    stacking = find_stacking(family, config, prefix, tensors)
+                ordered = family.stacking or not is_fused(tensors)
+                layers[prefix] = recognise(prefix, tensors, stacking if ordered else None)
+            except UnknownLayout as error:
+                raise explained(error, config, entries) from None
     experts = sum(layer.experts for layer in layers.values())
     limits.require(experts, limits.ALL_EXPERTS, f"There are {experts:,} experts in all")
     return layers, stacking

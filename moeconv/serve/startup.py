@@ -29,13 +29,13 @@ from moeconv.serve.discovery import named_shards, open_shards, split_revision
 from moeconv.serve.layers import EngineLayer
 from moeconv.serve.load import fetch_layers
 from moeconv.serve.matching import source_prefixes, stage_prefixes
+from moeconv.serve.rules import as_portable, has_source_configs, mismatch
 from moeconv.serve.shared_check import Share, SharedCheck, fetch_shared
 from moeconv.serve.slots import Slots
 from moeconv.serve.source_check import source_problem, source_version
-from moeconv.serve.undo import Mismatched, as_portable
+from moeconv.serve.undo import Mismatched
 from moeconv.shards.manifest import COMMON, Manifest
 from moeconv.shards.reading import Shards
-from moeconv.shards.source_digests import config_digests
 from moeconv.targets.gpus import ARCHS, arch_of
 from moeconv.targets.portable import PORTABLE
 
@@ -103,11 +103,8 @@ class Startup:
 
     @cached_property
     def has_source_configs(self) -> bool:
-        """By digests, as a node need not have origin/."""
         self.common_tensors()  # which fetches them and the configs
-        recorded = self.manifest.source_digests
-        configs = {name: digest for name, digest in recorded.items() if name.endswith(".json")}
-        return configs == config_digests(self.output.served_config())
+        return has_source_configs(self.output)
 
     def require_own_name(self) -> None:
         """For a KV cache store that tells models apart by their paths."""
@@ -189,21 +186,7 @@ class Startup:
         return self.engine.bindings[self.manifest.backend, self.manifest.layers[prefix].format]
 
     def _mismatch(self, prefix: str, layer: EngineLayer) -> str | None:
-        """Why the engine will not take kernel-ready bytes, if that is plain without a proof."""
-        manifest, target = self.manifest, self.manifest.target(prefix)
-        if not target.kernel_ready:
-            return None
-        if problem := binding_problem(self.engine, manifest):
-            return problem.cause
-        arch = _arch()
-        for what, ours, theirs, fits in (
-            ("GPU", manifest.arch, arch, manifest.runs_on(arch)),
-            ("backend", self._binding(prefix).backend, layer.backend, False),
-            ("engine", manifest.engine, self.engine.name, not target.engines),
-        ):
-            if not fits and ours != theirs:
-                return f"The {what} is {ours} in {self.location}, but {theirs} here."
-        return None
+        return mismatch(self.engine, self.manifest, prefix, _arch(), layer.backend, self.location)
 
     def _match(
         self, layers: Sequence[EngineLayer], stage: torch.nn.Module | None

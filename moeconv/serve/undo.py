@@ -17,12 +17,10 @@ from moeconv.serve.binding import LayerBinding
 from moeconv.serve.layers import EngineLayer
 from moeconv.serve.load import TORCH_DTYPES, fill_layers, read_meta_layer
 from moeconv.serve.portable import load_portable
+from moeconv.serve.rules import as_portable
 from moeconv.serve.slots import Slots
 from moeconv.serve.transport import Transport
-from moeconv.shards.manifest import Manifest
 from moeconv.shards.reading import Shards
-from moeconv.targets.gpus import ANY_ARCH
-from moeconv.targets.portable import PORTABLE
 
 _ROUNDING = 1e-6  # of a global scale that is worked out from a kernel's scalars
 
@@ -32,17 +30,6 @@ class Mismatched(LayerBinding):
     """A layer that the engine has built for another kernel, GPU or size than the shards'."""
 
     why: str
-
-
-def as_portable(manifest: Manifest) -> Manifest:
-    """As it would be if the same slices had been left in checkpoint form."""
-    if not manifest.kernel_ready:
-        return manifest
-    layers = {
-        prefix: replace(spec, layout_version=1, scale_dtype=spec.scale_dtype or "F32")
-        for prefix, spec in manifest.layers.items()
-    }
-    return replace(manifest, backend=PORTABLE, arch=ANY_ARCH, layers=layers)
 
 
 def load_undone(binding: LayerBinding, threads: int) -> int:

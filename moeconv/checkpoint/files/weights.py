@@ -4,12 +4,12 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import chain
 from operator import add, attrgetter
 
 from moeconv.checkpoint.dialects import mistral
 from moeconv.checkpoint.files.index import INDEX, read_index, refuse_too_many_files
-from moeconv.errors import Refusal, abbreviate
+from moeconv.errors import Refusal, abbreviate, collecting
+from moeconv.errors.problems import Problem
 from moeconv.io import limits
 from moeconv.io.header import Entry, parse_header, read_entries, read_header
 from moeconv.io.jsonfile import count_bytes, count_values, damaged
@@ -44,16 +44,19 @@ def find_name(store: Store, wanted: str) -> str | None:
     return wanted if wanted in names else next((n for n in names if n.lower() == wanted), None)
 
 
-def read_weights(store: Store) -> Weights:
+def read_weights(store: Store, found: list[Problem] | None = None) -> Weights:
+    """Given `found`, each file or tensor that is damaged goes there, and the rest is read."""
     index = _find_index(store)
     files, listed = (
         _listing(read_index(store, index)) if index else (_files_without_index(store), 0)
     )
-    headers = _read_headers(store, files)
+    headers = _read_headers(store, files, found)
     tensors: dict[str, Entry] = {}
     copies: list[Entry] = []  # of tensors that a later file has too
     for file, header in headers.items():
-        own = {entry.name: entry for entry in parse_header(header, file, store.size(file))}
+        own = {}
+        with collecting(found):
+            own = {entry.name: entry for entry in parse_header(header, file, store.size(file))}
         copies += (tensors[name] for name in sorted(own.keys() & tensors.keys()))
         tensors |= own
         _refuse_too_many_tensors(len(tensors) + len(copies), file)
@@ -62,10 +65,10 @@ def read_weights(store: Store) -> Weights:
         for number, copy in enumerate(copies):
             if weight_map.get(copy.name) == copy.file:
                 tensors[copy.name], copies[number] = copy, tensors[copy.name]
-        _check_index(index, weight_map, tensors)
-    extra_files = []
+        _check_index(index, weight_map, tensors, found)
+    extra_files, own_files = [], set(files)
     for file in store.names():
-        if file.endswith(".safetensors") and file not in headers and not file.startswith("."):
+        if file.endswith(".safetensors") and file not in own_files and not file.startswith("."):
             further = read_entries(store, file) if _is_loaded_too(file, index) else []
             if all(entry.name in tensors for entry in further):  # a second copy, if anything
                 extra_files.append(file)
@@ -97,15 +100,21 @@ def _digest(homes: Iterable[tuple[str, str]]) -> int:
     return sum(map(hash, homes))
 
 
-def _check_index(index: str, weight_map: dict[str, str], tensors: dict[str, Entry]) -> None:
-    for name in chain(weight_map, tensors):
+def _check_index(
+    index: str, weight_map: dict[str, str], tensors: dict[str, Entry], found: list[Problem] | None
+) -> None:
+    """A file that could not be read has been reported already."""
+    unread = {*weight_map.values()} - {entry.file for entry in tensors.values()} if found else ()
+    for name in weight_map | tensors:
         listed = weight_map.get(name, "no file")
-        if listed != (found := tensors[name].file if name in tensors else "none of them"):
-            raise damaged(
-                f"{index} disagrees with its files: it puts {name[:200]} in {listed}, but it is "
-                f"in {found}.",
-                "Get the index and the weights from one revision.",
-            )
+        held = tensors[name].file if name in tensors else "none of them"
+        if listed != held and listed not in unread:
+            with collecting(found):
+                raise damaged(
+                    f"{index} disagrees with its files: it puts {name[:200]} in {listed}, but it "
+                    f"is in {held}.",
+                    "Get the index and the weights from one revision.",
+                )
 
 
 def is_consolidated(store: Store) -> bool:
@@ -119,17 +128,22 @@ def _find_index(store: Store) -> str | None:
     return find_name(store, mistral.INDEX if is_consolidated(store) else INDEX)
 
 
-def _read_headers(store: Store, files: list[str]) -> dict[str, bytes]:
+def _read_headers(
+    store: Store, files: list[str], found: list[Problem] | None = None
+) -> dict[str, bytes]:
     """All are measured before any is parsed, so that a refusal is quick and holds little."""
     names = set(store.names())
-    headers, size, values, tensors = {}, 0, 0, 0
+    headers: dict[str, bytes] = {}
+    size = values = tensors = 0
     refuse_too_many_files(len(files), store.label)
     for file in files:
-        for marker in (file + ending for ending in _UNFINISHED):
-            # aria2 gives a file its full size at once, so only its marker tells.
-            if marker in names and (file not in names or marker.endswith(".aria2")):
-                raise damaged(f"{file} is an unfinished download ({marker}).", "Finish it.")
-        header = read_header(store, file)
+        header = b""
+        with collecting(found):
+            for marker in (file + ending for ending in _UNFINISHED):
+                # aria2 gives a file its full size at once, so only its marker tells.
+                if marker in names and (file not in names or marker.endswith(".aria2")):
+                    raise damaged(f"{file} is an unfinished download ({marker}).", "Finish it.")
+            header = read_header(store, file)
         size, values = size + count_bytes(header[8:]), values + count_values(header)
         if size > limits.HEADER_BYTES or values > limits.HEADER_VALUES:
             raise Refusal(
@@ -138,9 +152,9 @@ def _read_headers(store: Store, files: list[str]) -> dict[str, bytes]:
                 code="over_limit",
             )
         _refuse_too_many_tensors(tensors := tensors + header.count(b'"data_offsets":'), file)
-        if size <= _HELD_UNMEASURED:
-            headers[file] = header
-    return {file: headers.get(file) or read_header(store, file) for file in files}
+        if header:
+            headers[file] = header if size <= _HELD_UNMEASURED else b""
+    return {file: header or read_header(store, file) for file, header in headers.items()}
 
 
 def _refuse_too_many_tensors(count: int, file: str) -> None:
