@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from moeconv.api.verify import verify
     from moeconv.serve.load import load_rank
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CheckFailed",
@@ -35,6 +35,10 @@ __all__ = [
     "shard",
     "verify",
 ]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
 
 
 def __getattr__(name: str) -> object:

@@ -29,10 +29,12 @@ from moeconv.convert.planning import make_plan, output_folder
 from moeconv.convert.prescan import check_scalars
 from moeconv.convert.resume.file_versions import source_versions
 from moeconv.convert.shard_store import open_checkpoint, source_shards
-from moeconv.convert.verdict import Launched, for_source, launched
+from moeconv.convert.verdict import Launched, for_source
+from moeconv.convert.workers import launched, sharing
 from moeconv.engines.servability import printed_switches
 from moeconv.engines.serving import command
 from moeconv.errors import system_errors
+from moeconv.launch.reading import LaunchInput
 from moeconv.runtime.progress import warn
 from moeconv.runtime.workers import worker_count
 from moeconv.shards.changes import Repair
@@ -84,7 +86,7 @@ def pad(
     align: int = 1,
     activation: str | None = None,
     gpu: str | None = None,
-    launch: str | None = None,
+    launch: LaunchInput | None = None,
     allow: Iterable[str] = (),
 ) -> Padded:
     """Write the source again, in its own dialect, so that an engine needs no plugin to be right.
@@ -106,7 +108,7 @@ def pad(
     workers = worker_count(workers)
     model = read_model(store := open_checkpoint(options.source, options.revision, workers))
     model.require_experts()
-    options, file_versions = options.for_model(model), source_versions(model)
+    options, file_versions = sharing(model, options), source_versions(model)
     allowed = check_source_files(model, options.allow)
     plan = make_plan(model, options)
     manifest = plan.manifest

@@ -13,13 +13,15 @@ from moeconv.convert.options import DEFAULT_ENGINE, DEFAULT_SOURCE, ForRelease, 
 from moeconv.convert.planning import is_refused, output_folder, preview_plan
 from moeconv.convert.resume.work import small_files
 from moeconv.convert.shard_store import open_checkpoint
-from moeconv.convert.verdict import Launched, launched
+from moeconv.convert.verdict import Launched
+from moeconv.convert.workers import launched, sharing
 from moeconv.convert.write import shared_files
 from moeconv.convert.write_layer import rank_files
 from moeconv.engines.servability import printed_switches
 from moeconv.engines.serving import serve_command
 from moeconv.errors import system_errors
 from moeconv.io.header import file_size
+from moeconv.launch.reading import LaunchInput
 from moeconv.runtime.progress import warn
 from moeconv.shards.manifest import Manifest
 from moeconv.stores.paths import Location
@@ -102,7 +104,7 @@ def plan(
     align_hidden: int = 1,
     activation: str | None = None,
     gpu: str | None = None,
-    launch: str | None = None,
+    launch: LaunchInput | None = None,
     allow: Iterable[str] = (),
 ) -> Preview | Comparison:
     """From headers alone, what `shard` would do and cost.
@@ -127,7 +129,7 @@ def plan(
         comparison = compare(model, options.for_model(model), any_backend=not options.backend)
         warn(comparison.warnings)
         return comparison
-    planned = preview_plan(model, options.for_model(model))
+    planned = preview_plan(model, sharing(model, options, required=False))
     manifest, parallel = planned.manifest, planned.options.parallel
     rank_bytes = [0] * parallel.ranks
     for _, files in rank_files(manifest, list(range(parallel.ranks))):

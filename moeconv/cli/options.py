@@ -31,8 +31,9 @@ Launch = Annotated[
     str | None,
     Option(
         metavar="COMMAND",
-        help="Your vLLM or SGLang command, in quotes; it is never run. With --gpu, it gives the "
-        "model, engine, sizes and backend.",
+        help="Your vLLM, SGLang or Dynamo command, in quotes; or @FILE or - to read it, or a "
+        "Kubernetes manifest. It is never run. With --gpu, it gives the model, engine, sizes and "
+        "backend. @FILE#NAME picks one of several workers.",
     ),
 ]
 Tp = Annotated[

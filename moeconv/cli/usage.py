@@ -11,8 +11,9 @@ from moeconv.stores.paths import without_url_secrets
 def usage_problem(error: Any, words: list[str], commands: Collection[str]) -> Problem:
     """Typer exports only the base class of its errors, so they are told apart by their fields."""
     command = next((word for word in words if word in commands), None)
-    if any(flag == "--launch" and " " not in value for flag, value in pairwise(words)):
-        cause = "Put the whole command after --launch in quotes"
+    given = [value for flag, value in pairwise(words) if flag == "--launch"]
+    if any(" " not in value and not value.startswith(("@", "-")) for value in given):
+        cause = "Put the whole command after --launch in quotes, or in a file as --launch @FILE"
     elif not hasattr(error, "possibilities"):
         cause = error.format_message()
     elif command and error.ctx.parent is None:

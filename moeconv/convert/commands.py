@@ -16,9 +16,10 @@ from moeconv.engines.kv_identity import PathUse, marked_name
 from moeconv.engines.serving import quoted, same_configs
 from moeconv.errors import Refusal
 from moeconv.launch.command import Launch, Pasted
+from moeconv.launch.host import Rewrite
 from moeconv.launch.rewrite import rewritten
 from moeconv.shards.source_digests import source_digests
-from moeconv.stores.paths import is_hub_id, real_path
+from moeconv.stores.paths import is_bucket_url, is_hub_id, real_path
 from moeconv.stores.store import Folder
 
 
@@ -27,26 +28,58 @@ class Commands:
     serve: str
     standalone: str
     notes: list[str]  # on `serve`
+    rewrites: tuple[Rewrite, Rewrite] | None = None  # that give those two, of a user's command
 
 
 def commands(
-    plan: Plan, launch: Launch, folder: Path, changes: Mapping[str, object], takes_as_is: bool
+    plan: Plan,
+    launch: Launch,
+    folder: Path | str,
+    changes: Mapping[str, object],
+    takes_as_is: bool,
 ) -> Commands:
     """`changes` are for the standalone one. `takes_as_is`: the other is right, and needs none."""
     model, shards = plan.model, plan.options.shards
-    standalone, notes = rewritten(launch, model, folder, shards, dict(changes))
+    location, changes, notes = rewritten(launch, model, folder, shards, dict(changes))
+    if not isinstance(launch, Pasted):
+        command, _ = launch.printed(location, changes)
+        return Commands(command, command, notes)
+    served = replaced = launch.replacing(location, changes)
     unchanged = shards and takes_as_is and same_configs(plan.config, model.config)
-    if unchanged and isinstance(launch, Pasted) and not _serves_another(launch, plan):
-        serve, notes = launch.with_shards(str(folder.absolute()))
-        return Commands(serve, standalone, notes)
-    if shards and (flag := launch.syntax.needs_source(launch.settings, launch.engine_args)):
+    if unchanged and launch.keeps_model and not _serves_another(launch, plan):
+        served, notes = launch.with_shards(
+            str(folder.absolute()) if isinstance(folder, Path) else folder
+        )
+        notes += _dynamo_notes(launch)
+    elif shards and (flag := launch.syntax.needs_source(launch.settings, launch.engine_args)):
         raise Refusal(
             f"With {flag} the engine loads weights again, which it cannot do where shards have "
             "to replace the model, as they do here.",
             f"Leave out {flag}.",
             code="unsupported_feature",
         )
-    return Commands(standalone, standalone, [*notes, *_connector_notes(plan, launch, folder)])
+    else:
+        settings = launch.settings
+        if "model" in settings.unexpanded and "served-model-name" not in settings.values:
+            notes.append("Add --served-model-name, if clients ask for the model by its old name.")
+        notes += _connector_notes(plan, launch, folder)
+    if launch.in_container and isinstance(folder, Path):
+        notes.append(
+            "Mount the output at that path in the container, and add moeconv to its image."
+        )
+    elif launch.in_container:
+        notes.append("Add moeconv to the container's image, and let it read that location.")
+    (serve, hidden), (standalone, _) = (launch.host.printed([each]) for each in (served, replaced))
+    return Commands(serve, standalone, [*launch.assumptions, *notes, *hidden], (served, replaced))
+
+
+def _dynamo_notes(launch: Pasted) -> list[str]:
+    if launch.is_dynamo and is_hub_id(launch.settings.written("model", "")):
+        return [
+            "Dynamo downloads a model of the Hub whole, unless it is cached, before the engine "
+            "starts. The standalone command, in --json, does without the source."
+        ]
+    return []
 
 
 def _serves_another(launch: Pasted, plan: Plan) -> bool:
@@ -61,6 +94,8 @@ def _serves_another(launch: Pasted, plan: Plan) -> bool:
         return True  # of another hub, which the engine downloads whole
     if "model" in settings.unexpanded:
         return False
+    if is_bucket_url(name):
+        return bool(shards) and name.rstrip("/") == str(plan.options.source).rstrip("/")
     if is_hub_id(name):
         revision = settings.written("revision", "main")
         pinned = revision in (store.commit, plan.options.revision or "main")
@@ -83,7 +118,7 @@ def _is_copy(folder: Folder, model: Model) -> bool:
     return found == source_digests(model.store, model.config, model.weights)
 
 
-def _connector_notes(plan: Plan, launch: Launch, folder: Path) -> list[str]:
+def _connector_notes(plan: Plan, launch: Launch, folder: Path | str) -> list[str]:
     """Refuses a name that two models could have, or that one model's servers would differ in."""
     if not (use := launch.syntax.path_use(launch.settings)):
         return []

@@ -11,7 +11,8 @@ from moeconv.engines.layer_context import EngineArgs
 from moeconv.engines.serving import ENGINES, find_engine, installed_release
 from moeconv.engines.window import parse_release
 from moeconv.errors import Refusal, allowed_codes
-from moeconv.launch.command import Launch, Pasted, parse_launch
+from moeconv.launch.command import Launch, Pasted
+from moeconv.launch.reading import LaunchInput, choosing, read_workers
 from moeconv.launch.syntax import bad_launch
 from moeconv.parallel import ParallelConfig
 from moeconv.stores.paths import Location, is_hub_id
@@ -56,6 +57,9 @@ class Options:
     activation: str | None = None
     shards: bool = True  # or an ordinary checkpoint, padded
     release_from: str = "newest"
+    # The other workers of its launch: those that the output is to serve too, and the rest.
+    peers: tuple["Options", ...] = ()
+    apart: tuple["Options", ...] = ()
 
     @classmethod
     def of(
@@ -67,15 +71,38 @@ class Options:
         arch: str | None = None,
         engine: str | None = None,
         gpu: str | None = None,
-        launch: str | None = None,
+        launch: LaunchInput | None = None,
         allow: Iterable[str] = (),
         engine_version: str | None = None,
     ) -> "Options":
         """From a public function's arguments. `sizes` are those of TP, DP and EP."""
         codes = allowed_codes(allow)
+        launches = [None] if launch is None else _of_one_model(read_workers(launch))
+        first, *peers = (
+            cls._of(
+                source, revision, sizes, backend, arch, engine, gpu, each, codes, engine_version
+            )
+            for each in launches
+        )
+        return replace(first, peers=tuple(peers))
+
+    @classmethod
+    def _of(
+        cls,
+        source: Location,
+        revision: str | None,
+        sizes: tuple[int | None, int | None, int | None],
+        backend: str | None,
+        arch: str | None,
+        engine: str | None,
+        gpu: str | None,
+        pasted: Pasted | None,
+        codes: frozenset[str],
+        engine_version: str | None,
+    ) -> "Options":
         location, backend, engine = map(_given, (source, backend, engine))
         command: Launch | None = None
-        if launch is None:
+        if pasted is None:
             found, origin = _release(engine or DEFAULT_ENGINE, engine_version)
             parallel = ParallelConfig.typed(*sizes)
             if backend in found.other_kernels:  # portable shards, and a command that names it
@@ -87,10 +114,10 @@ class Options:
                         code="unservable",
                     )
         else:
-            pasted = parse_launch(launch)
             _require_alone(pasted, sizes, engine, gpu or arch)
             found, origin = _release(pasted.engine.name, engine_version, pasted.image_release)
-            command, parallel = replace(pasted, engine=found), pasted.engine_args.parallel
+            command = replace(pasted, engine=found, release_given=origin == "option")
+            parallel = pasted.engine_args.parallel
             location = pasted.source() if location is None else location
             if is_hub_id(location) and location == pasted.settings.values.get("model"):
                 revision = revision or pasted.settings.get("revision")
@@ -109,6 +136,16 @@ class Options:
             allow=codes,
             release_from=origin,
         )
+
+    @property
+    def workers(self) -> list["Options"]:
+        """One for each that the launch starts, as if it were alone."""
+        alone = replace(self, peers=(), apart=())
+        own = ("revision", "parallel", "engine", "launch", "release_from")
+        return [
+            replace(alone, **{name: getattr(each, name) for name in own})
+            for each in (self, *self.peers, *self.apart)
+        ]
 
     @property
     def release(self) -> dict[str, Any]:
@@ -149,6 +186,19 @@ class Options:
 
 def _given(value: Any) -> Any:
     return None if isinstance(value, _Default) else value
+
+
+def _of_one_model(launches: list[Pasted]) -> list[Pasted]:
+    def model(launch: Pasted) -> tuple[str, ...]:
+        return tuple(str(launch.settings.written(name)) for name in ("model", "revision"))
+
+    alike = [launch for launch in launches if model(launch) == model(launches[0])]
+    if others := [launch.name for launch in launches if model(launch) != model(launches[0])]:
+        raise bad_launch(
+            f"The workers {launches[0].name} and {others[0]} serve different models.",
+            f"Take one model at a time, as with {choosing(alike)}.",
+        )
+    return launches
 
 
 def _release(name: str, asked: str | None, of_image: str | None = None) -> tuple[Engine, str]:

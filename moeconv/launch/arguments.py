@@ -9,10 +9,11 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
-from itertools import pairwise
+from itertools import chain, pairwise
 from string import digits
 from typing import Any
 
+from moeconv.errors import Refusal
 from moeconv.io.jsonfile import is_too_deep
 from moeconv.launch.shell import Word, is_flag, shown
 from moeconv.launch.syntax import Settings, Syntax, bad_launch
@@ -37,14 +38,16 @@ class Flag:
     value: Any
     words: Sequence[Word]
 
+    @property
+    def is_editable(self) -> bool:
+        """In its place. A later flag can still override it."""
+        return not any(word.fixed or word.doubtful for word in self.words)
+
 
 def read_flags(syntax: Syntax, arguments: Sequence[Word]) -> list[Flag]:
-    if hidden := next((word for word in _after_a_value(arguments) if word.expands), None):
-        raise bad_launch(
-            f"--launch has {hidden.shown}, which moeconv does not expand, and which may hold "
-            "flags.",
-            "Write them out.",
-        )
+    lists = (word for word in arguments if word.expands and word.fixed and "@" in word.text[-3:])
+    if hidden := next(chain(lists, (w for w in _after_a_value(arguments) if w.expands)), None):
+        raise _may_hold_flags(hidden)
     if typeset := next((word for word in arguments if _TYPESET_FLAG.match(word.text)), None):
         raise bad_launch(f"--launch has {typeset.shown}, with a typeset dash.", "Type it again.")
     flags: list[Flag] = []
@@ -66,11 +69,44 @@ def read_flags(syntax: Syntax, arguments: Sequence[Word]) -> list[Flag]:
             f"--launch has {spare[0].shown}, which is neither the model nor a flag's value.",
             "Leave it out. A switch takes no value.",
         )
+    models = [word for flag in flags if flag.name == "model" for word in flag.words]
+    for previous, word in pairwise(arguments):
+        is_spare = word.expands and word not in models and not is_flag(word.text)
+        if is_spare and _SWITCH.fullmatch(previous.text):
+            raise _may_hold_flags(word)
     for name in ("model", "config"):
         given = [flag.value for flag in flags if flag.name == name]
         if len(set(given) if name == "model" else given) > 1:
             raise bad_launch(f"--launch has more than one --{name}.", "Keep one.")
     return flags
+
+
+def _may_hold_flags(word: Word) -> Refusal:
+    return bad_launch(
+        f"--launch has {word.shown}, which moeconv does not expand, and which may hold flags.",
+        _setting(word, "Write them out"),
+    )
+
+
+def _setting(word: Word, remedy: str) -> str:
+    names = [name[:60] for name in word.lacks[:5] if name.isidentifier() and not word.is_secret]
+    if not names:
+        return f"{remedy}."
+    return (
+        f"{remedy}, or set {' and '.join(names)} in --launch: `{names[0]}=VALUE` on a line before "
+        "its first use, or a `value` in the container's `env`."
+    )
+
+
+def _unread(flag: Flag) -> Refusal | None:
+    """What to say if moeconv turns out to need this flag."""
+    if doubtful := next((word for word in flag.words if word.doubtful), None):
+        cause = f"--launch gives --{flag.name} only in some branches of its script."
+        return bad_launch(cause, _setting(doubtful, "Give the command of one branch"))
+    if (last := flag.words[-1]).expands:
+        cause = f"--launch gives --{flag.name} as {last.shown}, which moeconv does not expand."
+        return bad_launch(cause, _setting(last, "Write its value"))
+    return None
 
 
 def read_group(syntax: Syntax, group: Sequence[Word]) -> tuple[Flag | None, Sequence[Word]]:
@@ -90,9 +126,9 @@ def settings_of(syntax: Syntax, flags: Sequence[Flag]) -> Settings:
     for name, flag in last.items():
         if name in dotted:
             continue
+        if refusal := _unread(flag):
+            unexpanded[name] = refusal
         expands = flag.words[-1].expands
-        if expands:
-            unexpanded[name] = flag.words[-1].shown
         values[name] = _object(flag) if name in syntax.objects and not expands else flag.value
         if "." in name:
             *owners, key = name.split(".")
@@ -129,7 +165,7 @@ def _require_json(group: Sequence[Word]) -> None:
             raise bad_launch(
                 f"In --launch, the value of {shown(spelled)} is not valid JSON.",
                 "If a shell took out its double quotes, put the JSON in single quotes, save the "
-                'command in a file, and give --launch "$(cat FILE)".',
+                "command in a file, and give --launch @FILE.",
             )
 
 
@@ -192,9 +228,7 @@ def _flag(syntax: Syntax, first: Word, *rest: Word) -> Flag | None:
         if assigns:
             raise bad_launch(f"--launch gives --{name} a value.", "Give it alone, or leave it out.")
         if rest and rest[0].expands:
-            raise bad_launch(
-                f"--launch has {rest[0].shown}, which moeconv does not expand.", "Write it out."
-            )
+            raise _may_hold_flags(rest[0])
         negated = spelled.startswith(("--no", "--disable")) and name.startswith("enable")
         return Flag(name, not negated, [first])
     if assigns:

@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from moeconv.checkpoint.files.config import Config
@@ -11,20 +12,19 @@ from moeconv.engines.engine import Engine, as_words
 from moeconv.engines.layer_context import EngineArgs
 from moeconv.engines.serving import as_argument, find_engine, quoted
 from moeconv.errors import Refusal
-from moeconv.launch import sglang, variable, vllm
+from moeconv.launch import variable
 from moeconv.launch.arguments import Flag, read_flags, settings_of
-from moeconv.launch.config_file import read_config_file
-from moeconv.launch.credentials import without_secrets
+from moeconv.launch.config_file import read_config_files
+from moeconv.launch.host import Host, Printed, Rewrite
+from moeconv.launch.programs import SYNTAXES, Start, names_an_engine, no_command, starts_in
+from moeconv.launch.script import ASSIGNMENT, Run, runs_of
 from moeconv.launch.shell import CommandLine, Edit, Word, holds_secret, is_flag
 from moeconv.launch.syntax import Changes, Settings, Syntax, bad_launch
 from moeconv.parallel import ParallelConfig
-from moeconv.stores.paths import is_hub_id, user_path
-
-_SYNTAXES = {syntax.engine: syntax for syntax in (vllm.SYNTAX, sglang.SYNTAX)}
+from moeconv.stores.paths import is_bucket_url, is_hub_id, user_path
 
 # A release in an image's tag, which may go on with the CUDA version or the platform.
 _TAG = r"v?(\d+(?:\.\d+){2,3}(?:rc\d+)?(?:\.post\d+)?)(?:[-_@].*)?"
-_ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", re.DOTALL)
 _SPECULATES = re.compile(r"--spec|-sc\b|--config\b")
 _OWN_DRAFT = re.compile(r"(^|[=:\"' ])(\w*mtp|nextn|dspark)($|[\"',} ])", re.IGNORECASE)
 
@@ -39,11 +39,14 @@ class Launch:
     engine_args: EngineArgs
     in_container: bool
     changes_folder: bool  # before it starts the engine
+    name: str = field(default="", kw_only=True)  # where the launch has several workers
+    place: str = field(default="@FILE", kw_only=True)  # from which it can be read again
+    assumptions: Sequence[str] = field(default=(), kw_only=True)  # sentences
 
     @staticmethod
     def of_kernel(engine: Engine, parallel: ParallelConfig, kernel: str) -> "Launch":
         """The least that asks for these sizes and this kernel."""
-        syntax, flag = _SYNTAXES[engine.name], engine.backend_flag.removeprefix("--")
+        syntax, flag = SYNTAXES[engine.name], engine.backend_flag.removeprefix("--")
         settings = Settings({**engine.parallel_flags(parallel), flag: kernel})
         return Launch(engine, syntax, settings, syntax.engine_args(settings), False, False)
 
@@ -69,34 +72,55 @@ class Launch:
 class Pasted(Launch):
     """A user's command. Its text is edited in place, so that every other word stays."""
 
-    command: CommandLine
+    host: Host
     flags: Sequence[Flag]
     in_file: frozenset[str]  # the flags that its --config sets
-    program: Word  # its last word
+    earlier: Sequence[Word]  # of the statements before the engine's
+    own: Sequence[Word]  # of that statement, up to the last that names the program
+    first_argument: Word | None
     end: int  # of the engine's arguments
+    keeps_model: bool = True  # False if a peer's is replaced, as they must name it alike
+    release_given: bool = False
 
     @property
-    def program_span(self) -> tuple[int, int]:
-        """Of `python -m MODULE`, `ENGINE serve`, or an image's name."""
-        words = self.command.words[: self.command.words.index(self.program) + 1]
-        is_module = any(word.text == "-m" for word in words[-2:])
+    def program(self) -> Word:
+        return self.own[-1]
+
+    @property
+    def is_dynamo(self) -> bool:
+        return self.program.text.startswith("dynamo.")
+
+    def updated(self) -> tuple[Changes, list[str]]:
+        """Dynamo's image has a release of its own, which may well take the flags as they are."""
+        changes, notes = super().updated()
+        if not changes or not self.is_dynamo or self.release_given:
+            return changes, notes
+        return {}, [
+            f"{self.engine.title} {self.engine.release} spells --{next(iter(changes))} otherwise. "
+            "It is left as it is: give --engine-version, for the release in Dynamo's image."
+        ]
+
+    @property
+    def _program_start(self) -> int:
+        """The index of `python` in `python -m MODULE`, of `ENGINE serve`, or of an image's name."""
+        is_module = any(word.text == "-m" for word in self.own[-2:])
         count = 3 if is_module else 2 if self.program.text == self.engine.serve[1] else 1
-        return words[-count:][0].start, self.program.stop
+        return max(0, len(self.own) - count)
 
     @property
-    def _first_word(self) -> Word:
-        """Of the engine's own command, after any launcher."""
-        own = [w for w in self.command.words if w.statement == self.program.statement]
-        *earlier, first = [word for word in own if word.start <= self.program_span[0]] or own[:1]
-        pythons = [word for word in earlier if word.name.startswith(("python", "torchrun"))]
-        return pythons[-1] if pythons and first.text.startswith("-") else first
+    def _launcher(self) -> Sequence[Word]:
+        """The statement's words, up to the first of the engine's own command."""
+        words = self.own[: self._program_start + 1]
+        pythons = [n for n, w in enumerate(words) if w.name.startswith(("python", "torchrun"))]
+        is_option = words[-1].text.startswith(("-", f"{self.engine.name}."))
+        return words[: pythons[-1] + 1] if pythons and is_option else words
 
     @property
     def image_release(self) -> str | None:
         """Other makers number their images in their own way."""
         image = re.compile(rf"(?:.*[/=#])?{self.syntax.repository}:{_TAG}")
-        words = self.command.words[: self.command.words.index(self.program) + 1]
-        return next((m[1] for word in reversed(words) if (m := image.fullmatch(word.text))), None)
+        texts = [*self.host.before, *(word.text for word in (*self.earlier, *self.own))]
+        return next((m[1] for text in reversed(texts) if (m := image.fullmatch(text))), None)
 
     @property
     def _model_flag(self) -> tuple[str, ...]:
@@ -111,7 +135,7 @@ class Pasted(Launch):
                 "--launch names no model that moeconv can find.",
                 f"Give it as SRC, or put it after `{' '.join(self.engine.serve)}`.",
             )
-        if is_hub_id(model):
+        if is_hub_id(model) or (is_bucket_url(model) and not holds_secret(model)):
             return model
         remedy = "Give the checkpoint's folder on this machine as SRC."
         if holds_secret(model) and not os.path.exists(model):  # any later message would repeat it
@@ -123,45 +147,30 @@ class Pasted(Launch):
             raise bad_launch(f"--launch serves {model} from another folder than this.", remedy)
         return model
 
-    def _follows_flags(self, model: Word) -> bool:
-        words = self.command.words
-        return not is_flag(model.text) and words[words.index(model) - 1] != self.program
-
-    def with_shards(self, location: str) -> tuple[str, list[str]]:
+    def with_shards(self, location: str) -> tuple[Rewrite, list[str]]:
         """The command as it is, told to load its model from these shards; and notes on it."""
         changes, updated = self.updated()
-        passing = variable.setting(self.command, self._first_word, location)
-        command, notes = self._shown([*passing, *self._edits(changes)])
-        return command, [*updated, *notes]
+        passing = variable.setting(self.earlier, self._launcher, location, self.host.is_container)
+        return self._rewrite([*passing, *self._edits(changes)], location), updated
 
-    def printed(self, location: str, changes: Mapping[str, Any]) -> tuple[str, list[str]]:
-        command, notes = self._shown(self._replacing(location, changes))
-        if "model" in self.settings.unexpanded and "served-model-name" not in self.settings.values:
-            notes.append("Add --served-model-name, if clients ask for the model by its old name.")
-        return command, notes
+    def replacing(self, location: str, changes: Mapping[str, Any]) -> Rewrite:
+        """With these changes by long name: True adds a switch, and None takes a flag out."""
+        return self._rewrite(self._replacing(location, changes), "")
+
+    def printed(self, location: str, changes: Mapping[str, Any]) -> Printed:
+        return self.host.printed([self.replacing(location, changes)])
 
     def for_output(self, location: str, changes: Mapping[str, Any]) -> str:
-        """With these changes by long name: True adds a switch, and None takes a flag out."""
-        return self.command.edited(self._replacing(location, changes))
+        """The command alone, with any secret that it has."""
+        return self.host.command.edited(self._replacing(location, changes))
 
-    def _shown(self, edits: Sequence[Edit]) -> tuple[str, list[str]]:
-        start, stop = self.program_span
-        moved = len(self.command.edited(e for e in edits if e.stop <= start))
-        moved -= len(self.command.text)
-        command, secrets = without_secrets(
-            self.command.edited(edits), (start + moved, stop + moved)
-        )
-        notes = []
-        if self.in_container:
-            notes.append(
-                "Mount the output at that path in the container, and add moeconv to its image."
-            )
-        if secrets:
-            notes.append(
-                "The command's secrets are not repeated. Before you run it, set "
-                f"{', '.join(secrets)} in the shell."
-            )
-        return command, notes
+    def changed(self, changes: Mapping[str, Any]) -> str:
+        """All that was given, with these changes and no other."""
+        return self.host.printed([self._rewrite(self._edits(changes), None)])[0]
+
+    def _rewrite(self, edits: Sequence[Edit], shards: str | None) -> Rewrite:
+        span = self.own[self._program_start].start, self.program.stop
+        return Rewrite(self.host, edits, span, shards)
 
     def _replacing(self, location: str, changes: Mapping[str, Any]) -> list[Edit]:
         settings = self.settings
@@ -170,7 +179,7 @@ class Pasted(Launch):
         old = settings.get("model") if unnamed else None
         name = {"served-model-name": os.path.expanduser(str(old))} if old else {}
         edits = self._edits(changes, {"model": as_argument(location), "revision": None, **name})
-        return [*variable.unsetting(self.command, self._first_word), *edits]
+        return [*variable.unsetting(self.earlier, self._launcher), *edits]
 
     def _edits(self, changes: Mapping[str, Any], of_model: Changes | None = None) -> list[Edit]:
         if stuck := [f for f, value in changes.items() if value is None and f in self.in_file]:
@@ -182,8 +191,19 @@ class Pasted(Launch):
         edits, added, at = [], [], self.program.stop
         for flag, value in {**(of_model or {}), **changes}.items():
             values = [] if value is True else [str(value)]
-            given = [each.words for each in self.flags if each.name == flag]
-            if flag == "model" and given and self._follows_flags(word := given[0][0]):
+            named = [each for each in self.flags if each.name == flag]
+            given = [each.words for each in named if each.is_editable]
+            if fixed := next((each.words[0] for each in named if not each.is_editable), None):
+                if not (value and is_flag(fixed.text)):
+                    raise bad_launch(
+                        f"--launch has --{flag} in a variable or a branch, and it must be changed "
+                        "for the output.",
+                        "Write it in the engine's command, where moeconv can change it.",
+                    )
+                added += [f"--{flag}", *values]  # the last counts
+                continue
+            word = given[0][0] if flag == "model" and given else None
+            if word and not is_flag(word.text) and word != self.first_argument:
                 edits.append(Edit(word.start, word.stop))
                 given = []  # with --served-model-name, vLLM wants it first
             edits += [
@@ -206,27 +226,44 @@ def _respelled(first: Word, values: list[str]) -> list[str]:
 
 
 def parse_launch(pasted: str) -> Pasted:
-    command = CommandLine.of(pasted)
-    syntax, last = _only_program(command.words)
-    program, before = command.words[last], command.words[:last]
-    if stranded := command.stranded_flag(program.statement):
+    """A shell's text that starts one engine."""
+    found = commands_in(Host(command := CommandLine.of(pasted)))
+    if len(found) > 1:
+        raise bad_launch(f"--launch has {len(found)} commands that moeconv knows.", "Give one.")
+    if not found:
+        raise no_command(command.text)
+    return found[0]()
+
+
+def commands_in(host: Host) -> list[Callable[[], Pasted]]:
+    """Each is read when it is called, so that a worker that was not chosen stops nothing."""
+    runs, arrays = runs_of(host.command, host.environment)
+    return [partial(_parsed, host, runs, start) for start in starts_in(runs, arrays)]
+
+
+def _parsed(host: Host, runs: Sequence[Run], start: Start) -> Pasted:
+    syntax, run = start.syntax, start.run
+    own, arguments = run.words[: start.last + 1], run.words[start.last + 1 :]
+    if stranded := host.command.stranded_flag(run.statement):
         raise bad_launch(
             f"--launch has {stranded.shown} after the end of the engine's command.",
             "End each line before it with a backslash, take out comments and <placeholders> there, "
             "and put redirections last.",
         )
-    arguments = [word for word in command.words[last + 1 :] if word.statement == program.statement]
     flags = read_flags(syntax, arguments)
-    is_module = bool(before) and before[-1].text == "-m"
+    is_module = len(own) > 1 and own[-2].text == "-m"
     if is_module and any(f.name == "model" and not is_flag(f.words[0].text) for f in flags):
         raise bad_launch(
-            f"{program.shown} does not serve a model that has no flag.", "Put --model before it."
+            f"{own[-1].shown} does not serve a model that has no flag.", "Put --model before it."
         )
-    config = settings_of(syntax, flags).get("config")
-    from_file = read_config_file(syntax, config) if config is not None else []
+    from_file = read_config_files(syntax, settings_of(syntax, flags), arguments, host.files)
     settings = settings_of(syntax, [*from_file, *flags])
-    in_file = frozenset(flag.name for flag in from_file)
-    environment = {m[1]: m[2] for word in before if (m := _ASSIGNMENT.fullmatch(word.text))}
+    others = [each.words for each in runs if each.statement < run.statement]
+    # What stands before another worker's command is that worker's alone.
+    earlier = [w for words in others if not names_an_engine(_text(words)) for w in words]
+    before = [*host.before, *(word.text for word in (*earlier, *own))]
+    environment = {name: value.text for name, value in host.environment.items() if name != "@"}
+    environment |= {m[1]: m[3] for text in before if (m := ASSIGNMENT.fullmatch(text))}
     texts = tuple(word.text for word in arguments)
     engine_args = replace(
         syntax.engine_args(settings),
@@ -234,51 +271,38 @@ def parse_launch(pasted: str) -> Pasted:
         environment=environment,
         arguments=texts,
     )
-    engine, end = find_engine(syntax.engine), [program, *arguments][-1].stop
-    earlier = {word.name for word in before}
-    elsewhere = bool(earlier & variable.CONTAINERS.keys()), bool(earlier & {"cd", "pushd"})
+    names = {text.rpartition("/")[2] for text in before}
     return Pasted(
-        engine, syntax, settings, engine_args, *elsewhere, command, flags, in_file, program, end
+        find_engine(syntax.engine),
+        syntax,
+        settings,
+        engine_args,
+        in_container=host.is_container or bool(names & variable.CONTAINERS.keys()),
+        changes_folder=bool(names & {"cd", "pushd"}),
+        host=host,
+        flags=flags,
+        in_file=frozenset(flag.name for flag in from_file),
+        earlier=earlier,
+        own=own,
+        first_argument=next(iter(arguments), None),
+        end=run.end,
+        assumptions=_assumptions(flags),
     )
+
+
+def _text(words: Sequence[Word]) -> str:
+    return " ".join(word.text for word in words)
+
+
+def _assumptions(flags: Sequence[Flag]) -> list[str]:
+    defaults = {name: f.name for f in flags for word in f.words for name in word.defaulted}
+    return [
+        f"--launch does not set {name[:60]}, so --{flag} is taken to have its default there."
+        for name, flag in defaults.items()
+    ]
 
 
 def _drafts(arguments: Sequence[str]) -> bool | None:
     if not any(map(_SPECULATES.match, arguments)):
         return False
     return any(map(_OWN_DRAFT.search, arguments)) or None
-
-
-def _only_program(words: Sequence[Word]) -> tuple[Syntax, int]:
-    texts = [word.text for word in words]
-    starts = list(_programs(texts))
-    if not starts and any(any(_programs(text.split())) for text in texts):
-        raise bad_launch(
-            "--launch has the engine's command inside quotes, as for `bash -c`.",
-            "Give what is inside them alone.",
-        )
-    if len(starts := starts or list(_images(texts))) != 1:
-        known = " or ".join(f"`{' '.join(each.programs[0])}`" for each in _SYNTAXES.values())
-        count = f"{len(starts)} commands" if starts else "no command"
-        raise bad_launch(f"--launch has {count} that moeconv knows.", f"Give one {known}.")
-    return starts[0]
-
-
-def _programs(words: Sequence[str]) -> Iterator[tuple[Syntax, int]]:
-    """Each engine's command among the words, with the index of its last word."""
-    names = [word.rpartition("/")[2] for word in words]
-    for syntax in _SYNTAXES.values():
-        for program in syntax.programs:
-            for start in range(len(words)):
-                if tuple(names[start : start + len(program)]) == program:
-                    yield syntax, start + len(program) - 1
-
-
-def _images(words: Sequence[str]) -> Iterator[tuple[Syntax, int]]:
-    """The same for a container image whose entry point is the command, or its first word."""
-    for syntax in _SYNTAXES.values():
-        for index, word in enumerate(words):
-            owner, _, name = re.sub("[:@][^/]*$", "", word).rpartition("/")
-            if owner and name == syntax.image:
-                verb = syntax.programs[0][1] in words[index + 1 : index + 2]
-                if verb or not any(each.startswith("--entrypoint") for each in words[:index]):
-                    yield syntax, index + verb

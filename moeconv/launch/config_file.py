@@ -5,22 +5,51 @@ The file may hold keys, so no message quotes a value or a line of it.
 
 import json
 import os
+import posixpath
 import re
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 from moeconv.errors import Refusal
 from moeconv.launch.arguments import Flag, read_group
 from moeconv.launch.shell import Word, shown
-from moeconv.launch.syntax import Syntax, bad_launch
+from moeconv.launch.syntax import Settings, Syntax, bad_launch
+from moeconv.launch.yaml_text import documents
 from moeconv.stores.paths import user_path
 
 _BYTES = 2**17  # also with its aliases written out
-_DEPTH = 50
 
 
-def read_config_file(syntax: Syntax, name: str) -> list[Flag]:
+def read_config_files(
+    syntax: Syntax, settings: Settings, arguments: Sequence[Word], mounted: Mapping[str, str]
+) -> list[Flag]:
+    """Those of --config, or of Dynamo's own flags for such a file. `mounted` are a container's."""
+    section, key, of_json = (
+        _value(arguments, f"--{flag}")
+        for flag in ("disagg-config", "disagg-config-key", "engine-config-json")
+    )
+    flags = _flags(syntax, _document(of_json, mounted), of_json) if of_json else []
+    if section and key:
+        if not isinstance(found := _document(section, mounted).get(key), dict):
+            raise bad_launch(f"{shown(section, 200)} has no section {shown(key)}.", "Correct it.")
+        return flags + _flags(syntax, found, section)
+    if (name := settings.get("config")) is None:
+        return flags
+    document = _document(name, mounted)
+    if not name.endswith((".yaml", ".yml")):
+        raise bad_launch(f"The engine would not read {shown(name, 200)}.", "End its name in .yaml.")
+    return flags + _flags(syntax, document, name)
+
+
+def _value(arguments: Sequence[Word], flag: str) -> str | None:
+    texts = [part for word in arguments for part in word.text.split("=", 1)]
+    return next((value for name, value in pairwise(texts) if name == flag), None)
+
+
+def _flags(syntax: Syntax, document: Mapping[Any, Any], name: str) -> list[Flag]:
     label, flags = shown(name, 200), []
-    for key, value in _document(name, label).items():
+    for key, value in document.items():
         if not (isinstance(key, str) and re.fullmatch(r"\w[\w.+-]{0,199}", key, re.ASCII)):
             raise bad_launch(
                 f"{label} has a key that is no flag's name.",
@@ -33,7 +62,7 @@ def read_config_file(syntax: Syntax, name: str) -> list[Flag]:
                 f"{label} has a mapping that the engine cannot turn into JSON.",
                 "Put dates in quotes.",
             ) from None
-        words = [Word(text, 0, 0, 0, False, f"a value in {label}") for text in texts]
+        words = [Word(text, 0, 0, False, f"a value in {label}") for text in texts]
         flag, spare = read_group(syntax, words) if words else (None, [])
         if spare or (flag and not "".join(str(flag.value).split()).isprintable()):
             raise bad_launch(
@@ -54,61 +83,27 @@ def _arguments(syntax: Syntax, flag: str, value: Any) -> list[str]:
     return [flag, json.dumps(value) if isinstance(value, dict) else str(value)]
 
 
-def _document(name: str, label: str) -> dict[Any, Any]:
-    import yaml
+def _document(name: str, mounted: Mapping[str, str]) -> dict[Any, Any]:
+    label = shown(name, 200)
+    text = mounted.get(posixpath.normpath(name))
+    document, *more = documents(_read(name, label) if text is None else text, label, _BYTES) or [{}]
+    if more or not isinstance(document, dict | None):
+        raise bad_launch(f"{label} is not a YAML mapping.", "Write each flag as `name: value`.")
+    return document or {}
 
+
+def _read(name: str, label: str) -> str:
     if not os.path.isfile(os.path.expanduser(name)):
         raise bad_launch(
-            f"--launch names --config {label}, which is no file here.",
-            "Run moeconv in the folder that the command is run in.",
+            f"--launch names the config {label}, which is no file here.",
+            "Run moeconv in the folder that the command is run in. For a container, put the "
+            "ConfigMap that it mounts in the same manifest.",
         )
-    if not name.endswith((".yaml", ".yml")):
-        raise bad_launch(f"The engine would not read {label}.", "End its name in .yaml.")
     with user_path(name).open("rb") as file:
         data = file.read(_BYTES + 1)
     if len(data) > _BYTES:
         raise Refusal(f"{label} has over {_BYTES:,} bytes.", "Shorten it.", code="over_limit")
     try:
-        _require_small(text := data.decode(), label)
-        document = yaml.safe_load(text)
+        return data.decode()
     except UnicodeDecodeError:
         raise bad_launch(f"The engine would not read {label}.", "Save it as UTF-8.") from None
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        place = f", at line {mark.line + 1} and column {mark.column + 1}" if mark else ""
-        raise bad_launch(f"{label} is not valid YAML{place}.", "Correct it.") from None
-    except (ValueError, ArithmeticError, LookupError, AttributeError, TypeError):
-        raise bad_launch(  # PyYAML's constructors let these through
-            f"{label} has a value that YAML takes for a date or another type, and that is not one.",
-            "Put it in quotes.",
-        ) from None
-    if not isinstance(document, dict | None):
-        raise bad_launch(f"{label} is not a YAML mapping.", "Write each flag as `name: value`.")
-    return document or {}
-
-
-def _require_small(text: str, label: str) -> None:
-    """Before anything is built: aliases let a few lines stand for gigabytes."""
-    import yaml
-
-    total, sizes = 0, dict[str | None, int]()
-    opened: list[tuple[str | None, int]] = []  # each collection's anchor, and the total before it
-    for event in yaml.parse(text, yaml.SafeLoader):
-        if isinstance(event, yaml.AliasEvent):
-            total += sizes.get(event.anchor, 0)
-        elif isinstance(event, yaml.ScalarEvent):
-            sizes[event.anchor] = len(event.value) + 1
-            total += sizes[event.anchor]
-        elif isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, total))
-            total, sizes[event.anchor] = total + 1, _BYTES  # if it holds itself, it is endless
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = opened.pop()
-            sizes[anchor] = total - before
-        if total > _BYTES or len(opened) > _DEPTH:
-            raise Refusal(
-                f"With its aliases written out, {label} has over {_BYTES:,} bytes or {_DEPTH} "
-                "levels.",
-                "Shorten it.",
-                code="over_limit",
-            )

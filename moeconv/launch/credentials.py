@@ -162,7 +162,7 @@ def _unused(name: str, taken: set[str]) -> str:
 
 def _flattened(text: str) -> tuple[str, list[_Place]]:
     characters: list[str] = []
-    places = []
+    places, in_array = [], False  # where a line's end is only a gap
     for piece in _PIECE.finditer(text):
         kind = str(piece.lastgroup)
         quote, (start, stop) = {"single": "'", "double": '"'}.get(kind, ""), piece.span(kind)
@@ -171,7 +171,10 @@ def _flattened(text: str) -> tuple[str, list[_Place]]:
                 continue
             is_mark = kind == "comment" and (match.start() == start or match[0] == "`")
             opens = kind == "bare" and match[0] == "(" and characters[-1:] != ["$"]
-            characters.append(_END if is_mark or opens else _meaning(match[0], kind))
+            if kind == "bare" and match[0] in "()":
+                in_array = opens and characters[-1:] == ["="]
+            written = " " if in_array and (kind, match[0]) == ("bare", "\n") else match[0]
+            characters.append(_END if is_mark or opens else _meaning(written, kind))
             # A piece's first and last characters take its quotes with them.
             left = (piece.start(), "") if quote and match.start() == start else None
             right = (piece.end(), "") if quote and match.end() == stop else None

@@ -9,6 +9,7 @@ from moeconv.checkpoint.model import Model
 from moeconv.launch.command import Launch
 from moeconv.launch.source_flags import SourceFlags
 from moeconv.launch.syntax import Changes, Settings, Syntax, bad_launch
+from moeconv.stores.paths import is_bucket_url
 
 # The settings that give the experts' layers, sizes, format, activation and kind of router.
 _OF_EXPERTS = re.compile(
@@ -24,19 +25,26 @@ _OF_LANGUAGE_MODEL = re.compile(r"(thinker|text|llm|language)_config")
 
 
 def rewritten(
-    launch: Launch, model: Model, folder: Path, shards: bool, more: Changes
-) -> tuple[str, list[str]]:
-    """The command, and notes on it. Refuses a flag with which the output cannot be served."""
+    launch: Launch, model: Model, output: Path | str, shards: bool, more: Changes
+) -> tuple[str, Changes, list[str]]:
+    """The command's new model, its other changes, and notes on them.
+
+    An output that is text is a bucket's URL, or a Hub id with `@commit`. Refuses a flag with which
+    it cannot be served.
+    """
     syntax, settings = launch.syntax, launch.settings
     changes, updated = launch.updated()
     if shards:
         changes |= syntax.for_shards(settings)
-    location = str(folder.absolute() if launch.in_container or launch.changes_folder else folder)
-    source_flags = SourceFlags(launch, model)
-    changes |= more | source_flags.changes(location)
+    if isinstance(output, Path):
+        elsewhere = launch.in_container or launch.changes_folder
+        location, commit = str(output.absolute() if elsewhere else output), ""
+    else:
+        location, _, commit = (output, "", "") if is_bucket_url(output) else output.partition("@")
+    source_flags = SourceFlags(launch, model, is_folder=isinstance(output, Path))
+    changes |= more | source_flags.changes(location) | ({"revision": commit} if commit else {})
     changes |= _override_changes(syntax, settings, model.config)
-    command, notes = launch.printed(location, changes)
-    return command, [*updated, *source_flags.notes(), *notes]
+    return location, changes, [*updated, *source_flags.notes()]
 
 
 def _override_changes(syntax: Syntax, settings: Settings, config: Config) -> Changes:

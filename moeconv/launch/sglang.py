@@ -45,6 +45,10 @@ _FLAGS = spellings(
     "attn-dp-size --attention-data-parallel-size",
     "moe-dp-size --moe-data-parallel-size",
     "ep-size --expert-parallel-size --ep",
+    "pp-size --pipeline-parallel-size",
+    "attn-cp-size --attention-context-parallel-size",
+    "cpu-offload-gb",
+    "offload-group-size",
     "moe-runner-backend",
     "moe-a2a-backend",
     "ep-num-redundant-experts",
@@ -198,7 +202,7 @@ def _updated(settings: Settings, engine: Engine) -> tuple[Changes, list[str]]:
 
 SYNTAX = Syntax(
     engine="sglang",
-    programs=(("sglang", "serve"), ("-m", "sglang.launch_server")),
+    programs=(("sglang", "serve"), ("-m", "sglang.launch_server"), ("-m", "dynamo.sglang")),
     model_flag=("--model-path",),
     flags=_FLAGS,
     switches=_SWITCHES,

@@ -22,13 +22,14 @@ class SourceFlags:
 
     launch: Launch
     model: Model
+    is_folder: bool = True  # the output. Of any other, a flag can only name the whole
 
     def changes(self, output: str) -> Changes:
         output = as_argument(output)
         self._require_same_code()
         changes = self._tokenizer(output) | self._config(output)
         for flag in self._paths():
-            if self._is_carried(part := self._part(flag)):
+            if self._is_carried(part := self._part(flag)) and (self.is_folder or "model" in flag):
                 changes |= self.launch.settings.setting(flag, _joined(output, part))
         return changes
 
@@ -70,7 +71,7 @@ class SourceFlags:
                 f"--{flag} would give the engine another config than the output's.",
                 f"Leave it out. If that config is the right one, make it the source's {config}.",
             )
-        return {flag: _joined(output, part)}
+        return {flag: _joined(output, part) if self.is_folder else None}
 
     def _require_same_code(self) -> None:
         """A folder has one revision of the model's code."""
@@ -97,7 +98,7 @@ class SourceFlags:
         return name == self.model.store.id or self._in_folder(name) == _WHOLE
 
     def _is_carried(self, part: str | None) -> bool:
-        files = self.model.small_files
+        files = self.model.small_files if self.is_folder else ()
         return part == _WHOLE or (bool(part) and any(f"{f}/".startswith(f"{part}/") for f in files))
 
     def _part(self, flag: str) -> str | None:

@@ -27,8 +27,8 @@ class Settings:
     """
 
     values: Mapping[str, Any]  # with each object parsed, and also each dotted flag as it was given
-    # Those whose value has a shell variable, each with what a message may show of it.
-    unexpanded: Mapping[str, str] = field(default_factory=dict)
+    # Those that rest on a variable whose value is not known, each with its refusal.
+    unexpanded: Mapping[str, Refusal] = field(default_factory=dict)
 
     def get(self, name: str, default: Any = None) -> Any:
         self._require_expanded(name)
@@ -77,12 +77,9 @@ class Settings:
         return str(default if found is None else found)
 
     def _require_expanded(self, name: str) -> None:
-        for flag, shown in self.unexpanded.items():
+        for flag, refusal in self.unexpanded.items():
             if f"{name}.".startswith(f"{flag}.") or flag.startswith(f"{name}."):
-                raise bad_launch(
-                    f"--launch gives --{flag} as {shown}, which moeconv does not expand.",
-                    "Write its value.",
-                )
+                raise refusal
 
     def _dotted(self, flag: str) -> list[str]:
         return [name for name in self.values if name.startswith(f"{flag}.")]

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from moeconv.engines.serving import SHARDS_VARIABLE, quoted
-from moeconv.launch.shell import CommandLine, Edit, Word
+from moeconv.launch.shell import Edit, Word
+from moeconv.launch.syntax import bad_launch
 
 # Each container's launcher, and its flag for a variable.
 CONTAINERS = {
@@ -23,11 +24,15 @@ _GIVEN = re.compile(rf"(?P<flag>-e|--env=)?{SHARDS_VARIABLE}(?P<value>=.*)?", re
 _IN_LIST = re.compile(rf"(--(?:export|env)=|,){SHARDS_VARIABLE}=[^,]*")
 
 
-def setting(command: CommandLine, program: Word, location: str) -> list[Edit]:
-    """`program` is the first word of the engine's own command."""
+def setting(
+    earlier: Sequence[Word], own: Sequence[Word], location: str, is_set: bool
+) -> list[Edit]:
+    """`own` are the words of the engine's statement, up to the first of its own command.
+
+    `is_set`: the container sets it, so that only what would override or drop it must change.
+    """
     assignment = f"{SHARDS_VARIABLE}={quoted(location)}"
-    before = [word for word in command.words if word.start <= program.start]
-    own = [word for word in before if word.statement == program.statement]
+    before = [*earlier, *own]
     edits = [*_in_lists(before, location)]
     edits += [
         Edit(word.start, word.stop, verbatim=f"{given['flag'] or ''}{assignment}")
@@ -36,24 +41,29 @@ def setting(command: CommandLine, program: Word, location: str) -> list[Edit]:
     ]
     at, launcher = _place(own)
     # What stands before a launcher does not get past it.
-    reach = next((word for word in own if launcher and _is_launcher(word)), own[0])
-    if not any(edit.start >= reach.start for edit in edits):
-        edits.append(Edit(at.start, at.start, verbatim=f"{launcher}{assignment} "))
-    return edits
+    reach = next((n for n, word in enumerate(own) if launcher and _is_launcher(word)), 0)
+    starts = {word.start for word in own[reach:]}
+    if any(edit.start in starts for edit in edits) or (is_set and not launcher):
+        return edits
+    if any(word.start == at.start for word in own[: own.index(at)]):
+        raise bad_launch(
+            f"--launch has its launcher in {at.shown}, where moeconv cannot add a variable.",
+            "Write it out.",
+        )
+    return [*edits, Edit(at.start, at.start, verbatim=f"{launcher}{assignment} ")]
 
 
-def unsetting(command: CommandLine, program: Word) -> list[Edit]:
+def unsetting(earlier: Sequence[Word], own: Sequence[Word]) -> list[Edit]:
     """A statement of its own stays, with the empty value that stands for none."""
-    before = [word for word in command.words if word.start <= program.start]
-    edits = [*_in_lists(before, "")]
-    for index, (word, following) in enumerate(pairwise(before)):
-        if not (given := _GIVEN.fullmatch(word.text)):
-            continue
-        if word.statement == program.statement:
-            is_value = index > 0 and before[index - 1].text in ("-e", "--env", "-x")
-            edits.append(Edit(before[index - is_value].start, following.start, verbatim=""))
-        elif given["value"]:
+    edits = [*_in_lists([*earlier, *own], "")]
+    for word in earlier:
+        if (given := _GIVEN.fullmatch(word.text)) and given["value"]:
             edits.append(Edit(word.start, word.stop, [f"{given['flag'] or ''}{SHARDS_VARIABLE}="]))
+    for index, (word, following) in enumerate(pairwise(own)):
+        if _GIVEN.fullmatch(word.text):
+            is_value = index > 0 and own[index - 1].text in ("-e", "--env", "-x")
+            stop = max(word.stop, following.start)
+            edits.append(Edit(own[index - is_value].start, stop, verbatim=""))
     return edits
 
 
@@ -72,7 +82,7 @@ def _place(words: Sequence[Word]) -> tuple[Word, str]:
         flag = CONTAINERS.get(word.name, flag)
         if flag and word.text in _VERBS:
             return following, f"{flag} "
-    if any(map(_is_launcher, words[:-1])):
+    if words[0].in_array or any(map(_is_launcher, words[:-1])):
         return words[-1], "env "
     return next(word for word in words if word.text not in _KEYWORDS), ""
 

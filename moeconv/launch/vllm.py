@@ -50,6 +50,9 @@ _FLAGS = spellings(
     "prefill-context-parallel-size -pcp",
     "enable-expert-parallel -ep",
     *(f"{name} --no-{name} --disable-{name.removeprefix('enable-')}" for name in _SWITCHES),
+    "pipeline-parallel-size -pp",
+    "cpu-offload-gb",
+    "offload-group-size",
     "moe-backend",
     "all2all-backend",
     "tokenizer",
@@ -137,7 +140,12 @@ def _path_use(settings: Settings) -> PathUse | None:
 
 SYNTAX = Syntax(
     engine="vllm",
-    programs=(("vllm", "serve"), ("-m", "vllm.entrypoints.openai.api_server")),
+    programs=(
+        ("vllm", "serve"),
+        ("vllm.entrypoints.cli.main", "serve"),
+        ("-m", "vllm.entrypoints.openai.api_server"),
+        ("-m", "dynamo.vllm"),
+    ),
     model_flag=(),
     flags=_FLAGS,
     switches=_SWITCHES,

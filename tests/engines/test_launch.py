@@ -10,6 +10,7 @@ import pytest
 import moeconv
 from moeconv import Refusal
 from moeconv.launch.command import parse_launch
+from moeconv.launch.reading import read_workers
 from moeconv.launch.shell import LONGEST
 from moeconv.parallel import ParallelConfig
 from tests.engines.harness.models import Recipe, name
@@ -104,8 +105,9 @@ def test_json_whose_quotes_a_shell_ate_is_refused_and_the_advice_works(tmp_path,
     with pytest.raises(Refusal, match="not valid JSON") as refused:
         parse_launch(through_a_shell(f'"vllm serve m {flag}"'))
     (tmp_path / "FILE").write_text(f"vllm serve m {flag}\n")
-    advised = re.search(r'give --launch (".*")', refused.value.remedy)[1]
-    assert flag in parse_launch(through_a_shell(advised)).for_output("OUT", {})
+    advised = re.search(r"give --launch (\S+)\.", refused.value.remedy)[1]
+    (launch,) = read_workers(advised.replace("FILE", str(tmp_path / "FILE")))
+    assert flag in launch.for_output("OUT", {})
 
 
 def test_brackets_that_are_no_json_are_left_alone():
@@ -180,7 +182,7 @@ def test_flags_override_a_config_file(tmp_path, encoding):
     ("pasted", "message"),
     [
         ("trtllm-serve m", "no command that moeconv knows"),
-        ("vllm serve a; vllm serve b", "2 commands"),
+        ("vllm serve a; vllm serve b", "1 and 2 serve different models"),
         ("vllm serve m -tp $TP", r"--tensor-parallel-size as \$TP, which moeconv does not expand"),
         ("vllm serve m -tp 2 $MORE", "may hold flags"),
         ("vllm serve m -tp four", "must be a whole number"),
@@ -202,7 +204,7 @@ def test_flags_override_a_config_file(tmp_path, encoding):
         ("vllm serve m --port 1\n  -tp 2", "-tp after the end"),
         ("vllm serve m > log 2>&1 -tp 2", "-tp after the end"),
         ("vllm serve m --api-key <key> -tp 2", "-tp after the end"),
-        ('docker run --entrypoint sh vllm/vllm-openai -c "vllm serve m"', "inside quotes"),
+        ('docker run --entrypoint sh vllm/vllm-openai -c "vllm serve $M"', "inside quotes"),
         ("docker run --entrypoint=/run.sh vllm/vllm-openai m", "no command that moeconv knows"),
         ("vllm serve m --tp 2", "Write --tensor-parallel-size"),
         ("sglang serve --model m --enable-ep-moe", "Write --ep-size N"),

@@ -1,0 +1,69 @@
+"""What holds a launch's commands, and prints them again with their edits: by default, a shell."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from moeconv.launch.credentials import without_secrets
+from moeconv.launch.shell import CommandLine, Edit, Word
+
+Printed = tuple[str, list[str]]  # with notes on it
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """Of one worker's command."""
+
+    host: "Host"
+    edits: Sequence[Edit]
+    program: tuple[int, int]  # where the words that start the engine begin and end
+    shards: str | None = None  # the variable's new value, which is empty if it must not be set
+
+
+@dataclass(frozen=True, eq=False)
+class Host:
+    command: CommandLine
+    environment: Mapping[str, Word] = field(default_factory=dict)
+    files: Mapping[str, str] = field(default_factory=dict)  # that a container mounts, by path
+    before: Sequence[str] = ()  # the words of what starts it, such as a container's image
+    is_container: bool = False  # whose own environment takes the variable
+
+    def printed(self, rewrites: Sequence[Rewrite]) -> Printed:
+        """All that was given, with these workers' edits, and with no secret."""
+        text, secrets = self._edited(rewrites)
+        if not secrets:
+            return text, []
+        names = ", ".join(secrets)
+        return text, [
+            f"The command's secrets are not repeated. Before you run it, set {names} in the shell."
+        ]
+
+    def _edited(self, rewrites: Sequence[Rewrite]) -> tuple[str, list[str]]:
+        command, edits = self.command, [edit for each in rewrites for edit in each.edits]
+        start, stop = min(each.program for each in rewrites)
+        moved = len(command.edited(e for e in edits if e.stop <= start)) - len(command.text)
+        return without_secrets(command.edited(edits), (start + moved, stop + moved))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Quoted(Host):
+    """The script of a `bash -c`, which is one word of another."""
+
+    outer: CommandLine
+    word: Word
+
+    def _edited(self, rewrites: Sequence[Rewrite]) -> tuple[str, list[str]]:
+        script, inner = super()._edited(rewrites)
+        edit = Edit(self.word.start, self.word.stop, verbatim=shlex.quote(script))
+        text, outer = without_secrets(self.outer.edited([edit]))
+        return text, list(dict.fromkeys([*outer, *inner]))
+
+
+def script_index(words: Sequence[str]) -> int | None:
+    """Of the word that a shell among these takes for its script."""
+    is_shell = False
+    for index, word in enumerate(words[:-1]):
+        if is_shell and word[:1] == "-" and word[1:].isalpha() and "c" in word:
+            return index + 1 + (words[index + 1] == "--" and index + 2 < len(words))
+        is_shell |= word.replace("=", "/").rpartition("/")[2] in ("sh", "bash", "dash", "zsh")
+    return None

@@ -1,0 +1,75 @@
+"""Where a script starts an engine."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from moeconv.errors import Refusal
+from moeconv.launch import sglang, vllm
+from moeconv.launch.script import Run
+from moeconv.launch.syntax import Syntax, bad_launch
+
+SYNTAXES = {syntax.engine: syntax for syntax in (vllm.SYNTAX, sglang.SYNTAX)}
+
+_TALKING = ("echo", "printf")  # which only repeat a command
+
+
+@dataclass(frozen=True)
+class Start:
+    syntax: Syntax
+    run: Run
+    last: int  # the index of the last word that names the program
+
+
+def starts_in(runs: Sequence[Run], arrays: Sequence[Run]) -> list[Start]:
+    runs = [run for run in runs if run.words and run.words[0].name not in _TALKING]
+    for find, among in ((_programs, runs), (_images, runs), (_programs, arrays), (_images, arrays)):
+        found = [
+            Start(syntax, run, last)
+            for run in among
+            for syntax, last in find([word.text for word in run.words])
+        ]
+        if found:  # an array may also be given to a function that logs it
+            called = [s for s in found if s.run.words[0].in_array]
+            logged = {s.run.words[s.last] for s in called}
+            return [s for s in found if s in called or s.run.words[s.last] not in logged]
+    return []
+
+
+def names_an_engine(text: str) -> bool:
+    return any(_programs(text.replace("\\\n", " ").split()))
+
+
+def no_command(text: str) -> Refusal:
+    if names_an_engine(re.sub("['\"]", " ", text)):
+        return bad_launch(
+            "--launch has the engine's command inside quotes, or in a branch that is not taken.",
+            "Give that command alone.",
+        )
+    known = ", ".join(f"`{' '.join(each.programs[0])}`" for each in SYNTAXES.values())
+    return bad_launch(
+        "--launch has no command that moeconv knows.",
+        f"Give {known} or one of Dynamo's workers; in a container, as its `command`. For a file, "
+        "give --launch @FILE.",
+    )
+
+
+def _programs(words: Sequence[str]) -> Iterator[tuple[Syntax, int]]:
+    """Each engine's command among the words, with the index of its last word."""
+    names = [word.rpartition("/")[2] for word in words]
+    for syntax in SYNTAXES.values():
+        for program in syntax.programs:
+            for start in range(len(words)):
+                if tuple(names[start : start + len(program)]) == program:
+                    yield syntax, start + len(program) - 1
+
+
+def _images(words: Sequence[str]) -> Iterator[tuple[Syntax, int]]:
+    """The same for a container image whose entry point is the command, or its first word."""
+    for syntax in SYNTAXES.values():
+        for index, word in enumerate(words):
+            owner, _, name = re.sub("[:@][^/]*$", "", word).rpartition("/")
+            if owner and name == syntax.image:
+                verb = syntax.programs[0][1] in words[index + 1 : index + 2]
+                if verb or not any(each.startswith("--entrypoint") for each in words[:index]):
+                    yield syntax, index + verb

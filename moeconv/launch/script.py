@@ -1,0 +1,230 @@
+"""The commands that a script may run, with the variables that it has set by then.
+
+A test of known values picks its branch. After any other, a variable has what each branch gives it.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+
+from moeconv.errors import Refusal
+from moeconv.launch.expansion import Variables, either, joined, known, unknown
+from moeconv.launch.shell import CommandLine, Word
+
+Truth = bool | None  # None where moeconv cannot tell
+
+ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL | re.ASCII)
+_DECLARING = ("export", "local", "declare", "readonly", "typeset")
+_READING = ("read", "mapfile", "readarray", "let")  # and so changing the variables that they name
+_OPENERS = {"if": "fi", "case": "esac", "{": "}"} | dict.fromkeys(("while", "until", "for"), "done")
+_KEYWORDS = {*_OPENERS, *_OPENERS.values(), "then", "elif", "else", "do"}
+_CHAIN = "&&"  # a block that lasts as long as its list of && and ||
+_DEPTH = 50
+_COMPARISONS = {"-eq": "==", "-ne": "!=", "-lt": "<", "-le": "<=", "-gt": ">", "-ge": ">="}
+
+
+@dataclass(frozen=True)
+class Run:
+    statement: int
+    words: Sequence[Word]
+    end: int  # where more words can go
+
+
+@dataclass
+class _Block:
+    closer: str
+    runs: Truth = True  # this branch
+    remains: Truth = True  # whether no earlier branch was taken
+    exits: bool = False
+    goes_on: bool = False  # whether what follows the next && runs only if this did
+    deciding: list[str] = field(default_factory=list)
+    outcomes: list[dict[str, Word]] = field(default_factory=list)
+
+
+def runs_of(command: CommandLine, environment: Mapping[str, Word]) -> tuple[list[Run], list[Run]]:
+    """Its commands; and its arrays, which may hold one that was pasted without its call."""
+    script = _Script(Variables(command.text, environment))
+    runs = list(script.runs(command))
+    arrays = [(n, value.elements) for n, value in script.arrays.values() if value.elements]
+    return runs, [Run(number, words, words[-1].stop) for number, words in arrays]
+
+
+class _Script:
+    def __init__(self, variables: Variables) -> None:
+        self.variables, self.blocks = variables, list[_Block]()
+        self.arrays: dict[str, tuple[int, Word]] = {}
+        self.status: Truth = True
+        self.deciding: list[str] = []  # the variables that would settle it
+
+    def runs(self, command: CommandLine) -> Iterator[Run]:
+        for number, statement in enumerate(command.statements):
+            if statement.is_redirection:
+                continue
+            opener, words, before = statement.opener, list(statement.words), self.status
+            self._separator(opener)
+            while words and words[0].text in _KEYWORDS:
+                self._keyword(words.pop(0).text, words)
+            if not words or any(block.runs is False for block in self.blocks):
+                continue
+            self.deciding = self.deciding if opener in ("&&", "||") else []
+            expanded = self._expanded(number, words)
+            yield Run(number, expanded, words[-1].stop)
+            result = None if opener == "|" else self._result(words)
+            if opener == "||":
+                result = _not(_and(_not(before), _not(result)))
+            self.status = _and(before, result) if opener == "&&" else result
+
+    def _separator(self, opener: str) -> None:
+        if opener == "|":
+            return
+        while opener != "&&" and self._is_in(_CHAIN):
+            self._close()
+        if opener == "&&" and self._is_in(_CHAIN) and not self.blocks[-1].goes_on:
+            self._close()
+        if opener in ("&&", "||"):
+            if not self._is_in(_CHAIN):
+                self._open(_CHAIN)
+                self._enter(self.status if opener == "&&" else _not(self.status))
+                self.blocks[-1].goes_on = opener == "&&" and self.status is None
+            return
+        if opener == "(":
+            self._open(")")
+            self._enter(None)
+        elif opener == ")" and self._is_in(")"):
+            self._close()
+        elif opener == ";;" and self._is_in("esac"):
+            self._leave()
+            self._enter(None)
+
+    def _keyword(self, keyword: str, rest: Sequence[Word]) -> None:
+        if keyword in _OPENERS:
+            self._open(_OPENERS[keyword])
+            self.deciding = []
+            if keyword != "if":
+                self._enter(None)
+            if keyword == "for" and rest:
+                self._forget(re.findall(r"\w+", rest[0].text))
+        elif self._is_in(keyword):
+            self._close()
+        elif keyword == "then" and self._is_in("fi"):
+            self._enter(self.status)
+        elif keyword in ("elif", "else") and self._is_in("fi"):
+            self._leave()
+            if keyword == "else":
+                self._enter(True)
+
+    def _is_in(self, closer: str) -> bool:
+        return bool(self.blocks) and self.blocks[-1].closer == closer
+
+    def _open(self, closer: str) -> None:
+        if len(self.blocks) == _DEPTH:
+            cause = f"--launch has over {_DEPTH} blocks inside each other."
+            raise Refusal(cause, "Give the engine's command alone.", code="over_limit")
+        self.blocks.append(_Block(closer))
+        self.variables.values.maps.insert(0, {})
+
+    def _enter(self, truth: Truth) -> None:
+        block = self.blocks[-1]
+        block.runs, block.remains = _and(block.remains, truth), _and(block.remains, _not(truth))
+        block.deciding += self.deciding if truth is None else []
+
+    def _leave(self) -> None:
+        block, scopes = self.blocks[-1], self.variables.values.maps
+        if block.runs is not False and not block.exits:
+            block.outcomes.append(dict(scopes[0]))
+        scopes[0], block.runs, block.exits = {}, block.remains, False
+
+    def _close(self) -> None:
+        self._leave()
+        block, values = self.blocks.pop(), self.variables.values
+        del values.maps[0]
+        outcomes = block.outcomes + ([] if block.remains is False else [{}])
+        for name in {name for outcome in outcomes for name in outcome}:
+            given = [outcome.get(name, values.get(name)) for outcome in outcomes]
+            values[name] = self.variables.counted(either(name, given, block.deciding), len(given))
+
+    def _expanded(self, number: int, words: Sequence[Word]) -> list[Word]:
+        variables, first = self.variables, words[0].text
+        assigns = first in _DECLARING or all(ASSIGNMENT.match(word.text) for word in words)
+        expanded = []
+        for word in words:
+            if not ASSIGNMENT.match(word.text):
+                expanded += variables.words(word)
+                continue
+            expanded.append(word if word.elements is not None else variables.unsplit(word))
+            if assigns:
+                self._assign(number, expanded[-1])
+        if first == "unset":
+            variables.values.update({word.text: known("") for word in words[1:]})
+        elif first in ("exit", "return") and self.blocks:
+            self.blocks[-1].exits = True
+        elif first in _READING:
+            self._forget([word.text.partition("=")[0] for word in words[1:]])
+        elif not assigns:  # as in ((N += 1)) and A[2]=x
+            self._forget(re.findall(r"^\(*\s*(\w+)\s*(?:\[|\+\+|--|[-+*/]=| =[^=])", first))
+        return expanded
+
+    def _assign(self, number: int, word: Word) -> None:
+        found, values = ASSIGNMENT.match(word.text), self.variables.values
+        assert found
+        name, old = found[1], values.get(found[1]) if found[2] else None
+        if word.elements is not None:
+            new = [each for element in word.elements for each in self.variables.words(element)]
+            new = [replace(each, in_array=True) for each in new]
+            earlier = (old.elements or ()) if old else ()
+            values[name] = self.variables.counted(replace(known(""), elements=(*earlier, *new)))
+            self.arrays[name] = number, values[name]
+        elif word.is_secret:  # so that no message can repeat it
+            self._forget([name])
+        else:
+            value = joined([*filter(None, [old]), replace(word, text=found[3])])
+            values[name] = self.variables.counted(value)
+
+    def _forget(self, names: Sequence[str]) -> None:
+        self.variables.values.update({name: unknown(f"${name}") for name in names})
+
+    def _result(self, words: Sequence[Word]) -> Truth:
+        first = words[0].text
+        if first in ("[", "[[", "test"):
+            terms = [self.variables.unsplit(word) for word in words[1:]]
+            terms = terms if first == "test" else terms[:-1]
+        elif first.startswith("(("):
+            terms = [self.variables.arithmetic(first[2:-2]), known("-ne"), known("0")]
+        else:
+            return True if first in ("true", ":", *_DECLARING) or ASSIGNMENT.match(first) else None
+        self.deciding += [name for term in terms for name in (*term.lacks, *term.defaulted)]
+        self.deciding = list(dict.fromkeys(self.deciding))[-5:]
+        result: Truth = False
+        for is_or, group in groupby(terms, lambda term: term.text in ("||", "-o")):
+            if not is_or:
+                result = _not(_and(_not(result), _not(self._all(list(group)))))
+        return result
+
+    def _all(self, terms: Sequence[Word]) -> Truth:
+        result: Truth = True
+        for is_and, group in groupby(terms, lambda term: term.text in ("&&", "-a")):
+            if not is_and:
+                result = _and(result, self._test(list(group)))
+        return result
+
+    def _test(self, terms: Sequence[Word]) -> Truth:
+        if any(term.expands or term.defaulted or term.doubtful for term in terms):
+            return None
+        match [term.text for term in terms]:
+            case ["-n" | "-z" as kind, text]:
+                return bool(text) == (kind == "-n")
+            case [left, "=" | "==" | "!=" as kind, right] if not re.search(r"[*?[]", right):
+                return (left == right) == (kind != "!=")
+            case [left, kind, right] if kind in _COMPARISONS and (left + right).isdecimal():
+                result = self.variables.arithmetic(f"{left}{_COMPARISONS[kind]}{right}")
+                return None if result.expands else result.text == "1"
+        return None
+
+
+def _not(truth: Truth) -> Truth:
+    return None if truth is None else not truth
+
+
+def _and(one: Truth, other: Truth) -> Truth:
+    return False if False in (one, other) else one and other
