@@ -39,6 +39,9 @@ jobs:
           sudo apt-get install --yes --no-install-recommends cuda-nvcc-13-0 cuda-cudart-dev-13-0
           echo /usr/local/cuda-13.0/bin >> "$GITHUB_PATH"
 
+      - name: Put conda on the path, which installs MinIO
+        run: echo "$CONDA/condabin" >> "$GITHUB_PATH"
+
       - run: .ci/run
         env:
           # scripts/venv then takes torch's CPU build, which is gigabytes smaller.
