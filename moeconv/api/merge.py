@@ -6,7 +6,7 @@ from typing import Any
 
 from moeconv.checks.checksums import as_failures, check_inventory
 from moeconv.checks.report import Failure, Report
-from moeconv.convert.merging import write_merged
+from moeconv.convert.merging import merge_to_bucket, write_merged
 from moeconv.convert.shard_store import ShardStore, require_every_rank
 from moeconv.errors import Refusal, abbreviate, system_errors
 from moeconv.runtime.progress import warn
@@ -15,12 +15,13 @@ from moeconv.shards.manifest import ORIGIN_HEADERS
 from moeconv.shards.new_checkpoint import require_plain_names
 from moeconv.shards.reading import Shards
 from moeconv.shards.records import describe_inherited
-from moeconv.stores.paths import Location, real_path, user_path
+from moeconv.stores.paths import Location, real_path, user_place
+from moeconv.stores.store import TRANSFERS
 
 
 @dataclass(frozen=True)
 class Merged:
-    path: Path
+    path: Path | str  # or a URL in a bucket
     tensors: int
     bytes_written: int
     differing: dict[str, str]  # each tensor that is not the source's, with its transform
@@ -42,13 +43,14 @@ def merge(out: Location, destination: Location, *, workers: int | None = None) -
     """Rebuild the source's files, byte for byte wherever no transform changed a value.
 
     Args:
-        out: The shards, with every rank: a folder, or a Hub id.
-        destination: The folder to write. If it already holds these files, they are only compared.
+        out: The shards, with every rank: a folder, a bucket's URL or a Hub id.
+        destination: The folder or the bucket's URL to write. If these files are already there,
+            they are only compared.
         workers: How many files are written at once; by default, one for each core.
     """
-    output, folder = Shards.open(out), user_path(destination)
+    output, folder = Shards.open(out), user_place(destination)
     require_every_rank(output)
-    if real_path(folder).is_relative_to(real_path(output.path)):
+    if isinstance(folder, Path) and real_path(folder).is_relative_to(real_path(output.path)):
         raise Refusal(
             f"{folder} is inside {output.label}, which is only read.",
             "Give another -o.",
@@ -57,7 +59,11 @@ def merge(out: Location, destination: Location, *, workers: int | None = None) -
     require_plain_names(list(output.source_headers()))
     _require_whole(output, workers)
     source = ShardStore(output, workers)
-    written = write_merged(source, folder, workers)
+    if isinstance(folder, str):
+        written = merge_to_bucket(source, folder, workers)
+    else:
+        readers = workers or (TRANSFERS if output.store.streamed else None)
+        written = write_merged(source, folder, readers)
     if differing := dict(sorted(source.changed_tensors().items())):
         steps, names = abbreviate(sorted(set(differing.values()))), abbreviate(list(differing))
         warn([f"{len(differing):,} tensors differ from the source's, after {steps}: {names}."])

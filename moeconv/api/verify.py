@@ -46,7 +46,7 @@ def verify(
     """Check every layer, rank and expert. A failure raises `CheckFailed`, with a `report`.
 
     Args:
-        out: Shards, as a folder or a Hub id; or the folder that `pad` wrote.
+        out: Shards, in any store; or the checkpoint that `pad` wrote.
         source: What it was made of. Without it, only checksums are checked.
         revision: Of a Hub id; by default, the commit that was converted.
         kernel: Also run the real kernel, which needs a GPU of the shards' architecture.

@@ -8,7 +8,9 @@ is transposed. A dialect that declares one wrongly is caught only by its produce
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
@@ -20,9 +22,11 @@ from moeconv.checkpoint.experts.matrices import MatrixReader, padded_parts
 from moeconv.checkpoint.experts.scalars import Scalars
 from moeconv.checkpoint.families.family import Stacking
 from moeconv.checks.report import Failure
+from moeconv.convert.assembled import AssembledCheckpoint
 from moeconv.errors import Refusal
 from moeconv.experts import Gemm, Matrices
-from moeconv.stores.store import Store
+from moeconv.io.header import Entry
+from moeconv.stores.store import Store, read
 
 _PROJECTION = re.compile(r"\.(?:([0-9]+)\.)?(gate_up|gate|up|down|w[123])(?:_proj)?(.*)")
 _NUMBERED = {"w1": "gate", "w2": "down", "w3": "up"}
@@ -36,9 +40,9 @@ def check_by_name(
         parts = padded_parts(layer, gemm, 1, layer.hidden, layer.intermediate)
         reader = MatrixReader(store, layer, scalars, gemm, parts)
         for expert in experts:
-            read = reader.read([expert], range(layer.intermediate))
+            found = reader.read([expert], range(layer.intermediate))
             for name, kind, role, named in _named(store, layer, stacking, gemm, expert):
-                if not _agrees(named, kind, read, scalars, gemm, expert, role):
+                if not _agrees(named, kind, found, scalars, gemm, expert, role):
                     message = f"{name} was not read as the safetensors library reads it."
                     failures.append(Failure("reference", message, layer.prefix, expert=expert))
     return list(dict.fromkeys(failures))
@@ -75,7 +79,7 @@ def _named(
     for group in layer.tensor_groups:
         entry = group.entries.get(0 if group.pattern.stacked else expert)
         # An idle expert may have no input scale, and shards as a source have no such files.
-        if entry is None or group.kind == "shape" or not (path := store.path_of(entry.file)):
+        if entry is None or group.kind == "shape" or isinstance(store, AssembledCheckpoint):
             continue
         match = _PROJECTION.search(entry.name, len(layer.prefix.rpartition(".")[0]))
         assert match and match[1] in (None, str(expert)), entry.name
@@ -84,7 +88,9 @@ def _named(
             continue
         suffix, stacked = SUFFIXES[match[3][1:]], match[1] is None
         scalar = group.kind in ("global_scale", "input_scale")
-        tensor = _load(path, entry.name, expert if stacked and not scalar else None)
+        index = expert if stacked and not scalar else None
+        with _local(store, entry, index) as path:
+            tensor = _load(path, entry.name, index).clone()
         if scalar:
             table = tensor.float().reshape(min(tensor.numel(), layer.experts), -1)
             values = table.expand(layer.experts, len(roles))[expert]
@@ -97,6 +103,24 @@ def _named(
             pieces = alternating if stacking.interleaved else matrix.chunk(len(roles))
         for role, piece in zip(roles, pieces, strict=True):
             yield entry.name, group.kind, gemm.roles.index(role), piece
+
+
+@contextmanager
+def _local(store: Store, entry: Entry, index: int | None) -> Iterator[Path]:
+    """The tensor's file. Of one in a bucket, a copy with holes wherever it should not be read."""
+    if path := store.path_of(entry.file):
+        yield path
+        return
+    size = entry.nbytes if index is None else entry.nbytes // entry.shape[0]
+    start = entry.offset + (index or 0) * size
+    header = 8 + int.from_bytes(read(store, entry.file, 0, 8), "little")
+    with TemporaryDirectory(prefix="moeconv-") as scratch:
+        with open(path := Path(scratch, "file.safetensors"), "wb") as file:
+            file.write(read(store, entry.file, 0, header))
+            file.seek(start)
+            file.write(read(store, entry.file, start, size))
+            file.truncate(store.size(entry.file))
+        yield path
 
 
 def _load(path: Path, name: str, index: int | None) -> torch.Tensor:

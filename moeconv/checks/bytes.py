@@ -17,10 +17,10 @@ from moeconv.formats.dtypes import from_float32
 from moeconv.io.header import Entry
 from moeconv.runtime.processes import run_in_parallel
 from moeconv.runtime.progress import Advance
-from moeconv.runtime.workers import Unit
+from moeconv.runtime.workers import Unit, run_on_threads
 from moeconv.shards.manifest import COMMON, ORIGIN
 from moeconv.shards.reading import Shards
-from moeconv.stores.store import Store
+from moeconv.stores.store import READERS, Store
 
 
 def compare_bytes(
@@ -28,12 +28,15 @@ def compare_bytes(
 ) -> Compared:
     """These experts; and, given the model, every tensor that was only copied."""
     units = copied_units(output, model) if model else []
+    if streamed := output.store.streamed or bool(model and model.store.streamed):
+        workers = workers or READERS
     # Each holds only its own layers: a unit is pickled, and an output's tables are long.
     for group in shared_out(groups, workers):
         stored = {rank: output.layer(rank, group.prefix) for rank in group.ranks}
         units.append(Unit(partial(compare_experts, stored, group), group.nbytes))
     # With narrow experts these make so many short calls that even two threads wait for the GIL.
-    results = run_in_parallel("Bytes", units, workers, most_threads=1)
+    run = run_on_threads if streamed else partial(run_in_parallel, most_threads=1)
+    results = run("Bytes", units, workers)
     first: dict[object, Failure] = {}  # of each tensor
     for failure in (failure for result in results for failure in result.failures):
         first.setdefault((failure.layer, failure.rank, failure.message), failure)

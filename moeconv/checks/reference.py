@@ -119,8 +119,9 @@ def _read(layer: StoredLayer, experts: list[int], transport: Transport) -> Store
                 stored_name(gemm, part),
                 (len(experts), *tensors.logical_shape(gemm, part)),
             )
-            data = transport.read_unchecked(*layer.locate(name, experts), math.prod(shape))
-            direct[name] = data.view(shape)
+            path, offset = layer.locate(name, experts)
+            if path:
+                direct[name] = transport.read_unchecked(path, offset, math.prod(shape)).view(shape)
     return {**direct, **layer.read(experts, layer.entries.keys() - direct)}
 
 

@@ -15,8 +15,12 @@ from moeconv.shards.bucket_output import BucketOutput
 from moeconv.shards.changes import Change
 from moeconv.shards.new_checkpoint import require_plain_names
 from moeconv.shards.output_dir import OutputDir
+from moeconv.shards.reading import UNFINISHED
+from moeconv.stores.bucket.client import Bucket
+from moeconv.stores.bucket.store import BucketStore
 from moeconv.stores.store import Store
 
+FILES_AT_ONCE = 4  # by default, as each lies whole in scratch space
 _KIND = "checkpoint-"
 
 
@@ -40,6 +44,12 @@ class _Sending(OutputDir):
         if Claim(record := writer.finish()) != self.finished.get(name):
             self.uploader.put(name, writer.path, record)
         return record
+
+
+def finished_checkpoint(url: str) -> BucketStore | None:
+    """What lies there, unless a run is still writing it."""
+    store = BucketStore(Bucket(url))
+    return store if store.objects and store.size(UNFINISHED) is None else None
 
 
 @contextmanager

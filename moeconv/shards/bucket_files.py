@@ -17,6 +17,7 @@ from moeconv.errors import CheckFailed, MoeconvError, Refusal, naming
 from moeconv.io.jsonfile import as_json, decode, dump, parse_object
 from moeconv.io.writer import FileRecord
 from moeconv.runtime.progress import Advance, ignore
+from moeconv.shards.files import checked
 from moeconv.shards.manifest import MANIFEST, parse_manifest
 from moeconv.shards.reading import UNFINISHED
 from moeconv.stores.bucket.client import PART_BYTES, Bucket, Object
@@ -124,18 +125,10 @@ class Uploader:
     def _checked(
         self, name: str, content: Path | Iterable[bytes], record: FileRecord, advance: Advance
     ) -> Iterator[bytes]:
-        digest, size = xxhash.xxh3_128(), 0
-        for piece in _read(content) if isinstance(content, Path) else content:
-            digest.update(piece)
-            size += len(piece)
+        pieces = _read(content) if isinstance(content, Path) else content
+        for piece in checked(pieces, name, record):
             yield piece
             advance(len(piece))
-        if FileRecord(size, digest.hexdigest()) != record:
-            raise CheckFailed(
-                f"The source's {name} is damaged: it does not match its checksum.",
-                "Get or make it again.",
-                code="damaged_output",
-            )
         self.require_turn()  # a turn that begins after this aborts the upload
 
     def _is_published(self, name: str, record: FileRecord) -> bool:

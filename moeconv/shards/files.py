@@ -1,6 +1,6 @@
 """Files against their records: the one check of sizes and checksums."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -8,11 +8,12 @@ from tempfile import TemporaryDirectory
 
 import xxhash
 
+from moeconv.errors import CheckFailed
 from moeconv.io.blocks import BlockHasher
 from moeconv.io.writer import FileRecord, checksum
 from moeconv.runtime.progress import Advance, ignore
 from moeconv.runtime.workers import Unit, run_on_threads
-from moeconv.stores.store import FileStore, Folder, read_pieces
+from moeconv.stores.store import TRANSFERS, FileStore, Folder, read_pieces
 
 
 def check_files(
@@ -23,6 +24,7 @@ def check_files(
     if hashed and (whole := [name for name, damage in found.items() if not damage]):
         store.fetch(whole, partial(matches, files))
         units = [Unit(partial(_damage, store, n, files[n]), files[n].bytes) for n in whole]
+        workers = workers or (TRANSFERS if store.streamed else None)
         found |= zip(whole, run_on_threads("Checksums", units, workers), strict=True)
     return {name: damage for name, damage in found.items() if damage}
 
@@ -59,6 +61,21 @@ def _streamed(store: FileStore, name: str, advance: Advance, block: int) -> File
             blocks.update(memoryview(piece))
         advance(len(piece))
     return FileRecord(store.size(name) or 0, digest.hexdigest(), blocks and blocks.finish())
+
+
+def checked(pieces: Iterable[bytes], name: str, record: FileRecord) -> Iterator[bytes]:
+    """The same pieces, which end with an error unless they are that file."""
+    digest, size = xxhash.xxh3_128(), 0
+    for piece in pieces:
+        digest.update(piece)
+        size += len(piece)
+        yield piece
+    if FileRecord(size, digest.hexdigest()) != record:
+        raise CheckFailed(
+            f"The shards are damaged: {name} does not match its checksum.",
+            "Get or make them again.",
+            code="damaged_output",
+        )
 
 
 @contextmanager

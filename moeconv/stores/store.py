@@ -21,6 +21,7 @@ from moeconv.stores.paths import UNREADABLE, Location, real_path, user_path
 
 MANIFEST = "moeconv.json"  # by which a store is known to hold shards
 TRANSFERS = 8  # at once, by default: they wait for the network or a disk, not for a core
+READERS = 32  # of a streamed store, where each waits for one small request at a time
 
 _PIECE_BYTES = 2**23
 _PIECES_AHEAD = 3

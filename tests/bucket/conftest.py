@@ -3,6 +3,7 @@
 import pytest
 
 from tests.bucket import servers
+from tests.bucket.models import made  # noqa: F401 (a fixture)
 from tests.bucket.relay import Relay
 
 

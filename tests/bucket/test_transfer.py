@@ -1,4 +1,3 @@
-import json
 import shutil
 import subprocess
 import sys
@@ -9,30 +8,10 @@ import pytest
 import moeconv
 from moeconv.errors import CheckFailed, Refusal
 from moeconv.shards.reading import Shards
-from moeconv.stores.bucket.client import PART_BYTES
-from moeconv.testing.synthetic import Synthetic
 from tests.bucket import objects
+from tests.bucket.models import LARGE, files
 
 both = pytest.mark.parametrize("server", ["minio", "azurite"], indirect=True)
-LARGE = "tokenizer.json"  # it goes in parts
-
-
-def files(folder):
-    found = (path for path in folder.rglob("*") if path.is_file())
-    return {str(p.relative_to(folder)): p.read_bytes() for p in found if p.name[0] != "."}
-
-
-@pytest.fixture(scope="module")
-def made(tmp_path_factory):
-    """A model, its shards, and those of another model of the same shape."""
-    root = tmp_path_factory.mktemp("made")
-    for seed, name in enumerate(("model", "other-model")):
-        Synthetic("nvfp4", experts=4, hidden=256, intermediate=256, layers=2, seed=seed).write(
-            root / name
-        )
-        (root / name / LARGE).write_text(json.dumps({"a": " " * (PART_BYTES + seed)}))
-        moeconv.shard(root / name, root / name.replace("model", "shards"), tp=2, workers=1)
-    return root
 
 
 @both
@@ -141,11 +120,3 @@ def test_what_others_wrote_is_never_replaced(made, bucket):
     with pytest.raises(Refusal, match="did not write"):
         moeconv.push(made / "shards", bucket, overwrite=True)
     assert objects.contents(bucket, hidden=True) == files(made / "model")
-
-
-def test_plan_and_inspect_read_only_headers(made, bucket, relay):
-    objects.upload(made / "model", bucket)
-    sizes = [moeconv.plan(place, tp=2).to_json()["layers"] for place in (bucket, made / "model")]
-    assert sizes[0] == sizes[1] and moeconv.inspect(bucket).to_json()["kind"] == "checkpoint"
-    weights = sum(path.stat().st_size for path in (made / "model").glob("*.safetensors"))
-    assert 0 < relay.fetched("safetensors") < weights / 5

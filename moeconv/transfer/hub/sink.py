@@ -13,11 +13,12 @@ from huggingface_hub.utils import disable_progress_bars
 
 from moeconv.convert.carried import SmallFile
 from moeconv.errors import Refusal, let_through
-from moeconv.runtime.progress import warn
+from moeconv.runtime.progress import Advance, warn
 from moeconv.runtime.workers import Unit, run_on_threads, worker_count
+from moeconv.shards.files import checked
 from moeconv.shards.manifest import MANIFEST, Manifest
 from moeconv.shards.reading import Shards
-from moeconv.stores.digests import file_digests
+from moeconv.stores.digests import file_digests, hub_digests
 from moeconv.stores.hub.client import (
     LOG_IN,
     NoRepository,
@@ -27,7 +28,7 @@ from moeconv.stores.hub.client import (
     is_repository_name,
 )
 from moeconv.stores.paths import Location, without_url_secrets
-from moeconv.stores.store import TRANSFERS, read_whole
+from moeconv.stores.store import TRANSFERS, read_pieces, read_whole
 from moeconv.transfer.copy import CopyOptions, Pushed, Sink
 from moeconv.transfer.hub.branch import CARD, Branch
 from moeconv.transfer.hub.card import Card
@@ -79,10 +80,9 @@ class HubSink(Sink):
         self._refuse_early(shards.manifest)
         unknown = unknown_files(files, partial(read_whole, shards.store), shards.manifest.source)
         allowed = let_through(unknown_file_problems(unknown), options.allow)
-        shards.require_sound(files, options.workers)
-        units = [
-            Unit(partial(file_digests, shards.store.path_of(n)), files[n].bytes) for n in files
-        ]
+        if not shards.store.streamed:  # else one pass gives both
+            shards.require_sound(files, options.workers)
+        units = [Unit(partial(_digests, shards, name), files[name].bytes) for name in files]
         digests = dict(zip(files, run_on_threads("Digests", units, options.workers), strict=True))
         card = Card.of(shards, options.base_model, unknown)
 
@@ -135,3 +135,11 @@ class HubSink(Sink):
             first = call(repo, lambda: api.list_repo_commits(repo))[-1].commit_id
             call(repo, lambda: api.create_branch(repo, branch=name, revision=first, exist_ok=True))
             return Branch.open(repo, name)
+
+
+def _digests(shards: Shards, name: str, advance: Advance) -> set[str]:
+    if path := shards.store.path_of(name):
+        return file_digests(path, advance)
+    record = shards.manifest.files[name]
+    pieces = checked(read_pieces(shards.store, name), name, record)
+    return hub_digests(pieces, record.bytes, advance)

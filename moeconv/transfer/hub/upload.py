@@ -6,14 +6,18 @@ or that another has overtaken, therefore only has to look at the branch again.
 """
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import xxhash
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
 from moeconv.errors import CheckFailed, Refusal, abbreviate
-from moeconv.runtime.progress import Advance, stage, warn
+from moeconv.runtime.progress import Advance, ignore, stage, warn
+from moeconv.shards.files import matches
 from moeconv.shards.manifest import MANIFEST, Manifest
 from moeconv.shards.partial import joined
 from moeconv.shards.reading import UNFINISHED, Shards
@@ -128,18 +132,29 @@ class Upload:
 
     def _store(self, names: list[str]) -> None:
         """The client sends nothing that the Hub already has."""
-        files = {name: CommitOperationAdd(name, self.output.store.path_of(name)) for name in names}
-        self._check_visibility()
-        request = partial(
-            self.api.preupload_lfs_files,
-            self.repo,
-            [*files.values()],
-            revision=self.revision,
-            num_threads=self.transfers,
-            free_memory=False,
-        )
-        call(self.repo, request)
+        with TemporaryDirectory(prefix="moeconv-") as scratch:
+            with ThreadPoolExecutor(self.transfers, thread_name_prefix="moeconv") as pool:
+                contents = pool.map(partial(self._content, Path(scratch)), names)
+                files = {n: CommitOperationAdd(n, c) for n, c in zip(names, contents, strict=True)}
+            self._check_visibility()
+            request = partial(
+                self.api.preupload_lfs_files,
+                self.repo,
+                [*files.values()],
+                revision=self.revision,
+                num_threads=self.transfers,
+                free_memory=False,
+            )
+            call(self.repo, request)
+            for file in files.values():
+                # What the Hub keeps in Git goes with the commit, when the scratch copy is gone.
+                if self.output.store.streamed and file._upload_mode == "regular":
+                    file.path_or_fileobj = Path(str(file.path_or_fileobj)).read_bytes()
         self._stored |= files
+
+    def _content(self, scratch: Path, name: str) -> Path:
+        store, sound = self.output.store, partial(matches, self.output.manifest.files)
+        return store.path_of(name) or store.download(name, scratch, sound, ignore)
 
     def _finish(self, branch: Branch) -> tuple[str, Manifest]:
         own = self.output.manifest
