@@ -31,7 +31,7 @@ ACCESS_KEY, SECRET_KEY = "moeconv-test", "not-a-real-secret"
 ACCOUNT, ACCOUNT_KEY = "moeconv", base64.b64encode(b"not-a-real-secret").decode()
 BUCKET = "models"
 
-CACHE = Path(os.environ.get("MOECONV_TEST_SERVERS") or Path(__file__).parents[2] / ".cache/servers")
+CACHE = Path(os.environ.get("MOECONV_TEST_STORAGE") or Path(__file__).parents[2] / ".cache/servers")
 
 
 def _installed(pin, program, tools, arguments):
