@@ -21,6 +21,7 @@ from moeconv.convert.options import (
 )
 from moeconv.convert.padding import (
     changes_nothing,
+    padded_at,
     refuse_unequal_scales,
     scale_warnings,
     write_padded,
@@ -38,13 +39,13 @@ from moeconv.launch.reading import LaunchInput
 from moeconv.runtime.progress import warn
 from moeconv.runtime.workers import worker_count
 from moeconv.shards.changes import Repair
-from moeconv.shards.records import PAD_RECORD, describe_inherited
-from moeconv.stores.paths import Location, user_path
+from moeconv.shards.records import describe_inherited
+from moeconv.stores.paths import Location, is_bucket_url, user_place
 
 
 @dataclass(frozen=True)
 class Padded(ForRelease):
-    path: Path  # the source itself, unless `copied`
+    path: Path | str  # a str in a bucket; the source itself, unless `copied`
     source: dict[str, str | None]  # its Hub id and commit, if known
     intermediate: int  # both of the first layer, if layers differ
     padded_intermediate: int
@@ -95,8 +96,8 @@ def pad(
     With none of that to do, it writes nothing, and its result names the source.
 
     Args:
-        source: A checkpoint's folder or Hub id, or a folder of shards.
-        out: The folder to write. If it already holds that checkpoint, it is only checked.
+        source: A checkpoint or shards: a folder, a bucket's URL or a Hub id.
+        out: The folder or bucket URL to write. If that checkpoint is there, it is only checked.
         tp, dp, ep, backend, arch, gpu, engine, engine_version, launch: How it will be served, as
             for `shard`.
         revision, workers, strict, align, activation, allow: As for `shard`.
@@ -112,14 +113,15 @@ def pad(
     allowed = check_source_files(model, options.allow)
     plan = make_plan(model, options)
     manifest = plan.manifest
-    folder = output_folder(store, out, f"padded-{manifest.backend}-tp{manifest.tp}")
+    suffix = f"padded-{manifest.backend}-tp{manifest.tp}"
+    folder = user_place(out) if out and is_bucket_url(out) else output_folder(store, out, suffix)
     scalars = {prefix: read_scalars(store, layer) for prefix, layer in model.layers.items()}
     allowed = [*allowed, *check_scalars(plan, scalars)]
     refuse_unequal_scales(plan, scalars)
     verdict, filled = launched(plan, folder, scalars), fills(model, scalars)
     sound = bool(verdict and verdict.stock == "right" and align == 1)
     warnings = scale_warnings(scalars) + describe_inherited(manifest.lossy)
-    is_new = not (source_shards(store) or (folder / PAD_RECORD).exists())
+    is_new = not (source_shards(store) or padded_at(folder))
     if is_new and (sound or changes_nothing(plan, scalars, filled)):
         warn(warnings := warnings if sound else [*manifest.warnings, *warnings], strict)
         return _as_it_is(plan, verdict, warnings, allowed)
@@ -157,7 +159,7 @@ def _as_it_is(
         verdict = for_source(plan, verdict)
     size, shared = next(iter(model.layers.values())).intermediate, shared_size(model.config)
     return Padded(
-        user_path(location) if store.path else Path(location),
+        user_place(location) if store.path or store.streamed else Path(location),
         {"id": store.id, "commit": store.commit},
         *(size, size, 0),
         warnings,

@@ -66,14 +66,18 @@ def verify(
         )
     chosen = asked | set(() if methods else METHODS[:3] if source is not None else METHODS[:1])
     store = open_store(out)
-    if store.path and store.size(PAD_RECORD) is not None and store.size(MANIFEST) is None:
+    if (
+        (store.path or store.streamed)
+        and store.size(PAD_RECORD) is not None
+        and store.size(MANIFEST) is None
+    ):
         if asked - set(METHODS[:2]) or device or record or ranks is not None:
             raise Refusal(
                 f"{store.label} is a padded checkpoint: only `checksums` and `bytes` apply.",
                 "Give no other --method, and no --kernel, --device, --ranks or --record.",
                 code="bad_option",
             )
-        return verify_padded(store.root, source, revision, chosen, workers, allow)
+        return verify_padded(store, source, revision, chosen, workers, allow)
 
     if record and not store.path:
         raise Refusal(

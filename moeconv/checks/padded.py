@@ -1,7 +1,6 @@
 """`verify` of what `pad` wrote: its files are as written, and are the source with padding."""
 
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
@@ -31,19 +30,19 @@ from moeconv.runtime.progress import Advance
 from moeconv.runtime.workers import Unit, run_on_threads
 from moeconv.shards.files import check_files
 from moeconv.shards.records import PAD_RECORD, PadRecord, inherited_steps, require_same_history
-from moeconv.stores.paths import Location, real_path
-from moeconv.stores.store import Folder
+from moeconv.stores.paths import Location
+from moeconv.stores.store import FileStore
 
 
 def verify_padded(
-    folder: Path,
+    store: FileStore,
     source: Location | None,
     revision: str | None,
     chosen: set[str],
     workers: int | None,
     allow: frozenset[str],
 ) -> Report:
-    padding, report = PadRecord.read(folder), Report("all", [], [])
+    padding, report = PadRecord.read(store), Report("all", [], [])
     if source is None and "bytes" in chosen:
         raise Refusal(NEEDS_SOURCE, code="bad_option")
     if not padding.files and (source is None or "bytes" not in chosen):
@@ -54,27 +53,26 @@ def verify_padded(
         )
     if "checksums" in chosen and padding.files:
         report.methods.append("checksums")
-        report.failures += check_padded_files(folder, padding, workers)
+        report.failures += check_padded_files(store, padding, workers)
     if source is not None and "bytes" in chosen:
         repo, commit = padding.source.get("id"), padding.source.get("commit")
         model = read_model(open_recorded_source(source, revision, repo, commit))
         model.require_experts()
-        if model.store.path == real_path(folder):
+        if (model.store.path or model.store.label) == (store.path or store.label):
             raise Refusal.of(ITSELF)
         scalars = {p: read_scalars(model.store, layer) for p, layer in model.layers.items()}
         damage = examine_weights(model, scalars, set(model.weights.headers), workers)
         let_through(damage, allow | set(padding.allowed), CheckFailed)
         report.methods.append("bytes")
-        failures = check_padded_bytes(folder, model, scalars, workers, is_filled(padding.repairs))
+        failures = check_padded_bytes(store, model, scalars, workers, is_filled(padding.repairs))
         if failures and report.ok:
-            require_same_history(inherited_steps(Folder(folder)), model.store, str(folder))
+            require_same_history(inherited_steps(store), model.store, store.label)
         report.failures += failures
     report.raise_if_failed()
     return report
 
 
-def check_padded_files(folder: Path, record: PadRecord, workers: int | None) -> list[Failure]:
-    store = Folder(folder)
+def check_padded_files(store: FileStore, record: PadRecord, workers: int | None) -> list[Failure]:
     failures = as_failures(check_files(store, record.files, workers))
     failures += check_unlisted(store, record.files)
     if not failures:
@@ -85,17 +83,17 @@ def check_padded_files(folder: Path, record: PadRecord, workers: int | None) -> 
 
 
 def check_padded_bytes(
-    folder: Path, source: Model, scalars: dict[str, Scalars], workers: int | None, filled: bool
+    store: FileStore, source: Model, scalars: dict[str, Scalars], workers: int | None, filled: bool
 ) -> list[Failure]:
     """`filled`: whether the source's unusable input scales were replaced."""
     try:
-        padded = read_model(Folder(folder))
+        padded = read_model(store)
     except Refusal as error:
         return [Failure("bytes", str(error))]
     added = fills(source, scalars) if filled else {}
     if _outline(padded, {}) != _outline(source, added):
         raise Refusal(
-            f"{source.store.label} is not the source of {folder}: their tensors differ.",
+            f"{source.store.label} is not the source of {store.label}: their tensors differ.",
             code="other_source",
         )
     sizes = {prefix: layer.intermediate for prefix, layer in padded.layers.items()}

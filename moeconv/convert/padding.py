@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import xxhash
 
 from moeconv.checkpoint.describe import fingerprint
 from moeconv.checkpoint.experts.scalars import Scalars
@@ -30,12 +31,14 @@ from moeconv.engines.layer_context import AUTO, EngineArgs
 from moeconv.engines.servability import layer_context
 from moeconv.engines.serving import same_configs
 from moeconv.errors import CheckFailed, Refusal, abbreviate, let_through
+from moeconv.io.jsonfile import dump
 from moeconv.io.space import require_space
 from moeconv.runtime.progress import ignore
 from moeconv.runtime.spans import to_spans
+from moeconv.shards.bucket_checkpoint import FILES_AT_ONCE, bucket_checkpoint, finished_checkpoint
 from moeconv.shards.new_checkpoint import clear_unfinished, new_checkpoint
 from moeconv.shards.records import PAD_RECORD, PadRecord
-from moeconv.stores.store import Folder
+from moeconv.stores.store import FileStore, Folder
 from moeconv.targets import DEFAULT_ARCHS
 from moeconv.targets.gpus import ARCHS
 from moeconv.transforms.zero_matrix import ZERO_MATRIX
@@ -53,7 +56,7 @@ def write_padded(
     plan: Plan,
     scalars: dict[str, Scalars],
     filled: dict[str, Copy],
-    folder: Path,
+    folder: Path | str,
     file_versions: FileVersions,
     allowed: Iterable[str],
     workers: int,
@@ -73,58 +76,75 @@ def write_padded(
         damage = examine_weights(model, scalars, set(model.weights.headers), workers)
         return sorted({*allowed, *let_through(damage, plan.options.allow)})
 
-    clear_unfinished(folder)
-    if (folder / PAD_RECORD).exists():
-        _require_same(folder, record, sizes, shared_size(plan.config), workers)
+    if isinstance(folder, Path):
+        clear_unfinished(folder)
+    if held := padded_at(folder):
+        _require_same(held, record, sizes, shared_size(plan.config), workers)
         allowed = examine()
-        if failures := differences(folder):
+        if failures := differences(held):
             raise _other(
-                folder, f"was padded from another source, or the source has changed ({failures[0]})"
+                held, f"was padded from another source, or the source has changed ({failures[0]})"
             )
         written = 0
     else:
         padded = PaddedCheckpoint(model, scalars, plan.config, sizes, filled)
         names = [*padded.small_files, *padded.headers]
-        with new_checkpoint(folder, [*names, PAD_RECORD]) as output_dir:
-            require_space(folder, written := sum(padded.size(name) or 0 for name in names))
+        written, local = sum(padded.size(name) or 0 for name in names), isinstance(folder, Path)
+        if isinstance(folder, Path):
+            place = new_checkpoint(folder, [*names, PAD_RECORD])
+        else:
+            identity = xxhash.xxh3_128_hexdigest(dump([record.fingerprint, sizes, written]))
+            place = bucket_checkpoint(folder, [*names, PAD_RECORD], identity, store)
+        with place as output_dir:
+            if local:
+                require_space(Path(folder), written)
             allowed = examine()
-            files = write_checkpoint(padded, output_dir, "Padding", workers)
+            count = workers if local else min(workers, FILES_AT_ONCE)
+            files = write_checkpoint(padded, output_dir, "Padding", count)
             if touched := touched_files(file_versions, source_versions(model)):
-                planned = is_as_planned(model, record.fingerprint or "")
-                if not planned or differences(output_dir.root):
+                planned = local and is_as_planned(model, record.fingerprint or "")
+                if not planned or differences(Folder(output_dir.root)):
                     raise changed_under_run(model, touched)
             record = dataclasses.replace(record, files=files, allowed=allowed)
             output_dir.write_bytes(PAD_RECORD, record.to_bytes(), ignore)
     return dataclasses.replace(record, allowed=allowed), written
 
 
+def padded_at(folder: Path | str) -> FileStore | None:
+    """What an earlier `pad` finished there."""
+    held = Folder(folder) if isinstance(folder, Path) else finished_checkpoint(folder)
+    return held if held and held.size(PAD_RECORD) is not None else None
+
+
 def _require_same(
-    folder: Path, record: PadRecord, sizes: dict[str, int], shared: int | None, workers: int
+    held: FileStore, record: PadRecord, sizes: dict[str, int], shared: int | None, workers: int
 ) -> None:
-    earlier = PadRecord.read(folder)
-    if earlier.files and (failures := check_padded_files(folder, earlier, workers)):
+    earlier = PadRecord.read(held)
+    if earlier.files and (failures := check_padded_files(held, earlier, workers)):
         raise CheckFailed(
-            f"{folder} is damaged: {failures[0].message}",
+            f"{held.label} is damaged: {failures[0].message}",
             "Delete it, or give another -o.",
             code="damaged_output",
         )
     if earlier.fingerprint not in (None, record.fingerprint):
-        raise _other(folder, "was padded from another source, or the source has changed")
+        raise _other(held, "was padded from another source, or the source has changed")
     if earlier.padded_intermediate != record.padded_intermediate:
         old, new = earlier.padded_intermediate, record.padded_intermediate
-        raise _other(folder, f"is padded to {old}, not to {new}")
+        raise _other(held, f"is padded to {old}, not to {new}")
     if is_filled(earlier.repairs) != is_filled(record.repairs):
-        raise _other(folder, "does not have the same input scales filled")
-    if (theirs := shared_size(Config.read(Folder(folder)))) != shared:
-        raise _other(folder, f"has a shared expert of {theirs}, not of {shared}")
+        raise _other(held, "does not have the same input scales filled")
+    if (theirs := shared_size(Config.read(held))) != shared:
+        raise _other(held, f"has a shared expert of {theirs}, not of {shared}")
     if len(set(sizes.values())) > 1:  # the record has only the first layer's
-        layers = read_model(Folder(folder)).layers
+        layers = read_model(held).layers
         if sizes != {prefix: layer.intermediate for prefix, layer in layers.items()}:
-            raise _other(folder, "is padded to other sizes")
+            raise _other(held, "is padded to other sizes")
 
 
-def _other(folder: Path, how: str) -> Refusal:
-    return Refusal(f"{folder} {how}.", "Give -o a new or empty folder.", code="other_conversion")
+def _other(held: FileStore, how: str) -> Refusal:
+    return Refusal(
+        f"{held.label} {how}.", "Give -o a new or empty folder.", code="other_conversion"
+    )
 
 
 def scale_warnings(scalars: dict[str, Scalars]) -> list[str]:

@@ -7,13 +7,12 @@ the small files, so that shards made of that checkpoint still say what was lost.
 
 import dataclasses
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from moeconv.errors import Damaged, Refusal, abbreviate
 from moeconv.io.jsonfile import decode, dump, parse_object, read_json_bytes
 from moeconv.io.writer import FileRecord
 from moeconv.shards.changes import LossyStep, Repair
-from moeconv.stores.store import Folder, Store, is_inner_path
+from moeconv.stores.store import Store, is_inner_path
 
 LOSSY_RECORD = "moeconv-lossy.json"
 PAD_RECORD = "moeconv-pad.json"
@@ -31,10 +30,8 @@ class PadRecord:
     repairs: list[Repair] = field(default_factory=list)  # of the configs
 
     @classmethod
-    def read(cls, folder: Path) -> "PadRecord":
-        document = parse_object(
-            read_json_bytes(Folder(folder), PAD_RECORD), PAD_RECORD, invalid=Damaged
-        )
+    def read(cls, store: Store) -> "PadRecord":
+        document = parse_object(read_json_bytes(store, PAD_RECORD), PAD_RECORD, invalid=Damaged)
         record = decode(cls, document, PAD_RECORD)
         if not all(map(is_inner_path, record.files)):
             raise Refusal(

@@ -194,7 +194,7 @@ def judge_pad_record(folder, data):
     padded = folder / "padded"
     (padded / PAD_RECORD).write_bytes(data)
     try:
-        record = PadRecord.read(padded)
+        record = PadRecord.read(Folder(padded))
     except Refusal:
         return False
     for name in record.files:
@@ -202,7 +202,7 @@ def judge_pad_record(folder, data):
     with suppress(MoeconvError):
         moeconv.verify(padded, workers=1)
     (padded / PAD_RECORD).write_bytes(record.to_bytes())
-    assert PadRecord.read(padded) == record
+    assert PadRecord.read(Folder(padded)) == record
     return True
 
 
