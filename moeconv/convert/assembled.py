@@ -36,7 +36,7 @@ class AssembledCheckpoint(ABC):
         small_files: Mapping[str, SmallFile],
     ) -> None:
         self.origin, self._origin_weights, self.label = origin, origin_weights, origin.label
-        self.path = origin.path
+        self.path, self.streamed = origin.path, origin.streamed
         self.headers, self.small_files = dict(headers), dict(small_files)
         self.files = {file: parse_header(header, file, None) for file, header in headers.items()}
         self.copies: dict[str, Copy] = {}  # from `origin`
