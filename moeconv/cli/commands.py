@@ -50,7 +50,12 @@ def _call(context: Context) -> None:
 
 @app.callback(
     invoke_without_command=True,
-    epilog=_examples("demo", "plan ./model", "shard ./model --tp 4 --backend trtllm"),
+    epilog=_examples(
+        "demo",
+        "plan ./model",
+        'shard --gpu H200 --launch "vllm serve owner/model -tp 8"',
+        "shard ./model --tp 4 --backend trtllm",
+    ),
 )
 def _root(
     context: Context,
@@ -75,6 +80,7 @@ def _root(
 @app.command(
     epilog=_examples(
         'shard --gpu H200 --launch "vllm serve owner/model -tp 8"',
+        "shard --gpu H200 --launch @deployment.yaml -o s3://bucket/shards",
         "shard ./model --tp 4 --backend trtllm",
         "shard owner/model --dp 4 --ep 4 --backend cutlass -o shards",
         "shard ./model --tp 16 --ranks 8-15 -o /local/shards",
@@ -84,7 +90,9 @@ def _root(
 def shard(
     context: Context,
     source: Annotated[str, argument("SRC")] = ".",
-    out: Annotated[str | None, output("Where to write. By default, `NAME-BACKEND-tpN`.")] = None,
+    out: Annotated[
+        str | None, output("A folder or a bucket's URL. By default, `NAME-BACKEND-tpN`.")
+    ] = None,
     launch: options.Launch = None,
     tp: options.Tp = None,
     dp: options.Dp = None,
@@ -121,9 +129,10 @@ def shard(
 ) -> None:
     """Shard a checkpoint, or reshard, then verify a sample.
 
-    SRC is a checkpoint or shards, in a folder or on the Hub; by default, the current folder.
-    It is only read. Resharding keeps the old engine, activation and backend unless you choose
-    others, but not the alignment. Running again with other --ranks adds them.
+    SRC is a checkpoint or shards: a folder, a Hub id or a bucket's URL. By default it is the
+    command's model, or the current folder. It is only read. Resharding keeps the old engine,
+    activation and backend unless you choose others, but not the alignment. Running again with
+    other --ranks adds them.
     """
     _call(context)
 
@@ -214,7 +223,7 @@ def inspect(
 ) -> None:
     """Show what a checkpoint or its shards hold.
 
-    PATH is a folder or a Hub id, for shards too; by default, the current folder.
+    PATH is a folder, a Hub id or a bucket's URL; by default, the current folder.
     """
     _call(context)
 
@@ -293,8 +302,8 @@ def push(
 ) -> None:
     """Copy shards to where they are kept, privately by default.
 
-    OUT and TO are each a folder, or a Hub repository as owner/name. Write a new folder as a
-    path, such as ./name.
+    OUT and TO are each a folder, a bucket's URL, or a Hub repository as owner/name. Write a new
+    folder as a path, such as ./name.
     """
     _call(context)
 
@@ -307,7 +316,9 @@ def push(
 def pull(
     context: Context,
     repo: Annotated[str, argument("FROM")],
-    out: Annotated[str, output("The folder to write. Other ranks there are kept.", metavar="OUT")],
+    out: Annotated[
+        str, output("A folder or a bucket's URL. Other ranks there are kept.", metavar="OUT")
+    ],
     revision: options.Revision = None,
     ranks: options.Ranks = None,
     workers: options.Workers = None,
@@ -316,7 +327,8 @@ def pull(
 ) -> None:
     """Fetch shards, or only some ranks, and check them.
 
-    FROM is a folder, or a Hub repository as owner/name. Without --ranks, it must have every rank.
+    FROM is a folder, a bucket's URL, or a Hub repository as owner/name. Without --ranks, it must
+    have every rank.
     """
     _call(context)
 

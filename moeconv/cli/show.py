@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from moeconv.api.pull import Pulled
     from moeconv.api.push import Pushed
     from moeconv.api.shard import Sharded
+    from moeconv.convert.comparison import Option as Choice
     from moeconv.convert.options import ForRelease
     from moeconv.convert.verdict import Launched
     from moeconv.shards.manifest import Manifest
@@ -80,25 +81,34 @@ def _preview(result: Preview) -> None:
     _serve(result.serve_command, manifest.unservable)
 
 
-def _comparison(best: Any, options: list[Any]) -> None:
-    say(f"Recommended: {best.flags}", "bold green")
-    say("It is the fewest ranks, with the least padding, that leave a third of each GPU free.")
-    if not best.servable:
-        say("The engine cannot load the best of these. `moeconv.load_rank` can.", "yellow")
-    others = [option for option in options if option != best]
-    sizes = [o for o in others if (o.backend, o.arch) == (best.backend, best.arch)]
-    targets = [o for o in others if (o.tp, o.ep) == (best.tp, best.ep)]
-    headings = "Backend", "Arch", "TP", "EP", "Padding", "Experts per rank", "Unmodified engine"
-    table((*headings, "Shards"), map(_row, (best, *sizes, *targets)))
+def _comparison(best: Choice | None, options: list[Choice]) -> None:
+    if best:
+        say(f"Recommended: {best.flags}", "bold green")
+        say("It is the fewest ranks, with the least padding, that leave a third of each GPU free.")
+    else:
+        say("None of these both loads in the engine and fits the GPU.", "yellow")
+    first = best or max(options, key=lambda option: (option.servable, option.tp))
+    others = [option for option in options if option != first]
+    sizes = [o for o in others if (o.backend, o.arch) == (first.backend, first.arch)]
+    targets = [o for o in others if (o.tp, o.ep) == (first.tp, first.ep)]
+    rows = [first, *sizes, *targets]
+    causes = list(dict.fromkeys(option.problem for option in rows if option.problem))
+    headings = "Backend", "Arch", "TP", "EP", "Padding", "Rank's experts", "Notes"
+    table(headings, (_row(option, causes) for option in rows))
+    for number, cause in enumerate(causes, 1):
+        say(f"({number}) {cause}")
     if targets:
         say("For another backend's sizes, give --backend. --json lists them all.")
 
 
-def _row(option: Any) -> tuple[object, ...]:
+def _row(option: Choice, causes: list[str]) -> tuple[object, ...]:
+    cause = f" ({causes.index(option.problem) + 1})" if option.problem else ""
     notes = {
+        f"the engine cannot load it{cause}": not option.servable,
+        "too large for the GPU": not option.fits,
         f"{option.empty_ranks} empty": option.empty_ranks,
         "may be lossy": option.may_be_lossy,
-        "the engine cannot load it": not option.servable,
+        "an even split cuts a scale block": option.engine_cuts_block,
     }
     return (
         option.backend,
@@ -107,14 +117,14 @@ def _row(option: Any) -> tuple[object, ...]:
         option.ep,
         f"{option.padding:.0%}",
         size_text(option.rank_bytes),
-        "splits a scale block" if option.engine_cuts_block else "-",
-        ", ".join(note for note, holds in notes.items() if holds) or "-",
+        ", ".join(note for note, holds in notes.items() if holds) or "loads and fits",
     )
 
 
 def show_inspect(result: Any) -> None:
     if hasattr(result, "manifest"):
         _shards(result.manifest)
+        _serve(result.serve_command, result.manifest.unservable)
     else:
         _checkpoint(result)
 
@@ -237,17 +247,30 @@ def _release(result: ForRelease) -> None:
 def _launched(launch: Launched | None) -> None:
     if launch:
         say(launch.why)
-        verdict = {"right": "is right", "refuses": "refuses to start", "wrong": "is silently wrong"}
-        outcome = verdict.get(launch.stock, "may not be right")
+        for each in getattr(launch, "workers", ()):
+            output = "this output" if each.served else "an output of its own"
+            say(
+                f"{each.name}: expert TP {each.moe_tp} and EP {each.moe_ep} on {each.kernel}, from "
+                f"{output}. The unmodified engine {_outcome(each.stock)}."
+            )
+        outcome = _outcome(launch.stock)
         say(f"With the source, the unmodified engine {outcome}: {launch.stock_reason}.", "bold")
         for note in launch.notes:
             say(note, "yellow")
 
 
+def _outcome(stock: str) -> str:
+    verdict = {"right": "is right", "refuses": "refuses to start", "wrong": "is silently wrong"}
+    return verdict.get(stock, "may not be right")
+
+
 def _serve(command: str | None, reason: str | None) -> None:
     if command:
         say("Serve with:")
-        for line in f"  {command}".expandtabs().split("\n"):  # a launch command may have several
+        lines = command.expandtabs().split("\n")  # those of a script or a manifest stay as they are
+        for line in lines if len(lines) > 1 else [f"  {command}"]:
             say(line)
-    else:
+    elif reason:
         say(f"The engine cannot load this: {reason}", "yellow")
+    else:
+        say("No plain command serves these shards. Use the one that they were made for.")

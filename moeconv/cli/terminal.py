@@ -1,7 +1,9 @@
 """Text and progress on a terminal, or as plain lines in a log."""
 
 import logging
+import shutil
 import sys
+import textwrap
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,6 +13,7 @@ from moeconv.errors import printable
 from moeconv.runtime.progress import Advance, size_text
 
 _LOG_EVERY = 10.0  # seconds
+_NARROWEST = 20  # of a column that wraps
 
 
 def say(line: object = "", style: str = "", *, error: bool = False) -> None:
@@ -26,11 +29,17 @@ def say(line: object = "", style: str = "", *, error: bool = False) -> None:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """The last column wraps between its words, to fit the terminal."""
     cells = [headings, *([printable(cell) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for number, row in enumerate(cells):
-        line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
-        say(line.rstrip(), "" if number else "bold")
+    widths = [max(map(len, column)) + 2 for column in zip(*cells, strict=True)][:-1]
+    room = max(shutil.get_terminal_size().columns - sum(widths), _NARROWEST)
+    for number, (*row, last) in enumerate(cells):
+        start = "".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
+        for line in textwrap.wrap(last, room, break_long_words=False, break_on_hyphens=False) or [
+            ""
+        ]:
+            say((start + line).rstrip(), "" if number else "bold")
+            start = " " * len(start)
 
 
 class Notices(logging.Handler):

@@ -26,7 +26,8 @@ SCRIPTS = [
     "cd / && TP=2 && vllm serve m -tp $TP",
     "MORE=; SIZES='-tp 2'; SIZES+=' -ep'; vllm serve m $SIZES $MORE",
     'SIZES=(\n  -tp 4  # it\'s too many\n)\nSIZES+=(-tp "2")\nvllm serve m "${SIZES[@]}"',
-    'M=m; CMD=(\n vllm serve "$M"\n -tp 2\n)\nprintf %s "${CMD[@]}" >&2\ntrue "${CMD[@]}"\n"${CMD[@]}" &',
+    'M=m; CMD=(\n vllm serve "$M"\n -tp 2\n)\nprintf %s "${CMD[@]}" >&2\n'
+    'true "${CMD[@]}"\n"${CMD[@]}" &',
     'N=8; if [ $N -gt 8 ]; then TP=8; elif [[ $N == 1 || "$N" = 8 ]]; then TP=2; else TP=1; fi\n'
     "vllm serve m -tp $TP",
     "TP=2; [ $TP = 4 ] && TP=8; (( TP > 1 )) || { TP=1; X=1; }; vllm serve m -tp $TP",

@@ -37,7 +37,7 @@ def flags(command, *source):
 @pytest.mark.parametrize("verb", ["plan", "shard", "pad"])
 def test_src_wins_when_it_is_the_current_folder(source, monkeypatch, verb):
     monkeypatch.chdir(source)
-    options = {"launch": "vllm serve /nowhere -tp 2", "gpu": "B200"}
+    options = {"launch": "vllm serve /nowhere -tp 8", "gpu": "B200"}
     assert "serve ../a " in getattr(moeconv, verb)(".", "../a", **options).standalone_command
     with pytest.raises(Refusal, match="/nowhere does not exist"):
         getattr(moeconv, verb)(out="../b", **options)
