@@ -1,12 +1,15 @@
 """`pull`: shards into a folder, or only some of their ranks."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from moeconv.convert.relaunch import Relaunch, launch_options
+from moeconv.convert.verdict import Launched
 from moeconv.engines.serving import installed_release, serve_command
 from moeconv.errors import CheckFailed, Refusal, system_errors
+from moeconv.launch.reading import LaunchInput
 from moeconv.runtime.spans import to_spans
 from moeconv.shards.manifest import Manifest
 from moeconv.shards.reading import Shards
@@ -21,15 +24,18 @@ class Pulled:
     repo: str
     commit: str | None
     manifest: Manifest
+    launch: Launched | None = None
 
     @property
     def serve_command(self) -> str | None:
-        release = installed_release(self.manifest.engine) if self.manifest.engine else None
-        return serve_command(self.manifest, str(self.path), release=release)
+        return self.launch.serve_command if self.launch else self.standalone_command
 
     @property
     def standalone_command(self) -> str | None:
-        return self.serve_command
+        if self.launch:
+            return self.launch.standalone_command
+        release = installed_release(self.manifest.engine) if self.manifest.engine else None
+        return serve_command(self.manifest, str(self.path), release=release)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -40,6 +46,7 @@ class Pulled:
             "absent_ranks": self.manifest.absent_ranks,
             "serve_command": self.serve_command,
             "standalone_command": self.standalone_command,
+            "launch": self.launch and asdict(self.launch),
         }
 
 
@@ -52,6 +59,9 @@ def pull(
     revision: str | None = None,
     overwrite: bool = False,
     workers: int | None = None,
+    launch: LaunchInput | None = None,
+    gpu: str | None = None,
+    engine_version: str | None = None,
 ) -> Pulled:
     """Copy shards into a folder, check them, and write their manifest last.
 
@@ -64,10 +74,15 @@ def pull(
         revision: A branch, tag or commit of a repository.
         overwrite: Replace other or damaged shards in `out`.
         workers: How many files are copied at once.
+        launch, gpu, engine_version: As for `shard`. The serve command is then that one, for the
+            copy. By default the GPU is the one that the shards were made for.
     """
     to = user_place(out)
     sink = open_sink(kind_of(to), to, CopyOptions(overwrite, workers))
     shards = Shards.read(open_store(repo, revision, other_end=to if isinstance(to, Path) else None))
+    said = None
+    if launch is not None:
+        said = Relaunch.of(shards, launch_options(shards, launch, gpu, engine_version)).at(to)
     if ranks is not None:
         shards = shards.share(ranks, Refusal)
     elif absent := shards.manifest.absent_ranks:
@@ -77,4 +92,4 @@ def pull(
             f"{to_spans(shards.manifest.present_ranks)}.",
             code="missing_ranks",
         )
-    return Pulled(to, str(repo), shards.store.commit, copy(shards, sink).manifest)
+    return Pulled(to, str(repo), shards.store.commit, copy(shards, sink).manifest, said)

@@ -1,13 +1,16 @@
 """`push`: shards to a branch on the Hub, to a bucket or to a folder."""
 
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 
 from moeconv.convert.carried import SmallFile
+from moeconv.convert.relaunch import Relaunch, launch_options
 from moeconv.errors import allowed_codes, system_errors
+from moeconv.launch.reading import LaunchInput
 from moeconv.shards.manifest import Manifest
 from moeconv.shards.reading import Shards
-from moeconv.stores.open import kind_of_destination
-from moeconv.stores.paths import Location
+from moeconv.stores.open import HUB, kind_of_destination, open_store
+from moeconv.stores.paths import Location, user_place
 from moeconv.transfer.copy import CopyOptions, Pushed, copy, open_sink
 
 
@@ -31,6 +34,9 @@ def push(
     overwrite: bool = False,
     workers: int | None = None,
     allow: Iterable[str] = (),
+    launch: LaunchInput | None = None,
+    gpu: str | None = None,
+    engine_version: str | None = None,
 ) -> Pushed:
     """Check shards, and copy what their manifest lists, and that last. The Hub gets a model card.
 
@@ -46,8 +52,23 @@ def push(
         overwrite: Replace other shards on that branch, and a README that someone wrote.
         workers: How many files are hashed or copied at once.
         allow: With "unknown_file", also upload the source's files that are of no known kind.
+        launch, gpu, engine_version: As for `shard`. The serve command is then that one, for the
+            copy. By default the GPU is the one that the shards were made for.
     """
     options = CopyOptions(overwrite, workers, revision, public, base_model, allowed_codes(allow))
     shards = Shards.open(out)
     shards.require_no_other_ranks()
-    return copy(shards, open_sink(kind_of_destination(repo, shards.store.path), repo, options))
+    kind = kind_of_destination(repo, shards.store.path)
+    if launch is None:
+        return copy(shards, open_sink(kind, repo, options))
+    serving = launch_options(shards, launch, gpu, engine_version)
+    place = str(repo) if kind is HUB else user_place(repo)
+    if relaunch := None if shards.manifest.absent_ranks else Relaunch.of(shards, serving):
+        relaunch.at(place)  # which refuses before the copy
+    pushed = copy(shards, open_sink(kind, repo, options))
+    if pushed.manifest.absent_ranks:
+        return pushed
+    relaunch = relaunch or Relaunch.of(Shards.read(open_store(place, pushed.commit)), serving)
+    return replace(
+        pushed, launch=relaunch.at(f"{place}@{pushed.commit}" if pushed.commit else place)
+    )

@@ -298,6 +298,9 @@ def push(
     ] = False,
     workers: options.Workers = None,
     allow: options.Allow = None,
+    launch: options.Relaunch = None,
+    gpu: options.Gpu = None,
+    engine_version: options.EngineVersion = None,
     as_json: options.Json = False,
 ) -> None:
     """Copy shards to where they are kept, privately by default.
@@ -323,6 +326,9 @@ def pull(
     ranks: options.Ranks = None,
     workers: options.Workers = None,
     overwrite: options.Overwrite = False,
+    launch: options.Relaunch = None,
+    gpu: options.Gpu = None,
+    engine_version: options.EngineVersion = None,
     as_json: options.Json = False,
 ) -> None:
     """Fetch shards, or only some ranks, and check them.

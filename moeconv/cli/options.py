@@ -36,6 +36,13 @@ Launch = Annotated[
         "backend. @FILE#NAME picks one of several workers.",
     ),
 ]
+Relaunch = Annotated[
+    str | None,
+    Option(
+        metavar="COMMAND",
+        help="Your command or manifest, as for `shard`. It is printed again, for the copy.",
+    ),
+]
 Tp = Annotated[
     int | None,
     _number("--tp", "-tp", "--tensor-parallel-size", "--tp-size", help="Tensor-parallel size."),

@@ -202,6 +202,7 @@ def show_push(result: Pushed) -> None:
     if absent := result.manifest.absent_ranks:
         say(f"It cannot be served until ranks {to_spans(absent)} are pushed too.", "yellow")
     else:
+        _launched(result.launch)
         _serve(result.serve_command, result.manifest.unservable)
 
 
@@ -212,6 +213,7 @@ def show_pull(result: Pulled) -> None:
     say(f"{result.path} holds {held}; its checksums match.", "bold green")
     if absent := manifest.absent_ranks:
         say(f"Ranks {to_spans(absent)} must be at the same path on the server's other nodes.")
+    _launched(result.launch)
     _serve(result.serve_command, manifest.unservable)
 
 
@@ -246,7 +248,8 @@ def _release(result: ForRelease) -> None:
 
 def _launched(launch: Launched | None) -> None:
     if launch:
-        say(launch.why)
+        if launch.why:
+            say(launch.why)
         for each in getattr(launch, "workers", ()):
             output = "this output" if each.served else "an output of its own"
             say(

@@ -1,6 +1,6 @@
 """A launch with several workers, as for prefill and decode: which of them one output serves."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import TypeVar
@@ -74,13 +74,13 @@ def launched(
         return judged(plan, folder, scalars)[0]
     served = [options, *options.peers]
 
-    def judging(keeps_model: bool) -> list[tuple[Launched, Commands]]:
-        own = [replace(o, launch=replace(_pasted(o), keeps_model=keeps_model)) for o in served]
-        return [_for(o, judged, replace(plan, options=o), folder, scalars) for o in own]
+    def judging(workers: Iterable[Options]) -> list[tuple[Launched, Commands]]:
+        return [_for(o, judged, replace(plan, options=o), folder, scalars) for o in workers]
 
-    results = judging(True)
+    results = judging(served)
     if len({verdict.serve_command == verdict.standalone_command for verdict, _ in results}) > 1:
-        results = judging(False)  # peers must know the model by one name
+        # Peers must know the model by one name.
+        results = judging(replace(o, launch=replace(_pasted(o), keeps_model=False)) for o in served)
     verdicts = [verdict for verdict, _ in results]
     pairs = [printed.rewrites for _, printed in results if printed.rewrites]
     host = _pasted(options).host

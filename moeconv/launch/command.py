@@ -79,7 +79,7 @@ class Pasted(Launch):
     own: Sequence[Word]  # of that statement, up to the last that names the program
     first_argument: Word | None
     end: int  # of the engine's arguments
-    keeps_model: bool = True  # False if a peer's is replaced, as they must name it alike
+    keeps_model: bool = True  # False where the output must replace it, whatever the verdict
     release_given: bool = False
 
     @property

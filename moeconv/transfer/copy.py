@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pkgutil import resolve_name
 from typing import Any
 
 from moeconv.convert.carried import SmallFile
+from moeconv.convert.verdict import Launched
 from moeconv.engines.serving import serve_command
 from moeconv.errors import Refusal
 from moeconv.shards.manifest import Manifest
@@ -43,17 +44,20 @@ class Pushed:
     manifest: Manifest  # the destination's, which may have more ranks than were pushed
     allowed: list[str] = field(default_factory=list)  # the codes that this push let through
     unknown_files: list[str] = field(default_factory=list)  # uploaded all the same
+    launch: Launched | None = None
 
     @property
     def serve_command(self) -> str | None:
-        """Names the commit, so that every node loads the same shards. None until it has all."""
-        if self.manifest.absent_ranks:
-            return None
-        return serve_command(self.manifest, self.repo, self.commit)
+        return self.launch.serve_command if self.launch else self.standalone_command
 
     @property
     def standalone_command(self) -> str | None:
-        return self.serve_command
+        """Names the commit, so that every node loads the same shards. None until it has all."""
+        if self.launch:
+            return self.launch.standalone_command
+        if self.manifest.absent_ranks:
+            return None
+        return serve_command(self.manifest, self.repo, self.commit)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -67,6 +71,7 @@ class Pushed:
             "unknown_files": self.unknown_files,
             "serve_command": self.serve_command,
             "standalone_command": self.standalone_command,
+            "launch": self.launch and asdict(self.launch),
         }
 
 
