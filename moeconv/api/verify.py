@@ -17,7 +17,8 @@ from moeconv.errors import (
     allowed_codes,
     system_errors,
 )
-from moeconv.shards.manifest import EDITED, MANIFEST
+from moeconv.shards.bucket_output import BucketOutput, identity_of
+from moeconv.shards.manifest import EDITED, MANIFEST, Manifest
 from moeconv.shards.origin import read_source
 from moeconv.shards.partial import with_records
 from moeconv.shards.reading import Shards
@@ -79,9 +80,9 @@ def verify(
             )
         return verify_padded(store, source, revision, chosen, workers, allow)
 
-    if record and not store.path:
+    if record and not (store.path or store.streamed):
         raise Refusal(
-            f"--record is for a folder, and {store.label} is none.",
+            f"--record is for a folder or a bucket, and {store.label} is neither.",
             "Leave it out.",
             code="bad_option",
         )
@@ -132,11 +133,22 @@ def verify(
 
 
 def _record(output: Shards, report: Report) -> None:
+    recorded = with_records(output.manifest, report.records())
+    if output.store.streamed:
+        bucket = BucketOutput(output.label, identity_of(recorded))
+        _require_unchanged(output, bucket.held)
+        bucket.begin(recorded.files)
+        bucket.finish(recorded, bucket.memo() or b"", earlier=output.manifest)
+        return
     with claim(output.path) as workspace:
-        if Shards.open(output.path).manifest != output.manifest:
-            raise Refusal(
-                f"{output.path} changed while it was being verified.",
-                "Verify it again.",
-                code="output_locked",
-            )
-        workspace.write_manifest(with_records(output.manifest, report.records()))
+        _require_unchanged(output, Shards.open(output.path).manifest)
+        workspace.write_manifest(recorded)
+
+
+def _require_unchanged(output: Shards, now: Manifest | None) -> None:
+    if now != output.manifest:
+        raise Refusal(
+            f"{output.label} changed while it was being verified.",
+            "Verify it again.",
+            code="output_locked",
+        )

@@ -1,17 +1,19 @@
 """Copying shards into a bucket, with no copy on this machine's disk."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 
 from moeconv.convert.carried import SmallFile
 from moeconv.errors import CheckFailed, Refusal
+from moeconv.io.writer import FileRecord
 from moeconv.runtime.progress import Advance
 from moeconv.runtime.workers import Unit, run_on_threads, worker_count
 from moeconv.shards.bucket_files import Claim, Uploader
 from moeconv.shards.bucket_output import BucketOutput, identity_of
 from moeconv.shards.files import check_files, passing
-from moeconv.shards.identity import are_parts_of_one_output
+from moeconv.shards.identity import agree, are_parts_of_one_output, claims
 from moeconv.shards.manifest import Manifest
+from moeconv.shards.partial import joined
 from moeconv.shards.reading import Shards
 from moeconv.shards.shared_files import refuse_unlisted
 from moeconv.stores.paths import Location
@@ -46,7 +48,11 @@ class BucketSink(Sink):
                 code="other_conversion",
             )
         replacing = bool(other) or output.holds_other
-        there = self._sound_files(output, manifest)
+        # Other ranks of the same conversion stay, even if its small files are replaced.
+        whole = (
+            joined([held], manifest) if held and agree(claims(held), claims(manifest)) else manifest
+        )
+        there = self._sound_files(output, whole.files, files)
         uploader = output.begin(files, replacing, keep=there)
         units = [
             Unit(partial(_send, shards, uploader, name), record.bytes)
@@ -54,13 +60,15 @@ class BucketSink(Sink):
             if name not in there
         ]
         run_on_threads("Copying", units, self.workers)
-        whole = output.finish(manifest, output.memo() or b"")
+        whole = output.finish(whole, output.memo() or b"")
         refuse_unlisted(output.store(), whole.files)
         return Pushed(output.url, None, output.url, None, whole)
 
-    def _sound_files(self, output: BucketOutput, manifest: Manifest) -> dict[str, Claim]:
+    def _sound_files(
+        self, output: BucketOutput, files: Mapping[str, FileRecord], copied: Collection[str]
+    ) -> dict[str, Claim]:
         """Those that need not be sent. One that others may have touched is read to be sure."""
-        files, held = manifest.files, output.held
+        held = output.held
         there = {n: claim for n, claim in output.finished().items() if files.get(n) == claim.record}
         listed = {
             name: record
@@ -69,10 +77,10 @@ class BucketSink(Sink):
         }
         trusted = output.memo() is not None and not self.overwrite
         damage = {} if trusted else check_files(output.store(), listed, self.workers)
-        if damage and not self.overwrite:
+        if lasting := [name for name in damage if not (self.overwrite and name in copied)]:
             raise CheckFailed(
-                f"{output.url} is damaged: {next(iter(damage.values()))}",
-                "Add --overwrite to fix it.",
+                f"{output.url} is damaged: {damage[lasting[0]]}",
+                "Copy the shards that hold that file again, with --overwrite.",
                 code="damaged_output",
             )
         return there | {name: Claim(file) for name, file in listed.items() if name not in damage}

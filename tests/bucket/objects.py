@@ -9,7 +9,7 @@ from tests.bucket.servers import BUCKET
 
 
 def client(url):
-    return from_url(url, client_options={"allow_http": True})
+    return from_url(url, client_options={"allow_http": True, "timeout": "1h"})
 
 
 def upload(folder, url):

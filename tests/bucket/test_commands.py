@@ -42,7 +42,10 @@ def test_verify_reads_only_a_share_and_notices_another_source(made, put, relay):
     source, shards = put(made / "model"), put(made / "shards")
     assert moeconv.verify(shards, ranks=1).ranks == [1]
     assert relay.fetched("rank-1/") and not relay.fetched("rank-0/")
-    assert moeconv.verify(shards, source).methods == ["checksums", "bytes", "reference"]
+    assert moeconv.verify(shards, source, record=True).methods[1:] == ["bytes", "reference"]
+    assert ("bytes", "all") in {
+        (r.method, r.scope) for r in moeconv.inspect(shards).manifest.verification
+    }
     objects.put(source, FIRST, spoilt(made / "model", "2.down_proj.weight", b"\x11"))
     with pytest.raises(CheckFailed) as raised:
         moeconv.verify(shards, source)

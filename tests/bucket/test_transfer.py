@@ -120,3 +120,15 @@ def test_what_others_wrote_is_never_replaced(made, bucket):
     with pytest.raises(Refusal, match="did not write"):
         moeconv.push(made / "shards", bucket, overwrite=True)
     assert objects.contents(bucket, hidden=True) == files(made / "model")
+
+
+def test_new_small_files_replace_the_old_and_other_ranks_stay(made, bucket, relay, tmp_path, out):
+    moeconv.push(made / "shards", bucket)
+    (shutil.copytree(made / "model", tmp_path / "edited") / LARGE).write_text("{}")
+    moeconv.shard(tmp_path / "edited", out, tp=2, ranks=0, workers=1, verify=False)
+    with pytest.raises(Refusal, match="holds other shards"):
+        moeconv.push(out, bucket)
+    relay.requests.clear()
+    moeconv.push(out, bucket, overwrite=True)
+    assert not [r for r in relay.matching("PUT") if r.path.endswith(".safetensors")]
+    assert moeconv.verify(bucket).ranks == [0, 1] and objects.contents(bucket)[LARGE] == b"{}"

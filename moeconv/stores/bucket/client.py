@@ -13,6 +13,7 @@ import numpy as np
 import obstore
 
 from moeconv.errors import MoeconvError, Refusal, Unavailable
+from moeconv.io import limits
 from moeconv.stores.bucket.clouds import CLOUDS
 from moeconv.stores.bucket.failures import Absent, Conflict, failure
 from moeconv.stores.paths import Location, split_bucket_url
@@ -81,12 +82,18 @@ class Bucket:
         folders = {""} | {n[:i] for n in objects for i, c in enumerate(n) if c == "/"}
         return {name: found for name, found in objects.items() if name not in folders}
 
+    def head(self, name: str) -> Object:
+        return _object(self._ask("read", name, obstore.head))
+
     def get(self, name: str) -> tuple[bytes, Object] | None:
         """A small object, as it is now."""
 
         def request(client: Any, key: str) -> tuple[bytes, Object]:
             answer = obstore.get(client, key)
-            found = _object(answer.meta)
+            if (found := _object(answer.meta)).size > limits.JSON_BYTES:
+                raise Refusal(
+                    f"{self.url}/{name} has {found.size:,} bytes: too many.", code="over_limit"
+                )
             return bytes(answer.bytes()), found
 
         try:

@@ -59,7 +59,7 @@ class BucketStore:
     @staticmethod
     def shows_manifest(location: str, revision: str | None, download_dir: str | None) -> bool:
         try:
-            return Bucket(location, retries=0).get(MANIFEST) is not None
+            return bool(Bucket(location, retries=0).head(MANIFEST))
         except MoeconvError:
             return False
 
