@@ -9,6 +9,7 @@ from moeconv.checkpoint.model import read_model
 from moeconv.checks.source_files import check_source_files
 from moeconv.convert.comparison import Comparison, compare
 from moeconv.convert.draft import padding_of
+from moeconv.convert.node_bytes import node_bytes, node_ranks
 from moeconv.convert.options import DEFAULT_ENGINE, DEFAULT_SOURCE, ForRelease, Options
 from moeconv.convert.planning import is_refused, output_folder, preview_plan
 from moeconv.convert.resume.work import small_files
@@ -43,6 +44,8 @@ class Preview(ForRelease):
     rank_bytes: list[int]
     common_bytes: int  # of all that every rank has
     source_bytes: int
+    node_ranks: int
+    node_bytes: int  # that a node of so many ranks reads, unless it drafts
     lossy_steps: list[PossibleStep]
     warnings: list[str]
     launch: Launched | None = None
@@ -77,6 +80,8 @@ class Preview(ForRelease):
             "rank_bytes": self.rank_bytes,
             "common_bytes": self.common_bytes,
             "source_bytes": self.source_bytes,
+            "node_ranks": self.node_ranks,
+            "node_bytes": self.node_bytes,
             "disk_bytes": self.disk_bytes,
             "lossy_steps": [asdict(step) for step in self.lossy_steps],
             "warnings": self.warnings,
@@ -147,6 +152,8 @@ def plan(
         rank_bytes,
         sum(file.nbytes for file in (shared_files(planned) | small_files(planned)).values()),
         sum(entry.nbytes for entry in model.weights.tensors.values()),
+        node_ranks(manifest),
+        node_bytes(planned),
         _possible_steps(manifest),
         warnings,
         verdict,

@@ -143,12 +143,13 @@ def fingerprint(model: Model, scalars: dict[str, Scalars]) -> str:
     It covers the configs, every tensor's name, dtype and shape, the experts' scalars, and the
     first bytes of some codes and other tensors. It is no checksum of the weights.
     """
+    model = model.without_drafts()  # so it is the same whether or not they are sliced
     tensors = sorted(model.weights.tensors.values(), key=attrgetter("name"))
     digest = xxhash.xxh3_128(json.dumps(model.config.files, sort_keys=True).encode())
     spell = functools.cache(str)  # thousands of tensors have each shape
     for name, dtype, shape, _, _, size in tensors:
         digest.update(f"{name} {dtype} {spell(shape if size > 4 else ())}\n".encode())  # [] is [1]
-    for layer in scalars.values():
+    for layer in (scalars[prefix] for prefix in model.layers):
         for values in (*layer.global_scale.values(), *layer.input_scale.values()):
             digest.update(values.tobytes())
     for entries, count in (

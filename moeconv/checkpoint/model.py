@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Container, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from moeconv.checkpoint.activation_config import ActivationConfig, activations_by_layer
@@ -40,6 +40,19 @@ class Model:
     small_files: list[str]  # configs, tokenizer, licence; subfolders that an engine reads
     uncarried: Mapping[str, Problem]  # the files beside the weights that an output cannot have
     stacking: Stacking | None = None  # None if nothing says how a stack would be ordered
+    drafts: tuple[str, ...] = ()  # those of `layers` that are a draft's; `read_model` takes none
+
+    def without_drafts(self) -> "Model":
+        """With their experts among the tensors that are not converted."""
+        if not self.drafts:
+            return self
+        return replace(
+            self,
+            layers={p: layer for p, layer in self.layers.items() if p not in self.drafts},
+            passed_through=self.passed_through | dict.fromkeys(self.drafts, "draft"),
+            common=[*self.common, *(e for p in self.drafts for e in self.layers[p].entries())],
+            drafts=(),
+        )
 
     @cached_property
     def activations(self) -> dict[str, ActivationConfig]:

@@ -42,6 +42,7 @@ class Plan:
     # `prescan` adds these two, and the manifest's input scales and fingerprint.
     sharders: dict[str, LayerSharder] = field(default_factory=dict)
     forbidden: dict[str, str] = field(default_factory=dict)  # each lossy step's refusal, by name
+    undrafted: "Plan | None" = None  # the same with the draft's experts in common/, if they are not
 
     def refuse_forbidden(self, manifest: Manifest) -> None:
         for step in manifest.lossy:

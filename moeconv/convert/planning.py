@@ -14,6 +14,7 @@ from moeconv.checkpoint.guards.warnings import (
 )
 from moeconv.checkpoint.model import Model
 from moeconv.convert.draft import Plan, draft_manifest, empty_ranks, padding_of
+from moeconv.convert.drafts import with_drafts, without_doubtful_drafts
 from moeconv.convert.options import Options
 from moeconv.convert.shard_store import source_shards
 from moeconv.convert.target_choice import choose
@@ -41,7 +42,7 @@ def make_plan(model: Model, options: Options) -> Plan:
             "needs no engine.",
             code="unservable",
         )
-    return plan
+    return without_doubtful_drafts(plan)
 
 
 def _exact(plan: Plan, options: Options) -> Plan:
@@ -84,9 +85,8 @@ def preview_plan(model: Model, options: Options, as_stock: bool = True) -> Plan:
         unservable=str(plan.problem) if plan.problem else None,
         allowed=sorted({*allowed, *let_through(problems, options.allow)}),
     )
-    return replace(
-        plan, manifest=replace(manifest, warnings=_warnings(model, plan.options, manifest))
-    )
+    manifest = replace(manifest, warnings=_warnings(model, plan.options, manifest))
+    return with_drafts(replace(plan, manifest=manifest))
 
 
 def check_source(model: Model, options: Options) -> tuple[Options, list[str]]:

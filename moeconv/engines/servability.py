@@ -140,8 +140,8 @@ def printed_switches(
 def layer_contexts(
     manifest: Manifest, model: Model, engine_args: EngineArgs, arch: str | None
 ) -> Iterator[LayerContext]:
-    """One for each kind of layer."""
-    specs = manifest.layers.items()
+    """One for each kind of layer. A draft's is like one of the model's."""
+    specs = ((p, s) for p, s in manifest.layers.items() if p not in manifest.drafts)
     kinds = {(s.format, s.activation, s.experts, s.intermediate): prefix for prefix, s in specs}
     return (layer_context(manifest, model, prefix, engine_args, arch) for prefix in kinds.values())
 

@@ -1,14 +1,18 @@
 """What is wanted of a file: the bytes that must be read to check it, and that check."""
 
-import threading
+from _thread import LockType
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import torch
 import xxhash
 
 from moeconv.io.writer import FileRecord
+
+ReadInto = Callable[[int, np.ndarray], None]  # fills an array from an offset
 
 
 @dataclass
@@ -17,6 +21,7 @@ class FileRead:
     record: FileRecord
     spans: list[tuple[int, int]] = field(default_factory=list)  # the bytes that are needed
     destinations: list[tuple[int, torch.Tensor]] = field(default_factory=list)  # flat, by offset
+    source: ReadInto | None = None  # of its bytes, if they do not lie at `path`
 
     @cached_property
     def blocks(self) -> dict[int, bytes] | None:
@@ -28,7 +33,7 @@ class FileRead:
         needed = {n for start, stop in self.spans for n in range(start // step, -(-stop // step))}
         return {n * step: digests[n] for n in sorted(needed)}
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         """What is read: all that the checksums of the needed bytes cover."""
         return sum(stop - start for start, stop in self.pieces(self.record.bytes))
@@ -54,10 +59,10 @@ class FileCheck:
         all_read = file.nbytes == file.record.bytes
         self._digests = None if rather_whole and all_read else file.blocks
 
-    def take(self, offset: int, data: memoryview, previous: threading.Event | None) -> None:
+    def take(self, offset: int, data: memoryview, previous: LockType | None) -> None:
         if (digests := self._digests) is None or not (blocks := self._file.record.blocks):
             if previous:  # it started earlier, so it has a thread
-                previous.wait()
+                previous.acquire()
             self._digest.update(data)
             return
         for start in range(0, len(data), blocks.bytes):

@@ -71,7 +71,7 @@ def check_known_answer(
     if not layer_bindings or os.environ.get(VARIABLE) == "0":
         return
     device = torch.empty(0, device="cuda").device
-    for layer_binding in _one_of_each_kind(layer_bindings, device):
+    for layer_binding in asked_layers(layer_bindings):
         layer = layer_binding.engine
         try:
             passed = _check(engine, layer_binding, kernel_of, device)
@@ -100,10 +100,9 @@ def swapped(swaps: Iterable[Swap]) -> Iterator[None]:
         yield
 
 
-def _one_of_each_kind(
-    layer_bindings: Sequence[LayerBinding], device: torch.device
-) -> list[LayerBinding]:
-    """The middle one: a model's first and last layers have the extreme scales and odd routers."""
+def asked_layers(layer_bindings: Sequence[LayerBinding]) -> list[LayerBinding]:
+    """The middle of each kind: first and last layers have the extreme scales and odd routers."""
+    device = torch.empty(0, device="cuda").device
     kinds = defaultdict(list)
     for each in layer_bindings:
         spec, layer = each.output.manifest.layers[each.prefix], each.engine

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from moeconv.experts import ceil_div
 from moeconv.formats import Format
 from moeconv.formats.decode import activate
 from moeconv.kernels.precision import E2M1_MAX, E2M1_VALUES, FP8_TENSOR, NVFP4, Precision, Quantized
@@ -42,20 +43,34 @@ def make_questions(layer_binding: LayerBinding) -> list[Question]:
     """One for each of a few experts that are neither dead nor all padding on this rank."""
     output, engine, prefix = layer_binding.output, layer_binding.engine, layer_binding.prefix
     layer = output.manifest.rank_tensors(prefix)
-    weights = 3 * layer.spec.hidden * layer.spec.rank_intermediate
-    random = torch.Generator().manual_seed(0)
-    last = len(engine.experts) - 1
-    # The last comes first: a wrong stride does not move the first, which the proof has seen.
-    slots = dict.fromkeys([last, 0, *torch.randperm(last + 1, generator=random).tolist()])
+    random, enough = torch.Generator().manual_seed(0), _enough(layer_binding)
     questions: list[Question] = []
-    for read, slot in enumerate(list(slots)[:_TRIED], 1):
+    for read, slot in enumerate(_slots(layer_binding, random), 1):
         (run,) = Slots(prefix, engine.tp_rank, (engine.experts[slot],)).runs(output.manifest)
         stored = output.layer(run.rank, prefix).read(run.experts)
         if question := _question(layer, stored, slot, run.experts[0], random):
             questions.append(question)
-        if len(questions) == _EXPERTS or (questions and read * weights >= _WEIGHTS):
+        if len(questions) == _EXPERTS or (questions and read >= enough):
             break
     return questions
+
+
+def likely_slots(layer_binding: LayerBinding) -> list[int]:
+    """Those that `make_questions` reads, if it finds none of them dead."""
+    slots = _slots(layer_binding, torch.Generator().manual_seed(0))
+    return slots[: min(_EXPERTS, _enough(layer_binding))]
+
+
+def _slots(layer_binding: LayerBinding, random: torch.Generator) -> list[int]:
+    """The last comes first: a wrong stride does not move the first, which the proof has seen."""
+    count = len(layer_binding.engine.experts)
+    others = torch.randperm(count, generator=random, device="cpu").tolist()
+    return list(dict.fromkeys([count - 1, 0, *others]))[:_TRIED]
+
+
+def _enough(layer_binding: LayerBinding) -> int:
+    spec = layer_binding.output.manifest.layers[layer_binding.prefix]
+    return ceil_div(_WEIGHTS, 3 * spec.hidden * spec.rank_intermediate)
 
 
 def relative_error(got: Tensor, want: Tensor) -> float:

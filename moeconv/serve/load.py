@@ -2,20 +2,25 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
+from itertools import takewhile
 
 import numpy as np
 import torch
 
 from moeconv.errors import CheckFailed, Refusal, system_errors
 from moeconv.formats.decode import open_device
+from moeconv.formats.dtypes import nbytes
 from moeconv.io.header import Entry
 from moeconv.kernels.rank_layer import RankLayer
 from moeconv.runtime.spans import as_range, whole_number
 from moeconv.serve.file_read import FileRead
+from moeconv.serve.held_ranges import Range
+from moeconv.serve.node_store import for_node, hold
 from moeconv.serve.slots import Run, Slots
 from moeconv.serve.transport import Transport, thread_count
-from moeconv.shards.layer_files import files_holding
-from moeconv.shards.manifest import Manifest, rank_of
+from moeconv.shards.layer_files import file_names, file_numbers, files_holding
+from moeconv.shards.manifest import Manifest
 from moeconv.shards.reading import Shards
 from moeconv.stores.paths import Location
 
@@ -27,6 +32,7 @@ TORCH_DTYPES = {
     "F16": torch.float16,
     "F8_E4M3": torch.float8_e4m3fn,
 }
+_HEADER_BYTES = 4096  # of a rank's file
 
 
 @system_errors()
@@ -35,8 +41,23 @@ def fetch_layers(output: Shards, layers: Collection[tuple[int, str]]) -> Shards:
     for rank in sorted({rank for rank, _ in layers}):
         output.require_rank(rank)
     files = {name: output.manifest.files[name] for name in files_holding(output.manifest, layers)}
-    output.fetch(files)
+    if output.store.streamed:
+        hold(output, _headers_and_scalars(output, layers))
+    else:
+        output.fetch(files)
     return Shards(output.path, replace(output.manifest, files=files), output.store)
+
+
+def _headers_and_scalars(output: Shards, layers: Iterable[tuple[int, str]]) -> Iterator[Range]:
+    """They lie at the two ends of a layer's file."""
+    manifest, numbers = output.manifest, file_numbers(output.manifest)
+    for rank, prefix in layers:
+        inventory = manifest.rank_tensors(prefix).inventory(len(output.experts(rank, prefix)))
+        scalars = sum(nbytes(*tensor) for tensor in inventory.values() if len(tensor[1]) <= 1)
+        for name in takewhile(manifest.files.__contains__, file_names(rank, numbers[prefix])):
+            if (size := manifest.files[name].bytes) == output.store.size(name):
+                yield Range(name, 0, min(_HEADER_BYTES, size))
+                yield Range(name, max(size - scalars, 0), size)
 
 
 def load_layer(
@@ -92,6 +113,8 @@ def fill_layers(
                 if entry.file not in files:  # its header comes before its first tensor
                     record, header = output.manifest.files[entry.file], (0, entry.offset)
                     files[entry.file] = FileRead(output.path / entry.file, record, [header])
+                    if output.store.streamed:
+                        files[entry.file].source = partial(output.store.read_into, entry.file)
                 _ask_for(files[entry.file], entry, run, rows.get(name), len(slots.experts))
     if damage := output.check(files, hashed=False):
         name = min(damage)
@@ -142,13 +165,16 @@ def _layer(
 class Rank(Mapping[str, RankLayer]):
     """A rank's layers, by prefix. Each is read when it is looked up, and is not kept."""
 
-    def __init__(self, output: Shards, rank: int, device: torch.device, check: bool) -> None:
-        self._output, self._check = output, check
+    def __init__(
+        self, output: Shards, manifest: Manifest, rank: int, device: torch.device, check: bool
+    ) -> None:
+        """`output` lists only this rank's files, and `manifest` every rank's."""
+        self._output, self._manifest, self._check = output, manifest, check
         self.rank, self.device = rank, device
 
     @property
     def manifest(self) -> Manifest:
-        return self._output.manifest
+        return self._manifest
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.manifest.layers)
@@ -170,7 +196,7 @@ class Rank(Mapping[str, RankLayer]):
             entries = output.layer_entries(rank, prefix)
             tensors = {name: _empty(entry, self.device) for name, entry in entries.items()}
             layers[prefix] = _layer(output, rank, prefix, output.experts(rank, prefix), tensors)
-        with Transport(self.device, thread_count()) as transport:
+        with Transport(self.device, thread_count(streamed=output.store.streamed)) as transport:
             wanted = {Slots.of_rank(self.manifest, rank, p): x.tensors for p, x in layers.items()}
             fill_layers(output, wanted, transport, self._check)
         return layers
@@ -189,14 +215,14 @@ def load_rank(
     """A rank's layers by prefix, ready for the kernel.
 
     Args:
-        out: The shards: a folder, or a Hub id, of which only this rank is fetched.
+        out: The shards: a folder; a Hub id, of which only this rank is fetched; or a bucket's URL.
         rank: Counted over `tp * dp`.
         device: Where to put the tensors.
         backend: What the caller will run. Shards for another are refused.
         arch: The caller's architecture. Shards that do not run there are refused.
         check: Compare each layer's file with its checksum as it is loaded.
     """
-    output = Shards.open(out)
+    output = for_node(Shards.open(out))
     manifest = output.manifest
     if (backend and backend != manifest.backend) or (arch and not manifest.runs_on(arch)):
         flags = f"--backend {backend or manifest.backend}" + (f" --arch {arch}" if arch else "")
@@ -207,5 +233,5 @@ def load_rank(
         )
     output.require_rank(rank := whole_number(rank, "The rank"))
     opened = open_device(device)
-    output.fetch(name for name in manifest.files if rank_of(name) == rank)
-    return Rank(output, rank, opened, check)
+    own = fetch_layers(output, [(rank, prefix) for prefix in manifest.layers])
+    return Rank(own, manifest, rank, opened, check)

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from moeconv.errors import CheckFailed, MoeconvError, abbreviate
+from moeconv.serve import stages
 from moeconv.serve.binding import LayerBinding
 from moeconv.serve.load import fill_layers
 from moeconv.serve.portable import load_portable
@@ -64,7 +65,10 @@ class RankLoad:
                 self._replace_step(layer_binding)
 
     def prove(self, layer_binding: LayerBinding, step: Step) -> Proof:
-        layer_binding.prove(probe := layer_binding.read_probe(), step)
+        probe = layer_binding.read_probe()
+        stages.ended("making the probe")
+        layer_binding.prove(probe, step)
+        stages.ended("proving the layout")
         return Proof(layer_binding, probe)
 
     def repeat(self, layer_binding: LayerBinding, step: Step, proof: Proof) -> None:
@@ -97,6 +101,7 @@ class RankLoad:
 
     def _load(self, layer_binding: LayerBinding, step: Step, moved: bool) -> None:
         """`moved`: the layer's tensors will be elsewhere once this returns."""
+        stages.ended("the engine's other steps")
         if not layer_binding.output.manifest.kernel_ready:
             self._read(load_portable, [layer_binding], self._threads)
             step()
@@ -106,6 +111,7 @@ class RankLoad:
             self._undone.add(layer_binding.kind)
             self._read(load_undone, layer_binding, self._threads)
             step()
+        stages.ended("the experts' steps")
         self._waiting.remove(layer_binding.engine.name)
         if self._unfilled and (moved or not self._waiting):
             self._read(self._fill)

@@ -5,7 +5,9 @@ import os
 import threading
 from collections import deque
 
-from moeconv.shards.manifest import COMMON, rank_folder
+from moeconv.serve.matching import own_layers
+from moeconv.shards.layer_files import files_holding
+from moeconv.shards.manifest import COMMON
 from moeconv.shards.reading import Shards
 
 _THREADS = 4
@@ -19,13 +21,14 @@ class ReadAhead:
     """
 
     def __init__(self, output: Shards, rank: int | None) -> None:
-        folders = [COMMON] if rank is None else [COMMON, rank_folder(rank)]
+        manifest = output.manifest
+        names = [name for name in manifest.files if name.startswith(f"{COMMON}/")]
+        if rank is not None and not output.store.streamed:
+            names += files_holding(manifest, ((rank, prefix) for prefix in own_layers(manifest)))
         self._steps = deque(
             (output.path / name, offset)
-            for folder in folders
-            for name, file in output.manifest.files.items()
-            if name.startswith(f"{folder}/")
-            for offset in range(0, file.bytes, _STEP)
+            for name in names
+            for offset in range(0, manifest.files[name].bytes, _STEP)
         )
         self.threads = [threading.Thread(target=self._read, daemon=True) for _ in range(_THREADS)]
         for thread in self.threads:

@@ -94,6 +94,9 @@ class SharedCheck:
         return small, [name for name in read if name not in small]
 
     def _failure(self, name: str, damage: str) -> CheckFailed:
+        if self.output.store.streamed:  # it was sound when it was fetched
+            (self.output.path / name).unlink(missing_ok=True)
+            return CheckFailed(f"{self.output.path}: {damage}", "Start again, to fetch it anew.")
         remedy = f"{fetch_remedy(self.output, name)} {self._how_to_change(name)}"
         return CheckFailed(f"{self.output.label}: {damage}", remedy.rstrip(), code="damaged_output")
 

@@ -4,11 +4,14 @@ from moeconv.checkpoint.files.config import Config
 from moeconv.checkpoint.files.weights import holds_weights, read_weights
 from moeconv.errors import abbreviate, system_errors
 from moeconv.errors.problems import Problem
+from moeconv.serve import node_cache
+from moeconv.serve.bucket_source import sampled_digests
+from moeconv.shards.document import digest
 from moeconv.shards.reading import Shards
 from moeconv.shards.source_digests import source_digests
 from moeconv.stores.hub.cache import cached
-from moeconv.stores.open import HUB, kind_of, store_class
-from moeconv.stores.store import MANIFEST, Folder, Store
+from moeconv.stores.open import BUCKET, HUB, kind_of, store_class
+from moeconv.stores.store import MANIFEST, FileStore, Folder
 
 _OR_UNSET = "or unset MOECONV_SHARDS."
 
@@ -36,8 +39,7 @@ def source_problem(output: Shards, model: str, revision: str | None) -> Problem 
     if store.size(MANIFEST) is not None:
         cause = f"The model, {model}, is itself shards, but MOECONV_SHARDS names {output.label}."
         return Problem("other_source", cause, f"Give their source as the model, {_OR_UNSET}")
-    found = source_digests(store, Config.read(store, output.config_name), read_weights(store))
-    if changed := [name for name in recorded | found if recorded.get(name) != found.get(name)]:
+    if changed := (_differing_once if store.streamed else _differing)(output, store):
         return Problem(
             "other_source",
             f"{output.label} was not made from {model} as it is now: they differ in "
@@ -45,6 +47,27 @@ def source_problem(output: Shards, model: str, revision: str | None) -> Problem 
             f"Run `moeconv shard` on this model, {_OR_UNSET}",
         )
     return None
+
+
+def _differing(output: Shards, store: FileStore) -> list[str]:
+    recorded, config = output.manifest.source_digests, Config.read(store, output.config_name)
+    if store.streamed:
+        found = sampled_digests(store, config, recorded)
+    else:
+        found = source_digests(store, config, read_weights(store))
+    return [name for name in recorded | found if recorded.get(name) != found.get(name)]
+
+
+def _differing_once(output: Shards, store: FileStore) -> list[str]:
+    """A node notes a source that has passed, for its other ranks and its later starts."""
+    folder = node_cache.folder_of(output.manifest)
+    versions = {name: store.version(name) for name in store.names()}
+    note = folder / f".source-{digest({store.label: [versions, output.manifest.source_digests]})}"
+    with node_cache.writing(folder):
+        if not note.exists() and (changed := _differing(output, store)):
+            return changed
+        note.touch()
+    return []
 
 
 def source_version(output: Shards, model: str, revision: str | None) -> object:
@@ -59,8 +82,8 @@ def _commit(output: Shards, model: str, revision: str | None) -> str | None:
     """The engine has just read the config, so the cache tells at which commit, with no request."""
     if kind_of(model) is HUB and (config := cached(model, output.config_name, revision)):
         return Folder(config.parent).commit
-    return _open(model, revision).commit
+    return None if kind_of(model) is BUCKET else _open(model, revision).commit
 
 
-def _open(model: str, revision: str | None) -> Store:
+def _open(model: str, revision: str | None) -> FileStore:
     return store_class(model).open(model, revision, in_engine=True)

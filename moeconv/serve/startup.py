@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -28,9 +28,10 @@ from moeconv.serve.binding import LayerBinding
 from moeconv.serve.discovery import named_shards, open_shards, split_revision
 from moeconv.serve.layers import EngineLayer
 from moeconv.serve.load import fetch_layers
-from moeconv.serve.matching import source_prefixes, stage_prefixes
+from moeconv.serve.matching import own_layers, source_prefixes, stage_prefixes
 from moeconv.serve.rules import as_portable, has_source_configs, mismatch
 from moeconv.serve.shared_check import Share, SharedCheck, fetch_shared
+from moeconv.serve.single_experts import ask_for_single_experts
 from moeconv.serve.slots import Slots
 from moeconv.serve.source_check import source_problem, source_version
 from moeconv.serve.undo import Mismatched
@@ -62,7 +63,7 @@ class Named:
 @dataclass(frozen=True)
 class Startup:
     engine: Engine
-    location: str  # of the shards: a folder or a Hub id, as the engine was given it
+    location: str  # of the shards: a folder, a Hub id or a URL, as the engine was given it
     revision: str | None
     output: Shards
     named: Named | None = None
@@ -116,7 +117,8 @@ class Startup:
     def still_serves(self, model: str) -> bool:
         """Whether a reload from this path would give the shards' weights."""
         if not (named := self.named):
-            return os.path.realpath(model) == os.path.realpath(self.location)
+            own = map(os.path.realpath, (self.location, self.output.path))
+            return os.path.realpath(model) in own
         unchanged = named.version == source_version(self.output, named.model, named.revision)
         return model == named.model and unchanged
 
@@ -155,8 +157,12 @@ class Startup:
         self, layers: Sequence[EngineLayer], stage: torch.nn.Module | None
     ) -> list[LayerBinding]:
         """One for each converted layer. `stage` is the engine's model, if it has only some."""
-        model = self.require_servable()
-        matched = self._match(layers, stage)
+        self.require_servable()
+        return self.bind(self._match(layers, stage))
+
+    def bind(self, matched: Mapping[str, EngineLayer]) -> list[LayerBinding]:
+        """These layers, by prefix."""
+        model = served_model(self.output)
         for prefix, layer in matched.items():
             self._compare(prefix, layer)
             self._refuse_wrong_result(model, prefix, layer)
@@ -167,20 +173,21 @@ class Startup:
         output = fetch_layers(self.output, sorted(held))
         remedy = f"Make shards for this engine and GPU: `{self._reshard()}`."
         portable = serving.bindings(self.engine, as_portable(self.manifest))
-        return [
+        bindings = [
             Mismatched(layer, portable[prefix], output, prefix, remedy, why)
             if (why := self._mismatch(prefix, layer))
             else LayerBinding(layer, self._binding(prefix), output, prefix, remedy)
             for prefix, layer in matched.items()
         ]
+        ask_for_single_experts(bindings)
+        return bindings
 
-    def require_servable(self) -> Model:
+    def require_servable(self) -> None:
         """Decided afresh: this release may serve what the one that wrote the manifest could not."""
         self.common_tensors()  # which fetches them and the configs
         model = served_model(self.output)
         if reason := load_problem(self.engine, as_portable(self.manifest), model, model.config):
             raise Refusal(f"{self.location} cannot be served. {reason}", code="unservable")
-        return model
 
     def _binding(self, prefix: str) -> BackendBinding:
         return self.engine.bindings[self.manifest.backend, self.manifest.layers[prefix].format]
@@ -202,7 +209,7 @@ class Startup:
                     "Leave out any override of the model's config.",
                     code="engine_mismatch",
                 )
-        wanted = list(self.manifest.layers)
+        wanted = own_layers(self.manifest)
         if stage is not None:
             matrices = (name for name, tensor in stage.named_parameters() if tensor.ndim > 1)
             wanted = stage_prefixes(self.manifest, layers, matrices)

@@ -12,21 +12,25 @@ import ctypes
 import math
 import os
 import threading
+from _thread import LockType
+from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from functools import partial
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from moeconv.errors import Refusal
 from moeconv.runtime.workers import cpu_quota
-from moeconv.serve.file_read import FileCheck, FileRead
+from moeconv.serve import stages
+from moeconv.serve.file_read import FileCheck, FileRead, ReadInto
+from moeconv.serve.held_ranges import REQUESTS
 from moeconv.stores.store import read_file_into, read_open_file_into
 
 PIECE_BYTES = 4 * 2**20  # the fastest of 2 to 16 MiB, with 16 threads on an H100's host
@@ -37,8 +41,8 @@ _MOST_OPEN_FILES = 128  # a process may have only 1,024, and an engine has many 
 _THREADS_FOR_A_FILE = 2  # that seldom wait for each other, as hashing is a quarter of their work
 
 
-def thread_count(ranks_on_node: int = 1) -> int:
-    """This rank's share of the node's cores."""
+def thread_count(ranks_on_node: int = 1, streamed: bool = False) -> int:
+    """This rank's share of the node's cores. Threads that wait for a bucket need none."""
     if given := os.environ.get(THREADS_VARIABLE):
         if not given.isdecimal() or not int(given):
             raise Refusal(
@@ -47,6 +51,8 @@ def thread_count(ranks_on_node: int = 1) -> int:
                 code="bad_option",
             )
         return int(given)
+    if streamed:
+        return REQUESTS
     own = shared = _cores(0)
     # An engine may bind each rank to its NUMA node. The process that started them all is not bound.
     with suppress(OSError):  # it may have ended
@@ -90,6 +96,7 @@ class Transport:
         self._threads, self._buffers = threads, list[_Buffer]()
         self._make_room(PIECE_BYTES)
         self._pool = ThreadPoolExecutor(threads, "moeconv-load", self._join_stream)
+        stages.ended("pinning memory")
 
     def __enter__(self) -> "Transport":
         return self
@@ -112,10 +119,14 @@ class Transport:
         with ExitStack() as stack:
             pieces = []
             for file, check in zip(files, checks, strict=True):
-                descriptor = stack.enter_context(open(file.path, "rb", 0)).fileno()
-                pieces.append([*_pieces(file, descriptor, check)])
+                if not (source := file.source):
+                    descriptor = stack.enter_context(open(file.path, "rb", 0)).fileno()
+                    source = partial(read_open_file_into, descriptor, file.path)
+                pieces.append([*_pieces(file, source, check)])
             self._make_room(max((piece.size for own in pieces for piece in own), default=0))
+            stages.ended("planning the reads")
             self._run(piece.move for turn in zip_longest(*pieces) for piece in turn if piece)
+            stages.ended("reading, copying and hashing")
         return [not check or check.passed for check in checks]
 
     def copy(self, destination: torch.Tensor, source: torch.Tensor) -> None:
@@ -190,37 +201,43 @@ def _copy_span(destination: torch.Tensor, path: Path, offset: int, buffer: _Buff
     buffer.send(0, destination)
 
 
-@dataclass(frozen=True)
-class _Piece:
-    file: FileRead
-    descriptor: int
+_Destinations = list[tuple[int, torch.Tensor]]  # each with its offset in a piece
+
+
+class _Piece(NamedTuple):
+    source: ReadInto
     offset: int
     size: int
-    destinations: list[tuple[int, torch.Tensor]]  # each with its offset in the piece
+    destinations: _Destinations
     check: FileCheck | None
-    previous: threading.Event | None  # set once the file's piece before this one is done
-    done: threading.Event
+    previous: LockType | None  # held until the file's piece before this one is done
+    undone: LockType
 
     def move(self, buffer: _Buffer) -> None:
         try:
             data = buffer.array[: self.size]
-            read_open_file_into(self.descriptor, self.file.path, self.offset, data)
+            self.source(self.offset, data)
             for start, destination in self.destinations:
                 buffer.send(start, destination)
             if self.check:
                 self.check.take(self.offset, data.data, self.previous)
         finally:
-            self.done.set()
+            self.undone.release()
 
 
-def _pieces(file: FileRead, descriptor: int, check: FileCheck | None) -> Iterator[_Piece]:
+def _pieces(file: FileRead, source: ReadInto, check: FileCheck | None) -> Iterator[_Piece]:
+    """No byte moves until all are planned, so a tensor is cut in one call. Events are too slow."""
+    spans = file.pieces(PIECE_BYTES)
+    offsets, destinations = [offset for offset, _ in spans], [_Destinations() for _ in spans]
+    for start, tensor in file.destinations:
+        stop = start + tensor.nbytes
+        first, last = bisect_right(offsets, start) - 1, bisect_left(offsets, stop)
+        cuts = [start, *offsets[first + 1 : last], stop]
+        parts = tensor.split_with_sizes([end - at for at, end in pairwise(cuts)])
+        for number, at, part in zip(range(first, last), cuts, parts, strict=False):
+            destinations[number].append((at - offsets[number], part))
     previous = None
-    for offset, end in file.pieces(PIECE_BYTES):
-        destinations = []
-        for start, tensor in file.destinations:
-            first, stop = max(start, offset), min(start + tensor.nbytes, end)
-            if first < stop:
-                destinations.append((first - offset, tensor[first - start : stop - start]))
-        done = threading.Event()
-        yield _Piece(file, descriptor, offset, end - offset, destinations, check, previous, done)
-        previous = done
+    for (offset, end), own in zip(spans, destinations, strict=True):
+        (undone := threading.Lock()).acquire()
+        yield _Piece(source, offset, end - offset, own, check, previous, undone)
+        previous = undone

@@ -34,12 +34,18 @@ class Mismatched(LayerBinding):
 
 def load_undone(binding: LayerBinding, threads: int) -> int:
     """Fill a layer's parameters as a checkpoint would. Returns the bytes that were read."""
-    undone = _Undone(**{each.name: getattr(binding, each.name) for each in fields(_Undone)})
+    undone = require_undoable(binding)
 
     def fill(output: Shards, layers: Mapping[Slots, Mapping[str, torch.Tensor]], _: Any) -> int:
         return undone.fill(layers[binding.slots], threads)
 
     return load_portable([undone], threads, fill)
+
+
+def require_undoable(binding: LayerBinding) -> "_Undone":
+    undone = _Undone(**{each.name: getattr(binding, each.name) for each in fields(_Undone)})
+    _ = undone.meta_layer  # which refuses if it is not
+    return undone
 
 
 class _Undone(LayerBinding):

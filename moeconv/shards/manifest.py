@@ -25,6 +25,7 @@ from moeconv.targets import Target, find_target
 from moeconv.targets.rank_tensors import RankTensors
 
 FORMAT_VERSION = 1
+DRAFTS_VERSION = 2  # only with `drafts`: an earlier release would look for their experts in common/
 
 COMMON = "common"
 ORIGIN = "origin"
@@ -112,6 +113,8 @@ class Manifest:
     allowed: list[str] = field(default_factory=list)  # the codes that --allow let through
     repairs: list[Repair] = field(default_factory=list)  # of the configs; values have `changes`
     source_digests: dict[str, str] = field(default_factory=dict)  # see shards/source_digests.py
+    drafts: list[str] = field(default_factory=list)  # those of `layers` that are a draft's (MTP)
+    moeconv_version: str | None = field(default=None, compare=False)  # that first wrote it
     stacking: Stacking | None = field(default=None, compare=False)  # the source's, if recorded
     # Keys of a later release, which are written back as they were read.
     carried: dict[KeyPath, Any] = field(default_factory=dict, compare=False, repr=False)
@@ -248,10 +251,11 @@ def _require_few_records(document: dict[str, Any]) -> None:
 
 def _decode(document: dict[str, Any]) -> Manifest:
     version = document.get("format_version")
-    if type(version) is int and version > FORMAT_VERSION:
+    newest = DRAFTS_VERSION if document.get("drafts") else FORMAT_VERSION
+    if type(version) is int and version > newest:
         raise Refusal(
             f"{MANIFEST} has format_version {version}, from a newer moeconv; this one reads up to "
-            f"{FORMAT_VERSION}.",
+            f"{newest}.",
             _UPGRADE,
             code="newer_format",
         )
@@ -260,9 +264,10 @@ def _decode(document: dict[str, Any]) -> Manifest:
     _require(min(manifest.tp, manifest.dp, manifest.moe_ep) > 0, "tp, dp or moe_ep")
     ranks = manifest.tp * manifest.dp
     _require(ranks <= limits.RANKS and ranks % manifest.moe_ep == 0, "tp, dp or moe_ep")
-    _require(manifest.format_version >= 1, "format_version")
+    _require(manifest.format_version == newest, "format_version")
     _require(manifest.moe_tp == manifest.parallel.moe_tp, "moe_tp")
     _require(0 < len(manifest.layers) <= limits.LAYERS, "layers")
+    _require(not manifest.drafts or set(manifest.drafts) < manifest.layers.keys(), "drafts")
     _require(len(manifest.layers) * ranks <= limits.RANK_LAYERS, "layers")
     _require(sum(spec.experts for spec in manifest.layers.values()) <= limits.ALL_EXPERTS, "layers")
     for prefix in manifest.layers:

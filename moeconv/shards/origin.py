@@ -54,6 +54,7 @@ def read_source(store: Store, output: Shards) -> Model:
         small_files,
         uncarried,
         stacking_of(output),
+        tuple(output.manifest.drafts),
     )
 
 

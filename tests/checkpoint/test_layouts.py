@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 
 import moeconv
+from moeconv.convert.draft_tensors import draft_tensors
 from moeconv.experts import Activation, Routing
+from moeconv.shards.reading import Shards
 from tests.checkpoint.folders import EXPERTS, Source, ones, zeros
 from tests.outputs import digests
 from tests.upstream import read_tensors
@@ -86,7 +88,7 @@ def test_a_draft_layers_stacks_grow_with_the_others(source):
     stack(source, "moe")
     source.configure(model_type="step3p5", num_hidden_layers=1, num_nextn_predict_layers=1)
     sharded = round_trip(source, tp=4, backend="portable")
-    down = read_tensors(sharded.path / "common")["model.layers.1.moe.down_proj.weight"]
+    down = dict(draft_tensors(Shards.open(sharded.path)))["model.layers.1.moe.down_proj.weight"]
     assert 2 * down.shape[2] == served(sharded)["moe_intermediate_size"] > 96
 
 

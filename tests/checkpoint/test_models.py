@@ -160,12 +160,10 @@ def test_each_layer_has_the_format_of_its_own_tensors(source, tmp_path):
         ("model.mtp_layers.0.", {}),
     ],
 )
-def test_a_quantized_draft_layer_is_passed_through(source, name, settings):
+def test_a_draft_layer_is_told_from_the_models(source, name, settings):
     source.rename("model.layers.1.", name)
     source.configure(num_hidden_layers=1, **settings)
-    manifest = source.shard().manifest
-    assert list(manifest.layers) == ["model.layers.0.mlp.experts"]
-    assert manifest.passed_through == {f"{name}mlp.experts": "draft"}
+    assert source.shard().manifest.drafts == [f"{name}mlp.experts"]
 
 
 def test_a_stale_layer_count_does_not_turn_layers_into_drafts(tmp_path):

@@ -8,7 +8,16 @@ from tests.hub.standin import StandIn
 pytest.register_assert_rewrite(
     *(
         f"tests.engines.harness.{name}"
-        for name in ("either_engine", "portable", "placement", "launches", "sample", "sweep")
+        for name in (
+            "either_engine",
+            "portable",
+            "placement",
+            "launches",
+            "sample",
+            "sweep",
+            "drafts",
+            "buckets",
+        )
     )
 )
 

@@ -30,6 +30,7 @@ def experts(stack):
 def test_a_layer_is_matched_within_its_tower(converted, unquantized, built, matched):
     manifest = SimpleNamespace(
         layers={experts(converted): None},
+        drafts=[],
         passed_through={experts(unquantized): "unquantized"} if unquantized else {},
     )
     layers = [SimpleNamespace(name=experts(stack), number=3) for stack in built]
@@ -40,7 +41,9 @@ def test_a_drafts_layer_0_is_not_the_models():
     first, third, draft = (
         f"{x}.mlp.experts" for x in ("model.layers.0", "model.layers.2", "mtp.layers.0")
     )
-    manifest = SimpleNamespace(layers=dict.fromkeys([draft, first, third]), passed_through={})
+    manifest = SimpleNamespace(
+        layers=dict.fromkeys([draft, first, third]), passed_through={}, drafts=[]
+    )
     built = [SimpleNamespace(name=name, number=0) for name in (first, f"model.{draft}")]
     assert source_prefixes(manifest, built) == [first, draft]
     assert stage_prefixes(manifest, [], ["model.layers.0.attention.w"]) == [first]
@@ -60,5 +63,5 @@ def test_a_drafts_layer_0_is_not_the_models():
     ],
 )
 def test_a_stage_owns_the_layers_of_which_it_built_a_matrix(converted, matrices, owned):
-    manifest = SimpleNamespace(layers={experts(converted): None})
+    manifest = SimpleNamespace(layers={experts(converted): None}, drafts=[])
     assert stage_prefixes(manifest, [], matrices) == ([experts(converted)] if owned else [])

@@ -61,7 +61,7 @@ def test_a_passing_error_is_waited_out(hub, shards, waits):
     assert open_shards(REPO, None).path.name == commit and waits == [1]
 
 
-@pytest.mark.parametrize("location", ["s3://bucket/model", "/no/such/folder", "gpt2", "a/b:Q4_K"])
+@pytest.mark.parametrize("location", ["hdfs://host/model", "/no/such/folder", "gpt2", "a/b:Q4_K"])
 def test_the_hub_is_not_asked_about_what_cannot_be_shards_on_it(hub, location):
     with pytest.raises(Refusal):
         open_shards(location, None)

@@ -64,6 +64,7 @@ class Case:
     # `damaged_common` ones have that in common/. `stale` ones are of a model with other attention.
     weights: str = "shards"
     standalone: bool = False  # whether the shards replace the model, or MOECONV_SHARDS names them
+    in_bucket: bool = False  # whether the shards are served from an S3 server
     common_format: str | None = None
     made_for: str | None = None  # if the shards were made for another backend
     made_for_ep: int | None = None  # if the shards were made for another size than `ep`
@@ -78,7 +79,7 @@ class Case:
             model = f"{model.dialect}_{model.intermediate}"
         form = "standalone" if self.standalone else None
         words = backend, model, sizes, self.mode, self.weights, form, self.common_format, self.fault
-        return "-".join(filter(None, words))
+        return "-".join(filter(None, (*words, "bucket" if self.in_bucket else None)))
 
     @property
     def ranks(self):
@@ -139,6 +140,8 @@ def equal_to_stock(engine, arch):
         if mode in MODES[engine]
     ]
     cases += [replace(one, mode="sleep", standalone=True), replace(portable, made_for=one.backend)]
+    cases += [replace(one, in_bucket=True, standalone=each) for each in (False, True)]
+    cases += [replace(one, in_bucket=True, tp=2, ep=2, made_for_ep=4)]
     # With no backend in the command, SGLang fuses the shared expert, and vLLM splits blocks in two.
     cases += {
         "vllm": [Case(engine, arch, "auto", Recipe("fp8_block", intermediate=384), tp=2)],

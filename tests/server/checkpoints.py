@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import shlex
 import tempfile
 import threading
@@ -11,6 +12,8 @@ from safetensors.torch import load_file, save_file
 
 from moeconv.engines.serving import ENGINES
 from moeconv.parallel import ParallelConfig
+from tests.bucket import servers
+from tests.bucket.objects import upload
 from tests.engines.harness.models import write_model
 from tests.server import launch
 from tests.server.whole_models import write_tokenizer
@@ -30,8 +33,9 @@ def _once(method):
 
 
 class Checkpoints:
-    def __init__(self, root):
-        self._root = root
+    def __init__(self, root, stack):
+        """`stack` ends the S3 server, if a case starts one."""
+        self._root, self._stack = root, stack
 
     def command(self, case):
         source = self._source(case.recipe, "swapped" if case.weights == "swapped" else None)
@@ -40,6 +44,8 @@ class Checkpoints:
             stock = f"{launch.SERVE[case.engine]} {shlex.join([str(source), *sizes])}"
             return stock if case.weights == "source" else launch.shard_for(stock, self._new("out"))
         out, printed = self._converted(case, source, case.backend)
+        if case.in_bucket:
+            return self._from_bucket(case, printed, out, source)
         if case.standalone or case.weights == "padded":
             return printed
         stock = launch.stock_command(printed, out, source)
@@ -48,6 +54,20 @@ class Checkpoints:
         if case.made_for:
             out, _ = self._converted(case, source, case.made_for)
         return stock if case.weights == "source" else launch.with_shards(stock, out)
+
+    def _from_bucket(self, case, printed, out, source):
+        url = upload(out, self._s3().new_prefix())
+        if case.standalone:
+            command = printed.replace(shlex.quote(str(out)), url)
+        else:
+            command = launch.with_shards(launch.stock_command(printed, out, source), url)
+        return f"MOECONV_CACHE={shlex.quote(str(self._root))} {command}"
+
+    @_once
+    def _s3(self):
+        server = self._stack.enter_context(servers.minio())
+        os.environ.update(server.environment())  # which the engines inherit
+        return server
 
     def _new(self, name):
         return Path(tempfile.mkdtemp(dir=self._root), name)

@@ -3,6 +3,7 @@
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,7 @@ def served(request, tmp_path_factory):
     from tests.server.serving import serve
 
     deadline = time.monotonic() + float(os.environ.get("MOECONV_TEST_SECONDS", 86400))
-    checkpoints = Checkpoints(tmp_path_factory.mktemp("models"))
+    checkpoints = Checkpoints(tmp_path_factory.mktemp("models"), stack := ExitStack())
     logs = Path(os.environ.get("MOECONV_TEST_LOGS", ".cache/servers"))
     logs.mkdir(parents=True, exist_ok=True)
 
@@ -40,3 +41,4 @@ def served(request, tmp_path_factory):
     yield result
     STOPPING.set()
     pool.shutdown(cancel_futures=True)
+    stack.close()

@@ -4,10 +4,11 @@ import copy
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from moeconv.errors import MoeconvError, Refusal
-from moeconv.serve.discovery import is_output, named_shards, open_shards, takes_shards
+from moeconv.serve.discovery import in_bucket, is_output, named_shards, open_shards, takes_shards
 from moeconv.serve.hooking import argument
 
 GUARD = "moeconv_no_updates"  # the name of reloads.Guard in a model
@@ -38,7 +39,29 @@ def choose_loader(choose: Callable[..., Any], *arguments: Any, **options: Any) -
             return loader
     from moeconv.serve.sglang.loader import ShardLoader
 
+    if in_bucket(model_name(config)):  # SGLang has put in its streamer, and common/ will be local
+        from sglang.srt.model_loader.loader import DefaultModelLoader
+
+        loader = DefaultModelLoader(load_config := _for_local_files(load_config))
     return ShardLoader(load_config, loader)
+
+
+def _for_local_files(load_config: Any) -> Any:
+    local = copy.copy(load_config)
+    local.load_format, local.model_loader_extra_config = type(local.load_format)("auto"), {}
+    return local
+
+
+def small_files_from_bucket(download: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    url = argument("model_path", download, arguments, options)
+    if not (url and is_output(url, None)):
+        return download(*arguments, **options)
+    from sglang.srt.utils.runai_utils import ObjectStorageModel
+
+    from moeconv.serve.node_store import copy_small_files
+
+    copy_small_files(open_shards(url, None), Path(folder := ObjectStorageModel.get_path(url)))
+    return folder
 
 
 def quantization_at_revision(
@@ -78,6 +101,7 @@ def files_in_common(prepare: Callable[..., Any], *arguments: Any, **options: Any
     from moeconv.serve.sglang.loader import open_startup
 
     common = open_startup(model, revision).common_folder
+    load_config = _for_local_files(load_config) if in_bucket(model) else load_config
     return prepare(str(common), revision=revision, load_config=load_config)
 
 

@@ -1,5 +1,6 @@
 """SGLang's expert layers: what they were built for, and how they take a shard."""
 
+import logging
 import math
 from typing import Any
 
@@ -17,6 +18,7 @@ from sglang.srt.runtime_context import (
 
 from moeconv.serve.activations import EngineActivation
 from moeconv.serve.binding import LayerBinding
+from moeconv.serve.drafts import draft_bindings
 from moeconv.serve.layers import EngineLayer
 from moeconv.serve.sglang.fusion import require_fitting_shared_experts
 from moeconv.serve.sglang.patches import BEFORE_0_5_23
@@ -44,10 +46,10 @@ def refuse_unsupported(startup: Startup) -> None:
         startup.require_own_name()
 
 
-def load_threads() -> int:
+def load_threads(startup: Startup) -> int:
     parallel = get_parallel()
     ranks = parallel.tp_size * parallel.pp_size * parallel.dp_size
-    return thread_count(math.ceil(ranks / parallel.nnodes))
+    return thread_count(math.ceil(ranks / parallel.nnodes), startup.output.store.streamed)
 
 
 def share() -> Share:
@@ -69,10 +71,14 @@ def expected_rank(startup: Startup) -> int | None:
     return startup.own_rank(parallel.tp_rank, parallel.tp_size) if parallel.pp_size == 1 else None
 
 
-def layer_bindings(startup: Startup, model: Any, config: Any) -> list[LayerBinding]:
+def layer_bindings(
+    startup: Startup, model: Any, config: Any, log: logging.Logger
+) -> list[LayerBinding] | None:
+    """None for a draft whose experts must go through SGLang's own weight loader."""
     layers = [module for module in model.modules() if isinstance(module, FusedMoE)]
-    # A draft's experts are in common/, and a server of only the encoder has none.
-    if config.is_draft_model or (config.hf_config.encoder_only and not layers):
+    if config.is_draft_model:
+        return draft_bindings(startup, lambda: [*map(_describe, layers)], log)
+    if config.hf_config.encoder_only and not layers:
         startup.require_servable()
         return []
     stage = model if get_parallel().pp_size > 1 else None

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import itertools
 import json
 import logging
 import os
@@ -18,7 +19,8 @@ from sglang.srt.model_loader.loader import BaseModelLoader, DefaultModelLoader
 from sglang.srt.model_loader.utils import get_model_architecture
 from sglang.srt.runtime_context import get_model
 
-from moeconv.serve import read_ahead
+from moeconv.convert.draft_tensors import draft_tensors
+from moeconv.serve import node_store, read_ahead, stages
 from moeconv.serve.binding import LayerBinding
 from moeconv.serve.discovery import named_shards
 from moeconv.serve.known_answer import check_known_answer
@@ -55,11 +57,12 @@ class ShardLoader(DefaultModelLoader):
         self.updating = self.reloadable = False
 
     def load_model(self, *, model_config: Any, device_config: Any) -> Any:
-        with release_checked("sglang"):
+        with release_checked("sglang"), stages.timing(_log):
             if named_shards():
                 self._refuse_other_sources(model_config)
             startup = open_startup(hooks.model_name(model_config), model_config.revision)
             self.startup, self.config = startup, model_config
+            stages.ended("opening the shards, and checking their source")
             layers.refuse_unsupported(startup)
             on_gpu = device_config.device_type == "cuda"  # Run:ai's own `load_model` would set it
             self.common_loader.target_device_str = (
@@ -67,7 +70,10 @@ class ShardLoader(DefaultModelLoader):
             )
             with self._reading(startup), _index_for(startup, model_config):
                 model = super().load_model(model_config=model_config, device_config=device_config)
+            stages.ended("waiting for common/ to be hashed")
             check_known_answer(startup.engine, self.bindings, partial(SglangKernel, model), _log)
+            stages.ended("the known answer")
+            node_store.release(startup.output)
         _loaded[model_config] = startup, self.reloadable
         if not (startup.named or model_config.is_draft_model):
             model.add_module(hooks.GUARD, reloads.Guard(startup, self.reloadable))
@@ -96,14 +102,20 @@ class ShardLoader(DefaultModelLoader):
         else:
             with self._reading(self.startup):
                 self._fill(self.startup, model, weights, device)
+            node_store.release(self.startup.output)
 
     def _fill(self, startup: Startup, model: Any, weights: Any, device: torch.device) -> None:
-        bindings = self.bindings = layers.layer_bindings(startup, model, self.config)
+        stages.ended("building the model")
+        if (found := layers.layer_bindings(startup, model, self.config, _log)) is None:
+            weights = itertools.chain(weights, draft_tensors(startup.output))
+        bindings = self.bindings = found or []
+        stages.ended("matching the layers")
         built = [reloads.loaded_shapes(each.engine.module) for each in bindings]
         try:
-            rank_load = RankLoad(bindings, layers.load_threads(), _log)
+            rank_load = RankLoad(bindings, layers.load_threads(startup), _log)
             self.load_weights_only(model, weights, device)
             self.read_ahead.stop()
+            stages.ended("loading common/")
             self.postprocess_weights(model, device)
             rank_load.finish()
         finally:  # after a failure, SGLang's rollback must find its own steps
@@ -114,9 +126,10 @@ class ShardLoader(DefaultModelLoader):
     @contextlib.contextmanager
     def _reading(self, startup: Startup) -> Iterator[None]:
         draft = self.config.is_draft_model
-        with startup.checking(layers.share(), layers.load_threads(), _OVERRIDES, draft):
+        with startup.checking(layers.share(), layers.load_threads(startup), _OVERRIDES, draft):
             rank = None if draft else layers.expected_rank(startup)
             self.read_ahead = read_ahead.ReadAhead(startup.output, rank)
+            stages.ended("fetching and checking small files")
             try:
                 yield
             finally:

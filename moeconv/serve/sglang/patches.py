@@ -9,6 +9,12 @@ _UPDATER = "sglang.srt.managers.scheduler_components.weight_updater"
 PATCHES = (
     # The list of load formats is closed.
     Patch("sglang.srt.model_loader.loader", "get_model_loader", f"{_HOOKS}:choose_loader"),
+    # It would need Run:ai's library for a bucket's configs, and would not check them.
+    Patch(
+        "sglang.srt.utils.runai_utils",
+        "ObjectStorageModel.download_and_get_path",
+        f"{_HOOKS}:small_files_from_bucket",
+    ),
     # SGLang asks only `main` whether there is an hf_quant_config.json.
     Patch(_CONFIG, "ModelConfig._parse_quant_hf_config", f"{_HOOKS}:quantization_at_revision"),
     # It takes DeepSeek-V4's experts for FP4, unless it finds an FP8 one in a local folder's root.

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from vllm.config import LoadConfig, get_current_vllm_config, replace
+from vllm.logger import init_logger
 from vllm.model_executor.model_loader import (
     BaseModelLoader,
     get_model_loader,
@@ -13,6 +15,7 @@ from vllm.model_executor.model_loader import (
 
 from moeconv.errors import Refusal
 from moeconv.serve.discovery import is_output, named_shards
+from moeconv.serve.vllm.hooks import BUCKET_KEY, model_name
 from moeconv.serve.vllm.reloads import refuse_reload
 
 
@@ -20,14 +23,16 @@ class ShardLoadConfig(LoadConfig):
     """Unpickling it imports this module, in a process that loads no plugins: `vllm preload`'s."""
 
     @classmethod
-    def of(cls, vllm_config: Any) -> "ShardLoadConfig":
+    def of(cls, vllm_config: Any, load_format: str) -> "ShardLoadConfig":
+        """`load_format` is the one asked for. For a bucket, vLLM has put its streamer in."""
         given, model = vllm_config.load_config, vllm_config.model_config
         extra = dict(given.model_loader_extra_config)
-        if given.load_format != "moeconv":
-            extra["common_format"] = given.load_format
+        if load_format != "moeconv":
+            extra["common_format"] = load_format if model.model_weights else given.load_format
         _require_common_format(extra.get("common_format", "auto"))
-        if location := named_shards():  # Ray's workers would not see the variable
-            extra["shards"] = [model.model_weights or model.model, model.revision, location]
+        # Ray's workers would not see the variable.
+        if (location := named_shards()) and location != extra.get(BUCKET_KEY):
+            extra["shards"] = [model_name(model), model.revision, location]
         return cls(**vars(given) | {"load_format": "moeconv", "model_loader_extra_config": extra})
 
 
@@ -42,6 +47,16 @@ def _require_common_format(name: str) -> None:
         )
 
 
+def _require_same_output(startup: Any, folder: str) -> None:
+    """The folder is named by its content."""
+    if startup.output.path.name != Path(folder).name:
+        raise Refusal(
+            f"{startup.location} was replaced after vLLM had read its config.",
+            "Start again.",
+            code="engine_mismatch",
+        )
+
+
 @register_model_loader("moeconv")
 class ShardLoader(BaseModelLoader):
     """The rest of moeconv is imported only when it runs."""
@@ -50,6 +65,7 @@ class ShardLoader(BaseModelLoader):
         super().__init__(load_config)
         extra = dict(load_config.model_loader_extra_config)
         self.named = extra.pop("shards", None)  # the source, its revision, and MOECONV_SHARDS
+        self.bucket = extra.pop(BUCKET_KEY, None)  # the model, for which vLLM has a local folder
         _require_common_format(name := extra.pop("common_format", "auto"))
         self.common_loader = get_model_loader(
             replace(load_config, load_format=name, model_loader_extra_config=extra)
@@ -62,9 +78,12 @@ class ShardLoader(BaseModelLoader):
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
         if not self._is_ours(model_config):
             return self.common_loader.load_model(vllm_config, model_config, prefix)
-        with self._started(vllm_config, model_config) as loading:
-            model = super().load_model(vllm_config, model_config, prefix)
-        loading.finish(model)
+        from moeconv.serve import stages
+
+        with stages.timing(init_logger("vllm.moeconv")):
+            with self._started(vllm_config, model_config) as loading:
+                model = super().load_model(vllm_config, model_config, prefix)
+            loading.finish(model)
         return model
 
     def load_weights(self, model: Any, model_config: Any) -> None:
@@ -90,7 +109,7 @@ class ShardLoader(BaseModelLoader):
         if model_config.runner_type != "draft":
             return True
         if self.named:
-            return bool(model_config.model == self.named[0])
+            return bool(model_name(model_config) == self.named[0])
         return is_output(model_config.model, model_config.revision, self.load_config.download_dir)
 
     @contextmanager
@@ -98,12 +117,20 @@ class ShardLoader(BaseModelLoader):
         from moeconv.serve.releases import release_checked
 
         with release_checked("vllm") as engine:
+            from moeconv.serve import stages
             from moeconv.serve.startup import Startup
             from moeconv.serve.vllm.loading import Loading
 
-            where = self.named or (model_config.model, model_config.revision)
+            stages.ended("imports")
+            folder = model_config.model
+            if self.bucket and not self.named and folder == vllm_config.model_config.model:
+                startup = Startup.open(engine, self.bucket, None, self.bucket)
+                _require_same_output(startup, folder)
+            else:
+                startup = Startup.open(engine, *self.named or (folder, model_config.revision))
+            stages.ended("opening the shards, and checking their source")
             draft = model_config.runner_type == "draft"
-            loading = Loading(Startup.open(engine, *where), vllm_config, draft, self.common_loader)
+            loading = Loading(startup, vllm_config, draft, self.common_loader)
             with loading.reading():
                 self.loading = loading
                 yield loading

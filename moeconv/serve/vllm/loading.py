@@ -1,6 +1,7 @@
 """One model from shards in a vLLM worker: its load, and its reloads."""
 
 import copy
+import itertools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -8,9 +9,12 @@ from typing import Any
 from vllm.logger import init_logger
 from vllm.model_executor.model_loader.reload import layerwise
 
+from moeconv.convert.draft_tensors import draft_tensors
 from moeconv.engines.kv_identity import PathUse
 from moeconv.engines.vllm.connectors import path_use
+from moeconv.serve import node_store, stages
 from moeconv.serve.binding import LayerBinding
+from moeconv.serve.drafts import draft_bindings
 from moeconv.serve.known_answer import check_known_answer
 from moeconv.serve.rank_load import RankLoad, Step, around_next_step
 from moeconv.serve.read_ahead import ReadAhead
@@ -18,6 +22,7 @@ from moeconv.serve.startup import Startup, refused_feature
 from moeconv.serve.transport import thread_count
 from moeconv.serve.vllm import layers
 from moeconv.serve.vllm.copies import forbid_copies
+from moeconv.serve.vllm.hooks import model_name
 from moeconv.serve.vllm.kernel_call import VllmKernel
 from moeconv.serve.vllm.rank_load import VllmRankLoad
 from moeconv.serve.vllm.reloads import FromShards, refuse_reload, stop_if_updated
@@ -32,8 +37,9 @@ class Loading:
         self._startup, self._config, self._draft = startup, config, draft
         self._common_loader = common_loader
         self._parallel = parallel = config.parallel_config
-        self._threads = thread_count(layers.ranks_on_node(parallel))
-        self._bindings: list[LayerBinding] = []  # a draft's experts are in common/
+        self._threads = thread_count(layers.ranks_on_node(parallel), startup.output.store.streamed)
+        self._bindings: list[LayerBinding] = []
+        self._unsliced = False  # a draft whose experts go through the engine's weight loader
         uses = path_use([config.kv_transfer_config, config.ec_transfer_config])
         if uses is PathUse.KEYS:
             startup.require_own_name()
@@ -50,20 +56,35 @@ class Loading:
         rank = self._startup.own_rank(rank, self._parallel.world_size_across_dp)
         with self._checking():
             self._read_ahead = ReadAhead(self._startup.output, rank)
+            stages.ended("fetching and checking small files")
             try:
                 yield
             finally:
                 self._read_ahead.stop()
+        stages.ended("waiting for common/ to be hashed")
 
     def load_weights(self, model: Any, model_config: Any) -> None:
+        stages.ended("building the model")
         if self._draft:
-            self._startup.require_servable()
+            found = draft_bindings(self._startup, lambda: layers.describe(model), log)
+            self._bindings, self._unsliced = found or [], found is None
         else:
             stage = model if self._parallel.pipeline_parallel_size > 1 else None
             self._bindings = self._startup.layer_bindings(layers.describe(model), stage)
+        stages.ended("matching the layers")
         self._rank_load = VllmRankLoad(self._bindings, self._threads, log)
+        if self._unsliced:
+            load = model.load_weights
+            model.load_weights = lambda weights: load(itertools.chain(weights, self._experts()))
         self._common_loader.load_weights(model, self._for_common(model_config))
+        if self._unsliced:
+            del model.load_weights
         self._read_ahead.stop()
+        stages.ended("loading common/")
+
+    def _experts(self) -> Iterator[Any]:
+        if self._unsliced:
+            yield from draft_tensors(self._startup.output)
 
     def finish(self, model: Any) -> None:
         """Once the engine has run its layout steps."""
@@ -85,6 +106,8 @@ class Loading:
                 "sleep mode on a kernel with no layout step", "Leave out --enable-sleep-mode"
             )
         check_known_answer(self._startup.engine, self._bindings, VllmKernel, log)
+        stages.ended("the known answer")
+        node_store.release(self._startup.output)
 
     def finish_after_steps(self, model: Any) -> None:
         def then_finish(step: Step) -> None:
@@ -98,7 +121,7 @@ class Loading:
 
     def weights_again(self, model: Any, model_config: Any) -> Any:
         """Another checkpoint, or a source that has been written to, is read as vLLM would."""
-        if self._has_steps and self._startup.still_serves(model_config.model):
+        if self._has_steps and self._startup.still_serves(model_name(model_config)):
             return FromShards(self._reloading(model, model_config))
         if not self._takes_updates:
             refuse_reload()  # before vLLM takes any weight away
@@ -113,6 +136,7 @@ class Loading:
             refuse_reload()  # it is no reload, and the caller would find no experts
         with self._checking():
             yield from self._common_loader.get_all_weights(self._for_common(model_config), model)
+        yield from self._experts()
         rank_load = RankLoad(self._bindings, self._threads, log, stepwise=True)
         if not direct:
             for module, state in zip(modules, states, strict=True):

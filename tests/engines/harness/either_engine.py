@@ -117,6 +117,15 @@ class LoaderTests:
             r"moeconv: rank 1 read and checked .* GB .* s .* GB/s", message % (*values,)
         )
 
+    def test_the_debug_log_has_the_seconds_of_each_stage(self, sharded):
+        log = logging.getLogger(f"{self.engine}.moeconv")
+        with mock.patch.multiple(log, debug=(debug := mock.Mock()), isEnabledFor=lambda _: True):
+            self.rank.kernel_calls(sharded(NVFP4, engine=self.engine, tp=2).serve_command, rank=1)
+        _, total, text = debug.call_args.args
+        seconds = {stage.strip(", "): float(s) for stage, s in re.findall(r"(\D+) ([\d.]+)", text)}
+        assert {"building the model", "reading, copying and hashing"} < seconds.keys()
+        assert sum(seconds.values()) == pytest.approx(total, abs=0.001 * len(seconds))
+
     def test_the_rest_of_the_model_is_as_a_stock_load_has_it(self, model, sharded):
         # Its embeddings are large enough for the loader's threads to copy.
         recipe = Recipe("nvfp4", "deepseek_v3", intermediate=256, vocabulary=20480, quantized=())
@@ -147,17 +156,6 @@ class LoaderTests:
             ),
         ):
             self.rank.kernel_calls(command, rank=stage)
-
-    def test_a_draft_layer_loads_from_common(self, model, sharded):
-        out = sharded(WITH_DRAFT, engine=self.engine, tp=2)
-        assert len(out.manifest.layers) == 1
-        command = f"{out.serve_command} {self.with_draft}"
-        calls = [
-            self.rank.kernel_calls(command, rank)
-            + self.rank.kernel_calls(command, rank, draft=True)
-            for rank in range(2)
-        ]
-        assert kernels.error(model(WITH_DRAFT), calls) < 1e-5
 
     @pytest.mark.parametrize("branch", [None, "tp2"])
     def test_a_draft_is_of_the_models_own_commit(self, model, sharded, hub, tmp_path, branch):

@@ -1,0 +1,43 @@
+"""Whether an engine's draft (MTP) takes the slices that shards have of its experts."""
+
+import logging
+from collections.abc import Callable, Sequence
+
+from moeconv.errors import Refusal
+from moeconv.serve.binding import LayerBinding
+from moeconv.serve.layers import EngineLayer
+from moeconv.serve.startup import Startup
+from moeconv.serve.undo import Mismatched, require_undoable
+
+
+def draft_bindings(
+    startup: Startup, describe: Callable[[], Sequence[EngineLayer]], log: logging.Logger
+) -> list[LayerBinding] | None:
+    """None if the engine's own weight loader must be given the checkpoint's tensors instead."""
+    startup.require_servable()
+    if not startup.manifest.drafts:  # they are in common/
+        return []
+    try:
+        return _bind(startup, describe())
+    except Refusal as error:
+        log.warning(
+            "moeconv: putting the draft's experts together from all ranks, at some cost. %s",
+            error.cause,
+        )
+        return None
+
+
+def _bind(startup: Startup, layers: Sequence[EngineLayer]) -> list[LayerBinding]:
+    """In order, as the engines name and number a draft's layers each in their own way."""
+    prefixes = startup.manifest.drafts
+    if len(layers) != len(prefixes):
+        raise Refusal(f"It has {len(layers)} of the {len(prefixes)} layers of experts.")
+    for layer in layers:
+        weight = layer.get("w2_weight")
+        if weight is not None and weight.is_floating_point() and weight.itemsize > 1:
+            raise Refusal(f"{layer.name} is not quantized here.")
+    bindings = startup.bind(dict(zip(prefixes, layers, strict=True)))
+    for binding in bindings:
+        if isinstance(binding, Mismatched):
+            require_undoable(binding)
+    return bindings
