@@ -1,8 +1,9 @@
 """A launch command: what it asks for, and the same command for moeconv's output."""
 
 import os
+import posixpath
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -256,7 +257,8 @@ def _parsed(host: Host, runs: Sequence[Run], start: Start) -> Pasted:
         raise bad_launch(
             f"{own[-1].shown} does not serve a model that has no flag.", "Put --model before it."
         )
-    from_file = read_config_files(syntax, settings_of(syntax, flags), arguments, host.files)
+    files = {**host.files, **_written(each for each in runs if each.statement < run.statement)}
+    from_file = read_config_files(syntax, settings_of(syntax, flags), arguments, files)
     settings = settings_of(syntax, [*from_file, *flags])
     others = [each.words for each in runs if each.statement < run.statement]
     # What stands before another worker's command is that worker's alone.
@@ -286,7 +288,7 @@ def _parsed(host: Host, runs: Sequence[Run], start: Start) -> Pasted:
         own=own,
         first_argument=next(iter(arguments), None),
         end=run.end,
-        assumptions=_assumptions(flags),
+        assumptions=_assumptions(flags, run.vanished),
     )
 
 
@@ -294,12 +296,20 @@ def _text(words: Sequence[Word]) -> str:
     return " ".join(word.text for word in words)
 
 
-def _assumptions(flags: Sequence[Flag]) -> list[str]:
+def _written(runs: Iterable[Run]) -> dict[str, str | None]:
+    """By path. None for a file that has different texts in different places."""
+    files: dict[str, str | None] = {}
+    for name, text in filter(None, (run.writes for run in runs)):
+        path = posixpath.normpath(name)
+        files[path] = text if files.get(path, text) == text else None
+    return files
+
+
+def _assumptions(flags: Sequence[Flag], vanished: Sequence[str]) -> list[str]:
     defaults = {name: f.name for f in flags for word in f.words for name in word.defaulted}
-    return [
-        f"--launch does not set {name[:60]}, so --{flag} is taken to have its default there."
-        for name, flag in defaults.items()
-    ]
+    taken = {name: f"--{flag} is taken to have its default" for name, flag in defaults.items()}
+    taken |= dict.fromkeys(vanished, "it is taken to hold no flags")
+    return [f"--launch does not set {name[:60]}, so {what}." for name, what in taken.items()]
 
 
 def _drafts(arguments: Sequence[str]) -> bool | None:

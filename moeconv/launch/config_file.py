@@ -22,9 +22,9 @@ _BYTES = 2**17  # also with its aliases written out
 
 
 def read_config_files(
-    syntax: Syntax, settings: Settings, arguments: Sequence[Word], mounted: Mapping[str, str]
+    syntax: Syntax, settings: Settings, arguments: Sequence[Word], mounted: Mapping[str, str | None]
 ) -> list[Flag]:
-    """Those of --config, or of Dynamo's own flags for such a file. `mounted` are a container's."""
+    """Those of --config, or of Dynamo's flags for a file. `mounted` are the launch's own files."""
     section, key, of_json = (
         _value(arguments, f"--{flag}")
         for flag in ("disagg-config", "disagg-config-key", "engine-config-json")
@@ -62,7 +62,7 @@ def _flags(syntax: Syntax, document: Mapping[Any, Any], name: str) -> list[Flag]
                 f"{label} has a mapping that the engine cannot turn into JSON.",
                 "Put dates in quotes.",
             ) from None
-        words = [Word(text, 0, 0, False, f"a value in {label}") for text in texts]
+        words = [_word(text, label) for text in texts]
         flag, spare = read_group(syntax, words) if words else (None, [])
         if spare or (flag and not "".join(str(flag.value).split()).isprintable()):
             raise bad_launch(
@@ -71,6 +71,13 @@ def _flags(syntax: Syntax, document: Mapping[Any, Any], name: str) -> list[Flag]
             )
         flags += [flag] if flag else []
     return flags
+
+
+def _word(text: str, label: str) -> Word:
+    """A file that a script writes may have a variable for a value."""
+    variable = re.fullmatch(r"\$([A-Z_]\w*)", text)
+    lacks = (variable[1],) if variable else ()
+    return Word(text, 0, 0, bool(variable), f"a value in {label}", lacks=lacks)
 
 
 def _arguments(syntax: Syntax, flag: str, value: Any) -> list[str]:
@@ -83,10 +90,12 @@ def _arguments(syntax: Syntax, flag: str, value: Any) -> list[str]:
     return [flag, json.dumps(value) if isinstance(value, dict) else str(value)]
 
 
-def _document(name: str, mounted: Mapping[str, str]) -> dict[Any, Any]:
+def _document(name: str, mounted: Mapping[str, str | None]) -> dict[Any, Any]:
     label = shown(name, 200)
-    text = mounted.get(posixpath.normpath(name))
-    document, *more = documents(_read(name, label) if text is None else text, label, _BYTES) or [{}]
+    path = posixpath.normpath(name)
+    if (text := mounted[path] if path in mounted else _read(name, label)) is None:
+        raise bad_launch(f"--launch writes {label} in more ways than one.", "Keep one.")
+    document, *more = documents(text, label, _BYTES) or [{}]
     if more or not isinstance(document, dict | None):
         raise bad_launch(f"{label} is not a YAML mapping.", "Write each flag as `name: value`.")
     return document or {}

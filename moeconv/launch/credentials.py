@@ -19,6 +19,7 @@ _PIECE = re.compile(
       |(?P<bare>\\?.)""",
     re.VERBOSE | re.DOTALL,
 )
+_DOCUMENT = re.compile(r"""<<-?[ \t]*['"\\]?(\w+)[^\n]*(\n.*?)(?:\n\t*\1$|\Z)""", re.DOTALL | re.M)
 _CHARACTER = {
     "comment": re.compile(r"[^'\"]"),
     "single": re.compile(r".", re.DOTALL),
@@ -105,7 +106,7 @@ class Secret:
 
 def find_secrets(text: str, program: tuple[int, int] = _UNKNOWN) -> list[Secret]:
     """In order. `program` is where the words that start the engine begin and end."""
-    flat, places = _flattened(text)
+    flat, places = _flattened(_DOCUMENT.sub(_without_odd_quotes, text))
     since = sum(place.start < program[1] for place in places)
     found = [*_by_name(flat, since), *_by_shape(flat)]
     found = [each for each in found if places[each.start].start != program[0]]  # after a switch
@@ -158,6 +159,17 @@ def without_secrets(text: str, program: tuple[int, int] = _UNKNOWN) -> tuple[str
 def _unused(name: str, taken: set[str]) -> str:
     names = chain([name], (f"{name}_{number}" for number in count(2)))
     return next(each for each in names if each not in taken)
+
+
+def _without_odd_quotes(document: re.Match[str]) -> str:
+    """An apostrophe in a here-document opens no quote."""
+    if document.end(2) == document.end():  # it has no last line, and may be none
+        return document[0]
+    body = document[2]
+    for quote in "'\"":
+        body = body.replace(quote, "?") if body.count(quote) % 2 else body
+    start, stop = (each - document.start() for each in document.span(2))
+    return document[0][:start] + body + document[0][stop:]
 
 
 def _flattened(text: str) -> tuple[str, list[_Place]]:

@@ -85,7 +85,7 @@ class Variables:
     def __init__(self, text: str, environment: Mapping[str, Word]) -> None:
         """`environment` is a container's, which Kubernetes also puts in place of $(NAME)."""
         self.text, self.environment = text, environment
-        self.values = ChainMap[str, Word]({}, dict(environment))
+        self.values = ChainMap[str, Word]({}, {"@": replace(known(""), elements=()), **environment})
         self._made = 0
 
     def words(self, word: Word) -> list[Word]:
@@ -117,6 +117,10 @@ class Variables:
         if "$" not in (raw := self.text[word.start : word.stop]):
             return word
         return replace(self._value(raw, 0), start=word.start, stop=word.stop, shown=word.shown)
+
+    def document(self, body: str) -> str:
+        """A here-document, in which quotes are plain."""
+        return re.sub(r"\$(?:\w+|\{[^{}\n]*\})", lambda found: self._value(found[0], 0).text, body)
 
     def arithmetic(self, expression: str, depth: int = 0) -> Word:
         inner = self._value(expression, depth + 1)

@@ -12,7 +12,7 @@ from moeconv.io.jsonfile import is_too_deep
 from moeconv.launch.syntax import bad_launch
 from moeconv.launch.yaml_text import documents
 
-LONGEST = 500_000  # characters
+LONGEST = 250_000  # characters
 
 _TAG = "tag:yaml.org,2002:"
 

@@ -6,7 +6,8 @@ A test of known values picks its branch. After any other, a variable has what ea
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby
+from itertools import groupby, takewhile
+from operator import attrgetter
 
 from moeconv.errors import Refusal
 from moeconv.launch.expansion import Variables, either, joined, known, unknown
@@ -29,6 +30,8 @@ class Run:
     statement: int
     words: Sequence[Word]
     end: int  # where more words can go
+    vanished: Sequence[str] = ()  # the variables that are taken to give it no words
+    writes: tuple[str, str] | None = None  # a file and its text, by `cat > FILE <<END`
 
 
 @dataclass
@@ -69,11 +72,27 @@ class _Script:
                 continue
             self.deciding = self.deciding if opener in ("&&", "||") else []
             expanded = self._expanded(number, words)
-            yield Run(number, expanded, words[-1].stop)
+            writes = self._written(command, number) if words[0].text == "cat" else None
+            yield Run(number, expanded, words[-1].stop, self._vanished(words), writes)
             result = None if opener == "|" else self._result(words)
             if opener == "||":
                 result = _not(_and(_not(before), _not(result)))
             self.status = _and(before, result) if opener == "&&" else result
+
+    def _vanished(self, words: Sequence[Word]) -> list[str]:
+        values = (self.variables.unsplit(word) for word in words if word.expands)
+        names = [name for value in values if not value.text for name in value.defaulted]
+        is_bare = "@" not in self.variables.environment  # as a script's own arguments are
+        return names + [word.text for word in words if word.text in ("$@", "${@}") and is_bare]
+
+    def _written(self, command: CommandLine, number: int) -> tuple[str, str] | None:
+        after = list(
+            takewhile(attrgetter("is_redirection"), command.statements[number + 1 : number + 3])
+        )
+        names = [word for each in after if each.opener == ">" for word in each.words]
+        if len(names) != 1 or after[-1].document is None:
+            return None
+        return self.variables.unsplit(names[0]).text, self.variables.document(after[-1].document)
 
     def _separator(self, opener: str) -> None:
         if opener == "|":
@@ -155,7 +174,9 @@ class _Script:
             expanded.append(word if word.elements is not None else variables.unsplit(word))
             if assigns:
                 self._assign(number, expanded[-1])
-        if first == "unset":
+        if first == "set" and any(word.text == "--" for word in words):
+            self._forget(["@"])
+        elif first == "unset":
             variables.values.update({word.text: known("") for word in words[1:]})
         elif first in ("exit", "return") and self.blocks:
             self.blocks[-1].exits = True

@@ -76,6 +76,7 @@ class Edit:
 class Statement:
     opener: str  # the separator or the redirection before it
     words: tuple[Word, ...]
+    document: str | None = None  # the here-document that its line ends with
 
     @property
     def is_redirection(self) -> bool:
@@ -149,14 +150,18 @@ class _Reader:
             if end and in_test:
                 words.append(Word(end, *token.span(), False, end))
             elif end and (words or end != "\n" or opener not in ("&&", "||", "|")):
-                yield Statement(opener, tuple(words))
+                bodies = [self._document(last) for last in documents if end == "\n"]
+                documents = [] if bodies else [*documents, *filter(None, [token["document"]])]
+                yield Statement(opener, tuple(words), next(iter(bodies), None))
                 opener, words = end, []
-            documents += filter(None, [token["document"]])
-            while end == "\n" and documents:  # a here-document's lines are no commands
-                last = re.compile(rf"^\t*{documents.pop(0)}$", re.MULTILINE)
-                found = last.search(self.text, self.position)
-                self.position = found.end() if found else len(self.text)
         yield Statement(opener, tuple(words))
+
+    def _document(self, last: str) -> str:
+        """A here-document's lines are no commands."""
+        found = re.compile(rf"^\t*{last}$|\Z", re.MULTILINE).search(self.text, self.position)
+        assert found
+        body, self.position = self.text[self.position : found.start()], found.end()
+        return body
 
     def _array(self, inside: int) -> Word:
         start, self.position, elements = self.position, inside, []

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -77,6 +78,11 @@ def test_a_script_is_read_and_rewritten_as_bash_runs_it(planned, started, script
         ("vllm serve m -tp $TP", "TP", "2"),
         ("vllm serve m -ep -dp $((NODES * 2)) --port 1", "NODES", "1"),
         ('N=$GPUS; A=(-tp "$N"); vllm serve m "${A[@]}"', "GPUS", "2"),
+        (
+            "cat > a.yaml <<END\ntensor-parallel-size: $N\nEND\nvllm serve m --config a.yaml",
+            "N",
+            "2",
+        ),
         ("vllm serve m -tp 2 --trust-remote-code $MORE", "MORE", ""),
         ('A=; if [ "$WIDE" = 1 ]; then A="-dp 2 -ep"; fi; vllm serve m $A', "WIDE", "1"),
         ('[ "${WIDE:-0}" = 1 ] && A=(-tp 2); vllm serve m "${A[@]}"', "WIDE", "1"),
@@ -110,8 +116,14 @@ def test_a_size_that_the_script_may_change_is_not_guessed(planned, script):
 
 
 def test_a_default_is_said_to_be_assumed(planned):
-    notes = " ".join(planned("vllm serve m -tp ${TP:-2} --port ${PORT:-1}").launch.notes)
-    assert "does not set TP" in notes and "PORT" not in notes
+    made = planned('vllm serve m -tp ${TP:-2} --port ${PORT:-1} ${MORE:-} "$@"')
+    assert re.findall(r"does not set (\S+),", str(made.launch.notes)) == ["TP", "MORE", "$@"]
+
+
+def test_a_config_that_the_script_writes_twice_is_not_guessed(planned):
+    writes = (f"cat <<END > a.yaml\ntensor-parallel-size: {size}\nEND\n" for size in (2, 4))
+    with pytest.raises(Refusal, match="in more ways than one"):
+        planned(f"{NOT_SET} {'else '.join(writes)}fi; vllm serve m --config ./a.yaml")
 
 
 def test_an_array_is_taken_without_its_call(planned, started):

@@ -31,6 +31,7 @@ def run(command, **environment):
         'AWS_SECRET_ACCESS_KEY="@@" HF_TOKEN=@@ vllm serve m',
         "T=@@; vllm serve m --api-key $T",
         "vllm serve m --hf-token @@",
+        ": <<END\nit's text\nEND\nvllm serve m --api-key \\\n  @@",
         'A=(\n  --api-key\n  @@\n)\nvllm serve m "${A[@]}"',
         "vllm serve m --api-key @@ `# why` --port 1 --api-key @@ # why",
         "vllm serve m --hf_token=@@ --api-k '@@'",
