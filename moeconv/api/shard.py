@@ -15,6 +15,7 @@ from moeconv.convert.options import (
     ForRelease,
     Options,
 )
+from moeconv.convert.outputs import FolderOutput, Output
 from moeconv.convert.planning import make_plan, output_folder
 from moeconv.convert.prescan import prescan
 from moeconv.convert.resume.file_versions import source_versions
@@ -30,7 +31,9 @@ from moeconv.runtime.progress import log, warn
 from moeconv.runtime.spans import select
 from moeconv.runtime.workers import worker_count
 from moeconv.shards.manifest import Manifest
-from moeconv.stores.paths import Location
+from moeconv.shards.reading import Shards
+from moeconv.stores.open import store_class
+from moeconv.stores.paths import Location, is_bucket_url, user_place
 
 if TYPE_CHECKING:
     from moeconv.api.push import Pushed
@@ -38,7 +41,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Sharded(ForRelease):
-    path: Path
+    path: Path | str  # a folder, or the URL of a bucket's prefix
     manifest: Manifest
     bytes_written: int  # by this run: 0 if nothing had to be converted
     warnings: list[str]
@@ -110,9 +113,9 @@ def shard(
     An unfinished run of the same conversion is resumed.
 
     Args:
-        source: A checkpoint's folder or Hub id. A folder of shards is resharded, and keeps its
+        source: A checkpoint's folder, bucket URL or Hub id. Shards are resharded, and keep their
             backend, architecture, engine and activation unless others are given.
-        out: The folder to write; by default `<name>-<backend>-tp<N>`.
+        out: The folder or the bucket URL to write; by default `<name>-<backend>-tp<N>`.
         tp: The engine's tensor-parallel size.
         dp: Its data-parallel size. There are `tp * dp` ranks.
         ep: Its expert-parallel size, which divides the ranks. Alone, it is also their number.
@@ -149,16 +152,19 @@ def shard(
     model = read_model(open_checkpoint(options.source, options.revision, workers))
     options, file_versions = options.for_model(model), source_versions(model)
     allowed = check_source_files(model, options.allow)
-    with start_workers(model, options.parallel.ranks, workers, ray) as pool:
+    sent = out is not None and is_bucket_url(out)
+    with start_workers(model, options.parallel.ranks, workers, ray, sent) as pool:
         plan = make_plan(model, options)
-        folder = output_folder(model.store, out, f"{plan.manifest.backend}-tp{plan.manifest.tp}")
-        if launch and ranks is None and not overwrite and (kept := other_ep(folder, plan.manifest)):
+        suffix = f"{plan.manifest.backend}-tp{plan.manifest.tp}"
+        folder = user_place(out) if out and sent else output_folder(model.store, out, suffix)
+        held = _held(folder) if launch and ranks is None and not overwrite else None
+        if held and (kept := other_ep(held, plan.manifest)):
             log.info("%s holds shards for %s, which serve any EP size.", folder, kept.flags)
             plan = make_plan(model, replace(options, parallel=kept))
         count = plan.options.parallel.ranks
         chosen = select(range(count) if ranks is None else ranks, count, "rank")
         plan = prescan(plan, allow_lossy, workers, allowed)
-        work = Work(plan, workers)
+        work = Work(plan, workers, sent)
         work.require_readable_manifest()
         verdict = launched(plan, folder, {p: each.scalars for p, each in plan.sharders.items()})
         warn([*model.left_out, *plan.manifest.warnings], strict)
@@ -166,7 +172,8 @@ def shard(
             from moeconv.api.push import preflight
 
             preflight(push, plan.manifest, work.small, options.allow)  # before hours of work
-        run = Run(work, pool, folder, file_versions, chosen, verify, strict, overwrite, ray)
+        output = _open_output(folder, work, overwrite)
+        run = Run(work, pool, output, file_versions, chosen, verify, strict, overwrite, ray)
         manifest, pushed = run.finish(), None
     if push:
         from moeconv.api.push import push as upload
@@ -189,3 +196,16 @@ def shard(
         printed_switches(options.engine, manifest, model, options.arch),
         **options.release,
     )
+
+
+def _held(out: Path | str) -> Manifest | None:
+    there = store_class(out).shows_manifest(str(out), None, None)
+    return Shards.open(out).manifest if there else None
+
+
+def _open_output(out: Path | str, work: Work, overwrite: bool) -> Output:
+    if isinstance(out, Path):
+        return FolderOutput(out, work, overwrite)
+    from moeconv.convert.to_bucket import ToBucket  # which loads the client
+
+    return ToBucket(out, work, overwrite)

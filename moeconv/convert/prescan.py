@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 
 from moeconv.checkpoint.describe import fingerprint
 from moeconv.checkpoint.experts.scalars import (
@@ -11,13 +12,17 @@ from moeconv.checkpoint.experts.scalars import (
     read_scalars,
 )
 from moeconv.checkpoint.guards.zero_scales import zeroed_global_scale
+from moeconv.checkpoint.model import Model
 from moeconv.convert.advice import advice, problems
 from moeconv.convert.draft import Plan
 from moeconv.convert.resume.source_digest import sample_experts
 from moeconv.convert.slicing import LayerSharder
+from moeconv.convert.streamed import at_once
 from moeconv.errors import Refusal, abbreviate, let_through
 from moeconv.errors.problems import Problem, first_of_each
+from moeconv.shards.manifest import Manifest
 from moeconv.shards.repairs import possible_transforms
+from moeconv.stores.store import Store
 from moeconv.targets import Target
 from moeconv.targets.portable import PORTABLE
 from moeconv.transforms.transform import ValueTransform
@@ -29,7 +34,7 @@ def prescan(plan: Plan, allow_lossy: bool, workers: int = 1, allowed: Iterable[s
     `allowed`: the codes that were let through before the plan was made.
     """
     model, draft = plan.model, plan.manifest
-    scalars = {prefix: read_scalars(model.store, layer) for prefix, layer in model.layers.items()}
+    scalars, identity = at_once(model.store, partial(_scalars_and_fingerprint, model))
     allowed = sorted({*allowed, *check_scalars(plan, scalars)})
     input_scales, warnings = {}, list(draft.warnings)
     for prefix, layer in model.layers.items():
@@ -46,8 +51,8 @@ def prescan(plan: Plan, allow_lossy: bool, workers: int = 1, allowed: Iterable[s
                     f"Calibrate the model again. These take this checkpoint: {others}",
                     code="bad_values",
                 )
-    source = replace(draft.source, fingerprint=fingerprint(model, scalars))
-    if draft.parallel.ep > 1 and not source.commit:
+    source = replace(draft.source, fingerprint=identity)
+    if has_samples(draft) and not model.store.streamed:  # else each layer's job takes them
         source = replace(source, samples=sample_experts(model, workers))
     manifest = replace(
         draft, source=source, input_scales=input_scales, warnings=warnings, allowed=allowed
@@ -74,6 +79,15 @@ def prescan(plan: Plan, allow_lossy: bool, workers: int = 1, allowed: Iterable[s
                     code="needs_lossy",
                 )
     return replace(plan, manifest=manifest, sharders=sharders, forbidden=forbidden)
+
+
+def has_samples(manifest: Manifest) -> bool:
+    return manifest.parallel.ep > 1 and not manifest.source.commit
+
+
+def _scalars_and_fingerprint(model: Model, store: Store) -> tuple[dict[str, Scalars], str]:
+    scalars = {prefix: read_scalars(store, layer) for prefix, layer in model.layers.items()}
+    return scalars, fingerprint(replace(model, store=store), scalars)
 
 
 def check_scalars(plan: Plan, scalars: Mapping[str, Scalars]) -> list[str]:

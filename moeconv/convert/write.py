@@ -35,12 +35,13 @@ class SharedFile:
     """A tensor file that every rank has."""
 
     nbytes: int
-    write: Callable[[OutputDir, Advance], object]
+    write: Callable[[Store, OutputDir, Advance], object]
     sources: frozenset[str]  # the source's files that it is made from
+    copied: list[Entry]
 
 
 def shared_files(plan: Plan) -> dict[str, SharedFile]:
-    model, store = plan.model, plan.model.store
+    model = plan.model
     grown = {copy.entry.name: copy for copy in plan.common if copy.resized}
     shadowed = [entry._replace(name=shadow_name(entry)) for entry in model.weights.shadowed]
     files: dict[str, SharedFile] = {}
@@ -51,11 +52,14 @@ def shared_files(plan: Plan) -> dict[str, SharedFile]:
     ):
         for name, entries, size in _packed(stem, tensors, grown):
             sources = frozenset(entry.file for entry in entries)
-            write = partial(_write_entries, grown, name, store, entries)
-            files[name] = SharedFile(size, write, sources)
+            write = partial(_write_entries, grown, name, entries)
+            files[name] = SharedFile(size, write, sources, entries)
     headers = model.weights.headers
     files[ORIGIN_HEADERS] = SharedFile(
-        file_size(_blob_inventory(headers)), partial(_write_headers, headers), frozenset(headers)
+        file_size(_blob_inventory(headers)),
+        partial(_write_headers, headers),
+        frozenset(headers),
+        [],
     )
     return files
 
@@ -96,8 +100,8 @@ def write_checkpoint(
 def _write_entries(
     grown: dict[str, Copy],
     name: str,
-    store: Store,
     entries: list[Entry],
+    store: Store,
     output_dir: OutputDir,
     advance: Advance,
 ) -> FileRecord:
@@ -123,7 +127,9 @@ def _write_copies(
         return output_dir.commit(writer, name)
 
 
-def _write_headers(headers: dict[str, bytes], output_dir: OutputDir, advance: Advance) -> None:
+def _write_headers(
+    headers: dict[str, bytes], store: Store, output_dir: OutputDir, advance: Advance
+) -> None:
     with output_dir.writer(ORIGIN_HEADERS, _blob_inventory(headers), advance) as writer:
         for file, header in headers.items():
             writer.append(file, np.frombuffer(header, np.uint8))

@@ -8,6 +8,7 @@ import bisect
 import os
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +80,10 @@ class _View:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._store, name)
+
+    def __reduce__(self) -> Any:
+        """What it holds stays in this process."""
+        return itemgetter(0), ([self._store],)
 
     def path_of(self, name: str) -> None:
         return None

@@ -38,7 +38,7 @@ class Scratch:
             if not slot.name.startswith(self.token) and (lock := Lock(slot)).acquire():
                 _clear(slot, lock)
                 lock.release()
-        count = min(worker_count(self.workers) + 1, self._fitting(root))
+        count = min(worker_count(self.workers) + 1, self.fitting())
         with self.turn(kind, count, advance) as slot, tempfile.TemporaryDirectory(dir=slot) as room:
             yield Path(room)
 
@@ -56,7 +56,9 @@ class Scratch:
         finally:
             locks[slot].release()
 
-    def _fitting(self, root: Path) -> int:
+    def fitting(self) -> int:
+        """How many rooms of each kind this machine has space for. It refuses if none."""
+        root = _root()
         before, free, after = self._used(root), free_bytes(root), self._used(root)
         space = _USABLE * (free + max(before, after))
         if space < self.nbytes:

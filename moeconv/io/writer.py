@@ -83,6 +83,7 @@ class FileWriter:
     """
 
     _MODE = "xb"
+    _DURABLE = True
 
     def __init__(
         self,
@@ -134,7 +135,8 @@ class FileWriter:
             read_file_into(self.path, self._hashed, buffer[:rest])
             self._hash(buffer[:rest].data)
         with naming(self.path):
-            os.fsync(self._file.fileno())
+            if self._DURABLE:
+                os.fsync(self._file.fileno())
             self._file.close()
         blocks = self.blocks.finish() if self.blocks else None
         return FileRecord(self._size, self._digest.hexdigest(), blocks)
@@ -167,11 +169,18 @@ class FileWriter:
         if self.blocks:
             self.blocks.update(data)
         self._hashed += len(data)
-        if self._hashed - self._flushed >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
+        due = self._DURABLE and self._hashed - self._flushed >= _WRITEBACK_BYTES
+        if due and hasattr(os, "posix_fadvise"):
             # This starts the disk now, instead of at the final sync. It also frees the pages that
             # are already on it, which cost less to use again than fresh ones.
             self._flushed = self._hashed
             os.posix_fadvise(self._file.fileno(), 0, self._hashed, os.POSIX_FADV_DONTNEED)
+
+
+class ScratchWriter(FileWriter):
+    """For a file that is sent on and deleted: it need never reach the disk."""
+
+    _DURABLE = False
 
 
 class FileComparer(FileWriter):

@@ -1,4 +1,4 @@
-"""Running units of work as Ray tasks, over a shared file system. Ray schedules and retries."""
+"""Running units of work as Ray tasks. Ray schedules and retries."""
 
 import functools
 import logging
@@ -11,7 +11,7 @@ import xxhash
 
 from moeconv.errors import MoeconvError, Unavailable
 from moeconv.runtime.progress import ignore, stage
-from moeconv.runtime.workers import Unit
+from moeconv.runtime.workers import T, Unit
 
 _SAME_MOECONV = "Install the same moeconv on every node"
 
@@ -23,7 +23,7 @@ def _code_digest() -> str:
     return xxhash.xxh3_64_hexdigest(b"\0".join(path.read_bytes() for path in files))
 
 
-def _run(unit: Unit[None], code_digest: str) -> MoeconvError | OSError | None:
+def _run(unit: Unit[T], code_digest: str) -> MoeconvError | OSError | T:
     """Errors are returned, so that they arrive as they are, without Ray's traceback."""
     if code_digest != _code_digest():  # a unit is sent as the names of its functions
         return Unavailable(
@@ -33,13 +33,13 @@ def _run(unit: Unit[None], code_digest: str) -> MoeconvError | OSError | None:
             code="worker_failed",
         )
     try:
-        unit.run(ignore)
+        return unit.run(ignore)
     except (MoeconvError, OSError) as error:
         return error
-    return None
 
 
-def run_on_ray(description: str, units: Sequence[Unit[None]], address: str) -> None:
+def run_on_ray(description: str, units: Sequence[Unit[T]], address: str) -> list[T]:
+    """The units' results, in the order in which they end."""
     if not os.environ.get("RAY_USAGE_STATS_ENABLED", "").strip():
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     try:
@@ -59,19 +59,21 @@ def run_on_ray(description: str, units: Sequence[Unit[None]], address: str) -> N
                 code="worker_failed",
             ) from None
     pending: dict[Any, int] = {}
+    results: list[T] = []
     try:
         task = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(_run)
         pending = {task.remote(unit, _code_digest()): unit.nbytes for unit in units}
         with stage(description, sum(pending.values())) as advance:
             while pending:
                 (done,), _ = ray.wait(list(pending))
-                if failure := ray.get(done):
-                    raise failure
+                if isinstance(result := ray.get(done), MoeconvError | OSError):
+                    raise result
+                results.append(result)
                 advance(pending.pop(done))
     except ray.exceptions.RayError as error:
         raise Unavailable(
             f"Ray could not finish a task: {str(error).strip().splitlines()[-1]}",
-            f"{_SAME_MOECONV}, and give each the source and the output at the same paths.",
+            f"{_SAME_MOECONV}, and give each the same folders and bucket settings.",
             code="worker_failed",
         ) from None
     finally:
@@ -79,3 +81,4 @@ def run_on_ray(description: str, units: Sequence[Unit[None]], address: str) -> N
             ray.cancel(waiting, force=True)
         if connect:
             ray.shutdown()
+    return results

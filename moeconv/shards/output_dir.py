@@ -4,8 +4,8 @@ import dataclasses
 import errno
 import os
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,12 +15,22 @@ from moeconv.errors import Refusal, naming
 from moeconv.formats.dtypes import nbytes
 from moeconv.io.header import Inventory, build_header
 from moeconv.io.jsonfile import decode, dump, parse_object
-from moeconv.io.writer import FileComparer, FileRecord, FileWriter, checksum
+from moeconv.io.scratch import Scratch
+from moeconv.io.writer import FileComparer, FileRecord, FileWriter, ScratchWriter, checksum
 from moeconv.runtime.progress import Advance
 from moeconv.shards.changes import Change
 from moeconv.shards.document import DIGEST, digest
 from moeconv.stores.paths import real_path
 from moeconv.stores.store import Store, read_pieces
+
+
+@dataclass(frozen=True)
+class Seen:
+    """What was learned of a source in a bucket while a file was made, and is not fetched again."""
+
+    versions: str  # a digest of those of the objects that it was made from
+    allowed: list[str]  # the codes of the problems that were let through
+    sample: str | None  # of its layer's experts
 
 
 @dataclass(frozen=True)
@@ -30,6 +40,7 @@ class Receipt:
     record: FileRecord
     mtime_ns: int
     changes: list[Change]
+    seen: Seen | None = None
 
 
 @dataclass(frozen=True)
@@ -40,6 +51,13 @@ class OutputDir:
     work: Path
     comparing: bool = False  # with the files that are there, instead of writing them
     umask: int = 0  # beyond the process's own, so that a private source stays private
+    durable: bool = True
+    seen: Seen | None = None  # for the receipts
+
+    def local(
+        self, names: list[str], scratch: Scratch, advance: Advance
+    ) -> AbstractContextManager["OutputDir"]:
+        return nullcontext(self)
 
     def temporary(self) -> Path:
         return self.work / f"{uuid.uuid4().hex}.part"
@@ -75,11 +93,11 @@ class OutputDir:
         if writer.path != path:
             path.parent.mkdir(parents=True, exist_ok=True)
             writer.path.replace(path)
-        self.give_receipt(name, record, changes)
+        self._give_receipt(name, Receipt(record, 0, [*changes], self.seen))
         return record
 
-    def give_receipt(self, name: str, record: FileRecord, changes: Sequence[Change] = ()) -> None:
-        receipt = Receipt(record, (self.root / name).stat().st_mtime_ns, [*changes])
+    def _give_receipt(self, name: str, receipt: Receipt) -> None:
+        receipt = dataclasses.replace(receipt, mtime_ns=(self.root / name).stat().st_mtime_ns)
         # Not synced: if the receipt is lost or torn, the file is only written again.
         with naming(path := self._receipt_path(name)):
             document = dataclasses.asdict(receipt)
@@ -99,18 +117,28 @@ class OutputDir:
         if status.st_mtime_ns != receipt.mtime_ns:
             if checksum(self.root / name) != receipt.record:
                 return None
-            self.give_receipt(name, receipt.record, receipt.changes)
+            self._give_receipt(name, receipt)
         return receipt
+
+    def receipts(self, names: Iterable[str]) -> dict[str, Receipt]:
+        return {name: receipt for name in names if (receipt := self.receipt(name))}
 
     def _open(
         self, name: str, header: bytes, sections: Mapping[str, int], advance: Advance
     ) -> FileWriter:
         if self.comparing:
             return FileComparer(inside(self.root, name), header, sections, advance)
-        return FileWriter(self.temporary(), header, sections, advance, self.umask)
+        kind = FileWriter if self.durable else ScratchWriter
+        return kind(self.temporary(), header, sections, advance, self.umask)
 
     def _receipt_path(self, name: str) -> Path:
         return self.work / f"{xxhash.xxh3_128_hexdigest(name.encode())}.receipt"
+
+
+@contextmanager
+def in_scratch(scratch: Scratch, advance: Advance) -> Iterator[OutputDir]:
+    with scratch.room("output", advance) as room:
+        yield OutputDir(room / "files", room, durable=False)
 
 
 def inside(root: Path, name: str) -> Path:

@@ -5,7 +5,6 @@ They are part of the format: the same checkpoint must give the same digests in e
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
 from functools import partial
 
 import xxhash
@@ -40,21 +39,23 @@ def source_digests(
 
 
 def _digest_file(store: Store, file: str, header: bytes, advance: Advance) -> str:
-    """Tensors are of one kind if their names differ only in the expert's number."""
-    kinds: dict[str, list[Entry]] = defaultdict(list)
-    for entry in parse_header(header, file, None):
-        kinds[_EXPERT.sub("experts.N.", entry.name)].append(entry)
     hasher = xxhash.xxh3_128(header)
-    for offset, size in _samples(kinds.values()):
+    for offset, size in samples_of(file, header):
         hasher.update(read(store, file, offset, size))
     advance(len(header))
     return hasher.hexdigest()
 
 
-def _samples(kinds: Iterable[list[Entry]]) -> list[tuple[int, int]]:
-    """Offsets and sizes. Each kind starts at another place, so that other experts are met."""
+def samples_of(file: str, header: bytes) -> list[tuple[int, int]]:
+    """Offsets and sizes. Tensors are of one kind if their names differ only in the expert's number.
+
+    Each kind starts at another place, so that other experts are met.
+    """
+    kinds: dict[str, list[Entry]] = defaultdict(list)
+    for entry in parse_header(header, file, None):
+        kinds[_EXPERT.sub("experts.N.", entry.name)].append(entry)
     samples = set()
-    for number, entries in enumerate(sorted(map(sorted, kinds))):
+    for number, entries in enumerate(sorted(map(sorted, kinds.values()))):
         for place in range(number * 618 % 1000, _SAMPLES * 1000, 1000):
             index, within = divmod(place * len(entries), _SAMPLES * 1000)
             entry = entries[index]

@@ -28,7 +28,7 @@ from moeconv.stores.store import Store, read
 
 LEAST = 2**14  # bytes of weights in a run that is reported
 _PROBES = 2048  # in a file, at most: a run that is shorter than their spacing can be missed
-_PROBE = 64  # bytes; fewer zeros than this occur in trained weights
+PROBE = 64  # bytes; fewer zeros than this occur in trained weights
 # Other tables, such as DeepSeek-V4's of positions, start at zero.
 _OF_WEIGHTS = re.compile(r"weight|scale|_proj|\.experts\.")
 
@@ -79,7 +79,7 @@ class ZeroRuns:
         may_be_zero = len(entry.shape) < 2 or "bias" in entry.name or "zero" in entry.name
         if may_be_zero or not _OF_WEIGHTS.search(entry.name):
             return 0
-        if stop - start < min(_PROBE, entry.nbytes):
+        if stop - start < min(PROBE, entry.nbytes):
             return 0
         if routed := self._routed(entry):
             return self._in_experts(*routed, entry, start, stop)
@@ -87,8 +87,8 @@ class ZeroRuns:
             return stop - start
         row = entry.nbytes // int(np.prod(entry.shape[:-1]))
         head, tail = -start % row, stop % row
-        whole_rows = tail < _PROBE and (
-            head < _PROBE or (start >= row and self._is_zero(entry, start - row, head))
+        whole_rows = tail < PROBE and (
+            head < PROBE or (start >= row and self._is_zero(entry, start - row, head))
         )
         return 0 if whole_rows else stop - start
 
@@ -132,8 +132,8 @@ class ZeroRuns:
         for step in range(1, layer.experts):
             other, offset = group.locate((expert + step) % layer.experts)
             if other.file in self.files:
-                start = offset - other.offset + begin + _PROBE
-                return self._is_zero(other, start, min(end - begin - 2 * _PROBE, LEAST))
+                start = offset - other.offset + begin + PROBE
+                return self._is_zero(other, start, min(end - begin - 2 * PROBE, LEAST))
         return True
 
     def _is_zero(self, entry: Entry, start: int, size: int) -> bool:
@@ -171,23 +171,23 @@ def find_zero_runs_in(store: Store, file: str, start: int, probes: Iterable[int]
 
 
 def probes_of(start: int, size: int) -> list[int]:
-    return [*range(start, size - _PROBE, max(LEAST - _PROBE, size // _PROBES)), size - _PROBE]
+    return [*range(start, size - PROBE, max(LEAST - PROBE, size // _PROBES)), size - PROBE]
 
 
 def _zero_runs(descriptor: int, start: int, size: int, more: Iterable[int]) -> Iterator[range]:
     probes = [*probes_of(start, size), *more]
     with suppress(OSError, AttributeError):  # so that a disk works on many at once
         for probe in probes:
-            os.posix_fadvise(descriptor, probe, _PROBE, os.POSIX_FADV_WILLNEED)
+            os.posix_fadvise(descriptor, probe, PROBE, os.POSIX_FADV_WILLNEED)
     with suppress(OSError, AttributeError):
         probes.append(os.lseek(descriptor, start, os.SEEK_HOLE))
     return _runs_at(probes, partial(os.pread, descriptor), start, size)
 
 
 def _runs_at(probes: Iterable[int], pread: _Read, start: int, size: int) -> Iterator[range]:
-    nothing, done = bytes(_PROBE), start
+    nothing, done = bytes(PROBE), start
     for probe in sorted(probes):
-        if probe >= done and pread(_PROBE, probe) == nothing:
+        if probe >= done and pread(PROBE, probe) == nothing:
             run = range(_edge(pread, probe, done), done := _edge(pread, probe, size))
             if len(run) >= LEAST:
                 yield run

@@ -11,16 +11,23 @@ from moeconv.checkpoint.experts.scalars import read_scalars
 from moeconv.checkpoint.files.config import Config
 from moeconv.checkpoint.files.small_files import find_small_files, is_read_by_engines
 from moeconv.checkpoint.model import Model
+from moeconv.convert.streamed import files_of, through
 from moeconv.errors import Refusal, abbreviate
 from moeconv.io.header import read_header
 
 FileVersions = Mapping[str, str]
 
 
-def source_versions(model: Model) -> dict[str, str]:
-    """Of the weights, and of the small files that an engine reads."""
-    names = (*model.weights.headers, *filter(is_read_by_engines, model.store.names()))
-    return {name: model.store.version(name) for name in names}
+def source_versions(model: Model, *, anew: bool = False) -> dict[str, str]:
+    """Of the weights, and of the small files that an engine reads.
+
+    A bucket is read as it was first listed, so what it holds now takes `anew`.
+    """
+    store = model.store
+    if anew and store.streamed:
+        store = through(store, files_of(store).relisted())
+    names = (*model.weights.headers, *filter(is_read_by_engines, store.names()))
+    return {name: store.version(name) for name in names}
 
 
 def touched_files(before: FileVersions, now: FileVersions) -> list[str]:

@@ -1,7 +1,7 @@
 """Digests of the source's experts: of all that a rank's file is made from, or of samples."""
 
 import bisect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
@@ -41,7 +41,7 @@ class DigestingStore:
     def __init__(self, sharder: LayerSharder, experts: list[int]) -> None:
         self._files = OpenFiles(sharder.store)
         self._store, self._buffer = sharder.store, np.empty(CHUNK, np.uint8)
-        self._matrices = [_Matrix(*span) for span in _spans(sharder.source, experts)]
+        self._matrices = [_Matrix(*span) for span in expert_spans(sharder.source, experts)]
         self._by_place = sorted(self._matrices, key=_end)
         self._ends = list(map(_end, self._by_place))
         meaning = [(g.kind, g.pattern.roles, g.order, g.dtype) for g in _groups(sharder.source)]
@@ -92,16 +92,20 @@ def digest_experts(sharder: LayerSharder, experts: list[int], advance: Advance) 
 def sample_experts(model: Model, workers: int) -> str:
     """Of a little of every matrix: it tells fine-tunes apart where ranks share no expert."""
     units = [
-        Unit(partial(_sample_layer, model.store, layer), _SAMPLE_BYTES * layer.experts)
+        Unit(partial(sample_layer, model.store, layer), _SAMPLE_BYTES * layer.experts)
         for layer in model.layers.values()
     ]
     model.store.fetch(model.weights.headers)
-    return xxhash.xxh3_128_hexdigest(b"".join(run_on_threads("Sampling", units, workers)))
+    return joined_samples(run_on_threads("Sampling", units, workers))
 
 
-def _sample_layer(store: Store, layer: SourceLayer, advance: Advance) -> bytes:
+def joined_samples(of_layers: Iterable[bytes]) -> str:
+    return xxhash.xxh3_128_hexdigest(b"".join(of_layers))
+
+
+def sample_layer(store: Store, layer: SourceLayer, advance: Advance) -> bytes:
     digest = xxhash.xxh3_128()
-    for number, (file, start, stop) in enumerate(_spans(layer, range(layer.experts))):
+    for number, (file, start, stop) in enumerate(expert_spans(layer, range(layer.experts))):
         # At another place in each, and in both halves, which a fused matrix's gate and up may be.
         half = (stop - start) // 2
         size = min(_SAMPLE_BYTES // 2, half)
@@ -119,7 +123,7 @@ def _groups(layer: SourceLayer) -> list[TensorGroup]:
     return sorted(groups, key=lambda group: (group.kind, group.pattern.roles))
 
 
-def _spans(layer: SourceLayer, experts: Sequence[int]) -> Iterator[tuple[str, int, int]]:
+def expert_spans(layer: SourceLayer, experts: Sequence[int]) -> Iterator[tuple[str, int, int]]:
     """The file, start and stop of each expert's codes, scales and biases."""
     groups = _groups(layer)
     for expert in experts:

@@ -1,27 +1,33 @@
 """A conversion's files: the work that writes them, and whether the source still gives them."""
 
 import dataclasses
+import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from functools import partial
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from moeconv.convert.carried import Carried, SmallFile, Written
 from moeconv.convert.draft import Plan
+from moeconv.convert.jobs import Destination, Expected, Job, Share, run_job, scratch_for
 from moeconv.convert.resume.source_digest import digest_experts
+from moeconv.convert.slicing import LayerSharder
 from moeconv.convert.write import shared_files
-from moeconv.convert.write_layer import balanced, rank_files, write_layer
+from moeconv.convert.write_layer import RankFiles, balanced, rank_files, write_layer
 from moeconv.io.blocks import Blocks, block_size
 from moeconv.io.header import file_size
 from moeconv.io.jsonfile import dump
 from moeconv.io.writer import FileRecord
 from moeconv.runtime.processes import run_in_parallel
+from moeconv.runtime.progress import Advance
 from moeconv.runtime.workers import Unit
 from moeconv.shards.manifest import ORIGIN_FILES, ORIGIN_HEADERS, is_output_file, is_tensor_file
 from moeconv.shards.output_dir import OutputDir
-from moeconv.stores.store import FileDiffers
+from moeconv.stores.store import FileDiffers, Store
 
 
 def small_files(plan: Plan) -> dict[str, SmallFile]:
@@ -37,8 +43,12 @@ def small_files(plan: Plan) -> dict[str, SmallFile]:
 
 
 class Work:
-    def __init__(self, plan: Plan, workers: int) -> None:
-        self.plan, self.workers = plan, workers
+    """`sent`: whether the output is in a bucket."""
+
+    def __init__(self, plan: Plan, workers: int, sent: bool = False) -> None:
+        self.plan, self.workers, self.sent = plan, workers, sent
+        self.store = plan.model.store
+        self.staged = sent or self.store.streamed  # its jobs pass through scratch space
         self.small, self._shared = small_files(plan), shared_files(plan)
         self._parallel = plan.manifest.parallel
         self._layers = dict(rank_files(plan.manifest, list(range(self._parallel.ranks))))
@@ -70,28 +80,49 @@ class Work:
             files[name] = FileRecord(size, blank, blocks, blank)
         dataclasses.replace(self.plan.manifest, files=files).to_bytes()
 
-    def units(self, output_dir: OutputDir, names: Collection[str], workers: int) -> list[Unit[Any]]:
+    def jobs(self, names: Collection[str], comparing: bool = False, ray: bool = False) -> list[Job]:
         """The work that gives these tensor files. The files of a rank's layer are made together."""
-        which = all if output_dir.comparing else any
+        which = all if comparing else any
         # A NaN in common/ is then refused at once, and the scalars take long for their size.
-        first: list[Unit[Any]] = []
-        units: list[Unit[Any]] = []
+        first: list[Job] = []
+        jobs: list[Job] = []
         for name, file in self._shared.items():
             if name in names:
-                unit = Unit(partial(file.write, output_dir), file.nbytes)
-                (units if name == ORIGIN_HEADERS else first).append(unit)
+                job = Job(self.store, file.write, [name], file.nbytes, Share(file.copied))
+                (jobs if name == ORIGIN_HEADERS else first).append(job)
         runs = []
         for prefix, files in self._layers.items():
             ranks = [rank for rank, own in files.items() if which(name in names for name in own)]
             runs += [(prefix, run) for run in self._parallel.adjacent_ranks(ranks)]
-        for prefix, ranks in balanced(runs, workers):
-            batch = {rank: self._layers[prefix][rank] for rank in ranks}
-            nbytes = sum(self._sizes[name] for own in batch.values() for name in own)
-            write = partial(
-                write_layer, self.plan.sharders[prefix], batch, self.plan.forbidden, output_dir
-            )
-            units.append(Unit(write, nbytes))
-        return first + sorted(units, key=lambda unit: -unit.nbytes)  # no long one starts last
+        if self.store.streamed:  # a job for each layer, so that none of it is fetched twice
+            for prefix, own in groupby(balanced(runs, 1), itemgetter(0)):
+                jobs.append(self._layer_job(prefix, [ranks for _, ranks in own]))
+        else:
+            for prefix, ranks in balanced(runs, 1 if ray else self.workers):
+                jobs.append(self._layer_job(prefix, [ranks]))
+        return first + sorted(jobs, key=lambda job: -job.nbytes)  # no long one starts last
+
+    def _layer_job(self, prefix: str, runs: list[list[int]]) -> Job:
+        sharder, files = self.plan.sharders[prefix], self._layers[prefix]
+        batches = [{rank: files[rank] for rank in ranks} for ranks in runs]
+        names = [name for ranks in runs for rank in ranks for name in files[rank]]
+        experts = {e for ranks in runs for e in self._parallel.experts(ranks[0], sharder.spec)}
+        write = partial(_write_batches, sharder, batches, self.plan.forbidden)
+        nbytes = sum(self._sizes[name] for name in names)
+        return Job(self.store, write, names, nbytes, Share([], sharder, sorted(experts)))
+
+    def units(
+        self, jobs: list[Job], destination: Destination, ray: bool = False
+    ) -> list[Unit[Any]]:
+        """Each gives a `Done` if the jobs are staged."""
+        if isinstance(destination, OutputDir) and not self.store.streamed:
+            return [Unit(partial(job.write, job.store, destination), job.nbytes) for job in jobs]
+        scratch = scratch_for(jobs, self.sent, None if ray else self.workers)
+        return [Unit(partial(run_job, job, destination, scratch), job.nbytes) for job in jobs]
+
+    def prefix_of(self, name: str) -> str | None:
+        """The layer of a rank's file."""
+        return self._homes[name][0] if name in self._homes else None
 
     def sources(self, names: Iterable[str]) -> dict[str, frozenset[str]]:
         """The source's files that each tensor file is made from."""
@@ -112,32 +143,39 @@ class Work:
         sources = self.sources(receipts)
         if len(sources) < len(receipts):  # this source gives no file of that name
             return list(self.plan.model.weights.headers)
-        self.plan.model.store.fetch(frozenset().union(*sources.values()))
+        self.store.fetch(frozenset().union(*sources.values()))
         groups = self._by_experts(name for name, record in receipts.items() if record.made_from)
-        units = [
-            Unit(
-                partial(digest_experts, self.plan.sharders[prefix], list(experts)),
-                receipts[names[0]].bytes * self._parallel.moe_tp,
-            )
-            for (prefix, experts), names in groups.items()
-        ]
-        digests = run_in_parallel("Digests", units, self.workers) if units else []
-        for names, digest in zip(groups.values(), digests, strict=True):
+        sizes = {key: receipts[own[0]].bytes * self._parallel.moe_tp for key, own in groups.items()}
+        for names, digest in zip(groups.values(), self._digests(sizes), strict=True):
             if any(receipts[name].made_from != digest for name in names):
                 return sorted(sources[names[0]])
+        copies = {name: record for name, record in receipts.items() if not record.made_from}
         with TemporaryDirectory() as work:  # the output may be read-only
-            copies = {name for name, record in receipts.items() if not record.made_from}
-            differing = self.differing_file(OutputDir(root, Path(work)), copies)
+            there = Expected(copies) if self.sent else OutputDir(root, Path(work))
+            differing = self.differing_file(there, copies)
         return sorted(sources[differing]) if differing else []
 
-    def differing_file(self, output_dir: OutputDir, names: set[str]) -> str | None:
+    def _digests(self, sizes: Mapping[tuple[str, tuple[int, ...]], int]) -> list[str]:
+        """Of these experts of these layers."""
+        shares = [Share([], self.plan.sharders[prefix], list(experts)) for prefix, experts in sizes]
+        jobs = [
+            Job(self.store, partial(_digest, share), [], nbytes, share)
+            for share, nbytes in zip(shares, sizes.values(), strict=True)
+        ]
+        nowhere = OutputDir(Path(os.devnull), Path(os.devnull))
+        done = run_in_parallel("Digests", self.units(jobs, nowhere), self.workers) if jobs else []
+        return [each.result if self.store.streamed else each for each in done]
+
+    def differing_file(self, there: OutputDir | Expected, names: Collection[str]) -> str | None:
         """One of these that the source does not give. Those that it gives get receipts."""
-        comparer = dataclasses.replace(output_dir, comparing=True)
+        root = Path()
+        if isinstance(there, OutputDir):
+            root, there = there.root, dataclasses.replace(there, comparing=True)
         try:
-            if units := self.units(comparer, names, self.workers):
-                run_in_parallel("Comparing", units, self.workers)
+            if jobs := self.jobs(names, comparing=True):
+                run_in_parallel("Comparing", self.units(jobs, there), self.workers)
         except FileDiffers as error:
-            return str(error.path.relative_to(output_dir.root))
+            return str(error.path.relative_to(root))
         return None
 
     def _by_experts(self, names: Iterable[str]) -> dict[tuple[str, tuple[int, ...]], list[str]]:
@@ -148,3 +186,22 @@ class Work:
             experts = self._parallel.experts(rank, self.plan.manifest.layers[prefix])
             groups[prefix, tuple(experts)].append(name)
         return groups
+
+
+def _write_batches(
+    sharder: LayerSharder,
+    batches: list[RankFiles],
+    forbidden: dict[str, str],
+    store: Store,
+    output_dir: OutputDir,
+    advance: Advance,
+) -> None:
+    for batch in batches:
+        write_layer(
+            dataclasses.replace(sharder, store=store), batch, forbidden, output_dir, advance
+        )
+
+
+def _digest(share: Share, store: Store, output_dir: OutputDir, advance: Advance) -> str:
+    assert share.sharder
+    return digest_experts(dataclasses.replace(share.sharder, store=store), share.experts, advance)
