@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from moeconv.checkpoint.model import read_model
 from moeconv.checks.report import Report
 from moeconv.checks.source_files import check_source_files
+from moeconv.convert.drafts import without_drafts
 from moeconv.convert.options import (
     DEFAULT_BACKEND,
     DEFAULT_ENGINE,
@@ -23,10 +24,12 @@ from moeconv.convert.resume.finished import other_ep
 from moeconv.convert.resume.work import Work
 from moeconv.convert.run import Run, start_workers
 from moeconv.convert.shard_store import open_checkpoint
-from moeconv.convert.verdict import Launched, launched
+from moeconv.convert.verdict import Launched
+from moeconv.convert.workers import launched, sharing
 from moeconv.engines.servability import printed_switches
 from moeconv.engines.serving import SHARDS_VARIABLE, quoted, serve_command
 from moeconv.errors import system_errors
+from moeconv.launch.reading import LaunchInput
 from moeconv.runtime.progress import log, warn
 from moeconv.runtime.spans import select
 from moeconv.runtime.workers import worker_count
@@ -105,7 +108,7 @@ def shard(
     push: str | None = None,
     ray: str | None = None,
     gpu: str | None = None,
-    launch: str | None = None,
+    launch: LaunchInput | None = None,
     allow: Iterable[str] = (),
 ) -> Sharded:
     """Convert a checkpoint to kernel-ready shards, check a sample, and write the manifest last.
@@ -138,8 +141,9 @@ def shard(
         push: A Hub repository to upload the shards to.
         ray: The address of a Ray cluster to convert on.
         gpu: A card, such as "H200". It sets `arch`.
-        launch: A `vllm serve` or SGLang command, which is parsed and never run. With `gpu`, it
-            gives the engine, the sizes and the backend; and the source, if that is left out.
+        launch: A vLLM, SGLang or Dynamo command, as text or a list of words, or a Kubernetes
+            manifest; "@FILE" and "-" read one. It is parsed and never run. With `gpu`, it gives
+            the engine, the sizes and the backend; and the source, if that is left out.
         allow: Codes of refusals to let through, of those that rest on a heuristic.
     """
     options = Options.of(
@@ -150,17 +154,19 @@ def shard(
     if ranks is not None:  # refused before a slow source, such as the Hub, is opened
         ranks = select(ranks, options.parallel.ranks, "rank")
     model = read_model(open_checkpoint(options.source, options.revision, workers))
-    options, file_versions = options.for_model(model), source_versions(model)
+    options, file_versions = sharing(model, options), source_versions(model)
     allowed = check_source_files(model, options.allow)
     sent = out is not None and is_bucket_url(out)
     with start_workers(model, options.parallel.ranks, workers, ray, sent) as pool:
         plan = make_plan(model, options)
         suffix = f"{plan.manifest.backend}-tp{plan.manifest.tp}"
         folder = user_place(out) if out and sent else output_folder(model.store, out, suffix)
-        held = _held(folder) if launch and ranks is None and not overwrite else None
-        if held and (kept := other_ep(held, plan.manifest)):
+        held = _held(folder) if (launch or plan.manifest.drafts) and not overwrite else None
+        if held and launch and ranks is None and (kept := other_ep(held, plan.manifest)):
             log.info("%s holds shards for %s, which serve any EP size.", folder, kept.flags)
             plan = make_plan(model, replace(options, parallel=kept))
+        if held and "draft" in held.passed_through.values():  # as an earlier release wrote it
+            plan = without_drafts(plan)
         count = plan.options.parallel.ranks
         chosen = select(range(count) if ranks is None else ranks, count, "rank")
         plan = prescan(plan, allow_lossy, workers, allowed)

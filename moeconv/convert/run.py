@@ -262,5 +262,6 @@ class Run:
             allowed=sorted({*earlier.allowed, *draft.allowed, *allowed}),
             verification=earlier.verification,
             carried=earlier.carried,
+            moeconv_version=earlier.moeconv_version,
         )
         return with_files(draft, files, changes)

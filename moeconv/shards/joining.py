@@ -14,7 +14,7 @@ from moeconv.shards.identity import agree, claims
 from moeconv.shards.manifest import Manifest, parse_manifest, rank_folder
 from moeconv.shards.output_dir import OutputDir, inside, replace_file
 from moeconv.shards.partial import each_rank, joined
-from moeconv.stores.store import Folder
+from moeconv.stores.store import Store
 
 _NAME = ".moeconv-rank.json"
 
@@ -23,12 +23,12 @@ def rank_manifest(rank: int) -> str:
     return f"{rank_folder(rank)}/{_NAME}"
 
 
-def with_ranks_found(manifest: Manifest, folder: Path) -> tuple[Manifest, list[int]]:
-    """With the absent ranks that lie in `folder` all the same; and those that do not belong there.
+def with_ranks_found(manifest: Manifest, store: Store) -> tuple[Manifest, list[int]]:
+    """With the absent ranks that lie in `store` all the same; and those that do not belong there.
 
     Only their records are read. If a file is then missing or cut short, that is damage.
     """
-    store, parts, foreign = Folder(folder), [], []
+    parts, foreign = [], []
     absent = [rank for rank in manifest.absent_ranks if store.size(rank_manifest(rank)) is not None]
     known = claims(manifest) if absent else {}
     for rank in absent:

@@ -83,8 +83,8 @@ class Shards:
             )
         parse = parse_edited_manifest if even_if_edited else parse_manifest
         manifest = parse(read_json_bytes(store, MANIFEST))
-        if store.path:  # elsewhere, ranks are joined as they are pushed
-            manifest, _ = with_ranks_found(manifest, store.path)
+        if store.path or store.streamed:  # on the Hub, ranks are joined as they are pushed
+            manifest, _ = with_ranks_found(manifest, store)
         return cls(store.root, manifest, store)
 
     def share(self, ranks: str | int | Iterable[int], error: type[MoeconvError]) -> "Shards":

@@ -39,7 +39,7 @@ from moeconv.shards.manifest import MANIFEST, Manifest, parse_edited_manifest, r
 from moeconv.shards.output_dir import OutputDir, inside, remove, replace_file, sync_folder
 from moeconv.shards.swap import OWN_NAME, Swap
 from moeconv.stores.paths import real_path
-from moeconv.stores.store import is_inner_path
+from moeconv.stores.store import Folder, is_inner_path
 
 WORK = ".moeconv-work"
 
@@ -191,7 +191,7 @@ class Workspace:
             self._remove_unwanted(manifest)
             if manifest.absent_ranks or not self.alone:
                 write_rank_manifests(manifest, self._output_dir)
-            manifest, foreign = with_ranks_found(manifest, self.folder)
+            manifest, foreign = with_ranks_found(manifest, Folder(self.folder))
             self.write_manifest(manifest)
             if self.alone and not manifest.absent_ranks:
                 for other in self.others():
@@ -226,7 +226,8 @@ class Workspace:
         if not path.exists():
             return None
         try:
-            return with_ranks_found(parse_edited_manifest(path.read_bytes()), self.folder)[0]
+            manifest = parse_edited_manifest(path.read_bytes())
+            return with_ranks_found(manifest, Folder(self.folder))[0]
         except Refusal as error:
             remedy = f"Without it nothing says which files are moeconv's: delete {self.folder}"
             raise Refusal(

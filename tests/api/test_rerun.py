@@ -302,16 +302,16 @@ def test_pad_leaves_an_unfinished_shard_run_alone(source, out):
     signalled(signal.SIGKILL, 8, source, out, "--tp=2")
     before = digests(out)
     with pytest.raises(moeconv.Refusal, match="unfinished shards"):
-        moeconv.pad(source, out)
+        moeconv.pad(source, out, tp=2)
     assert digests(out) == before
 
 
 def test_files_put_in_a_folder_after_pad_was_killed_there_are_left_alone(source, out):
-    command = [sys.executable, "-c", SIGNALLED, "9", "2", "pad", source, "-o", out]
+    command = [sys.executable, "-c", SIGNALLED, "9", "2", "pad", source, "-o", out, "--tp=2"]
     assert subprocess.run(command, capture_output=True, check=False).returncode == -9
     (out / "config.json").write_text("mine")
     with pytest.raises(moeconv.Refusal, match="already holds config.json"):
-        moeconv.pad(source, out)
+        moeconv.pad(source, out, tp=2)
     assert (out / "config.json").read_text() == "mine"
 
 

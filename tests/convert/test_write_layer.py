@@ -56,4 +56,4 @@ def test_common_is_written_first_where_its_nans_are_refused(one_layer, tmp_path,
     commit, order = OutputDir.commit, []
     monkeypatch.setattr(OutputDir, "commit", lambda *a: order.append(a[2]) or commit(*a))
     moeconv.shard(one_layer, tmp_path / "out", workers=1, verify=False)
-    assert [name.partition("/")[0] for name in order[:2]] == ["common", "rank-0"]
+    assert [name.partition("/")[0] for name in order[:3]] == ["common", "origin", "rank-0"]
