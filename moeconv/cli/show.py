@@ -69,6 +69,7 @@ def _preview(result: Preview) -> None:
         f"Disk: {size_text(result.disk_bytes)}, of which every rank needs "
         f"{size_text(result.common_bytes)}. The source has {size_text(result.source_bytes)}."
     )
+    say(f"A node of {result.node_ranks} ranks reads {size_text(result.node_bytes)}.")
     for step in result.lossy_steps:
         say(
             f"Lossy, if the values call for it (--allow-lossy): {step.step}, when {step.reason}.",
@@ -135,6 +136,8 @@ def _shards(manifest: Manifest) -> None:
     say(f"{len(manifest.files)} files, {size_text(nbytes)}.")
     if manifest.source.id:
         say(f"Source: {manifest.source.id} at {manifest.source.commit}.")
+    if manifest.moeconv_version:
+        say(f"Written by moeconv {manifest.moeconv_version}.")
     checks = []
     for check in manifest.verification:
         gpu = f", {check.gpu}" if check.gpu else ""
@@ -227,7 +230,7 @@ def show_demo(result: Demo) -> None:
     say(f"The files are in {result.path}." if result.path else "Add -o to keep the files.")
 
 
-def _written(nbytes: int, path: Path) -> None:
+def _written(nbytes: int, path: Path | str) -> None:
     if nbytes:
         say(f"Wrote {size_text(nbytes)} to {path}.", "bold green")
     else:

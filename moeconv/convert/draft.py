@@ -24,6 +24,7 @@ from moeconv.errors.problems import Problem
 from moeconv.experts import Activation, LayerSpec, round_up
 from moeconv.io import limits
 from moeconv.runtime.spans import whole_number
+from moeconv.runtime.version import __version__
 from moeconv.shards.manifest import FORMAT_VERSION, Manifest, Source
 from moeconv.targets import Target, find_target
 from moeconv.targets.gpus import ANY_ARCH
@@ -109,6 +110,7 @@ def draft_manifest(model: Model, options: Options) -> Manifest:
     model_type = next(iter(model.config.model_types), None)
     return Manifest(
         format_version=FORMAT_VERSION,
+        moeconv_version=__version__,
         backend=backend,
         arch=ANY_ARCH if backend == PORTABLE else options.arch,
         engine=options.engine.name,

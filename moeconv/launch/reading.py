@@ -64,7 +64,7 @@ def in_worker(name: str, error: Refusal) -> Refusal:
     return Refusal(f"For the worker {name}: {error.cause}", error.remedy, code=error.code)
 
 
-def _as_json(words: Sequence[object]) -> str:
+def _as_json(words: object) -> str:
     if not isinstance(words, Sequence) or isinstance(words, bytes):
         raise bad_launch("`launch` is neither text nor a list of words.", "Give one of those.")
     return json.dumps([str(word) for word in words], ensure_ascii=False)
