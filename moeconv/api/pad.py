@@ -19,13 +19,8 @@ from moeconv.convert.options import (
     ForRelease,
     Options,
 )
-from moeconv.convert.padding import (
-    changes_nothing,
-    padded_at,
-    refuse_unequal_scales,
-    scale_warnings,
-    write_padded,
-)
+from moeconv.convert.pad_needs import changes_nothing, refuse_unequal_scales, scale_warnings
+from moeconv.convert.padding import padded_at, write_padded
 from moeconv.convert.planning import make_plan, output_folder
 from moeconv.convert.prescan import check_scalars
 from moeconv.convert.resume.file_versions import source_versions

@@ -44,7 +44,7 @@ class Finding(NamedTuple):
 
 class Misnamed(NamedTuple):
     problem: Problem
-    nearest: Changes
+    nearest: Changes  # none unless it looks like a slip
 
 
 def unknown_names(launch: Launch, strict: bool = False) -> Iterator[Misnamed]:
@@ -56,11 +56,18 @@ def unknown_names(launch: Launch, strict: bool = False) -> Iterator[Misnamed]:
             continue
         name = launch.engine_args.backend if is_kernel else settings.choice(flag, "")
         own = engine.flags.taken(flag, engine.release)
-        if name not in (own if strict else engine.flags.taken(flag)):
-            (nearest,) = difflib.get_close_matches(name, own, n=1, cutoff=0)
+        lenient = not strict and (name in engine.flags.taken(flag) or _is_variant(name, own))
+        if name not in own and not lenient:
+            close = difflib.get_close_matches(name, own, n=1, cutoff=0.8)
             cause = f"{engine.title} {engine.release} has no --{flag} {name}."
-            remedy = f"Did you mean {nearest}? It takes {', '.join(sorted(own))}."
-            yield Misnamed(Problem("bad_launch", cause, remedy), {flag: nearest})
+            remedy = f"Did you mean {close[0]}?" if close else f"Choose from {', '.join(own)}."
+            yield Misnamed(Problem("bad_launch", cause, remedy), {flag: close[0]} if close else {})
+
+
+def _is_variant(name: str, known: list[str]) -> bool:
+    """A known name with a word put in, as nightly builds have them, is no slip."""
+    words = name.split("_")
+    return any("_".join(words[:n] + words[n + 1 :]) in known for n in range(1, len(words) - 1))
 
 
 def stock_findings(
@@ -147,10 +154,10 @@ def _config_verdicts(engine: Engine, model: Model, draft: Manifest) -> Iterator[
 def _idle_matrices(model: Model, scalars: Mapping[str, Scalars]) -> Iterator[Verdict]:
     """ModelOpt exports an all-zero matrix as NaN beside a global scale of 0. One tells for all."""
     idle = (
-        (model.layers[prefix], own, gemm, *at)
+        (model.layers[prefix], own, gemm, int(expert), int(role))
         for prefix, own in scalars.items()
         for gemm, zero in own.all_zero.items()
-        for at in np.argwhere(zero).tolist()
+        for expert, role in np.argwhere(zero)
     )
     if not (first := next(idle, None)):
         return

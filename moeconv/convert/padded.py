@@ -28,7 +28,7 @@ class PaddedCheckpoint(AssembledCheckpoint):
         scalars: Mapping[str, Scalars],
         config: Config,
         sizes: Mapping[str, int],
-        filled: Mapping[str, Copy],
+        filled: dict[str, Copy],
     ) -> None:
         copies = widen_whole(model, sizes, config) | filled
         headers, small_files = _headers(model, copies), _small_files(model, config, copies)

@@ -34,19 +34,19 @@ class Launched:
 
 
 def launched(
-    plan: Plan, folder: Path, scalars: Mapping[str, Scalars] | None = None
+    plan: Plan, folder: Path | str, scalars: Mapping[str, Scalars] | None = None
 ) -> Launched | None:
     return judged(plan, folder, scalars)[0] if plan.options.launch else None
 
 
 def judged(
-    plan: Plan, folder: Path, scalars: Mapping[str, Scalars] | None = None
+    plan: Plan, folder: Path | str, scalars: Mapping[str, Scalars] | None = None
 ) -> tuple[Launched, Commands]:
     """Refuses an output that the command could not serve. `scalars`: if they have been read."""
     model, options, draft, launch = plan.model, plan.options, plan.manifest, plan.options.launch
     assert launch
-    if misspelt := next(unknown_names(launch), None):
-        raise Refusal.of(misspelt.problem)
+    if misspelt := [each.problem for each in unknown_names(launch) if each.nearest]:
+        raise Refusal.of(misspelt[0])  # any other name may be a plugin's
     if plan.problem:
         raise Refusal(f"That command could not serve the output. {plan.problem}", code="unservable")
     engine, asked = options.engine, launch.engine_args.backend
@@ -66,8 +66,12 @@ def judged(
     for switch in engine.switches(stock):
         changes[switch.name] = True
         kept.append(f"Without --{switch.name}, {switch.cause}.")
-    verdict = _in_window(engine, _stock_verdict(plan, stock, scalars))
-    printed = commands(plan, launch, folder, changes, verdict.outcome == "right" and not kept)
+    nearest = _stock_verdict(plan, stock, scalars)
+    verdict = _in_window(engine, nearest)
+    # Unless that is known to be wrong, servers that share KV keep the model's name.
+    in_doubt = nearest.outcome in ("right", "unknown") and launch.syntax.path_use(launch.settings)
+    as_is = (verdict.outcome == "right" or bool(in_doubt)) and not kept
+    printed = commands(plan, launch, folder, changes, as_is)
     if not options.shards:
         _require_fixed_by_padding(engine, stock, scale_faults(model, scalars or {}, filled=True))
     notes = [
