@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from moeconv.errors import CheckFailed, MoeconvError, Refusal, Unavailable
 
 if TYPE_CHECKING:
+    from moeconv.api.check import check
     from moeconv.api.demo import demo
     from moeconv.api.inspect import inspect
     from moeconv.api.merge import merge
@@ -24,6 +25,7 @@ __all__ = [
     "MoeconvError",
     "Refusal",
     "Unavailable",
+    "check",
     "demo",
     "inspect",
     "load_rank",

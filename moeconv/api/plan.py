@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from moeconv.checkpoint.model import read_model
+from moeconv.checks.preflight.command import Judgement, judge_sizes
 from moeconv.checks.source_files import check_source_files
 from moeconv.convert.comparison import Comparison, compare
 from moeconv.convert.draft import padding_of
@@ -20,6 +21,7 @@ from moeconv.convert.write import shared_files
 from moeconv.convert.write_layer import rank_files
 from moeconv.engines.servability import printed_switches
 from moeconv.engines.serving import serve_command
+from moeconv.engines.sizing import expert_bytes
 from moeconv.errors import system_errors
 from moeconv.io.header import file_size
 from moeconv.launch.reading import LaunchInput
@@ -145,6 +147,9 @@ def plan(
     warnings = [*model.left_out, *manifest.warnings]
     if is_refused(planned):
         warnings.append(f"`shard` writes these only if it is given --backend {manifest.backend}.")
+    if verdict:
+        judge_sizes(sized := Judgement(), model, planned.options, expert_bytes(manifest))
+        warnings += (*map(str, sized.problems), *sized.notes)
     warn(warnings)
     return Preview(
         manifest,

@@ -79,6 +79,35 @@ def _root(
 
 @app.command(
     epilog=_examples(
+        'check --gpu H200 --launch "vllm serve owner/model -tp 8"',
+        "check ./model --gpu B200 --launch @deployment.yaml --engine-version 0.31.0",
+    )
+)
+def check(
+    context: Context,
+    source: Annotated[str, argument("SRC")] = ".",
+    launch: options.Launch = None,
+    gpu: options.Gpu = None,
+    arch: options.Arch = None,
+    engine_version: options.EngineVersion = None,
+    revision: options.Revision = None,
+    scan: Annotated[
+        bool, Option("--scan", help="Read every byte, not only headers, configs and scalars.")
+    ] = False,
+    workers: options.Workers = None,
+    allow: options.Allow = None,
+    as_json: options.Json = False,
+) -> None:
+    """Check that a command will start, and compute the right model.
+
+    SRC is a checkpoint or shards; by default, the model of --launch. It needs no GPU, and writes
+    nothing. With any problem it exits 1, and gives each one's remedies, the cheapest first.
+    """
+    _call(context)
+
+
+@app.command(
+    epilog=_examples(
         'shard --gpu H200 --launch "vllm serve owner/model -tp 8"',
         "shard --gpu H200 --launch @deployment.yaml -o s3://bucket/shards",
         "shard ./model --tp 4 --backend trtllm",

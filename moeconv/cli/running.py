@@ -37,7 +37,7 @@ def run(work: Callable[[], T], show: Callable[[T], None], as_json: bool) -> None
         if report and not as_json:
             from moeconv.cli.show_report import show_report
 
-            show_report(report)
+            (show if hasattr(report, "problems") else show_report)(report)
         raise Exit(
             fail(error.problem, error.exit_code, as_json, report and report.to_json())
         ) from None

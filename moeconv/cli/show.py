@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
+from moeconv.cli import show_check as _check
 from moeconv.cli.show_manifest import (
     alike,
     layers_text,
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
     from moeconv.convert.verdict import Launched
     from moeconv.shards.manifest import Manifest
 
-show_verify = show_report
+show_verify, show_check = show_report, _check.show_check
 
 
 def show_shard(result: Sharded) -> None:

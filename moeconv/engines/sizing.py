@@ -35,8 +35,8 @@ def heads_problem(engine: Engine, model: Model, tp: int) -> Problem | None:
 
 
 def expert_bytes(manifest: Manifest) -> int:
-    """On all ranks together, with the padding."""
-    specs = manifest.layers.items()
+    """On all ranks together, with the padding. A server may not load the drafts'."""
+    specs = ((p, spec) for p, spec in manifest.layers.items() if p not in manifest.drafts)
     return manifest.moe_tp * sum(manifest.rank_tensors(p).nbytes(s.experts) for p, s in specs)
 
 
@@ -77,5 +77,5 @@ def memory_problem(weights: int, gpu: Gpu) -> Problem | None:
         "does_not_fit",
         f"A GPU would hold at least {size_text(weights)} of weights, and the {gpu.name} has "
         f"{gpu.memory_gb} GB.",
-        f'Use more GPUs. If yours has more memory, say so, as in --gpu "{gpu.name} 141GB".',
+        'Use more GPUs. If yours has more memory, put that in --gpu, as in "H20 141GB".',
     )

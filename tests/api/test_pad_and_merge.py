@@ -149,7 +149,7 @@ def test_neither_writes_over_anything(source, out, tmp_path):
     for attempt in (
         lambda: moeconv.merge(out, tmp_path),
         lambda: moeconv.merge(out, out),
-        lambda: moeconv.pad(source, out),
+        lambda: moeconv.pad(source, out, tp=2),
         lambda: moeconv.pad(source, source),
     ):
         with pytest.raises(moeconv.Refusal):

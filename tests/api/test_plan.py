@@ -1,3 +1,5 @@
+import pytest
+
 import moeconv
 from moeconv.testing.synthetic import Synthetic
 from tests.checkpoint.folders import Source
@@ -57,3 +59,12 @@ def test_no_row_is_recommended_that_does_not_fit_or_load(tmp_path):
     compared = moeconv.plan(source.path, gpu="H100")
     assert compared.recommended is None
     assert all("12 attention heads" in row.problem for row in compared.options if row.fits)
+    (warning,) = moeconv.plan(source.path, gpu="H100", launch="vllm serve m -tp 2").warnings
+    assert "the H100 has 80 GB" in warning
+
+
+def test_a_misspelt_backend_is_refused_and_a_nightlys_is_not(source):
+    with pytest.raises(moeconv.Refusal, match="Did you mean flashinfer_trtllm"):
+        moeconv.plan(source, gpu="B200", launch="vllm serve m --moe-backend flashinfer_trtlm")
+    nightly = "vllm serve m --moe-backend deep_gemm_amxf4_mega_moe"
+    assert moeconv.plan(source, gpu="B200", launch=nightly).launch.stock == "unknown"

@@ -1,0 +1,25 @@
+"""`check` of a checkpoint, and of shards, in a bucket."""
+
+import pytest
+
+import moeconv
+from tests.bucket.objects import upload
+
+
+def test_it_reads_little_of_a_checkpoint_unless_it_scans(bucket, relay, source):
+    upload(source, bucket)
+    size, launch = sum(f.stat().st_size for f in source.iterdir()), f"vllm serve {bucket} -tp "
+    relay.requests.clear()
+    assert moeconv.check(launch=f"{launch}2", gpu="B200").ok
+    assert len(relay.requests) < 30 and sum(r.sent for r in relay.requests) < size / 10
+    with pytest.raises(moeconv.CheckFailed, match="wrong scales"):
+        moeconv.check(launch=f"{launch}8", gpu="B200")
+    assert moeconv.check(launch=f"{launch}2", gpu="B200", scan=True).ok
+    assert sum(r.sent for r in relay.requests) > size
+
+
+def test_it_reads_no_ranks_file_of_shards(bucket, relay, source, out):
+    moeconv.push(moeconv.shard(source, out, tp=8, verify=False).path, bucket)
+    relay.requests.clear()
+    assert moeconv.check(launch=f"vllm serve {bucket} -tp 8", gpu="B200").ok
+    assert not any("/rank-" in request.path for request in relay.requests)
