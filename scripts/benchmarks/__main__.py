@@ -165,6 +165,7 @@ SUITES = {"main": main_job} | {suite.__name__: suite for suite in _NAMED}
 def main() -> None:
     epilog = "suites:\n" + "\n".join(f"  {name:9}{suite.__doc__}" for name, suite in SUITES.items())
     epilog += "\n  load     An engine's load on a GPU. It runs alone, and has its own --help."
+    epilog += "\n  bucket   Converting and loading through a slow link. Likewise."
     parser = argparse.ArgumentParser(
         "scripts/benchmark",
         description=__doc__,
