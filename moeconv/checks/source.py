@@ -1,6 +1,7 @@
 """Checks of the source itself. Shards that are true to a damaged source pass every other check."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,10 +10,17 @@ from moeconv.checkpoint.experts.scalars import Scalars
 from moeconv.checkpoint.guards.common_values import damaged_common
 from moeconv.checkpoint.guards.magnitudes import implausible_size
 from moeconv.checkpoint.guards.samples import experts_in
-from moeconv.checkpoint.guards.zero_runs import ZeroRuns, find_zero_runs, middles
+from moeconv.checkpoint.guards.zero_runs import (
+    ZeroRuns,
+    find_zero_runs,
+    find_zero_runs_in,
+    middles,
+    probes_of,
+)
 from moeconv.checkpoint.guards.zero_scales import zeroed_block_scales
 from moeconv.checkpoint.model import Model
-from moeconv.convert.shard_store import open_checkpoint
+from moeconv.convert.shard_store import open_checkpoint, source_shards
+from moeconv.convert.streamed import at_once
 from moeconv.errors import Refusal
 from moeconv.errors.problems import Problem, first_of_each
 from moeconv.runtime.processes import Runner
@@ -55,34 +63,46 @@ def examine_weights(
     if noted := [name for name in sizes if noted_digest(store, name)]:
         units = [Unit(partial(_require_digest, store, name), sizes[name]) for name in noted]
         run_on_threads("Digests", units, workers)
-    # Shards have no paths. Their source was scanned, and they are slow to sample.
-    paths = {name: path for name in sizes if (path := store.path_of(name))}
+    # The source of shards was scanned, and they are slow to sample.
+    scanned = [] if source_shards(store) else list(sizes)
     headers, probes = model.weights.headers, middles(model.common)
     scans = [
-        Unit(
-            partial(find_zero_runs, path, len(headers[name]), more_probes=probes.get(name, ())),
-            sizes[name],
-        )
-        for name, path in paths.items()
+        Unit(partial(_scan, store, name, len(headers[name]), probes.get(name, [])), sizes[name])
+        for name in scanned
     ]
     layers = [(model.layers[prefix], own) for prefix, own in scalars.items()]
-    samples = [Unit(partial(_sample_scales, store, *layer, set(paths)), 0) for layer in layers]
+    samples = [Unit(partial(_sample_scales, store, *layer, set(scanned)), 0) for layer in layers]
     # First, while the workers start.
-    values = [
-        implausible_size(store, layer, own, experts_in(layer, files)) for layer, own in layers
-    ]
-    values += damaged_common(model)
+    values = at_once(store, partial(_sample_values, model, scalars, files))
     looks: list[Unit[Any]] = [*scans, *samples]
     results = run("Scanning", looks)
     runs = ZeroRuns(store, model.weights.tensors.values(), model.layers, scalars, files)
-    zero_runs = map(runs.first_unexplained, paths, results)
+    zero_runs = map(runs.first_unexplained, scanned, results)
     return first_of_each([*zero_runs, *results[len(scans) :], *values])
+
+
+def _sample_values(
+    model: Model, scalars: Mapping[str, Scalars], files: set[str], store: Store
+) -> list[Problem | None]:
+    layers = [(model.layers[prefix], own) for prefix, own in scalars.items()]
+    sizes = [implausible_size(store, layer, own, experts_in(layer, files)) for layer, own in layers]
+    return [*sizes, *damaged_common(replace(model, store=store))]
+
+
+def _scan(store: Store, name: str, start: int, more: list[int], advance: Advance) -> list[range]:
+    if path := store.path_of(name):
+        return find_zero_runs(path, start, advance, more)
+    probes = [*probes_of(start, size := store.size(name) or 0), *more]
+    runs = at_once(store, lambda view: find_zero_runs_in(view, name, start, probes))
+    advance(size)
+    return runs
 
 
 def _sample_scales(
     store: Store, layer: SourceLayer, scalars: Scalars, files: set[str], advance: Advance
 ) -> Problem | None:
-    return zeroed_block_scales(store, layer, scalars, experts_in(layer, files))
+    experts = experts_in(layer, files)
+    return at_once(store, lambda view: zeroed_block_scales(view, layer, scalars, experts))
 
 
 def _require_digest(store: Store, name: str, advance: Advance) -> None:

@@ -68,7 +68,7 @@ def test_verify_reads_a_source_in_a_bucket_by_name_too(put, tmp_path, out, monke
 def test_a_damaged_source_in_a_bucket_is_refused_by_pad(made, put, out, tensor, code):
     objects.put(source := put(made / "model"), FIRST, spoilt(made / "model", tensor, b"\0"))
     with pytest.raises(Refusal) as raised:
-        moeconv.pad(source, out, tp=2)
+        moeconv.pad(source, out, tp=8)
     assert raised.value.code == code
 
 
