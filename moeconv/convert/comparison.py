@@ -83,8 +83,9 @@ def compare(model: Model, options: Options, any_backend: bool) -> Comparison:
         gpu = options.gpu or usual_gpu(options.arch or option.arch)
         excess = max(0, option.rank_bytes + rest / option.tp - _FOR_WEIGHTS * gpu.memory_gb * 1e9)
         # Portable shards are smaller by their scalars alone, which must not decide.
-        flaws = bool(option.empty_ranks), (option.arch == ANY_ARCH) == sure, option.may_be_lossy
-        return round(excess / 1e9) + (excess > 0), *flaws, option.tp, option.padding
+        flaws = (option.arch == ANY_ARCH) == sure, option.may_be_lossy
+        tight = round(excess / 1e9) + (excess > 0)
+        return bool(option.empty_ranks), tight, *flaws, option.tp, option.padding
 
     warnings = [*model.left_out, *source_warnings(model, options.activation)]
     best = min((row for row in rows if row.servable and row.fits), key=cost, default=None)

@@ -68,3 +68,8 @@ def test_a_misspelt_backend_is_refused_and_a_nightlys_is_not(source):
         moeconv.plan(source, gpu="B200", launch="vllm serve m --moe-backend flashinfer_trtlm")
     nightly = "vllm serve m --moe-backend deep_gemm_amxf4_mega_moe"
     assert moeconv.plan(source, gpu="B200", launch=nightly).launch.stock == "unknown"
+
+
+def test_a_tight_fit_is_preferred_to_empty_ranks(tmp_path):
+    large = Synthetic("fp8_block", 8, 16384, 3072, layers=126, model_type="mixtral")  # 152 GB
+    assert moeconv.plan(large.write(tmp_path, sparse=True), gpu="L4").recommended.tp == 8
