@@ -34,6 +34,13 @@ def without_secrets(
     """Both are changed in place. Gives the documents to print, and notes."""
     names: dict[str, str] = {}  # what each key of the Secret stands for
     keys = [key for container in containers for key in _container(container, names)]
+    taken = {  # the keys of ConfigMaps that are given to a secret's variable
+        str(source.get("key"))
+        for entry in _trees(documents)
+        if "valueFrom" in entry and is_secret(str(entry.get("name")), "value")
+        for tree in _trees(entry)
+        for source in _trees(tree.get("configMapKeyRef"))
+    }
     own, left_out, blanked = {id(container) for container in containers}, [], False
 
     def kept(among: list[Any]) -> Iterator[Any]:
@@ -48,7 +55,7 @@ def without_secrets(
             found = _blank(document, own)
             if any(id(tree) in own for tree in trees):
                 blanked |= found
-            elif found or any(tree.get("kind") == "Secret" for tree in trees[:1]):
+            elif found or any(_stores_one(tree, taken) for tree in trees[:1]):
                 left_out.append(str(trees[0].get("kind"))[:40] if trees else "document")
                 continue
             yield document
@@ -65,6 +72,12 @@ def without_secrets(
     if blanked:
         notes.append(f"Put your own secret where the manifest says {_BLANK}.")
     return documents, notes
+
+
+def _stores_one(document: dict[str, Any], keys: set[str]) -> bool:
+    return document.get("kind") == "Secret" or any(
+        key in keys for key, _ in _items(document.get("data"))
+    )
 
 
 def _container(tree: dict[str, Any], names: dict[str, str]) -> list[str]:
@@ -118,14 +131,7 @@ def _variables(tree: dict[str, Any], passed: set[str], names: dict[str, str]) ->
 def _blank(value: Any, own: set[int], free: bool = False) -> bool:
     """Whether any other text in it held a secret."""
     found = False
-    items = (
-        value.items()
-        if isinstance(value, dict)
-        else enumerate(value)
-        if isinstance(value, list)
-        else ()
-    )
-    for key, item in list(items):
+    for key, item in _items(value):
         if id(value) in own and key in ("command", "args"):
             continue
         name = str(value.get("name")) if key == "value" else str(key) if free else "x"
@@ -146,10 +152,14 @@ def _holds_one(text: str) -> bool:
 def _trees(value: Any) -> Iterator[dict[str, Any]]:
     if isinstance(value, dict):
         yield value
-    for item in (
-        value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    ):
+    for _, item in _items(value):
         yield from _trees(item)
+
+
+def _items(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, dict):
+        return list(value.items())
+    return list(enumerate(value)) if isinstance(value, list) else []
 
 
 def _as_word(text: str) -> str:

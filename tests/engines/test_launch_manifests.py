@@ -200,6 +200,8 @@ def test_what_cannot_be_read_is_refused(planned, manifest, message):
         "---\nkind: Secret\nstringData: {a: @@}",
         "---\nkind: ConfigMap\ndata: {a.yaml: 'api-key: @@'}",
         "---\nkind: ConfigMap\ndata: {HF_TOKEN: @@}",
+        "env: [{name: HF_TOKEN, valueFrom: {configMapKeyRef: {name: c, key: a}}}]\n"
+        "---\nkind: ConfigMap\nmetadata: {name: c}\ndata: {a: @@}",
         "---\nname: sidecar\nargs: [--token, @@]\nenv: [{name: A_PASSWORD, value: @@}]",
     ],
 )
