@@ -74,9 +74,8 @@ class Uploader:
         try:
             if record.bytes > PART_BYTES:
                 sent = self.bucket.upload(name, pieces, record.bytes)
-            elif not (sent := self.bucket.put_if(name, data := b"".join(pieces), None)):
-                self.require_turn()  # so what lies there is damaged, and no later turn's
-                sent = self.bucket.put(name, data)
+            else:
+                sent = self._put_whole(name, b"".join(pieces))
         except CheckFailed:
             raise
         except MoeconvError as error:
@@ -86,6 +85,12 @@ class Uploader:
                 raise
         else:
             self.bucket.put(self.mark(name, sent), b"")
+
+    def _put_whole(self, name: str, data: bytes) -> Object:
+        if sent := self.bucket.put_if(name, data, None):
+            return sent
+        self.require_turn()  # so what lies there is stale or damaged, and no later turn's
+        return self.bucket.put(name, data)
 
     def claim(self, name: str, claim: Claim) -> None:
         if self.bucket.put_if(self.key(name) + CLAIM, data := dump(as_json(claim)), None):

@@ -60,7 +60,8 @@ def _streamed(store: FileStore, name: str, advance: Advance, block: int) -> File
         if blocks:
             blocks.update(memoryview(piece))
         advance(len(piece))
-    return FileRecord(store.size(name) or 0, digest.hexdigest(), blocks and blocks.finish())
+    size = store.size(name) or 0
+    return FileRecord(size, digest.hexdigest(), blocks.finish() if blocks else None)
 
 
 def checked(pieces: Iterable[bytes], name: str, record: FileRecord) -> Iterator[bytes]:

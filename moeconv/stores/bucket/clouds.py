@@ -79,7 +79,8 @@ def _open_azure(container: str, **options: Any) -> AzureStore:
     parts = os.environ.get("AZURE_STORAGE_CONNECTION_STRING", "").split(";")
     stated = dict(part.partition("=")[::2] for part in parts)
     found = {name: stated.get(key) or os.environ.get(var) for name, (var, key) in _AZURE.items()}
-    return AzureStore(container, **options, **{k: value for k, value in found.items() if value})
+    options |= {name: value for name, value in found.items() if value}
+    return AzureStore(container, **options)
 
 
 def _azure_uploads(container: str, keys: list[str]) -> Iterator[Upload]:
