@@ -9,6 +9,7 @@ from typing import Any
 from moeconv.checkpoint.experts.scalars import read_scalars
 from moeconv.checkpoint.files.sizes import shared_size
 from moeconv.checkpoint.model import read_model
+from moeconv.checks.source import examine_weights
 from moeconv.checks.source_files import check_source_files
 from moeconv.convert.draft import Plan
 from moeconv.convert.input_scales import as_repair, fills
@@ -29,9 +30,9 @@ from moeconv.convert.verdict import Launched, for_source
 from moeconv.convert.workers import launched, sharing
 from moeconv.engines.servability import printed_switches
 from moeconv.engines.serving import command
-from moeconv.errors import system_errors
+from moeconv.errors import let_through, system_errors
 from moeconv.launch.reading import LaunchInput
-from moeconv.runtime.progress import warn
+from moeconv.runtime.progress import log, warn
 from moeconv.runtime.workers import worker_count
 from moeconv.shards.changes import Repair
 from moeconv.shards.records import describe_inherited
@@ -119,6 +120,10 @@ def pad(
     is_new = not (source_shards(store) or padded_at(folder))
     if is_new and (sound or changes_nothing(plan, scalars, filled)):
         warn(warnings := warnings if sound else [*manifest.warnings, *warnings], strict)
+        if store.path:  # elsewhere that would fetch all that no copy needs
+            damage = examine_weights(model, scalars, set(model.weights.headers), workers)
+            allowed = sorted({*allowed, *let_through(damage, plan.options.allow)})
+        log.info("Not every weight was read. `moeconv check --scan` does that.")
         return _as_it_is(plan, verdict, warnings, allowed)
     warnings += [f"{as_repair(model, filled).cause}."] if filled else []
     warn(warnings := list(dict.fromkeys([*model.left_out, *manifest.warnings, *warnings])), strict)

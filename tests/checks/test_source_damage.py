@@ -88,7 +88,7 @@ def rot(path):
 @pytest.mark.parametrize("download", [in_cache, in_local_dir])
 def test_a_file_that_fails_its_digest_is_refused_by_name(tmp_path, verb, download):
     source = download(make(tmp_path / "model"))
-    sound = verb(source, tmp_path / "sound", tp=2, strict=True).path
+    sound = verb(source, tmp_path / "sound", tp=3).path  # at which `pad` has something to write
     rot(source / FILE)
     for attempt in (lambda: verb(source, tmp_path / "out"), lambda: moeconv.verify(sound, source)):
         with pytest.raises(moeconv.Refusal, match=f"{FILE}.*does not match the digest"):
@@ -134,7 +134,7 @@ def test_a_hole_inside_one_matrix_is_refused_or_recorded(tmp_path, verb, model_t
     source = make(tmp_path / "model", model_type=model_type)
     zero(source / FILE, (source / FILE).stat().st_size - 50_000, 20_000)
     assert refusal(verb, source).code == "zero_run"
-    out = verb(source, tmp_path / "out", allow=["zero_run", "zero_scale"]).path
+    out = verb(source, tmp_path / "out", tp=3, allow=["zero_run", "zero_scale"]).path
     (record,) = out.glob("moeconv*.json")
     assert json.loads(record.read_text())["allowed"] == ["zero_run"]
     assert moeconv.verify(out, source).ok
