@@ -237,8 +237,8 @@ def plan(
     """Show what `shard` would do and cost, from headers alone.
 
     SRC is as for `shard`. With no --launch, --tp, --dp or --ep, it compares backends and sizes up
-    to 16. It recommends the fewest GPUs that leave a third of their memory free, and prefers
-    lossless shards that the engine can load.
+    to 16. It recommends one that loads and fits, and prefers no empty rank, a third of each GPU
+    left free, and the fewest GPUs.
     """
     _call(context)
 

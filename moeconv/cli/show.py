@@ -86,7 +86,10 @@ def _preview(result: Preview) -> None:
 def _comparison(best: Choice | None, options: list[Choice]) -> None:
     if best:
         say(f"Recommended: {best.flags}", "bold green")
-        say("It is the fewest ranks, with the least padding, that leave a third of each GPU free.")
+        say(
+            "It loads and fits. Rows are preferred that have no empty rank, leave a third of each "
+            "GPU free, and use the fewest GPUs."
+        )
     else:
         say("None of these both loads in the engine and fits the GPU.", "yellow")
     first = best or max(options, key=lambda option: (option.servable, option.tp))

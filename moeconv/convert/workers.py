@@ -132,8 +132,8 @@ def _why_apart(groups: Sequence[Sequence[Options]]) -> str:
     if len(set(needs)) < len(needs):
         reason = "their kernels need other layouts or other padding"
     else:
-        reason = ", ".join(f"{_names(g)} for {need}" for g, need in zip(groups, needs, strict=True))
-        reason = f"they are needed by {reason}"
+        pairs = zip(groups, needs, strict=True)
+        reason = ", and ".join(f"{_names(group)} would run {need}" for group, need in pairs)
     return f"One output cannot serve every worker of --launch: {reason}."
 
 

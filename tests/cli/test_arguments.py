@@ -64,11 +64,16 @@ def test_an_empty_argument_is_refused_by_name(command, parameter):
 
 @pytest.mark.parametrize(("command", "parameter"), LOCATIONS)
 def test_a_url_is_refused_by_name_and_not_repeated(command, parameter):
-    for value in ("s3://me:hunter2@bucket/x", "https://me:hunter2@host.invalid/x?signature=hunter2"):
+    for value in (
+        "s3://me:hunter2@bucket/x",
+        "https://me:hunter2@host.invalid/x?signature=hunter2",
+    ):
         assert failure(command, parameter, value)["code"] == "unsupported_location"
 
 
-@pytest.mark.parametrize("url", ["s3://b/x?y", "GS://b", "az://", "hf://o/m", "file:///x", "x+y://b"])
+@pytest.mark.parametrize(
+    "url", ["s3://b/x?y", "GS://b", "az://", "hf://o/m", "file:///x", "x+y://b"]
+)
 def test_a_url_does_not_become_a_folder_by_way_of_a_path(source, url):
     for out in (url, Path(url), f" {url}", f"./{url}", Path("s3://b/x").absolute()):
         with pytest.raises(Refusal) as raised:

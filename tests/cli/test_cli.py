@@ -12,7 +12,7 @@ import moeconv
 from moeconv.testing.synthetic import Synthetic
 from tests.outputs import COMMAND, edit_tensors, flip_last_bit, run
 
-COMMANDS = ["shard", "verify", "plan", "inspect", "pad", "merge", "push", "pull", "demo"]
+COMMANDS = ["check", "shard", "verify", "plan", "inspect", "pad", "merge", "push", "pull", "demo"]
 
 
 @pytest.fixture
