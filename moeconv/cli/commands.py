@@ -284,7 +284,8 @@ def pad(
 ) -> None:
     """Pad a checkpoint for an engine that has no plugin.
 
-    SRC is as for `shard`. It appends zeros to the intermediate size, and changes no value.
+    SRC is as for `shard`. It appends zeros to the intermediate size, fills missing input scales
+    and repairs the config. With nothing to do, it writes nothing.
     """
     _call(context)
 
