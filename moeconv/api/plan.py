@@ -27,7 +27,7 @@ from moeconv.io.header import file_size
 from moeconv.launch.reading import LaunchInput
 from moeconv.runtime.progress import warn
 from moeconv.shards.manifest import Manifest
-from moeconv.stores.paths import Location
+from moeconv.stores.paths import Location, is_bucket_url, user_place
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class PossibleStep:
 @dataclass(frozen=True)
 class Preview(ForRelease):
     manifest: Manifest  # a draft
-    path: Path  # where `shard` would write
+    path: Path | str  # where `shard` would write
     rank_bytes: list[int]
     common_bytes: int  # of all that every rank has
     source_bytes: int
@@ -142,7 +142,9 @@ def plan(
     for _, files in rank_files(manifest, list(range(parallel.ranks))):
         for rank, own in files.items():
             rank_bytes[rank] += sum(map(file_size, own.values()))
-    folder = output_folder(model.store, out, f"{manifest.backend}-tp{parallel.tp}")
+    suffix = f"{manifest.backend}-tp{parallel.tp}"
+    is_url = out and is_bucket_url(out)
+    folder = user_place(out) if out and is_url else output_folder(model.store, out, suffix)
     verdict = launched(planned, folder)
     warnings = [*model.left_out, *manifest.warnings]
     if is_refused(planned):

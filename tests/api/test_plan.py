@@ -73,3 +73,7 @@ def test_a_misspelt_backend_is_refused_and_a_nightlys_is_not(source):
 def test_a_tight_fit_is_preferred_to_empty_ranks(tmp_path):
     large = Synthetic("fp8_block", 8, 16384, 3072, layers=126, model_type="mixtral")  # 152 GB
     assert moeconv.plan(large.write(tmp_path, sparse=True), gpu="L4").recommended.tp == 8
+
+
+def test_a_plan_for_a_bucket_names_it_in_the_command(source):
+    assert " s3://bucket/shards " in moeconv.plan(source, "s3://bucket/shards", tp=2).serve_command
