@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from moeconv.errors import Refusal
 from moeconv.serve.binding import LayerBinding
 from moeconv.serve.layers import EngineLayer
+from moeconv.serve.rank_load import give_back_step
 from moeconv.serve.startup import Startup
 from moeconv.serve.undo import Mismatched, require_undoable
 
@@ -20,11 +21,21 @@ def draft_bindings(
     try:
         return _bind(startup, describe())
     except Refusal as error:
-        log.warning(
-            "moeconv: putting the draft's experts together from all ranks, at some cost. %s",
-            error.cause,
-        )
+        _announce(error.cause, log)
         return None
+
+
+def give_up_slices(bindings: Sequence[LayerBinding], error: Exception, log: logging.Logger) -> None:
+    """Some drafts' own code insists on having been given every weight."""
+    for binding in bindings:
+        give_back_step(binding.engine.module)
+    _announce(f"Without them: {str(error)[:200]}", log)
+
+
+def _announce(why: str, log: logging.Logger) -> None:
+    log.warning(
+        "moeconv: putting the draft's experts together from all ranks, at some cost. %s", why
+    )
 
 
 def _bind(startup: Startup, layers: Sequence[EngineLayer]) -> list[LayerBinding]:

@@ -187,5 +187,9 @@ def around_next_step(module: Any, around: Callable[[Step], None]) -> None:
     method.process_weights_after_loading = once
 
 
+def give_back_step(module: Any) -> None:
+    vars(module.quant_method).pop("process_weights_after_loading", None)
+
+
 def _devices(module: torch.nn.Module) -> list[torch.device]:
     return [parameter.device for parameter in module.parameters()]

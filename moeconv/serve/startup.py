@@ -109,7 +109,7 @@ class Startup:
 
     def require_own_name(self) -> None:
         """For a KV cache store that tells models apart by their paths."""
-        if self.named or not self.output.store.path:
+        if self.named or not (self.output.store.path or self.output.store.streamed):
             return
         if problem := identity_problem(self.location, self.manifest.source.fingerprint):
             raise Refusal.of(problem)
@@ -117,7 +117,7 @@ class Startup:
     def still_serves(self, model: str) -> bool:
         """Whether a reload from this path would give the shards' weights."""
         if not (named := self.named):
-            own = map(os.path.realpath, (self.location, self.output.path))
+            own = os.path.realpath(self.location), os.path.realpath(self.output.path)
             return os.path.realpath(model) in own
         unchanged = named.version == source_version(self.output, named.model, named.revision)
         return model == named.model and unchanged

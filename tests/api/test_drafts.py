@@ -96,6 +96,7 @@ def test_releases_refuse_sliced_drafts_and_their_own_still_open(source, tmp_path
     with pytest.raises(subprocess.CalledProcessError):
         released.call(release, ("shard", [source.path, old], options), ("verify", [new.path], {}))
     assert "from a newer moeconv" in capfd.readouterr().err
+    assert not moeconv.shard(source.path, old, **options).manifest.drafts  # it is still its own
     assert moeconv.verify(old, source=source.path).ok
     assert Source(moeconv.merge(old, tmp_path / "merged").path).tensors() == source.tensors()
 

@@ -13,8 +13,10 @@ import moeconv
 from moeconv.serve import node_cache
 from moeconv.serve.discovery import open_shards
 from moeconv.serve.shared_check import fetch_shared
+from moeconv.serve.source_check import source_problem
+from moeconv.shards.reading import Shards
 from moeconv.testing.synthetic import Synthetic
-from tests.bucket.objects import upload
+from tests.bucket.objects import put, upload
 
 COMMON = "common/model-00001.safetensors"
 _FETCH = f"""
@@ -99,3 +101,13 @@ def test_load_rank_streams_its_own_bytes_once(outputs, bucket, relay, cache):
             assert torch.equal(*both)
     own = sum(file.stat().st_size for file in outputs[2].glob("rank-1/*"))
     assert relay.fetched(".safetensors") == own and not cache.exists()
+
+
+def test_of_a_source_in_many_files_a_few_are_sampled(tmp_path, bucket, relay):
+    source = Synthetic("nvfp4", 2, 64, 64, layers=20).write(tmp_path / "source")
+    output = Shards.open(moeconv.shard(source, tmp_path / "out", verify=False).path)
+    assert source_problem(output, upload(source, bucket), None) is None
+    assert len({request.path for request in relay.matching("GET", ".safetensors")}) == 8
+    last = max(source.glob("*.safetensors"))
+    put(bucket, last.name, last.read_bytes()[:-4096] + bytes(4096))
+    assert last.name in source_problem(output, bucket, None).cause

@@ -23,8 +23,9 @@ from moeconv.convert.draft_tensors import draft_tensors
 from moeconv.serve import node_store, read_ahead, stages
 from moeconv.serve.binding import LayerBinding
 from moeconv.serve.discovery import named_shards
+from moeconv.serve.drafts import give_up_slices
 from moeconv.serve.known_answer import check_known_answer
-from moeconv.serve.rank_load import RankLoad
+from moeconv.serve.rank_load import RankLoad, give_back_step
 from moeconv.serve.releases import release_checked, running
 from moeconv.serve.sglang import hooks, layers, reloads
 from moeconv.serve.sglang.kernel_call import SglangKernel
@@ -113,14 +114,23 @@ class ShardLoader(DefaultModelLoader):
         built = [reloads.loaded_shapes(each.engine.module) for each in bindings]
         try:
             rank_load = RankLoad(bindings, layers.load_threads(startup), _log)
-            self.load_weights_only(model, weights, device)
+            try:
+                self.load_weights_only(model, weights, device)
+            except Exception as error:
+                if not (self.config.is_draft_model and bindings):
+                    raise
+                give_up_slices(bindings, error, _log)
+                bindings = self.bindings = []
+                rank_load, common = RankLoad([], 1, _log), self._get_all_weights(self.config, model)
+                weights = itertools.chain(common, draft_tensors(startup.output))
+                self.load_weights_only(model, weights, device)
             self.read_ahead.stop()
             stages.ended("loading common/")
             self.postprocess_weights(model, device)
             rank_load.finish()
         finally:  # after a failure, SGLang's rollback must find its own steps
             for each in bindings:
-                vars(each.engine.module.quant_method).pop("process_weights_after_loading", None)
+                give_back_step(each.engine.module)
         self.reloadable = all(map(reloads.takes_weights_again, bindings, built))
 
     @contextlib.contextmanager

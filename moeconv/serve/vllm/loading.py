@@ -14,7 +14,7 @@ from moeconv.engines.kv_identity import PathUse
 from moeconv.engines.vllm.connectors import path_use
 from moeconv.serve import node_store, stages
 from moeconv.serve.binding import LayerBinding
-from moeconv.serve.drafts import draft_bindings
+from moeconv.serve.drafts import draft_bindings, give_up_slices
 from moeconv.serve.known_answer import check_known_answer
 from moeconv.serve.rank_load import RankLoad, Step, around_next_step
 from moeconv.serve.read_ahead import ReadAhead
@@ -73,14 +73,25 @@ class Loading:
             self._bindings = self._startup.layer_bindings(layers.describe(model), stage)
         stages.ended("matching the layers")
         self._rank_load = VllmRankLoad(self._bindings, self._threads, log)
+        try:
+            self._load_common(model, model_config)
+        except Exception as error:
+            if not (self._draft and self._bindings):
+                raise
+            give_up_slices(self._bindings, error, log)
+            self._bindings, self._unsliced = [], True
+            self._rank_load = VllmRankLoad([], self._threads, log)
+            self._load_common(model, model_config)
+        self._read_ahead.stop()
+        stages.ended("loading common/")
+
+    def _load_common(self, model: Any, model_config: Any) -> None:
         if self._unsliced:
             load = model.load_weights
             model.load_weights = lambda weights: load(itertools.chain(weights, self._experts()))
         self._common_loader.load_weights(model, self._for_common(model_config))
         if self._unsliced:
             del model.load_weights
-        self._read_ahead.stop()
-        stages.ended("loading common/")
 
     def _experts(self) -> Iterator[Any]:
         if self._unsliced:

@@ -2,13 +2,13 @@
 
 import dataclasses
 import shutil
+from pkgutil import resolve_name
 
 import pytest
 import torch
 
 import moeconv
 from moeconv.engines.serving import serve_command
-from moeconv.serve import drafts
 from tests.engines.harness import kernels
 from tests.engines.harness.either_engine import WITH_DRAFT
 from tests.outputs import flip_last_bit
@@ -23,6 +23,7 @@ class DraftTests:
     rank: object  # the engine's module of the harness
     with_draft: str
     stock: str  # its command at TP 2, with {} for the model
+    draft_class: str
     kernel: str  # the flag that chooses one
 
     def parameters(self, command):
@@ -61,13 +62,19 @@ class DraftTests:
         ours = self.parameters(f"MOECONV_SHARDS='{out.path}' {stock}")
         torch.testing.assert_close(ours, self.parameters(stock), rtol=0, atol=0)
 
-    @pytest.mark.parametrize("sliced", [True, False])
-    def test_padded_it_gives_the_sources_output(self, model, sharded, monkeypatch, sliced):
-        def refuse(*_):
-            raise moeconv.Refusal("It is built otherwise.")
+    @pytest.mark.parametrize("strict", [False, True])
+    def test_padded_it_gives_the_sources_output(self, model, sharded, monkeypatch, strict):
+        """The code of some drafts, such as Hy4's, insists on being given its experts."""
+        load = resolve_name(self.draft_class).load_weights
 
-        if not sliced:
-            monkeypatch.setattr(drafts, "_bind", refuse)
+        def insist(draft, weights):
+            weights = list(weights)
+            if not any(".2.mlp.experts." in name for name, _ in weights):
+                raise ValueError("Missing MTP checkpoint weight scales")
+            return load(draft, weights)
+
+        if strict:
+            monkeypatch.setattr(resolve_name(self.draft_class), "load_weights", insist)
         out = sharded(WITH_DRAFT, engine=self.engine, tp=2)
         assert self.error(model(WITH_DRAFT), out.serve_command) < 1e-5
 
