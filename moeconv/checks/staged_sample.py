@@ -19,7 +19,7 @@ from moeconv.convert.shard_store import source_shards
 from moeconv.convert.streamed import files_of, spans_read
 from moeconv.convert.write_layer import rank_files
 from moeconv.io.header import build_header, parse_header
-from moeconv.io.ranges import Span
+from moeconv.io.ranges import Span, bytes_in, merged
 from moeconv.io.scratch import Scratch
 from moeconv.runtime.progress import ignore
 from moeconv.shards.reading import Shards
@@ -32,8 +32,8 @@ def check_staged_sample(output: Shards, plan: Plan, ranks: list[int], workers: i
     with ExitStack() as stack:
 
         def stage(store: Store, spans: list[Span]) -> Store:
-            scratch = Scratch(sum(stop - start for _, start, stop in spans))
-            return stack.enter_context(staged(store, spans, scratch, ignore))
+            spans = merged(spans)
+            return stack.enter_context(staged(store, spans, Scratch(bytes_in(spans)), ignore))
 
         if source_shards(source) and source.streamed:
             source = stage(source, [*spans_read(source, partial(_read_experts, groups))])

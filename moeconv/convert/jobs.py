@@ -32,7 +32,7 @@ from moeconv.convert.streamed import at_once, files_of, spans_read, through
 from moeconv.errors import let_through
 from moeconv.errors.problems import Problem, first_of_each
 from moeconv.io.header import Entry
-from moeconv.io.ranges import Span, Staged, holder, merged
+from moeconv.io.ranges import IN_FLIGHT, Span, Staged, bytes_in, holder, merged
 from moeconv.io.scratch import Scratch
 from moeconv.io.writer import FileRecord
 from moeconv.runtime.progress import Advance, ignore
@@ -42,8 +42,8 @@ from moeconv.shards.output_dir import OutputDir, Receipt, Seen, in_scratch
 from moeconv.shards.reading import Shards
 from moeconv.stores.store import FileDiffers, Folder, Store, read
 
-_FETCHING = 2  # jobs at once: one fills the link while the other's first requests are on their way
-SENDING = 2  # the same, the other way
+_LITTLE = 2**20  # bytes that are fetched out of turn
+SENDING = 2  # jobs at once: one fills the link while the other waits for answers
 IN_TRANSIT = 3  # jobs beyond those that are being converted
 
 Write = Callable[[Store, OutputDir, Advance], object]
@@ -133,7 +133,7 @@ class Done:
 def scratch_for(jobs: list[Job], sent: bool, workers: int | None) -> Scratch:
     """`sent`: whether the files that they write pass through it too."""
     shares = (job.share.spans(job.store) for job in jobs if job.store.streamed)
-    fetched = max((sum(stop - start for _, start, stop in spans) for spans in shares), default=0)
+    fetched = max(map(bytes_in, shares), default=0)
     return Scratch(fetched + max((job.nbytes for job in jobs if sent), default=0), workers)
 
 
@@ -154,9 +154,21 @@ def run_job(job: Job, destination: Destination, scratch: Scratch, advance: Advan
 
 @contextmanager
 def staged(store: Store, spans: list[Span], scratch: Scratch, advance: Advance) -> Iterator[Store]:
+    """One job fetches at a time, or none would be ready to convert until all were."""
+    left = bytes_in(spans)
+    tail = min(IN_FLIGHT, 0.7 * left)
+
+    def arrived(nbytes: int) -> None:
+        nonlocal left
+        advance(0)
+        if (left := left - nbytes) <= tail:  # the next job's requests set out under the last ones
+            turn.close()
+
     with scratch.room("source", advance) as room, closing(Staged(files_of(store), room)) as files:
-        with scratch.turn("fetch", _FETCHING, advance):
-            files.stage(spans, advance)
+        with ExitStack() as turn:
+            if left > _LITTLE:
+                turn.enter_context(scratch.turn("fetch", 1, advance))
+            files.stage(spans, arrived)
         yield through(store, files)
 
 

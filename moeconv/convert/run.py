@@ -2,6 +2,7 @@
 
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from importlib import import_module
@@ -12,7 +13,7 @@ from moeconv.checks.scope import every_expert, files_needed
 from moeconv.checks.source import examine_weights
 from moeconv.checks.staged_sample import check_staged_sample
 from moeconv.checks.values import check_sample
-from moeconv.convert.jobs import IN_TRANSIT, scratch_for
+from moeconv.convert.jobs import IN_TRANSIT, run_job, scratch_for
 from moeconv.convert.outputs import Output
 from moeconv.convert.resume.file_versions import (
     FileVersions,
@@ -25,8 +26,9 @@ from moeconv.convert.resume.finished import outdated_files, require_same
 from moeconv.convert.resume.streamed_source import StreamedSource
 from moeconv.convert.resume.work import Work
 from moeconv.convert.shard_store import source_shards
+from moeconv.convert.write_layer import write_layer
 from moeconv.errors import MoeconvError, Refusal, Unavailable, abbreviate, let_through
-from moeconv.errors.problems import HEURISTICS
+from moeconv.io.scratch import sweep
 from moeconv.io.writer import FileRecord
 from moeconv.runtime.processes import Runner, Workers
 from moeconv.runtime.progress import log, warn
@@ -47,7 +49,7 @@ def start_workers(model: Model, ranks: int, workers: int, ray: str | None, sent:
     count = 0 if ray else min(workers + waiting, len(model.layers) * ranks)
     nbytes = sum(model.store.size(file) or 0 for file in model.weights.headers)
     sizes = [nbytes // count for _ in range(count)]
-    warm_up = partial(import_module, Work.__module__)
+    warm_up = partial(import_module, (run_job if waiting else write_layer).__module__)
     return Workers(sizes, workers + waiting, 2 + waiting, warm_up)
 
 
@@ -128,8 +130,7 @@ class Run:
         except MoeconvError as error:
             touched = touched_files(self.file_versions, source_versions(work.plan.model))
             if not touched and error.code not in ("source_changed", "other_conversion"):
-                # A bucket's damage is met layer by layer, and --allow should not cost the others.
-                output.give_up(isinstance(error, Unavailable) or error.code in HEURISTICS)
+                output.give_up(resumable=isinstance(error, Unavailable))
             raise
         if self.verify and (ranks := [r for r in unchecked_ranks(manifest) if r in self.ranks]):
             self.report = report = self._check_sample(manifest, ranks)
@@ -171,7 +172,10 @@ class Run:
     def _write(self) -> Manifest:
         work, output = self.work, self.output
         output.require_space(self._missing())
-        with self.pool as on_workers:  # they must stop before a failed run is tidied away
+        # The workers must stop before a failed run is tidied away.
+        with ExitStack() as afterwards, self.pool as on_workers:
+            if work.staged:
+                afterwards.callback(sweep)
             allowed = self._examine(on_workers) if self._tensor_files else []
             digested = self.file_versions
             digests = None if work.store.streamed else self._source_digests(on_workers)

@@ -21,6 +21,7 @@ from moeconv.shards.changes import Ledger
 from moeconv.shards.layer_files import file_names, file_numbers
 from moeconv.shards.manifest import Manifest
 from moeconv.shards.output_dir import OutputDir
+from moeconv.stores.store import Store
 from moeconv.targets.target import stored_name
 from moeconv.transforms.transform import Loss
 from moeconv.transforms.zero_matrix import ZERO_MATRIX
@@ -59,6 +60,19 @@ def balanced(runs: list[tuple[str, list[int]]], workers: int) -> Iterator[tuple[
         size = min(ceil_div(len(ranks), pieces), _RANKS_AT_ONCE)
         for start in range(0, len(ranks), size):
             yield prefix, ranks[start : start + size]
+
+
+def write_batches(
+    sharder: LayerSharder,
+    batches: list[RankFiles],
+    forbidden: dict[str, str],
+    store: Store,
+    output_dir: OutputDir,
+    advance: Advance,
+) -> None:
+    """One layer, from this view of its source, for several runs of neighbouring ranks."""
+    for batch in batches:
+        write_layer(replace(sharder, store=store), batch, forbidden, output_dir, advance)
 
 
 def write_layer(

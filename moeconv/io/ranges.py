@@ -7,7 +7,7 @@ and never gives wrong bytes.
 import bisect
 import os
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ Span = tuple[str, int, int]  # a file, a start and a stop
 _GAP = 4096  # bytes between two ranges that are fetched with them, to save a request
 _REQUEST_BYTES = 2**23
 _MOST_REQUESTS = 64  # at once
-_MOST_BYTES = 2**27  # in those requests
+IN_FLIGHT = 2**27  # bytes of those requests
 _ORDINARY = 0x3C  # repeated, it is near 0.01 or 1 in every type of float
 
 
@@ -36,6 +36,10 @@ def merged(spans: Iterable[Span]) -> list[Span]:
         else:
             found.append((file, start, stop))
     return found
+
+
+def bytes_in(spans: Iterable[Span]) -> int:
+    return sum(stop - start for _, start, stop in spans)
 
 
 def holder(spans: list[Span], span: Span) -> Span | None:
@@ -60,16 +64,19 @@ def read_spans(store: Store, spans: Iterable[Span]) -> dict[Span, bytes]:
 
 
 def _request(get: Callable[[Span], None], spans: list[Span], advance: Advance) -> None:
+    """`advance` is given the bytes of each request that ends."""
     pieces = [
         (file, at, min(at + _REQUEST_BYTES, stop))
         for file, start, stop in spans
         for at in range(start, stop, _REQUEST_BYTES)
     ]
     largest = max((stop - start for _, start, stop in pieces), default=1)
-    pool = ThreadPoolExecutor(min(_MOST_BYTES // largest, _MOST_REQUESTS), "moeconv")
+    pool = ThreadPoolExecutor(min(IN_FLIGHT // largest, _MOST_REQUESTS), "moeconv")
     try:
-        for _ in pool.map(get, pieces):
-            advance(0)
+        sizes = {pool.submit(get, piece): piece[2] - piece[1] for piece in pieces}
+        for future in as_completed(sizes):
+            future.result()
+            advance(sizes[future])
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -33,11 +33,7 @@ class Scratch:
     @contextmanager
     def room(self, kind: str, advance: Advance) -> Iterator[Path]:
         """An empty folder. Of each kind there is one more than workers, or as many as fit."""
-        root = _root()
-        for slot in root.iterdir():
-            if not slot.name.startswith(self.token) and (lock := Lock(slot)).acquire():
-                _clear(slot, lock)
-                lock.release()
+        sweep(but=self.token)
         count = min(worker_count(self.workers) + 1, self.fitting())
         with self.turn(kind, count, advance) as slot, tempfile.TemporaryDirectory(dir=slot) as room:
             yield Path(room)
@@ -77,6 +73,14 @@ class Scratch:
                 with suppress(FileNotFoundError):
                     used += os.stat(os.path.join(folder, name)).st_blocks * 512
         return used
+
+
+def sweep(but: str | None = None) -> None:
+    """Delete what killed runs and workers have left."""
+    for slot in _root().iterdir():
+        if not (but and slot.name.startswith(but)) and (lock := Lock(slot)).acquire():
+            _clear(slot, lock)
+            lock.release()
 
 
 def _root() -> Path:

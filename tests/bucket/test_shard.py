@@ -3,16 +3,20 @@
 import json
 import os
 import tempfile
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import torch
 
 import moeconv
 from moeconv.io import scratch
+from moeconv.io.writer import FileWriter
 from moeconv.runtime import processes
 from moeconv.testing.synthetic import Synthetic
 from tests.bucket.objects import contents, upload
 from tests.bucket.servers import ACCESS_KEY, SECRET_KEY
+from tests.hub.conftest import hub  # noqa: F401 (a fixture)
 from tests.outputs import edit_tensors, flip_last_bit, run
 
 LAST = "model-00003-of-00003.safetensors"
@@ -58,10 +62,25 @@ def test_any_mix_gives_the_files_of_folders(source, tmp_path, bucket, temporary,
 def test_stacks_biases_and_float_scales(tmp_path, bucket, format, model_type):
     source = Synthetic(format, 4, 512, 256, model_type=model_type).write(tmp_path / "model")
     moeconv.shard(upload(source, f"{bucket}/model"), f"{bucket}/out", ep=2, ranks=1)
-    assert (
-        files(f"{bucket}/out").items()
-        <= files(moeconv.shard(source, tmp_path / "out", ep=2, ranks=1).path).items()
-    )
+    wanted = files(moeconv.shard(source, tmp_path / "out", ep=2, ranks=1).path)
+    del wanted["rank-1/.moeconv-rank.json"]  # a bucket joins its ranks in the manifest
+    assert files(f"{bucket}/out") == wanted
+
+
+def test_the_hub_to_a_bucket(source, tmp_path, bucket, hub):  # noqa: F811
+    hub.add("team/model", source)
+    wanted = moeconv.shard("team/model", tmp_path / "wanted", ep=2).path
+    moeconv.shard("team/model", f"{bucket}/out", ep=2)
+    assert files(f"{bucket}/out") == files(wanted)
+    assert moeconv.shard("team/model", f"{bucket}/out", ep=2).bytes_written == 0
+
+
+def test_a_failure_in_a_worker_process_leaves_no_scratch(source, bucket, temporary, monkeypatch):
+    monkeypatch.setattr(processes, "_LEAST_BYTES", 0)
+    DAMAGE["a NaN scale"](source)
+    with pytest.raises(moeconv.Refusal, match="holds NaN"):
+        moeconv.shard(upload(source, f"{bucket}/model"), f"{bucket}/out", workers=3, verify=False)
+    assert not [*temporary.glob("moeconv*/*")] and not contents(f"{bucket}/out", hidden=True)
 
 
 def test_worker_processes_fetch_and_send(source, tmp_path, bucket, monkeypatch):
@@ -96,13 +115,10 @@ def test_a_small_disk_is_enough_whatever_the_layers(
     tmp_path, bucket, relay, temporary, monkeypatch
 ):
     def used():
-        found = [os.path.join(top, name) for top, _, names in os.walk(temporary) for name in names]
         total = 0
-        for path in found:
-            try:
-                total += os.stat(path).st_blocks * 512
-            except FileNotFoundError:
-                continue
+        for path in (Path(top, name) for top, _, names in os.walk(temporary) for name in names):
+            with suppress(FileNotFoundError):
+                total += path.stat().st_blocks * 512
         return total
 
     source = Synthetic("nvfp4", 4, 512, 256, layers=20).write(tmp_path / "model")
@@ -182,7 +198,7 @@ def test_every_guard_stops_the_run_as_it_does_for_a_folder(source, tmp_path, buc
             moeconv.shard(*ends, tp=2)
         errors.append(caught.value.problem)
     assert errors[0] == errors[1]
-    assert "moeconv.json" not in files(f"{bucket}/out")
+    assert not contents(f"{bucket}/out", hidden=True)
 
 
 def test_what_is_let_through_is_recorded_and_not_forgotten(source, tmp_path, bucket, relay):
@@ -203,8 +219,6 @@ def test_what_is_let_through_is_recorded_and_not_forgotten(source, tmp_path, buc
 def test_the_sample_catches_a_faulty_writer(source, bucket, monkeypatch):
     def wrong(writer, section, data):
         append(writer, section, memoryview(bytes(data)[::-1]) if "gemm2" in section else data)
-
-    from moeconv.io.writer import FileWriter
 
     append = FileWriter.append_bytes
     monkeypatch.setattr(FileWriter, "append_bytes", wrong)

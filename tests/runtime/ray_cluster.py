@@ -1,8 +1,9 @@
 """Converts on a real Ray cluster of two nodes on loopback, and kills a worker half-way.
 
-Then it tries again from a copy of moeconv that differs from the workers' by a line.
+Then it tries again from a copy of moeconv that differs from the workers' by a line, and converts
+from one prefix of a bucket to another.
 
-Run as `python -m tests.runtime.ray_cluster SOURCE OUT`; prints what it saw as JSON.
+Run as `python -m tests.runtime.ray_cluster SOURCE OUT BUCKET`; prints what it saw as JSON.
 """
 
 import json
@@ -56,7 +57,7 @@ def from_another_moeconv(source, folder, flags):
     return json.loads(run.stdout) | {"written": len([*folder.glob("out/*/*.safetensors")])}
 
 
-def main(source, out):
+def main(source, out, bucket):
     node = {
         "num_cpus": 1,
         "node_ip_address": "127.0.0.1",
@@ -79,6 +80,16 @@ def main(source, out):
                     killed = True
             time.sleep(0.005)
         other = from_another_moeconv(source, out.with_name("other"), flags)
+        command = [
+            sys.executable,
+            "-m",
+            "moeconv",
+            "shard",
+            f"{bucket}/model",
+            "-o",
+            f"{bucket}/out",
+        ]
+        subprocess.run([*command, *flags], stdout=sys.stderr, check=False)
     finally:
         cluster.shutdown()
     same = {"status": run.returncode, "killed": killed, "nodes": len(nodes)}
@@ -86,4 +97,4 @@ def main(source, out):
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    main(*map(Path, sys.argv[1:3]), sys.argv[3])

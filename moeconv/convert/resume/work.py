@@ -15,9 +15,8 @@ from moeconv.convert.carried import Carried, SmallFile, Written
 from moeconv.convert.draft import Plan
 from moeconv.convert.jobs import Destination, Expected, Job, Share, run_job, scratch_for
 from moeconv.convert.resume.source_digest import digest_experts
-from moeconv.convert.slicing import LayerSharder
 from moeconv.convert.write import shared_files
-from moeconv.convert.write_layer import RankFiles, balanced, rank_files, write_layer
+from moeconv.convert.write_layer import balanced, rank_files, write_batches
 from moeconv.io.blocks import Blocks, block_size
 from moeconv.io.header import file_size
 from moeconv.io.jsonfile import dump
@@ -107,7 +106,7 @@ class Work:
         batches = [{rank: files[rank] for rank in ranks} for ranks in runs]
         names = [name for ranks in runs for rank in ranks for name in files[rank]]
         experts = {e for ranks in runs for e in self._parallel.experts(ranks[0], sharder.spec)}
-        write = partial(_write_batches, sharder, batches, self.plan.forbidden)
+        write = partial(write_batches, sharder, batches, self.plan.forbidden)
         nbytes = sum(self._sizes[name] for name in names)
         return Job(self.store, write, names, nbytes, Share([], sharder, sorted(experts)))
 
@@ -186,20 +185,6 @@ class Work:
             experts = self._parallel.experts(rank, self.plan.manifest.layers[prefix])
             groups[prefix, tuple(experts)].append(name)
         return groups
-
-
-def _write_batches(
-    sharder: LayerSharder,
-    batches: list[RankFiles],
-    forbidden: dict[str, str],
-    store: Store,
-    output_dir: OutputDir,
-    advance: Advance,
-) -> None:
-    for batch in batches:
-        write_layer(
-            dataclasses.replace(sharder, store=store), batch, forbidden, output_dir, advance
-        )
 
 
 def _digest(share: Share, store: Store, output_dir: OutputDir, advance: Advance) -> str:
