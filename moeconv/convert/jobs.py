@@ -138,7 +138,7 @@ def scratch_for(jobs: list[Job], sent: bool, workers: int | None) -> Scratch:
 
 
 def run_job(job: Job, destination: Destination, scratch: Scratch, advance: Advance) -> Done:
-    store, seen, problems, probes = job.store, None, [], {}
+    store, seen, problems, probes = job.store, None, list[Problem](), dict[Span, bytes]()
     with ExitStack() as output, ExitStack() as source:  # the source goes before the files are sent
         if store.streamed:
             store = source.enter_context(staged(store, job.share.spans(store), scratch, advance))

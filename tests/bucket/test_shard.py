@@ -4,6 +4,7 @@ import json
 import os
 import tempfile
 from contextlib import suppress
+from itertools import cycle
 from pathlib import Path
 
 import pytest
@@ -65,6 +66,18 @@ def test_stacks_biases_and_float_scales(tmp_path, bucket, format, model_type):
     wanted = files(moeconv.shard(source, tmp_path / "out", ep=2, ranks=1).path)
     del wanted["rank-1/.moeconv-rank.json"]  # a bucket joins its ranks in the manifest
     assert files(f"{bucket}/out") == wanted
+
+
+@pytest.mark.parametrize("server", ["minio", "azurite"], indirect=True)
+def test_a_link_that_often_fails_gives_the_same_files(source, tmp_path, bucket, relay, monkeypatch):
+    upload(source, f"{bucket}/model")
+    monkeypatch.setenv("MOECONV_BUCKET_TIMEOUT", "10")
+    faults = cycle([*[None] * 6, "503", *[None] * 6, "reset"])
+    relay.hook = lambda request: next(faults) if request.method in ("GET", "PUT") else None
+    moeconv.shard(f"{bucket}/model", f"{bucket}/out", ep=2, verify=False)
+    relay.hook = lambda request: None
+    wanted = moeconv.shard(source, tmp_path / "wanted", ep=2, verify=False).path
+    assert files(f"{bucket}/out") == files(wanted)
 
 
 def test_the_hub_to_a_bucket(source, tmp_path, bucket, hub):  # noqa: F811
