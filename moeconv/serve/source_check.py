@@ -17,8 +17,13 @@ _OR_UNSET = "or unset MOECONV_SHARDS."
 
 
 @system_errors()
-def source_problem(output: Shards, model: str, revision: str | None) -> Problem | None:
-    """By the commit if both have one, and otherwise by configs, headers and samples."""
+def source_problem(
+    output: Shards, model: str, revision: str | None, noting: bool = True
+) -> Problem | None:
+    """By the commit if both have one, and otherwise by configs, headers and samples.
+
+    Unless `noting`, it writes nothing to the node's cache.
+    """
     made, recorded = output.manifest.source, output.manifest.source_digests
     if not recorded:
         return Problem(
@@ -39,7 +44,7 @@ def source_problem(output: Shards, model: str, revision: str | None) -> Problem 
     if store.size(MANIFEST) is not None:
         cause = f"The model, {model}, is itself shards, but MOECONV_SHARDS names {output.label}."
         return Problem("other_source", cause, f"Give their source as the model, {_OR_UNSET}")
-    if changed := (_differing_once if store.streamed else _differing)(output, store):
+    if changed := (_differing_once if store.streamed and noting else _differing)(output, store):
         return Problem(
             "other_source",
             f"{output.label} was not made from {model} as it is now: they differ in "

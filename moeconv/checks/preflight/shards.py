@@ -48,7 +48,7 @@ def examine_shards(
         found = found or [error.problem]
     if named and source:
         with collecting(found):
-            found += filter(None, [source_problem(output, *source)])
+            found += filter(None, [source_problem(output, *source, noting=False)])
     elif named:
         doubts.append("Whether they were made from the command's model, which is not here.")
     return Served(output, named, model, found, doubts)
