@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from moeconv.errors import CheckFailed, MoeconvError, Refusal, Unavailable
 
 if TYPE_CHECKING:
+    from moeconv.api.check import check
     from moeconv.api.demo import demo
     from moeconv.api.inspect import inspect
     from moeconv.api.merge import merge
@@ -17,13 +18,14 @@ if TYPE_CHECKING:
     from moeconv.api.verify import verify
     from moeconv.serve.load import load_rank
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CheckFailed",
     "MoeconvError",
     "Refusal",
     "Unavailable",
+    "check",
     "demo",
     "inspect",
     "load_rank",
@@ -35,6 +37,10 @@ __all__ = [
     "shard",
     "verify",
 ]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
 
 
 def __getattr__(name: str) -> object:

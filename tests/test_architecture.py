@@ -30,7 +30,8 @@ ORDER = """
     shards
     engines
     launch serve
-    convert serve.vllm serve.sglang
+    convert
+    serve.vllm serve.sglang
     transfer checks
     convert.resume.finished convert.padding
     convert.run

@@ -6,23 +6,28 @@ from pathlib import Path
 from typing import Any
 
 from moeconv.checkpoint.model import read_model
+from moeconv.checks.preflight.command import Judgement, judge_sizes
 from moeconv.checks.source_files import check_source_files
 from moeconv.convert.comparison import Comparison, compare
 from moeconv.convert.draft import padding_of
+from moeconv.convert.node_bytes import node_bytes, node_ranks
 from moeconv.convert.options import DEFAULT_ENGINE, DEFAULT_SOURCE, ForRelease, Options
 from moeconv.convert.planning import is_refused, output_folder, preview_plan
 from moeconv.convert.resume.work import small_files
 from moeconv.convert.shard_store import open_checkpoint
-from moeconv.convert.verdict import Launched, launched
+from moeconv.convert.verdict import Launched
+from moeconv.convert.workers import launched, sharing
 from moeconv.convert.write import shared_files
 from moeconv.convert.write_layer import rank_files
 from moeconv.engines.servability import printed_switches
 from moeconv.engines.serving import serve_command
+from moeconv.engines.sizing import expert_bytes
 from moeconv.errors import system_errors
 from moeconv.io.header import file_size
+from moeconv.launch.reading import LaunchInput
 from moeconv.runtime.progress import warn
 from moeconv.shards.manifest import Manifest
-from moeconv.stores.paths import Location
+from moeconv.stores.paths import Location, is_bucket_url, user_place
 
 
 @dataclass(frozen=True)
@@ -37,10 +42,12 @@ class PossibleStep:
 @dataclass(frozen=True)
 class Preview(ForRelease):
     manifest: Manifest  # a draft
-    path: Path  # where `shard` would write
+    path: Path | str  # where `shard` would write
     rank_bytes: list[int]
     common_bytes: int  # of all that every rank has
     source_bytes: int
+    node_ranks: int
+    node_bytes: int  # that a node of so many ranks reads, unless it drafts
     lossy_steps: list[PossibleStep]
     warnings: list[str]
     launch: Launched | None = None
@@ -75,6 +82,8 @@ class Preview(ForRelease):
             "rank_bytes": self.rank_bytes,
             "common_bytes": self.common_bytes,
             "source_bytes": self.source_bytes,
+            "node_ranks": self.node_ranks,
+            "node_bytes": self.node_bytes,
             "disk_bytes": self.disk_bytes,
             "lossy_steps": [asdict(step) for step in self.lossy_steps],
             "warnings": self.warnings,
@@ -102,7 +111,7 @@ def plan(
     align_hidden: int = 1,
     activation: str | None = None,
     gpu: str | None = None,
-    launch: str | None = None,
+    launch: LaunchInput | None = None,
     allow: Iterable[str] = (),
 ) -> Preview | Comparison:
     """From headers alone, what `shard` would do and cost.
@@ -127,17 +136,22 @@ def plan(
         comparison = compare(model, options.for_model(model), any_backend=not options.backend)
         warn(comparison.warnings)
         return comparison
-    planned = preview_plan(model, options.for_model(model))
+    planned = preview_plan(model, sharing(model, options, required=False))
     manifest, parallel = planned.manifest, planned.options.parallel
     rank_bytes = [0] * parallel.ranks
     for _, files in rank_files(manifest, list(range(parallel.ranks))):
         for rank, own in files.items():
             rank_bytes[rank] += sum(map(file_size, own.values()))
-    folder = output_folder(model.store, out, f"{manifest.backend}-tp{parallel.tp}")
+    suffix = f"{manifest.backend}-tp{parallel.tp}"
+    is_url = out and is_bucket_url(out)
+    folder = user_place(out) if out and is_url else output_folder(model.store, out, suffix)
     verdict = launched(planned, folder)
     warnings = [*model.left_out, *manifest.warnings]
     if is_refused(planned):
         warnings.append(f"`shard` writes these only if it is given --backend {manifest.backend}.")
+    if verdict:
+        judge_sizes(sized := Judgement(), model, planned.options, expert_bytes(manifest))
+        warnings += (*map(str, sized.problems), *sized.notes)
     warn(warnings)
     return Preview(
         manifest,
@@ -145,6 +159,8 @@ def plan(
         rank_bytes,
         sum(file.nbytes for file in (shared_files(planned) | small_files(planned)).values()),
         sum(entry.nbytes for entry in model.weights.tensors.values()),
+        node_ranks(manifest),
+        node_bytes(planned),
         _possible_steps(manifest),
         warnings,
         verdict,

@@ -17,7 +17,8 @@ from moeconv.errors import (
     allowed_codes,
     system_errors,
 )
-from moeconv.shards.manifest import EDITED, MANIFEST
+from moeconv.shards.bucket_output import BucketOutput, identity_of
+from moeconv.shards.manifest import EDITED, MANIFEST, Manifest
 from moeconv.shards.origin import read_source
 from moeconv.shards.partial import with_records
 from moeconv.shards.reading import Shards
@@ -46,7 +47,7 @@ def verify(
     """Check every layer, rank and expert. A failure raises `CheckFailed`, with a `report`.
 
     Args:
-        out: Shards, as a folder or a Hub id; or the folder that `pad` wrote.
+        out: Shards, in any store; or the checkpoint that `pad` wrote.
         source: What it was made of. Without it, only checksums are checked.
         revision: Of a Hub id; by default, the commit that was converted.
         kernel: Also run the real kernel, which needs a GPU of the shards' architecture.
@@ -66,18 +67,22 @@ def verify(
         )
     chosen = asked | set(() if methods else METHODS[:3] if source is not None else METHODS[:1])
     store = open_store(out)
-    if store.path and store.size(PAD_RECORD) is not None and store.size(MANIFEST) is None:
+    if (
+        (store.path or store.streamed)
+        and store.size(PAD_RECORD) is not None
+        and store.size(MANIFEST) is None
+    ):
         if asked - set(METHODS[:2]) or device or record or ranks is not None:
             raise Refusal(
                 f"{store.label} is a padded checkpoint: only `checksums` and `bytes` apply.",
                 "Give no other --method, and no --kernel, --device, --ranks or --record.",
                 code="bad_option",
             )
-        return verify_padded(store.root, source, revision, chosen, workers, allow)
+        return verify_padded(store, source, revision, chosen, workers, allow)
 
-    if record and not store.path:
+    if record and not (store.path or store.streamed):
         raise Refusal(
-            f"--record is for a folder, and {store.label} is none.",
+            f"--record is for a folder or a bucket, and {store.label} is neither.",
             "Leave it out.",
             code="bad_option",
         )
@@ -128,11 +133,22 @@ def verify(
 
 
 def _record(output: Shards, report: Report) -> None:
+    recorded = with_records(output.manifest, report.records())
+    if output.store.streamed:
+        bucket = BucketOutput(output.label, identity_of(recorded))
+        _require_unchanged(output, bucket.held)
+        bucket.begin(recorded.files)
+        bucket.finish(recorded, bucket.memo() or b"", earlier=output.manifest)
+        return
     with claim(output.path) as workspace:
-        if Shards.open(output.path).manifest != output.manifest:
-            raise Refusal(
-                f"{output.path} changed while it was being verified.",
-                "Verify it again.",
-                code="output_locked",
-            )
-        workspace.write_manifest(with_records(output.manifest, report.records()))
+        _require_unchanged(output, Shards.open(output.path).manifest)
+        workspace.write_manifest(recorded)
+
+
+def _require_unchanged(output: Shards, now: Manifest | None) -> None:
+    if now != output.manifest:
+        raise Refusal(
+            f"{output.label} changed while it was being verified.",
+            "Verify it again.",
+            code="output_locked",
+        )

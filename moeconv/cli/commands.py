@@ -50,7 +50,12 @@ def _call(context: Context) -> None:
 
 @app.callback(
     invoke_without_command=True,
-    epilog=_examples("demo", "plan ./model", "shard ./model --tp 4 --backend trtllm"),
+    epilog=_examples(
+        "demo",
+        "plan ./model",
+        'shard --gpu H200 --launch "vllm serve owner/model -tp 8"',
+        "shard ./model --tp 4 --backend trtllm",
+    ),
 )
 def _root(
     context: Context,
@@ -74,7 +79,37 @@ def _root(
 
 @app.command(
     epilog=_examples(
+        'check --gpu H200 --launch "vllm serve owner/model -tp 8"',
+        "check ./model --gpu B200 --launch @deployment.yaml --engine-version 0.31.0",
+    )
+)
+def check(
+    context: Context,
+    source: Annotated[str, argument("SRC")] = ".",
+    launch: options.Launch = None,
+    gpu: options.Gpu = None,
+    arch: options.Arch = None,
+    engine_version: options.EngineVersion = None,
+    revision: options.Revision = None,
+    scan: Annotated[
+        bool, Option("--scan", help="Read every byte, not only headers, configs and scalars.")
+    ] = False,
+    workers: options.Workers = None,
+    allow: options.Allow = None,
+    as_json: options.Json = False,
+) -> None:
+    """Check that a command will start, and compute the right model.
+
+    SRC is a checkpoint or shards; by default, the model of --launch. It needs no GPU, and writes
+    nothing. With any problem it exits 1, and gives each one's remedies, the cheapest first.
+    """
+    _call(context)
+
+
+@app.command(
+    epilog=_examples(
         'shard --gpu H200 --launch "vllm serve owner/model -tp 8"',
+        "shard --gpu H200 --launch @deployment.yaml -o s3://bucket/shards",
         "shard ./model --tp 4 --backend trtllm",
         "shard owner/model --dp 4 --ep 4 --backend cutlass -o shards",
         "shard ./model --tp 16 --ranks 8-15 -o /local/shards",
@@ -84,7 +119,9 @@ def _root(
 def shard(
     context: Context,
     source: Annotated[str, argument("SRC")] = ".",
-    out: Annotated[str | None, output("Where to write. By default, `NAME-BACKEND-tpN`.")] = None,
+    out: Annotated[
+        str | None, output("A folder or a bucket's URL. By default, `NAME-BACKEND-tpN`.")
+    ] = None,
     launch: options.Launch = None,
     tp: options.Tp = None,
     dp: options.Dp = None,
@@ -121,9 +158,10 @@ def shard(
 ) -> None:
     """Shard a checkpoint, or reshard, then verify a sample.
 
-    SRC is a checkpoint or shards, in a folder or on the Hub; by default, the current folder.
-    It is only read. Resharding keeps the old engine, activation and backend unless you choose
-    others, but not the alignment. Running again with other --ranks adds them.
+    SRC is a checkpoint or shards: a folder, a Hub id or a bucket's URL. By default it is the
+    command's model, or the current folder. It is only read. Resharding keeps the old engine,
+    activation and backend unless you choose others, but not the alignment. Running again with
+    other --ranks adds them.
     """
     _call(context)
 
@@ -199,8 +237,8 @@ def plan(
     """Show what `shard` would do and cost, from headers alone.
 
     SRC is as for `shard`. With no --launch, --tp, --dp or --ep, it compares backends and sizes up
-    to 16. It recommends the fewest GPUs that leave a third of their memory free, and prefers
-    lossless shards that the engine can load.
+    to 16. It recommends one that loads and fits, and prefers no empty rank, a third of each GPU
+    left free, and the fewest GPUs.
     """
     _call(context)
 
@@ -214,7 +252,7 @@ def inspect(
 ) -> None:
     """Show what a checkpoint or its shards hold.
 
-    PATH is a folder or a Hub id, for shards too; by default, the current folder.
+    PATH is a folder, a Hub id or a bucket's URL; by default, the current folder.
     """
     _call(context)
 
@@ -246,7 +284,8 @@ def pad(
 ) -> None:
     """Pad a checkpoint for an engine that has no plugin.
 
-    SRC is as for `shard`. It appends zeros to the intermediate size, and changes no value.
+    SRC is as for `shard`. It appends zeros to the intermediate size, fills missing input scales
+    and repairs the config. With nothing to do, it writes nothing.
     """
     _call(context)
 
@@ -289,12 +328,15 @@ def push(
     ] = False,
     workers: options.Workers = None,
     allow: options.Allow = None,
+    launch: options.Relaunch = None,
+    gpu: options.Gpu = None,
+    engine_version: options.EngineVersion = None,
     as_json: options.Json = False,
 ) -> None:
     """Copy shards to where they are kept, privately by default.
 
-    OUT and TO are each a folder, or a Hub repository as owner/name. Write a new folder as a
-    path, such as ./name.
+    OUT and TO are each a folder, a bucket's URL, or a Hub repository as owner/name. Write a new
+    folder as a path, such as ./name.
     """
     _call(context)
 
@@ -307,16 +349,22 @@ def push(
 def pull(
     context: Context,
     repo: Annotated[str, argument("FROM")],
-    out: Annotated[str, output("The folder to write. Other ranks there are kept.", metavar="OUT")],
+    out: Annotated[
+        str, output("A folder or a bucket's URL. Other ranks there are kept.", metavar="OUT")
+    ],
     revision: options.Revision = None,
     ranks: options.Ranks = None,
     workers: options.Workers = None,
     overwrite: options.Overwrite = False,
+    launch: options.Relaunch = None,
+    gpu: options.Gpu = None,
+    engine_version: options.EngineVersion = None,
     as_json: options.Json = False,
 ) -> None:
     """Fetch shards, or only some ranks, and check them.
 
-    FROM is a folder, or a Hub repository as owner/name. Without --ranks, it must have every rank.
+    FROM is a folder, a bucket's URL, or a Hub repository as owner/name. Without --ranks, it must
+    have every rank.
     """
     _call(context)
 

@@ -31,8 +31,16 @@ Launch = Annotated[
     str | None,
     Option(
         metavar="COMMAND",
-        help="Your vLLM or SGLang command, in quotes; it is never run. With --gpu, it gives the "
-        "model, engine, sizes and backend.",
+        help="Your vLLM, SGLang or Dynamo command, in quotes; or @FILE or - to read it, or a "
+        "Kubernetes manifest. It is never run. With --gpu, it gives the model, engine, sizes and "
+        "backend. @FILE#NAME picks one of several workers.",
+    ),
+]
+Relaunch = Annotated[
+    str | None,
+    Option(
+        metavar="COMMAND",
+        help="Your command or manifest, as for `shard`. It is printed again, for the copy.",
     ),
 ]
 Tp = Annotated[

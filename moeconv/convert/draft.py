@@ -18,11 +18,13 @@ from moeconv.engines.configs import quant_config
 from moeconv.engines.configs.agreement import agreement
 from moeconv.engines.layer_context import EngineArgs, LayerContext
 from moeconv.engines.servability import layer_contexts, padded_problem, serving_problem
+from moeconv.engines.shared_expert import with_whole_blocks
 from moeconv.errors import Refusal
 from moeconv.errors.problems import Problem
 from moeconv.experts import Activation, LayerSpec, round_up
 from moeconv.io import limits
 from moeconv.runtime.spans import whole_number
+from moeconv.runtime.version import __version__
 from moeconv.shards.manifest import FORMAT_VERSION, Manifest, Source
 from moeconv.targets import Target, find_target
 from moeconv.targets.gpus import ANY_ARCH
@@ -41,6 +43,7 @@ class Plan:
     # `prescan` adds these two, and the manifest's input scales and fingerprint.
     sharders: dict[str, LayerSharder] = field(default_factory=dict)
     forbidden: dict[str, str] = field(default_factory=dict)  # each lossy step's refusal, by name
+    undrafted: "Plan | None" = None  # the same with the draft's experts in common/, if they are not
 
     def refuse_forbidden(self, manifest: Manifest) -> None:
         for step in manifest.lossy:
@@ -66,7 +69,8 @@ def plan_of(model: Model, options: Options, manifest: Manifest) -> Plan:
         sizes = padded_sizes(model, manifest)
         changes = {p: (layer.intermediate, sizes[p]) for p, layer in model.layers.items()}
         config = with_intermediates(held.config, changes)
-        common = widen(model, model.common, sizes) if options.shards else []
+        config = with_whole_blocks(engine, manifest, model, config, engine_args)
+        common = widen(model, model.common, sizes, config) if options.shards else []
     except Refusal as error:
         if not options.shards:  # `load_rank` needs no config, but a checkpoint does
             raise
@@ -106,6 +110,7 @@ def draft_manifest(model: Model, options: Options) -> Manifest:
     model_type = next(iter(model.config.model_types), None)
     return Manifest(
         format_version=FORMAT_VERSION,
+        moeconv_version=__version__,
         backend=backend,
         arch=ANY_ARCH if backend == PORTABLE else options.arch,
         engine=options.engine.name,

@@ -1,17 +1,22 @@
 """One run of `pad`: an ordinary checkpoint is written, or the one that is there is checked."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
-import numpy as np
+import xxhash
 
 from moeconv.checkpoint.describe import fingerprint
 from moeconv.checkpoint.experts.scalars import Scalars
+from moeconv.checkpoint.files.config import Config
+from moeconv.checkpoint.files.sizes import shared_size
 from moeconv.checkpoint.model import read_model
 from moeconv.checks.padded import check_padded_bytes, check_padded_files
 from moeconv.checks.source import examine_weights
+from moeconv.convert.copies import Copy
 from moeconv.convert.draft import Plan, padded_sizes
+from moeconv.convert.input_scales import as_repair, is_filled
 from moeconv.convert.padded import PaddedCheckpoint
 from moeconv.convert.resume.file_versions import (
     FileVersions,
@@ -21,24 +26,21 @@ from moeconv.convert.resume.file_versions import (
     touched_files,
 )
 from moeconv.convert.write import write_checkpoint
-from moeconv.engines.layer_context import AUTO, EngineArgs
-from moeconv.engines.servability import layer_context
-from moeconv.errors import CheckFailed, Refusal, abbreviate, let_through
+from moeconv.errors import CheckFailed, Refusal, let_through
+from moeconv.io.jsonfile import dump
 from moeconv.io.space import require_space
 from moeconv.runtime.progress import ignore
-from moeconv.runtime.spans import to_spans
+from moeconv.shards.bucket_checkpoint import FILES_AT_ONCE, bucket_checkpoint, finished_checkpoint
 from moeconv.shards.new_checkpoint import clear_unfinished, new_checkpoint
 from moeconv.shards.records import PAD_RECORD, PadRecord
-from moeconv.stores.store import Folder
-from moeconv.targets import DEFAULT_ARCHS
-from moeconv.targets.gpus import ARCHS
-from moeconv.transforms.zero_matrix import ZERO_MATRIX
+from moeconv.stores.store import FileStore, Folder
 
 
 def write_padded(
     plan: Plan,
     scalars: dict[str, Scalars],
-    folder: Path,
+    filled: dict[str, Copy],
+    folder: Path | str,
     file_versions: FileVersions,
     allowed: Iterable[str],
     workers: int,
@@ -48,103 +50,82 @@ def write_padded(
     sizes, first = padded_sizes(model, manifest), next(iter(model.layers.values()))
     old, size = first.intermediate, sizes[first.prefix]
     origin = {"id": store.id, "commit": store.commit}
-    record = PadRecord(origin, old, size, fingerprint(model, scalars), repairs=manifest.repairs)
+    repairs = [*manifest.repairs, *([as_repair(model, filled)] if filled else [])]
+    record = PadRecord(origin, old, size, fingerprint(model, scalars), repairs=repairs)
+    differences = partial(
+        check_padded_bytes, source=model, scalars=scalars, workers=workers, filled=bool(filled)
+    )
 
     def examine() -> list[str]:
         damage = examine_weights(model, scalars, set(model.weights.headers), workers)
         return sorted({*allowed, *let_through(damage, plan.options.allow)})
 
-    clear_unfinished(folder)
-    if (folder / PAD_RECORD).exists():
-        _require_same(folder, record, sizes, workers)
+    if isinstance(folder, Path):
+        clear_unfinished(folder)
+    if held := padded_at(folder):
+        _require_same(held, record, sizes, shared_size(plan.config), workers)
         allowed = examine()
-        if failures := check_padded_bytes(folder, model, scalars, workers):
+        if failures := differences(held):
             raise _other(
-                folder, f"was padded from another source, or the source has changed ({failures[0]})"
+                held, f"was padded from another source, or the source has changed ({failures[0]})"
             )
         written = 0
     else:
-        padded = PaddedCheckpoint(model, scalars, plan.config, sizes)
+        padded = PaddedCheckpoint(model, scalars, plan.config, sizes, filled)
         names = [*padded.small_files, *padded.headers]
-        with new_checkpoint(folder, [*names, PAD_RECORD]) as output_dir:
-            require_space(folder, written := sum(padded.size(name) or 0 for name in names))
+        written, local = sum(padded.size(name) or 0 for name in names), isinstance(folder, Path)
+        if isinstance(folder, Path):
+            place = new_checkpoint(folder, [*names, PAD_RECORD])
+        else:
+            identity = xxhash.xxh3_128_hexdigest(dump([record.fingerprint, sizes, written]))
+            place = bucket_checkpoint(folder, [*names, PAD_RECORD], identity, store)
+        with place as output_dir:
+            if local:
+                require_space(Path(folder), written)
             allowed = examine()
-            files = write_checkpoint(padded, output_dir, "Padding", workers)
+            count = workers if local else min(workers, FILES_AT_ONCE)
+            files = write_checkpoint(padded, output_dir, "Padding", count)
             if touched := touched_files(file_versions, source_versions(model)):
-                planned = is_as_planned(model, record.fingerprint or "")
-                if not planned or check_padded_bytes(output_dir.root, model, scalars, workers):
+                planned = local and is_as_planned(model, record.fingerprint or "")
+                if not planned or differences(Folder(output_dir.root)):
                     raise changed_under_run(model, touched)
             record = dataclasses.replace(record, files=files, allowed=allowed)
             output_dir.write_bytes(PAD_RECORD, record.to_bytes(), ignore)
     return dataclasses.replace(record, allowed=allowed), written
 
 
-def _require_same(folder: Path, record: PadRecord, sizes: dict[str, int], workers: int) -> None:
-    earlier = PadRecord.read(folder)
-    if earlier.files and (failures := check_padded_files(folder, earlier, workers)):
+def padded_at(folder: Path | str) -> FileStore | None:
+    """What an earlier `pad` finished there."""
+    held = Folder(folder) if isinstance(folder, Path) else finished_checkpoint(folder)
+    return held if held and held.size(PAD_RECORD) is not None else None
+
+
+def _require_same(
+    held: FileStore, record: PadRecord, sizes: dict[str, int], shared: int | None, workers: int
+) -> None:
+    earlier = PadRecord.read(held)
+    if earlier.files and (failures := check_padded_files(held, earlier, workers)):
         raise CheckFailed(
-            f"{folder} is damaged: {failures[0].message}",
+            f"{held.label} is damaged: {failures[0].message}",
             "Delete it, or give another -o.",
             code="damaged_output",
         )
     if earlier.fingerprint not in (None, record.fingerprint):
-        raise _other(folder, "was padded from another source, or the source has changed")
+        raise _other(held, "was padded from another source, or the source has changed")
     if earlier.padded_intermediate != record.padded_intermediate:
         old, new = earlier.padded_intermediate, record.padded_intermediate
-        raise _other(folder, f"is padded to {old}, not to {new}")
+        raise _other(held, f"is padded to {old}, not to {new}")
+    if is_filled(earlier.repairs) != is_filled(record.repairs):
+        raise _other(held, "does not have the same input scales filled")
+    if (theirs := shared_size(Config.read(held))) != shared:
+        raise _other(held, f"has a shared expert of {theirs}, not of {shared}")
     if len(set(sizes.values())) > 1:  # the record has only the first layer's
-        layers = read_model(Folder(folder)).layers
+        layers = read_model(held).layers
         if sizes != {prefix: layer.intermediate for prefix, layer in layers.items()}:
-            raise _other(folder, "is padded to other sizes")
+            raise _other(held, "is padded to other sizes")
 
 
-def _other(folder: Path, how: str) -> Refusal:
-    return Refusal(f"{folder} {how}.", "Give -o a new or empty folder.", code="other_conversion")
-
-
-def scale_warnings(scalars: dict[str, Scalars]) -> list[str]:
-    unequal = (
-        "gate and up have different global scales, which padding keeps: the engine applies both, "
-        "or requantizes one, as it does from the source"
+def _other(held: FileStore, how: str) -> Refusal:
+    return Refusal(
+        f"{held.label} {how}.", "Give -o a new or empty folder.", code="other_conversion"
     )
-    warnings = []
-    for prefix, layer in scalars.items():
-        idle = np.flatnonzero(np.hstack([*layer.all_zero.values()]).any(axis=1)).tolist()
-        for reason, experts in ((ZERO_MATRIX.reason, idle), (unequal, _unequal_experts(layer))):
-            if experts:
-                warnings.append(f"{prefix}, expert {to_spans(experts)}: {reason}.")
-    return warnings
-
-
-def _unequal_experts(scalars: Scalars) -> list[int]:
-    """By vLLM's tolerance, so that a difference in rounding does not count."""
-    close = [np.isclose(s, s[:, :1], rtol=1e-5, atol=0) for s in scalars.global_scale.values()]
-    return [int(expert) for expert in np.flatnonzero(~np.hstack(close).all(axis=1))]
-
-
-def refuse_unequal_scales(plan: Plan, scalars: Mapping[str, Scalars]) -> None:
-    for prefix, layer in scalars.items():
-        if (experts := _unequal_experts(layer)) and _keeps_only_one(plan, prefix):
-            raise Refusal(
-                f"{prefix}, expert {abbreviate(experts)}: gate and up have different global "
-                f"scales, which padding cannot mend, and {plan.options.engine.title} "
-                f"{plan.options.engine.release} would not apply each to its own.",
-                "Use `moeconv shard`. It keeps both if the kernel can, and otherwise merges them "
-                "with --allow-lossy.",
-                code="unequal_scales",
-            )
-
-
-def _keeps_only_one(plan: Plan, prefix: str) -> bool:
-    """Under the launch command or the printed one, on the GPU or on any usual one."""
-    manifest, options, engine = plan.manifest, plan.options, plan.options.engine
-    binding = engine.bindings.get((manifest.backend, manifest.layers[prefix].format))
-    engine_args = options.engine_args or EngineArgs(
-        manifest.parallel, (binding and binding.backend) or AUTO
-    )
-    for arch in [options.arch] if options.arch in ARCHS else DEFAULT_ARCHS:
-        equal = layer_context(manifest, plan.model, prefix, engine_args, arch).padded()
-        unequal = dataclasses.replace(equal, scale_faults=frozenset({"untied"}))
-        if any(engine.scale_fault(unequal, kernel) for kernel in engine.kernels(equal)):
-            return True
-    return False

@@ -50,6 +50,8 @@ Code = Literal[
     "unfinished_output",
     "verification_failed",
     # The engine
+    "bad_split",
+    "does_not_fit",
     "engine_mismatch",
     "engine_release",
     "unequal_scales",
@@ -60,6 +62,9 @@ Code = Literal[
     "hub_access",
     "hub_unavailable",
     "public_repository",
+    # A bucket
+    "bucket_access",
+    "bucket_unavailable",
     # The machine
     "interrupted",
     "missing_dependency",

@@ -19,6 +19,7 @@ _PIECE = re.compile(
       |(?P<bare>\\?.)""",
     re.VERBOSE | re.DOTALL,
 )
+_DOCUMENT = re.compile(r"""<<-?[ \t]*['"\\]?(\w+)[^\n]*(\n.*?)(?:\n\t*\1$|\Z)""", re.DOTALL | re.M)
 _CHARACTER = {
     "comment": re.compile(r"[^'\"]"),
     "single": re.compile(r".", re.DOTALL),
@@ -105,7 +106,7 @@ class Secret:
 
 def find_secrets(text: str, program: tuple[int, int] = _UNKNOWN) -> list[Secret]:
     """In order. `program` is where the words that start the engine begin and end."""
-    flat, places = _flattened(text)
+    flat, places = _flattened(_DOCUMENT.sub(_without_odd_quotes, text))
     since = sum(place.start < program[1] for place in places)
     found = [*_by_name(flat, since), *_by_shape(flat)]
     found = [each for each in found if places[each.start].start != program[0]]  # after a switch
@@ -160,9 +161,20 @@ def _unused(name: str, taken: set[str]) -> str:
     return next(each for each in names if each not in taken)
 
 
+def _without_odd_quotes(document: re.Match[str]) -> str:
+    """An apostrophe in a here-document opens no quote."""
+    if document.end(2) == document.end():  # it has no last line, and may be none
+        return document[0]
+    body = document[2]
+    for quote in "'\"":
+        body = body.replace(quote, "?") if body.count(quote) % 2 else body
+    start, stop = (each - document.start() for each in document.span(2))
+    return document[0][:start] + body + document[0][stop:]
+
+
 def _flattened(text: str) -> tuple[str, list[_Place]]:
     characters: list[str] = []
-    places = []
+    places, in_array = [], False  # where a line's end is only a gap
     for piece in _PIECE.finditer(text):
         kind = str(piece.lastgroup)
         quote, (start, stop) = {"single": "'", "double": '"'}.get(kind, ""), piece.span(kind)
@@ -171,7 +183,10 @@ def _flattened(text: str) -> tuple[str, list[_Place]]:
                 continue
             is_mark = kind == "comment" and (match.start() == start or match[0] == "`")
             opens = kind == "bare" and match[0] == "(" and characters[-1:] != ["$"]
-            characters.append(_END if is_mark or opens else _meaning(match[0], kind))
+            if kind == "bare" and match[0] in "()":
+                in_array = opens and characters[-1:] == ["="]
+            written = " " if in_array and (kind, match[0]) == ("bare", "\n") else match[0]
+            characters.append(_END if is_mark or opens else _meaning(written, kind))
             # A piece's first and last characters take its quotes with them.
             left = (piece.start(), "") if quote and match.start() == start else None
             right = (piece.end(), "") if quote and match.end() == stop else None

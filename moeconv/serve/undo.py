@@ -17,12 +17,10 @@ from moeconv.serve.binding import LayerBinding
 from moeconv.serve.layers import EngineLayer
 from moeconv.serve.load import TORCH_DTYPES, fill_layers, read_meta_layer
 from moeconv.serve.portable import load_portable
+from moeconv.serve.rules import as_portable
 from moeconv.serve.slots import Slots
 from moeconv.serve.transport import Transport
-from moeconv.shards.manifest import Manifest
 from moeconv.shards.reading import Shards
-from moeconv.targets.gpus import ANY_ARCH
-from moeconv.targets.portable import PORTABLE
 
 _ROUNDING = 1e-6  # of a global scale that is worked out from a kernel's scalars
 
@@ -34,25 +32,20 @@ class Mismatched(LayerBinding):
     why: str
 
 
-def as_portable(manifest: Manifest) -> Manifest:
-    """As it would be if the same slices had been left in checkpoint form."""
-    if not manifest.kernel_ready:
-        return manifest
-    layers = {
-        prefix: replace(spec, layout_version=1, scale_dtype=spec.scale_dtype or "F32")
-        for prefix, spec in manifest.layers.items()
-    }
-    return replace(manifest, backend=PORTABLE, arch=ANY_ARCH, layers=layers)
-
-
 def load_undone(binding: LayerBinding, threads: int) -> int:
     """Fill a layer's parameters as a checkpoint would. Returns the bytes that were read."""
-    undone = _Undone(**{each.name: getattr(binding, each.name) for each in fields(_Undone)})
+    undone = require_undoable(binding)
 
     def fill(output: Shards, layers: Mapping[Slots, Mapping[str, torch.Tensor]], _: Any) -> int:
         return undone.fill(layers[binding.slots], threads)
 
     return load_portable([undone], threads, fill)
+
+
+def require_undoable(binding: LayerBinding) -> "_Undone":
+    undone = _Undone(**{each.name: getattr(binding, each.name) for each in fields(_Undone)})
+    _ = undone.meta_layer  # which refuses if it is not
+    return undone
 
 
 class _Undone(LayerBinding):

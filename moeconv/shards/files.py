@@ -1,13 +1,19 @@
 """Files against their records: the one check of sizes and checksums."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
+import xxhash
+
+from moeconv.errors import CheckFailed
+from moeconv.io.blocks import BlockHasher
 from moeconv.io.writer import FileRecord, checksum
-from moeconv.runtime.progress import Advance
+from moeconv.runtime.progress import Advance, ignore
 from moeconv.runtime.workers import Unit, run_on_threads
-from moeconv.stores.store import FileStore
+from moeconv.stores.store import TRANSFERS, FileStore, Folder, read_pieces
 
 
 def check_files(
@@ -18,6 +24,7 @@ def check_files(
     if hashed and (whole := [name for name, damage in found.items() if not damage]):
         store.fetch(whole, partial(matches, files))
         units = [Unit(partial(_damage, store, n, files[n]), files[n].bytes) for n in whole]
+        workers = workers or (TRANSFERS if store.streamed else None)
         found |= zip(whole, run_on_threads("Checksums", units, workers), strict=True)
     return {name: damage for name, damage in found.items() if damage}
 
@@ -36,9 +43,48 @@ def _size_damage(store: FileStore, name: str, record: FileRecord) -> str | None:
 
 
 def _damage(store: FileStore, name: str, record: FileRecord, advance: Advance) -> str | None:
-    found = checksum(store.path_of(name), advance, record.blocks.bytes if record.blocks else 0)
+    block = record.blocks.bytes if record.blocks else 0
+    path = store.path_of(name)
+    found = checksum(path, advance, block) if path else _streamed(store, name, advance, block)
     if found != record:
         return f"{name} does not match its checksum."
     if found.blocks != record.blocks:
         return f"{name} is sound, but the manifest's checksums of its blocks are not."
     return None
+
+
+def _streamed(store: FileStore, name: str, advance: Advance, block: int) -> FileRecord:
+    digest, blocks = xxhash.xxh3_128(), BlockHasher(block) if block else None
+    for piece in read_pieces(store, name):
+        digest.update(piece)
+        if blocks:
+            blocks.update(memoryview(piece))
+        advance(len(piece))
+    size = store.size(name) or 0
+    return FileRecord(size, digest.hexdigest(), blocks.finish() if blocks else None)
+
+
+def checked(pieces: Iterable[bytes], name: str, record: FileRecord) -> Iterator[bytes]:
+    """The same pieces, which end with an error unless they are that file."""
+    digest, size = xxhash.xxh3_128(), 0
+    for piece in pieces:
+        digest.update(piece)
+        size += len(piece)
+        yield piece
+    if FileRecord(size, digest.hexdigest()) != record:
+        raise CheckFailed(
+            f"The shards are damaged: {name} does not match its checksum.",
+            "Get or make them again.",
+            code="damaged_output",
+        )
+
+
+@contextmanager
+def passing(store: FileStore, name: str, record: FileRecord) -> Iterator[FileStore]:
+    """A store from which to read one whole file, which does not stay on this machine."""
+    if store.path or store.streamed:
+        yield store
+        return
+    with TemporaryDirectory(prefix="moeconv-") as scratch:
+        copy = store.download(name, Path(scratch), partial(matches, {name: record}), ignore)
+        yield Folder(copy.parents[name.count("/")])

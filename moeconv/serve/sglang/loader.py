@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import itertools
 import json
 import logging
 import os
@@ -18,11 +19,13 @@ from sglang.srt.model_loader.loader import BaseModelLoader, DefaultModelLoader
 from sglang.srt.model_loader.utils import get_model_architecture
 from sglang.srt.runtime_context import get_model
 
-from moeconv.serve import read_ahead
+from moeconv.convert.draft_tensors import draft_tensors
+from moeconv.serve import node_store, read_ahead, stages
 from moeconv.serve.binding import LayerBinding
 from moeconv.serve.discovery import named_shards
+from moeconv.serve.drafts import give_up_slices
 from moeconv.serve.known_answer import check_known_answer
-from moeconv.serve.rank_load import RankLoad
+from moeconv.serve.rank_load import RankLoad, give_back_step
 from moeconv.serve.releases import release_checked, running
 from moeconv.serve.sglang import discovery, layers, reloads
 from moeconv.serve.sglang.kernel_call import SglangKernel
@@ -55,11 +58,12 @@ class ShardLoader(DefaultModelLoader):
         self.updating = self.reloadable = False
 
     def load_model(self, *, model_config: Any, device_config: Any) -> Any:
-        with release_checked("sglang"):
+        with release_checked("sglang"), stages.timing(_log):
             if named_shards():
                 self._refuse_other_sources(model_config)
             startup = open_startup(discovery.model_name(model_config), model_config.revision)
             self.startup, self.config = startup, model_config
+            stages.ended("opening the shards, and checking their source")
             layers.refuse_unsupported(startup)
             on_gpu = device_config.device_type == "cuda"  # Run:ai's own `load_model` would set it
             self.common_loader.target_device_str = (
@@ -67,7 +71,10 @@ class ShardLoader(DefaultModelLoader):
             )
             with self._reading(startup), _index_for(startup, model_config):
                 model = super().load_model(model_config=model_config, device_config=device_config)
+            stages.ended("waiting for common/ to be hashed")
             check_known_answer(startup.engine, self.bindings, partial(SglangKernel, model), _log)
+            stages.ended("the known answer")
+            node_store.release(startup.output)
         _loaded[model_config] = startup, self.reloadable
         if not (startup.named or model_config.is_draft_model):
             model.add_module(discovery.GUARD, reloads.Guard(startup, self.reloadable))
@@ -96,27 +103,43 @@ class ShardLoader(DefaultModelLoader):
         else:
             with self._reading(self.startup):
                 self._fill(self.startup, model, weights, device)
+            node_store.release(self.startup.output)
 
     def _fill(self, startup: Startup, model: Any, weights: Any, device: torch.device) -> None:
-        bindings = self.bindings = layers.layer_bindings(startup, model, self.config)
+        stages.ended("building the model")
+        if (found := layers.layer_bindings(startup, model, self.config, _log)) is None:
+            weights = itertools.chain(weights, draft_tensors(startup.output))
+        bindings = self.bindings = found or []
+        stages.ended("matching the layers")
         built = [reloads.loaded_shapes(each.engine.module) for each in bindings]
         try:
-            rank_load = RankLoad(bindings, layers.load_threads(), _log)
-            self.load_weights_only(model, weights, device)
+            rank_load = RankLoad(bindings, layers.load_threads(startup), _log)
+            try:
+                self.load_weights_only(model, weights, device)
+            except Exception as error:
+                if not (self.config.is_draft_model and bindings):
+                    raise
+                give_up_slices(bindings, error, _log)
+                bindings = self.bindings = []
+                rank_load, common = RankLoad([], 1, _log), self._get_all_weights(self.config, model)
+                weights = itertools.chain(common, draft_tensors(startup.output))
+                self.load_weights_only(model, weights, device)
             self.read_ahead.stop()
+            stages.ended("loading common/")
             self.postprocess_weights(model, device)
             rank_load.finish()
         finally:  # after a failure, SGLang's rollback must find its own steps
             for each in bindings:
-                vars(each.engine.module.quant_method).pop("process_weights_after_loading", None)
+                give_back_step(each.engine.module)
         self.reloadable = all(map(reloads.takes_weights_again, bindings, built))
 
     @contextlib.contextmanager
     def _reading(self, startup: Startup) -> Iterator[None]:
         draft = self.config.is_draft_model
-        with startup.checking(layers.share(), layers.load_threads(), _OVERRIDES, draft):
+        with startup.checking(layers.share(), layers.load_threads(startup), _OVERRIDES, draft):
             rank = None if draft else layers.expected_rank(startup)
             self.read_ahead = read_ahead.ReadAhead(startup.output, rank)
+            stages.ended("fetching and checking small files")
             try:
                 yield
             finally:
