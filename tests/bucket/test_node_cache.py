@@ -103,11 +103,10 @@ def test_load_rank_streams_its_own_bytes_once(outputs, bucket, relay, cache):
     assert relay.fetched(".safetensors") == own and not cache.exists()
 
 
-def test_of_a_source_in_many_files_a_few_are_sampled(tmp_path, bucket, relay):
+def test_every_file_of_a_source_is_sampled(tmp_path, bucket):
     source = Synthetic("nvfp4", 2, 64, 64, layers=20).write(tmp_path / "source")
     output = Shards.open(moeconv.shard(source, tmp_path / "out", verify=False).path)
     assert source_problem(output, upload(source, bucket), None) is None
-    assert len({request.path for request in relay.matching("GET", ".safetensors")}) == 8
-    last = max(source.glob("*.safetensors"))
-    put(bucket, last.name, last.read_bytes()[:-4096] + bytes(4096))
-    assert last.name in source_problem(output, bucket, None).cause
+    tuned = sorted(source.glob("*.safetensors"))[1]
+    put(bucket, tuned.name, tuned.read_bytes()[:-4096] + bytes(4096))
+    assert source_problem(output, bucket, None).cause.endswith(f"differ in {tuned.name}.")
