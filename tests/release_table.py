@@ -13,8 +13,8 @@ def release_table():
 
 
 def release_list():
-    return [f"{window.newest.title} {', '.join(window.releases)}" for window in WINDOWS]
+    return "\n".join(f"- {window.newest.title} {', '.join(window.releases)}" for window in WINDOWS)
 
 
 if __name__ == "__main__":
-    print(*release_list(), release_table(), sep="\n\n")
+    print(release_list(), release_table(), sep="\n\n")

@@ -110,7 +110,10 @@ def _serves_another(launch: Pasted, plan: Plan) -> bool:
 def _is_copy(folder: Folder, model: Model) -> bool:
     """As the loader will judge it."""
     try:
-        found = source_digests(folder, Config.read(folder, model.config.name), read_weights(folder))
+        config = Config.read(folder, model.config.name)
+        if "speculators_config" in config.root:  # a draft, whose config names the model
+            return True
+        found = source_digests(folder, config, read_weights(folder))
     except (Refusal, OSError):
         return False
     if shards := source_shards(model.store):

@@ -108,6 +108,12 @@ def _for_shards(settings: Settings) -> Changes:
             "Leave out --enable-fault-tolerance, or use `moeconv pad`.",
             code="unsupported_feature",
         )
+    if "sparse_disk" in str(settings.written("weight-transfer-config")):
+        raise Refusal(
+            "vLLM's sparse_disk weight transfer works only with its default loader.",
+            "Choose another backend in --weight-transfer-config, or use `moeconv pad`.",
+            code="unsupported_feature",
+        )
     theirs = settings.choice("load-format", AUTO)
     if theirs in _WITHOUT_FILES:
         return {}

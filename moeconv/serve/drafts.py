@@ -6,9 +6,17 @@ from collections.abc import Callable, Sequence
 from moeconv.errors import Refusal
 from moeconv.serve.binding import LayerBinding
 from moeconv.serve.layers import EngineLayer
+from moeconv.serve.matching import own_layers
 from moeconv.serve.rank_load import give_back_step
 from moeconv.serve.startup import Startup
 from moeconv.serve.undo import Mismatched, require_undoable
+from moeconv.shards.manifest import Manifest
+
+
+def is_whole_model(manifest: Manifest, expert_layers: int) -> bool:
+    """Whether a draft with so many is the checkpoint's model, and not its few MTP layers."""
+    in_common = list(manifest.passed_through.values()).count("draft")
+    return expert_layers >= len(own_layers(manifest)) > len(manifest.drafts) + in_common
 
 
 def draft_bindings(

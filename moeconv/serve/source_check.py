@@ -1,5 +1,8 @@
 """Whether shards were made from the model that an engine was given."""
 
+import os
+from pathlib import Path
+
 from moeconv.checkpoint.files.config import Config
 from moeconv.checkpoint.files.weights import holds_weights, read_weights
 from moeconv.errors import abbreviate, system_errors
@@ -8,9 +11,9 @@ from moeconv.serve import node_cache
 from moeconv.serve.bucket_source import sampled_digests
 from moeconv.shards.document import digest
 from moeconv.shards.reading import Shards
-from moeconv.shards.source_digests import source_digests
-from moeconv.stores.hub.cache import cached
-from moeconv.stores.open import BUCKET, HUB, kind_of, store_class
+from moeconv.shards.source_digests import config_digests, source_digests
+from moeconv.stores.hub.cache import cached, is_as_downloaded
+from moeconv.stores.open import HUB, kind_of, store_class
 from moeconv.stores.store import MANIFEST, FileStore, Folder
 
 _OR_UNSET = "or unset MOECONV_SHARDS."
@@ -31,27 +34,40 @@ def source_problem(
             f"{output.label} is from an earlier moeconv, with no digests to compare with {model}.",
             f"Run the same `moeconv shard` again, which only adds them, {_OR_UNSET}",
         )
-    if made.commit and (commit := _commit(output, model, revision)):
+    snapshot = _snapshot(output, model, revision)
+    if made.commit and (commit := _commit(snapshot, model, revision)):
         if commit == made.commit:
-            return None
+            return _problem(output, model, _differing_configs(output, snapshot) if snapshot else [])
         return Problem(
             "other_source",
             f"{output.label} was made from {made.id} at commit {made.commit}, but the model is "
             f"{model} at {commit}.",
             f"Serve that commit with --revision, run `moeconv shard` on this one, {_OR_UNSET}",
         )
-    store = _open(model, revision)
+    store = snapshot if snapshot and _is_edited(snapshot) else _open(model, revision)
     if store.size(MANIFEST) is not None:
         cause = f"The model, {model}, is itself shards, but MOECONV_SHARDS names {output.label}."
         return Problem("other_source", cause, f"Give their source as the model, {_OR_UNSET}")
-    if changed := (_differing_once if store.streamed and noting else _differing)(output, store):
-        return Problem(
-            "other_source",
-            f"{output.label} was not made from {model} as it is now: they differ in "
-            f"{abbreviate(changed)}.",
-            f"Run `moeconv shard` on this model, {_OR_UNSET}",
-        )
-    return None
+    differing = _differing_once if store.streamed and noting else _differing
+    return _problem(output, model, differing(output, store))
+
+
+def _problem(output: Shards, model: str, changed: list[str]) -> Problem | None:
+    if not changed:
+        return None
+    flag = " with --overwrite" if any(map(holds_weights, changed)) else ""
+    return Problem(
+        "other_source",
+        f"{output.label} was not made from {model} as it is now: they differ in "
+        f"{abbreviate(changed)}.",
+        f"Run `moeconv shard` on this model{flag}, {_OR_UNSET}",
+    )
+
+
+def _differing_configs(output: Shards, snapshot: Folder) -> list[str]:
+    """An engine has fetched only those that it reads."""
+    found = config_digests(Config.read(snapshot, output.config_name))
+    return [name for name in found if found[name] != output.manifest.source_digests.get(name)]
 
 
 def _differing(output: Shards, store: FileStore) -> list[str]:
@@ -77,17 +93,30 @@ def _differing_once(output: Shards, store: FileStore) -> list[str]:
 
 def source_version(output: Shards, model: str, revision: str | None) -> object:
     """It changes if the model does, however little."""
-    if commit := _commit(output, model, revision):
+    snapshot = _snapshot(output, model, revision)
+    if commit := _commit(snapshot, model, revision):
         return commit
-    store = _open(model, revision)
+    store = snapshot or _open(model, revision)
     return {name: store.version(name) for name in store.names() if holds_weights(name)}
 
 
-def _commit(output: Shards, model: str, revision: str | None) -> str | None:
-    """The engine has just read the config, so the cache tells at which commit, with no request."""
-    if kind_of(model) is HUB and (config := cached(model, output.config_name, revision)):
-        return Folder(config.parent).commit
-    return None if kind_of(model) is BUCKET else _open(model, revision).commit
+def _snapshot(output: Shards, model: str, revision: str | None) -> Folder | None:
+    """The model's folder in the Hub cache, from which the engine has just read the config."""
+    if kind_of(model) is HUB:
+        config = cached(model, output.config_name, revision)
+        return Folder(config.parent) if config else None
+    return folder if os.path.isdir(model) and (folder := Folder(Path(model))).commit else None
+
+
+def _commit(snapshot: Folder | None, model: str, revision: str | None) -> str | None:
+    if snapshot:
+        return None if _is_edited(snapshot) else snapshot.commit
+    return _open(model, revision).commit if kind_of(model) is HUB else None
+
+
+def _is_edited(snapshot: Folder) -> bool:
+    weights = (name for name in snapshot.names() if name.endswith(".safetensors"))
+    return not all(is_as_downloaded(snapshot.path_of(name)) for name in weights)
 
 
 def _open(model: str, revision: str | None) -> FileStore:

@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -21,7 +21,7 @@ from moeconv.engines.servability import (
     load_problem,
     served_model,
 )
-from moeconv.errors import Refusal, abbreviate
+from moeconv.errors import MoeconvError, Refusal, abbreviate
 from moeconv.parallel import ParallelConfig
 from moeconv.serve.activations import EngineActivation
 from moeconv.serve.binding import LayerBinding
@@ -67,13 +67,14 @@ class Startup:
     revision: str | None
     output: Shards
     named: Named | None = None
+    _sizes: dict[str, int] = field(default_factory=dict)  # of a folder's files, when opened
 
     @classmethod
     def open(
         cls, engine: Engine, model: str, revision: str | None, shards: str | None = None
     ) -> "Startup":
         """The model is the shards, unless `shards` or MOECONV_SHARDS names others."""
-        if not (shards := shards or named_shards()) or shards == model:
+        if not (shards := shards or named_shards()) or _same_place(shards, model):
             startup = cls(engine, model, revision, open_shards(model, revision))
         else:
             output = open_shards(*(where := split_revision(shards)))
@@ -82,6 +83,7 @@ class Startup:
             startup._require_source(named)
         if reason := binding_problem(engine, as_portable(startup.manifest)):
             raise Refusal(f"{startup.location} cannot be served. {reason}", code="unservable")
+        startup._sizes.update(_local_sizes(startup.output))
         return startup
 
     def _require_source(self, named: Named) -> None:
@@ -115,12 +117,22 @@ class Startup:
             raise Refusal.of(problem)
 
     def still_serves(self, model: str) -> bool:
-        """Whether a reload from this path would give the shards' weights."""
-        if not (named := self.named):
-            own = os.path.realpath(self.location), os.path.realpath(self.output.path)
-            return os.path.realpath(model) in own
-        unchanged = named.version == source_version(self.output, named.model, named.revision)
-        return model == named.model and unchanged
+        """Whether a reload from this path would give the shards' weights, and they can be read."""
+        try:
+            if named := self.named:
+                own = _same_place(model, named.model)
+                own = own and named.version == source_version(self.output, model, named.revision)
+            else:
+                own = any(_same_place(model, each) for each in (self.location, self.output.path))
+            return own and self._is_as_opened()
+        except MoeconvError:
+            return False
+
+    def _is_as_opened(self) -> bool:
+        """The shards may have been deleted or replaced, or a link may now lead to others."""
+        now = open_shards(self.location, self.output.store.commit or self.revision)
+        same = self.manifest.files.items() <= now.manifest.files.items()
+        return same and self._sizes.items() <= _local_sizes(now).items()
 
     @property
     def manifest(self) -> Manifest:
@@ -280,6 +292,15 @@ class Startup:
         return serving.command(
             engine, manifest, self.location, self.revision, engine.shard_arguments
         )
+
+
+def _same_place(one: str | Path, other: str | Path) -> bool:
+    return os.path.realpath(one) == os.path.realpath(other)
+
+
+def _local_sizes(output: Shards) -> dict[str, int]:
+    names = output.manifest.files if output.store.path else ()
+    return {name: size for name in names if (size := output.store.size(name)) is not None}
 
 
 def _arch() -> str:

@@ -2,9 +2,10 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, snapshot_download
 
 import moeconv
 from moeconv.checkpoint.files.config import Config
@@ -51,6 +52,8 @@ def test_a_fine_tune_of_only_the_attention_or_only_the_experts_is_caught(source,
     assert problem(out, source.path) is None
     fine_tune(source, part)
     assert problem(out, source.path).cause.endswith(f"they differ in {SECOND}.")
+    assert "with --overwrite" in problem(out, source.path).remedy
+    assert problem(source.shard(overwrite=True), source.path) is None
 
 
 def test_a_copy_is_the_same_model_however_its_config_is_spelled(source, tmp_path):
@@ -109,6 +112,20 @@ def test_on_the_hub_the_commit_decides(source, hub, tmp_path):
     assert problem(out, "owner/model", out.manifest.source.commit) is None
     moeconv.shard("owner/model", out.path, verify=False)
     assert problem(out, "owner/model") is None
+
+
+@pytest.mark.parametrize("edited", [SECOND, "config.json"])
+def test_a_commit_does_not_vouch_for_an_edited_snapshot(source, hub, tmp_path, edited):
+    hub.add("owner/model", source.path)
+    out = moeconv.shard("owner/model", tmp_path / "out", verify=False)
+    snapshot = Path(snapshot_download("owner/model"))
+    assert problem(out, snapshot) is None
+    fine_tune(source, ATTENTION)
+    source.configure(rope_theta=5)
+    (snapshot / edited).unlink()
+    shutil.copy(source / edited, snapshot)
+    for name in snapshot, "owner/model":
+        assert problem(out, name).cause.endswith(f"they differ in {edited}.")
 
 
 def test_shards_of_a_folder_are_compared_with_the_hub_by_samples(source, hub):

@@ -18,7 +18,7 @@ from sglang.srt.runtime_context import (
 
 from moeconv.serve.activations import EngineActivation
 from moeconv.serve.binding import LayerBinding
-from moeconv.serve.drafts import draft_bindings
+from moeconv.serve.drafts import draft_bindings, is_whole_model
 from moeconv.serve.layers import EngineLayer
 from moeconv.serve.sglang.fusion import require_fitting_shared_experts
 from moeconv.serve.sglang.patches import BEFORE_0_5_23
@@ -76,7 +76,7 @@ def layer_bindings(
 ) -> list[LayerBinding] | None:
     """None for a draft whose experts must go through SGLang's own weight loader."""
     layers = [module for module in model.modules() if isinstance(module, FusedMoE)]
-    if config.is_draft_model:
+    if config.is_draft_model and not is_whole_model(startup.manifest, len(layers)):
         return draft_bindings(startup, lambda: [*map(_describe, layers)], log)
     if config.hf_config.encoder_only and not layers:
         startup.require_servable()

@@ -117,7 +117,7 @@ class ShardLoader(DefaultModelLoader):
             try:
                 self.load_weights_only(model, weights, device)
             except Exception as error:
-                if not (self.config.is_draft_model and bindings):
+                if not (bindings and bindings[0].prefix in startup.manifest.drafts):
                     raise
                 give_up_slices(bindings, error, _log)
                 bindings = self.bindings = []

@@ -1,5 +1,6 @@
 """moeconv's loader in vLLM. One of vLLM's own reads common/, and the experts are handed over."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,8 @@ from moeconv.serve.discovery import is_output, named_shards
 from moeconv.serve.vllm.hooks import BUCKET_KEY, model_name
 from moeconv.serve.vllm.reloads import refuse_reload
 
+_SETTINGS = "MOECONV_CACHE", "MOECONV_KNOWN_ANSWER", "MOECONV_LOAD_THREADS"
+
 
 class ShardLoadConfig(LoadConfig):
     """Unpickling it imports this module, in a process that loads no plugins: `vllm preload`'s."""
@@ -30,7 +33,8 @@ class ShardLoadConfig(LoadConfig):
         if load_format != "moeconv":
             extra["common_format"] = load_format if model.model_weights else given.load_format
         _require_common_format(extra.get("common_format", "auto"))
-        # Ray's workers would not see the variable.
+        # Ray's workers would not see the variables.
+        extra["settings"] = {name: os.environ[name] for name in _SETTINGS if name in os.environ}
         if (location := named_shards()) and location != extra.get(BUCKET_KEY):
             extra["shards"] = [model_name(model), model.revision, location]
         return cls(**vars(given) | {"load_format": "moeconv", "model_loader_extra_config": extra})
@@ -65,6 +69,8 @@ class ShardLoader(BaseModelLoader):
         super().__init__(load_config)
         extra = dict(load_config.model_loader_extra_config)
         self.named = extra.pop("shards", None)  # the source, its revision, and MOECONV_SHARDS
+        for name, value in extra.pop("settings", {}).items():
+            os.environ.setdefault(name, value)
         self.bucket = extra.pop(BUCKET_KEY, None)  # the model, for which vLLM has a local folder
         _require_common_format(name := extra.pop("common_format", "auto"))
         self.common_loader = get_model_loader(
@@ -109,7 +115,9 @@ class ShardLoader(BaseModelLoader):
         if model_config.runner_type != "draft":
             return True
         if self.named:
-            return bool(model_name(model_config) == self.named[0])
+            model, revision, _ = self.named
+            at_revision = os.path.isdir(model) or model_config.revision in (None, revision)
+            return model_name(model_config) == model and at_revision
         return is_output(model_config.model, model_config.revision, self.load_config.download_dir)
 
     @contextmanager

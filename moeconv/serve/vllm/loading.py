@@ -14,7 +14,8 @@ from moeconv.engines.kv_identity import PathUse
 from moeconv.engines.vllm.connectors import path_use
 from moeconv.serve import node_store, stages
 from moeconv.serve.binding import LayerBinding
-from moeconv.serve.drafts import draft_bindings, give_up_slices
+from moeconv.serve.discovery import is_output
+from moeconv.serve.drafts import draft_bindings, give_up_slices, is_whole_model
 from moeconv.serve.known_answer import check_known_answer
 from moeconv.serve.rank_load import RankLoad, Step, around_next_step
 from moeconv.serve.read_ahead import ReadAhead
@@ -43,6 +44,8 @@ class Loading:
         uses = path_use([config.kv_transfer_config, config.ec_transfer_config])
         if uses is PathUse.KEYS:
             startup.require_own_name()
+        if getattr(config.weight_transfer_config, "backend", None) == "sparse_disk":
+            raise refused_feature("sparse_disk weight transfer", "Choose another backend for it")
         if parallel.enable_elastic_ep:
             raise refused_feature("elastic EP", "Leave out --enable-elastic-ep")
         if getattr(parallel, "enable_fault_tolerance", False):  # it reloads single experts
@@ -65,12 +68,16 @@ class Loading:
 
     def load_weights(self, model: Any, model_config: Any) -> None:
         stages.ended("building the model")
+        built, media = layers.describe(model), model_config.multimodal_config
+        self._draft &= not is_whole_model(self._startup.manifest, len(built))
         if self._draft:
-            found = draft_bindings(self._startup, lambda: layers.describe(model), log)
+            found = draft_bindings(self._startup, lambda: built, log)
             self._bindings, self._unsliced = found or [], found is None
+        elif media and media.mm_encoder_only and not built:
+            self._startup.require_servable()
         else:
             stage = model if self._parallel.pipeline_parallel_size > 1 else None
-            self._bindings = self._startup.layer_bindings(layers.describe(model), stage)
+            self._bindings = self._startup.layer_bindings(built, stage)
         stages.ended("matching the layers")
         self._rank_load = VllmRankLoad(self._bindings, self._threads, log)
         try:
@@ -134,7 +141,9 @@ class Loading:
         """Another checkpoint, or a source that has been written to, is read as vLLM would."""
         if self._has_steps and self._startup.still_serves(model_name(model_config)):
             return FromShards(self._reloading(model, model_config))
-        if not self._takes_updates:
+        name = model_name(model_config)
+        no_checkpoint = name == self._startup.location or is_output(name, model_config.revision)
+        if not self._takes_updates or no_checkpoint:
             refuse_reload()  # before vLLM takes any weight away
         return self._common_loader.get_all_weights(model_config, model)
 

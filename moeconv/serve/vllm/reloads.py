@@ -13,7 +13,7 @@ class FromShards(itertools.chain[Any]):
 
 def refuse_reload(*_: object, **__: object) -> NoReturn:
     raise Refusal(
-        "This model came from moeconv's shards, and can only be reloaded from them.",
+        "This model came from moeconv's shards, and can only be reloaded from them, as they were.",
         "Reload with the path that the server was started with. For other weights, restart it.",
         code="unsupported_feature",
     )

@@ -113,6 +113,31 @@ def test_a_trainers_new_weights_are_loaded_as_a_stock_server_would(model, tmp_pa
         assert differing(weights(stock), after, addresses=False) == []
 
 
+def test_a_reload_outlives_the_shards_or_the_source(model, tmp_path):
+    source = shutil.copytree(model(EVEN).folder, tmp_path / "source")
+    out = moeconv.shard(source, tmp_path / "out", launch=f"vllm serve {source}", gpu="B200")
+    with started(out.serve_command, rank=0) as loaded:
+        before = weights(loaded)
+        next((out.path / "rank-0").glob("*.safetensors")).unlink()
+        discard(loaded)
+        reload(loaded)
+        assert differing(before, weights(loaded)) == []
+        discard(loaded)
+        reload(loaded, str(source.rename(tmp_path / "rotated")))
+        assert differing(before, weights(loaded)) == []
+
+
+def test_shards_that_were_replaced_are_refused_with_the_weights_whole(sharded, tmp_path):
+    (link := tmp_path / "current").symlink_to(sharded(NVFP4, tp=1).path)
+    with started(f"vllm serve {link}", rank=0) as loaded:
+        before = weights(loaded)
+        link.unlink()
+        link.symlink_to(sharded(UNEQUAL, tp=1).path)
+        with pytest.raises(Refusal, match="only be reloaded"):
+            reload(loaded)
+        assert differing(before, weights(loaded)) == []
+
+
 def test_padded_shards_take_no_other_weights(model, sharded):
     out = sharded(NVFP4, backend="portable", tp=1)
     with pytest.raises(Refusal, match="Leave out --weight-transfer-config"):

@@ -107,3 +107,29 @@ def test_a_kv_store_never_knows_two_models_by_one_name(sharded, tmp_path):
     assert str(link) in refused.value.remedy
     link.symlink_to(out.path)
     assert kernel_calls(f"vllm serve '{link}' {flag}", 0)
+
+
+def test_a_whole_model_as_the_draft_gets_its_experts(model, sharded):
+    source = model(EVEN).folder
+    draft = json.dumps(MTP | {"method": "draft_model", "model": str(source)})
+    command = f"vllm serve '{source}' --speculative-config '{draft}'"
+    calls = kernel_calls(f"MOECONV_SHARDS='{sharded(EVEN, tp=1).path}' {command}", 0, draft=True)
+    assert kernels.error(model(EVEN), [calls]) < 1e-5
+
+
+def test_a_draft_at_another_revision_is_not_taken_from_the_shards(model, hub, read, tmp_path):
+    hub.add("owner/drafting", model(WITH_DRAFT).folder)
+    out = moeconv.shard("owner/drafting", tmp_path / "out", verify=False)
+    newer = shutil.copytree(model(WITH_DRAFT).folder, tmp_path / "newer")
+    (newer / "README.md").write_text("A better draft.")
+    hub.add("owner/drafting", newer, branch="better")
+    draft = json.dumps(MTP | {"model": "owner/drafting", "revision": "better"})
+    command = f"vllm serve owner/drafting --speculative-config '{draft}'"
+    assert kernel_calls(f"MOECONV_SHARDS={out.path} {command}", 0, draft=True)
+    assert read and not any(file.startswith(str(out.path)) for file in read)
+
+
+def test_a_server_of_only_the_encoder_starts(model, sharded):
+    recipe = Recipe("nvfp4", "llama4", intermediate=256)
+    command = f"vllm serve '{model(recipe).folder}' --mm-encoder-only"
+    assert kernel_calls(f"MOECONV_SHARDS='{sharded(recipe, tp=1).path}' {command}", 0) == []
