@@ -1,5 +1,6 @@
 """A bucket as a run's `Output`. Each job writes its files in scratch space, and sends them."""
 
+import ctypes
 from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -41,6 +42,8 @@ class Uploads:
             receipts = output_dir.receipts(names)
             with scratch.turn("send", SENDING, advance), ThreadPoolExecutor(TRANSFERS) as pool:
                 list(pool.map(send, receipts))
+        with suppress(AttributeError):  # glibc would keep the freed parts, in each thread's arena
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 class ToBucket:

@@ -5,6 +5,7 @@ and never gives wrong bytes.
 """
 
 import bisect
+import mmap
 import os
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -149,7 +150,9 @@ class Staged(_View):
 
     def _copy(self, span: Span) -> None:
         name, offset, stop = span
-        self._store.read_into(name, offset, data := np.empty(stop - offset, np.uint8))
+        # Not from malloc, which would keep what is freed in an arena for each thread.
+        data = np.frombuffer(mmap.mmap(-1, stop - offset, mmap.MAP_PRIVATE), np.uint8)
+        self._store.read_into(name, offset, data)
         with naming(self.folder / name):
             while data.size:
                 done = os.pwrite(self._descriptors[name], data.data, offset)
