@@ -25,9 +25,11 @@ from scripts.benchmarks.measure import CORES, MOECONV, folder_bytes, heading, re
 from tests.bucket import objects, servers
 from tests.bucket.relay import Relay
 
-MODEL = Synthetic("nvfp4", experts=16, hidden=2048, intermediate=1024)
+MODEL = Synthetic("nvfp4", experts=16, hidden=2048, intermediate=1024, layers=40)
+# Even its tenth has more layers than are ever on their way at once.
+DEEP = Synthetic("nvfp4", experts=8, hidden=2048, intermediate=512, layers=120)
 RANKS, NODE = 8, (0, 1)  # one node of four
-COMMON_SHARE = 0.04  # of the experts' bytes
+VOCABULARY = 22_116  # its embedding is 4% of MODEL's experts
 CLIENT = (sys.executable, "-m", "scripts.benchmarks.bucket_clients")
 
 
@@ -39,10 +41,10 @@ class Measured:
     scratch: int = 0
 
 
-def write_source(folder: Path, layers: int) -> Path:
+def write_source(folder: Path, model: Synthetic, vocabulary: int) -> Path:
     """With an embedding, so that there is a common/ to speak of."""
-    replace(MODEL, layers=layers).write(folder)
-    shape = (int(COMMON_SHARE * folder_bytes(folder) / 2 / MODEL.hidden), MODEL.hidden)
+    model.write(folder)
+    shape = (vocabulary, model.hidden)
     values = from_float32(np.random.default_rng(0).standard_normal(shape, np.float32), "BF16")
     name, file = "model.embed_tokens.weight", "model-embedding.safetensors"
     (folder / file).write_bytes(build_header({name: ("BF16", shape)}) + values.tobytes())
@@ -57,6 +59,17 @@ class Link:
     server: servers.Server
     relay: Relay
     folder: Path
+    workers: int
+
+    def upload(self, model: Synthetic, vocabulary: int = 1024) -> tuple[str, int]:
+        size = folder_bytes(folder := write_source(self.folder / "source", model, vocabulary))
+        url = objects.upload(folder, self.server.new_prefix())
+        remove(folder)
+        return url, size
+
+    def shard(self, source: str, out: str) -> Measured:
+        flags = f"--ep={RANKS}", "--no-verify", f"--workers={self.workers}"
+        return self.run(*MOECONV, "shard", source, "-o", out, *flags)
 
     def start(self, *command: object, **pipes: object) -> subprocess.Popen:
         env = os.environ | self.server.environment(self.relay) | {"TMPDIR": str(self.folder)}
@@ -100,49 +113,48 @@ class Link:
         return measured
 
 
-def figures(link: Link, layers: int, workers: int) -> None:
-    server, rate, sources = link.server, link.relay.rate, []
-    for count in (layers // 10, layers):
-        size = folder_bytes(folder := write_source(link.folder / "source", count))
-        sources.append(objects.upload(folder, server.new_prefix()))
-        remove(folder)
-    shard = (*MOECONV, "shard", f"--ep={RANKS}", "--no-verify", f"--workers={workers}", "-o")
-    few = link.run(*shard, server.new_prefix(), sources[0])
-    ours = link.run(*shard, out := server.new_prefix(), source := sources[1])
-    copy = link.run(*CLIENT, "copy", source, server.new_prefix())
+def compare(figure: str, a: float, b: float, beside: str, unit: str, must: str) -> None:
+    scale = 1e6 if unit == "MB" else 1
+    ratio = f"{b / a:.2f}x faster" if must.endswith("faster") else f"{a / b:.2f}x"
+    row(figure, f"{a / scale:.1f} {unit}", f"{b / scale:.1f} {unit}, {beside}", ratio, must)
+
+
+def speed(link: Link) -> None:
+    source, size = link.upload(MODEL, VOCABULARY)
+    ours = link.shard(source, out := link.server.new_prefix())
+    copy = link.run(*CLIENT, "copy", source, link.server.new_prefix())
     node = link.load(*(("rank", out, rank) for rank in NODE))
     streamer = link.load(("streamer", source))
 
     manifest = Shards.open(out).manifest
     names = [*shared_files(manifest), *(n for n in manifest.files if rank_of(n) in NODE)]
     own = sum(manifest.files[name].bytes for name in names)
-    heading("Figure", "moeconv", "Beside", "Ratio", "Must")
-
-    def compare(figure: str, a: float, b: float, beside: str, unit: str, must: str) -> None:
-        scale = 1e6 if unit == "MB" else 1
-        ratio = f"{b / a:.2f}x faster" if must.endswith("faster") else f"{a / b:.2f}x"
-        row(figure, f"{a / scale:.1f} {unit}", f"{b / scale:.1f} {unit}, {beside}", ratio, must)
-
+    least = own / link.relay.rate
     compare("Bytes that a node fetches", node.fetched, own, "its files", "MB", "1.05x")
-    compare("A node's load", node.seconds, own / rate, "the link's own time", "s", "1.2x")
+    compare("A node's load", node.seconds, least, "the link's own time", "s", "1.2x")
     compare("One node of four", node.seconds, streamer.seconds, "Run:ai", "s", "2.5x faster")
     compare("Bucket to bucket", ours.seconds, copy.seconds, "a parallel copy", "s", "1.3x")
     compare("Bytes that `shard` fetches", ours.fetched, size, "the source", "MB", "once")
-    tenth = "a tenth of the layers"
-    compare("Memory", ours.memory, few.memory, tenth, "MB", "flat")
-    compare("Scratch", ours.scratch, max(few.scratch, 1), tenth, "MB", "flat")
+
+
+def growth(link: Link) -> None:
+    models = replace(DEEP, layers=DEEP.layers // 10), DEEP
+    few, many = (link.shard(link.upload(m)[0], link.server.new_prefix()) for m in models)
+    compare("Memory", many.memory, few.memory, "a tenth of the layers", "MB", "flat")
+    compare("Scratch", many.scratch, few.scratch, "a tenth of the layers", "MB", "flat")
+
+
+PARTS = {"speed": speed, "growth": growth}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("scripts/benchmark bucket", description=__doc__)
     add = parser.add_argument
-    add(
-        "--rate", type=float, default=40, help="MB/s in each direction; the cores must keep up (40)"
-    )
+    add("--only", choices=PARTS, help="one half of the table")
+    add("--rate", type=float, default=20, help="MB/s each way, which the cores must outrun (20)")
     add("--delay", type=float, default=30, help="ms added to each request (30)")
-    add("--layers", type=int, default=40, help="of 57 MB each; ten at least (40)")
     add("--workers", type=int, default=2, help="of `shard` (2)")
-    add("--folder", type=Path, help="where to write, three times the source (the temporary folder)")
+    add("--folder", type=Path, help="where to write, with 11 GB free (the temporary folder)")
     given = parser.parse_args()
     servers.close_environment()
     with (
@@ -153,7 +165,9 @@ def main() -> None:
         os.environ.update(server.environment())
         relay.rate, relay.delay = given.rate * 1e6, given.delay / 1e3
         print(f"{given.rate:g} MB/s, {given.delay:g} ms a request, {CORES} cores, no real cloud")
-        figures(Link(server, relay, Path(folder)), given.layers, given.workers)
+        heading("Figure", "moeconv", "Beside", "Ratio", "Must")
+        for name in [given.only] if given.only else PARTS:
+            PARTS[name](Link(server, relay, Path(folder), given.workers))
 
 
 if __name__ == "__main__":

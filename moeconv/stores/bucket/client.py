@@ -176,7 +176,7 @@ class Bucket:
             with suppress(Absent):
                 self._ask("delete", name, obstore.delete)
 
-        with ThreadPoolExecutor(16, thread_name_prefix="moeconv") as pool:
+        with ThreadPoolExecutor(64, thread_name_prefix="moeconv") as pool:
             list(pool.map(delete, names))
 
     def abort_uploads(self, names: Collection[str]) -> list[str]:
