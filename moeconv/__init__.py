@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from moeconv.api.verify import verify
     from moeconv.serve.load import load_rank
 
-__version__ = "0.3.0"
+from moeconv.runtime.version import __version__ as __version__
 
 __all__ = [
     "CheckFailed",
