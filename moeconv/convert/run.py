@@ -222,7 +222,7 @@ class Run:
         work, ray = self.work, bool(self.ray)
         jobs = [*map(self._streamed.looking, work.jobs(self._missing(), ray=ray))]
         self.bytes_written = sum(job.nbytes for job in jobs)
-        if work.staged and not ray:  # before --overwrite deletes anything
+        if work.staged and not ray:  # before anything is written
             scratch_for(jobs, work.sent, work.workers).fitting()
         units = work.units(jobs, self.output.destination(), ray)
         with ThreadPoolExecutor(1) as meanwhile:

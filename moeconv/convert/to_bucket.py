@@ -47,7 +47,7 @@ class Uploads:
 
 
 class ToBucket:
-    """Nothing is written, or deleted, until `destination`: all that can be is refused by then."""
+    """Nothing is written until `destination`, and an earlier output stays until `finish`."""
 
     def __init__(self, url: str, work: Work, overwrite: bool) -> None:
         self._work, self._overwrite = work, overwrite
@@ -67,7 +67,8 @@ class ToBucket:
         return self._output.memo()
 
     def is_untidy(self, earlier: Manifest) -> bool:
-        return UNFINISHED in self._output.objects and not earlier.absent_ranks
+        output = self._output
+        return UNFINISHED in output.objects and not (earlier.absent_ranks or output.awaits_swap)
 
     def claim(self, ranks: str | None) -> AbstractContextManager[None]:
         self._alone = ranks is None
@@ -82,15 +83,14 @@ class ToBucket:
         if earlier:  # whose config may have been edited since, and with it the fingerprint
             output.identity = identity_of(earlier)
         output.require_writable(self._files, self._overwrite)
-        self._other = output.holds_other or bool(self._overwrite and output.held)
-        self._sent = {} if self._other else output.finished()
+        self._sent = output.finished() if output.continues(self._overwrite) else {}
         self._receipts = {n: found for n, c in self._sent.items() if (found := _receipt(n, c))}
 
     def receipts(self, names: Iterable[str]) -> dict[str, Receipt]:
         return {name: self._receipts[name] for name in names if name in self._receipts}
 
     def restart(self) -> None:
-        self._other, self._sent, self._receipts = True, {}, {}
+        self._sent, self._receipts = {}, {}
 
     def require_space(self, missing: Collection[str]) -> None:
         """A bucket has no end."""
@@ -99,13 +99,9 @@ class ToBucket:
         """Every file there has its receipt, or is made again and held to its claim."""
 
     def destination(self) -> Uploads:
-        output, small = self._output, self._work.small
-        keep = {name: claim for name, claim in self._sent.items() if name not in small}
-        # What was only begun may have had other bytes, which just a new turn can change.
-        begun = (output.uploader.key(name) + CLAIM for name in self._files if name not in keep)
-        anew = self._overwrite and (self._other or any(key in output.objects for key in begun))
-        self._uploads = Uploads(output.begin(self._files, anew, keep))
-        self._sent = keep if anew else self._sent
+        if self._overwrite:  # which lets small files change
+            self._sent = {n: claim for n, claim in self._sent.items() if n not in self._work.small}
+        self._uploads = Uploads(self._output.begin(self._files, self._overwrite, self._sent))
         return self._uploads
 
     def arrived(self, done: Iterable[Done]) -> None:
@@ -139,7 +135,7 @@ class ToBucket:
         return Unavailable(f"{name} was not sent to {self.label}.", code="worker_failed")
 
     def store(self) -> FileStore:
-        return self._output.store()
+        return self._output.store(staged=True)
 
     def finish(self, manifest: Manifest, memo: bytes) -> Manifest:
         output = self._output

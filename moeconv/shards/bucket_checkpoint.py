@@ -61,8 +61,9 @@ def bucket_checkpoint(
     output = BucketOutput(url, _KIND + identity, source)
     if output.holds_other and (output.held or not output.writing.startswith(_KIND)):
         raise Refusal(f"{url} holds shards.", "Give -o an empty prefix.", code="output_not_empty")
-    replace, last = output.holds_other, CONFIG if CONFIG in files else PARAMS
-    uploader = output.begin(files, replace)
+    if output.holds_other or output.uploader.turn.staged:
+        output.discard(files)
+    uploader, last = output.begin(files), CONFIG if CONFIG in files else PARAMS
     with TemporaryDirectory(prefix="moeconv-") as scratch:
         root = Path(scratch)
         try:

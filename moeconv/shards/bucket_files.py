@@ -3,7 +3,8 @@
 A bucket has no lock that ends with a process. Instead UNFINISHED names a turn, in which any number
 of runs of one conversion may write. Before a file is sent, a claim fixes its bytes for that turn.
 So a file that is there is finished, and runs that send the same file send the same bytes. Whoever
-replaces the output begins a new turn, which stops the runs of the old one.
+replaces the output begins a new turn, which stops the runs of the old one. That turn is staged: its
+files wait beside their claims, and the old output stays until bucket_swap.py puts them in place.
 """
 
 import base64
@@ -21,8 +22,11 @@ from moeconv.shards.files import checked
 from moeconv.shards.manifest import MANIFEST, parse_manifest
 from moeconv.shards.reading import UNFINISHED
 from moeconv.stores.bucket.client import PART_BYTES, Bucket, Object
+from moeconv.stores.store import is_inner_path
 
 WORK = ".moeconv-upload/"  # the claims and the marks of each turn
+STAGED = "new-"  # begins the name of a folder there that holds its files too
+MEMO = ".moeconv-memo"
 CLAIM, MARK = ".claim", ".sent"
 
 
@@ -30,7 +34,15 @@ CLAIM, MARK = ".claim", ".sent"
 class Turn:
     identity: str  # of what is written
     id: str
-    clearing: list[str] | None = None  # an earlier output's files, until they are all deleted
+    folder: str = ""  # in WORK. A turn that only stops the runs before it keeps their folder
+    replaces: list[str] = field(default_factory=list)  # an earlier output's files
+
+    @property
+    def staged(self) -> bool:
+        return self.folder.startswith(STAGED)
+
+
+NO_TURN = Turn("", "")
 
 
 @dataclass(frozen=True)
@@ -43,6 +55,12 @@ class Claim:
         return base64.b64decode(self.encoded_note)
 
 
+def claimed_names(objects: Iterable[str]) -> set[str]:
+    claims = (name for name in objects if name.startswith(WORK) and name.endswith(CLAIM))
+    names = (name.removeprefix(WORK).partition("/")[2].removesuffix(CLAIM) for name in claims)
+    return set(filter(is_inner_path, names))
+
+
 def read_turn(bucket: Bucket) -> tuple[Turn | None, Object | None]:
     """A damaged one belongs to nobody, so only --overwrite takes it."""
     if not (found := bucket.get(UNFINISHED)):
@@ -50,7 +68,7 @@ def read_turn(bucket: Bucket) -> tuple[Turn | None, Object | None]:
     try:
         return decode(Turn, parse_object(found[0], UNFINISHED), UNFINISHED), found[1]
     except MoeconvError:
-        return Turn("", ""), found[1]
+        return NO_TURN, found[1]
 
 
 @dataclass(frozen=True)
@@ -58,7 +76,7 @@ class Uploader:
     """It can be pickled, for workers on any machine."""
 
     bucket: Bucket
-    turn: str
+    turn: Turn
 
     def put(
         self,
@@ -73,9 +91,9 @@ class Uploader:
         pieces = self._checked(name, content, record, advance)
         try:
             if record.bytes > PART_BYTES:
-                sent = self.bucket.upload(name, pieces, record.bytes)
+                sent = self.bucket.upload(self.place(name), pieces, record.bytes)
             else:
-                sent = self._put_whole(name, b"".join(pieces))
+                sent = self._put_whole(self.place(name), b"".join(pieces))
         except CheckFailed:
             raise
         except MoeconvError as error:
@@ -85,6 +103,16 @@ class Uploader:
                 raise
         else:
             self.bucket.put(self.mark(name, sent), b"")
+
+    def install(self, name: str, record: FileRecord) -> None:
+        """Copy a staged file to its name."""
+        try:
+            self.require_turn()
+            self.bucket.copy(self.place(name), name, record.bytes)
+        except MoeconvError:
+            if not self._is_published(name, record):
+                self.require_turn()
+                raise
 
     def _put_whole(self, name: str, data: bytes) -> Object:
         if sent := self.bucket.put_if(name, data, None):
@@ -112,7 +140,19 @@ class Uploader:
             return None
 
     def key(self, name: str) -> str:
-        return f"{WORK}{self.turn}/{name}"
+        return f"{WORK}{self.turn.folder}/{name}"
+
+    def place(self, name: str) -> str:
+        """Where a file is sent."""
+        return self.key(name) if self.turn.staged else name
+
+    @property
+    def withdrawn(self) -> str:
+        """An empty object, which shows that any manifest is this turn's own."""
+        return self.key(f".{self.turn.id}.withdrawn")
+
+    def claims_in(self, objects: Iterable[str]) -> set[str]:
+        return claimed_names(name for name in objects if name.startswith(self.key("")))
 
     def mark(self, name: str, sent: Object) -> str:
         """An empty object, by which a listing shows that a file is still as it was sent."""
@@ -120,7 +160,7 @@ class Uploader:
 
     def require_turn(self) -> None:
         turn, _ = read_turn(self.bucket)
-        if not turn or turn.id != self.turn:
+        if not turn or turn.id != self.turn.id:
             raise Refusal(
                 f"Another run has taken over {self.bucket.url}, so this one stops.",
                 "Let that one finish, or give another prefix.",

@@ -1,28 +1,39 @@
 """An output in a bucket, as `Workspace` is one in a folder. bucket_files.py gives the protocol."""
 
-import time
 import uuid
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace as changed
+from contextlib import suppress
 
 import xxhash
 
-from moeconv.errors import CheckFailed, MoeconvError, Refusal, abbreviate
+from moeconv.errors import MoeconvError, Refusal, abbreviate
 from moeconv.io.jsonfile import as_json, dump
 from moeconv.runtime.progress import warn
-from moeconv.shards.bucket_files import CLAIM, MARK, WORK, Claim, Turn, Uploader, read_turn
+from moeconv.shards.bucket_files import (
+    CLAIM,
+    MARK,
+    MEMO,
+    NO_TURN,
+    STAGED,
+    WORK,
+    Claim,
+    Turn,
+    Uploader,
+    claimed_names,
+    read_turn,
+)
+from moeconv.shards.bucket_swap import require_files, swap_in
 from moeconv.shards.identity import are_parts_of_one_output, conversion_id
 from moeconv.shards.joining import rank_manifest
-from moeconv.shards.manifest import MANIFEST, Manifest, is_tensor_file, parse_manifest
+from moeconv.shards.manifest import MANIFEST, Manifest, is_tensor_file, parse_manifest, rank_of
 from moeconv.shards.partial import joined
 from moeconv.shards.reading import UNFINISHED
-from moeconv.stores.bucket.client import PART_BYTES, Bucket, Object, stall_seconds
+from moeconv.stores.bucket.client import PART_BYTES, Bucket, Object
 from moeconv.stores.bucket.store import BucketStore
 from moeconv.stores.paths import Location
 from moeconv.stores.store import Store, is_inner_path
 
-_MEMO = ".moeconv-memo"
 _AT_ONCE = 32
 
 
@@ -56,11 +67,14 @@ class BucketOutput:
             except MoeconvError as error:
                 self._damage = error
         self.objects = self.bucket.listing()
-        self.uploader = Uploader(self.bucket, self._turn.id if self._turn else "")
+        self.uploader = Uploader(self.bucket, self._turn or NO_TURN)
 
-    def store(self) -> BucketStore:
-        """What lies there now, for a check before `finish`."""
-        return BucketStore(self.bucket)
+    def store(self, staged: bool = False) -> BucketStore:
+        """What lies there now. If `staged`, as `finish` will leave it."""
+        objects, uploader = self.bucket.listing(), self.uploader
+        places = {name: uploader.place(name) for name in uploader.claims_in(objects) if staged}
+        waiting = {n: objects[at]._replace(at=at) for n, at in places.items() if at in objects}
+        return BucketStore(self.bucket, objects | waiting)
 
     @property
     def writing(self) -> str:
@@ -68,35 +82,56 @@ class BucketOutput:
         return self._turn.identity if self._turn else ""
 
     @property
+    def awaits_swap(self) -> bool:
+        """Whether the output there is one that a staged turn is to replace."""
+        uploader, objects = self.uploader, self.objects
+        return uploader.turn.staged and MANIFEST in objects and uploader.withdrawn not in objects
+
+    @property
     def holds_other(self) -> bool:
         """Whether only `replace` can write there."""
         turn, held, identity = self._turn, self.held, self.identity
-        if turn and (turn.identity != identity or turn.clearing is not None):
+        if (turn and turn.identity != identity) or self.awaits_swap:
             return True
         return bool(self._damage or (held and identity_of(held) != identity))
 
+    def continues(self, replace: bool) -> bool:
+        """Whether `begin` goes on with the unfinished work there."""
+        in_the_way = replace and MANIFEST in self.objects and not self.uploader.turn.staged
+        return self.writing == self.identity and not in_the_way
+
+    def swapping(self) -> Manifest | None:
+        """What a run of this identity was about to publish, when it withdrew the old manifest."""
+        if MANIFEST in self.objects or not self.continues(replace=True):
+            return None
+        found = self.bucket.get(self.uploader.key(MANIFEST))
+        return parse_manifest(found[0]) if found else None
+
     def claims(self) -> dict[str, Claim]:
         """Of the current turn, for files that were sent or only begun."""
-        names = sorted(_claimed(self.objects, self.uploader.key(""))) if self._turn else []
+        names = sorted(self.uploader.claims_in(self.objects))
         with ThreadPoolExecutor(_AT_ONCE, thread_name_prefix="moeconv") as pool:
             found = zip(names, pool.map(self.uploader.claimed, names), strict=True)
             return {name: claim for name, claim in found if claim}
 
     def finished(self) -> dict[str, Claim]:
-        """The files of the current turn that are still as they were sent."""
+        """The files of this identity's turn that are still as they were sent."""
+        if self.writing != self.identity:
+            return {}
         marked = {name.rsplit(".", 2)[0] for name in self.objects if name.endswith(MARK)}
         uploader = self.uploader
         return {
             name: claim
             for name, claim in self.claims().items()
-            if (found := self.objects.get(name)) and found.size == claim.record.bytes
+            if (found := self.objects.get(uploader.place(name)))
+            and found.size == claim.record.bytes
             # It has no mark if its run was killed just then.
             if uploader.key(name) not in marked or uploader.mark(name, found) in self.objects
         }
 
     def memo(self) -> bytes | None:
         """What `finish` was given, if no file of `held` has been replaced since."""
-        found = self.held and _MEMO in self.objects and self.bucket.get(_MEMO)
+        found = self.held and MEMO in self.objects and self.bucket.get(MEMO)
         if not (found and self.held):
             return None
         versions, _, memo = found[0].partition(b"\n")
@@ -106,6 +141,12 @@ class BucketOutput:
         """Refuses what `begin` would, and writes nothing."""
         if self._damage and not replace:
             raise self._damage
+        if self.awaits_swap and not replace:
+            raise Refusal(
+                f"A run with --overwrite has begun to replace {self.url}.",
+                "Let it finish, or run it again. Another run with --overwrite takes its place.",
+                code="other_conversion",
+            )
         if self.holds_other and not replace:
             raise Refusal(
                 f"{self.url} holds {'other shards' if self.held else 'other unfinished work'}.",
@@ -114,7 +155,7 @@ class BucketOutput:
             )
         others = {n for n in self.objects if n[0] != "."} - self._earlier(files) - {MANIFEST}
         if others and self._turn:  # a listing may show another run's file, and not yet its claim
-            others -= _claimed(self.bucket.listing())
+            others -= claimed_names(self.bucket.listing())
         if in_use := (self._turn or MANIFEST in self.objects):
             others &= set(files)
         if others:
@@ -125,59 +166,57 @@ class BucketOutput:
             )
 
     def begin(
-        self, files: Collection[str], replace: bool = False, keep: dict[str, Claim] | None = None
+        self, files: Collection[str], replace: bool = False, keep: Mapping[str, Claim] | None = None
     ) -> Uploader:
-        """Join the runs of the same identity. Or `replace` all that is there, but for `keep`."""
+        """Join the runs of the same identity. Or have `finish` `replace` all, but for `keep`."""
         first = self._turn
         while True:
-            if (turn := self._turn) and turn.identity == self.identity:
-                if turn.clearing is not None and self._was_cleared():
-                    replace = False
-                    continue
-                # Nodes that start together must not each replace what the others began.
-                replace = turn.clearing is not None or (replace and turn == first)
             self.require_writable(files, replace)
+            turn, continues = self._turn, self.continues(replace)
+            # Nodes that start together must not each replace what the others began.
+            renews = continues and replace and turn == first
+            stale = self._stale(files, keep or {}) if renews else set()
             self.resumed = bool(turn)
-            if turn and not replace:
+            if continues and not stale:
                 return self.uploader
-            old = sorted(self._earlier(files) - set(keep or ())) if replace else None
-            mine = Turn(self.identity, uuid.uuid4().hex, old)
-            if seen := self.bucket.put_if(UNFINISHED, dump(as_json(mine)), self._turn_seen):
-                self.uploader = Uploader(self.bucket, mine.id)
-                if replace:
-                    self._clear(mine, seen, keep or {})
+            staged, id = replace and bool(turn or MANIFEST in self.objects), uuid.uuid4().hex
+            folder = turn.folder if turn and continues else STAGED + id if staged else id
+            mine = Turn(self.identity, id, folder, sorted(self._earlier(files)) if staged else [])
+            if self.bucket.put_if(UNFINISHED, dump(as_json(mine)), self._turn_seen):
+                self.uploader = Uploader(self.bucket, mine)
+                if turn:
+                    self._take_over(stale)
                 return self.uploader
             self.refresh()
 
-    def _was_cleared(self) -> bool:
-        """Waits for the run that is deleting an earlier output, unless that was killed."""
-        waiting, deadline = self._turn, time.monotonic() + stall_seconds()
-        while read_turn(self.bucket)[0] == waiting:
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(0.2)
-        self.refresh()
-        return True
+    def _stale(self, files: Collection[str], keep: Mapping[str, Claim]) -> set[str]:
+        """These may have been claimed with other bytes, which only a new turn can change."""
+        kept = {name for name, claim in self.finished().items() if keep.get(name) == claim}
+        return self.uploader.claims_in(self.objects).intersection([*files, *keep]) - kept
 
-    def _clear(self, turn: Turn, seen: Object, keep: dict[str, Claim]) -> None:
-        """The manifest goes first, so no reader takes what is left for an output."""
-        self.bucket.delete([MANIFEST, _MEMO])
-        for name, claim in keep.items():
-            self.uploader.claim(name, claim)
-        objects = self.bucket.listing()
-        self._abort_uploads(_claimed(objects))
-        self.bucket.delete({*(turn.clearing or ()), *_claimed(objects)} - set(keep))
-        mine = self.uploader.key("")
-        self.bucket.delete(n for n in objects if n.startswith(WORK) and not n.startswith(mine))
-        self.bucket.put_if(UNFINISHED, dump(as_json(changed(turn, clearing=None))), seen)
-        self.uploader.require_turn()
+    def _take_over(self, stale: set[str]) -> None:
+        """Other folders' claims stay until `end`, as they name files that may lie in place."""
+        uploader, objects = self.uploader, self.objects
+        self._abort_uploads(_places(self.bucket.listing()))
+        work = [name for name in objects if name.startswith(WORK)]
+        others = (name for name in work if not name.startswith(uploader.key("")))
+        self.bucket.delete(name for name in others if not name.endswith(CLAIM))
+        self.bucket.delete(map(uploader.place, stale))
+        keys = set(map(uploader.key, stale))
+        self.bucket.delete(n for n in work if n.endswith(MARK) and n.rsplit(".", 2)[0] in keys)
+        self.bucket.delete(key + CLAIM for key in keys)
+
+    def discard(self, files: Collection[str]) -> None:
+        """The unfinished work there, whoever's it is."""
+        self.begin(files, replace=True)
+        self.abandon()
         self.refresh()
 
     def _earlier(self, files: Collection[str]) -> set[str]:
         """The files that moeconv has written there."""
-        names = _claimed(self.objects) | set((self._turn and self._turn.clearing) or ())
+        names = claimed_names(self.objects) | set(self.uploader.turn.replaces)
         if self.held:
-            names |= {*self.held.files, *map(rank_manifest, self.held.present_ranks)}
+            names |= _files_of(self.held)
         elif self._damage:
             names |= {name for name in self.objects if is_tensor_file(name) or name in files}
         return {name for name in names if is_inner_path(name)}
@@ -189,6 +228,9 @@ class BucketOutput:
 
         If `earlier` is still there, `manifest` takes its place as it is.
         """
+        uploader = self.uploader
+        if uploader.turn.staged:
+            swap_in(uploader, manifest, earlier)
         while True:
             found = self.bucket.get(MANIFEST)
             held = parse_manifest(found[0]) if found else None
@@ -203,52 +245,52 @@ class BucketOutput:
             objects = self.bucket.listing()
             if whole is not held:
                 self.uploader.require_turn()
-            self._require_files(manifest, objects)
+            require_files(self.url, manifest, objects)
             if whole is held or self.bucket.put_if(MANIFEST, whole.to_bytes(), found and found[1]):
                 break
         if whole is not held:
             self._withdraw_if_late(whole)
         if renewed:
             self.bucket.delete(renewed.files.keys() - whole.files.keys())
-        self.bucket.put(_MEMO, _versions(whole, objects) + b"\n" + memo)
+        self.bucket.put(MEMO, _versions(whole, objects) + b"\n" + memo)
         if whole.absent_ranks:  # other runs may be writing those
-            self._abort_uploads(n for n, file in manifest.files.items() if file.bytes > PART_BYTES)
+            large = [name for name, file in manifest.files.items() if file.bytes > PART_BYTES]
+            self._abort_uploads({*large, *map(uploader.place, large)})
+            own = (uploader.key(name) for name in manifest.files if rank_of(name) is not None)
+            self.bucket.delete(key for key in own if key in objects)  # the staged copies
         else:
             self.end(whole.files)
         return whole
 
     def _withdraw_if_late(self, manifest: Manifest) -> None:
-        """A new turn may have begun, and deleted the files, while the manifest was on its way."""
+        """A new turn may have begun its swap while the manifest was on its way."""
         turn, _ = read_turn(self.bucket)
-        if turn and turn.id != self.uploader.turn:
-            found = self.bucket.get(MANIFEST)
+        if turn and turn.id != self.uploader.turn.id:
+            swapping = self.bucket.get(Uploader(self.bucket, turn).key(MANIFEST))
+            found = swapping and self.bucket.get(MANIFEST)
             if found and found[0] == manifest.to_bytes() and turn.identity != self.identity:
                 self.bucket.delete([MANIFEST])
             self.uploader.require_turn()
 
-    def _require_files(self, manifest: Manifest, objects: dict[str, Object]) -> None:
-        for name, record in manifest.files.items():
-            if name not in objects or objects[name].size != record.bytes:
-                raise CheckFailed(
-                    f"{name} was sent to {self.url}, but has since been deleted or replaced.",
-                    "Run the same command again.",
-                    code="damaged_output",
-                )
-
     def abandon(self) -> None:
         """Delete the files that no manifest lists, and stop every run that writes there."""
-        found = self.bucket.get(MANIFEST)
-        self.end(parse_manifest(found[0]).files if found else ())
+        files: Collection[str] = ()
+        if found := self.bucket.get(MANIFEST):
+            files = self.bucket.listing()  # a manifest that cannot be read may list any
+            with suppress(MoeconvError):
+                files = _files_of(parse_manifest(found[0]))
+        self.end(files)
 
     def end(self, files: Collection[str]) -> None:
         """End the turn, and keep only these of its files."""
         turn, _ = read_turn(self.bucket)
-        if not turn or turn.id != self.uploader.turn:
+        if not turn or turn.id != self.uploader.turn.id:
             return
         objects = self.bucket.listing()
-        claimed = _claimed(objects)
-        self._abort_uploads(n for n in claimed if n not in objects or objects[n].size > PART_BYTES)
-        self.bucket.delete(claimed - set(files))
+        self._abort_uploads(
+            n for n in _places(objects) if n not in objects or objects[n].size > PART_BYTES
+        )
+        self.bucket.delete(objects.keys() & {*claimed_names(objects), *turn.replaces} - set(files))
         self.bucket.delete(name for name in objects if name.startswith(WORK))
         self.bucket.delete([UNFINISHED])
 
@@ -261,10 +303,14 @@ class BucketOutput:
                 warn([f"{error.cause} An earlier run may have left some. {rule}"])
 
 
-def _claimed(objects: Iterable[str], under: str = WORK) -> set[str]:
-    claims = (name for name in objects if name.startswith(under) and name.endswith(CLAIM))
-    names = (name.removeprefix(WORK).partition("/")[2].removesuffix(CLAIM) for name in claims)
-    return set(filter(is_inner_path, names))
+def _files_of(manifest: Manifest) -> set[str]:
+    return {*manifest.files, *map(rank_manifest, manifest.present_ranks)}
+
+
+def _places(objects: Collection[str]) -> set[str]:
+    """Wherever a claimed file may be on its way to."""
+    staged = (name for name in objects if name.startswith(WORK + STAGED) and name.endswith(CLAIM))
+    return claimed_names(objects) | {name.removesuffix(CLAIM) for name in staged}
 
 
 def _versions(manifest: Manifest, objects: dict[str, Object]) -> bytes:

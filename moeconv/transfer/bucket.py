@@ -37,7 +37,7 @@ class BucketSink(Sink):
         manifest, files = shards.manifest, shards.manifest.files
         output = BucketOutput(self.location, identity_of(manifest), shards.store)
         output.require_writable(files, self.overwrite)
-        held = output.held
+        held = output.held or output.swapping()
         other = (held and not are_parts_of_one_output(held, manifest)) or any(
             files.get(name, claim.record) != claim.record for name, claim in output.claims().items()
         )
@@ -52,7 +52,7 @@ class BucketSink(Sink):
         whole = (
             joined([held], manifest) if held and agree(claims(held), claims(manifest)) else manifest
         )
-        there = self._sound_files(output, whole.files, files)
+        there = self._sound_files(output, held, whole.files, files)
         uploader = output.begin(files, replacing, keep=there)
         units = [
             Unit(partial(_send, shards, uploader, name), record.bytes)
@@ -65,10 +65,13 @@ class BucketSink(Sink):
         return Pushed(output.url, None, output.url, None, whole)
 
     def _sound_files(
-        self, output: BucketOutput, files: Mapping[str, FileRecord], copied: Collection[str]
+        self,
+        output: BucketOutput,
+        held: Manifest | None,
+        files: Mapping[str, FileRecord],
+        copied: Collection[str],
     ) -> dict[str, Claim]:
         """Those that need not be sent. One that others may have touched is read to be sure."""
-        held = output.held
         there = {n: claim for n, claim in output.finished().items() if files.get(n) == claim.record}
         listed = {
             name: record

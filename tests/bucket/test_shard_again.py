@@ -24,7 +24,9 @@ def ends(source, bucket):
 
 
 def weights_sent(relay):
-    return {r.path for r in relay.matching("PUT", "/out/rank-") if ".moeconv" not in r.path}
+    """A copy on the server's side has no body."""
+    puts = relay.matching("PUT", "/rank-")
+    return {r.path for r in puts if r.path.endswith(".safetensors") and r.received}
 
 
 def stop_at_the_manifest(relay, *ends, **options):

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -23,6 +24,7 @@ T = TypeVar("T")
 PART_BYTES = 2**23
 _PARTS_AT_ONCE = 4  # of each upload
 _MOST_PARTS = 10_000  # S3's limit
+_COPY_SECONDS = 3600
 _MOST_OBJECTS = 10**6
 _RETRIES = 10
 _TIMEOUT = "MOECONV_BUCKET_TIMEOUT"
@@ -34,6 +36,7 @@ class Object(NamedTuple):
     size: int
     etag: str
     generation: str | None = None  # which GCS wants for a conditional put; a listing has none
+    at: str | None = None  # where `read_into` finds it, if not under its name
 
     @property
     def version(self) -> str:
@@ -118,7 +121,7 @@ class Bucket:
                 raise EOFError("its answer was cut short")
 
         try:
-            self._ask("read", name, request)
+            self._ask("read", seen.at or name, request)
         except (Absent, Conflict):
             raise Refusal(
                 f"{self.url}/{name} was replaced or deleted while it was being read.",
@@ -168,6 +171,23 @@ class Bucket:
             return _object({"size": size, **self._ask("write", name, request)})
         except MoeconvError as error:
             raise (raised[0] if raised else error) from None
+
+    def copy(self, source: str, name: str, size: int) -> None:
+        """On the server's side."""
+
+        def request(client: Any, key: str) -> None:
+            self._cloud.copy(client, self._name, self._prefix + source, key, size)
+
+        self._ask("write", name, request)
+        deadline = time.monotonic() + _COPY_SECONDS
+        while self.head(name).size != size:  # Azure may answer first, and leave it empty till then
+            if time.monotonic() > deadline:
+                raise Unavailable(
+                    f"The server has not finished its copy to {self.url}/{name}.",
+                    "Run the same command again.",
+                    code="bucket_unavailable",
+                )
+            time.sleep(1)
 
     def delete(self, names: Iterable[str]) -> None:
         """One at a time, since a bulk delete stops at an object that is already gone."""

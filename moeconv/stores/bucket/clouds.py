@@ -9,10 +9,12 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any
 
+import obstore
 from obstore.store import AzureStore, GCSStore, S3Store
 
 Upload = tuple[str, Callable[[], None]]  # its key, and what aborts it
 
+COPY_PART_BYTES = 2**28  # S3 copies at most 5 GB in a request, and parts side by side are faster
 _AWS_FILES = {"AWS_SHARED_CREDENTIALS_FILE": "credentials", "AWS_CONFIG_FILE": "config"}
 # By obstore's name: the variable of Azure's own tools, and the key in a connection string.
 _AZURE = {
@@ -28,6 +30,11 @@ class Cloud:
     open: Callable[..., Any]  # an obstore store, of a bucket's name and the client's options
     settings: str  # where its credentials and its address come from, for messages
     open_uploads: Callable[[str, list[str]], Iterator[Upload]]  # of these keys; obstore lists none
+    copy: Callable[[Any, str, str, str, int], None]  # as `_copy`
+
+
+def _copy(store: Any, bucket: str, source: str, key: str, size: int) -> None:
+    obstore.copy(store, source, key)
 
 
 def _open_s3(bucket: str, **options: Any) -> S3Store:
@@ -55,11 +62,40 @@ def _aws_keys(credentials: Any) -> dict[str, Any]:
     }
 
 
-def _s3_uploads(bucket: str, keys: list[str]) -> Iterator[Upload]:
+def _s3_client() -> Any:
+    """For the requests that obstore lacks."""
     from botocore.session import Session
 
     region, endpoint = os.environ.get("AWS_REGION"), os.environ.get("AWS_ENDPOINT")
-    client = Session().create_client("s3", region, endpoint_url=endpoint)
+    return Session().create_client("s3", region, endpoint_url=endpoint)
+
+
+def _s3_copy(store: Any, bucket: str, source: str, key: str, size: int) -> None:
+    if size <= COPY_PART_BYTES:
+        return _copy(store, bucket, source, key, size)
+    client = _s3_client()
+    head = client.head_object(Bucket=bucket, Key=source)
+    secrecy = {n: head[n] for n in ("ServerSideEncryption", "SSEKMSKeyId") if n in head}
+    begun = client.create_multipart_upload(Bucket=bucket, Key=key, **secrecy)
+    upload = {"Bucket": bucket, "Key": key, "UploadId": begun["UploadId"]}
+
+    def copy_part(start: int) -> dict[str, Any]:
+        part = {"PartNumber": start // COPY_PART_BYTES + 1}
+        done = client.upload_part_copy(
+            CopySource={"Bucket": bucket, "Key": source},
+            CopySourceRange=f"bytes={start}-{min(start + COPY_PART_BYTES, size) - 1}",
+            **upload,
+            **part,
+        )
+        return {"ETag": done["CopyPartResult"]["ETag"], **part}
+
+    with ThreadPoolExecutor(10, thread_name_prefix="moeconv") as pool:
+        parts = list(pool.map(copy_part, range(0, size, COPY_PART_BYTES)))
+    client.complete_multipart_upload(MultipartUpload={"Parts": parts}, **upload)
+
+
+def _s3_uploads(bucket: str, keys: list[str]) -> Iterator[Upload]:
+    client = _s3_client()
 
     def abort(key: str, id: str) -> None:
         with suppress(client.exceptions.NoSuchUpload):
@@ -97,11 +133,13 @@ CLOUDS = {
         _open_s3,
         "AWS_ACCESS_KEY_ID or AWS_PROFILE, AWS_REGION and AWS_ENDPOINT_URL",
         _s3_uploads,
+        _s3_copy,
     ),
-    "gs": Cloud(GCSStore, "GOOGLE_APPLICATION_CREDENTIALS", _gcs_uploads),
+    "gs": Cloud(GCSStore, "GOOGLE_APPLICATION_CREDENTIALS", _gcs_uploads, _copy),
     "az": Cloud(
         _open_azure,
         "AZURE_STORAGE_CONNECTION_STRING, or AZURE_STORAGE_ACCOUNT_NAME and its key",
         _azure_uploads,
+        _copy,
     ),
 }
