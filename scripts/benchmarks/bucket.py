@@ -37,7 +37,7 @@ CLIENT = (sys.executable, "-m", "scripts.benchmarks.bucket_clients")
 class Measured:
     seconds: float
     fetched: int
-    memory: int = 0  # the peak, of all its processes
+    memory: tuple[int, ...] = ()  # of all its processes, over time
     scratch: int = 0
 
 
@@ -79,18 +79,18 @@ class Link:
     def run(self, *command: object) -> Measured:
         """A whole process."""
         self.relay.requests.clear()
-        start, memory, scratch = time.perf_counter(), 0, 0
+        start, memory, scratch = time.perf_counter(), [], 0
         process = self.start(*command, stdout=subprocess.DEVNULL)
         while process.poll() is None:
             with suppress(psutil.Error, OSError):  # one has just ended, or deleted a file
                 tree = [root := psutil.Process(process.pid), *root.children(recursive=True)]
-                memory = max(memory, sum(each.memory_info().rss for each in tree))
+                memory.append(sum(each.memory_info().rss for each in tree))
                 blocks = sum(path.stat().st_blocks for path in self.folder.rglob("*"))
                 scratch = max(scratch, 512 * blocks)
             time.sleep(0.1)
         if process.returncode:
             sys.exit(f"Failed: {process.args!r}")
-        return Measured(time.perf_counter() - start, self.relay.fetched(), memory, scratch)
+        return Measured(time.perf_counter() - start, self.relay.fetched(), (*memory,), scratch)
 
     def load(self, *commands: tuple) -> Measured:
         """A node's processes, from when all have made their imports until all have loaded."""
@@ -140,7 +140,10 @@ def speed(link: Link) -> None:
 def growth(link: Link) -> None:
     models = replace(DEEP, layers=DEEP.layers // 10), DEEP
     few, many = (link.shard(link.upload(m)[0], link.server.new_prefix()) for m in models)
-    compare("Memory", many.memory, few.memory, "a tenth of the layers", "MB", "flat")
+    compare("Memory", max(many.memory), max(few.memory), "a tenth of the layers", "MB", "flat")
+    # The short run ends before the allocator has settled, and has fewer headers to hold.
+    _, second, _, last = map(max, np.array_split(many.memory, 4))
+    compare("Memory in the last quarter", last, second, "the second", "MB", "flat")
     compare("Scratch", many.scratch, few.scratch, "a tenth of the layers", "MB", "flat")
 
 
