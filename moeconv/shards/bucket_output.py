@@ -26,7 +26,7 @@ from moeconv.shards.bucket_files import (
 from moeconv.shards.bucket_swap import require_files, swap_in
 from moeconv.shards.identity import are_parts_of_one_output, conversion_id
 from moeconv.shards.joining import rank_manifest
-from moeconv.shards.manifest import MANIFEST, Manifest, is_tensor_file, parse_manifest, rank_of
+from moeconv.shards.manifest import MANIFEST, Manifest, is_tensor_file, parse_manifest
 from moeconv.shards.partial import joined
 from moeconv.shards.reading import UNFINISHED
 from moeconv.stores.bucket.client import PART_BYTES, Bucket, Object
@@ -256,7 +256,7 @@ class BucketOutput:
         if whole.absent_ranks:  # other runs may be writing those
             large = [name for name, file in manifest.files.items() if file.bytes > PART_BYTES]
             self._abort_uploads({*large, *map(uploader.place, large)})
-            own = (uploader.key(name) for name in manifest.files if rank_of(name) is not None)
+            own = map(uploader.key, manifest.files)
             self.bucket.delete(key for key in own if key in objects)  # the staged copies
         else:
             self.end(whole.files)

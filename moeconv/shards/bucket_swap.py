@@ -22,10 +22,11 @@ def swap_in(uploader: Uploader, manifest: Manifest, earlier: Manifest | None) ->
     found, withdrawn = bucket.get(MANIFEST), uploader.withdrawn in objects
     stays = _staying(found[0], manifest, earlier) if found and withdrawn else None
     listed, sent = stays.files if stays else {}, uploader.claims_in(objects)
-    new = [n for n, record in manifest.files.items() if n in sent and listed.get(n) != record]
+    staged = {name: objects.get(uploader.place(name)) for name in sent & manifest.files.keys()}
+    # A run that has published a file deletes the staged one.
+    new = {n: one for n, one in staged.items() if one or listed.get(n) != manifest.files[n]}
     uploader.require_turn()
-    staged = {name: objects.get(uploader.place(name)) for name in new}
-    require_files(bucket.url, manifest, {**objects, **staged})
+    require_files(bucket.url, manifest, {**objects, **new})
     if not withdrawn or (found and not stays):
         bucket.put(uploader.key(MANIFEST), manifest.to_bytes())
         bucket.delete([MANIFEST, MEMO])

@@ -130,6 +130,17 @@ def test_ranks_are_added_to_a_part_that_replaced_an_output(source, tmp_path, end
     assert moeconv.verify(ends[1], source).ranks == [0, 1] and is_tidy(ends[1])
 
 
+def test_a_part_that_replaced_an_output_is_mended(made, bucket):
+    moeconv.push(made / "shards", bucket)
+    part = upload(made / "other-shards", f"{bucket}-other")
+    pull = partial(moeconv.pull, part, bucket, ranks=0, overwrite=True)
+    pull()
+    for name in ("config.json", "rank-0/layer-000.safetensors"):
+        put(bucket, name, contents(bucket)[name][::-1])
+    pull()
+    assert moeconv.verify(bucket).ranks == [0]
+
+
 def test_damaged_shards_replace_nothing(made, bucket, out):
     moeconv.push(made / "shards", bucket)
     file = max(shutil.copytree(made / "other-shards", out).glob("rank-1/*.safetensors"))
