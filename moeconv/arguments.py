@@ -35,8 +35,8 @@ def with_checked_arguments(function: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(function)
     def checked(*args: P.args, **kwargs: P.kwargs) -> T:
         for name, value in (*zip(parameters, args, strict=False), *kwargs.items()):
-            several = isinstance(value, list | tuple | set | frozenset) and name != "launch"
-            for item in value if several else [value]:
+            items = value if isinstance(value, list | tuple | set | frozenset) else [value]
+            for item in [value] if name == "launch" else items:  # its words may be blank
                 if isinstance(item, str | os.PathLike):
                     _check(function.__name__, name, os.fsdecode(item))
         return function(*args, **kwargs)

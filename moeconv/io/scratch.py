@@ -89,7 +89,9 @@ def _root() -> Path:
     root.mkdir(mode=0o700, exist_ok=True)
     if root.is_symlink() or root.stat().st_uid != os.getuid():
         raise Unavailable(
-            f"{root} is a link, or is another user's.", "Set TMPDIR to another folder."
+            f"{root} is a link, or is another user's.",
+            "Set TMPDIR to another folder.",
+            code="unsafe_path",
         )
     return root
 

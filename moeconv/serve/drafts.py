@@ -50,11 +50,14 @@ def _bind(startup: Startup, layers: Sequence[EngineLayer]) -> list[LayerBinding]
     """In order, as the engines name and number a draft's layers each in their own way."""
     prefixes = startup.manifest.drafts
     if len(layers) != len(prefixes):
-        raise Refusal(f"It has {len(layers)} of the {len(prefixes)} layers of experts.")
+        raise Refusal(
+            f"It has {len(layers)} of the {len(prefixes)} layers of experts.",
+            code="engine_mismatch",
+        )
     for layer in layers:
         weight = layer.get("w2_weight")
         if weight is not None and weight.is_floating_point() and weight.itemsize > 1:
-            raise Refusal(f"{layer.name} is not quantized here.")
+            raise Refusal(f"{layer.name} is not quantized here.", code="engine_mismatch")
     bindings = startup.bind(dict(zip(prefixes, layers, strict=True)))
     for binding in bindings:
         if isinstance(binding, Mismatched):

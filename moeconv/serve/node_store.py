@@ -65,6 +65,7 @@ class NodeStore(HeldRanges):
                         raise CheckFailed(
                             f"{self.label} is damaged: {name} does not match its checksum.",
                             "Make or push it again.",
+                            code="damaged_output",
                         )
                     read.path.replace(self.root / name)
 

@@ -96,7 +96,11 @@ class SharedCheck:
     def _failure(self, name: str, damage: str) -> CheckFailed:
         if self.output.store.streamed:  # it was sound when it was fetched
             (self.output.path / name).unlink(missing_ok=True)
-            return CheckFailed(f"{self.output.path}: {damage}", "Start again, to fetch it anew.")
+            return CheckFailed(
+                f"{self.output.path}: {damage}",
+                "Start again, to fetch it anew.",
+                code="damaged_output",
+            )
         remedy = f"{fetch_remedy(self.output, name)} {self._how_to_change(name)}"
         return CheckFailed(f"{self.output.label}: {damage}", remedy.rstrip(), code="damaged_output")
 

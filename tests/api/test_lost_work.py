@@ -127,9 +127,9 @@ def test_the_advice_for_one_damaged_rank_keeps_the_others(source, out):
     ("verb", "record"), [(moeconv.shard, "moeconv.json"), (moeconv.pad, "moeconv-pad.json")]
 )
 def test_a_truncated_record_is_damage(source, out, verb, record):
-    os.truncate(verb(source, out).path / record, 50)
+    os.truncate(verb(source, out, tp=2).path / record, 50)
     with pytest.raises(moeconv.CheckFailed, match=record) as raised:
-        verb(source, out)
+        verb(source, out, tp=2)
     assert raised.value.exit_code == 1
 
 

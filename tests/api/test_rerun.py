@@ -173,7 +173,7 @@ def test_a_file_size_limit_exits_3(source, out):
 def test_free_space_is_checked_before_writing(source, out, monkeypatch, verb):
     monkeypatch.setattr(space, "free_bytes", lambda folder: 10**6)
     with pytest.raises(moeconv.Unavailable, match="needs .* MB, and its disk has 1 MB"):
-        verb(source, out)
+        verb(source, out, tp=2)
     assert not out.exists()
 
 

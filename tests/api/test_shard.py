@@ -11,7 +11,10 @@ from safetensors.torch import load_file
 
 import moeconv
 from moeconv.convert import write_layer
+from moeconv.io.header import read_header
 from moeconv.parallel import ParallelConfig
+from moeconv.shards.source_digests import samples_of
+from moeconv.stores.store import Folder
 from moeconv.testing.synthetic import Synthetic
 from tests.outputs import digests, edit_json, edit_tensors
 
@@ -204,7 +207,10 @@ def test_each_source_byte_is_read_once(tmp_path, bytes_read, model_type):
     moeconv.shard(source, tmp_path / "out", tp=4, ep=2, backend="trtllm", workers=1, verify=False)
     (weights,) = source.glob("*.safetensors")
     biases = sum(t.nbytes for name, t in load_file(weights).items() if name.endswith("bias"))
-    again = biases + 2**17  # biases are also kept as they are, and every matrix is sampled
+    header = read_header(Folder(source), weights.name)
+    digested = sum(size for _, size in samples_of(weights.name, header))
+    # Biases are also kept as they are, and every matrix is sampled.
+    again = biases + digested + 2**17
     assert 0 <= bytes_read[weights.name] - weights.stat().st_size < again
 
 

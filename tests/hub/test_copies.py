@@ -63,7 +63,7 @@ def test_a_share_that_another_tool_copied_is_added_to(convert, shards):
 
 def test_a_stray_that_an_engine_would_read_fails_a_copy(convert, shards):
     (shards / "added_tokens.json").write_text("{}")
-    with pytest.raises(CheckFailed, match="added_tokens.json in .* Move it away"):
+    with pytest.raises(CheckFailed, match="added_tokens.json is no part .* Move it away"):
         moeconv.pull(convert(), shards, overwrite=True)
     assert (shards / "added_tokens.json").exists()
 

@@ -147,14 +147,22 @@ def _results(folder):
         "inspect of an output": moeconv.inspect(out),
         "pad": moeconv.pad(source, folder / "padded", tp=2, engine="sglang"),
         "merge": moeconv.merge(out, folder / "merged"),
+        "check": _checked(source),
         "demo": moeconv.demo(),
         "load_rank": rank,
         "load_rank's layer": next(iter(rank.values())),
     }
     for name, kind in (("push", Pushed), ("pull", Pulled)):
         fields = {field.name: "x" for field in dataclasses.fields(kind)}
-        results[name] = kind(**fields | {"manifest": sharded.manifest})
+        results[name] = kind(**fields | {"manifest": sharded.manifest, "launch": None})
     return results
+
+
+def _checked(source):
+    try:
+        return moeconv.check(source, launch="vllm serve m -tp 3", gpu="B200")
+    except moeconv.CheckFailed as failure:  # so that it has a problem's keys
+        return failure.report
 
 
 def _attributes(result):

@@ -32,7 +32,7 @@ def stops(served, reason):
 def test_answers_are_those_of_a_stock_load(served, case, stock):
     ours, theirs = served(case), served(stock)
     assert answers(ours).difference(answers(theirs)) == (0, 0)
-    loads = case.ranks * (2 if case.mode == "sleep" else 1)
+    loads = case.ranks * (2 if case.mode in ("sleep", "mtp") else 1)  # again, or the draft
     assert len(re.findall(r"moeconv: rank \d+ read and checked", ours.log)) == loads
     print(*(known := re.findall(r"rank \d+ has the known answer.*", ours.log)), sep="\n")
     if case.mode != "sleep":  # which would discard what the kernel caches during the load

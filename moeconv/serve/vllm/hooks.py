@@ -9,17 +9,12 @@ from typing import Any
 from moeconv.errors import Refusal
 from moeconv.serve.discovery import in_bucket, is_output, named_shards, open_shards
 from moeconv.serve.hooking import argument
+from moeconv.serve.vllm.names import BUCKET_KEY
 
 # These read no checkpoint: they take the weights from another process, or make them up.
 _NO_CHECKPOINT = ("ipc_cache", "model_share", "dummy")
-BUCKET_KEY = "bucket"  # in the loader's extra config
 
 _given_as_shards: set[str] = set()  # the look-ups of headers are told only the model's name
-
-
-def model_name(config: Any) -> str:
-    """For a source in a bucket, `model` is only a folder of its configs."""
-    return str(config.model_weights or config.model)
 
 
 def choose_loader(

@@ -16,7 +16,7 @@ from vllm.model_executor.model_loader import (
 
 from moeconv.errors import Refusal
 from moeconv.serve.discovery import is_output, named_shards
-from moeconv.serve.vllm.hooks import BUCKET_KEY, model_name
+from moeconv.serve.vllm.names import BUCKET_KEY, model_name
 from moeconv.serve.vllm.reloads import refuse_reload
 
 _SETTINGS = "MOECONV_CACHE", "MOECONV_KNOWN_ANSWER", "MOECONV_LOAD_THREADS"

@@ -23,8 +23,8 @@ from moeconv.serve.startup import Startup, refused_feature
 from moeconv.serve.transport import thread_count
 from moeconv.serve.vllm import layers
 from moeconv.serve.vllm.copies import forbid_copies
-from moeconv.serve.vllm.hooks import model_name
 from moeconv.serve.vllm.kernel_call import VllmKernel
+from moeconv.serve.vllm.names import model_name
 from moeconv.serve.vllm.rank_load import VllmRankLoad
 from moeconv.serve.vllm.reloads import FromShards, refuse_reload, stop_if_updated
 
