@@ -16,7 +16,7 @@ from vllm.model_executor.model_loader.utils import (
     build_model_from_processed_weights,
     process_weights_after_loading,
 )
-from vllm.model_executor.model_loader.weight_cache.utils import collect_tensors
+from vllm.preload.utils import collect_tensors
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 import moeconv
