@@ -89,7 +89,7 @@ def check(
         conversions = []
         if said.convertible:  # one output for all workers if that can be, and else for this one
             is_file = isinstance(launch, str) and launch.startswith("@")
-            typed = str(launch) if is_file else each.launch.changed({})
+            typed = str(launch) if is_file else each.launch.changed({})[0]
             conversions = subject.convert(options, [*arguments, "--launch", typed])
         if said.convertible and not conversions and options.peers:
             alone = shlex.split(choosing([each.launch]))

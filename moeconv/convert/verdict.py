@@ -98,7 +98,7 @@ def for_source(plan: Plan, said: Launched) -> Launched:
     changes, notes = launch.updated()
     changes |= {switch.name: True for switch in switches}
     if isinstance(launch, Pasted) and launch.settings.written("model") == str(options.source):
-        command = launch.changed(changes)
+        command, _ = launch.changed(changes)
     else:
         command, _ = launch.printed(str(options.source), changes | {"revision": options.revision})
     return replace(said, serve_command=command, standalone_command=command, notes=notes)

@@ -165,9 +165,9 @@ class Pasted(Launch):
         """The command alone, with any secret that it has."""
         return self.host.command.edited(self._replacing(location, changes))
 
-    def changed(self, changes: Mapping[str, Any]) -> str:
+    def changed(self, changes: Mapping[str, Any]) -> Printed:
         """All that was given, with these changes and no other."""
-        return self.host.printed([self._rewrite(self._edits(changes), None)])[0]
+        return self.host.printed([self._rewrite(self._edits(changes), None)])
 
     def _rewrite(self, edits: Sequence[Edit], shards: str | None) -> Rewrite:
         span = self.own[self._program_start].start, self.program.stop

@@ -64,7 +64,8 @@ class Flags:
             if not roomy or not set(said.doubts) <= set(self.said.doubts):
                 continue
             with suppress(Refusal):  # such as a flag that is set in a --config file
-                remedy = Remedy("flag", self._text(changes, other), None, launch.changed(changes))
+                command, _ = launch.changed(changes)
+                remedy = Remedy("flag", self._text(changes, other), None, command)
                 tried.append(({problem.code for problem in said.problems}, remedy))
                 if not said.problems:
                     break
