@@ -12,7 +12,7 @@ from moeconv.checkpoint.model import Model, read_model
 from moeconv.checks.preflight.checkpoint import Examined, examine
 from moeconv.checks.preflight.command import Judgement, judge_checkpoint
 from moeconv.checks.preflight.remedies import Flags, conversion
-from moeconv.checks.preflight.result import Checked, Found, ProblemsFound, Remedy, Worker
+from moeconv.checks.preflight.result import Checked, CheckedWorker, Found, ProblemsFound, Remedy
 from moeconv.checks.preflight.shards import examine_shards, judge_shards
 from moeconv.convert.node_bytes import node_bytes
 from moeconv.convert.options import DEFAULT_SOURCE, Options
@@ -20,7 +20,7 @@ from moeconv.convert.planning import preview_plan
 from moeconv.convert.shard_store import open_checkpoint
 from moeconv.engines.serving import SHARDS_VARIABLE
 from moeconv.errors import CheckFailed, MoeconvError, Refusal, system_errors
-from moeconv.errors.problems import HEURISTICS, Problem
+from moeconv.errors.problems import GET_AGAIN, HEURISTICS, Problem
 from moeconv.launch.command import Pasted
 from moeconv.launch.reading import LaunchInput, choosing
 from moeconv.runtime.workers import worker_count
@@ -81,7 +81,7 @@ def check(
     arguments = [word for flag, value in given.items() if value for word in (f"--{flag}", value)]
     arguments += (word for code in sorted(options.allow) for word in ("--allow", code))
     subject_of = cache(partial(_subject, options, scan, worker_count(workers)))
-    found, doubts, notes, judged = list[Found](), list[str](), list[str](), list[Worker]()
+    found, doubts, notes, judged = list[Found](), list[str](), list[str](), list[CheckedWorker]()
     for each in options.workers:
         assert isinstance(each.launch, Pasted)
         subject = subject_of(_named_shards(each.launch))
@@ -199,7 +199,7 @@ def _with_remedies(
 
 
 def _plain(problem: Problem) -> Found:
-    remedy = problem.remedy or "Get or export the checkpoint again."
+    remedy = problem.remedy or GET_AGAIN
     if problem.code in HEURISTICS:
         remedy += f" If you know that all is well, add --allow {problem.code}."
     return Found(problem.code, problem.cause, remedy)
@@ -219,14 +219,14 @@ def _listed(found: Iterable[Found]) -> list[Found]:
     return listed
 
 
-def _worker(subject: _Subject, said: Judgement, options: Options, sound: bool) -> Worker:
+def _worker(subject: _Subject, said: Judgement, options: Options, sound: bool) -> CheckedWorker:
     assert isinstance(options.launch, Pasted)
     read, model = None, subject.model
     if sound and said.sure and model and not subject.shards and options.engine.known:
         with suppress(Refusal):  # `shard` would not take it, which is no fault of it
             plan = preview_plan(model, options.for_model(model))
             read = None if plan.problem else node_bytes(plan)
-    return Worker(
+    return CheckedWorker(
         options.launch.name,
         options.engine.name,
         subject.shards.label if subject.shards else None,

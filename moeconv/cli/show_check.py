@@ -8,7 +8,7 @@ from moeconv.cli.terminal import say
 from moeconv.runtime.progress import size_text
 
 if TYPE_CHECKING:
-    from moeconv.checks.preflight.result import Checked, Found, Worker
+    from moeconv.checks.preflight.result import Checked, CheckedWorker, Found
 
 
 def show_check(result: Checked) -> None:
@@ -27,7 +27,7 @@ def show_check(result: Checked) -> None:
         say("No problem was found.", "bold green")
 
 
-def _worker(worker: Worker, result: Checked) -> None:
+def _worker(worker: CheckedWorker, result: Checked) -> None:
     served = f"the shards in {worker.shards}" if worker.shards else result.source
     name = f"{worker.name}: " if worker.name else ""
     say(f"{name}{worker.engine} {worker.engine_version} with {served}", "bold")

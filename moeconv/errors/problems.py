@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
+GET_AGAIN = "Get or export the checkpoint again."
+
 # These rest on a heuristic, so `--allow CODE` lets them through.
 Heuristic = Literal[
     "doubtful_setting",

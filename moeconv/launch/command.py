@@ -53,10 +53,16 @@ class Launch:
 
     def for_model(self, config: Config) -> "Launch":
         """With the flags that the engine sets by itself for this model."""
-        values = {**self.settings.values, **self.syntax.implied(self.settings, config)}
-        settings, old = replace(self.settings, values=values), self.engine_args
+        return self.with_flags(self.syntax.implied(self.settings, config))
+
+    def with_flags(self, changes: Changes) -> "Launch":
+        """With other values. The text of a command stays as it is."""
+        merged, old = {**self.settings.values, **changes}, self.engine_args
+        values = {flag: value for flag, value in merged.items() if changes.get(flag, 0) is not None}
+        settings = replace(self.settings, values=values)
+        arguments = (*old.arguments, *(f"--{f}" for f, value in changes.items() if value is True))
         new = self.syntax.engine_args(settings)
-        new = replace(new, drafts=old.drafts, environment=old.environment, arguments=old.arguments)
+        new = replace(new, drafts=old.drafts, environment=old.environment, arguments=arguments)
         return replace(self, settings=settings, engine_args=new)
 
     def updated(self) -> tuple[Changes, list[str]]:

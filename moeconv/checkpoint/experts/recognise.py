@@ -11,13 +11,12 @@ from moeconv.checkpoint.experts.layer import SourceLayer, TensorGroup
 from moeconv.checkpoint.experts.names import Kind, NamePattern, parse
 from moeconv.checkpoint.families.family import Stacking
 from moeconv.errors import Refusal
+from moeconv.errors.problems import GET_AGAIN
 from moeconv.experts import Shape
 from moeconv.formats import FORMATS, Format
 from moeconv.formats.dtypes import FLOATS
 from moeconv.io import limits
 from moeconv.io.header import Entry
-
-_AGAIN = "Get or export the checkpoint again."
 
 
 def is_unquantized(prefix: str, entries: list[Entry]) -> bool:
@@ -85,7 +84,7 @@ def _group(prefix: str, tensors: dict[str, Entry], stacking: Stacking | None) ->
         if (first := groups[pattern].setdefault(expert, entry)) is not entry:
             raise Refusal(
                 f"{first.name} and {entry.name} name the same tensor.",
-                _AGAIN,
+                GET_AGAIN,
                 code="unknown_layout",
             )
     stacked = {pattern.stacked for pattern in groups}
@@ -210,7 +209,7 @@ def _check_complete(layer: SourceLayer) -> None:
         ):
             expert = next(e for e in range(layer.experts) if e not in group.entries)
             name = f"{layer.prefix}.{expert}.{group.pattern.projection}.{group.pattern.suffix}"
-            raise Refusal(f"{name} is missing.", _AGAIN, code="missing_tensor")
+            raise Refusal(f"{name} is missing.", GET_AGAIN, code="missing_tensor")
         # One tensor of each dtype and shape is enough to check.
         for entry in {(e.dtype, e.shape): e for e in group.entries.values()}.values():
             if not _fits(layer, group, entry):

@@ -12,10 +12,10 @@ from moeconv.checkpoint.experts.scalars import LARGEST_INPUT_SCALE
 from moeconv.checkpoint.experts.towers import tower_of
 from moeconv.checkpoint.guards.magnitudes import EXPORT_AGAIN
 from moeconv.checkpoint.guards.zero_runs import LEAST
-from moeconv.checkpoint.guards.zero_scales import GET_AGAIN, is_zero
+from moeconv.checkpoint.guards.zero_scales import is_zero
 from moeconv.checkpoint.model import Model
 from moeconv.checkpoint.modules import is_draft, matrices
-from moeconv.errors.problems import Problem
+from moeconv.errors.problems import GET_AGAIN, Problem
 from moeconv.formats.dtypes import E4M3, FLOATS, storage_dtype, to_float32
 from moeconv.io.header import Entry
 from moeconv.stores.store import Store, read

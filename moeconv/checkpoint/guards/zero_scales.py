@@ -9,12 +9,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 from moeconv.checkpoint.experts.layer import SourceLayer
 from moeconv.checkpoint.experts.scalars import Scalars, scalar_name
 from moeconv.checkpoint.guards.samples import codes_and_scales, sampled_scales, stored_part
-from moeconv.errors.problems import Problem
+from moeconv.errors.problems import GET_AGAIN, Problem
 from moeconv.experts import Gemm
 from moeconv.formats.dtypes import E8M0
 from moeconv.stores.store import Store
-
-GET_AGAIN = "Get or export the checkpoint again."
 
 _LEAST = 256  # erased weights of a matrix that are reported
 _IN_A_ROW = 8  # of scales that are bytes, whose range is so narrow that one may underflow

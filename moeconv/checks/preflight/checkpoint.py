@@ -17,7 +17,7 @@ from moeconv.checkpoint.guards.common_values import damaged_common
 from moeconv.checkpoint.guards.completeness import incomplete
 from moeconv.checkpoint.guards.declared_shapes import shape_problems
 from moeconv.checkpoint.guards.quantization import quantization_problems
-from moeconv.checkpoint.guards.zero_scales import GET_AGAIN, zeroed_global_scale
+from moeconv.checkpoint.guards.zero_scales import zeroed_global_scale
 from moeconv.checkpoint.model import Model, read_model
 from moeconv.checkpoint.modules import experts_module, is_draft, matrices
 from moeconv.checks.source import examine_weights
@@ -27,7 +27,7 @@ from moeconv.engines.configs.reading import Reading
 from moeconv.engines.configs.schemes import Schemes
 from moeconv.engines.engine import Engine
 from moeconv.errors import Refusal, collecting
-from moeconv.errors.problems import Problem
+from moeconv.errors.problems import GET_AGAIN, Problem
 from moeconv.formats.dtypes import FLOATS, storage_dtype, to_float32
 from moeconv.runtime.progress import Advance
 from moeconv.runtime.workers import Unit, run_on_threads

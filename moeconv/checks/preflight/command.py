@@ -15,7 +15,7 @@ from moeconv.engines.layer_context import LayerContext
 from moeconv.engines.servability import layer_contexts, undescribed, uneven_problem
 from moeconv.engines.sizing import heads_problem, leaves_room, memory_problem, rank_weights
 from moeconv.errors import Refusal, collecting
-from moeconv.errors.problems import Problem
+from moeconv.errors.problems import GET_AGAIN, Problem
 from moeconv.launch.command import Launch
 from moeconv.launch.syntax import Changes
 from moeconv.runtime.progress import size_text
@@ -146,7 +146,7 @@ def _add(said: Judgement, engine: Engine, finding: Finding) -> None:
         said.doubts.append(cause)
         said.sure = False
     else:
-        remedy = "Get or export the checkpoint again."
+        remedy = GET_AGAIN
         if code in ("bad_split", "unservable"):
             remedy = "Serve it on other GPUs, or with another engine."
         said.problems.append(Problem(code, cause, remedy))
@@ -170,17 +170,9 @@ def _add_uneven(said: Judgement, engine: Engine, context: LayerContext, problem:
 
 def with_changes(options: Options, changes: Changes) -> Options | None:
     """None if the engine would not take that command."""
-    launch = options.launch
-    assert launch
-    values = {**launch.settings.values, **changes}
-    settings = replace(launch.settings, values={k: v for k, v in values.items() if v is not None})
-    old = launch.engine_args
-    added = (f"--{flag}" for flag, value in changes.items() if value is True)
+    assert options.launch
     try:
-        new = launch.syntax.engine_args(settings)
+        launch = options.launch.with_flags(changes)
     except Refusal:
         return None
-    arguments = (*old.arguments, *added)
-    new = replace(new, drafts=old.drafts, environment=old.environment, arguments=arguments)
-    launch = replace(launch, settings=settings, engine_args=new)
-    return replace(options, launch=launch, parallel=new.parallel)
+    return replace(options, launch=launch, parallel=launch.engine_args.parallel)

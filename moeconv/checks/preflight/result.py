@@ -27,7 +27,7 @@ class Found:
 
 
 @dataclass(frozen=True)
-class Worker(ForRelease):
+class CheckedWorker(ForRelease):
     name: str
     engine: str
     shards: str | None  # where those lie that it serves; None if it serves a checkpoint
@@ -44,7 +44,7 @@ class Checked:
     not_judged: list[str]
     notes: list[str]
     allowed: list[str]  # the codes that --allow let through
-    workers: list[Worker]
+    workers: list[CheckedWorker]
 
     @property
     def ok(self) -> bool:

@@ -26,7 +26,7 @@ from moeconv.engines.configs.schemes import FP8, Schemes
 from moeconv.engines.engine import Engine
 from moeconv.engines.layer_context import EngineArgs
 from moeconv.engines.serving import ENGINES
-from moeconv.errors.problems import Code, Problem
+from moeconv.errors.problems import GET_AGAIN, Code, Problem
 from moeconv.formats import FORMATS
 from moeconv.formats.dtypes import FLOATS
 from moeconv.shards.changes import Repair
@@ -155,7 +155,7 @@ def _missing_tensors(
             continue
         sure = reading.follows_config(module) or (scales and not tower_of(name))
         code: Code = "missing_tensor" if sure and (drafts or not draft) else "module_mismatch"
-        remedy = "Get or export the checkpoint again."
+        remedy = GET_AGAIN
         if absent == "input_scale":
             remedy += f" If only its weights are quantized, make {reading.file} say so."
         whose = "the draft's" if draft else "that"
