@@ -1,7 +1,6 @@
 """`check`: whether an engine will start with a command, and compute the right model."""
 
 import os
-import shlex
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ from moeconv.checkpoint.experts.scalars import read_scalars
 from moeconv.checkpoint.model import Model, read_model
 from moeconv.checks.preflight.checkpoint import Examined, examine
 from moeconv.checks.preflight.command import Judgement, judge_checkpoint
+from moeconv.checks.preflight.loading import gpu_problem
 from moeconv.checks.preflight.remedies import Flags, conversion
 from moeconv.checks.preflight.result import Checked, CheckedWorker, Found, ProblemsFound, Remedy
 from moeconv.checks.preflight.shards import examine_shards, judge_shards
@@ -22,7 +22,8 @@ from moeconv.engines.serving import SHARDS_VARIABLE
 from moeconv.errors import CheckFailed, MoeconvError, Refusal, system_errors
 from moeconv.errors.problems import GET_AGAIN, HEURISTICS, Problem
 from moeconv.launch.command import Pasted
-from moeconv.launch.reading import LaunchInput, choosing
+from moeconv.launch.kubernetes import Pod
+from moeconv.launch.reading import LaunchInput
 from moeconv.runtime.workers import worker_count
 from moeconv.serve.discovery import named_shards, split_revision
 from moeconv.shards.reading import Shards, open_source
@@ -32,7 +33,8 @@ from moeconv.stores.paths import Location
 _MOST_LISTED = 20  # problems of one code
 _NEVER_JUDGED = (
     "The command's other flags, the KV cache's size, a draft's values, how TP splits the other "
-    "linears, and any fault that only a GPU would show."
+    "linears, the config's sizes of those (such as intermediate_size, n_shared_experts, and the "
+    "heads if it has no head_dim), and any fault that only a GPU would show."
 )
 
 
@@ -74,8 +76,19 @@ def check(
     """
     if launch is None:
         raise Refusal("`check` judges a command.", "Give --launch and --gpu.", code="bad_option")
+    sizes = (None, None, None)
     options = Options.of(
-        source, revision, (None,) * 3, None, arch, None, gpu, launch, allow, engine_version
+        source,
+        revision,
+        sizes,
+        None,
+        arch,
+        None,
+        gpu,
+        launch,
+        allow,
+        engine_version,
+        converts=False,
     )
     given = {"gpu": gpu, "arch": arch, "engine-version": engine_version, "revision": revision}
     arguments = [word for flag, value in given.items() if value for word in (f"--{flag}", value)]
@@ -88,13 +101,14 @@ def check(
         said, name = subject.judge(each), each.launch.name
         conversions = []
         if said.convertible:  # one output for all workers if that can be, and else for this one
-            is_file = isinstance(launch, str) and launch.startswith("@")
-            typed = str(launch) if is_file else each.launch.changed({})[0]
+            typed = _typed(launch, each.launch, alone=False)
             conversions = subject.convert(options, [*arguments, "--launch", typed])
         if said.convertible and not conversions and options.peers:
-            alone = shlex.split(choosing([each.launch]))
-            conversions = subject.convert(each, [*arguments, *alone])
+            typed = _typed(launch, each.launch, alone=True)
+            conversions = subject.convert(each, [*arguments, "--launch", typed])
         own = _with_remedies(subject, said, each, conversions)
+        if short := gpu_problem(each.launch):
+            own.append(replace(_plain(short), worker=name or None))
         found += [*(_plain(problem) for problem in subject.problems), *own]
         doubts += [*subject.doubts, *said.doubts, *each.launch.assumptions]
         notes += (f"{name}: {note}" if name else note for note in said.notes)
@@ -113,6 +127,19 @@ def check(
     if checked.problems:
         raise ProblemsFound(checked)
     return checked
+
+
+def _typed(given: LaunchInput, worker: Pasted, alone: bool) -> str:
+    """A --launch for the same workers, or for this one. A manifest is too long for a word."""
+    place = given if isinstance(given, str) else ""
+    if isinstance(given, os.PathLike):
+        place = f"@{os.fspath(given)}"
+    is_file = place.startswith("@")
+    if alone:
+        return f"{worker.place if is_file else '-'}#{worker.name}"
+    if is_file or place.startswith("-#"):
+        return place
+    return "-" if isinstance(worker.host, Pod) else worker.changed({})[0]
 
 
 def _named_shards(launch: Pasted) -> str | None:
@@ -224,6 +251,7 @@ def _worker(subject: _Subject, said: Judgement, options: Options, sound: bool) -
     read, model = None, subject.model
     if sound and said.sure and model and not subject.shards and options.engine.known:
         with suppress(Refusal):  # `shard` would not take it, which is no fault of it
+            options.require_servable()
             plan = preview_plan(model, options.for_model(model))
             read = None if plan.problem else node_bytes(plan)
     return CheckedWorker(

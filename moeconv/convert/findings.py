@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from moeconv.checkpoint.dialects import quark
 from moeconv.checkpoint.experts.layer import SourceLayer
 from moeconv.checkpoint.experts.scalars import Scalars, is_usable, scalar_name
 from moeconv.checkpoint.files.config import QUANT_CONFIG
@@ -14,8 +15,11 @@ from moeconv.checkpoint.guards.samples import stored_part
 from moeconv.checkpoint.model import Model
 from moeconv.convert.input_scales import can_fill, unusable_names
 from moeconv.engines.configs import quant_config
+from moeconv.engines.configs.reading import Reading
+from moeconv.engines.configs.schemes import COMPRESSED, FP8
 from moeconv.engines.engine import Engine
 from moeconv.engines.layer_context import (
+    AUTO,
     MISPLACED_SCALES,
     SPLIT_REFUSED,
     LayerContext,
@@ -26,7 +30,7 @@ from moeconv.engines.shared_expert import stock_shared_problem
 from moeconv.errors import abbreviate
 from moeconv.errors.problems import Code, Problem
 from moeconv.launch.command import Launch
-from moeconv.launch.syntax import Changes
+from moeconv.launch.syntax import Flaw
 from moeconv.shards.manifest import Manifest
 
 _CODES: dict[ScaleFault, Code] = {
@@ -42,13 +46,11 @@ class Finding(NamedTuple):
     verdict: Verdict
 
 
-class Misnamed(NamedTuple):
-    problem: Problem
-    nearest: Changes  # none unless it looks like a slip
+def unknown_names(launch: Launch, strict: bool = False) -> Iterator[Flaw]:
+    """Backends that no known release has; or if `strict`, that the command's own lacks.
 
-
-def unknown_names(launch: Launch, strict: bool = False) -> Iterator[Misnamed]:
-    """Backends that no known release has; or if `strict`, that the command's own lacks."""
+    Only one that looks like a slip has changes.
+    """
     engine, settings = launch.engine, launch.settings
     for flag in engine.flags.names if engine.known else ():
         is_kernel = f"--{flag}" == engine.backend_flag
@@ -61,13 +63,49 @@ def unknown_names(launch: Launch, strict: bool = False) -> Iterator[Misnamed]:
             close = difflib.get_close_matches(name, own, n=1, cutoff=0.8)
             cause = f"{engine.title} {engine.release} has no --{flag} {name}."
             remedy = f"Did you mean {close[0]}?" if close else f"Choose from {', '.join(own)}."
-            yield Misnamed(Problem("bad_launch", cause, remedy), {flag: close[0]} if close else {})
+            yield Flaw(Problem("bad_launch", cause, remedy), {flag: close[0]} if close else {})
 
 
 def _is_variant(name: str, known: list[str]) -> bool:
     """A known name with a word put in, as nightly builds have them, is no slip."""
     words = name.split("_")
     return any("_".join(words[:n] + words[n + 1 :]) in known for n in range(1, len(words) - 1))
+
+
+def other_method(launch: Launch, model: Model) -> str | None:
+    """The command's --quantization, if it is not the config's. An engine stops, or requantizes.
+
+    It overrules the flag for ModelOpt's methods.
+    """
+    reading = Reading(launch.engine, model.config)
+    method = reading.method
+    stated = method in (FP8, COMPRESSED, *quark.DIALECT.methods)
+    if not stated or "moe_quant_algo" in reading.section:
+        return None
+    if not launch.settings.written("quantization"):
+        return None
+    asked = launch.settings.choice("quantization", AUTO)
+    if asked.lower().replace("_", "-") in (AUTO, method, *launch.engine.other_kernels):
+        return None
+    # A family may have its own name for the method, as DeepSeek-V4 has for FP8.
+    return None if reading.is_a((asked.removesuffix(f"_{method}"),)) else asked
+
+
+def method_problem(launch: Launch, model: Model, shards: bool) -> Problem | None:
+    """Shards cannot be requantized."""
+    if not shards and "quantization" in launch.settings.unexpanded:
+        return None
+    asked = other_method(launch, model)
+    reading, facts = Reading(launch.engine, model.config), launch.engine.flags
+    starts = asked in facts.other_methods or reading.is_a(facts.overruling)
+    if not asked or (starts and not shards):
+        return None
+    held = ", which the shards hold" if shards else ""
+    return Problem(
+        "bad_launch",
+        f"--quantization {asked} is not {reading.file}'s {reading.method}{held}.",
+        "Leave it out: the engine reads the method from the config.",
+    )
 
 
 def stock_findings(

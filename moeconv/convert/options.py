@@ -12,7 +12,7 @@ from moeconv.engines.serving import ENGINES, find_engine, installed_release
 from moeconv.engines.window import parse_release
 from moeconv.errors import Refusal, allowed_codes
 from moeconv.launch.command import Launch, Pasted
-from moeconv.launch.reading import LaunchInput, choosing, read_workers
+from moeconv.launch.reading import LaunchInput, choosing, in_worker, read_workers
 from moeconv.launch.syntax import bad_launch
 from moeconv.parallel import ParallelConfig
 from moeconv.stores.paths import Location, is_hub_id
@@ -74,6 +74,7 @@ class Options:
         launch: LaunchInput | None = None,
         allow: Iterable[str] = (),
         engine_version: str | None = None,
+        converts: bool = True,
     ) -> "Options":
         """From a public function's arguments. `sizes` are those of TP, DP and EP."""
         codes = allowed_codes(allow)
@@ -84,7 +85,18 @@ class Options:
             )
             for each in launches
         )
-        return replace(first, peers=tuple(peers))
+        options = replace(first, peers=tuple(peers))
+        if converts:
+            options.require_servable()
+        return options
+
+    def require_servable(self) -> None:
+        """Refuses a command that could serve no output, whatever the model."""
+        for launch in filter(None, (each.launch for each in self.workers)):
+            syntax, settings = launch.syntax, launch.settings
+            if flaws := [*syntax.against_outputs(settings), *syntax.conflicts(settings)]:
+                error = Refusal.of(flaws[0].problem)
+                raise in_worker(launch.name, error) if launch.name else error
 
     @classmethod
     def _of(

@@ -4,21 +4,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from moeconv.checkpoint.dialects import quark
 from moeconv.checkpoint.experts.scalars import Scalars
-from moeconv.checkpoint.model import Model
 from moeconv.convert.commands import Commands, commands
 from moeconv.convert.draft import Plan
-from moeconv.convert.findings import scale_faults, stock_findings, unknown_names
+from moeconv.convert.findings import method_problem, scale_faults, stock_findings, unknown_names
 from moeconv.engines.configs import quant_config
-from moeconv.engines.configs.reading import Reading
-from moeconv.engines.configs.schemes import COMPRESSED, FP8
 from moeconv.engines.engine import Engine
-from moeconv.engines.layer_context import AUTO, LayerContext, ScaleFault, Verdict
+from moeconv.engines.layer_context import LayerContext, ScaleFault, Verdict
 from moeconv.engines.servability import layer_contexts
 from moeconv.errors import Refusal
 from moeconv.launch.command import Pasted
-from moeconv.launch.syntax import Changes, Settings, bad_launch
+from moeconv.launch.syntax import Changes
 
 
 @dataclass(frozen=True)
@@ -45,7 +41,7 @@ def judged(
     """Refuses an output that the command could not serve. `scalars`: if they have been read."""
     model, options, draft, launch = plan.model, plan.options, plan.manifest, plan.options.launch
     assert launch
-    if misspelt := [each.problem for each in unknown_names(launch) if each.nearest]:
+    if misspelt := [each.problem for each in unknown_names(launch) if each.changes]:
         raise Refusal.of(misspelt[0])  # any other name may be a plugin's
     if plan.problem:
         raise Refusal(f"That command could not serve the output. {plan.problem}", code="unservable")
@@ -61,8 +57,8 @@ def judged(
     changes, kept = _kept_kernel(engine, stock) if engine.known else ({}, [])
     if draft.repairs or (options.shards and quant_config.is_foreign(model.config)):
         changes["quantization"] = None  # the output's config may have another name for it
-    elif options.shards and launch.settings.written("quantization"):
-        _require_own_method(engine, model, launch.settings)
+    elif problem := method_problem(launch, model, options.shards):
+        raise Refusal.of(problem)
     for switch in engine.switches(stock):
         changes[switch.name] = True
         kept.append(f"Without --{switch.name}, {switch.cause}.")
@@ -111,26 +107,6 @@ def _in_window(engine: Engine, verdict: Verdict) -> Verdict:
     if verdict.outcome != "right":
         reason += f". In the nearest release that it knows, {verdict.reason}"
     return Verdict("unknown", reason)
-
-
-def _require_own_method(engine: Engine, model: Model, settings: Settings) -> None:
-    """Given another, an engine stops or requantizes. It overrules the flag for ModelOpt's."""
-    reading = Reading(engine, model.config)
-    method = reading.method
-    if (
-        method not in (FP8, COMPRESSED, *quark.DIALECT.methods)
-        or "moe_quant_algo" in reading.section
-    ):
-        return
-    asked = settings.choice("quantization", AUTO)
-    if asked.lower().replace("_", "-") in (AUTO, method, *engine.other_kernels):
-        return
-    # A family may have its own name for the method, as DeepSeek-V4 has for FP8.
-    if not reading.is_a((asked.removesuffix(f"_{method}"),)):
-        raise bad_launch(
-            f"--quantization {asked} is not {reading.file}'s {method}, which the shards hold.",
-            "Leave it out: the engine reads the method from the config.",
-        )
 
 
 def _kept_kernel(engine: Engine, contexts: list[LayerContext]) -> tuple[Changes, list[str]]:

@@ -43,11 +43,11 @@ def rewritten(
         location, _, commit = (output, "", "") if is_bucket_url(output) else output.partition("@")
     source_flags = SourceFlags(launch, model, is_folder=isinstance(output, Path))
     changes |= more | source_flags.changes(location) | ({"revision": commit} if commit else {})
-    changes |= _override_changes(syntax, settings, model.config)
+    changes |= override_changes(syntax, settings, model.config)
     return location, changes, [*updated, *source_flags.notes()]
 
 
-def _override_changes(syntax: Syntax, settings: Settings, config: Config) -> Changes:
+def override_changes(syntax: Syntax, settings: Settings, config: Config) -> Changes:
     """Takes out what repeats the source's settings of the experts, as the output's may differ.
 
     Refuses any other override of them.

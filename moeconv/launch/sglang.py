@@ -1,6 +1,7 @@
 """The flags of `sglang serve` that bear on the experts, or name the model's files."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from moeconv.checkpoint.files.config import CONFIG, Config
@@ -8,7 +9,9 @@ from moeconv.engines.engine import Engine
 from moeconv.engines.kv_identity import PathUse
 from moeconv.engines.layer_context import AUTO, EngineArgs
 from moeconv.errors import Refusal
-from moeconv.launch.syntax import Changes, Settings, Syntax, bad_launch, spellings
+from moeconv.errors.problems import Problem
+from moeconv.io import limits
+from moeconv.launch.syntax import Changes, Flaw, Settings, Syntax, bad_launch, spellings
 from moeconv.parallel import ParallelConfig
 
 _FILE_FORMATS = (
@@ -95,13 +98,12 @@ _SPARSE = "KimiK31ForConditionalGeneration"  # the others say so by `index_topk`
 
 
 def _engine_args(settings: Settings) -> EngineArgs:
-    for name, reason in _NEVER.items():
-        if settings.written(name) not in (None, "none"):
-            raise Refusal(f"--{name} {reason}.", "Leave it out.", code="unsupported_feature")
+    for flaw in list(_conflicts(settings)):
+        settings = replace(settings, values={**settings.values, **flaw.changes})
     # --tp-size counts every rank. Other data parallelism is whole replicas of them.
     ranks = settings.count("tp-size") // max(settings.count("moe-dp-size"), 1)
-    dp = settings.count("dp-size" if settings.get("enable-dp-attention") else "attn-dp-size")
-    dp = dp if dp and ranks % dp == 0 else 1
+    dp = settings.count(_attention_dp(settings))
+    dp = dp if dp and ranks % dp == 0 else 1  # it may span the replicas of --moe-dp-size
     all_to_all, backend = _all_to_all(settings), settings.choice("moe-runner-backend", AUTO)
     ep = ranks if all_to_all else settings.count("ep-size")
     if (dwdp := settings.count("dwdp-size")) > 1:  # handle_dwdp
@@ -118,6 +120,27 @@ def _engine_args(settings: Settings) -> EngineArgs:
         settings.count("ep-num-redundant-experts", 0),
         bool(settings.get("enable-lora") or "lora-paths" in settings.values),
     )
+
+
+def _attention_dp(settings: Settings) -> str:
+    return "dp-size" if settings.get("enable-dp-attention") else "attn-dp-size"
+
+
+def _conflicts(settings: Settings) -> Iterator[Flaw]:
+    """Sizes that must divide the ranks. Each is mended by the next below it that does."""
+    if settings.count("dwdp-size") > 1:  # which sets them all
+        return
+    tp = settings.count("tp-size")
+    totals = {_attention_dp(settings): tp}
+    if not _all_to_all(settings):
+        totals["ep-size"] = tp // max(settings.count("moe-dp-size"), 1)
+    for flag, total in totals.items():
+        if (size := settings.count(flag)) and total % size and total <= limits.RANKS:
+            divisors = [n for n in range(1, total + 1) if not total % n]
+            cause = f"SGLang cannot divide {total} ranks by --{flag} {size}."
+            remedy = f"Give --{flag} one of {', '.join(map(str, divisors))}."
+            nearest = max(n for n in divisors if n < size)
+            yield Flaw(Problem("bad_split", cause, remedy), {flag: nearest})
 
 
 def _all_to_all(settings: Settings) -> str | None:
@@ -209,6 +232,8 @@ SYNTAX = Syntax(
     objects=("json-model-override-args",),
     engine_args=_engine_args,
     changes_layout=_changes_layout,
+    conflicts=_conflicts,
+    no_output=_NEVER,
     for_shards=_for_shards,
     path_use=_path_use,
     repository="lmsysorg/sglang",

@@ -2,17 +2,25 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from moeconv.checkpoint.files.config import Config
 from moeconv.engines.engine import Engine
 from moeconv.engines.kv_identity import PathUse
 from moeconv.engines.layer_context import EngineArgs
 from moeconv.errors import Refusal
+from moeconv.errors.problems import Problem
 
 Changes = dict[str, Any]  # to a command, by long name: True adds a switch, None takes a flag out
+
+
+class Flaw(NamedTuple):
+    """Of a command."""
+
+    problem: Problem
+    changes: Changes  # that plainly mend it, if any do
 
 
 def bad_launch(cause: str, remedy: str) -> Refusal:
@@ -104,6 +112,9 @@ class Syntax:
     engine_args: Callable[[Settings], EngineArgs]
     # Given the environment too: an option under which a kernel wants other bytes or scalars.
     changes_layout: Callable[[Settings, Mapping[str, str]], str | None]
+    # Flags that the engine refuses together. Its `engine_args` are those of the mended command.
+    conflicts: Callable[[Settings], Iterable[Flaw]]
+    no_output: Mapping[str, str]  # flags that it takes only with the source, and why
     for_shards: Callable[[Settings], Changes]  # what they need where they replace the model
     path_use: Callable[[Settings], PathUse | None]  # by the command's KV connectors
     repository: str  # of the engine's own container images, whose tags are its releases
@@ -125,6 +136,14 @@ class Syntax:
     underscores: bool = True  # whether they may stand for the dashes inside a flag
     spells_booleans: bool = False  # whether a config file's `true` is a value, but for a switch
     image: str | None = None  # the container image that has the command as its entry point
+
+    def against_outputs(self, settings: Settings) -> list[Flaw]:
+        """Each flag with which none can be served."""
+        return [
+            Flaw(Problem("unsupported_feature", f"--{f} {why}.", f"Leave out --{f}."), {f: None})
+            for f, why in self.no_output.items()
+            if settings.written(f) not in (None, False, "none")
+        ]
 
 
 def spellings(*flags: str) -> dict[str, str]:

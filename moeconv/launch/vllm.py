@@ -1,12 +1,13 @@
 """The flags of `vllm serve` that bear on the experts, or name the model's files."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from moeconv.engines.kv_identity import PathUse
 from moeconv.engines.layer_context import AUTO, EngineArgs
 from moeconv.engines.vllm.connectors import path_use
 from moeconv.errors import Refusal
-from moeconv.launch.syntax import Changes, Settings, Syntax, spellings
+from moeconv.errors.problems import Problem
+from moeconv.launch.syntax import Changes, Flaw, Settings, Syntax, spellings
 from moeconv.parallel import ParallelConfig
 
 COMMON_FORMATS = (
@@ -69,12 +70,6 @@ _FLAGS = spellings(
 
 
 def _engine_args(settings: Settings) -> EngineArgs:
-    if settings.get("enable-elastic-ep"):
-        raise Refusal(
-            "Elastic EP loads experts again as it runs.",
-            "Leave out --enable-elastic-ep.",
-            code="unsupported_feature",
-        )
     tp = settings.count("tensor-parallel-size") * settings.count("prefill-context-parallel-size")
     dp = settings.count("data-parallel-size")
     ep = tp * dp if settings.get("enable-expert-parallel") else 1
@@ -91,6 +86,18 @@ def _engine_args(settings: Settings) -> EngineArgs:
         None if unstated else 0 if unread else settings.count(redundant, 0),
         bool(settings.get("enable-lora")),
     )
+
+
+def _conflicts(settings: Settings) -> Iterator[Flaw]:
+    """As ParallelConfig's validator has them."""
+    asked = _engine_args(settings)
+    if asked.balanced and asked.parallel.ranks == 1:
+        cause = "vLLM takes --enable-eplb only on several ranks."
+        yield Flaw(Problem("bad_launch", cause, "Leave it out."), {"enable-eplb": None})
+    elif asked.balanced and asked.parallel.ep == 1:
+        cause = "vLLM takes --enable-eplb only with --enable-expert-parallel."
+        problem = Problem("bad_launch", cause, "Give both, or neither.")
+        yield Flaw(problem, {"enable-expert-parallel": True})
 
 
 def _changes_layout(settings: Settings, environment: Mapping[str, str]) -> str | None:
@@ -158,6 +165,8 @@ SYNTAX = Syntax(
     objects=_OBJECTS,
     engine_args=_engine_args,
     changes_layout=_changes_layout,
+    conflicts=_conflicts,
+    no_output={"enable-elastic-ep": "loads experts again as the server runs"},
     for_shards=_for_shards,
     needs_source=_needs_source,
     path_use=_path_use,

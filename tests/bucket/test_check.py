@@ -23,3 +23,13 @@ def test_it_reads_no_ranks_file_of_shards(bucket, relay, source, out):
     relay.requests.clear()
     assert moeconv.check(launch=f"vllm serve {bucket} -tp 8", gpu="B200").ok
     assert not any("/rank-" in request.path for request in relay.requests)
+
+
+def test_remedies_stay_in_the_bucket_and_take_a_loader_that_reads_it(bucket, source):
+    upload(source, model := f"{bucket}/model")
+    with pytest.raises(moeconv.CheckFailed, match="cannot read a model in a bucket"):
+        moeconv.check(launch=f"vllm serve {model} --load-format safetensors", gpu="B200")
+    with pytest.raises(moeconv.CheckFailed) as failed:
+        moeconv.check(launch=f"vllm serve {model} -tp 8", gpu="B200")
+    _, pad, shard = failed.value.problems[0].remedies
+    assert f"-o {model}-padded-" in pad.command and f"-o {model}-" in shard.command

@@ -71,8 +71,8 @@ def _attention(model: Model) -> Iterator[str]:
     for projection, key in _HEADS.items():
         found = [e for e in own if re.search(rf"\.{projection}\.weight(_packed)?$", e.name)]
         rows = _number(model, key) * head
-        # An output gate doubles the rows.
-        fits = any(entry.shape[:1] in ((rows,), (2 * rows,)) for entry in found)
+        sizes = (rows, 2 * rows) if projection == "q_proj" else (rows,)  # with an output gate
+        fits = any(entry.shape[:1] == (size,) for entry in found for size in sizes)
         if found and rows and not latent and not fits:
             yield f"{key} x head_dim is {rows}, but {found[0].name} is {list(found[0].shape)}."
     has_queries = any(".q_proj." in entry.name for entry in own)

@@ -1,5 +1,6 @@
 """The problems that a checkpoint has whatever the command. Each is found, not only the first."""
 
+import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from moeconv.checkpoint.guards.common_values import damaged_common
 from moeconv.checkpoint.guards.completeness import incomplete
 from moeconv.checkpoint.guards.declared_shapes import shape_problems
 from moeconv.checkpoint.guards.quantization import quantization_problems
+from moeconv.checkpoint.guards.settings import as_object
 from moeconv.checkpoint.guards.zero_scales import zeroed_global_scale
 from moeconv.checkpoint.model import Model, read_model
 from moeconv.checkpoint.modules import experts_module, is_draft, matrices
@@ -26,13 +28,14 @@ from moeconv.convert.copies import Copy, stream, without_nans
 from moeconv.engines.configs.reading import Reading
 from moeconv.engines.configs.schemes import Schemes
 from moeconv.engines.engine import Engine
-from moeconv.errors import Refusal, collecting
+from moeconv.errors import Refusal, abbreviate, collecting
 from moeconv.errors.problems import GET_AGAIN, Problem
 from moeconv.formats.dtypes import FLOATS, storage_dtype, to_float32
 from moeconv.runtime.progress import Advance
 from moeconv.runtime.workers import Unit, run_on_threads
 from moeconv.stores.store import TRANSFERS, Store
 
+_ATTENTION = re.compile("attn|attention|mixer")
 _LOST = ("damaged_file", "missing_tensor", "unknown_layout")
 _USUAL_SCALARS = 1e-9, 1e9  # of either a scale or its inverse
 
@@ -68,6 +71,7 @@ def examine(store: Store, engine: Engine, scan: bool, workers: int) -> Examined:
         found += [*filter(None, [incomplete(model)]), *shape_problems(model)]
     else:
         doubts.append("What could not be read, and whether any other tensor is missing.")
+    doubts += _absent_parts(model)
     scalars = _sound_scalars(model, found)
     found += _common_scalars(model)
     if not scan:
@@ -77,6 +81,17 @@ def examine(store: Store, engine: Engine, scan: bool, workers: int) -> Examined:
     if scan:
         _scan(model, scalars, found, workers)
     return Examined(model, scalars, list(dict.fromkeys(found)), doubts, whole)
+
+
+def _absent_parts(model: Model) -> Iterator[str]:
+    """Signs that prove nothing: names vary, and an engine may have its own code for a model."""
+    if not any(_ATTENTION.search(entry.name) for entry in model.common):
+        yield "The attention, of which no tensor was found. No engine is right without it."
+    classes = as_object(model.config.root.get("auto_map")).values()
+    local = (name for name in classes if isinstance(name, str) and "--" not in name)
+    files = {f"{name.rpartition('.')[0].replace('.', '/')}.py" for name in local}
+    if absent := sorted(files - {*model.small_files}):
+        yield f"Whether the engine needs {abbreviate(absent)}: auto_map names code that is absent."
 
 
 def _misdescribed(store: Store, engine: Engine, model: Model | None) -> bool:

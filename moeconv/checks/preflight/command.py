@@ -1,11 +1,13 @@
 """One command's problems with a checkpoint, and those that it has with anything that it serves."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from moeconv.checkpoint.experts.scalars import outlier_input_scale
 from moeconv.checkpoint.guards.declared_shapes import unexcluded_experts
 from moeconv.checkpoint.model import Model
 from moeconv.checks.preflight.checkpoint import Examined
+from moeconv.checks.preflight.loading import draft_problem, loading_doubts, loading_flaws
 from moeconv.convert.draft import draft_manifest
 from moeconv.convert.findings import Finding, stock_findings, unknown_names
 from moeconv.convert.options import Options
@@ -17,7 +19,7 @@ from moeconv.engines.sizing import heads_problem, leaves_room, memory_problem, r
 from moeconv.errors import Refusal, collecting
 from moeconv.errors.problems import GET_AGAIN, Problem
 from moeconv.launch.command import Launch
-from moeconv.launch.syntax import Changes
+from moeconv.launch.syntax import Changes, Flaw
 from moeconv.runtime.progress import size_text
 from moeconv.shards.manifest import Manifest
 from moeconv.targets.gpus import ANY_ARCH
@@ -39,6 +41,11 @@ class Judgement:
     sure: bool = True  # False if the engine may be wrong about the experts
     roomy: bool = True  # whether the weights leave any memory for a KV cache
 
+    def add(self, flaws: Iterable[Flaw]) -> None:
+        for problem, changes in flaws:
+            self.problems.append(problem)
+            self.changes |= changes
+
 
 def judge_checkpoint(examined: Examined, options: Options) -> Judgement:
     said, model, launch = Judgement(), examined.model, options.launch
@@ -46,6 +53,11 @@ def judge_checkpoint(examined: Examined, options: Options) -> Judgement:
     judge_flags(said, options)
     if not model:
         return said
+    with collecting(said.problems):
+        said.add(loading_flaws(launch, model, str(launch.settings.written("model", ""))))
+        said.doubts += loading_doubts(launch, model)
+    if examined.whole:
+        said.problems += filter(None, [draft_problem(launch, model)])
     with collecting(said.problems):
         options = options.for_model(model)
         portable = draft_manifest(model, replace(options, backend=PORTABLE, arch=ANY_ARCH))
@@ -59,11 +71,10 @@ def judge_flags(said: Judgement, options: Options) -> None:
     launch, sure = options.launch, options.release_from != "newest"
     assert launch
     engine, wrong = launch.engine, list(unknown_names(launch, sure))
-    said.problems += (each.problem for each in wrong)
-    said.changes |= {flag: name for each in wrong for flag, name in each.nearest.items()}
+    said.add((*wrong, *launch.syntax.conflicts(launch.settings)))
     said.notes += (each.problem.cause for each in unknown_names(launch, True) if each not in wrong)
     with collecting(said.problems):
-        changes, notes = launch.updated()
+        changes, notes = launch.with_flags(said.changes).updated()
         if sure and changes:
             said.problems += (Problem("bad_launch", note) for note in notes)
             said.changes |= changes
@@ -75,6 +86,8 @@ def judge_flags(said: Judgement, options: Options) -> None:
         )
     if launch.settings.written(launch.syntax.overrides):
         said.doubts.append(f"What --{launch.syntax.overrides} changes in the config.")
+    if launch.settings.written(flag := launch.syntax.config_path):
+        said.doubts.append(f"The config that --{flag} names. The model's own was judged.")
 
 
 def judge_sizes(said: Judgement, model: Model, options: Options, experts: int) -> None:

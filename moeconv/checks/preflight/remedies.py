@@ -5,11 +5,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from pathlib import Path
+from typing import Literal, NamedTuple
 
+from moeconv.checkpoint.describe import fingerprint
 from moeconv.checkpoint.experts.scalars import Scalars
 from moeconv.checkpoint.model import Model
 from moeconv.checks.preflight.command import Judgement, judge_sizes, with_changes
+from moeconv.checks.preflight.loading import gpu_problem, loading_flaws
 from moeconv.checks.preflight.result import Remedy
 from moeconv.convert.draft import Plan, padding_of
 from moeconv.convert.findings import scale_faults
@@ -18,8 +21,10 @@ from moeconv.convert.options import Options
 from moeconv.convert.pad_needs import changes_nothing, refuse_unequal_scales
 from moeconv.convert.planning import make_plan, output_folder
 from moeconv.convert.prescan import prescan
+from moeconv.convert.verdict import Launched
 from moeconv.convert.workers import launched, sharing
 from moeconv.engines.engine import as_words
+from moeconv.engines.kv_identity import marked_name
 from moeconv.engines.servability import layer_contexts
 from moeconv.engines.serving import as_argument, quoted
 from moeconv.engines.sizing import expert_bytes
@@ -29,10 +34,17 @@ from moeconv.launch.command import Pasted
 from moeconv.launch.syntax import Changes
 from moeconv.parallel import ParallelConfig
 from moeconv.shards.repairs import possible_transforms
+from moeconv.stores.paths import is_bucket_url
 from moeconv.targets import find_target
 
 _COUNTS = (1, 2, 4, 8, 16, 32, 64)  # of GPUs
 _NODE = 8
+
+
+class _Tried(NamedTuple):
+    codes: set[str]  # of the problems that remain
+    lacks_gpus: bool  # it takes more than the launch is given
+    remedy: Remedy
 
 
 @dataclass(frozen=True)
@@ -48,12 +60,13 @@ class Flags:
     def remedy(self, problem: Problem) -> Remedy | None:
         """The first that leaves the fewest other problems, and brings no new one."""
         others = {each.code for each in self.said.problems} - {problem.code}
-        mending = [each for each in self._tried if each[0] <= others]
-        return min(mending, key=lambda each: len(each[0]))[1] if mending else None
+        mending = [each for each in self._tried if each.codes <= others]
+        best = min(mending, key=lambda each: (len(each.codes), each.lacks_gpus), default=None)
+        return best.remedy if best else None
 
     @cached_property
-    def _tried(self) -> list[tuple[set[str], Remedy]]:
-        launch, tried = self.options.launch, list[tuple[set[str], Remedy]]()
+    def _tried(self) -> list[_Tried]:
+        launch, tried = self.options.launch, list[_Tried]()
         assert isinstance(launch, Pasted)
         bases = (self.said.changes, {}) if self.said.changes else ({},)
         for changes in (base | more for more in self._candidates() for base in bases):
@@ -64,10 +77,14 @@ class Flags:
             if not roomy or not set(said.doubts) <= set(self.said.doubts):
                 continue
             with suppress(Refusal):  # such as a flag that is set in a --config file
-                command, _ = launch.changed(changes)
-                remedy = Remedy("flag", self._text(changes, other), None, command)
-                tried.append(({problem.code for problem in said.problems}, remedy))
-                if not said.problems:
+                assert other.launch
+                (command, notes), short = launch.changed(changes), gpu_problem(other.launch)
+                text = " ".join(
+                    [self._text(changes, other), *([short.remedy] if short else []), *notes]
+                )
+                codes = {problem.code for problem in said.problems}
+                tried.append(_Tried(codes, bool(short), Remedy("flag", text, None, command)))
+                if not codes and (not short or gpu_problem(launch)):
                     break
         return tried
 
@@ -115,33 +132,72 @@ def conversion(
     options: Options,
     arguments: Sequence[str],
 ) -> Remedy | None:
-    """None if that command would refuse, or its output not fit. `arguments` are `check`'s own."""
+    """None if that command would refuse, or its output not start.
+
+    `arguments` are `check`'s own, and end with the launch.
+    """
     try:
+        options.require_servable()
         options = sharing(model, replace(options, shards=verb == "shard"))
         plan = make_plan(model, options)
-        name = f"{plan.manifest.backend}-tp{plan.manifest.tp}"
-        folder = output_folder(model.store, None, name if options.shards else f"padded-{name}")
         if not options.shards:
             refuse_unequal_scales(plan, scalars)
             if not _padding_helps(plan, scalars):
                 return None
         lossy = options.shards and _is_lossy(plan, scalars)
-        verdict = launched(plan, folder, scalars)
+        folder, verdict = _output(plan, scalars)
+        if not all(_starts(plan, each, str(folder)) for each in options.workers):
+            return None
     except Refusal:
-        return None
-    judge_sizes(sized := Judgement(), model, options, expert_bytes(plan.manifest))
-    if any(problem.code == "does_not_fit" for problem in sized.problems):
         return None
     words = ["moeconv", verb, as_argument(str(options.source)), "-o", as_argument(str(folder))]
     command = " ".join(map(quoted, (*words, *(["--allow-lossy"] if lossy else []), *arguments)))
     what = "shards, which need the plugin" if options.shards else "a copy, which needs no plugin"
     text = f"Run `{command}`, and serve its output: {what}."
+    if arguments[-1] == "-" or arguments[-1].startswith("-#"):
+        text += " Pipe the launch to it."
     if padding := padding_of(plan.manifest):
         text += f" Padding adds {padding:.0%} to the experts."
     if lossy:
         text += " It may change values, and then records by how much."
-    assert verdict
-    return Remedy(verb, text, command, verdict.serve_command)
+    assert verdict and isinstance(options.launch, Pasted)
+    _, hidden = options.launch.changed({})
+    return Remedy(verb, " ".join([text, *hidden]), command, verdict.serve_command)
+
+
+def _output(plan: Plan, scalars: Mapping[str, Scalars]) -> tuple[Path | str, Launched | None]:
+    """Where it should go: beside a source in a bucket, and under a name that KV connectors take."""
+    manifest, options = plan.manifest, plan.options
+    name = f"{manifest.backend}-tp{manifest.tp}"
+    local = output_folder(plan.model.store, None, name if options.shards else f"padded-{name}")
+    parent = str(options.source).rstrip("/").rpartition("/")[0]
+    beside = is_bucket_url(options.source) and not parent.endswith(":/")  # a whole bucket has none
+    folder = f"{parent}/{local.name}" if beside else local
+    try:
+        return folder, launched(plan, folder, scalars)
+    except Refusal:
+        if not any(
+            o.launch and o.launch.syntax.path_use(o.launch.settings) for o in options.workers
+        ):
+            raise
+    marked = marked_name(
+        str(folder), manifest.source.fingerprint or fingerprint(plan.model, scalars)
+    )
+    folder = marked if beside else Path(marked)
+    return folder, launched(plan, folder, scalars)
+
+
+def _starts(plan: Plan, worker: Options, location: str) -> bool:
+    """As far as no conversion can change that."""
+    launch, model = worker.launch, plan.model
+    assert launch
+    judge_sizes(said := Judgement(), model, worker, expert_bytes(plan.manifest))
+    if worker.shards:  # the plugin reads a bucket
+        location = ""
+    if not worker.shards or launch.settings.written("load-format") != "moeconv":
+        # The output's command has lost a --quantization that it cannot take.
+        said.add(loading_flaws(launch.with_flags({"quantization": None}), model, location))
+    return not (said.problems or gpu_problem(launch))
 
 
 def _padding_helps(plan: Plan, scalars: Mapping[str, Scalars]) -> bool:

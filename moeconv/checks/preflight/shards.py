@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from moeconv.checkpoint.model import Model
 from moeconv.checks.preflight.command import Judgement, judge_flags, judge_sizes
+from moeconv.convert.findings import method_problem
 from moeconv.convert.options import Options
 from moeconv.engines.kv_identity import PathUse, identity_problem
 from moeconv.engines.servability import layer_context, served_model, serving_problem
@@ -11,6 +12,8 @@ from moeconv.engines.serving import SHARDS_VARIABLE
 from moeconv.engines.sizing import expert_bytes
 from moeconv.errors import CheckFailed, Refusal, collecting
 from moeconv.errors.problems import Problem
+from moeconv.launch.rewrite import override_changes
+from moeconv.launch.syntax import Flaw
 from moeconv.runtime.spans import to_spans
 from moeconv.serve.rules import as_portable, has_source_configs, mismatch
 from moeconv.serve.source_check import source_problem
@@ -65,6 +68,13 @@ def judge_shards(served: Served, options: Options) -> Judgement:
     engine, engine_args = launch.engine, launch.engine_args
     with collecting(said.problems):
         launch.syntax.for_shards(launch.settings)
+    said.add(launch.syntax.against_outputs(launch.settings))
+    with collecting(said.problems):
+        if problem := method_problem(launch, model, shards=True):
+            said.add([Flaw(problem, {"quantization": None})])
+    if launch.syntax.overrides not in launch.settings.unexpanded:
+        with collecting(said.problems):
+            override_changes(launch.syntax, launch.settings, model.config)
     with collecting(said.problems):
         _require_way(served, options)
     judge_sizes(said, model, options, expert_bytes(manifest))

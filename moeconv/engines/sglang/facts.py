@@ -145,9 +145,27 @@ _FLAGS = FlagFacts(
         },
     },
     stages="pp-size",
-    offloading=("cpu-offload-gb", "offload-group-size"),
+    offloading=("cpu-offload-gb", "offload-group-size", "kt-weight-path", "enable-paged-experts"),
     context_parallel=("attn-cp-size", "moe-dp-size", "enable-prefill-cp"),
     plain_kernels={"nvfp4": "marlin", "fp8_block": "triton", "fp8_tensor": "triton"},
+    loaders=("auto", "safetensors", "fastsafetensors", "runai_streamer"),  # LOAD_FORMAT_CHOICES
+    other_loaders=(
+        *("instanttensor", "mistral", "layered", "pt", "npcache", "sharded_state", "presharded"),
+        *(
+            "gguf",
+            "expert_pack",
+            "bitsandbytes",
+            "flash_rl",
+            "remote",
+            "remote_instance",
+            "private",
+        ),
+    ),
+    bucket_loaders=None,
+    other_methods=(  # compatible_quantization_methods, and REQUANTIZATION_METHODS
+        *("modelopt_fp4", "nvfp4_online", "quark_mxfp4"),
+        *("w8a8_int8", "w8a8_fp8", "auto-round", "auto-round-int8"),
+    ),
 )
 
 

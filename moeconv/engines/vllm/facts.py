@@ -189,6 +189,15 @@ _FLAGS = FlagFacts(
     offloading=("cpu-offload-gb", "offload-group-size"),
     context_parallel=("prefill-context-parallel-size",),
     plain_kernels={"nvfp4": "marlin", "mxfp4": "marlin", "fp8_block": "triton"},
+    # model_loader/__init__.py, and try_verify_and_update_config
+    loaders=("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer"),
+    other_loaders=(
+        *("mistral", "modelexpress", "ipc_cache", "model_share", "npcache", "pt", "tensorizer"),
+        *("sharded_state", "runai_streamer_sharded", "bitsandbytes"),
+    ),
+    bucket_loaders=("auto", "runai_streamer", "runai_streamer_sharded", "modelexpress"),
+    other_methods=(),
+    overruling=("deepseek_v4",),  # DeepseekV4FP8Config
 )
 
 
