@@ -94,9 +94,11 @@ def for_source(plan: Plan, said: Launched) -> Launched:
     changes, notes = launch.updated()
     changes |= {switch.name: True for switch in switches}
     if isinstance(launch, Pasted) and launch.settings.written("model") == str(options.source):
-        command, _ = launch.changed(changes)
+        command, hidden = launch.changed(changes)
     else:
-        command, _ = launch.printed(str(options.source), changes | {"revision": options.revision})
+        changes["revision"] = options.revision
+        command, hidden = launch.printed(str(options.source), changes)
+    notes = [*notes, *hidden]
     return replace(said, serve_command=command, standalone_command=command, notes=notes)
 
 

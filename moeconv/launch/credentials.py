@@ -30,16 +30,21 @@ _CHARACTER = {
 _NAME = re.compile(r"[\w.-]+", re.ASCII)
 _SECRET_NAME = re.compile(
     r"""(token|_keys?|apikey|accesskey|_pat|_pass|\w_pwd|_auth|authorization|_sig|signature|_sas
-         |key_id|cookie|_otlp_(\w+_)?headers)(_\d*|\d+|_b|_read|_write|_ro|_rw|_prod|_value)?$
+         |key_id|cookie|_otlp_(\w+_)?headers|_pw|_creds?|credentials?|webhook)
+        (_\d*|\d+|_b|_read|_write|_ro|_rw|_prod|_value|_json|_b64|_base64)?$
+      |webhook_ur[il]
       |secret|passw(or)?d|passphrase|(hf|access|auth|bearer)_token_|api_key_""",
     re.VERBOSE,
 )
 _OTHER_NAME = re.compile(
     r"""_(per|[be]os|pad|unk|mask|sep|cls|image|video|audio|start|end|stop|first|think)_token$
       |_(public|cache|sort|prefix|routing|hash)_keys?$
-      |_(file|path|dir|name|url|header)$|^_(enable|disable|no)_""",
+      |_(file|path|dir|name|(?<!webhook_)url|header)$|^_(enable|disable|no|allow)_""",
     re.VERBOSE,
 )
+# Credentials are often given as a file. A key is not, and may begin with a slash.
+_MAY_BE_FILE = re.compile(r".*CRED(ENTIAL)?S?")
+_FILE = re.compile(r"(~|\.\.?|\$\w+|\$\{\w+\})?/[^:@]*|[\w./-]+\.(json|ya?ml|ini|conf|pem)")
 # argparse takes any start of a flag. Each is the shortest that is no other flag, and the whole.
 _ABBREVIATED = {
     "--api": "--api-key",
@@ -54,6 +59,11 @@ _WORD = r"(?!--|-[\w.=]{0,11}(?![^\0\1]))(?P<value>[^\0\1]+)"  # anything but a 
 _NEXT_WORD = re.compile(rf"\0+{_WORD}")
 _WHOLE_VALUE = re.compile(rf"={_SCHEME}(?P<value>[^\0\1]+)")
 _QUOTED_FLAGS_VALUE = re.compile(r" +(?!--)(?P<value>[^\0\1\s]+)")
+# In a list of words that is itself text: JSON, Python or YAML.
+_LISTED_VALUE = re.compile(
+    r"""\\?["']?(?:(?P<flow>,)[\s\0]*|[\1\n][\s\0]*-[ \0])\\?["']?"""
+    r"""(?!--)(?P<value>[^\0\1\s,\]"'\\]++)(?(flow)(?=\\?["']?[,\]]))"""
+)
 # After a name inside a word: in a URL or a list, a header, JSON, or JSON inside a JSON string.
 _INNER_VALUES = [
     re.compile(pattern)
@@ -67,13 +77,21 @@ _INNER_VALUES = [
 ]
 _UNQUOTED_MEMBER = re.compile(r":(?P<value>[^\0\1,}]+)")  # of JSON that has lost its quotes
 _BY_SHAPE = {
-    "URL_CREDENTIALS": r'://(?P<value>[^/\0\1\s"]+)@(?!sha256:)',
-    "BEARER_TOKEN": r"\bBearer[ \0](?P<value>[^\0\1\s,\"\\]+)",
-    "PASSWORD": rf"\blogin\0[^\1]{{0,200}}?(?<=\0)-p\0+{_WORD}",
+    # A password may have a slash. After a web server's name, `:80/` is a port and a path.
+    "URL_CREDENTIALS": r'://(?P<value>[^/\0\1\s"]+(?=@(?!sha256:))'
+    r"|(?:(?<!http://)(?<!https://)|(?![\w.-]+:\d+/))"
+    r'[^/:@\[\0\1\s"]*:(?:(?!://)[^@\0\1\s"])+)@(?!sha256:)',
+    "LOGIN": r'=(?!mailto:)(?P<value>[\w.-]+:[^/@=\0\1\s"]+)@(?!sha256:)\w',  # with no scheme
+    "WEBHOOK": r"(?:hooks\.slack\.com|discord(?:app)?\.com/api/webhooks|webhook\.office\.com)/"
+    r"""(?P<value>[^\0\1\s,"'\\]+)""",
+    "PRIVATE_KEY": r"(?P<value>-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[^\0\1\"]+)",
+    "BEARER_TOKEN": r"\bBearer[ \0](?P<value>[^\0\1\s,\"'\\]+)",
+    "PASSWORD": r"\b(?:login\0[^\1]{0,200}?(?<=\0)-p|sshpass\0+-p"
+    rf"|redis-cli\0[^\1]{{0,200}}?(?<=\0)-a)\0+{_WORD}",
     "CREDENTIALS": rf"\bcurl\0[^\1]{{0,500}}?(?<=\0)(?:-u|--user)\0+{_WORD}",
     "HF_TOKEN": r"(?<![\w/])(?P<value>hf_[A-Za-z0-9]{20,})",
-    "TOKEN": r"(?<![\w/-])(?P<value>(?:sk-|nvapi-|glpat-|gh[pousr]_|github_pat_)[\w-]{0,40}?"
-    r"[A-Za-z0-9]{16}[\w-]*|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+)",
+    "TOKEN": r"(?<![\w/-])(?P<value>(?:sk-|nvapi-|glpat-|xox[abp]-|gh[pousr]_|github_pat_)"
+    r"[\w-]{0,40}?[A-Za-z0-9]{16}[\w-]*|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+)",
 }
 _REFERENCE = re.compile(r"(?:[^:]*:)?(?:\$(\w+)|\$\{(\w+)(?::?\?[^}]*|:?-)?\})|.*(?:\$\(|`).*")
 _SETTING = re.compile(r"[01]|true|false|null|none|on|off", re.IGNORECASE)
@@ -211,7 +229,7 @@ def _by_name(flat: str, arguments: int) -> Iterator[_Found]:
             continue
         is_flag, previous = match[0].startswith("-"), flat[match.start() - 1 : match.start()]
         if is_flag:
-            forms = [_WHOLE_VALUE, _NEXT_WORD, _QUOTED_FLAGS_VALUE]
+            forms = [_WHOLE_VALUE, _NEXT_WORD, _QUOTED_FLAGS_VALUE, _LISTED_VALUE]
         elif previous in (_GAP, _END, "") or flat.endswith("--env=", 0, match.start()):
             forms = [_WHOLE_VALUE, *_INNER_VALUES]
         else:
@@ -219,7 +237,8 @@ def _by_name(flat: str, arguments: int) -> Iterator[_Found]:
         value = next(filter(None, (form.match(flat, match.end()) for form in forms)), None)
         several = is_flag and name.lower() == _SEVERAL and match.start() >= arguments
         while value:
-            yield _Found(*value.span("value"), name)
+            if not (_MAY_BE_FILE.fullmatch(name) and _FILE.fullmatch(value["value"])):
+                yield _Found(*value.span("value"), name)
             done = value.end()
             value = _NEXT_WORD.match(flat, done) if several else None
 

@@ -20,6 +20,16 @@ _SECRET = "moeconv-secrets"
 _BLANK = "REDACTED"
 _PLACEHOLDER = re.compile(r"\$[({]?\w+[)}]?")
 _FREE_KEYS = ("data", "stringData", "annotations")  # mappings whose keys are their user's own
+# Elsewhere, a `key` or a `secret` is the name of one. These fields hold the thing itself.
+_FIELD = re.compile(
+    r"[A-Z][A-Z\d_]+|(?i:.*(password|passphrase|token|(api|access|private).?key|client.?secret))"
+)
+# Annotations that say where a secret is, or whether it has changed.
+_POINTER = re.compile(
+    r"^vault\.hashicorp\.com/|checksum|\b(hash|sha\d*)\b|\b(tls|ssl|auth|pull|ca)-secrets?$"
+    r"|secret-?ref"
+)
+_TEMPLATE = re.compile(r"\{\{[^{}]*\}\}")
 
 
 def is_secret(name: str, value: str) -> bool:
@@ -70,7 +80,10 @@ def without_secrets(
         kinds = " and ".join(dict.fromkeys(left_out))
         notes.append(f"Each {kinds} that holds a secret is left out. Keep yours as it is.")
     if blanked:
-        notes.append(f"Put your own secret where the manifest says {_BLANK}.")
+        notes.append(
+            f"Before you apply it, put your own value back wherever the manifest says {_BLANK}. A "
+            "probe or a hook that is left so may fail, and keep its pod unready or restart it."
+        )
     return documents, notes
 
 
@@ -102,20 +115,31 @@ def _container(tree: dict[str, Any], names: dict[str, str]) -> list[str]:
         if values:
             words[index], variables = credentials.without_secrets(texts[script])
             added |= {name: _key(name, repr((name, values)), names) for name in variables}
-    plain = ["x" if n == script else word for n, word in enumerate(written)]
-    for secret in credentials.find_secrets(" ".join(plain)):
-        words, index = places[_word_at(plain, secret.first.start)]
-        key, text = _key(secret.name, secret.value, names), str(words[index])
-        flag = "".join(text.partition("=")[:2]) if re.match(r"[\w-]+=", text) else ""
-        words[index] = (
-            text.replace(secret.value, f"$({key})") if secret.value in text else f"{flag}$({key})"
-        )
-        added[key] = key
+    for number, secret in _in_words(texts, script):
+        words, index = places[number]
+        key = _key(secret.name, secret.value, names)
+        words[index], added[key] = _replaced(str(words[index]), secret, f"$({key})"), key
     if added:
         entries = tree["env"] if isinstance(tree.get("env"), list) else []
         others = [e for e in entries if not (isinstance(e, dict) and str(e.get("name")) in added)]
         tree["env"] = others + [{"name": n, "valueFrom": _source(key)} for n, key in added.items()]
     return [*keys, *added.values()]
+
+
+def _in_words(
+    texts: Sequence[str], script: int | None, is_engine: bool = True
+) -> Iterator[tuple[int, credentials.Secret]]:
+    """Each with its word's index. Only an engine's --api-key takes several values."""
+    plain = ["x" if n == script else _as_word(text) for n, text in enumerate(texts)]
+    line = " ".join(plain)
+    for secret in credentials.find_secrets(line, (-1, 0 if is_engine else len(line))):
+        yield _word_at(plain, secret.first.start), secret
+
+
+def _replaced(text: str, secret: credentials.Secret, new: str) -> str:
+    if secret.value in text:
+        return text.replace(secret.value, new)
+    return f"{text.partition('=')[0]}={new}" if re.match(r"[\w-]+=", text) else new
 
 
 def _variables(tree: dict[str, Any], passed: set[str], names: dict[str, str]) -> Iterator[str]:
@@ -128,18 +152,41 @@ def _variables(tree: dict[str, Any], passed: set[str], names: dict[str, str]) ->
                 yield key
 
 
-def _blank(value: Any, own: set[int], free: bool = False) -> bool:
+def _blank(value: Any, own: set[int], parent: object = None) -> bool:
     """Whether any other text in it held a secret."""
-    found = False
+    done = _blank_words(value) if isinstance(value, list) else set()
+    found = bool(done)
     for key, item in _items(value):
-        if id(value) in own and key in ("command", "args"):
+        if key in done or (id(value) in own and key in ("command", "args")):
             continue
-        name = str(value.get("name")) if key == "value" else str(key) if free else "x"
-        if isinstance(item, str) and (is_secret(name, item) or _holds_one(item)):
+        if not isinstance(item, str):
+            found |= _blank(item, own, key)
+            continue
+        name = str(key) if parent in _FREE_KEYS or _FIELD.fullmatch(str(key)) else "x"
+        if key == "value":
+            name = str(value.get("name"))
+        elif parent == "annotations" and _POINTER.search(name):
+            name, item = "x", _TEMPLATE.sub("$(X)", item)
+        if is_secret(name, item) or _holds_one(item):
             value[key], found = _BLANK, True
-        else:
-            found |= _blank(item, own, key in _FREE_KEYS)
     return found
+
+
+def _blank_words(words: list[Any]) -> set[int]:
+    """Of a command such as a probe's, where Kubernetes fills in no Secret. Gives their indices."""
+    texts = ["x" if isinstance(word, dict | list) else str(word) for word in words]
+    script, done = script_index(texts), set()
+    for index, secret in _in_words(texts, script, is_engine=False):
+        words[index] = _replaced(str(words[index]), secret, _BLANK)
+        done.add(index)
+    if script is not None:
+        text = texts[script]
+        for secret in reversed(credentials.find_secrets(text, (-1, len(text)))):
+            first, last = secret.first, secret.last
+            text = f"{text[: first.start]}{first.before}{_BLANK}{last.after}{text[last.stop :]}"
+            words[script] = text
+            done.add(script)
+    return done
 
 
 def _holds_one(text: str) -> bool:

@@ -196,6 +196,14 @@ def test_what_cannot_be_read_is_refused(planned, manifest, message):
         "command: [sh, -c, 'export HF_TOKEN=@@; vllm serve m']",
         "command: [sh, -c, 'vllm serve m --api-key $K']\nenv: [{name: K, value: @@}]",
         "readinessProbe: {httpGet: {httpHeaders: [{name: Authorization, value: @@}]}}",
+        "livenessProbe: {exec: {command: [check, --api-key, @@]}}",
+        "lifecycle: {preStop: {exec: {command: [redis-cli, -a, @@]}}}",
+        "lifecycle: {preStop: {exec: {command: [sh, -c, 'drain --token @@']}}}",
+        "env: [{name: REGISTRY_CREDENTIALS, value: 'bob:@@'}]",
+        "settings: {apiKey: @@, variables: {HF_TOKEN: @@}, extraArgs: [--token, @@]}",
+        "annotations: {example.com/secret: @@, checksum/a: 'https://me:@@@host'}",
+        """annotations: {last-applied-configuration: '{"args":["--api-key","@@"]}'}""",
+        '---\nkind: ConfigMap\ndata: {a.yaml: "args:\\n- --api-key\\n- @@"}',
         "# HF_TOKEN=@@",
         "---\nkind: Secret\nstringData: {a: @@}",
         "---\nkind: ConfigMap\ndata: {a.yaml: 'api-key: @@'}",
@@ -215,11 +223,34 @@ def test_no_secret_is_printed(planned, caplog, part):
             assert re.search(f"{source['name']}, with .*{source['key']}", str(made.launch.notes))
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["check", "--api-key", "@@", "http://localhost/health", "--token", "$(KEY)"],
+        ["curl", "-H", "Authorization: Bearer @@", "localhost"],
+        ["sh", "-c", "check --api-key @@ localhost || exit 1"],
+    ],
+)
+def test_a_probe_loses_only_its_secret_and_the_note_says_what_follows(planned, words):
+    probe = {"exec": {"command": words}}
+    manifest = json.dumps({"command": ["vllm", "serve", "m"], "livenessProbe": probe})
+    made = planned(manifest.replace("@@", SECRET))
+    assert json.loads(made.serve_command.replace("REDACTED", "@@"))["livenessProbe"] == probe
+    assert re.search("REDACTED. A probe .* may fail", str(made.launch.notes))
+
+
 def test_references_to_secrets_stay(planned):
     container = {
         "command": ["vllm", "serve", "m", "--api-key", "$(KEY)"],
         "env": [{"name": "KEY", "valueFrom": {"secretKeyRef": {"name": "own", "key": "a"}}}],
         "envFrom": [{"secretRef": {"name": "hf-token-secret"}}],
+        "annotations": {
+            "checksum/secret": "abc123",
+            "vault.hashicorp.com/agent-inject-secret-hf": "kv/data/hf",
+            "vault.hashicorp.com/agent-inject-template-hf": '{{ with secret "kv/data/hf" }}\n'
+            'export HF_TOKEN="{{ .Data.data.token }}"\n{{ end }}',
+            "nginx.ingress.kubernetes.io/auth-secret": "basic",
+        },
     }
     printed = yaml.safe_load(planned(yaml.dump(container)).serve_command)
     assert printed == container | {"env": [*container["env"], VARIABLE]}

@@ -100,6 +100,28 @@ def test_the_program_is_no_value_of_a_launchers_switch(model, program):
     assert planned.serve_command.endswith(f" {command}")
 
 
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "REGISTRY_CREDENTIALS=bob:@@",
+        "DB_CREDS=@@",
+        "DB_PW=@@",
+        "GOOGLE_CREDENTIALS_BASE64=@@",
+        "AWS_SECRET_ACCESS_KEY=/@@",
+        "SLACK_WEBHOOK_URL=https://host/@@",
+        "NOTIFY=https://hooks.slack.com/services/T/B/@@",
+        "REMOTE=redis://:@@/@@@host",
+        "REMOTE=redis://me:12/@@@host:6379/0",
+        "REMOTE=https://me:/@@@host",
+        "REMOTE=me:@@@host/db",
+        "PEM='-----BEGIN RSA PRIVATE KEY-----\n@@\n-----END RSA PRIVATE KEY-----'",
+    ],
+)
+def test_a_login_or_a_webhook_is_a_secret(setting):
+    printed, names = without_secrets(f"{setting} vllm serve m".replace("@@", SECRET))
+    assert SECRET not in printed and len(names) == 1 and printed.endswith(" vllm serve m")
+
+
 def test_a_default_value_is_a_secret():
     assert SECRET not in without_secrets(f'HF_TOKEN="${{HF_TOKEN:-{SECRET}}}" vllm serve m')[0]
 
@@ -114,6 +136,10 @@ def test_a_default_value_is_a_secret():
         """vllm serve m --x '{"eos_token": "</s>", "num_speculative_tokens": 30, "token": null}'""",
         "docker run -u root:root -e HF_TOKEN -v /a/token:/b/token x/vllm-openai@sha256:ab m",
         "apptainer run docker://image@sha256:ab vllm serve m --url https://me:$PASSWORD@host",
+        "GOOGLE_APPLICATION_CREDENTIALS=/a/b A_CREDS=$HOME/a B_CREDS=key.json vllm serve m",
+        "vllm serve --allow-credentials m --url http://host:80/a@b --x hf://org/repo@v1",
+        "I=image:v1@sha256:ab; pip install git+https://me:$TOKEN@host/repo@main; vllm serve m",
+        "apptainer run docker://host:5000/a/image:v1@sha256:ab vllm serve m",
         "sglang serve m --kt-max-deferred-experts-per-token 20 --api-server-count 20",
     ],
 )
@@ -151,3 +177,10 @@ def test_a_secret_that_moves_out_of_the_config_file_is_replaced(model, tmp_path)
     planned = moeconv.plan(model(FP8_BLOCK).folder, launch=command, gpu="H200")
     assert SECRET not in json.dumps(planned.to_json())
     assert f'"secret": "{SECRET}"' in run(planned.standalone_command, SECRET=SECRET).stdout
+
+
+def test_the_note_is_kept_where_pad_has_nothing_to_write(model, out):
+    command = f"vllm serve m --api-key {SECRET}"
+    made = moeconv.pad(model(FP8_BLOCK).folder, out, launch=command, gpu="H200")
+    assert not out.exists() and SECRET not in made.serve_command
+    assert "set API_KEY in the shell" in str(made.launch.notes)
