@@ -22,6 +22,11 @@ _LISTS = ("served-model-name", "lora-paths")  # the other flags take one value a
 _OPTIONAL = ("model-checksum",)  # and these may have none
 # Flags that do not bear on the experts, and take no value: the model may come next.
 _SWITCH = re.compile(r"--(enable|disable|no|trust|enforce|skip)[-_](?!.*[-_]for[-_]endp)[\w-]+")
+# And those that plainly take one.
+_VALUED = re.compile(
+    r"--(?!use|allow)((max|num)[-_].*|(.*[-_])?(port|host|addr|address|ip|url|size|len|length|rank"
+    r"|nnodes|seed|key|token|name|path|dir|backend|parser|config|dtype|utilization|timeout))"
+)
 _LIKE_JSON = re.compile(r"\s*(\{.*:.*|\[.*\]\s*)", re.DOTALL)
 # Flags whose values may have brackets of their own.
 _FREE_TEXT = re.compile(r".*(template|patterns?|host|addr|address|name|model|key|token|password)")
@@ -79,6 +84,17 @@ def read_flags(syntax: Syntax, arguments: Sequence[Word]) -> list[Flag]:
         if len(set(given) if name == "model" else given) > 1:
             raise bad_launch(f"--launch has more than one --{name}.", "Keep one.")
     return flags
+
+
+def taken_as_values(arguments: Sequence[Word], flags: Sequence[Flag]) -> list[tuple[Word, Word]]:
+    """Each unknown variable after a flag that may be a switch, with that flag."""
+    read = {word for flag in flags for word in flag.words}
+    return [
+        (flag, word)
+        for flag, word in pairwise(arguments)
+        if word.expands and word.text.startswith(("$", "`")) and word not in read
+        if is_flag(flag.text) and not _VALUED.fullmatch(flag.text)
+    ]
 
 
 def _may_hold_flags(word: Word) -> Refusal:

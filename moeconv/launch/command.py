@@ -11,15 +11,17 @@ from typing import Any
 from moeconv.checkpoint.files.config import Config
 from moeconv.engines.engine import Engine, as_words
 from moeconv.engines.layer_context import EngineArgs
-from moeconv.engines.serving import as_argument, find_engine, quoted
+from moeconv.engines.serving import SHARDS_VARIABLE, as_argument, find_engine, quoted
 from moeconv.errors import Refusal
 from moeconv.launch import variable
 from moeconv.launch.arguments import Flag, read_flags, settings_of
+from moeconv.launch.assumptions import assumptions
 from moeconv.launch.config_file import read_config_files
+from moeconv.launch.environment import CONTAINERS
 from moeconv.launch.host import Host, Printed, Rewrite
-from moeconv.launch.programs import SYNTAXES, Start, names_an_engine, no_command, starts_in
-from moeconv.launch.script import ASSIGNMENT, Run, runs_of
-from moeconv.launch.shell import CommandLine, Edit, Word, holds_secret, is_flag
+from moeconv.launch.programs import SYNTAXES, Start, names_an_engine, starts_in
+from moeconv.launch.script import Run, runs_of
+from moeconv.launch.shell import Edit, Word, holds_secret, is_flag
 from moeconv.launch.syntax import Changes, Settings, Syntax, bad_launch
 from moeconv.parallel import ParallelConfig
 from moeconv.stores.paths import is_bucket_url, is_hub_id, user_path
@@ -84,6 +86,7 @@ class Pasted(Launch):
     in_file: frozenset[str]  # the flags that its --config sets
     earlier: Sequence[Word]  # of the statements before the engine's
     own: Sequence[Word]  # of that statement, up to the last that names the program
+    statement: int
     first_argument: Word | None
     end: int  # of the engine's arguments
     keeps_model: bool = True  # False where the output must replace it, whatever the verdict
@@ -154,10 +157,17 @@ class Pasted(Launch):
             raise bad_launch(f"--launch serves {model} from another folder than this.", remedy)
         return model
 
+    def named_shards(self, inherited: str | None) -> str | None:
+        """What the engine finds in the variable, if the shell that runs this has that value."""
+        own = {SHARDS_VARIABLE: inherited} if inherited and not self.host.is_container else {}
+        return self.host.received(self.statement, self.own, own).get(SHARDS_VARIABLE) or None
+
     def with_shards(self, location: str) -> tuple[Rewrite, list[str]]:
         """The command as it is, told to load its model from these shards; and notes on it."""
         changes, updated = self.updated()
-        passing = variable.setting(self.earlier, self._launcher, location, self.host.is_container)
+        received = self.host.received(self.statement, self.own, {SHARDS_VARIABLE: location})
+        is_set = self.host.is_container and SHARDS_VARIABLE in received
+        passing = variable.setting(self.earlier, self._launcher, location, is_set)
         return self._rewrite([*passing, *self._edits(changes)], location), updated
 
     def replacing(self, location: str, changes: Mapping[str, Any]) -> Rewrite:
@@ -166,10 +176,6 @@ class Pasted(Launch):
 
     def printed(self, location: str, changes: Mapping[str, Any]) -> Printed:
         return self.host.printed([self.replacing(location, changes)])
-
-    def for_output(self, location: str, changes: Mapping[str, Any]) -> str:
-        """The command alone, with any secret that it has."""
-        return self.host.command.edited(self._replacing(location, changes))
 
     def changed(self, changes: Mapping[str, Any]) -> Printed:
         """All that was given, with these changes and no other."""
@@ -232,16 +238,6 @@ def _respelled(first: Word, values: list[str]) -> list[str]:
     return [f"{spelled}={values[0]}"] if assigns else [spelled, *values]
 
 
-def parse_launch(pasted: str) -> Pasted:
-    """A shell's text that starts one engine."""
-    found = commands_in(Host(command := CommandLine.of(pasted)))
-    if len(found) > 1:
-        raise bad_launch(f"--launch has {len(found)} commands that moeconv knows.", "Give one.")
-    if not found:
-        raise no_command(command.text)
-    return found[0]()
-
-
 def commands_in(host: Host) -> list[Callable[[], Pasted]]:
     """Each is read when it is called, so that a worker that was not chosen stops nothing."""
     runs, arrays = runs_of(host.command, host.environment)
@@ -270,8 +266,7 @@ def _parsed(host: Host, runs: Sequence[Run], start: Start) -> Pasted:
     # What stands before another worker's command is that worker's alone.
     earlier = [w for words in others if not names_an_engine(_text(words)) for w in words]
     before = [*host.before, *(word.text for word in (*earlier, *own))]
-    environment = {name: value.text for name, value in host.environment.items() if name != "@"}
-    environment |= {m[1]: m[3] for text in before if (m := ASSIGNMENT.fullmatch(text))}
+    environment = host.received(run.statement, own, {})
     texts = tuple(word.text for word in arguments)
     engine_args = replace(
         syntax.engine_args(settings),
@@ -285,16 +280,17 @@ def _parsed(host: Host, runs: Sequence[Run], start: Start) -> Pasted:
         syntax,
         settings,
         engine_args,
-        in_container=host.is_container or bool(names & variable.CONTAINERS.keys()),
+        in_container=host.is_container or bool(names & CONTAINERS.keys()),
         changes_folder=bool(names & {"cd", "pushd"}),
         host=host,
         flags=flags,
         in_file=frozenset(flag.name for flag in from_file),
         earlier=earlier,
         own=own,
+        statement=run.statement,
         first_argument=next(iter(arguments), None),
         end=run.end,
-        assumptions=_assumptions(flags, run.vanished),
+        assumptions=assumptions(host, runs, start, flags, environment),
     )
 
 
@@ -309,13 +305,6 @@ def _written(runs: Iterable[Run]) -> dict[str, str | None]:
         path = posixpath.normpath(name)
         files[path] = text if files.get(path, text) == text else None
     return files
-
-
-def _assumptions(flags: Sequence[Flag], vanished: Sequence[str]) -> list[str]:
-    defaults = {name: f.name for f in flags for word in f.words for name in word.defaulted}
-    taken = {name: f"--{flag} is taken to have its default" for name, flag in defaults.items()}
-    taken |= dict.fromkeys(vanished, "it is taken to hold no flags")
-    return [f"--launch does not set {name[:60]}, so {what}." for name, what in taken.items()]
 
 
 def _drafts(arguments: Sequence[str]) -> bool | None:

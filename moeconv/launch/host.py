@@ -3,8 +3,12 @@
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from moeconv.launch.credentials import without_secrets
+from moeconv.launch.environment import passed_on
+from moeconv.launch.expansion import known
+from moeconv.launch.script import exported_at
 from moeconv.launch.shell import CommandLine, Edit, Word
 
 Printed = tuple[str, list[str]]  # with notes on it
@@ -27,6 +31,20 @@ class Host:
     files: Mapping[str, str] = field(default_factory=dict)  # that a container mounts, by path
     before: Sequence[str] = ()  # the words of what starts it, such as a container's image
     is_container: bool = False  # whose own environment takes the variable
+
+    def received(
+        self, statement: int, words: Sequence[Word], inherited: Mapping[str, str]
+    ) -> dict[str, str]:
+        """The environment of the program that these words of that statement lead up to."""
+        own = {name: value.text for name, value in self.environment.items()}
+        start = self._for_shell({**own, **inherited})
+        values = {name: known(text) for name, text in start.items()}
+        values |= {n: v for n, v in self.environment.items() if start.get(n) == v.text}
+        _, exported = exported_at(self.command, statement, values)
+        return passed_on([word.text for word in words], exported)
+
+    def _for_shell(self, environment: Mapping[str, str]) -> dict[str, str]:
+        return passed_on(self.before, environment)
 
     def printed(self, rewrites: Sequence[Rewrite]) -> Printed:
         """All that was given, with these workers' edits, and with no secret."""
@@ -51,6 +69,13 @@ class Quoted(Host):
 
     outer: CommandLine
     word: Word
+
+    def _for_shell(self, environment: Mapping[str, str]) -> dict[str, str]:
+        number = next(n for n, each in enumerate(self.outer.statements) if self.word in each.words)
+        values = {name: known(text) for name, text in environment.items()}
+        words, exported = exported_at(self.outer, number, values)
+        before = takewhile(lambda word: word.start != self.word.start, words)
+        return passed_on([word.text for word in before], exported)
 
     def _edited(self, rewrites: Sequence[Rewrite]) -> tuple[str, list[str]]:
         script, inner = super()._edited(rewrites)

@@ -56,8 +56,8 @@ class Container:
             text = words[script]
             rest = [replace(known(word), fixed=True) for word in words[script + 2 :]]
             environment["@"] = replace(known(""), elements=tuple(rest))
-        line = CommandLine.of(text)
-        return Pod(line, environment, self._files(), [image], True, container=self, script=script)
+        line, before = CommandLine.of(text), [image, *words[: script or 0]]
+        return Pod(line, environment, self._files(), before, True, container=self, script=script)
 
     def _require_kubernetes(self) -> None:
         lists = all(isinstance(self.tree.get(key), list | None) for key in ("command", "args"))

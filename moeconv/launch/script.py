@@ -22,6 +22,9 @@ _OPENERS = {"if": "fi", "case": "esac", "{": "}"} | dict.fromkeys(("while", "unt
 _KEYWORDS = {*_OPENERS, *_OPENERS.values(), "then", "elif", "else", "do"}
 _CHAIN = "&&"  # a block that lasts as long as its list of && and ||
 _DEPTH = 50
+# Kept among the variables, so that they follow the branches too. An empty value means no.
+_EXPORTED, _ALL_EXPORTED = "export ", "set -a"
+_SETS_ALL = re.compile(r" ([-+])(?:[b-z]*a|[a-z]*o allexport)")
 _COMPARISONS = {"-eq": "==", "-ne": "!=", "-lt": "<", "-le": "<=", "-gt": ">", "-ge": ">="}
 
 
@@ -51,6 +54,38 @@ def runs_of(command: CommandLine, environment: Mapping[str, Word]) -> tuple[list
     runs = list(script.runs(command))
     arrays = [(n, value.elements) for n, value in script.arrays.values() if value.elements]
     return runs, [Run(number, words, words[-1].stop) for number, words in arrays]
+
+
+def exported_at(
+    command: CommandLine, statement: int, environment: Mapping[str, Word]
+) -> tuple[Sequence[Word], dict[str, str]]:
+    """That statement's words, and the variables that the shell hands to it.
+
+    A value that is not known stays as it was written.
+    """
+    script = _Script(Variables(command.text, environment))
+    script.export([name for name in environment if name != "@"], True)
+    words = next((run.words for run in script.runs(command) if run.statement >= statement), ())
+    values = dict(script.variables.values)
+    return words, {
+        name: value.text
+        for name, value in values.items()
+        if values.get(_EXPORTED + name, known("")).text and value.elements is None
+    }
+
+
+def unread_in(runs: Sequence[Run]) -> list[str]:
+    """What may set any variable, out of moeconv's sight."""
+    found = []
+    for first, *rest in (run.words for run in runs if run.words):
+        if first.text in ("source", "."):
+            found.append(" ".join(word.shown for word in (first, *rest[:1])))
+        elif first.text == "eval":
+            found.append("eval")
+        elif first.text in _DECLARING:  # as in `export $(cat .env)`
+            hidden = (word for word in rest if word.expands and not ASSIGNMENT.match(word.text))
+            found += (f"{first.text} {word.shown}" for word in hidden)
+    return list(dict.fromkeys(found))
 
 
 class _Script:
@@ -174,8 +209,13 @@ class _Script:
             expanded.append(word if word.elements is not None else variables.unsplit(word))
             if assigns:
                 self._assign(number, expanded[-1])
+        self._exports(first, [word.text for word in expanded], assigns)
         if first == "set" and any(word.text == "--" for word in words):
             self._forget(["@"])
+        elif first == "printf" and words[2:] and words[1].text == "-v":
+            self._forget([word.text for word in expanded[2:3]])
+        elif first == "eval":
+            self._forget(re.findall(r"\b(\w+)\+?=", " ".join(word.text for word in expanded)))
         elif first == "unset":
             variables.values.update({word.text: known("") for word in words[1:]})
         elif first in ("exit", "return") and self.blocks:
@@ -185,6 +225,23 @@ class _Script:
         elif not assigns:  # as in ((N += 1)) and A[2]=x
             self._forget(re.findall(r"^\(*\s*(\w+)\s*(?:\[|\+\+|--|[-+*/]=| =[^=])", first))
         return expanded
+
+    def export(self, names: Sequence[str], is_on: bool) -> None:
+        mark = known("yes" if is_on else "")
+        self.variables.values.update({_EXPORTED + name: mark for name in names})
+
+    def _exports(self, first: str, texts: Sequence[str], assigns: bool) -> None:
+        names = [found[1] for text in texts if (found := re.match(r"(\w+)(\+?=|$)", text))]
+        names = [name for name in names if name != first]
+        options = "".join(text for text in texts if text.startswith("-"))
+        is_all = self.variables.values.get(_EXPORTED + _ALL_EXPORTED, known("")).text
+        if first == "set":
+            for sign in _SETS_ALL.findall(" ".join(texts)):
+                self.export([_ALL_EXPORTED], sign == "-")
+        elif first == "unset" or (first == "export" and "n" in options):
+            self.export(names, False)
+        elif first == "export" or (assigns and ("x" in options or is_all)):
+            self.export(names, True)
 
     def _assign(self, number: int, word: Word) -> None:
         found, values = ASSIGNMENT.match(word.text), self.variables.values

@@ -18,7 +18,6 @@ from moeconv.checkpoint.files.weights import read_weights
 from moeconv.errors import MoeconvError, Refusal
 from moeconv.io import limits
 from moeconv.io.header import read_entries
-from moeconv.launch.command import parse_launch
 from moeconv.shards.manifest import ORIGIN_FILES, parse_edited_manifest
 from moeconv.shards.reading import Shards
 from moeconv.shards.records import (
@@ -33,6 +32,7 @@ from moeconv.shards.repairs import repair_warnings
 from moeconv.stores.store import Folder
 from moeconv.transfer.hub.branch import CARD
 from moeconv.transfer.hub.card import Card
+from tests.engines.harness.pasted import parse_launch
 
 CONFIGS = ("config.json", "hf_quant_config.json")
 _KEY = "Zq7x9Wv3"

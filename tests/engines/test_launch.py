@@ -9,11 +9,11 @@ import pytest
 
 import moeconv
 from moeconv import Refusal
-from moeconv.launch.command import parse_launch
 from moeconv.launch.reading import read_workers
 from moeconv.launch.shell import LONGEST
 from moeconv.parallel import ParallelConfig
 from tests.engines.harness.models import Recipe, name
+from tests.engines.harness.pasted import for_output, parse_launch
 
 NVFP4 = Recipe("nvfp4", intermediate=192, quantized=())
 FP8_BLOCK = Recipe("fp8_block", intermediate=256, quantized=())
@@ -70,7 +70,7 @@ NAMED = "--served-model-name m --load-format moeconv"
 def test_a_command_keeps_its_spelling(pasted, printed):
     launch = parse_launch(pasted)
     assert launch.engine_args.parallel == ParallelConfig(4, 1, 1)
-    assert launch.for_output("OUT", SHARDS) == printed
+    assert for_output(launch, "OUT", SHARDS) == printed
 
 
 @pytest.mark.parametrize(
@@ -107,13 +107,13 @@ def test_json_whose_quotes_a_shell_ate_is_refused_and_the_advice_works(tmp_path,
     (tmp_path / "FILE").write_text(f"vllm serve m {flag}\n")
     advised = re.search(r"give --launch (\S+)\.", refused.value.remedy)[1]
     (launch,) = read_workers(advised.replace("FILE", str(tmp_path / "FILE")))
-    assert flag in launch.for_output("OUT", {})
+    assert flag in for_output(launch, "OUT", {})
 
 
 def test_brackets_that_are_no_json_are_left_alone():
     flags = "--chat-template '{{ a[1:] }}' --host [::] --speculative-config.model [ngram]"
     flags += """ --kv-transfer-config "{\\"kv_port\\": $PORT}" --speculative-config "$DRAFT\""""
-    assert flags in parse_launch(f"vllm serve m {flags}").for_output("OUT", {})
+    assert flags in for_output(parse_launch(f"vllm serve m {flags}"), "OUT", {})
 
 
 @pytest.mark.parametrize(
@@ -158,10 +158,10 @@ def test_sleep_mode_is_taken(model):
 def test_nothing_is_run_and_a_folder_stays_one_word(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     launch = parse_launch('touch a; vllm serve m --api-key "$(touch b)" --host `touch c`')
-    launch.for_output("x", SHARDS)
+    for_output(launch, "x", SHARDS)
     assert list(tmp_path.iterdir()) == []
     folder = "it's $(here); too"
-    command = parse_launch("vllm serve m").for_output(folder, SHARDS)
+    command = for_output(parse_launch("vllm serve m"), folder, SHARDS)
     script = f'vllm() {{ printf %s "$2"; }}; {command}'
     assert subprocess.check_output(["bash", "-c", script], text=True) == folder
 

@@ -3,7 +3,7 @@
 import pytest
 
 from moeconv import Refusal
-from moeconv.launch.command import parse_launch
+from tests.engines.harness.pasted import parse_launch
 
 KEY = "Zq7x9Wv3"
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))

@@ -105,6 +105,8 @@ def test_a_variable_that_bears_on_the_experts_is_named(
         "TP=2; grep -q a b && { X=1; TP=4; }",
         "TP=2; for TP in 1 4; do :; done",
         "TP=2; read TP",
+        "TP=2; printf -v TP 4",
+        'TP=2; eval "TP=4"',
         "TP=2; ((TP += 2))",
         "TP=2; (TP=4)",
         "TP=$(nproc)",

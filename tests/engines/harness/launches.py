@@ -9,11 +9,11 @@ import pytest
 
 import moeconv
 from moeconv.launch.arguments import long_name
-from moeconv.launch.command import parse_launch
 from moeconv.targets.gpus import find_gpu
 from tests.engines.harness import device, kernels
 from tests.engines.harness.bare_models import BARE_FAMILIES
 from tests.engines.harness.models import Recipe
+from tests.engines.harness.pasted import parse_launch
 from tests.engines.harness.portable import differences_from_stock, differing_parameters
 
 _PROGRAMS = {"vllm": "vllm serve", "sglang": "sglang serve --model-path"}

@@ -15,10 +15,10 @@ from packaging.specifiers import SpecifierSet
 
 import moeconv
 from moeconv.engines import serving
-from moeconv.launch.command import parse_launch
 from tests.engines.harness import device, kernels, known_answers, launches
 from tests.engines.harness.bare_models import BARE_FAMILIES
 from tests.engines.harness.models import Recipe, name
+from tests.engines.harness.pasted import parse_launch
 
 NVFP4 = Recipe("nvfp4", intermediate=352, quantized=())  # at TP 2, Gemma 4's 176 columns a rank
 UNTIED = Recipe("nvfp4", intermediate=256, up_to_gate=1.5, quantized=())

@@ -10,11 +10,11 @@ from sglang.srt.utils.server_args_config_parser import ConfigArgumentMerger
 
 import moeconv
 from moeconv.checkpoint.files.config import Config
-from moeconv.launch.command import parse_launch
 from moeconv.launch.sglang import SYNTAX
 from moeconv.stores.store import Folder
 from tests.engines.harness import launches, sglang_rank, sweep
 from tests.engines.harness.models import Recipe, name
+from tests.engines.harness.pasted import parse_launch
 
 
 def parser():

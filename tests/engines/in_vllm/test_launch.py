@@ -8,10 +8,10 @@ import torch
 
 import moeconv
 from moeconv.engines.vllm.selection import DROPPED_VARIABLES
-from moeconv.launch.command import parse_launch
 from moeconv.launch.vllm import SYNTAX
 from tests.engines.harness import device, kernels, launches, sweep, vllm_rank
 from tests.engines.harness.models import Recipe, name
+from tests.engines.harness.pasted import for_output, parse_launch
 
 SPELLINGS = (
     "m -tp 4",
@@ -64,7 +64,7 @@ def test_a_command_is_read_as_vllm_reads_it(flags, tmp_path):
         theirs.enable_eplb,
     )
     assert engine_args.redundant_experts == (theirs.eplb_config.num_redundant_experts or 0)
-    printed = parsed_by_vllm(ours.for_output("OUT", {}).removeprefix("vllm serve"))
+    printed = parsed_by_vllm(for_output(ours, "OUT", {}).removeprefix("vllm serve"))
     assert (printed.model_tag, printed.served_model_name) == ("OUT", [ours.settings.get("model")])
     assert printed.tensor_parallel_size == theirs.tensor_parallel_size
 
@@ -110,7 +110,7 @@ def test_a_config_file_is_read_as_vllm_reads_it(tmp_path, text):
 def test_the_api_server_is_given_the_output(tmp_path):
     (config := tmp_path / "serve.yaml").write_text("model: m")
     launch = parse_launch(f"python -m vllm.entrypoints.openai.api_server --config {config}")
-    words = shlex.split(launch.for_output("OUT", {}))[3:]
+    words = shlex.split(for_output(launch, "OUT", {}))[3:]
     assert vllm_rank.parser().parse_args(words).model == "OUT"
 
 
