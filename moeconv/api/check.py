@@ -188,9 +188,15 @@ def _opened(options: Options, scan: bool, workers: int, named: str | None) -> _S
 
 def _conversions(examined: Examined, options: Options, arguments: Sequence[str]) -> list[Remedy]:
     """Neither takes a damaged checkpoint."""
-    if not examined.model or any(p.code not in options.allow for p in examined.problems):
+    model = examined.model
+    if not model or any(p.code not in options.allow for p in examined.problems):
         return []
-    asked = examined.model, examined.scalars, options, arguments
+    # Those of a layer whose fault --allow lets through were not kept.
+    scalars = {
+        prefix: examined.scalars.get(prefix) or read_scalars(model.store, layer)
+        for prefix, layer in model.layers.items()
+    }
+    asked = model, scalars, options, arguments
     return list(filter(None, (conversion("pad", *asked), conversion("shard", *asked))))
 
 

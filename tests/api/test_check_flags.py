@@ -16,9 +16,10 @@ from tests.api.test_check import (
     codes,
     follow,
     in_scratch,  # noqa: F401
+    scalar,
     unequal,
 )
-from tests.checkpoint.folders import ones
+from tests.checkpoint.folders import EXPERTS, ones
 from tests.engines.test_configs import made
 
 MTP = """ --speculative-config '{"method": "mtp", "num_speculative_tokens": 1}'"""
@@ -179,3 +180,10 @@ def test_with_a_kv_connector_a_conversion_gets_the_name_that_it_needs(tmp_path):
     (problem,) = checked(f"{VLLM.format(awkward(tmp_path).path)} -tp 8 {connector}").problems
     assert [remedy.kind for remedy in problem.remedies] == ["flag", "pad", "shard"]
     follow(problem.remedies[-1])
+
+
+def test_remedies_are_tried_with_a_zero_scale_that_is_allowed(tmp_path):
+    (source := awkward(tmp_path)).change({f"{EXPERTS}.1.down_proj.weight_scale_2": scalar(0)})
+    result = checked(f"{VLLM.format(source.path)} -tp 8", allow=["zero_scale"])
+    assert result.allowed == ["zero_scale"]
+    assert "pad" in [remedy.kind for remedy in result.problems[0].remedies]
