@@ -29,7 +29,7 @@ from moeconv.engines.servability import layer_contexts
 from moeconv.engines.serving import as_argument, quoted
 from moeconv.engines.sizing import expert_bytes
 from moeconv.errors import Refusal
-from moeconv.errors.problems import Problem
+from moeconv.errors.problems import Code, Problem
 from moeconv.launch.command import Pasted
 from moeconv.launch.syntax import Changes
 from moeconv.parallel import ParallelConfig
@@ -42,7 +42,7 @@ _NODE = 8
 
 
 class _Tried(NamedTuple):
-    codes: set[str]  # of the problems that remain
+    codes: set[Code]  # of the problems that remain
     lacks_gpus: bool  # it takes more than the launch is given
     remedy: Remedy
 
@@ -181,7 +181,7 @@ def _output(plan: Plan, scalars: Mapping[str, Scalars]) -> tuple[Path | str, Lau
         ):
             raise
     marked = marked_name(
-        str(folder), manifest.source.fingerprint or fingerprint(plan.model, scalars)
+        str(folder), manifest.source.fingerprint or fingerprint(plan.model, dict(scalars))
     )
     folder = marked if beside else Path(marked)
     return folder, launched(plan, folder, scalars)
