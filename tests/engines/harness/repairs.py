@@ -87,7 +87,9 @@ def spoilt(sound, folder, spoil):
     config = json.loads((folder / "config.json").read_text())
     if own := spoil(config["quantization_config"]):
         (folder / "hf_quant_config.json").write_text(json.dumps(own))
-    (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if v != {}}))
+    if not config["quantization_config"]:
+        del config["quantization_config"]
+    (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 

@@ -196,6 +196,7 @@ def moved_by_eplb(model):
 
 
 def kernel_call(layer, tokens=4):
+    from vllm.model_executor.layers.fused_moe.prepare_finalize import no_dp_ep
     from vllm.v1.worker.workspace import init_workspace_manager, reset_workspace_manager
 
     config = layer.moe_config
@@ -206,6 +207,9 @@ def kernel_call(layer, tokens=4):
         return kernels.held(
             first, block, layer.w13_weight, held.w1_scale, layer.w2_weight, held.w2_scale
         )
+    kernel = layer.quant_method.moe_kernel
+    if kernel and "OneSided" in type(kernel.prepare_finalize).__name__:  # it needs its peers
+        kernel.impl.prepare_finalize = no_dp_ep.make_moe_prepare_and_finalize_no_dp_ep(False)
     padded = not layer.quant_method.skip_forward_padding
     x = torch.ones(tokens, config.hidden_dim if padded else config.hidden_dim_unpadded).bfloat16()
     reset_workspace_manager()

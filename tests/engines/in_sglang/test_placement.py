@@ -21,13 +21,10 @@ class TestPlacement(PlacementTests):
     def test_a_static_placement(self, model, sharded):
         self.assert_as_stock(model(NVFP4), self.shards(sharded, backend="cutlass"), STATIC, rank=1)
 
-    def test_input_scales_follow_their_experts_to_a_static_placement(self, model, sharded):
-        """A stock load leaves them in the experts' first order."""
+    def test_input_scales_under_a_static_placement_are_a_stock_loads(self, model, sharded):
         out = self.shards(sharded, backend="portable")
         commands = out.serve_command, padded_serve_command(out.manifest, str(model(NVFP4).folder))
         ours, stock = (sglang_rank.parameters(f"{each} {STATIC}", rank=1) for each in commands)
-        for layer, slots in zip(stock, SLOTS[1:], strict=True):
-            layer |= {name: layer[name][slots] for name in ("w13_input_scale", "w2_input_scale")}
         assert differing_parameters(ours, stock) == []
 
     def test_more_ranks_than_experts_are_refused_by_both(self, model):
