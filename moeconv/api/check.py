@@ -18,7 +18,6 @@ from moeconv.convert.node_bytes import node_bytes
 from moeconv.convert.options import DEFAULT_SOURCE, Options
 from moeconv.convert.planning import preview_plan
 from moeconv.convert.shard_store import open_checkpoint
-from moeconv.engines.serving import SHARDS_VARIABLE
 from moeconv.errors import CheckFailed, MoeconvError, Refusal, system_errors
 from moeconv.errors.problems import GET_AGAIN, HEURISTICS, Problem
 from moeconv.launch.command import Pasted
@@ -144,8 +143,7 @@ def _typed(given: LaunchInput, worker: Pasted, alone: bool) -> str:
 
 def _named_shards(launch: Pasted) -> str | None:
     """In the command, or in this environment if the engine would inherit it."""
-    inherited = None if launch.in_container else named_shards()
-    location = launch.engine_args.environment.get(SHARDS_VARIABLE, inherited)
+    location = launch.named_shards(named_shards())
     return os.path.expanduser(location) if location else None
 
 

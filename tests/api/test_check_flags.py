@@ -187,3 +187,8 @@ def test_remedies_are_tried_with_a_zero_scale_that_is_allowed(tmp_path):
     result = checked(f"{VLLM.format(source.path)} -tp 8", allow=["zero_scale"])
     assert result.allowed == ["zero_scale"]
     assert "pad" in [remedy.kind for remedy in result.problems[0].remedies]
+
+
+def test_the_callers_variable_counts_only_if_it_reaches_the_engine(tmp_path, monkeypatch):
+    monkeypatch.setenv("MOECONV_SHARDS", "nowhere")
+    assert codes(f"unset MOECONV_SHARDS; {VLLM.format(made(tmp_path).path)}") == []
