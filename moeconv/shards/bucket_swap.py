@@ -8,10 +8,12 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from moeconv.errors import CheckFailed, MoeconvError
+from moeconv.shards.bucket_edits import keep_edits
 from moeconv.shards.bucket_files import MEMO, Uploader
 from moeconv.shards.identity import are_parts_of_one_output
-from moeconv.shards.manifest import MANIFEST, Manifest, parse_manifest
+from moeconv.shards.manifest import MANIFEST, Manifest, parse_edited_manifest
 from moeconv.stores.bucket.client import Object
+from moeconv.stores.bucket.store import BucketStore
 
 _COPIES_AT_ONCE = 16
 
@@ -20,13 +22,16 @@ def swap_in(uploader: Uploader, manifest: Manifest, earlier: Manifest | None) ->
     """All but the manifest. `earlier` stays, as do the ranks of this turn's other runs."""
     bucket, objects = uploader.bucket, uploader.bucket.listing()
     found, withdrawn = bucket.get(MANIFEST), uploader.withdrawn in objects
-    stays = _staying(found[0], manifest, earlier) if found and withdrawn else None
+    held = _parsed(found[0]) if found else None
+    stays = held if held and withdrawn and _stays(held, manifest, earlier) else None
     listed, sent = stays.files if stays else {}, uploader.claims_in(objects)
     staged = {name: objects.get(uploader.place(name)) for name in sent & manifest.files.keys()}
     # A run that has published a file deletes the staged one.
     new = {n: one for n, one in staged.items() if one or listed.get(n) != manifest.files[n]}
     uploader.require_turn()
     require_files(bucket.url, manifest, {**objects, **new})
+    if held:
+        keep_edits(BucketStore(bucket, objects), held, manifest.files, manifest.files.keys() - new)
     if not withdrawn or (found and not stays):
         bucket.put(uploader.key(MANIFEST), manifest.to_bytes())
         bucket.delete([MANIFEST, MEMO])
@@ -46,9 +51,12 @@ def require_files(url: str, manifest: Manifest, there: Mapping[str, Object | Non
             )
 
 
-def _staying(data: bytes, manifest: Manifest, earlier: Manifest | None) -> Manifest | None:
+def _parsed(data: bytes) -> Manifest | None:
     try:
-        held = parse_manifest(data)
+        return parse_edited_manifest(data)
     except MoeconvError:
         return None
-    return held if held == earlier or are_parts_of_one_output(held, manifest) else None
+
+
+def _stays(held: Manifest, manifest: Manifest, earlier: Manifest | None) -> bool:
+    return not held.edited and (held == earlier or are_parts_of_one_output(held, manifest))

@@ -8,6 +8,7 @@ from moeconv.errors import CheckFailed, Refusal
 from moeconv.io.writer import FileRecord
 from moeconv.runtime.progress import Advance
 from moeconv.runtime.workers import Unit, run_on_threads, worker_count
+from moeconv.shards.bucket_edits import keep_edits
 from moeconv.shards.bucket_files import Claim, Uploader
 from moeconv.shards.bucket_output import BucketOutput, identity_of
 from moeconv.shards.files import check_files, passing
@@ -54,6 +55,8 @@ class BucketSink(Sink):
         )
         there = self._sound_files(output, held, whole.files, files)
         uploader = output.begin(files, replacing, keep=there)
+        if held and not uploader.turn.staged:  # so files are mended in place
+            keep_edits(output.store(), held, files, there)
         units = [
             Unit(partial(_send, shards, uploader, name), record.bytes)
             for name, record in files.items()

@@ -10,7 +10,7 @@ import moeconv
 from moeconv.io.writer import FileWriter
 from moeconv.stores.bucket import clouds
 from tests.bucket import models
-from tests.bucket.objects import contents, open_uploads, put, upload
+from tests.bucket.objects import client, contents, open_uploads, put, upload
 from tests.bucket.test_shard import DAMAGE, files, temporary  # noqa: F401 (a fixture)
 from tests.bucket.test_shard_again import ends, in_step, shard, weights_sent  # noqa: F401 (a fixture)
 from tests.outputs import COMMAND
@@ -182,3 +182,42 @@ def test_a_merge_takes_the_place_of_an_unfinished_one_only(made, bucket, relay):
     with pytest.raises(moeconv.CheckFailed, match="not what these shards give"):
         merge()
     assert contents(bucket, hidden=True) == models.files(made / "model")
+
+
+def edits(url):
+    return {name: data for name, data in contents(url).items() if ".edited" in name}
+
+
+def test_every_edit_of_a_small_file_is_kept_once(source, ends, relay, caplog):
+    (source / "vocab.txt").write_text("a")
+    shard(upload(source, ends[0]), ends[1])
+    client(ends[0]).delete("vocab.txt")
+    put(ends[1], "vocab.txt", b"of a file that goes")
+    for text in (b"[]", b"second"):  # the first has the size that was written
+        put(ends[1], "tokenizer.json", text)
+        again = partial(shard, *ends, overwrite=True)
+        cut_off(relay, lambda r: r.method == "DELETE" and "/moeconv.json" in r.path, again)
+        again()
+    assert edits(ends[1]) == {
+        "tokenizer.json.edited": b"[]",
+        "tokenizer.json.edited-2": b"second",
+        "vocab.txt.edited": b"of a file that goes",
+    }
+    assert contents(ends[1])["tokenizer.json"] == b"{}" and moeconv.verify(ends[1]).ok
+    assert f"kept as {ends[1]}/tokenizer.json.edited-2" in caplog.text
+
+
+def test_nodes_that_replace_an_output_together_keep_an_edit(ends, relay):
+    shard(*ends, tp=4)
+    put(ends[1], "tokenizer.json", b"mine")
+    nodes = [partial(shard, *ends, ranks=rank, overwrite=True) for rank in (0, 1)]
+    assert in_step(relay, *nodes) == [None, None]
+    assert edits(ends[1]) == {"tokenizer.json.edited": b"mine"}
+
+
+@pytest.mark.parametrize("shards", ["shards", "other-shards"])
+def test_a_push_keeps_an_edit(made, bucket, shards):
+    moeconv.push(made / "shards", bucket)
+    put(bucket, "config.json", b"mine")
+    moeconv.push(made / shards, bucket, overwrite=True)
+    assert contents(bucket) == models.files(made / shards) | {"config.json.edited": b"mine"}
