@@ -49,7 +49,7 @@ class Relay(ThreadingHTTPServer):
     daemon_threads, request_queue_size = True, 512
 
     def __init__(self, upstream_port):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(("127.0.0.1", 0), Handler)
         self.upstream_port, self.url = upstream_port, f"http://127.0.0.1:{self.server_port}"
         self.delay = 0.0  # seconds, for each request
         self.rate: float | None = None  # of each direction
@@ -85,7 +85,7 @@ class Relay(ThreadingHTTPServer):
         self.hook = lambda r: next(left, None) if r.method == method and part in r.path else None
 
 
-class _Handler(BaseHTTPRequestHandler):
+class Handler(BaseHTTPRequestHandler):
     protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
 
     def setup(self):

@@ -75,7 +75,8 @@ def closed_environment() -> dict[str, str]:
         "AZURE_STORAGE_ENDPOINT": f"{nowhere}/{ACCOUNT}",
         "AZURE_MSI_ENDPOINT": nowhere,
         "GOOGLE_BASE_URL": nowhere,
-        "GOOGLE_SKIP_SIGNATURE": "true",
+        "GOOGLE_BEARER_TOKEN": SECRET_KEY,
+        **dict.fromkeys(("GCE_METADATA_HOST", "GCE_METADATA_IP"), nowhere.removeprefix("http://")),
         "NO_PROXY": ",".join(filter(None, ["127.0.0.1", os.environ.get("NO_PROXY")])),
     }
 
@@ -84,6 +85,7 @@ def close_environment() -> None:
     """For this process and its children. The user's own cloud settings are dropped."""
     for name in [n for n in os.environ if n.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:
         del os.environ[name]
+    os.environ.pop("SERVICE_ACCOUNT", None)  # obstore reads it for GCS
     os.environ.update(closed_environment())
 
 

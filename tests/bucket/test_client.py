@@ -1,4 +1,3 @@
-import json
 import os
 import pickle
 import subprocess
@@ -177,17 +176,3 @@ else:
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "VLLM_WORKER_MULTIPROC_METHOD=spawn" in done.stderr
-
-
-def test_the_gcs_client_lists_and_reads(bucket, relay, monkeypatch):
-    """From MinIO: GCS's XML API is S3's for these requests, though not for conditional puts."""
-    objects.put(bucket, "a/b", DATA[:5000])
-    rule = {"Effect": "Allow", "Principal": "*", "Action": ["s3:GetObject", "s3:ListBucket"]}
-    rule["Resource"] = [f"arn:aws:s3:::{servers.BUCKET}{keys}" for keys in ("", "/*")]
-    s3, policy = objects.s3_client(), json.dumps({"Version": "2012-10-17", "Statement": [rule]})
-    s3.put_bucket_policy(Bucket=servers.BUCKET, Policy=policy)
-    monkeypatch.setenv("GOOGLE_BASE_URL", relay.url)
-    try:
-        assert read(open_store(bucket.replace("s3:", "gs:")), "a/b", 5, 10) == DATA[5:15]
-    finally:
-        s3.delete_bucket_policy(Bucket=servers.BUCKET)

@@ -168,9 +168,10 @@ class Bucket:
             return obstore.put(client, key, until_error(), use_multipart=True, **options)
 
         try:
-            return _object({"size": size, **self._ask("write", name, request)})
+            self._ask("write", name, request)
         except MoeconvError as error:
             raise (raised[0] if raised else error) from None
+        return self.head(name)  # GCS does not promise that the answer's ETag is the object's
 
     def copy(self, source: str, name: str, size: int) -> None:
         """On the server's side."""

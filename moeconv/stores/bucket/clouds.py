@@ -12,6 +12,8 @@ from typing import Any
 import obstore
 from obstore.store import AzureStore, GCSStore, S3Store
 
+from moeconv.stores.bucket.gcs import xml_client
+
 Upload = tuple[str, Callable[[], None]]  # its key, and what aborts it
 
 COPY_PART_BYTES = 2**28  # S3 copies at most 5 GB in a request, and parts side by side are faster
@@ -94,8 +96,8 @@ def _s3_copy(store: Any, bucket: str, source: str, key: str, size: int) -> None:
     client.complete_multipart_upload(MultipartUpload={"Parts": parts}, **upload)
 
 
-def _s3_uploads(bucket: str, keys: list[str]) -> Iterator[Upload]:
-    client = _s3_client()
+def _uploads(connect: Callable[[], Any], bucket: str, keys: list[str]) -> Iterator[Upload]:
+    client = connect()
 
     def abort(key: str, id: str) -> None:
         with suppress(client.exceptions.NoSuchUpload):
@@ -124,18 +126,14 @@ def _azure_uploads(container: str, keys: list[str]) -> Iterator[Upload]:
     return iter(())
 
 
-def _gcs_uploads(bucket: str, keys: list[str]) -> Iterator[Upload]:
-    raise NotImplementedError("moeconv cannot list those of Google Cloud Storage")
-
-
 CLOUDS = {
     "s3": Cloud(
         _open_s3,
         "AWS_ACCESS_KEY_ID or AWS_PROFILE, AWS_REGION and AWS_ENDPOINT_URL",
-        _s3_uploads,
+        partial(_uploads, _s3_client),
         _s3_copy,
     ),
-    "gs": Cloud(GCSStore, "GOOGLE_APPLICATION_CREDENTIALS", _gcs_uploads, _copy),
+    "gs": Cloud(GCSStore, "GOOGLE_APPLICATION_CREDENTIALS", partial(_uploads, xml_client), _copy),
     "az": Cloud(
         _open_azure,
         "AZURE_STORAGE_CONNECTION_STRING, or AZURE_STORAGE_ACCOUNT_NAME and its key",
