@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
-FAULTS = ("503", "reset", "stall", "short", "lost")  # "lost": it is done, but never answered
+FAULTS = ("429", "503", "reset", "stall", "short", "lost")  # "lost": done, but never answered
 _PIECE = 2**18
 
 
@@ -120,9 +120,9 @@ class Handler(BaseHTTPRequestHandler):
             server.closed.wait()
         if fault in ("reset", "stall"):
             return self.reset()
-        if fault == "503":
+        if fault in ("429", "503"):
             text = b"<Error><Code>SlowDown</Code></Error>"
-            self.begin(request, 503, [("Content-Length", len(text))])
+            self.begin(request, int(fault), [("Content-Length", len(text))])
             return self.wfile.write(text)
         self.upstream.putrequest(self.command, self.path, True, True)
         for name, value in self.headers.items():  # Host too, as it is signed

@@ -65,6 +65,16 @@ def test_a_conditional_put_goes_by_generation(bucket):
     assert contents(bucket) == {}
 
 
+def test_a_write_that_comes_too_soon_is_tried_again(bucket, relay):
+    """GCS answers 429 to a second write of one name within a second."""
+    client = Bucket(bucket)
+    relay.fail("429", "PUT", times=2)
+    assert client.put_if("a", b"1", None)
+    relay.fail("429", "DELETE", times=2)
+    client.delete(["a"])
+    assert [request.status for request in relay.requests] == [429, 429, 200, 429, 429, 204]
+
+
 def test_an_upload_has_the_listed_version_whatever_its_last_answer_says(bucket, monkeypatch):
     put, client = obstore.put, Bucket(bucket)
     monkeypatch.setattr(obstore, "put", lambda *a, **k: put(*a, **k) | {"e_tag": "another"})
