@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
-FAULTS = ("503", "reset", "stall", "short", "lost")  # "lost": it is done, but never answered
+FAULTS = ("429", "503", "reset", "stall", "short", "lost")  # "lost": done, but never answered
 _PIECE = 2**18
 
 
@@ -49,7 +49,7 @@ class Relay(ThreadingHTTPServer):
     daemon_threads, request_queue_size = True, 512
 
     def __init__(self, upstream_port):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(("127.0.0.1", 0), Handler)
         self.upstream_port, self.url = upstream_port, f"http://127.0.0.1:{self.server_port}"
         self.delay = 0.0  # seconds, for each request
         self.rate: float | None = None  # of each direction
@@ -85,7 +85,7 @@ class Relay(ThreadingHTTPServer):
         self.hook = lambda r: next(left, None) if r.method == method and part in r.path else None
 
 
-class _Handler(BaseHTTPRequestHandler):
+class Handler(BaseHTTPRequestHandler):
     protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
 
     def setup(self):
@@ -120,9 +120,9 @@ class _Handler(BaseHTTPRequestHandler):
             server.closed.wait()
         if fault in ("reset", "stall"):
             return self.reset()
-        if fault == "503":
+        if fault in ("429", "503"):
             text = b"<Error><Code>SlowDown</Code></Error>"
-            self.begin(request, 503, [("Content-Length", len(text))])
+            self.begin(request, int(fault), [("Content-Length", len(text))])
             return self.wfile.write(text)
         self.upstream.putrequest(self.command, self.path, True, True)
         for name, value in self.headers.items():  # Host too, as it is signed
