@@ -46,8 +46,9 @@ def test_a_file_with_no_producer_is_a_problem(model, tmp_path):
 def test_heads_that_tp_cannot_split_stop_it(model, tmp_path, heads, shared, tp):
     sizes = {"num_attention_heads": heads, "num_key_value_heads": shared}
     source = reconfigured(model(small("nvfp4")), tmp_path / "source", **sizes)
-    launch = f"vllm serve {source} --load-format dummy -tp {tp}"
-    assert repairs.built(vllm_rank, launch) is None
+    launch = f"vllm serve {source} -tp {tp}"
+    unread = " --load-format dummy"  # the tensors are for other heads, and would stop it at any TP
+    assert repairs.built(vllm_rank, launch + unread) is None
     with pytest.raises(moeconv.CheckFailed, match="heads") as failed:
         moeconv.check(launch=launch, gpu="B200", allow=["module_mismatch"])
-    assert repairs.built(vllm_rank, failed.value.problems[0].remedies[0].serve_command)
+    assert repairs.built(vllm_rank, failed.value.problems[0].remedies[0].serve_command + unread)
