@@ -130,6 +130,23 @@ def read_pieces(store: Store, name: str) -> Iterator[bytes]:
             yield piece
 
 
+def copy_checked(
+    store: Store, name: str, folder: Path, sound: Check, advance: Advance, mode: int = 0o666
+) -> Path:
+    """A new copy of the file under `folder`, which must be sound."""
+    (copy := folder / name).parent.mkdir(parents=True, exist_ok=True)
+    with naming(copy), open(copy, "xb", opener=partial(os.open, mode=mode)) as file:
+        for piece in read_pieces(store, name):
+            advance(file.write(piece))
+    if not sound(name, copy, lambda _: advance(0)):
+        raise CheckFailed(
+            f"{store.label} is damaged: {name} does not match its checksum.",
+            "Get or make it again.",
+            code="damaged_output",
+        )
+    return copy
+
+
 def files_in(paths: Iterable[str], folder: str) -> list[str]:
     """`Store.names`, for a store that has a list of all its files."""
     return sorted(path for path in paths if posixpath.dirname(path) == folder)
@@ -208,18 +225,8 @@ class Folder:
 
     def download(self, name: str, folder: Path, sound: Check, advance: Advance) -> Path:
         """As with `cp`, the copy has the file's mode. It is also as private as its folders."""
-        (copy := folder / name).parent.mkdir(parents=True, exist_ok=True)
         mode = self.path_of(name).stat().st_mode & 0o777 & ~self.umask([name])
-        with naming(copy), open(copy, "xb", opener=partial(os.open, mode=mode)) as file:
-            for piece in read_pieces(self, name):
-                advance(file.write(piece))
-        if not sound(name, copy, lambda _: advance(0)):
-            raise CheckFailed(
-                f"{self.label} is damaged: {name} does not match its checksum.",
-                "Get or make it again.",
-                code="damaged_output",
-            )
-        return copy
+        return copy_checked(self, name, folder, sound, advance, mode)
 
     def path_of(self, name: str) -> Path:
         return self.path / name

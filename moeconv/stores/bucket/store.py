@@ -9,11 +9,11 @@ from typing import Self
 
 import numpy as np
 
-from moeconv.errors import CheckFailed, MoeconvError, Refusal, naming
+from moeconv.errors import MoeconvError, Refusal
 from moeconv.runtime.progress import Advance
 from moeconv.stores.bucket.client import Bucket, Object
 from moeconv.stores.paths import Location
-from moeconv.stores.store import MANIFEST, Check, files_in, folders_in, read_pieces
+from moeconv.stores.store import MANIFEST, Check, copy_checked, files_in, folders_in
 
 _START = 64  # bytes: the first read of a file, which shows the length of its header
 _HEADERS_AT_ONCE = 32
@@ -100,17 +100,7 @@ class BucketStore:
             self.bucket.read_into(name, self.objects[name], offset, buffer)
 
     def download(self, name: str, folder: Path, sound: Check, advance: Advance) -> Path:
-        (copy := folder / name).parent.mkdir(parents=True, exist_ok=True)
-        with naming(copy), open(copy, "xb") as file:
-            for piece in read_pieces(self, name):
-                advance(file.write(piece))
-        if not sound(name, copy, lambda _: advance(0)):
-            raise CheckFailed(
-                f"{self.label} is damaged: {name} does not match its checksum.",
-                "Get or make it again.",
-                code="damaged_output",
-            )
-        return copy
+        return copy_checked(self, name, folder, sound, advance)
 
     def _read_headers_from(self, name: str) -> None:
         """Headers are read in order, so ask at once for those of the folder's next files."""
