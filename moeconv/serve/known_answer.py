@@ -26,7 +26,7 @@ from moeconv.serve.layers import EngineLayer
 
 VARIABLE = "MOECONV_KNOWN_ANSWER"
 _BATCH = 128  # with fewer tokens, vLLM runs Triton in place of DeepGEMM
-_MANY_EXPERTS = 256  # DeepGEMM pads each that a batch may reach: for more, that would pass 1 GB
+_WORKSPACE_BYTES = 950e6  # with the tokens and their scales, under 1 GB
 
 Swap = tuple[object, str, object]  # an object, an attribute of it, and that one's value for a while
 
@@ -128,8 +128,8 @@ def _check(
     device: torch.device,
 ) -> str:
     start, layer = time.perf_counter(), layer_binding.engine
-    activation = layer_binding.output.manifest.layers[layer_binding.prefix].activation
-    if not activation.known:
+    spec = layer_binding.output.manifest.layers[layer_binding.prefix]
+    if not spec.activation.known:
         raise NotRun("moeconv does not know the model's activation.")
     kernel = kernel_of(layer)
     with torch.device("cpu"), _one_thread():  # an engine may have made the GPU the default
@@ -137,7 +137,8 @@ def _check(
     if not questions:
         raise NotRun("the experts that were tried are dead, or do not fit their input scales.")
     asked = time.perf_counter()
-    errors = _errors(kernel, layer, questions, device)
+    batch = batch_size(len(layer.experts), spec.padded_hidden, spec.rank_intermediate)
+    errors = _errors(kernel, layer, questions, batch, device)
     end, gpu = time.perf_counter(), torch.cuda.get_device_name()
     error, worst = max(zip(errors, questions, strict=True), key=lambda e: e[0] / e[1].limit)
     if error <= worst.limit:
@@ -146,7 +147,7 @@ def _check(
             f"{end - start:.2f} s ({end - asked:.2f} s in the kernel)"
         )
     # Portable shards leave the activation to the engine, and are the advice where the two differ.
-    if not layer.activation.computes(wanted := EngineActivation.wanted_by(activation)):
+    if not layer.activation.computes(wanted := EngineActivation.wanted_by(spec.activation)):
         raise NotRun(f"the engine computes {layer.activation}, and the reference {wanted}.")
     raise _wrong_answer(
         f"{layer.name}: {kernel.name} of {engine.title} {engine.release} gives a wrong "
@@ -166,10 +167,16 @@ def _one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
+def batch_size(experts: int, hidden: int, intermediate: int) -> int:
+    """The least number of tokens to send. DeepGEMM has two BF16 workspaces, with 128 rows for
+    each expert that a batch may reach."""
+    workspaces = 2 * 2 * 128 * experts * max(hidden, 2 * intermediate)
+    return _BATCH if workspaces <= _WORKSPACE_BYTES else 1
+
+
 def _errors(
-    kernel: Kernel, layer: EngineLayer, questions: list[Question], device: torch.device
+    kernel: Kernel, layer: EngineLayer, questions: list[Question], batch: int, device: torch.device
 ) -> list[float]:
-    batch = _BATCH if len(layer.experts) <= _MANY_EXPERTS else 1
     repeats = ceil_div(batch, sum(len(question.tokens) for question in questions))
     tokens = torch.cat([question.tokens.repeat(repeats, 1) for question in questions])
     slots = [question.slot for question in questions for _ in range(repeats * len(question.tokens))]
