@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from moeconv.errors import Refusal
 from moeconv.launch import sglang, vllm
-from moeconv.launch.script import Run
+from moeconv.launch.script import ASSIGNMENT, Run
 from moeconv.launch.syntax import Syntax, bad_launch
 
 SYNTAXES = {syntax.engine: syntax for syntax in (vllm.SYNTAX, sglang.SYNTAX)}
@@ -22,18 +22,24 @@ class Start:
 
 
 def starts_in(runs: Sequence[Run], arrays: Sequence[Run]) -> list[Start]:
-    runs = [run for run in runs if run.words and run.words[0].name not in _TALKING]
-    for find, among in ((_programs, runs), (_images, runs), (_programs, arrays), (_images, arrays)):
-        found = [
-            Start(syntax, run, last)
-            for run in among
-            for syntax, last in find([word.text for word in run.words])
-        ]
-        if found:  # an array may also be given to a function that logs it
-            called = [s for s in found if s.run.words[0].in_array]
-            logged = {s.run.words[s.last] for s in called}
-            return [s for s in found if s in called or s.run.words[s.last] not in logged]
-    return []
+    found = _starts(runs) or _starts(arrays)
+    # An array may also be given to a function that logs it.
+    called = [s for s in found if s.run.words[0].in_array]
+    logged = {s.run.words[s.last] for s in called}
+    return [s for s in found if s in called or s.run.words[s.last] not in logged]
+
+
+def _starts(runs: Sequence[Run]) -> list[Start]:
+    found = []
+    for run in runs:
+        words = [word.text for word in run.words]
+        if words and run.words[0].name not in _TALKING:
+            found += [
+                Start(syntax, run, last)
+                for syntax, last in list(_programs(words)) or _images(words)
+                if not any(word.startswith("--help") for word in words[last:])
+            ]
+    return found
 
 
 def names_an_engine(text: str) -> bool:
@@ -65,11 +71,15 @@ def _programs(words: Sequence[str]) -> Iterator[tuple[Syntax, int]]:
 
 
 def _images(words: Sequence[str]) -> Iterator[tuple[Syntax, int]]:
-    """The same for a container image whose entry point is the command, or its first word."""
+    """The same for a container image whose entry point is the command, or its first word.
+
+    A launcher runs it, or it is the first word, as in a pod. Elsewhere it is only named.
+    """
     for syntax in SYNTAXES.values():
         for index, word in enumerate(words):
             owner, _, name = re.sub("[:@][^/]*$", "", word).rpartition("/")
-            if owner and name == syntax.image:
+            is_run = {"run", "create"} & {*words[:index]} if index else not ASSIGNMENT.match(word)
+            if owner and name == syntax.image and is_run:
                 verb = syntax.programs[0][1] in words[index + 1 : index + 2]
                 if verb or not any(each.startswith("--entrypoint") for each in words[:index]):
                     yield syntax, index + verb

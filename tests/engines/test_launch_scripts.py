@@ -73,6 +73,24 @@ def test_a_script_is_read_and_rewritten_as_bash_runs_it(planned, started, script
 
 
 @pytest.mark.parametrize(
+    "script",
+    [
+        "IMAGE=vllm/vllm-openai:v0.31.0\ndocker run $IMAGE m -tp 2",
+        'export IMAGE=vllm/vllm-openai:v0.31.0; docker pull $IMAGE; docker run "$IMAGE" m -tp 2',
+        "srun --container-image=vllm/vllm-openai:v0.31.0 ray start &\nvllm serve m -tp 2",
+        "vllm serve --help | grep -q moe; vllm serve --help=all; vllm serve m -tp 2",
+    ],
+)
+def test_what_starts_no_server_is_no_worker(planned, script):
+    assert planned(script).manifest.parallel.ranks == 2
+
+
+def test_an_images_own_command_is_a_worker_beside_another():
+    workers = read_workers("docker run -d vllm/vllm-openai m -tp 2\nvllm serve m -tp 4")
+    assert [each.engine_args.parallel.tp for each in workers] == [2, 4]
+
+
+@pytest.mark.parametrize(
     ("script", "variable", "value"),
     [
         ("vllm serve m -tp $TP", "TP", "2"),
