@@ -187,6 +187,12 @@ def _require_json(group: Sequence[Word]) -> None:
 
 def long_name(syntax: Syntax, spelled: str) -> str | None:
     """None for a flag that does not bear on the experts."""
+    first, *more = spelled.split()
+    if more and long_name(syntax, first):  # argparse takes it for no flag
+        raise bad_launch(
+            f"--launch has {shown(first)} and its value in one word.",
+            "Make them two words, or two items of `args`.",
+        )
     written, dot, key = spelled.partition(".")
     if not re.fullmatch(r"[\w-]+", written):
         return None

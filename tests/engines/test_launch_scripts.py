@@ -206,6 +206,8 @@ def test_every_way_to_give_a_command_is_the_same(planned, tmp_path, monkeypatch,
         ("vllm serve m -tp $((9 ** 9 ** 9))", "not expand"),
         ("vllm serve m -tp $((1 / 0))", "not expand"),
         ("A=(vllm serve m", "not closed"),
+        ('command: [vllm, serve, m, "-tp 2"]', "-tp and its value in one word"),
+        ('sglang serve m "--tp-size 2 --port 1"', "--tp-size and its value in one word"),
         pytest.param("vllm serve m &\n" * 40, "40 workers", id="workers"),
     ],
 )
