@@ -65,7 +65,7 @@ def either(name: str, values: Sequence[Word | None], deciding: Sequence[str]) ->
         return replace(word, doubtful=True, lacks=tuple(dict.fromkeys((*word.lacks, *deciding))))
 
     if any(value.elements is not None for value in given):
-        arrays = [_as_array(value) if value else () for value in values]
+        arrays = [as_array(value) for value in values]
         columns = zip(*arrays, strict=False)
         common = [same[0] for same in takewhile(lambda same: len(set(same)) == 1, columns)]
         rest = (in_doubt(word) for array in arrays for word in array[len(common) :])
@@ -74,11 +74,13 @@ def either(name: str, values: Sequence[Word | None], deciding: Sequence[str]) ->
         longest = max(given, key=lambda value: len(value.text))
         others = [value for value in given if not longest.text.startswith(value.text)]
         return in_doubt(joined([longest, *others], " "))
-    return unknown(f"${name}", [name])
+    return unknown(f"${name}", deciding)
 
 
-def _as_array(value: Word) -> tuple[Word, ...]:
-    return (replace(value, fixed=True),) if value.elements is None else value.elements
+def as_array(value: Word | None) -> tuple[Word, ...]:
+    if value and value.elements is not None:
+        return value.elements
+    return (replace(value, fixed=True),) if value and value.text else ()
 
 
 class Variables:

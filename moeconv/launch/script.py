@@ -10,7 +10,7 @@ from itertools import groupby, takewhile
 from operator import attrgetter
 
 from moeconv.errors import Refusal
-from moeconv.launch.expansion import Variables, either, joined, known, unknown
+from moeconv.launch.expansion import Variables, as_array, either, joined, known, unknown
 from moeconv.launch.shell import CommandLine, Word
 
 Truth = bool | None  # None where moeconv cannot tell
@@ -20,6 +20,7 @@ _DECLARING = ("export", "local", "declare", "readonly", "typeset")
 _READING = ("read", "mapfile", "readarray", "let")  # and so changing the variables that they name
 _OPENERS = {"if": "fi", "case": "esac", "{": "}"} | dict.fromkeys(("while", "until", "for"), "done")
 _KEYWORDS = {*_OPENERS, *_OPENERS.values(), "then", "elif", "else", "do"}
+_FUNCTION = re.compile(r"(?:\(\s*\)|\bfunction[ \t]+\S+)\s*\Z")  # before its brace
 _CHAIN = "&&"  # a block that lasts as long as its list of && and ||
 _DEPTH = 50
 # Kept among the variables, so that they follow the branches too. An empty value means no.
@@ -46,6 +47,7 @@ class _Block:
     goes_on: bool = False  # whether what follows the next && runs only if this did
     deciding: list[str] = field(default_factory=list)
     outcomes: list[dict[str, Word]] = field(default_factory=list)
+    unsettled: dict[str, Word] = field(default_factory=dict)  # in a function, and only there
 
 
 def runs_of(command: CommandLine, environment: Mapping[str, Word]) -> tuple[list[Run], list[Run]]:
@@ -101,8 +103,14 @@ class _Script:
                 continue
             opener, words, before = statement.opener, list(statement.words), self.status
             self._separator(opener)
+            if words and words[0].text == "function":
+                del words[:2]
             while words and words[0].text in _KEYWORDS:
-                self._keyword(words.pop(0).text, words)
+                keyword = words.pop(0)
+                self._keyword(keyword.text, words)
+                if keyword.text == "{":
+                    self.blocks[-1].unsettled = _set_before_call(command, keyword)
+                    self.variables.values.update(self.blocks[-1].unsettled)
             if not words or any(block.runs is False for block in self.blocks):
                 continue
             self.deciding = self.deciding if opener in ("&&", "||") else []
@@ -186,7 +194,8 @@ class _Script:
     def _leave(self) -> None:
         block, scopes = self.blocks[-1], self.variables.values.maps
         if block.runs is not False and not block.exits:
-            block.outcomes.append(dict(scopes[0]))
+            own = scopes[0].items()
+            block.outcomes.append({n: v for n, v in own if v is not block.unsettled.get(n)})
         scopes[0], block.runs, block.exits = {}, block.remains, False
 
     def _close(self) -> None:
@@ -250,8 +259,8 @@ class _Script:
         if word.elements is not None:
             new = [each for element in word.elements for each in self.variables.words(element)]
             new = [replace(each, in_array=True) for each in new]
-            earlier = (old.elements or ()) if old else ()
-            values[name] = self.variables.counted(replace(known(""), elements=(*earlier, *new)))
+            array = replace(known(""), elements=(*as_array(old), *new))
+            values[name] = self.variables.counted(array)
             self.arrays[name] = number, values[name]
         elif word.is_secret:  # so that no message can repeat it
             self._forget([name])
@@ -290,6 +299,10 @@ class _Script:
         if any(term.expands or term.defaulted or term.doubtful for term in terms):
             return None
         match [term.text for term in terms]:
+            case [text]:
+                return bool(text)
+            case ["!", first, *_] if first != "!":
+                return _not(self._test(terms[1:]))
             case ["-n" | "-z" as kind, text]:
                 return bool(text) == (kind == "-n")
             case [left, "=" | "==" | "!=" as kind, right] if not re.search(r"[*?[]", right):
@@ -298,6 +311,18 @@ class _Script:
                 result = self.variables.arithmetic(f"{left}{_COMPARISONS[kind]}{right}")
                 return None if result.expands else result.text == "1"
         return None
+
+
+def _set_before_call(command: CommandLine, brace: Word) -> dict[str, Word]:
+    """If that opens a function: the variables that are set after its end, each as not known."""
+    text, depth = command.text, 1
+    if not _FUNCTION.search(text, max(brace.start - 100, 0), brace.start):
+        return {}
+    words = (w for each in command.statements for w in each.words if w.start > brace.start)
+    while depth and (word := next(words, None)):
+        depth += (word.text == "{") - (word.text == "}")
+    assigned = filter(None, (ASSIGNMENT.match(text, word.start, word.stop) for word in words))
+    return {found[1]: unknown(f"${found[1]}") for found in assigned}
 
 
 def _not(truth: Truth) -> Truth:

@@ -38,6 +38,8 @@ SCRIPTS = [
     "cat > /dev/null <<'END'\nit's not vllm serve other\nEND\nvllm serve m -tp 2",
     'D="$(dirname "$(pwd)")"; vllm serve m -tp 2 --seed $((${X:-0} * (Y + 1))) --port 1\n'
     'if [[ -z $D || -n $D ]]; then echo vllm serve done >&2; fi',
+    "TP=2; EP=1; if [[ ! -z $EP && $TP ]]; then A=-ep; fi; vllm serve m -tp $TP $A",
+    'TP=4; TP=2; start() { local N=$TP; vllm serve m -tp $N; }\nN=1; start',
     """bash -c 'TP=2; exec vllm serve m -tp $TP'""",
     '''bash -ec "TP=2; vllm serve m -tp \\$TP --x '{\\"a\\": 1}'"''',
 ]  # fmt: skip
@@ -104,6 +106,7 @@ def test_an_images_own_command_is_a_worker_beside_another():
         ("vllm serve m -tp 2 --trust-remote-code $MORE", "MORE", ""),
         ('A=; if [ "$WIDE" = 1 ]; then A="-dp 2 -ep"; fi; vllm serve m $A', "WIDE", "1"),
         ('[ "${WIDE:-0}" = 1 ] && A=(-tp 2); vllm serve m "${A[@]}"', "WIDE", "1"),
+        ('if [ "$WIDE" ]; then TP=2; else TP=1; fi; vllm serve m -tp $TP', "WIDE", "1"),
     ],
 )
 def test_a_variable_that_bears_on_the_experts_is_named(
@@ -128,11 +131,23 @@ def test_a_variable_that_bears_on_the_experts_is_named(
         "TP=2; ((TP += 2))",
         "TP=2; (TP=4)",
         "TP=$(nproc)",
+        "TP=2; function more {\n TP=4\n}",
     ],
 )
 def test_a_size_that_the_script_may_change_is_not_guessed(planned, script):
     with pytest.raises(Refusal, match=r"--tensor-parallel-size as \$TP"):
         planned(f"{script}\nvllm serve m -tp $TP")
+
+
+@pytest.mark.parametrize("head", ["start() {", "start ()\n{", "function start {"])
+def test_a_size_that_changes_before_its_function_is_called_is_not_guessed(planned, head):
+    with pytest.raises(Refusal, match=r"--tensor-parallel-size as \$TP"):
+        planned(f"TP=2\n{head}\n {{ :; }}\n vllm serve m -tp $TP\n}}\nTP=4; start")
+
+
+def test_an_array_that_is_not_known_stays_so_when_it_grows(planned):
+    with pytest.raises(Refusal, match="may hold flags"):
+        planned('read -ra A <<< "$MORE"; A+=(--port 1); vllm serve m "${A[@]}"')
 
 
 def test_a_default_is_said_to_be_assumed(planned):
