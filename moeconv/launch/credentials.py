@@ -39,7 +39,7 @@ _SECRET_NAME = re.compile(
 _OTHER_NAME = re.compile(
     r"""_(per|[be]os|pad|unk|mask|sep|cls|image|video|audio|start|end|stop|first|think)_token$
       |_(public|cache|sort|prefix|routing|hash)_keys?$
-      |_(file|path|dir|name|(?<!webhook_)url|header)$|^_(enable|disable|no|allow)_""",
+      |_(file|path|dir|name|(?<!webhook_)url|header|stdin)$|^_(enable|disable|no|allow)_""",
     re.VERBOSE,
 )
 # Credentials are often given as a file. A key is not, and may begin with a slash.
@@ -69,12 +69,13 @@ _INNER_VALUES = [
     re.compile(pattern)
     for pattern in (
         rf'={_SCHEME}(?P<value>[^\0\1\s&;,"\\]+)',
-        rf':[ \0]+{_SCHEME}(?P<value>[^\0\1\s,}}"]+)',
+        rf':[ \0]+{_SCHEME}(?P<value>(?:\$\{{\w+\}}|[^\0\1\s,}}"])++)',
         rf'"\s*:\s*"{_SCHEME}(?P<value>(?:[^"\\\0\1]|\\.)++)',
         rf'\\"\s*:\s*\\"{_SCHEME}(?P<value>[^"\\\0\1]+)',
         r'\\?"\s*:\s*(?P<value>-?\d+|\[[^\]\0\1]{1,4096}\])',
     )
 ]
+_DEFAULT = re.compile(r":?[-=](?P<value>(?:\$\{[^\1{}]*\}|[^\1}])++)")  # in ${NAME:-...}
 _UNQUOTED_MEMBER = re.compile(r":(?P<value>[^\0\1,}]+)")  # of JSON that has lost its quotes
 _BY_SHAPE = {
     # A password may have a slash. After a web server's name, `:80/` is a port and a path.
@@ -230,6 +231,8 @@ def _by_name(flat: str, arguments: int) -> Iterator[_Found]:
         is_flag, previous = match[0].startswith("-"), flat[match.start() - 1 : match.start()]
         if is_flag:
             forms = [_WHOLE_VALUE, _NEXT_WORD, _QUOTED_FLAGS_VALUE, _LISTED_VALUE]
+        elif flat.endswith("${", 0, match.start()):
+            forms = [_DEFAULT]
         elif previous in (_GAP, _END, "") or flat.endswith("--env=", 0, match.start()):
             forms = [_WHOLE_VALUE, *_INNER_VALUES]
         else:

@@ -48,6 +48,7 @@ def run(command, **environment):
         "vllm serve m --otlp-traces-endpoint 'https://host/v1?sig=@@&a=b'",
         'vllm serve m; curl -H "Authorization: Bearer @@" -H "X-Api-Key: @@" -u @@ url',
         "vllm serve m # it's HF_TOKEN=@@\ncurl -u @@ url",
+        ': "${VLLM_API_KEY:=@@}"; vllm serve m --api-key "$VLLM_API_KEY"',
     ],
 )
 def test_a_variable_takes_a_secrets_place(model, caplog, command):
@@ -122,8 +123,21 @@ def test_a_login_or_a_webhook_is_a_secret(setting):
     assert SECRET not in printed and len(names) == 1 and printed.endswith(" vllm serve m")
 
 
-def test_a_default_value_is_a_secret():
-    assert SECRET not in without_secrets(f'HF_TOKEN="${{HF_TOKEN:-{SECRET}}}" vllm serve m')[0]
+@pytest.mark.parametrize(
+    "start",
+    [
+        'HF_TOKEN="${HF_TOKEN:-@@}"',
+        ": ${HF_TOKEN=@@};",
+        ': ${HF_TOKEN:="@@ @@"};',
+        "login ${HF_TOKEN:-@@};",
+        "login ${HF_TOKEN:-${OTHER:-@@}};",
+        "ssh node 'login ${HF_TOKEN:-@@}';",
+    ],
+)
+def test_a_default_value_is_a_secret(start):
+    printed, _ = without_secrets(f"{start} vllm serve m".replace("@@", SECRET))
+    assert SECRET not in printed and printed.endswith(" vllm serve m")
+    assert subprocess.run(["bash", "-nc", printed]).returncode == 0
 
 
 @pytest.mark.parametrize(
@@ -131,6 +145,10 @@ def test_a_default_value_is_a_secret():
     [
         'HF_TOKEN=$HF_TOKEN vllm serve m --api-key "${KEY}" --hf-token "$(cat file)"',
         "(HF_TOKEN=${HF_TOKEN:-$(cat file)} vllm serve m)",
+        'vllm serve m & curl -H "Authorization: Bearer ${KEY}" url/${HF_TOKEN:-${OTHER}}',
+        "cat file | docker login --password-stdin host; vllm serve m",
+        ': "${HF_TOKEN:?is not set}" ${API_KEY:=$KEY}; [ -z "${HF_TOKEN:-}" ] || vllm serve m',
+        'docker run ${HF_TOKEN:+-e HF_TOKEN} x/vllm-openai m; echo "${HF_TOKEN:0:4}"',
         "HF_TOKEN_PATH=/t TOKENIZERS_PARALLELISM=false vllm serve m --hf-token -tp 2",
         "vllm serve m --max-num-batched-tokens 8192 --tokenizer t --ssl-keyfile key.pem",
         """vllm serve m --x '{"eos_token": "</s>", "num_speculative_tokens": 30, "token": null}'""",
