@@ -238,10 +238,12 @@ def _respelled(first: Word, values: list[str]) -> list[str]:
     return [f"{spelled}={values[0]}"] if assigns else [spelled, *values]
 
 
-def commands_in(host: Host) -> list[Callable[[], Pasted]]:
-    """Each is read when it is called, so that a worker that was not chosen stops nothing."""
+def commands_in(host: Host | None) -> list[tuple[int, Callable[[], Pasted]]]:
+    """With their statements. Each is read when called, so one that is not chosen stops nothing."""
+    if not host:
+        return []
     runs, arrays = runs_of(host.command, host.environment)
-    return [partial(_parsed, host, runs, start) for start in starts_in(runs, arrays)]
+    return [(s.run.statement, partial(_parsed, host, runs, s)) for s in starts_in(runs, arrays)]
 
 
 def _parsed(host: Host, runs: Sequence[Run], start: Start) -> Pasted:

@@ -96,7 +96,7 @@ _BY_SHAPE = {
 }
 _REFERENCE = re.compile(r"(?:[^:]*:)?(?:\$(\w+)|\$\{(\w+)(?::?\?[^}]*|:?-)?\})|.*(?:\$\(|`).*")
 _SETTING = re.compile(r"[01]|true|false|null|none|on|off", re.IGNORECASE)
-_UNKNOWN = (-1, 0)
+NO_PROGRAM = (-1, 0)
 
 
 class _Place(NamedTuple):
@@ -123,7 +123,7 @@ class Secret:
     last: _Place
 
 
-def find_secrets(text: str, program: tuple[int, int] = _UNKNOWN) -> list[Secret]:
+def find_secrets(text: str, program: tuple[int, int] = NO_PROGRAM) -> list[Secret]:
     """In order. `program` is where the words that start the engine begin and end."""
     flat, places = _flattened(_DOCUMENT.sub(_without_odd_quotes, text))
     since = sum(place.start < program[1] for place in places)
@@ -151,13 +151,16 @@ def find_secrets(text: str, program: tuple[int, int] = _UNKNOWN) -> list[Secret]
     ]
 
 
-def without_secrets(text: str, program: tuple[int, int] = _UNKNOWN) -> tuple[str, list[str]]:
+def without_secrets(
+    text: str, program: tuple[int, int] = NO_PROGRAM, variables: dict[str, str] | None = None
+) -> tuple[str, list[str]]:
     """The command with a variable in each secret's place, and those variables.
 
     The shell stops if one is unset: with an empty --api-key, a server would be open to all.
+    `variables` has those of the launch's other texts, by their secrets, and gains these.
     """
-    variables: dict[str, str] = {}  # by value
-    taken = set(re.findall(r"\$\{?(\w+)", text))
+    variables = {} if variables is None else variables
+    taken = {*re.findall(r"\$\{?(\w+)", text), *variables.values()}
     pieces, position = [], 0
     for secret in find_secrets(text, program):
         first, last = secret.first, secret.last

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from moeconv.errors import Refusal
 from moeconv.launch import sglang, vllm
 from moeconv.launch.script import ASSIGNMENT, Run
+from moeconv.launch.shell import Word
 from moeconv.launch.syntax import Syntax, bad_launch
 
 SYNTAXES = {syntax.engine: syntax for syntax in (vllm.SYNTAX, sglang.SYNTAX)}
@@ -44,6 +45,14 @@ def _starts(runs: Sequence[Run]) -> list[Start]:
 
 def names_an_engine(text: str) -> bool:
     return any(_programs(text.replace("\\\n", " ").split()))
+
+
+def quoted_command(run: Run) -> Word | None:
+    """A word that is an engine's whole command, as `ssh` or `eval` takes one."""
+    if not run.words or run.words[0].name in _TALKING:
+        return None
+    words = (word for word in run.words if " -" in word.text and not ASSIGNMENT.match(word.text))
+    return next((word for word in words if names_an_engine(word.text)), None)
 
 
 def no_command(text: str) -> Refusal:

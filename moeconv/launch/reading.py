@@ -11,10 +11,11 @@ from dataclasses import replace
 
 from moeconv.errors import Refusal, abbreviate
 from moeconv.launch.command import Launch, Pasted, commands_in
-from moeconv.launch.host import Host, Quoted, script_index
+from moeconv.launch.host import Host, Quoted
 from moeconv.launch.kubernetes import containers_in
-from moeconv.launch.manifest_text import LONGEST, parsed
-from moeconv.launch.programs import no_command
+from moeconv.launch.manifest_text import LONGEST, Data, parsed
+from moeconv.launch.programs import no_command, quoted_command
+from moeconv.launch.script import runs_of
 from moeconv.launch.shell import CommandLine, shown
 from moeconv.launch.syntax import bad_launch
 
@@ -108,46 +109,45 @@ Found = list[tuple[Sequence[str], Callable[[], Pasted]]]  # each with the names 
 
 
 def _found(text: str) -> tuple[Found, list[str]]:
-    """Also a note on each container that may be a worker, and was not understood."""
+    """Also a note on each part that may be a worker, and was not understood."""
     _require_short(len(text))
     if not text.strip():
         raise bad_launch("--launch is empty.", "Give a command or a manifest.")
     comments = _COMMENTS.match(text)
     if not _DATA.match(text, comments.end() if comments else 0):
-        return _in_shell(text), []
-    data = parsed(text)
-    if (words := data.words) is not None:
-        return _in_shell(shlex.join(words)), []
-    found: Found = []
-    unread = []
-    for container in containers_in(data):
-        host = container.host()
-        commands = commands_in(host) if host else []
-        found += [(container.path, command) for command in commands]
-        if container.has_gpus and not commands:
-            name = shown("/".join(container.path), 200)
-            unread.append(f"{name} has GPUs, but no command that moeconv knows. It is left out.")
+        found, unread = _in_shell(text)
+    elif (words := (data := parsed(text)).words) is not None:
+        found, unread = _in_shell(shlex.join(words))
+    else:
+        found, unread = _in_manifest(data)
     if not found:
         raise no_command(text)
     return found, unread
 
 
-def _in_shell(text: str) -> Found:
-    outer = CommandLine.of(text)
-    for statement in outer.statements:
-        texts = [word.text for word in statement.words]
-        index = script_index(texts)
-        if index is None or (word := statement.words[index]).expands:
-            continue
-        raw = outer.text[word.start : word.stop]
-        is_double = re.fullmatch(r'"(?:[^"\\]|\\.)*+"', raw, re.DOTALL)
-        script = re.sub(r'\\([$`"\\])', r"\1", raw[1:-1]) if is_double else word.text
-        host = Quoted(CommandLine.of(script), before=texts[:index], outer=outer, word=word)
-        if commands := commands_in(host):
-            return [((), command) for command in commands]
-    if not (commands := commands_in(Host(outer))):
-        raise no_command(text)
-    return [((), command) for command in commands]
+def _in_manifest(data: Data) -> tuple[Found, list[str]]:
+    found: Found = []
+    unread = []
+    for container in containers_in(data):
+        commands = commands_in(container.host())
+        found += [(container.path, command) for _, command in commands]
+        if container.has_gpus and not commands:
+            name = shown("/".join(container.path), 200)
+            unread.append(f"{name} has GPUs, but no command that moeconv knows. It is left out.")
+    return found, unread
+
+
+def _in_shell(text: str) -> tuple[Found, list[str]]:
+    outer, unread = CommandLine.of(text), []
+    commands, (runs, _) = commands_in(Host(outer)), runs_of(outer, {})
+    for run in runs:
+        if inner := commands_in(Quoted.of(outer, run.statement)):
+            commands = [each for each in commands if each[0] != run.statement]  # as of its image
+            commands += [(run.statement, command) for _, command in inner]
+        elif word := quoted_command(run):
+            line = outer.text.count("\n", 0, word.start) + 1
+            unread.append(f"Line {line} has an engine's command inside quotes. It is left out.")
+    return [((), command) for _, command in sorted(commands, key=lambda each: each[0])], unread
 
 
 def _names(paths: Sequence[Sequence[str]]) -> list[str]:

@@ -60,17 +60,14 @@ def runs_of(command: CommandLine, environment: Mapping[str, Word]) -> tuple[list
 
 def exported_at(
     command: CommandLine, statement: int, environment: Mapping[str, Word]
-) -> tuple[Sequence[Word], dict[str, str]]:
-    """That statement's words, and the variables that the shell hands to it.
-
-    A value that is not known stays as it was written.
-    """
+) -> tuple[Sequence[Word], dict[str, Word]]:
+    """That statement's words, and the variables that the shell hands to it."""
     script = _Script(Variables(command.text, environment))
     script.export([name for name in environment if name != "@"], True)
     words = next((run.words for run in script.runs(command) if run.statement >= statement), ())
     values = dict(script.variables.values)
     return words, {
-        name: value.text
+        name: value
         for name, value in values.items()
         if values.get(_EXPORTED + name, known("")).text and value.elements is None
     }

@@ -40,6 +40,9 @@ SCRIPTS = [
     'if [[ -z $D || -n $D ]]; then echo vllm serve done >&2; fi',
     "TP=2; EP=1; if [[ ! -z $EP && $TP ]]; then A=-ep; fi; vllm serve m -tp $TP $A",
     'TP=4; TP=2; start() { local N=$TP; vllm serve m -tp $N; }\nN=1; start',
+    "export TP=2; bash -c 'vllm serve m -tp $TP'",
+    "TP=4; N=2; env MORE=-ep DP=$N bash -c 'vllm serve m -tp ${TP:-1} -dp ${DP:-1} $MORE'",
+    "N=2; if [ $N = 4 ]; then bash -c 'vllm serve m -tp 4'; else sh -c 'vllm serve m -tp 2'; fi",
     """bash -c 'TP=2; exec vllm serve m -tp $TP'""",
     '''bash -ec "TP=2; vllm serve m -tp \\$TP --x '{\\"a\\": 1}'"''',
 ]  # fmt: skip
@@ -87,6 +90,21 @@ def test_what_starts_no_server_is_no_worker(planned, script):
     assert planned(script).manifest.parallel.ranks == 2
 
 
+def test_every_worker_in_quotes_is_read_and_rewritten(planned, started):
+    script = (
+        "bash -c 'vllm serve m -ep -dp 2'\nvllm serve m -ep -dp 4\nsh -c 'vllm serve m -ep -dp 8'"
+    )
+    made = planned(script)
+    assert [each.engine_args.parallel.ep for each in read_workers(script)] == [2, 4, 8]
+    assert started(made.serve_command) == [word or "/out" for word in started(script)]
+    assert started(made.standalone_command).count("/out") == 3
+
+
+def test_a_worker_that_cannot_be_read_is_said_to_be_left_out(planned):
+    script = 'pkill -f "vllm serve"\nvllm serve m &\nssh node "vllm serve m -tp $TP"'
+    assert re.findall(r"[Ll]ine (\d+)", str(planned(script).launch.notes)) == ["3"]
+
+
 def test_an_images_own_command_is_a_worker_beside_another():
     workers = read_workers("docker run -d vllm/vllm-openai m -tp 2\nvllm serve m -tp 4")
     assert [each.engine_args.parallel.tp for each in workers] == [2, 4]
@@ -103,6 +121,8 @@ def test_an_images_own_command_is_a_worker_beside_another():
             "N",
             "2",
         ),
+        ("docker run -e TP=$N image bash -c 'vllm serve m -tp ${TP:-1}'", "N", "2"),
+        ("[ $WIDE ] && export A=-tp=2; bash -c 'vllm serve m $A'", "WIDE", "1"),
         ("vllm serve m -tp 2 --trust-remote-code $MORE", "MORE", ""),
         ('A=; if [ "$WIDE" = 1 ]; then A="-dp 2 -ep"; fi; vllm serve m $A', "WIDE", "1"),
         ('[ "${WIDE:-0}" = 1 ] && A=(-tp 2); vllm serve m "${A[@]}"', "WIDE", "1"),

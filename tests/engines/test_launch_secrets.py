@@ -67,6 +67,26 @@ def test_a_variable_takes_a_secrets_place(model, caplog, command):
     assert run(made.serve_command).returncode != 0
 
 
+def test_scripts_in_quotes_keep_their_words_and_their_own_secrets(model):
+    def planned(launch):
+        return moeconv.plan(model(FP8_BLOCK).folder, "OUT", launch=launch, gpu="H200")
+
+    def shown(command, **values):
+        return run(f"export -f show vllm curl; {command}", KEY="key", **values).stdout
+
+    script = (
+        "bash -c 'curl --token {0}; vllm serve m --api-key $KEY'\n"
+        "bash -c 'vllm serve m --hf-token {0} --port 1; curl --token {1}'\n"
+        "HF_TOKEN={1} bash -c 'curl --token {0}; curl --token $KEY'"
+    )
+    made = planned(script.format(SECRET, 2 * SECRET))
+    assert SECRET not in json.dumps(made.to_json())
+    assert "set TOKEN, TOKEN_2 in the shell. Export" in " ".join(made.launch.notes)
+    whole = shown(script.format(0, 1))
+    assert shown(made.serve_command, TOKEN="0", TOKEN_2="1") == whole and whole.count("serve") == 2
+    assert planned(made.serve_command).serve_command == made.serve_command
+
+
 @pytest.mark.parametrize(
     "name", ["OTEL_EXPORTER_OTLP_HEADERS", "OTEL_EXPORTER_OTLP_TRACES_HEADERS"]
 )
