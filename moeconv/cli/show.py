@@ -16,6 +16,7 @@ from moeconv.cli.show_manifest import (
 )
 from moeconv.cli.show_report import show_report
 from moeconv.cli.terminal import say, table
+from moeconv.errors import printable
 from moeconv.runtime.progress import size_text
 from moeconv.runtime.spans import to_spans
 from moeconv.shards.partial import unchecked_ranks
@@ -277,9 +278,9 @@ def _outcome(stock: str) -> str:
 def _serve(command: str | None, reason: str | None) -> None:
     if command:
         say("Serve with:")
-        lines = command.expandtabs().split("\n")  # those of a script or a manifest stay as they are
+        lines = command.split("\n")  # those of a script or a manifest stay as they are
         for line in lines if len(lines) > 1 else [f"  {command}"]:
-            say(line)
+            print(*map(printable, line.split("\t")), sep="\t")
     elif reason:
         say(f"The engine cannot load this: {reason}", "yellow")
     else:

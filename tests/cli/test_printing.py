@@ -53,5 +53,11 @@ def test_a_manifest_is_printed_so_that_it_can_be_saved(source):
     assert [each["name"] for each in yaml.safe_load_all(saved)] == ["prefill", "decode"]
 
 
+def test_a_script_is_printed_with_its_tabs(source):
+    start = "cat > a.txt <<-END\n\ta\tb\n\tEND\n"  # with spaces, it would never end
+    text = printed("plan", source, "--gpu", "B200", "--launch", f"{start}vllm serve m")
+    assert text.partition("Serve with:\n")[2].startswith(start)
+
+
 def test_the_help_has_an_example_of_launch():
     assert "--launch" in printed("--help").partition("Examples:")[2]
