@@ -18,11 +18,14 @@ from moeconv.convert.node_bytes import node_bytes
 from moeconv.convert.options import DEFAULT_SOURCE, Options
 from moeconv.convert.planning import preview_plan
 from moeconv.convert.shard_store import open_checkpoint
+from moeconv.engines.serving import SHARDS_VARIABLE
 from moeconv.errors import CheckFailed, MoeconvError, Refusal, system_errors
 from moeconv.errors.problems import GET_AGAIN, HEURISTICS, Problem
 from moeconv.launch.command import Pasted
 from moeconv.launch.kubernetes import Pod
 from moeconv.launch.reading import LaunchInput
+from moeconv.launch.shell import shown
+from moeconv.launch.syntax import bad_launch
 from moeconv.runtime.workers import worker_count
 from moeconv.serve.discovery import named_shards, split_revision
 from moeconv.shards.reading import Shards, open_source
@@ -174,6 +177,11 @@ def _opened(options: Options, scan: bool, workers: int, named: str | None) -> _S
                 source = launch.source(), launch.settings.get("revision")
         else:
             named = None
+    elif named and "$" in named:
+        raise bad_launch(
+            f"--launch gives {SHARDS_VARIABLE} as {shown(named)}, which moeconv does not expand.",
+            "Write its value, or give the shards as SRC.",
+        )
     elif named:
         output = Shards.read(open_store(*split_revision(named)))
     else:

@@ -192,3 +192,12 @@ def test_remedies_are_tried_with_a_zero_scale_that_is_allowed(tmp_path):
 def test_the_callers_variable_counts_only_if_it_reaches_the_engine(tmp_path, monkeypatch):
     monkeypatch.setenv("MOECONV_SHARDS", "nowhere")
     assert codes(f"unset MOECONV_SHARDS; {VLLM.format(made(tmp_path).path)}") == []
+
+
+def test_shards_behind_a_variable_that_is_not_known_are_asked_for(tmp_path):
+    source = fp8(tmp_path).path
+    launch = f"MOECONV_SHARDS=$PLACE {VLLM.format(source)}"
+    with pytest.raises(Refusal, match=r"MOECONV_SHARDS as \$PLACE.* the shards as SRC"):
+        checked(launch)
+    shards = moeconv.shard(out="shards", launch=VLLM.format(source), gpu="B200", verify=False)
+    assert codes(launch, source=shards.path) == codes(f"PLACE=shards\n{launch}") == []
