@@ -201,3 +201,11 @@ def test_shards_behind_a_variable_that_is_not_known_are_asked_for(tmp_path):
         checked(launch)
     shards = moeconv.shard(out="shards", launch=VLLM.format(source), gpu="B200", verify=False)
     assert codes(launch, source=shards.path) == codes(f"PLACE=shards\n{launch}") == []
+
+
+def test_a_flag_for_shards_keeps_to_the_launchs_gpus(tmp_path):
+    launch = VLLM.format(fp8(tmp_path).path)
+    moeconv.shard(out="shards", launch=f"{launch} -dp 4 -ep", gpu="B200", verify=False)
+    (problem,) = checked(f"MOECONV_SHARDS=shards {launch} -tp 2").problems
+    assert problem.remedy == "Launch it with --enable-expert-parallel."
+    follow(problem.remedies[0])

@@ -55,7 +55,7 @@ class Flags:
     said: Judgement  # of it as it is
     judge: Callable[[Options], Judgement]
     formats: Sequence[str]  # of the experts
-    sizes: Sequence[ParallelConfig] = ()  # to try first
+    sizes: Sequence[ParallelConfig] = ()  # of the shards that it serves
 
     def remedy(self, problem: Problem) -> Remedy | None:
         """The first that leaves the fewest other problems, and brings no new one."""
@@ -93,7 +93,7 @@ class Flags:
         engine, now = self.options.engine, self.options.parallel
         flag, ranks = engine.backend_flag.removeprefix("--"), now.ranks
         yield {}
-        yield from map(self._resized, (*self.sizes, replace(now, ep=ranks), replace(now, ep=1)))
+        yield from map(self._resized, (replace(now, ep=ranks), replace(now, ep=1), *self.sizes))
         assert self.options.launch
         given = self.options.launch.settings.values
         yield from ({name: None} for name in engine.flags.names if name in given)
