@@ -78,18 +78,14 @@ def check(
     """
     if launch is None:
         raise Refusal("`check` judges a command.", "Give --launch and --gpu.", code="bad_option")
-    sizes = (None, None, None)
     options = Options.of(
         source,
         revision,
-        sizes,
-        None,
-        arch,
-        None,
-        gpu,
-        launch,
-        allow,
-        engine_version,
+        arch=arch,
+        gpu=gpu,
+        launch=launch,
+        allow=allow,
+        engine_version=engine_version,
         converts=False,
     )
     given = {"gpu": gpu, "arch": arch, "engine-version": engine_version, "revision": revision}

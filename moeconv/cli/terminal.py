@@ -35,9 +35,8 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     room = max(shutil.get_terminal_size().columns - sum(widths), _NARROWEST)
     for number, (*row, last) in enumerate(cells):
         start = "".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
-        for line in textwrap.wrap(last, room, break_long_words=False, break_on_hyphens=False) or [
-            ""
-        ]:
+        lines = textwrap.wrap(last, room, break_long_words=False, break_on_hyphens=False)
+        for line in lines or [""]:
             say((start + line).rstrip(), "" if number else "bold")
             start = " " * len(start)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from moeconv.engines.serving import SHARDS_VARIABLE
 from moeconv.launch.arguments import Flag, taken_as_values
 from moeconv.launch.host import Host
-from moeconv.launch.programs import Start, names_an_engine
+from moeconv.launch.programs import Start
 from moeconv.launch.script import Run, unread_in
 
 _MOST = 10  # notes of one kind
@@ -17,8 +17,10 @@ def assumptions(
     runs: Sequence[Run],
     start: Start,
     flags: Sequence[Flag],
+    words_before: Sequence[str],
     environment: Mapping[str, str],
 ) -> list[str]:
+    """`words_before`: all that lead up to the engine's arguments, less other workers' own."""
     run = start.run
     earlier = [each for each in runs if each.statement < run.statement]
     before = [*host.before, *(word.text for word in run.words[: start.last])]
@@ -37,11 +39,9 @@ def assumptions(
         "sizes or on the engine."
         for what in (*unread_in(earlier)[:_MOST], *files)
     ]
-    lines = (" ".join(word.text for word in each.words) for each in earlier)
-    text = " ".join([*(line for line in lines if not names_an_engine(line)), *before])
     notes += [
         f"--launch sets {name[:60]} where it does not reach the engine, so it is taken as unset."
-        for name in _set_for(start.syntax.engine, text, host.command.text)
+        for name in _set_for(start.syntax.engine, " ".join(words_before), host.command.text)
         if name not in environment
     ][:_MOST]
     return notes

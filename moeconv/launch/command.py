@@ -261,12 +261,12 @@ def _parsed(host: Host, runs: Sequence[Run], start: Start) -> Pasted:
         raise bad_launch(
             f"{own[-1].shown} does not serve a model that has no flag.", "Put --model before it."
         )
-    files = {**host.files, **_written(each for each in runs if each.statement < run.statement)}
+    others = [each for each in runs if each.statement < run.statement]
+    files = {**host.files, **_written(others)}
     from_file = read_config_files(syntax, settings_of(syntax, flags), arguments, files)
     settings = settings_of(syntax, [*from_file, *flags])
-    others = [each.words for each in runs if each.statement < run.statement]
     # What stands before another worker's command is that worker's alone.
-    earlier = [w for words in others if not names_an_engine(_text(words)) for w in words]
+    earlier = [word for each in others if not names_an_engine(_text(each)) for word in each.words]
     before = [*host.before, *(word.text for word in (*earlier, *own))]
     environment = host.received(run.statement, own, {})
     texts = tuple(word.text for word in arguments)
@@ -292,12 +292,12 @@ def _parsed(host: Host, runs: Sequence[Run], start: Start) -> Pasted:
         statement=run.statement,
         first_argument=next(iter(arguments), None),
         end=run.end,
-        assumptions=assumptions(host, runs, start, flags, environment),
+        assumptions=assumptions(host, runs, start, flags, before, environment),
     )
 
 
-def _text(words: Sequence[Word]) -> str:
-    return " ".join(word.text for word in words)
+def _text(run: Run) -> str:
+    return " ".join(word.text for word in run.words)
 
 
 def _written(runs: Iterable[Run]) -> dict[str, str | None]:

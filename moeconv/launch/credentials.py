@@ -170,7 +170,8 @@ def without_secrets(
             if secret.value not in variables:
                 own = text.endswith(f"{secret.name}=", 0, first.start)  # it is being assigned
                 free = own and secret.name not in variables.values()
-                variables[secret.value] = secret.name if free else _unused(secret.name, taken)
+                unused = (name for name in numbered(secret.name) if name not in taken)
+                variables[secret.value] = secret.name if free else next(unused)
                 taken.add(variables[secret.value])
             new = f'{first.before}"${{{variables[secret.value]}:?}}"{last.after}'
         pieces += [text[position : first.start], new]
@@ -178,9 +179,8 @@ def without_secrets(
     return "".join(pieces) + text[position:], [*variables.values()]
 
 
-def _unused(name: str, taken: set[str]) -> str:
-    names = chain([name], (f"{name}_{number}" for number in count(2)))
-    return next(each for each in names if each not in taken)
+def numbered(name: str) -> Iterator[str]:
+    return chain([name], (f"{name}_{number}" for number in count(2)))
 
 
 def _without_odd_quotes(document: re.Match[str]) -> str:

@@ -17,6 +17,7 @@ class Launcher:
     prefix: str = ""  # of its own variables that it passes on without it
 
 
+SHELLS = ("sh", "bash", "dash", "zsh")
 CONTAINERS = {
     **dict.fromkeys(("docker", "podman", "nerdctl"), Launcher(giving=("-e", "--env"))),
     **{
@@ -32,7 +33,7 @@ CONTAINERS = {
 }
 LAUNCHERS = {
     **CONTAINERS,
-    **dict.fromkeys(("sh", "bash", "dash", "zsh"), Launcher(inherits=True)),
+    **dict.fromkeys(SHELLS, Launcher(inherits=True)),
     **dict.fromkeys(("doas", "runuser", "ssh", "ray"), Launcher()),
     **dict.fromkeys(("kubectl", "oc", "enroot"), Launcher(giving=("-e", "--env"))),
     **dict.fromkeys(("mpirun", "mpiexec"), Launcher(giving=("-x",))),  # as on other nodes

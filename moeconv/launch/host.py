@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from moeconv.launch.credentials import NO_PROGRAM, without_secrets
-from moeconv.launch.environment import passed_on
+from moeconv.launch.environment import SHELLS, passed_on
 from moeconv.launch.expansion import joined, known, unknown
 from moeconv.launch.script import exported_at
 from moeconv.launch.shell import CommandLine, Edit, Word
@@ -149,5 +149,5 @@ def script_index(words: Sequence[str]) -> int | None:
     for index, word in enumerate(words[:-1]):
         if is_shell and word[:1] == "-" and word[1:].isalpha() and "c" in word:
             return index + 1 + (words[index + 1] == "--" and index + 2 < len(words))
-        is_shell |= word.replace("=", "/").rpartition("/")[2] in ("sh", "bash", "dash", "zsh")
+        is_shell |= word.replace("=", "/").rpartition("/")[2] in SHELLS
     return None

@@ -8,6 +8,7 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 from moeconv.engines.serving import SHARDS_VARIABLE
@@ -33,9 +34,9 @@ class Container:
     config_maps: Mapping[str, Tree]
 
     @property
-    def has_gpus(self) -> bool:
+    def limits(self) -> Tree:
         limits = _at(self.tree, "resources", "limits")
-        return isinstance(limits, dict) and any(str(name).endswith("gpu") for name in limits)
+        return limits if isinstance(limits, dict) else {}
 
     def host(self) -> "Pod | None":
         """None for a container that plainly starts no engine."""
@@ -78,16 +79,15 @@ class Container:
         for source in _mappings(self.tree.get("envFrom")):
             prefix, data = source.get("prefix") or "", self._data(source.get("configMapRef"))
             found |= {f"{prefix}{name}": known(str(value)) for name, value in data.items()}
-        trees = (*self.owners, self.tree)
-        for entry in (
-            e for tree in trees for key in ("envs", "env") for e in _mappings(tree.get(key))
-        ):
+        lists = (tree.get(key) for tree in (*self.owners, self.tree) for key in ("envs", "env"))
+        for entry in chain.from_iterable(map(_mappings, lists)):
             name, value = str(entry.get("name")), entry.get("value") or ""
             if entry.get("valueFrom"):
                 source = _at(entry, "valueFrom", "configMapKeyRef")
                 value = self._data(source).get(str(_at(source, "key")))
             found[name] = _value(name, value, found)
-        return {name: _hidden(name, value) for name, value in found.items()}
+        # No message can then repeat a secret.
+        return {n: unknown(f"${n}") if is_secret(n, v.text) else v for n, v in found.items()}
 
     def _files(self) -> dict[str, str]:
         """The keys of the ConfigMaps that it mounts, by their paths there."""
@@ -148,9 +148,8 @@ class Pod(Host):
         ]
         pieces.sort(key=lambda piece: piece[:2])
         for key, is_early in (("command", True), ("args", False)):
-            if new := [
-                w for start, _, part in pieces if (start < border) == is_early for w in part
-            ]:
+            new = [w for start, _, part in pieces if (start < border) == is_early for w in part]
+            if new:
                 tree[key] = new
 
     def _set_variable(self, tree: Tree, shards: str) -> None:
@@ -181,11 +180,7 @@ def containers_in(data: Data) -> Iterator[Container]:
             for item in value:
                 yield from walk(item, owners, path)
         elif isinstance(value, dict) and value.get("kind") not in ("ConfigMap", "Secret"):
-            name = (
-                _at(value, "name")
-                if owners
-                else _at(value, "metadata", "name") or _at(value, "name")
-            )
+            name = (None if owners else _at(value, "metadata", "name")) or value.get("name")
             path = [*path, name] if isinstance(name, str) else path
             if {"command", "args", "image"} & value.keys() and not _holds_containers(value):
                 yield Container(data, value, owners, path, config_maps)
@@ -220,14 +215,8 @@ def _value(name: str, value: Any, earlier: Mapping[str, Word]) -> Word:
         earlier.get(text) or unknown(f"${text}", [text]) if index % 2 else known(text)
         for index, text in enumerate(REFERENCE.split(str(value)))
     ]
-    return (
-        joined(parts) if sum(len(part.text) for part in parts) <= LONGEST else unknown(f"${name}")
-    )
-
-
-def _hidden(name: str, value: Word) -> Word:
-    """So that no message can repeat a secret."""
-    return unknown(f"${name}") if is_secret(name, value.text) else value
+    is_short = sum(len(part.text) for part in parts) <= LONGEST
+    return joined(parts) if is_short else unknown(f"${name}")
 
 
 def _for_shell(word: str, environment: Mapping[str, Word]) -> str:

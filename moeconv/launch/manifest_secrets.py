@@ -8,7 +8,7 @@ import re
 import shlex
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, chain, count
+from itertools import accumulate
 from typing import Any
 
 from moeconv.launch import credentials
@@ -220,8 +220,7 @@ def _word_at(words: Sequence[str], position: int) -> int:
 
 def _key(name: str, value: str, names: dict[str, str]) -> str:
     """Two secrets of one name get two keys."""
-    keys = chain([name], (f"{name}_{number}" for number in count(2)))
-    return next(key for key in keys if names.setdefault(key, value) == value)
+    return next(key for key in credentials.numbered(name) if names.setdefault(key, value) == value)
 
 
 def _source(key: str) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """--launch in any of its forms, as the workers that it starts."""
 
-import codecs
 import json
+import math
 import os
 import re
 import shlex
@@ -72,31 +72,24 @@ def _as_json(words: object) -> str:
 
 
 def _read(place: str) -> str:
+    most, label = 4 * LONGEST, f"--launch {shown(place, 200)}"  # bytes, at 4 to a character
     if place == "-":
         if sys.stdin is None or sys.stdin.isatty():
             raise bad_launch("--launch - has nothing piped to it.", "Pipe it in, or give @FILE.")
-        stream = getattr(sys.stdin, "buffer", sys.stdin)
-        data = stream.read(4 * LONGEST + 1)
+        data = sys.stdin.buffer.read(most + 1)
     else:
         try:
             with open(os.path.expanduser(place[1:]), "rb") as file:
-                data = file.read(4 * LONGEST + 1)
+                data = file.read(most + 1)
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", None) or "that is no file's name"
-            cause = f"--launch {shown(place, 200)} cannot be read: {reason}."
-            raise bad_launch(
-                cause, "Give the path of a command or a manifest after the @."
-            ) from None
-    if isinstance(data, str) or len(data) > 4 * LONGEST:
-        _require_short(len(data))
-        return str(data)
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes
+            remedy = "Give the path of a command or a manifest after the @."
+            raise bad_launch(f"{label} cannot be read: {reason}.", remedy) from None
+    _require_short(math.ceil(len(data) / 4))
     try:
-        return data.decode("utf-16" if is_wide else "utf-8")
+        return data.decode(json.detect_encoding(data))  # PowerShell writes UTF-16
     except UnicodeDecodeError:
-        raise bad_launch(
-            f"--launch {shown(place, 200)} is not text.", "Save it as UTF-8."
-        ) from None
+        raise bad_launch(f"{label} is not text.", "Save it as UTF-8.") from None
 
 
 def _require_short(length: int) -> None:
@@ -131,7 +124,7 @@ def _in_manifest(data: Data) -> tuple[Found, list[str]]:
     for container in containers_in(data):
         commands = commands_in(container.host())
         found += [(container.path, command) for _, command in commands]
-        if container.has_gpus and not commands:
+        if not commands and any(str(name).endswith("gpu") for name in container.limits):
             name = shown("/".join(container.path), 200)
             unread.append(f"{name} has GPUs, but no command that moeconv knows. It is left out.")
     return found, unread

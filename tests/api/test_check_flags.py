@@ -163,7 +163,7 @@ def test_a_manifests_remedy_keeps_to_its_gpus_and_says_what_it_hides(tmp_path):
 
 def test_a_manifest_is_piped_to_a_conversion(tmp_path, monkeypatch):
     manifest = pod(awkward(tmp_path), 8, 8)
-    monkeypatch.setattr("sys.stdin", io.StringIO(manifest))
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(manifest.encode())))
     for launch in (manifest, "-"):
         remedy = checked(launch).problems[0].remedies[-1]
         assert remedy.command.endswith("--launch -") and "Pipe the launch" in remedy.text

@@ -89,9 +89,8 @@ def gpu_problem(launch: Launch) -> Problem | None:
         return None
     host, asked = launch.host, launch.engine_args
     hidden = launch.assumptions or any("$" in word for word in asked.arguments)
-    if hidden or _SPREAD.search(
-        " ".join((host.command.text, *asked.arguments, *asked.environment))
-    ):
+    text = " ".join((host.command.text, *asked.arguments, *asked.environment))
+    if hidden or _SPREAD.search(text):
         return None
     counts = {}
     if re.fullmatch(r"\d+(,\d+)*", visible := asked.environment.get(_VISIBLE, "")):
@@ -99,11 +98,7 @@ def gpu_problem(launch: Launch) -> Problem | None:
     if isinstance(host, Pod):
         if not any(owner.get("kind") in _PLAIN_KINDS for owner in host.container.owners[:1]):
             return None
-        resources = host.container.tree.get("resources")
-        limit = (
-            str(resources["limits"].get(_LIMIT)) if resources and host.container.has_gpus else ""
-        )
-        if re.fullmatch(r"\d{1,4}", limit):
+        if re.fullmatch(r"\d{1,4}", limit := str(host.container.limits.get(_LIMIT))):
             counts[f"the limit on {_LIMIT}"] = int(limit)
     needed = asked.parallel.ranks * max(settings.count(stages), 1)
     if not (short := [name for name, count in counts.items() if count < needed]):
