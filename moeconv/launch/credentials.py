@@ -4,7 +4,7 @@ A secret is known by its name, its place or its shape. The text need not be a va
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, count
 from typing import NamedTuple
@@ -94,7 +94,11 @@ _BY_SHAPE = {
     "TOKEN": r"(?<![\w/-])(?P<value>(?:sk-|nvapi-|glpat-|xox[abp]-|gh[pousr]_|github_pat_)"
     r"[\w-]{0,40}?[A-Za-z0-9]{16}[\w-]*|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+)",
 }
-_REFERENCE = re.compile(r"(?:[^:]*:)?(?:\$(\w+)|\$\{(\w+)(?::?\?[^}]*|:?-)?\})|.*(?:\$\(|`).*")
+_REFERENCE = re.compile(
+    r"(?:[^:]*:)?(?:\$(\w+)|\$\{(\w+)(?::?\?[^}]*|:?-|(?P<array>\[[@*]\]))?\})|.*(?:\$\(|`).*"
+)
+_ASSIGNMENT = re.compile(r"(?<![^\0\1])(\w+)=(?:(?P<value>[^\0\1]+)|(?=\001(?P<elements>[^\1]+)))")
+_HOLDS_FLAG = re.compile(r"(?<![^\0 ])(--[a-z]|-[a-z]{1,3}(?![^\0 =]))")
 _SETTING = re.compile(r"[01]|true|false|null|none|on|off", re.IGNORECASE)
 NO_PROGRAM = (-1, 0)
 
@@ -129,15 +133,9 @@ def find_secrets(text: str, program: tuple[int, int] = NO_PROGRAM) -> list[Secre
     since = sum(place.start < program[1] for place in places)
     found = [*_by_name(flat, since), *_by_shape(flat)]
     found = [each for each in found if places[each.start].start != program[0]]  # after a switch
-    # In `T=abc; ... --api-key $T`, the secret is where it is assigned.
     references = [_REFERENCE.fullmatch(flat, each.start, each.stop) for each in found]
-    variables = {match[1] or match[2] for match in references if match}
     found = [each for each, match in zip(found, references, strict=True) if not match]
-    found += [
-        _Found(*match.span(2), match[1])
-        for match in re.finditer(r"(?<![^\0\1])(\w+)=([^\0\1]+)", flat)
-        if match[1] in variables and not _REFERENCE.fullmatch(match[2])
-    ]
+    found += _assigned(flat, list(filter(None, references)))
     merged: list[_Found] = []
     for each in sorted(found, key=lambda each: each.start):
         if merged and each.start < merged[-1].stop:
@@ -259,6 +257,17 @@ def _secret_name(written: str) -> str | None:
     if not _SECRET_NAME.search(words) or _OTHER_NAME.search(words):
         return None
     return f"_{name.upper()}" if name[0].isdigit() else name.upper()
+
+
+def _assigned(flat: str, references: Sequence[re.Match[str]]) -> Iterator[_Found]:
+    """In `T=abc; ... --api-key $T`, the secret is where it is assigned. Flags may follow a key."""
+    is_array = {each[1] or each[2]: bool(each["array"]) for each in references}
+    for match in _ASSIGNMENT.finditer(flat):
+        name, kind = match[1], "elements" if is_array.get(match[1]) else "value"
+        if name in is_array and match[kind] and not _HOLDS_FLAG.search(match[kind]):
+            for word in re.compile(r"[^\0]+").finditer(flat, *match.span(kind)):
+                if not _REFERENCE.fullmatch(word[0]):
+                    yield _Found(*word.span(), name)
 
 
 def _by_shape(flat: str) -> Iterator[_Found]:

@@ -30,6 +30,8 @@ def run(command, **environment):
         "export HF_TOKEN='@@'; vllm serve m",
         'AWS_SECRET_ACCESS_KEY="@@" HF_TOKEN=@@ vllm serve m',
         "T=@@; vllm serve m --api-key $T",
+        'A=(--port 80); B="--seed 42"; vllm serve m --api-key @@ "${A[@]}" --api-key @@ $B',
+        'K=(\n  @@\n  "@@"\n)\nvllm serve m --api-key "${K[@]}"',
         "vllm serve m --hf-token @@",
         ": <<END\nit's text\nEND\nvllm serve m --api-key \\\n  @@",
         'A=(\n  --api-key\n  @@\n)\nvllm serve m "${A[@]}"',
