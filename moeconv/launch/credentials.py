@@ -4,7 +4,7 @@ A secret is known by its name, its place or its shape. The text need not be a va
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, count
 from typing import NamedTuple
@@ -39,7 +39,7 @@ _SECRET_NAME = re.compile(
 _OTHER_NAME = re.compile(
     r"""_(per|[be]os|pad|unk|mask|sep|cls|image|video|audio|start|end|stop|first|think)_token$
       |_(public|cache|sort|prefix|routing|hash)_keys?$
-      |_(file|path|dir|name|(?<!webhook_)url|header)$|^_(enable|disable|no|allow)_""",
+      |_(file|path|dir|name|(?<!webhook_)url|header|stdin)$|^_(enable|disable|no|allow)_""",
     re.VERBOSE,
 )
 # Credentials are often given as a file. A key is not, and may begin with a slash.
@@ -69,12 +69,13 @@ _INNER_VALUES = [
     re.compile(pattern)
     for pattern in (
         rf'={_SCHEME}(?P<value>[^\0\1\s&;,"\\]+)',
-        rf':[ \0]+{_SCHEME}(?P<value>[^\0\1\s,}}"]+)',
+        rf':[ \0]+{_SCHEME}(?P<value>(?:\$\{{\w+\}}|[^\0\1\s,}}"])++)',
         rf'"\s*:\s*"{_SCHEME}(?P<value>(?:[^"\\\0\1]|\\.)++)',
         rf'\\"\s*:\s*\\"{_SCHEME}(?P<value>[^"\\\0\1]+)',
         r'\\?"\s*:\s*(?P<value>-?\d+|\[[^\]\0\1]{1,4096}\])',
     )
 ]
+_DEFAULT = re.compile(r":?[-=](?P<value>(?:\$\{[^\1{}]*\}|[^\1}])++)")  # in ${NAME:-...}
 _UNQUOTED_MEMBER = re.compile(r":(?P<value>[^\0\1,}]+)")  # of JSON that has lost its quotes
 _BY_SHAPE = {
     # A password may have a slash. After a web server's name, `:80/` is a port and a path.
@@ -93,9 +94,13 @@ _BY_SHAPE = {
     "TOKEN": r"(?<![\w/-])(?P<value>(?:sk-|nvapi-|glpat-|xox[abp]-|gh[pousr]_|github_pat_)"
     r"[\w-]{0,40}?[A-Za-z0-9]{16}[\w-]*|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+)",
 }
-_REFERENCE = re.compile(r"(?:[^:]*:)?(?:\$(\w+)|\$\{(\w+)(?::?\?[^}]*|:?-)?\})|.*(?:\$\(|`).*")
+_REFERENCE = re.compile(
+    r"(?:[^:]*:)?(?:\$(\w+)|\$\{(\w+)(?::?\?[^}]*|:?-|(?P<array>\[[@*]\]))?\})|.*(?:\$\(|`).*"
+)
+_ASSIGNMENT = re.compile(r"(?<![^\0\1])(\w+)=(?:(?P<value>[^\0\1]+)|(?=\001(?P<elements>[^\1]+)))")
+_HOLDS_FLAG = re.compile(r"(?<![^\0 ])(--[a-z]|-[a-z]{1,3}(?![^\0 =]))")
 _SETTING = re.compile(r"[01]|true|false|null|none|on|off", re.IGNORECASE)
-_UNKNOWN = (-1, 0)
+NO_PROGRAM = (-1, 0)
 
 
 class _Place(NamedTuple):
@@ -122,21 +127,15 @@ class Secret:
     last: _Place
 
 
-def find_secrets(text: str, program: tuple[int, int] = _UNKNOWN) -> list[Secret]:
+def find_secrets(text: str, program: tuple[int, int] = NO_PROGRAM) -> list[Secret]:
     """In order. `program` is where the words that start the engine begin and end."""
     flat, places = _flattened(_DOCUMENT.sub(_without_odd_quotes, text))
     since = sum(place.start < program[1] for place in places)
     found = [*_by_name(flat, since), *_by_shape(flat)]
     found = [each for each in found if places[each.start].start != program[0]]  # after a switch
-    # In `T=abc; ... --api-key $T`, the secret is where it is assigned.
     references = [_REFERENCE.fullmatch(flat, each.start, each.stop) for each in found]
-    variables = {match[1] or match[2] for match in references if match}
     found = [each for each, match in zip(found, references, strict=True) if not match]
-    found += [
-        _Found(*match.span(2), match[1])
-        for match in re.finditer(r"(?<![^\0\1])(\w+)=([^\0\1]+)", flat)
-        if match[1] in variables and not _REFERENCE.fullmatch(match[2])
-    ]
+    found += _assigned(flat, list(filter(None, references)))
     merged: list[_Found] = []
     for each in sorted(found, key=lambda each: each.start):
         if merged and each.start < merged[-1].stop:
@@ -150,13 +149,16 @@ def find_secrets(text: str, program: tuple[int, int] = _UNKNOWN) -> list[Secret]
     ]
 
 
-def without_secrets(text: str, program: tuple[int, int] = _UNKNOWN) -> tuple[str, list[str]]:
+def without_secrets(
+    text: str, program: tuple[int, int] = NO_PROGRAM, variables: dict[str, str] | None = None
+) -> tuple[str, list[str]]:
     """The command with a variable in each secret's place, and those variables.
 
     The shell stops if one is unset: with an empty --api-key, a server would be open to all.
+    `variables` has those of the launch's other texts, by their secrets, and gains these.
     """
-    variables: dict[str, str] = {}  # by value
-    taken = set(re.findall(r"\$\{?(\w+)", text))
+    variables = {} if variables is None else variables
+    taken = {*re.findall(r"\$\{?(\w+)", text), *variables.values()}
     pieces, position = [], 0
     for secret in find_secrets(text, program):
         first, last = secret.first, secret.last
@@ -166,7 +168,8 @@ def without_secrets(text: str, program: tuple[int, int] = _UNKNOWN) -> tuple[str
             if secret.value not in variables:
                 own = text.endswith(f"{secret.name}=", 0, first.start)  # it is being assigned
                 free = own and secret.name not in variables.values()
-                variables[secret.value] = secret.name if free else _unused(secret.name, taken)
+                unused = (name for name in numbered(secret.name) if name not in taken)
+                variables[secret.value] = secret.name if free else next(unused)
                 taken.add(variables[secret.value])
             new = f'{first.before}"${{{variables[secret.value]}:?}}"{last.after}'
         pieces += [text[position : first.start], new]
@@ -174,9 +177,8 @@ def without_secrets(text: str, program: tuple[int, int] = _UNKNOWN) -> tuple[str
     return "".join(pieces) + text[position:], [*variables.values()]
 
 
-def _unused(name: str, taken: set[str]) -> str:
-    names = chain([name], (f"{name}_{number}" for number in count(2)))
-    return next(each for each in names if each not in taken)
+def numbered(name: str) -> Iterator[str]:
+    return chain([name], (f"{name}_{number}" for number in count(2)))
 
 
 def _without_odd_quotes(document: re.Match[str]) -> str:
@@ -230,6 +232,8 @@ def _by_name(flat: str, arguments: int) -> Iterator[_Found]:
         is_flag, previous = match[0].startswith("-"), flat[match.start() - 1 : match.start()]
         if is_flag:
             forms = [_WHOLE_VALUE, _NEXT_WORD, _QUOTED_FLAGS_VALUE, _LISTED_VALUE]
+        elif flat.endswith("${", 0, match.start()):
+            forms = [_DEFAULT]
         elif previous in (_GAP, _END, "") or flat.endswith("--env=", 0, match.start()):
             forms = [_WHOLE_VALUE, *_INNER_VALUES]
         else:
@@ -253,6 +257,17 @@ def _secret_name(written: str) -> str | None:
     if not _SECRET_NAME.search(words) or _OTHER_NAME.search(words):
         return None
     return f"_{name.upper()}" if name[0].isdigit() else name.upper()
+
+
+def _assigned(flat: str, references: Sequence[re.Match[str]]) -> Iterator[_Found]:
+    """In `T=abc; ... --api-key $T`, the secret is where it is assigned. Flags may follow a key."""
+    is_array = {each[1] or each[2]: bool(each["array"]) for each in references}
+    for match in _ASSIGNMENT.finditer(flat):
+        name, kind = match[1], "elements" if is_array.get(match[1]) else "value"
+        if name in is_array and match[kind] and not _HOLDS_FLAG.search(match[kind]):
+            for word in re.compile(r"[^\0]+").finditer(flat, *match.span(kind)):
+                if not _REFERENCE.fullmatch(word[0]):
+                    yield _Found(*word.span(), name)
 
 
 def _by_shape(flat: str) -> Iterator[_Found]:

@@ -163,7 +163,7 @@ def test_a_manifests_remedy_keeps_to_its_gpus_and_says_what_it_hides(tmp_path):
 
 def test_a_manifest_is_piped_to_a_conversion(tmp_path, monkeypatch):
     manifest = pod(awkward(tmp_path), 8, 8)
-    monkeypatch.setattr("sys.stdin", io.StringIO(manifest))
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(manifest.encode())))
     for launch in (manifest, "-"):
         remedy = checked(launch).problems[0].remedies[-1]
         assert remedy.command.endswith("--launch -") and "Pipe the launch" in remedy.text
@@ -192,3 +192,20 @@ def test_remedies_are_tried_with_a_zero_scale_that_is_allowed(tmp_path):
 def test_the_callers_variable_counts_only_if_it_reaches_the_engine(tmp_path, monkeypatch):
     monkeypatch.setenv("MOECONV_SHARDS", "nowhere")
     assert codes(f"unset MOECONV_SHARDS; {VLLM.format(made(tmp_path).path)}") == []
+
+
+def test_shards_behind_a_variable_that_is_not_known_are_asked_for(tmp_path):
+    source = fp8(tmp_path).path
+    launch = f"MOECONV_SHARDS=$PLACE {VLLM.format(source)}"
+    with pytest.raises(Refusal, match=r"MOECONV_SHARDS as \$PLACE.* the shards as SRC"):
+        checked(launch)
+    shards = moeconv.shard(out="shards", launch=VLLM.format(source), gpu="B200", verify=False)
+    assert codes(launch, source=shards.path) == codes(f"PLACE=shards\n{launch}") == []
+
+
+def test_a_flag_for_shards_keeps_to_the_launchs_gpus(tmp_path):
+    launch = VLLM.format(fp8(tmp_path).path)
+    moeconv.shard(out="shards", launch=f"{launch} -dp 4 -ep", gpu="B200", verify=False)
+    (problem,) = checked(f"MOECONV_SHARDS=shards {launch} -tp 2").problems
+    assert problem.remedy == "Launch it with --enable-expert-parallel."
+    follow(problem.remedies[0])

@@ -38,6 +38,11 @@ SCRIPTS = [
     "cat > /dev/null <<'END'\nit's not vllm serve other\nEND\nvllm serve m -tp 2",
     'D="$(dirname "$(pwd)")"; vllm serve m -tp 2 --seed $((${X:-0} * (Y + 1))) --port 1\n'
     'if [[ -z $D || -n $D ]]; then echo vllm serve done >&2; fi',
+    "TP=2; EP=1; if [[ ! -z $EP && $TP ]]; then A=-ep; fi; vllm serve m -tp $TP $A",
+    'TP=4; TP=2; start() { local N=$TP; vllm serve m -tp $N; }\nN=1; start',
+    "export TP=2; bash -c 'vllm serve m -tp $TP'",
+    "TP=4; N=2; env MORE=-ep DP=$N bash -c 'vllm serve m -tp ${TP:-1} -dp ${DP:-1} $MORE'",
+    "N=2; if [ $N = 4 ]; then bash -c 'vllm serve m -tp 4'; else sh -c 'vllm serve m -tp 2'; fi",
     """bash -c 'TP=2; exec vllm serve m -tp $TP'""",
     '''bash -ec "TP=2; vllm serve m -tp \\$TP --x '{\\"a\\": 1}'"''',
 ]  # fmt: skip
@@ -73,6 +78,39 @@ def test_a_script_is_read_and_rewritten_as_bash_runs_it(planned, started, script
 
 
 @pytest.mark.parametrize(
+    "script",
+    [
+        "IMAGE=vllm/vllm-openai:v0.31.0\ndocker run $IMAGE m -tp 2",
+        'export IMAGE=vllm/vllm-openai:v0.31.0; docker pull $IMAGE; docker run "$IMAGE" m -tp 2',
+        "srun --container-image=vllm/vllm-openai:v0.31.0 ray start &\nvllm serve m -tp 2",
+        "vllm serve --help | grep -q moe; vllm serve --help=all; vllm serve m -tp 2",
+    ],
+)
+def test_what_starts_no_server_is_no_worker(planned, script):
+    assert planned(script).manifest.parallel.ranks == 2
+
+
+def test_every_worker_in_quotes_is_read_and_rewritten(planned, started):
+    script = (
+        "bash -c 'vllm serve m -ep -dp 2'\nvllm serve m -ep -dp 4\nsh -c 'vllm serve m -ep -dp 8'"
+    )
+    made = planned(script)
+    assert [each.engine_args.parallel.ep for each in read_workers(script)] == [2, 4, 8]
+    assert started(made.serve_command) == [word or "/out" for word in started(script)]
+    assert started(made.standalone_command).count("/out") == 3
+
+
+def test_a_worker_that_cannot_be_read_is_said_to_be_left_out(planned):
+    script = 'pkill -f "vllm serve"\nvllm serve m &\nssh node "vllm serve m -tp $TP"'
+    assert re.findall(r"[Ll]ine (\d+)", str(planned(script).launch.notes)) == ["3"]
+
+
+def test_an_images_own_command_is_a_worker_beside_another():
+    workers = read_workers("docker run -d vllm/vllm-openai m -tp 2\nvllm serve m -tp 4")
+    assert [each.engine_args.parallel.tp for each in workers] == [2, 4]
+
+
+@pytest.mark.parametrize(
     ("script", "variable", "value"),
     [
         ("vllm serve m -tp $TP", "TP", "2"),
@@ -83,9 +121,12 @@ def test_a_script_is_read_and_rewritten_as_bash_runs_it(planned, started, script
             "N",
             "2",
         ),
+        ("docker run -e TP=$N image bash -c 'vllm serve m -tp ${TP:-1}'", "N", "2"),
+        ("[ $WIDE ] && export A=-tp=2; bash -c 'vllm serve m $A'", "WIDE", "1"),
         ("vllm serve m -tp 2 --trust-remote-code $MORE", "MORE", ""),
         ('A=; if [ "$WIDE" = 1 ]; then A="-dp 2 -ep"; fi; vllm serve m $A', "WIDE", "1"),
         ('[ "${WIDE:-0}" = 1 ] && A=(-tp 2); vllm serve m "${A[@]}"', "WIDE", "1"),
+        ('if [ "$WIDE" ]; then TP=2; else TP=1; fi; vllm serve m -tp $TP', "WIDE", "1"),
     ],
 )
 def test_a_variable_that_bears_on_the_experts_is_named(
@@ -110,11 +151,23 @@ def test_a_variable_that_bears_on_the_experts_is_named(
         "TP=2; ((TP += 2))",
         "TP=2; (TP=4)",
         "TP=$(nproc)",
+        "TP=2; function more {\n TP=4\n}",
     ],
 )
 def test_a_size_that_the_script_may_change_is_not_guessed(planned, script):
     with pytest.raises(Refusal, match=r"--tensor-parallel-size as \$TP"):
         planned(f"{script}\nvllm serve m -tp $TP")
+
+
+@pytest.mark.parametrize("head", ["start() {", "start ()\n{", "function start {"])
+def test_a_size_that_changes_before_its_function_is_called_is_not_guessed(planned, head):
+    with pytest.raises(Refusal, match=r"--tensor-parallel-size as \$TP"):
+        planned(f"TP=2\n{head}\n {{ :; }}\n vllm serve m -tp $TP\n}}\nTP=4; start")
+
+
+def test_an_array_that_is_not_known_stays_so_when_it_grows(planned):
+    with pytest.raises(Refusal, match="may hold flags"):
+        planned('read -ra A <<< "$MORE"; A+=(--port 1); vllm serve m "${A[@]}"')
 
 
 def test_a_default_is_said_to_be_assumed(planned):
@@ -188,6 +241,8 @@ def test_every_way_to_give_a_command_is_the_same(planned, tmp_path, monkeypatch,
         ("vllm serve m -tp $((9 ** 9 ** 9))", "not expand"),
         ("vllm serve m -tp $((1 / 0))", "not expand"),
         ("A=(vllm serve m", "not closed"),
+        ('command: [vllm, serve, m, "-tp 2"]', "-tp and its value in one word"),
+        ('sglang serve m "--tp-size 2 --port 1"', "--tp-size and its value in one word"),
         pytest.param("vllm serve m &\n" * 40, "40 workers", id="workers"),
     ],
 )

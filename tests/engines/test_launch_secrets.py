@@ -30,6 +30,8 @@ def run(command, **environment):
         "export HF_TOKEN='@@'; vllm serve m",
         'AWS_SECRET_ACCESS_KEY="@@" HF_TOKEN=@@ vllm serve m',
         "T=@@; vllm serve m --api-key $T",
+        'A=(--port 80); B="--seed 42"; vllm serve m --api-key @@ "${A[@]}" --api-key @@ $B',
+        'K=(\n  @@\n  "@@"\n)\nvllm serve m --api-key "${K[@]}"',
         "vllm serve m --hf-token @@",
         ": <<END\nit's text\nEND\nvllm serve m --api-key \\\n  @@",
         'A=(\n  --api-key\n  @@\n)\nvllm serve m "${A[@]}"',
@@ -48,6 +50,7 @@ def run(command, **environment):
         "vllm serve m --otlp-traces-endpoint 'https://host/v1?sig=@@&a=b'",
         'vllm serve m; curl -H "Authorization: Bearer @@" -H "X-Api-Key: @@" -u @@ url',
         "vllm serve m # it's HF_TOKEN=@@\ncurl -u @@ url",
+        ': "${VLLM_API_KEY:=@@}"; vllm serve m --api-key "$VLLM_API_KEY"',
     ],
 )
 def test_a_variable_takes_a_secrets_place(model, caplog, command):
@@ -64,6 +67,26 @@ def test_a_variable_takes_a_secrets_place(model, caplog, command):
     assert name not in re.findall(r"\$\{(\w+):", whole)
     assert run(made.serve_command, **given).stdout == run(whole, **given).stdout != ""
     assert run(made.serve_command).returncode != 0
+
+
+def test_scripts_in_quotes_keep_their_words_and_their_own_secrets(model):
+    def planned(launch):
+        return moeconv.plan(model(FP8_BLOCK).folder, "OUT", launch=launch, gpu="H200")
+
+    def shown(command, **values):
+        return run(f"export -f show vllm curl; {command}", KEY="key", **values).stdout
+
+    script = (
+        "bash -c 'curl --token {0}; vllm serve m --api-key $KEY'\n"
+        "bash -c 'vllm serve m --hf-token {0} --port 1; curl --token {1}'\n"
+        "HF_TOKEN={1} bash -c 'curl --token {0}; curl --token $KEY'"
+    )
+    made = planned(script.format(SECRET, 2 * SECRET))
+    assert SECRET not in json.dumps(made.to_json())
+    assert "set TOKEN, TOKEN_2 in the shell. Export" in " ".join(made.launch.notes)
+    whole = shown(script.format(0, 1))
+    assert shown(made.serve_command, TOKEN="0", TOKEN_2="1") == whole and whole.count("serve") == 2
+    assert planned(made.serve_command).serve_command == made.serve_command
 
 
 @pytest.mark.parametrize(
@@ -122,8 +145,21 @@ def test_a_login_or_a_webhook_is_a_secret(setting):
     assert SECRET not in printed and len(names) == 1 and printed.endswith(" vllm serve m")
 
 
-def test_a_default_value_is_a_secret():
-    assert SECRET not in without_secrets(f'HF_TOKEN="${{HF_TOKEN:-{SECRET}}}" vllm serve m')[0]
+@pytest.mark.parametrize(
+    "start",
+    [
+        'HF_TOKEN="${HF_TOKEN:-@@}"',
+        ": ${HF_TOKEN=@@};",
+        ': ${HF_TOKEN:="@@ @@"};',
+        "login ${HF_TOKEN:-@@};",
+        "login ${HF_TOKEN:-${OTHER:-@@}};",
+        "ssh node 'login ${HF_TOKEN:-@@}';",
+    ],
+)
+def test_a_default_value_is_a_secret(start):
+    printed, _ = without_secrets(f"{start} vllm serve m".replace("@@", SECRET))
+    assert SECRET not in printed and printed.endswith(" vllm serve m")
+    assert subprocess.run(["bash", "-nc", printed]).returncode == 0
 
 
 @pytest.mark.parametrize(
@@ -131,6 +167,10 @@ def test_a_default_value_is_a_secret():
     [
         'HF_TOKEN=$HF_TOKEN vllm serve m --api-key "${KEY}" --hf-token "$(cat file)"',
         "(HF_TOKEN=${HF_TOKEN:-$(cat file)} vllm serve m)",
+        'vllm serve m & curl -H "Authorization: Bearer ${KEY}" url/${HF_TOKEN:-${OTHER}}',
+        "cat file | docker login --password-stdin host; vllm serve m",
+        ': "${HF_TOKEN:?is not set}" ${API_KEY:=$KEY}; [ -z "${HF_TOKEN:-}" ] || vllm serve m',
+        'docker run ${HF_TOKEN:+-e HF_TOKEN} x/vllm-openai m; echo "${HF_TOKEN:0:4}"',
         "HF_TOKEN_PATH=/t TOKENIZERS_PARALLELISM=false vllm serve m --hf-token -tp 2",
         "vllm serve m --max-num-batched-tokens 8192 --tokenizer t --ssl-keyfile key.pem",
         """vllm serve m --x '{"eos_token": "</s>", "num_speculative_tokens": 30, "token": null}'""",
