@@ -2,21 +2,23 @@
 
 import os
 from pathlib import Path
+from typing import cast
 
 from moeconv.checkpoint.files.config import Config
 from moeconv.checkpoint.files.weights import holds_weights, read_weights
 from moeconv.errors import abbreviate, system_errors
 from moeconv.errors.problems import Problem
 from moeconv.serve import node_cache
-from moeconv.serve.bucket_source import sampled_digests
+from moeconv.serve.held_ranges import HeldRanges, Range
 from moeconv.shards.document import digest
 from moeconv.shards.reading import Shards
-from moeconv.shards.source_digests import config_digests, source_digests
+from moeconv.shards.source_digests import config_digests, samples_of, source_digests
 from moeconv.stores.hub.cache import cached, is_as_downloaded
-from moeconv.stores.open import HUB, kind_of, store_class
+from moeconv.stores.open import BUCKET, HUB, kind_of, open_store, store_class
 from moeconv.stores.store import MANIFEST, FileStore, Folder
 
 _OR_UNSET = "or unset MOECONV_SHARDS."
+_GAP = 2**14  # bytes: in a bucket, samples that are closer share a request
 
 
 @system_errors()
@@ -72,10 +74,16 @@ def _differing_configs(output: Shards, snapshot: Folder) -> list[str]:
 
 def _differing(output: Shards, store: FileStore) -> list[str]:
     recorded, config = output.manifest.source_digests, Config.read(store, output.config_name)
-    if store.streamed:
-        found = sampled_digests(store, config, recorded)
-    else:
-        found = source_digests(store, config, read_weights(store))
+    weights = read_weights(store)
+    if store.streamed:  # each sample costs a request, so all are asked for at once
+        samples = (
+            Range(file, offset, offset + size)
+            for file, header in weights.headers.items()
+            for offset, size in samples_of(file, header)
+        )
+        (held := HeldRanges(store)).hold(samples, _GAP)
+        store = cast(FileStore, held)
+    found = source_digests(store, config, weights)
     return [name for name in recorded | found if recorded.get(name) != found.get(name)]
 
 
@@ -120,4 +128,6 @@ def _is_edited(snapshot: Folder) -> bool:
 
 
 def _open(model: str, revision: str | None) -> FileStore:
+    if kind_of(model) is BUCKET:  # opened as `shard` does, it asks for many headers at once
+        return open_store(model)
     return store_class(model).open(model, revision, in_engine=True)

@@ -15,6 +15,8 @@ from moeconv.serve.source_check import source_problem
 from moeconv.shards.reading import Shards
 from moeconv.shards.source_digests import source_digests
 from moeconv.stores.store import Folder
+from tests.bucket.conftest import bucket, minio, relay, server  # noqa: F401
+from tests.bucket.objects import upload
 from tests.checkpoint.folders import FIRST, SECOND, Source, ones, serialize
 from tests.outputs import edit_manifest, modified_times
 
@@ -135,6 +137,15 @@ def test_shards_of_a_folder_are_compared_with_the_hub_by_samples(source, hub):
     hub.add("owner/tuned", source.path)
     assert problem(out, "owner/model") is None and problem(out, "owner/tuned")
     assert not list(hub.home.rglob("*.safetensors"))
+
+
+def test_a_fine_tune_is_caught_beside_the_files_that_it_replaces(source, bucket):  # noqa: F811
+    """As `aws s3 sync` leaves them, if the new files have other names."""
+    out = source.shard()
+    assert problem(out, upload(source.path, bucket)) is None
+    fine_tune(source, ATTENTION)
+    source.store({"model-00001-of-00001.safetensors": source.tensors()})
+    assert "was not made from" in problem(out, upload(source.path, bucket)).cause
 
 
 def test_the_digests_never_change(tmp_path):
