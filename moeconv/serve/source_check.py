@@ -46,7 +46,8 @@ def source_problem(
             f"{model} at {commit}.",
             f"Serve that commit with --revision, run `moeconv shard` on this one, {_OR_UNSET}",
         )
-    store = snapshot if snapshot and _is_edited(snapshot) else _open(model, revision)
+    at_hand = snapshot and (_is_edited(snapshot) or recorded.keys() <= set(snapshot.names()))
+    store = snapshot if snapshot and at_hand else _open(model, revision)
     if store.size(MANIFEST) is not None:
         cause = f"The model, {model}, is itself shards, but MOECONV_SHARDS names {output.label}."
         return Problem("other_source", cause, f"Give their source as the model, {_OR_UNSET}")

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import constants, hf_hub_download, snapshot_download
 
 import moeconv
 from moeconv.checkpoint.files.config import Config
@@ -137,6 +137,20 @@ def test_shards_of_a_folder_are_compared_with_the_hub_by_samples(source, hub):
     hub.add("owner/tuned", source.path)
     assert problem(out, "owner/model") is None and problem(out, "owner/tuned")
     assert not list(hub.home.rglob("*.safetensors"))
+
+
+@pytest.mark.parametrize("offline", [False, True], ids=["online", "offline"])
+def test_weights_in_the_hub_cache_are_sampled_there(source, hub, monkeypatch, offline):
+    out = source.shard()
+    hub.add("owner/model", source.path)
+    fine_tune(source, ATTENTION)
+    hub.add("owner/tuned", source.path)
+    for repo in "owner/model", "owner/tuned":
+        snapshot_download(repo)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+    hub.requests.clear()
+    assert problem(out, "owner/model") is None and problem(out, "owner/tuned")
+    assert not hub.requests
 
 
 def test_a_fine_tune_is_caught_beside_the_files_that_it_replaces(source, bucket):  # noqa: F811
