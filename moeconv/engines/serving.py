@@ -71,12 +71,6 @@ def serve_command(
     return command(engine, manifest, location, revision, (*engine.shard_arguments, *more))
 
 
-def padded_serve_command(
-    manifest: Manifest, location: str, release: str | None = None, more: Sequence[str] = ()
-) -> str:
-    return command(find_engine(manifest.engine, release), manifest, location, None, more)
-
-
 def command(
     engine: Engine, manifest: Manifest, location: str, revision: str | None, more: Sequence[str]
 ) -> str:

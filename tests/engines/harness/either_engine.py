@@ -17,12 +17,13 @@ from safetensors.torch import load_file, save_file
 import moeconv
 import moeconv.targets
 from moeconv.checkpoint import families
-from moeconv.engines.serving import padded_serve_command, serve_command
+from moeconv.engines.serving import serve_command
 from moeconv.experts import Routing
 from moeconv.serve import read_ahead
 from moeconv.shards import shared_files
 from tests.engines.harness import kernels
 from tests.engines.harness.models import Recipe, reconfigured
+from tests.engines.harness.stock import stock_command
 from tests.outputs import edit_json, flip_last_bit
 
 NVFP4 = Recipe("nvfp4")
@@ -137,7 +138,7 @@ class LoaderTests:
 
         ours = rest(out.serve_command)
         assert len(ours) > 30
-        stock = rest(padded_serve_command(out.manifest, str(model(recipe).folder)))
+        stock = rest(stock_command(out.manifest, model(recipe).folder))
         torch.testing.assert_close(ours, stock, rtol=0, atol=0)
 
     def test_pipeline_stages_share_a_ranks_folder(self, model, sharded):
@@ -255,5 +256,5 @@ class LoaderTests:
     def test_another_model_from_the_hub_loads_as_ever(self, model, sharded, hub):
         hub.add("owner/ordinary", model(NVFP4).folder)
         manifest = sharded(NVFP4, engine=self.engine, tp=1).manifest
-        calls = self.rank.kernel_calls(padded_serve_command(manifest, "owner/ordinary"), rank=0)
+        calls = self.rank.kernel_calls(stock_command(manifest, "owner/ordinary"), rank=0)
         assert kernels.error(model(NVFP4), [calls]) < 1e-5

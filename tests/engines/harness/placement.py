@@ -6,10 +6,11 @@ import pytest
 import torch
 
 import moeconv
-from moeconv.engines.serving import padded_serve_command, serve_command
+from moeconv.engines.serving import serve_command
 from tests.engines.harness import kernels
 from tests.engines.harness.models import Recipe
 from tests.engines.harness.portable import differences_from_stock
+from tests.engines.harness.stock import stock_command
 from tests.outputs import edit_manifest
 
 NVFP4 = Recipe("nvfp4", "deepseek_v3", intermediate=256, quantized=())
@@ -29,7 +30,7 @@ class PlacementTests:
         return [self.rank.kernel_calls(f"{command} {self.ep.format(ep)}", r) for r in range(ep)]
 
     def assert_as_stock(self, model, out, flags, rank):
-        stock = padded_serve_command(out.manifest, str(model.folder))
+        stock = stock_command(out.manifest, model.folder)
         commands = [f"{command} {flags}" for command in (out.serve_command, stock)]
         if out.manifest.kernel_ready:
             pairs = zip(*(self.rank.kernel_calls(each, rank) for each in commands), strict=True)

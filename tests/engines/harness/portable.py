@@ -13,11 +13,12 @@ import torch
 from safetensors.torch import load_file
 
 import moeconv
-from moeconv.engines.serving import padded_serve_command, serve_command
+from moeconv.engines.serving import serve_command
 from moeconv.serve import parameters
 from moeconv.shards.partial import unchecked_ranks
 from tests.engines.harness import kernels
 from tests.engines.harness.models import Recipe, reconfigured
+from tests.engines.harness.stock import stock_command
 
 NVFP4 = Recipe("nvfp4", intermediate=256, quantized=())
 
@@ -57,7 +58,7 @@ class PortableTests:
         return sharded(recipe, engine=self.engine, **{"backend": "portable"} | options)
 
     def compare(self, model, out, flags="", rank=1):
-        stock = padded_serve_command(out.manifest, str(model.folder))
+        stock = stock_command(out.manifest, model.folder)
         commands = (f"{command} {flags}" for command in (out.serve_command, stock))
         return differences_from_stock(self.rank, out.manifest, commands, rank)
 

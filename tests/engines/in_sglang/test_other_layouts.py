@@ -5,10 +5,11 @@ import dataclasses
 import pytest
 from sglang.srt.layers.quantization.modelopt_quant import ModelOptNvFp4FusedMoEMethod
 
-from moeconv.engines.serving import padded_serve_command, serve_command
+from moeconv.engines.serving import serve_command
 from tests.engines.harness import kernels
 from tests.engines.harness.models import Recipe, name
 from tests.engines.harness.sglang_rank import kernel_calls
+from tests.engines.harness.stock import stock_command
 
 NVFP4 = Recipe("nvfp4")
 
@@ -47,6 +48,6 @@ def test_an_engine_that_holds_gate_and_up_in_the_other_order(model, sharded, mon
     recipe = Recipe("nvfp4", intermediate=256)
     out = sharded(recipe, engine="sglang", backend="cutlass", tp=2)
     monkeypatch.setattr(ModelOptNvFp4FusedMoEMethod, "load_up_proj_weight_first", False)
-    commands = out.serve_command, padded_serve_command(out.manifest, str(model(recipe).folder))
+    commands = out.serve_command, stock_command(out.manifest, model(recipe).folder)
     pairs = zip(*(kernel_calls(command, rank=1) for command in commands), strict=True)
     assert [kernels.differences(*pair) for pair in pairs] == [[], []]

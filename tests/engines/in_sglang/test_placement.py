@@ -3,10 +3,10 @@ import json
 import pytest
 
 import moeconv
-from moeconv.engines.serving import padded_serve_command
 from tests.engines.harness import launches, sglang_rank
 from tests.engines.harness.placement import FP8_BLOCK, NVFP4, PlacementTests
 from tests.engines.harness.portable import differing_parameters
+from tests.engines.harness.stock import stock_command
 
 SLOTS = [list(range(8)), [7, 2, 5, 0, 6, 1, 4, 3], [3, 4, 1, 6, 0, 5, 2, 7]]  # by layer
 _PLACEMENT = json.dumps({"physical_to_logical_map": SLOTS})
@@ -23,7 +23,7 @@ class TestPlacement(PlacementTests):
 
     def test_input_scales_under_a_static_placement_are_a_stock_loads(self, model, sharded):
         out = self.shards(sharded, backend="portable")
-        commands = out.serve_command, padded_serve_command(out.manifest, str(model(NVFP4).folder))
+        commands = out.serve_command, stock_command(out.manifest, model(NVFP4).folder)
         ours, stock = (sglang_rank.parameters(f"{each} {STATIC}", rank=1) for each in commands)
         assert differing_parameters(ours, stock) == []
 

@@ -14,7 +14,6 @@ from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWei
 from sglang.srt.model_executor.model_runner_components import weight_updater
 
 from moeconv import Refusal
-from moeconv.engines.serving import padded_serve_command
 from moeconv.serve.sglang import loader
 from tests.engines.harness import kernels
 from tests.engines.harness.models import Recipe, name
@@ -25,6 +24,7 @@ from tests.engines.harness.sglang_rank import (
     only_experts_laid_out,
     started,
 )
+from tests.engines.harness.stock import stock_command
 from tests.engines.in_sglang.test_fusion import in_order  # noqa: F401
 
 NVFP4 = Recipe("nvfp4", intermediate=256)
@@ -148,7 +148,7 @@ def test_what_sglang_cannot_reload_is_refused_with_the_weights_whole(
         assert not reply.success and "Nothing was changed" in reply.message
         assert error(source, loaded) < 1e-5
     with (
-        started(padded_serve_command(out.manifest, str(source.folder)), rank=0) as stock,
+        started(stock_command(out.manifest, source.folder), rank=0) as stock,
         pytest.raises((AttributeError, IndexError, RuntimeError, ValueError)),
     ):
         stock.load_weights(load_file(source.folder / "model.safetensors").items())

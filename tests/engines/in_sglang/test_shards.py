@@ -3,10 +3,10 @@
 import pytest
 
 import moeconv
-from moeconv.engines.serving import padded_serve_command
 from tests.engines.harness import kernels
 from tests.engines.harness.models import Recipe, name
 from tests.engines.harness.sglang_rank import kernel_calls
+from tests.engines.harness.stock import stock_command
 
 NVFP4 = Recipe("nvfp4")
 FP8_BLOCK = Recipe("fp8_block", intermediate=384)
@@ -71,7 +71,7 @@ def test_other_models_and_parallel_sizes(model, sharded, recipe, options):
 def test_arguments_are_those_of_a_stock_load(model, sharded, dialect, backend, parallel):
     recipe = Recipe(dialect, intermediate=512, quantized=())
     out = sharded(recipe, engine="sglang", backend=backend, **parallel)
-    stock = padded_serve_command(out.manifest, str(model(recipe).folder))
+    stock = stock_command(out.manifest, model(recipe).folder)
     pairs = zip(kernel_calls(out.serve_command, 1), kernel_calls(stock, 1), strict=True)
     assert [kernels.differences(*pair) for pair in pairs] == [[], []]
 

@@ -3,9 +3,9 @@
 import pytest
 
 import moeconv
-from moeconv.engines.serving import padded_serve_command
 from tests.engines.harness import kernels
 from tests.engines.harness.models import Recipe
+from tests.engines.harness.stock import stock_command
 from tests.engines.harness.vllm_rank import kernel_calls
 
 
@@ -23,7 +23,7 @@ def errors(model, shards, tmp_path):
         return error(out.serve_command)
 
     return (
-        lambda: error(padded_serve_command(manifest, str(model.folder))),
+        lambda: error(stock_command(manifest, model.folder)),
         lambda: error(shards.serve_command),
         padded,
     )

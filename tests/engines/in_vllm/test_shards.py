@@ -3,9 +3,9 @@
 import pytest
 
 import moeconv
-from moeconv.engines.serving import padded_serve_command
 from tests.engines.harness import device, kernels
 from tests.engines.harness.models import Recipe, name
+from tests.engines.harness.stock import stock_command
 from tests.engines.harness.vllm_rank import kernel_calls, only_experts_laid_out
 
 NVFP4 = Recipe("nvfp4")
@@ -140,7 +140,7 @@ def test_arguments_are_those_of_a_stock_load(model, sharded, dialect, backend, a
     if dialect == "mxfp4":
         recipe = Recipe(dialect, "gpt_oss", intermediate=256, hidden=320)
     out = sharded(recipe, backend=backend, arch=arch, **parallel)
-    stock = padded_serve_command(out.manifest, str(model(recipe).folder))
+    stock = stock_command(out.manifest, model(recipe).folder)
     ranks = zip(
         every_rank(out.serve_command, out.manifest), every_rank(stock, out.manifest), strict=True
     )
