@@ -19,13 +19,6 @@ def named_shards() -> str | None:
     return os.environ.get("MOECONV_SHARDS") or None
 
 
-def takes_shards(
-    model: str, revision: str | None, download_dir: str | None = None, of_target: bool = True
-) -> bool:
-    """`of_target`: it is the server's own model, or a draft that lies in that model's files."""
-    return bool(of_target and named_shards()) or is_output(model, revision, download_dir)
-
-
 def split_revision(location: str) -> tuple[str, str | None]:
     """`org/repo@revision`, unless a folder has that name."""
     name, _, revision = location.partition("@")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from moeconv.errors import MoeconvError
-from moeconv.serve.discovery import in_bucket, is_output, named_shards, open_shards, takes_shards
+from moeconv.serve.discovery import in_bucket, is_output, named_shards, open_shards
 from moeconv.serve.hooking import argument
 from moeconv.serve.sglang.discovery import (
     GUARD,
@@ -87,7 +87,8 @@ def files_in_common(prepare: Callable[..., Any], *arguments: Any, **options: Any
         argument(name, prepare, arguments, options)
         for name in ("model_path", "revision", "load_config")
     )
-    if not (model and takes_shards(model, revision, getattr(load_config, "download_dir", None))):
+    download_dir = getattr(load_config, "download_dir", None)
+    if not (model and (named_shards() or is_output(model, revision, download_dir))):
         return prepare(*arguments, **options)
     from moeconv.serve.sglang.loader import open_startup
 
