@@ -30,7 +30,7 @@ INPUT_SCALES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "input_global_scale": torch.reciprocal,
 }
 # These are never read, or the layout step fills them.
-UNUSED = (
+_UNUSED = (
     "weight_shape",
     "weight_g_idx",
     "g_idx_sort_indices",
@@ -38,6 +38,18 @@ UNUSED = (
     "blockscale_mma",
     "input_scale_quant",
 )
+
+
+def loaded_parameters(engine: EngineLayer, prefix: str) -> list[tuple[str, torch.Tensor]]:
+    """Those that a checkpoint fills, by suffix. Codes come first: others are arranged like them."""
+    found = [
+        (name.removeprefix(prefix), parameter)
+        for name, parameter in engine.module.named_parameters(recurse=False)
+        if name.startswith(prefix)
+        and name.removeprefix(prefix) not in _UNUSED
+        and parameter.numel()
+    ]
+    return sorted(found, key=lambda each: PARTS.get(each[0]) != "codes")
 
 
 def scalar_values(

@@ -3,7 +3,7 @@
 The engine's own layout step then runs on them, untouched.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -18,9 +18,9 @@ from moeconv.serve.parameters import (
     PARTS,
     PREFIXES,
     SHARD_IDS,
-    UNUSED,
     Arrangement,
     find_arrangement,
+    loaded_parameters,
     scalar_values,
     unknown_parameter,
 )
@@ -136,7 +136,7 @@ def _load_expert_by_expert(layer_binding: LayerBinding, threads: int, fill: Fill
     with Transport(module.w2_weight.device, threads) as transport:
         total = fill(layer_binding.output, {layer_binding.slots: read}, transport)
     for gemm, prefix in zip(layer.spec.gemms, PREFIXES, strict=True):
-        for suffix, parameter in _parameters(layer_binding, prefix):
+        for suffix, parameter in loaded_parameters(layer_binding.engine, prefix):
             if (stacked := read.get(stored_name(gemm, PARTS.get(suffix, suffix)))) is None:
                 raise unknown_parameter(layer_binding.engine, prefix + suffix, layer.spec.format)
             for expert, matrices in zip(layer.experts, stacked, strict=True):
@@ -176,7 +176,7 @@ def _pair_up(
         scalars = scalar_values(
             gemm, None if scale is None else scale[:, None], layer.rank_tensors.input_scales
         )
-        for suffix, parameter in _parameters(layer_binding, prefix):
+        for suffix, parameter in loaded_parameters(engine, prefix):
             routed = engine.routed(parameter)
             if (part := PARTS.get(suffix)) in formats:
                 refined = (
@@ -226,17 +226,6 @@ def _input_scales(layer_binding: LayerBinding, gemm: Gemm, slots: int, roles: in
     return scales if scales.shape[1] == roles else scales.amax(1, keepdim=True)
 
 
-def _parameters(layer_binding: LayerBinding, prefix: str) -> Iterator[tuple[str, torch.Tensor]]:
-    """By suffix. The codes come first, as others may be arranged like them."""
-    named = layer_binding.engine.module.named_parameters(recurse=False)
-    for name, parameter in sorted(
-        named, key=lambda item: PARTS.get(item[0].removeprefix(prefix)) != "codes"
-    ):
-        suffix = name.removeprefix(prefix)
-        if suffix != name and suffix not in UNUSED and parameter.numel():
-            yield suffix, parameter
-
-
 def _require_shape(
     layer_binding: LayerBinding, gemm: Gemm, part: Part, parameter: torch.Tensor
 ) -> None:
@@ -250,7 +239,7 @@ def _require_shape(
     intermediate, hidden = (
         len(matrix(codes, len(each.roles)))
         for each, prefix in zip(spec.gemms, PREFIXES, strict=True)
-        for suffix, codes in _parameters(layer_binding, prefix)
+        for suffix, codes in loaded_parameters(layer_binding.engine, prefix)
         if PARTS.get(suffix) == "codes"
     )
     rows, columns = matrix(parameter, len(gemm.roles)).shape

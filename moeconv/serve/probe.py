@@ -14,8 +14,8 @@ from moeconv.serve.layers import EngineLayer
 from moeconv.serve.parameters import (
     PARTS,
     PREFIXES,
-    UNUSED,
     load_expert,
+    loaded_parameters,
     scalar_values,
     unknown_parameter,
 )
@@ -64,11 +64,8 @@ class LayoutProbe:
         """
         for gemm, prefix in zip(layer.spec.gemms, PREFIXES, strict=True):
             parts, scalars = self.matrices[gemm].parts, _scalars(layer, gemm)
-            for name, parameter in engine.module.named_parameters(recurse=False):
-                suffix = name.removeprefix(prefix)
-                if suffix == name or suffix in UNUSED or not parameter.numel():
-                    continue
-                routed = engine.routed(parameter)
+            for suffix, parameter in loaded_parameters(engine, prefix):
+                name, routed = prefix + suffix, engine.routed(parameter)
                 if (part := PARTS.get(suffix)) in parts:
                     if name not in self.loaded:
                         _load(engine, name, gemm, part, torch.from_numpy(parts[part].copy())[0])

@@ -111,7 +111,7 @@ class ShardLoader(DefaultModelLoader):
             weights = itertools.chain(weights, draft_tensors(startup.output))
         bindings = self.bindings = found or []
         stages.ended("matching the layers")
-        built = [reloads.loaded_shapes(each.engine.module) for each in bindings]
+        built = [reloads.loaded_shapes(each.engine) for each in bindings]
         try:
             rank_load = RankLoad(bindings, layers.load_threads(startup), _log)
             try:

@@ -3,26 +3,24 @@
 Some steps leave parameters that no checkpoint fits. With those SGLang cannot reload at all.
 """
 
-from typing import Any
-
 import torch
 from sglang.srt.managers.io_struct import ReleaseMemoryOccupationReqOutput
 from sglang.srt.runtime_context import get_exec
 
 from moeconv.errors import Refusal
 from moeconv.serve.binding import LayerBinding
-from moeconv.serve.parameters import PREFIXES, UNUSED
+from moeconv.serve.layers import EngineLayer
+from moeconv.serve.parameters import PREFIXES, loaded_parameters
 from moeconv.serve.startup import Startup
 
 Shapes = dict[str, torch.Size]
 
 
-def loaded_shapes(module: Any) -> Shapes:
-    """Of the parameters that a load fills."""
+def loaded_shapes(layer: EngineLayer) -> Shapes:
     return {
-        name: parameter.shape
-        for name, parameter in module.named_parameters(recurse=False)
-        if name.startswith(PREFIXES) and not name.endswith(UNUSED) and parameter.numel()
+        prefix + suffix: parameter.shape
+        for prefix in PREFIXES
+        for suffix, parameter in loaded_parameters(layer, prefix)
     }
 
 
@@ -35,7 +33,7 @@ def takes_weights_again(binding: LayerBinding, built: Shapes) -> bool:
     sizes = layer.rank_intermediate, module.hidden_size
     # Such a layer is filled past its weight loader, padding and all.
     direct = layer.interleaved and sizes == (spec.rank_intermediate, spec.padded_hidden)
-    now = loaded_shapes(module)
+    now = loaded_shapes(layer)
     return now.keys() == built.keys() and all(
         (direct or hasattr(getattr(module, name), "weight_loader"))
         and len(now[name]) == len(shape)
