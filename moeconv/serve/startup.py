@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -66,8 +66,8 @@ class Startup:
     location: str  # of the shards: a folder, a Hub id or a URL, as the engine was given it
     revision: str | None
     output: Shards
+    sizes: dict[str, int]  # of a folder's files, when it was opened
     named: Named | None = None
-    _sizes: dict[str, int] = field(default_factory=dict)  # of a folder's files, when opened
 
     @classmethod
     def open(
@@ -75,15 +75,15 @@ class Startup:
     ) -> "Startup":
         """The model is the shards, unless `shards` or MOECONV_SHARDS names others."""
         if not (shards := shards or named_shards()) or _same_place(shards, model):
-            startup = cls(engine, model, revision, open_shards(model, revision))
+            output = open_shards(model, revision)
+            startup = cls(engine, model, revision, output, _local_sizes(output))
         else:
             output = open_shards(*(where := split_revision(shards)))
             named = Named(model, revision, source_version(output, model, revision))
-            startup = cls(engine, *where, output, named)
+            startup = cls(engine, *where, output, _local_sizes(output), named)
             startup._require_source(named)
         if reason := binding_problem(engine, as_portable(startup.manifest)):
             raise Refusal(f"{startup.location} cannot be served. {reason}", code="unservable")
-        startup._sizes.update(_local_sizes(startup.output))
         return startup
 
     def _require_source(self, named: Named) -> None:
@@ -132,7 +132,7 @@ class Startup:
         """The shards may have been deleted or replaced, or a link may now lead to others."""
         now = open_shards(self.location, self.output.store.commit or self.revision)
         same = self.manifest.files.items() <= now.manifest.files.items()
-        return same and self._sizes.items() <= _local_sizes(now).items()
+        return same and self.sizes.items() <= _local_sizes(now).items()
 
     @property
     def manifest(self) -> Manifest:
@@ -273,8 +273,8 @@ class Startup:
 
     def _refuse_wrong_result(self, model: Model, prefix: str, layer: EngineLayer) -> None:
         manifest = as_portable(self.manifest) if self._mismatch(prefix, layer) else self.manifest
-        deployed = layer_context(manifest, model, prefix, EngineArgs(manifest.parallel), _arch())
-        if wrong := self.engine.wrong_result(deployed, layer.backend):
+        context = layer_context(manifest, model, prefix, EngineArgs(manifest.parallel), _arch())
+        if wrong := self.engine.wrong_result(context, layer.backend):
             raise Refusal(
                 f"{layer.name}: {self.engine.title} cannot run these experts: {wrong}.",
                 code="unservable",
