@@ -45,8 +45,9 @@ class Case:
         return f"{model}{untied}-{self.arch}{self.flags}".replace(" ", "_")
 
 
-def whole_blocks(dialect, family="qwen3_moe"):
-    return Recipe(dialect, family, intermediate=512, quantized=())
+def whole_blocks(dialect, family="qwen3_moe", hidden=256):
+    """At TP 2 it needs no padding, so a stock load slices where moeconv does."""
+    return Recipe(dialect, family, intermediate=512, hidden=hidden, quantized=())
 
 
 def defines(patch):
@@ -60,13 +61,22 @@ def defines(patch):
 
 
 class ReleaseTests:
-    """Each engine's folder has a subclass, which also has the fixtures `case` and `choice`."""
+    """Each engine's folder has a subclass, which also makes the engine's `parser()`."""
 
     engine: str
     rank: object  # the engine's module of the harness
     kernel_class: type  # through which the loader asks for the known answer
     backend_flag: str
     two_ranks: str
+    cases: tuple[Case, ...]  # these are converted and loaded
+    choices: tuple[Case, ...]  # of these, only the engine's choice of kernel is asked
+    syntax: object
+    model_words: str  # all that its parser requires
+
+    def pytest_generate_tests(self, metafunc):
+        for argument, values in ("case", self.cases), ("choice", self.choices):
+            if argument in metafunc.fixturenames:
+                metafunc.parametrize(argument, values, ids=str)
 
     @pytest.fixture
     def warned(self):
@@ -189,6 +199,20 @@ class ReleaseTests:
         for patch in importlib.import_module(f"moeconv.serve.{self.engine}.patches").PATCHES:
             assert defines(patch) or version(self.engine) not in SpecifierSet(patch.releases), patch
             assert not defines(replace(patch, name=f"{patch.name}_gone"))
+
+    def test_no_flag_is_taken_for_another(self):
+        launches.assert_flags_are_told_apart(self.syntax, self.parser())
+
+    def test_no_flag_that_it_takes_is_called_a_mistake(self):
+        parser = self.parser()
+        for wrong, right in self.syntax.mistaken.items():
+            complete = " " in right or right.startswith("--enable")
+            value = "" if complete else "triton" if "backend" in right else 2
+            assert parser.parse_args(
+                f"{self.model_words} {right.replace('N', '2')} {value}".split()
+            )
+            with pytest.raises(SystemExit):
+                parser.parse_args(f"{self.model_words} {wrong} {value}".split())
 
     def plant(self, monkeypatch, **entries):
         """In the tables of this release alone."""

@@ -6,12 +6,7 @@ from moeconv import Refusal
 from tests.engines.harness import sglang_rank
 from tests.engines.harness.models import Recipe, name
 from tests.engines.harness.portable import PortableTests
-
-
-def whole_blocks(dialect, family="qwen3_moe", hidden=256):
-    """At TP 2 it needs no padding, so a stock load slices where moeconv does."""
-    return Recipe(dialect, family, intermediate=512, hidden=hidden, quantized=())
-
+from tests.engines.harness.sample import whole_blocks
 
 GPT_OSS = whole_blocks("mxfp4", "gpt_oss", hidden=320)
 

@@ -1,14 +1,12 @@
 """The sample that runs in every release of SGLang."""
 
 import argparse
-import shlex
 
-import pytest
 from sglang.srt.server_args import ServerArgs
 
 from moeconv.launch.sglang import SYNTAX
 from moeconv.serve.sglang.kernel_call import SglangKernel
-from tests.engines.harness import launches, sglang_rank
+from tests.engines.harness import sglang_rank
 from tests.engines.harness.models import Recipe
 from tests.engines.harness.releases import before
 from tests.engines.harness.sample import (
@@ -50,34 +48,11 @@ CHOICES = (
 )
 
 
-@pytest.fixture(params=CASES, ids=str)
-def case(request):
-    return request.param
-
-
-@pytest.fixture(params=CHOICES, ids=str)
-def choice(request):
-    return request.param
-
-
 class TestRelease(ReleaseTests):
-    kernel_class = SglangKernel
+    kernel_class, cases, choices = SglangKernel, CASES, CHOICES
+    syntax, model_words = SYNTAX, "--model-path m"
     engine, rank, backend_flag, two_ranks = "sglang", sglang_rank, RUNNER, TP
 
-
-@pytest.fixture(scope="module")
-def parser():
-    ServerArgs.add_cli_args(made := argparse.ArgumentParser())
-    return made
-
-
-def test_no_flag_is_taken_for_another(parser):
-    launches.assert_flags_are_told_apart(SYNTAX, parser)
-
-
-def test_no_flag_that_it_takes_is_called_a_mistake(parser):
-    for wrong, right in SYNTAX.mistaken.items():
-        value = "" if " " in right else "triton" if "backend" in right else 2
-        assert parser.parse_args(shlex.split(f"--model-path m {right.replace('N', '2')} {value}"))
-        with pytest.raises(SystemExit):
-            parser.parse_args(shlex.split(f"--model-path m {wrong} {value}"))
+    def parser(self):
+        ServerArgs.add_cli_args(made := argparse.ArgumentParser())
+        return made

@@ -1,7 +1,6 @@
 """The sample that runs in every release of vLLM."""
 
 import re
-import shlex
 
 import pytest
 import torch
@@ -9,7 +8,7 @@ import torch
 import moeconv
 from moeconv.launch.vllm import SYNTAX
 from moeconv.serve.vllm.kernel_call import VllmKernel
-from tests.engines.harness import kernels, launches, vllm_rank
+from tests.engines.harness import kernels, vllm_rank
 from tests.engines.harness.models import Recipe, name
 from tests.engines.harness.sample import (
     FP8_BLOCK,
@@ -53,18 +52,9 @@ CHOICES = (
 )
 
 
-@pytest.fixture(params=CASES, ids=str)
-def case(request):
-    return request.param
-
-
-@pytest.fixture(params=CHOICES, ids=str)
-def choice(request):
-    return request.param
-
-
 class TestRelease(ReleaseTests):
-    kernel_class = VllmKernel
+    kernel_class, cases, choices = VllmKernel, CASES, CHOICES
+    syntax, parser, model_words = SYNTAX, staticmethod(vllm_rank.parser), "m"
     engine, rank, backend_flag, two_ranks = "vllm", vllm_rank, "--moe-backend", "-tp 2"
 
     @pytest.mark.parametrize("started", STARTS, ids=str)
@@ -101,18 +91,6 @@ class TestRelease(ReleaseTests):
         except RuntimeError as stop:  # older releases cannot reload NVFP4 from any checkpoint
             with pytest.raises(RuntimeError, match=re.escape(str(stop))):
                 self.error_after_a_reload(source, self.command(model, case))
-
-
-def test_no_flag_is_taken_for_another():
-    launches.assert_flags_are_told_apart(SYNTAX, vllm_rank.parser())
-
-
-def test_no_flag_that_it_takes_is_called_a_mistake():
-    for wrong, right in SYNTAX.mistaken.items():
-        value = {"--enable-expert-parallel": "", "--moe-backend": "triton"}.get(right, 2)
-        assert vllm_rank.parser().parse_args(shlex.split(f"m {right} {value}"))
-        with pytest.raises(SystemExit):
-            vllm_rank.parser().parse_args(shlex.split(f"m {wrong} {value}"))
 
 
 def test_no_variable_that_it_reads_is_called_dropped():
