@@ -16,7 +16,7 @@ from vllm.model_executor.model_loader import (
 
 from moeconv.errors import Refusal
 from moeconv.serve.discovery import is_output, named_shards
-from moeconv.serve.vllm.names import BUCKET_KEY, model_name
+from moeconv.serve.vllm.names import BUCKET_KEY, model_name, pinned_revision
 from moeconv.serve.vllm.reloads import refuse_reload
 
 _SETTINGS = "MOECONV_CACHE", "MOECONV_KNOWN_ANSWER", "MOECONV_LOAD_THREADS"
@@ -36,7 +36,7 @@ class ShardLoadConfig(LoadConfig):
         # Ray's workers would not see the variables.
         extra["settings"] = {name: os.environ[name] for name in _SETTINGS if name in os.environ}
         if (location := named_shards()) and location != extra.get(BUCKET_KEY):
-            extra["shards"] = [model_name(model), model.revision, location]
+            extra["shards"] = [model_name(model), pinned_revision(model), location]
         return cls(**vars(given) | {"load_format": "moeconv", "model_loader_extra_config": extra})
 
 
@@ -116,8 +116,9 @@ class ShardLoader(BaseModelLoader):
             return True
         if self.named:
             model, revision, _ = self.named
-            at_revision = os.path.isdir(model) or model_config.revision in (None, revision)
-            return model_name(model_config) == model and at_revision
+            asked = getattr(model_config.revision, "initial", model_config.revision)
+            at_revision = asked is None or pinned_revision(model_config) == revision
+            return model_name(model_config) == model and (at_revision or os.path.isdir(model))
         return is_output(model_config.model, model_config.revision, self.load_config.download_dir)
 
     @contextmanager

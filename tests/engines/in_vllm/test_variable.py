@@ -7,12 +7,14 @@ from unittest import mock
 
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.model_loader import default_loader
 
 import moeconv
 from moeconv import Refusal
+from moeconv.serve.vllm import loader
 from tests.engines.harness import kernels
 from tests.engines.harness.models import Recipe
 from tests.engines.harness.vllm_rank import kernel_calls, started
@@ -127,6 +129,35 @@ def test_a_draft_at_another_revision_is_not_taken_from_the_shards(model, hub, re
     command = f"vllm serve owner/drafting --speculative-config '{draft}'"
     assert kernel_calls(f"MOECONV_SHARDS={out.path} {command}", 0, draft=True)
     assert read and not any(file.startswith(str(out.path)) for file in read)
+
+
+def test_the_draft_of_a_pinned_model_is_taken_from_the_shards(model, hub, tmp_path):
+    hub.add("owner/pinned", model(WITH_DRAFT).folder)
+    out = moeconv.shard("owner/pinned", tmp_path / "out", verify=False)
+    shutil.rmtree(hub.home / "hub")
+    command = f"vllm serve owner/pinned --revision {out.manifest.source.commit}"
+    command = f"MOECONV_SHARDS={out.path} {command} --speculative-config '{json.dumps(MTP)}'"
+    assert kernel_calls(command, 0, draft=True)
+    assert not list(hub.home.rglob("*.safetensors"))
+
+
+def test_a_worker_goes_by_the_commit_that_vllm_resolved(model, hub, tmp_path, monkeypatch):
+    """On another node, whose cache has `main` where it was when the shards were made."""
+    hub.add(repo := "owner/moving", model(EVEN).folder)
+    out = moeconv.shard(repo, tmp_path / "out", verify=False)
+    hf_hub_download(repo, "config.json")  # for an earlier start
+    newer = shutil.copytree(model(EVEN).folder, tmp_path / "newer")
+    (newer / "README.md").write_text("Trained for longer.")
+    hub.add(repo, newer)
+    load = loader.ShardLoader.load_model
+
+    def on_that_node(*arguments, **options):
+        (hub.home / "hub/models--owner--moving/refs/main").write_text(out.manifest.source.commit)
+        return load(*arguments, **options)
+
+    monkeypatch.setattr(loader.ShardLoader, "load_model", on_that_node)
+    with pytest.raises(Refusal, match=f"at commit {out.manifest.source.commit}, but"):
+        kernel_calls(f"MOECONV_SHARDS={out.path} vllm serve {repo}", 0)
 
 
 def test_a_server_of_only_the_encoder_starts(model, sharded):
