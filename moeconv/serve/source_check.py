@@ -1,12 +1,13 @@
 """Whether shards were made from the model that an engine was given."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import cast
 
 from moeconv.checkpoint.files.config import Config
 from moeconv.checkpoint.files.weights import holds_weights, read_weights
-from moeconv.errors import abbreviate, system_errors
+from moeconv.errors import Unavailable, abbreviate, system_errors
 from moeconv.errors.problems import Problem
 from moeconv.serve import node_cache
 from moeconv.serve.held_ranges import HeldRanges, Range
@@ -107,6 +108,14 @@ def source_version(output: Shards, model: str, revision: str | None) -> object:
         return commit
     store = snapshot or _open(model, revision)
     return {name: store.version(name) for name in store.names() if holds_weights(name)}
+
+
+def newest_version(output: Shards, model: str) -> object:
+    """As `source_version`, but it asks the Hub: the cache's `main` may be behind."""
+    if kind_of(model) is HUB:
+        with suppress(Unavailable):
+            return _open(model, None).commit
+    return source_version(output, model, None)
 
 
 def _snapshot(output: Shards, model: str, revision: str | None) -> Folder | None:

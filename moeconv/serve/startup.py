@@ -33,7 +33,7 @@ from moeconv.serve.rules import as_portable, has_source_configs, mismatch
 from moeconv.serve.shared_check import Share, SharedCheck, fetch_shared
 from moeconv.serve.single_experts import ask_for_single_experts
 from moeconv.serve.slots import Slots
-from moeconv.serve.source_check import source_problem, source_version
+from moeconv.serve.source_check import newest_version, source_problem, source_version
 from moeconv.serve.undo import Mismatched
 from moeconv.shards.manifest import COMMON, Manifest
 from moeconv.shards.reading import Shards
@@ -116,12 +116,18 @@ class Startup:
         if problem := identity_problem(self.location, self.manifest.source.fingerprint):
             raise Refusal.of(problem)
 
-    def still_serves(self, model: str) -> bool:
-        """Whether a reload from this path would give the shards' weights, and they can be read."""
+    def still_serves(self, model: str, unpinned: bool = False) -> bool:
+        """Whether a reload from this path would give the shards' weights, and they can be read.
+
+        `unpinned`: the reload names no revision, whichever the server was started with.
+        """
         try:
             if named := self.named:
-                own = _same_place(model, named.model)
-                own = own and named.version == source_version(self.output, model, named.revision)
+                own = _same_place(model, named.model) and named.version == (
+                    newest_version(self.output, model)
+                    if unpinned and named.revision
+                    else source_version(self.output, model, named.revision)
+                )
             else:
                 own = any(_same_place(model, each) for each in (self.location, self.output.path))
             return own and self._is_as_opened()

@@ -139,9 +139,10 @@ class Loading:
 
     def weights_again(self, model: Any, model_config: Any) -> Any:
         """Another checkpoint, or a source that has been written to, is read as vLLM would."""
-        if self._has_steps and self._startup.still_serves(model_name(model_config)):
+        # Given a path, vLLM drops the revision.
+        name, unpinned = model_name(model_config), model_config.revision is None
+        if self._has_steps and self._startup.still_serves(name, unpinned):
             return FromShards(self._reloading(model, model_config))
-        name = model_name(model_config)
         no_checkpoint = name == self._startup.location or is_output(name, model_config.revision)
         if not self._takes_updates or no_checkpoint:
             refuse_reload()  # before vLLM takes any weight away

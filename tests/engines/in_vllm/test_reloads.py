@@ -113,6 +113,22 @@ def test_a_trainers_new_weights_are_loaded_as_a_stock_server_would(model, tmp_pa
         assert differing(weights(stock), after, addresses=False) == []
 
 
+def test_a_reload_by_hub_id_gives_the_newest_commit_as_a_stock_server_would(model, hub, tmp_path):
+    source = shutil.copytree(model(EVEN).folder, tmp_path / "source")
+    hub.add(repo := "owner/in-training", source)
+    out = moeconv.shard(repo, tmp_path / "out", launch=f"vllm serve {repo}", gpu="B200")
+    shutil.rmtree(hub.home / "hub")
+    with started(out.serve_command, rank=0) as loaded:
+        before, tensors = weights(loaded), load_file(source / "model.safetensors")
+        reload(loaded, repo)
+        assert not list(hub.home.rglob("*.safetensors"))
+        tensors["model.layers.1.mlp.experts.5.down_proj.weight"][100, 7] ^= 1
+        save_file(tensors, source / "model.safetensors")
+        hub.add(repo, source)
+        reload(loaded, repo)
+        assert len(differing(before, weights(loaded))) == 1
+
+
 def test_a_reload_outlives_the_shards_or_the_source(model, tmp_path):
     source = shutil.copytree(model(EVEN).folder, tmp_path / "source")
     out = moeconv.shard(source, tmp_path / "out", launch=f"vllm serve {source}", gpu="B200")
