@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -33,7 +33,7 @@ from moeconv.serve.rules import as_portable, has_source_configs, mismatch
 from moeconv.serve.shared_check import Share, SharedCheck, fetch_shared
 from moeconv.serve.single_experts import ask_for_single_experts
 from moeconv.serve.slots import Slots
-from moeconv.serve.source_check import source_problem, source_version
+from moeconv.serve.source_check import newest_version, source_problem, source_version
 from moeconv.serve.undo import Mismatched
 from moeconv.shards.manifest import COMMON, Manifest
 from moeconv.shards.reading import Shards
@@ -66,8 +66,8 @@ class Startup:
     location: str  # of the shards: a folder, a Hub id or a URL, as the engine was given it
     revision: str | None
     output: Shards
+    sizes: dict[str, int]  # of a folder's files, when it was opened
     named: Named | None = None
-    _sizes: dict[str, int] = field(default_factory=dict)  # of a folder's files, when opened
 
     @classmethod
     def open(
@@ -75,15 +75,15 @@ class Startup:
     ) -> "Startup":
         """The model is the shards, unless `shards` or MOECONV_SHARDS names others."""
         if not (shards := shards or named_shards()) or _same_place(shards, model):
-            startup = cls(engine, model, revision, open_shards(model, revision))
+            output = open_shards(model, revision)
+            startup = cls(engine, model, revision, output, _local_sizes(output))
         else:
             output = open_shards(*(where := split_revision(shards)))
             named = Named(model, revision, source_version(output, model, revision))
-            startup = cls(engine, *where, output, named)
+            startup = cls(engine, *where, output, _local_sizes(output), named)
             startup._require_source(named)
         if reason := binding_problem(engine, as_portable(startup.manifest)):
             raise Refusal(f"{startup.location} cannot be served. {reason}", code="unservable")
-        startup._sizes.update(_local_sizes(startup.output))
         return startup
 
     def _require_source(self, named: Named) -> None:
@@ -116,12 +116,18 @@ class Startup:
         if problem := identity_problem(self.location, self.manifest.source.fingerprint):
             raise Refusal.of(problem)
 
-    def still_serves(self, model: str) -> bool:
-        """Whether a reload from this path would give the shards' weights, and they can be read."""
+    def still_serves(self, model: str, unpinned: bool = False) -> bool:
+        """Whether a reload from this path would give the shards' weights, and they can be read.
+
+        `unpinned`: the reload names no revision, whichever the server was started with.
+        """
         try:
             if named := self.named:
-                own = _same_place(model, named.model)
-                own = own and named.version == source_version(self.output, model, named.revision)
+                own = _same_place(model, named.model) and named.version == (
+                    newest_version(self.output, model)
+                    if unpinned and named.revision
+                    else source_version(self.output, model, named.revision)
+                )
             else:
                 own = any(_same_place(model, each) for each in (self.location, self.output.path))
             return own and self._is_as_opened()
@@ -132,7 +138,7 @@ class Startup:
         """The shards may have been deleted or replaced, or a link may now lead to others."""
         now = open_shards(self.location, self.output.store.commit or self.revision)
         same = self.manifest.files.items() <= now.manifest.files.items()
-        return same and self._sizes.items() <= _local_sizes(now).items()
+        return same and self.sizes.items() <= _local_sizes(now).items()
 
     @property
     def manifest(self) -> Manifest:
@@ -273,8 +279,8 @@ class Startup:
 
     def _refuse_wrong_result(self, model: Model, prefix: str, layer: EngineLayer) -> None:
         manifest = as_portable(self.manifest) if self._mismatch(prefix, layer) else self.manifest
-        deployed = layer_context(manifest, model, prefix, EngineArgs(manifest.parallel), _arch())
-        if wrong := self.engine.wrong_result(deployed, layer.backend):
+        context = layer_context(manifest, model, prefix, EngineArgs(manifest.parallel), _arch())
+        if wrong := self.engine.wrong_result(context, layer.backend):
             raise Refusal(
                 f"{layer.name}: {self.engine.title} cannot run these experts: {wrong}.",
                 code="unservable",
