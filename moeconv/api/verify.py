@@ -138,7 +138,7 @@ def _record(output: Shards, report: Report) -> None:
         bucket = BucketOutput(output.label, identity_of(recorded))
         _require_unchanged(output, bucket.held)
         bucket.begin(recorded.files)
-        bucket.finish(recorded, bucket.memo() or b"", earlier=output.manifest)
+        bucket.finish(recorded, memo=None, earlier=output.manifest)
         return
     with claim(output.path) as workspace:
         _require_unchanged(output, Shards.open(output.path).manifest)

@@ -222,11 +222,12 @@ class BucketOutput:
         return {name for name in names if is_inner_path(name)}
 
     def finish(
-        self, manifest: Manifest, memo: bytes = b"", earlier: Manifest | None = None
+        self, manifest: Manifest, memo: bytes | None, earlier: Manifest | None = None
     ) -> Manifest:
         """Publish it, with the ranks that other runs have published. Returns what is there.
 
-        If `earlier` is still there, `manifest` takes its place as it is.
+        If `earlier` is still there, `manifest` takes its place as it is. A memo, even an empty one,
+        vouches for every file of `manifest`: later runs do not read them.
         """
         uploader = self.uploader
         if uploader.turn.staged:
@@ -252,7 +253,8 @@ class BucketOutput:
             self._withdraw_if_late(whole)
         if renewed:
             self.bucket.delete(renewed.files.keys() - whole.files.keys())
-        self.bucket.put(MEMO, _versions(whole, objects) + b"\n" + memo)
+        if memo is not None:
+            self.bucket.put(MEMO, _versions(whole, objects) + b"\n" + memo)
         if whole.absent_ranks:  # other runs may be writing those
             large = [name for name, file in manifest.files.items() if file.bytes > PART_BYTES]
             self._abort_uploads({*large, *map(uploader.place, large)})

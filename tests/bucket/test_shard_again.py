@@ -3,6 +3,7 @@
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -189,3 +190,18 @@ def test_two_writers_of_sources_that_differ_in_a_bit_cannot_mix(source, bucket, 
     assert all(error.code in ("other_conversion", "output_locked") for error in errors if error)
     for model, error in zip(models, errors, strict=True):
         assert error or moeconv.verify(out, model, methods=["checksums", "bytes"]).ok
+
+
+@pytest.mark.parametrize("command", ["shard", "verify"])
+def test_a_run_for_one_rank_hides_no_damage_to_another(source, tmp_path, bucket, command):
+    name, sound = "rank-0/layer-000.safetensors", shard(source, tmp_path / "sound").path
+    shard(source, bucket, ranks=0 if command == "shard" else None)
+    put(bucket, name, files(bucket)[name][::-1])
+    if command == "shard":
+        with suppress(moeconv.CheckFailed):
+            shard(source, bucket, ranks=1)
+    else:
+        moeconv.verify(bucket, ranks=1, record=True)
+    for again in (partial(shard, source, bucket), partial(moeconv.push, sound, bucket)):
+        with pytest.raises(moeconv.CheckFailed, match=name):
+            again()

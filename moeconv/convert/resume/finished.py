@@ -42,8 +42,10 @@ def require_same(output: Shards, work: Work, ranks: list[int], memo: bytes | Non
     which = "" if kept == set(ranks) else f" and --ranks {to_spans(kept)}"
     remedy = f"If it was copied here, copy it again. To write it again, give --overwrite{which}."
     output.require_sound(receipts, hashed=False, remedy=remedy)
-    if memo is None or not output.store.streamed:
+    if not output.store.streamed:
         output.require_sound(hashed, work.workers, remedy=remedy)
+    elif memo is None:  # the one that this run leaves will vouch for the other ranks too
+        output.require_sound(receipts, work.workers, remedy=remedy)
     work.plan.refuse_forbidden(old)
     # The Hub's commit stands for every byte, and spares the download.
     if store.commit and not (store.path or source_shards(store)) and old.source == new.source:
