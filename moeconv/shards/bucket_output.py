@@ -1,5 +1,6 @@
 """An output in a bucket, as `Workspace` is one in a folder. bucket_files.py gives the protocol."""
 
+import dataclasses
 import uuid
 from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -260,9 +261,17 @@ class BucketOutput:
             self._abort_uploads({*large, *map(uploader.place, large)})
             own = map(uploader.key, manifest.files)
             self.bucket.delete(key for key in own if key in objects)  # the staged copies
+            if identity_of(whole) != self.identity:  # a refreshed config has another fingerprint
+                self._rename_turn(identity_of(whole))
         else:
             self.end(whole.files)
         return whole
+
+    def _rename_turn(self, identity: str) -> None:
+        turn, seen = read_turn(self.bucket)
+        if turn and turn.id == self.uploader.turn.id:
+            renamed = dataclasses.replace(turn, identity=identity)
+            self.bucket.put_if(UNFINISHED, dump(as_json(renamed)), seen)
 
     def _withdraw_if_late(self, manifest: Manifest) -> None:
         """A new turn may have begun its swap while the manifest was on its way."""

@@ -205,3 +205,11 @@ def test_a_run_for_one_rank_hides_no_damage_to_another(source, tmp_path, bucket,
     for again in (partial(shard, source, bucket), partial(moeconv.push, sound, bucket)):
         with pytest.raises(moeconv.CheckFailed, match=name):
             again()
+
+
+def test_ranks_are_added_to_a_part_whose_config_was_refreshed(source, tmp_path, bucket):
+    shard(source, bucket, ranks=0)
+    edit_json(source / "config.json", lambda config: config.update(rope_theta=5))
+    assert "config.json" in shard(source, bucket, ranks=0).refreshed
+    shard(source, bucket, ranks=1)
+    assert files(bucket) == files(shard(source, tmp_path / "wanted").path)
