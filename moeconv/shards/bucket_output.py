@@ -26,7 +26,7 @@ from moeconv.shards.bucket_files import (
 )
 from moeconv.shards.bucket_swap import require_files, swap_in
 from moeconv.shards.identity import are_parts_of_one_output, conversion_id
-from moeconv.shards.joining import rank_manifest
+from moeconv.shards.joining import rank_manifest, with_ranks_found
 from moeconv.shards.manifest import MANIFEST, Manifest, is_tensor_file, parse_manifest
 from moeconv.shards.partial import joined
 from moeconv.shards.reading import UNFINISHED
@@ -62,13 +62,17 @@ class BucketOutput:
         self._turn, self._turn_seen = read_turn(self.bucket)
         self.held: Manifest | None = None  # of any conversion
         self._damage: MoeconvError | None = None
-        if found := self.bucket.get(MANIFEST):
+        found, self.objects = self.bucket.get(MANIFEST), self.bucket.listing()
+        if found:
             try:
-                self.held = parse_manifest(found[0])
+                self.held = self._parse(found[0], self.objects)
             except MoeconvError as error:
                 self._damage = error
-        self.objects = self.bucket.listing()
         self.uploader = Uploader(self.bucket, self._turn or NO_TURN)
+
+    def _parse(self, manifest: bytes, objects: dict[str, Object]) -> Manifest:
+        """As a reader takes it: with the ranks that another tool has copied beside it."""
+        return with_ranks_found(parse_manifest(manifest), BucketStore(self.bucket, objects))[0]
 
     def store(self, staged: bool = False) -> BucketStore:
         """What lies there now. If `staged`, as `finish` will leave it."""
@@ -234,8 +238,8 @@ class BucketOutput:
         if uploader.turn.staged:
             swap_in(uploader, manifest, earlier)
         while True:
-            found = self.bucket.get(MANIFEST)
-            held = parse_manifest(found[0]) if found else None
+            found, objects = self.bucket.get(MANIFEST), self.bucket.listing()
+            held = self._parse(found[0], objects) if found else None
             renewed = held if held == earlier else None
             if held and not renewed and not are_parts_of_one_output(held, manifest):
                 raise Refusal(
@@ -244,7 +248,6 @@ class BucketOutput:
                     code="other_conversion",
                 )
             whole = joined([manifest], held) if held and not renewed else manifest
-            objects = self.bucket.listing()
             if whole is not held:
                 self.uploader.require_turn()
             require_files(self.url, manifest, objects)
@@ -287,9 +290,9 @@ class BucketOutput:
         """Delete the files that no manifest lists, and stop every run that writes there."""
         files: Collection[str] = ()
         if found := self.bucket.get(MANIFEST):
-            files = self.bucket.listing()  # a manifest that cannot be read may list any
+            files = objects = self.bucket.listing()  # a manifest that cannot be read may list any
             with suppress(MoeconvError):
-                files = _files_of(parse_manifest(found[0]))
+                files = _files_of(self._parse(found[0], objects))
         self.end(files)
 
     def end(self, files: Collection[str]) -> None:

@@ -213,3 +213,22 @@ def test_ranks_are_added_to_a_part_whose_config_was_refreshed(source, tmp_path, 
     assert "config.json" in shard(source, bucket, ranks=0).refreshed
     shard(source, bucket, ranks=1)
     assert files(bucket) == files(shard(source, tmp_path / "wanted").path)
+
+
+@pytest.mark.parametrize("command", ["verify", "shard", "overwrite", "push"])
+def test_nodes_folders_that_were_copied_together_are_one_output(source, tmp_path, bucket, command):
+    for rank in (0, 1):
+        upload(shard(source, tmp_path / f"node-{rank}", ranks=rank).path, bucket)
+    wanted = shard(source, tmp_path / "wanted", tp=1 if command == "overwrite" else 2).path
+    if command == "verify":
+        for place in (bucket, wanted):
+            moeconv.verify(place, record=True)
+    elif command == "push":
+        moeconv.push(wanted, bucket)
+    elif command == "shard":
+        assert shard(source, bucket).bytes_written == 0
+    else:
+        shard(source, bucket, tp=1, overwrite=True)
+    assert moeconv.inspect(bucket).manifest == moeconv.inspect(wanted).manifest
+    assert moeconv.verify(bucket).ok and files(bucket).keys() >= files(wanted).keys()
+    assert any(name.startswith("rank-1/") for name in files(bucket)) == (command != "overwrite")
