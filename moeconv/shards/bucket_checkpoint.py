@@ -11,7 +11,7 @@ from moeconv.checkpoint.files.config import CONFIG
 from moeconv.errors import CheckFailed, Refusal
 from moeconv.io.writer import FileRecord, FileWriter, checksum
 from moeconv.shards.bucket_files import Claim, Uploader
-from moeconv.shards.bucket_output import BucketOutput
+from moeconv.shards.bucket_output import CHECKPOINT, BucketOutput
 from moeconv.shards.changes import Change
 from moeconv.shards.new_checkpoint import require_plain_names
 from moeconv.shards.output_dir import OutputDir
@@ -21,7 +21,6 @@ from moeconv.stores.bucket.store import BucketStore
 from moeconv.stores.store import Store
 
 FILES_AT_ONCE = 4  # by default, as each lies whole in scratch space
-_KIND = "checkpoint-"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,8 +57,8 @@ def bucket_checkpoint(
 ) -> Iterator[OutputDir]:
     """As `new_checkpoint`. A run of the same `identity` is resumed, and any other begun again."""
     require_plain_names(files)
-    output = BucketOutput(url, _KIND + identity, source)
-    if output.holds_other and (output.held or not output.writing.startswith(_KIND)):
+    output = BucketOutput(url, CHECKPOINT + identity, source)
+    if output.holds_other and (output.held or not output.writing.startswith(CHECKPOINT)):
         raise Refusal(f"{url} holds shards.", "Give -o an empty prefix.", code="output_not_empty")
     if output.holds_other or output.uploader.turn.staged:
         output.discard(files)

@@ -35,6 +35,8 @@ from moeconv.stores.bucket.store import BucketStore
 from moeconv.stores.paths import Location
 from moeconv.stores.store import Store, is_inner_path
 
+CHECKPOINT = "checkpoint-"  # begins the identity of what `pad` or `merge` writes
+
 _AT_ONCE = 32
 
 
@@ -224,6 +226,8 @@ class BucketOutput:
             names |= _files_of(self.held)
         elif self._damage:
             names |= {name for name in self.objects if is_tensor_file(name) or name in files}
+        elif self.writing == self.identity and self.identity.startswith(CHECKPOINT):
+            names.update(files)  # it has no manifest, and `end` may have deleted the claims
         return {name for name in names if is_inner_path(name)}
 
     def finish(

@@ -184,6 +184,13 @@ def test_a_merge_takes_the_place_of_an_unfinished_one_only(made, bucket, relay):
     assert contents(bucket, hidden=True) == models.files(made / "model")
 
 
+def test_a_merge_that_stopped_while_it_tidied_up_is_finished(made, bucket, relay):
+    merge = partial(moeconv.merge, made / "shards", bucket)
+    cut_off(relay, lambda r: r.method == "DELETE" and r.path.endswith("upload.json"), merge)
+    merge()
+    assert contents(bucket, hidden=True) == models.files(made / "model")
+
+
 def edits(url):
     return {name: data for name, data in contents(url).items() if ".edited" in name}
 
