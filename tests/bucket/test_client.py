@@ -1,3 +1,4 @@
+import json
 import os
 import pickle
 import subprocess
@@ -13,6 +14,7 @@ from moeconv.stores.bucket.client import PART_BYTES, Bucket
 from moeconv.stores.open import open_store
 from moeconv.stores.store import read, read_pieces
 from tests.bucket import objects, servers
+from tests.outputs import run
 
 both = pytest.mark.parametrize("server", ["minio", "azurite"], indirect=True)
 DATA = np.random.default_rng(0).bytes(2 * PART_BYTES + 5)
@@ -125,6 +127,18 @@ def test_a_403_names_its_cause_and_no_secret(bucket, monkeypatch, variable, caus
         assert raised.value.code == "bucket_access" and raised.value.__context__ is None
         assert secret not in "".join(traceback.format_exception(raised.value))
     assert secret.encode() not in pickle.dumps(client)
+
+
+@pytest.mark.parametrize(
+    ("variable", "value"),
+    [("AWS_ENDPOINT_URL", "127.0.0.1:9"), ("AWS_SESSION_TOKEN", "hunter22\n")],
+    ids=["no scheme", "line break"],
+)
+def test_a_setting_that_no_request_can_hold_is_explained(bucket, monkeypatch, variable, value):
+    monkeypatch.setenv(variable, value)
+    done = run("inspect", bucket, "--json")
+    assert (done.returncode, json.loads(done.stdout)["code"]) == (3, "bucket_access")
+    assert "line break" in done.stdout and "hunter22" not in done.stdout + done.stderr
 
 
 @both

@@ -16,7 +16,7 @@ import obstore
 from moeconv.errors import MoeconvError, Refusal, Unavailable
 from moeconv.io import limits
 from moeconv.stores.bucket.clouds import CLOUDS
-from moeconv.stores.bucket.failures import Absent, Conflict, failure
+from moeconv.stores.bucket.failures import Absent, Conflict, failure, is_panic
 from moeconv.stores.paths import Location, split_bucket_url
 
 T = TypeVar("T")
@@ -218,7 +218,9 @@ class Bucket:
             return request(self._client(action == "write"), self._prefix + name)
         except MoeconvError:
             raise
-        except Exception as error:
+        except BaseException as error:
+            if not (isinstance(error, Exception) or is_panic(error)):
+                raise
             url = f"{self.url}/{name}".rstrip("/")
             problem = failure(error, action, url, self._cloud.settings)
         raise problem  # out here, it does not keep the client's error as its context

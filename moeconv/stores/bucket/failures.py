@@ -32,12 +32,20 @@ class Conflict(Refusal):
     """An object is not at the version that a request named."""
 
 
-def failure(error: Exception, action: str, url: str, settings: str) -> MoeconvError:
+def is_panic(error: BaseException) -> bool:
+    """obstore's, when it cannot build a request. Its class is no `Exception`, and has no module."""
+    return type(error).__name__ == "PanicException"
+
+
+def failure(error: BaseException, action: str, url: str, settings: str) -> MoeconvError:
     # obstore has no field for the server's status and code, and no class for a listing's errors.
     text = str(error).partition("\n\nDebug source")[0]
     status = "".join(re.findall(r"status code: (\d{3})", text)[:1])
     code = "".join(re.findall(r"<Code>(\w{1,60})</Code>", text)[:1])
     check = f"Check {settings}."
+    if is_panic(error) and re.search("InvalidUri|InvalidHeaderValue", text):
+        why = "the endpoint lacks http:// or https://, or a setting holds a space or a line break"
+        return Unavailable(f"Cannot {action} {url}: {why}.", check, code="bucket_access")
     if code in _NO_BUCKET:
         cause = f"The bucket of {url} does not exist."
         return Refusal(cause, f"Create it, or check its name and {settings}.", code="not_found")
