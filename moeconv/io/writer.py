@@ -54,25 +54,26 @@ def pack(tensors: Iterable[tuple[str, tuple[str, Shape]]], limit: int) -> list[I
     return [*files]
 
 
-def checksum(path: Path, advance: Advance = ignore, block: int = 0) -> FileRecord:
-    digest, buffer, size = xxhash.xxh3_128(), bytearray(CHUNK // 2), 0
+def record_of(
+    pieces: Iterable[bytes | memoryview], advance: Advance = ignore, block: int = 0
+) -> FileRecord:
+    """With the checksums of its blocks too, if `block` gives their size."""
+    digest, size = xxhash.xxh3_128(), 0
     blocks = BlockHasher(block) if block else None
-    with naming(path), open(path, "rb", buffering=0) as file:
-        while count := file.readinto(buffer):
-            digest.update(data := memoryview(buffer)[:count])
-            if blocks:
-                blocks.update(data)
-            advance(count)
-            size += count
+    for piece in pieces:
+        digest.update(piece)
+        if blocks:
+            blocks.update(memoryview(piece))
+        advance(len(piece))
+        size += len(piece)
     return FileRecord(size, digest.hexdigest(), blocks.finish() if blocks else None)
 
 
-def record_of(pieces: Iterable[bytes]) -> FileRecord:
-    digest, size = xxhash.xxh3_128(), 0
-    for piece in pieces:
-        digest.update(piece)
-        size += len(piece)
-    return FileRecord(size, digest.hexdigest())
+def checksum(path: Path, advance: Advance = ignore, block: int = 0) -> FileRecord:
+    buffer = memoryview(bytearray(CHUNK // 2))
+    with naming(path), open(path, "rb", buffering=0) as file:
+        counts = iter(partial(file.readinto, buffer), 0)
+        return record_of((buffer[:count] for count in counts), advance, block)
 
 
 class FileWriter:

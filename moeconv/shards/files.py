@@ -9,8 +9,7 @@ from tempfile import TemporaryDirectory
 import xxhash
 
 from moeconv.errors import CheckFailed
-from moeconv.io.blocks import BlockHasher
-from moeconv.io.writer import FileRecord, checksum
+from moeconv.io.writer import FileRecord, checksum, record_of
 from moeconv.runtime.progress import Advance, ignore
 from moeconv.runtime.workers import Unit, run_on_threads
 from moeconv.stores.store import TRANSFERS, FileStore, Folder, read_pieces
@@ -44,24 +43,15 @@ def _size_damage(store: FileStore, name: str, record: FileRecord) -> str | None:
 
 def _damage(store: FileStore, name: str, record: FileRecord, advance: Advance) -> str | None:
     block = record.blocks.bytes if record.blocks else 0
-    path = store.path_of(name)
-    found = checksum(path, advance, block) if path else _streamed(store, name, advance, block)
+    if path := store.path_of(name):
+        found = checksum(path, advance, block)
+    else:
+        found = record_of(read_pieces(store, name), advance, block)
     if found != record:
         return f"{name} does not match its checksum."
     if found.blocks != record.blocks:
         return f"{name} is sound, but the manifest's checksums of its blocks are not."
     return None
-
-
-def _streamed(store: FileStore, name: str, advance: Advance, block: int) -> FileRecord:
-    digest, blocks = xxhash.xxh3_128(), BlockHasher(block) if block else None
-    for piece in read_pieces(store, name):
-        digest.update(piece)
-        if blocks:
-            blocks.update(memoryview(piece))
-        advance(len(piece))
-    size = store.size(name) or 0
-    return FileRecord(size, digest.hexdigest(), blocks.finish() if blocks else None)
 
 
 def checked(pieces: Iterable[bytes], name: str, record: FileRecord) -> Iterator[bytes]:

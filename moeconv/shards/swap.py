@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from moeconv.errors import Refusal
@@ -15,6 +16,12 @@ from moeconv.shards.output_dir import OutputDir, inside, remove, replace_file, s
 OWN_NAME = re.compile(
     r"(rank-\d+/layer|common/model|origin/(scalars|shadowed|headers))[\d-]*\.safetensors"
 )
+
+
+def edited_names(name: str) -> Iterator[str]:
+    """An edited file is kept under the first of these that is free."""
+    yield f"{name}.edited"
+    yield from (f"{name}.edited-{number}" for number in itertools.count(2))
 
 
 class Swap:
@@ -76,7 +83,6 @@ class Swap:
         path = self._folder / name
         if path.is_file() and checksum(path) == checksum(self.staging / name):
             return
-        endings = itertools.chain([".edited"], (f".edited-{n}" for n in itertools.count(2)))
-        kept = next(new for ending in endings if not os.path.lexists(new := f"{path}{ending}"))
+        kept = next(new for new in edited_names(str(path)) if not os.path.lexists(new))
         path.rename(kept)
         warn([f"{name} was not as moeconv wrote it. It is replaced, and kept as {kept}."])
