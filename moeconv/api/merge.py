@@ -6,7 +6,7 @@ from typing import Any
 
 from moeconv.checks.checksums import as_failures, check_inventory
 from moeconv.checks.report import Failure, Report
-from moeconv.convert.merging import merge_to_bucket, write_merged
+from moeconv.convert.merging import write_merged
 from moeconv.convert.shard_store import ShardStore, require_every_rank
 from moeconv.errors import Refusal, abbreviate, system_errors
 from moeconv.runtime.progress import warn
@@ -16,7 +16,6 @@ from moeconv.shards.new_checkpoint import require_plain_names
 from moeconv.shards.reading import Shards
 from moeconv.shards.records import describe_inherited
 from moeconv.stores.paths import Location, real_path, user_place
-from moeconv.stores.store import TRANSFERS
 
 
 @dataclass(frozen=True)
@@ -59,11 +58,7 @@ def merge(out: Location, destination: Location, *, workers: int | None = None) -
     require_plain_names(list(output.source_headers()))
     _require_whole(output, workers)
     source = ShardStore(output, workers)
-    if isinstance(folder, str):
-        written = merge_to_bucket(source, folder, workers)
-    else:
-        readers = workers or (TRANSFERS if output.store.streamed else None)
-        written = write_merged(source, folder, readers)
+    written = write_merged(source, folder, workers)
     if differing := dict(sorted(source.changed_tensors().items())):
         steps, names = abbreviate(sorted(set(differing.values()))), abbreviate(list(differing))
         warn([f"{len(differing):,} tensors differ from the source's, after {steps}: {names}."])

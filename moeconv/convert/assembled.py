@@ -67,6 +67,9 @@ class AssembledCheckpoint(ABC):
             return entries[-1].offset + entries[-1].nbytes
         return len(self.headers[name]) if name in self.headers else None
 
+    def sizes(self) -> dict[str, int]:
+        return {name: self.size(name) or 0 for name in (*self.small_files, *self.headers)}
+
     def read_into(self, name: str, offset: int, buffer: np.ndarray) -> None:
         rest = buffer.reshape(-1).view(np.uint8)
         if name in self.small_files:

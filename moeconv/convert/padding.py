@@ -28,10 +28,9 @@ from moeconv.convert.resume.file_versions import (
 from moeconv.convert.write import write_checkpoint
 from moeconv.errors import CheckFailed, Refusal, let_through
 from moeconv.io.jsonfile import dump
-from moeconv.io.space import require_space
 from moeconv.runtime.progress import ignore
-from moeconv.shards.bucket_checkpoint import FILES_AT_ONCE, bucket_checkpoint, finished_checkpoint
-from moeconv.shards.new_checkpoint import clear_unfinished, new_checkpoint
+from moeconv.shards.bucket_checkpoint import FILES_AT_ONCE
+from moeconv.shards.new_checkpoint import clear_unfinished, files_at, new_checkpoint
 from moeconv.shards.records import PAD_RECORD, PadRecord
 from moeconv.stores.store import FileStore, Folder
 
@@ -60,8 +59,7 @@ def write_padded(
         damage = examine_weights(model, scalars, set(model.weights.headers), workers)
         return sorted({*allowed, *let_through(damage, plan.options.allow)})
 
-    if isinstance(folder, Path):
-        clear_unfinished(folder)
+    clear_unfinished(folder)
     if held := padded_at(folder):
         _require_same(held, record, sizes, shared_size(plan.config), workers)
         allowed = examine()
@@ -72,16 +70,10 @@ def write_padded(
         written = 0
     else:
         padded = PaddedCheckpoint(model, scalars, plan.config, sizes, filled)
-        names = [*padded.small_files, *padded.headers]
-        written, local = sum(padded.size(name) or 0 for name in names), isinstance(folder, Path)
-        if isinstance(folder, Path):
-            place = new_checkpoint(folder, [*names, PAD_RECORD])
-        else:
-            identity = xxhash.xxh3_128_hexdigest(dump([record.fingerprint, sizes, written]))
-            place = bucket_checkpoint(folder, [*names, PAD_RECORD], identity, store)
-        with place as output_dir:
-            if local:
-                require_space(Path(folder), written)
+        file_sizes, local = padded.sizes(), isinstance(folder, Path)
+        written = sum(file_sizes.values())
+        identity = xxhash.xxh3_128_hexdigest(dump([record.fingerprint, sizes, written]))
+        with new_checkpoint(folder, file_sizes | {PAD_RECORD: 0}, identity, store) as output_dir:
             allowed = examine()
             count = workers if local else min(workers, FILES_AT_ONCE)
             files = write_checkpoint(padded, output_dir, "Padding", count)
@@ -96,7 +88,7 @@ def write_padded(
 
 def padded_at(folder: Path | str) -> FileStore | None:
     """What an earlier `pad` finished there."""
-    held = Folder(folder) if isinstance(folder, Path) else finished_checkpoint(folder)
+    held = files_at(folder)
     return held if held and held.size(PAD_RECORD) is not None else None
 
 

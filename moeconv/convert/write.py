@@ -83,7 +83,6 @@ def _blob_inventory(blobs: dict[str, bytes]) -> Inventory:
 def write_checkpoint(
     checkpoint: AssembledCheckpoint, output_dir: OutputDir, description: str, workers: int | None
 ) -> dict[str, FileRecord]:
-    """Write out a checkpoint's files, or compare them with those that are there."""
     output_dir = output_dir.as_private_as(checkpoint, checkpoint.headers)
     units = {
         name: Unit(partial(file.write, name, output_dir), file.nbytes)

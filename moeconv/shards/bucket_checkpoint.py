@@ -6,14 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from moeconv.checkpoint.dialects.mistral import PARAMS
-from moeconv.checkpoint.files.config import CONFIG
 from moeconv.errors import CheckFailed, Refusal
 from moeconv.io.writer import FileRecord, FileWriter, checksum
 from moeconv.shards.bucket_files import Claim, Uploader
 from moeconv.shards.bucket_output import CHECKPOINT, BucketOutput
 from moeconv.shards.changes import Change
-from moeconv.shards.new_checkpoint import require_plain_names
 from moeconv.shards.output_dir import OutputDir
 from moeconv.shards.reading import UNFINISHED
 from moeconv.stores.bucket.client import Bucket
@@ -53,16 +50,15 @@ def finished_checkpoint(url: str) -> BucketStore | None:
 
 @contextmanager
 def bucket_checkpoint(
-    url: str, files: list[str], identity: str, source: Store
+    url: str, files: list[str], last: str, identity: str, source: Store
 ) -> Iterator[OutputDir]:
-    """As `new_checkpoint`. A run of the same `identity` is resumed, and any other begun again."""
-    require_plain_names(files)
+    """A run of the same `identity` is resumed, and any other begun again."""
     output = BucketOutput(url, CHECKPOINT + identity, source)
     if output.holds_other and (output.held or not output.writing.startswith(CHECKPOINT)):
         raise Refusal(f"{url} holds shards.", "Give -o an empty prefix.", code="output_not_empty")
     if output.holds_other or output.uploader.turn.staged:
         output.discard(files)
-    uploader, last = output.begin(files), CONFIG if CONFIG in files else PARAMS
+    uploader = output.begin(files)
     with TemporaryDirectory(prefix="moeconv-") as scratch:
         root = Path(scratch)
         try:
