@@ -22,7 +22,7 @@ from moeconv.convert.options import (
 )
 from moeconv.convert.pad_needs import changes_nothing, refuse_unequal_scales, scale_warnings
 from moeconv.convert.padding import padded_at, write_padded
-from moeconv.convert.planning import make_plan, output_folder
+from moeconv.convert.planning import make_plan, output_place
 from moeconv.convert.prescan import check_scalars
 from moeconv.convert.resume.file_versions import source_versions
 from moeconv.convert.shard_store import open_checkpoint, source_shards
@@ -36,7 +36,7 @@ from moeconv.runtime.progress import log, warn
 from moeconv.runtime.workers import worker_count
 from moeconv.shards.changes import Repair
 from moeconv.shards.records import describe_inherited
-from moeconv.stores.paths import Location, is_bucket_url, user_place
+from moeconv.stores.paths import Location, user_place
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ def pad(
     plan = make_plan(model, options)
     manifest = plan.manifest
     suffix = f"padded-{manifest.backend}-tp{manifest.tp}"
-    folder = user_place(out) if out and is_bucket_url(out) else output_folder(store, out, suffix)
+    folder = output_place(store, out, suffix)
     scalars = {prefix: read_scalars(store, layer) for prefix, layer in model.layers.items()}
     allowed = [*allowed, *check_scalars(plan, scalars)]
     refuse_unequal_scales(plan, scalars)

@@ -12,7 +12,7 @@ from moeconv.convert.comparison import Comparison, compare
 from moeconv.convert.draft import padding_of
 from moeconv.convert.node_bytes import node_bytes, node_ranks
 from moeconv.convert.options import DEFAULT_ENGINE, DEFAULT_SOURCE, ForRelease, Options
-from moeconv.convert.planning import is_refused, output_folder, preview_plan
+from moeconv.convert.planning import is_refused, output_place, preview_plan
 from moeconv.convert.resume.work import small_files
 from moeconv.convert.shard_store import open_checkpoint
 from moeconv.convert.verdict import Launched
@@ -27,7 +27,7 @@ from moeconv.io.header import file_size
 from moeconv.launch.reading import LaunchInput
 from moeconv.runtime.progress import warn
 from moeconv.shards.manifest import Manifest
-from moeconv.stores.paths import Location, is_bucket_url, user_place
+from moeconv.stores.paths import Location
 
 
 @dataclass(frozen=True)
@@ -119,8 +119,8 @@ def plan(
     With `tp`, `dp`, `ep` or `launch` the result is a `Preview`; with none, a `Comparison`.
 
     Args:
-        source: A checkpoint's folder or Hub id, or a folder of shards.
-        out: The folder that `shard` would write, for the serve command.
+        source: A checkpoint or shards: a folder, a bucket's URL or a Hub id.
+        out: The folder or bucket URL that `shard` would write, for the serve command.
         backend: As for `shard`; but a `Comparison` has every backend unless one is given.
         gpu: A card, such as "H200". It sets `arch`, and the memory that a `Comparison` sizes for.
         tp, dp, ep, arch, engine, engine_version, launch: As for `shard`.
@@ -143,8 +143,7 @@ def plan(
         for rank, own in files.items():
             rank_bytes[rank] += sum(map(file_size, own.values()))
     suffix = f"{manifest.backend}-tp{parallel.tp}"
-    is_url = out and is_bucket_url(out)
-    folder = user_place(out) if out and is_url else output_folder(model.store, out, suffix)
+    folder = output_place(model.store, out, suffix)
     verdict = launched(planned, folder)
     warnings = [*model.left_out, *manifest.warnings]
     if is_refused(planned):

@@ -17,7 +17,7 @@ from moeconv.convert.options import (
     Options,
 )
 from moeconv.convert.outputs import FolderOutput, Output
-from moeconv.convert.planning import make_plan, output_folder
+from moeconv.convert.planning import make_plan, output_place
 from moeconv.convert.prescan import prescan
 from moeconv.convert.resume.file_versions import source_versions
 from moeconv.convert.resume.finished import other_ep
@@ -36,7 +36,7 @@ from moeconv.runtime.workers import worker_count
 from moeconv.shards.manifest import Manifest
 from moeconv.shards.reading import Shards
 from moeconv.stores.open import store_class
-from moeconv.stores.paths import Location, is_bucket_url, user_place
+from moeconv.stores.paths import Location, is_bucket_url
 
 if TYPE_CHECKING:
     from moeconv.api.push import Pushed
@@ -160,7 +160,7 @@ def shard(
     with start_workers(model, options.parallel.ranks, workers, ray, sent) as pool:
         plan = make_plan(model, options)
         suffix = f"{plan.manifest.backend}-tp{plan.manifest.tp}"
-        folder = user_place(out) if out and sent else output_folder(model.store, out, suffix)
+        folder = output_place(model.store, out, suffix)
         held = _held(folder) if (launch or plan.manifest.drafts) and not overwrite else None
         if held and launch and ranks is None and (kept := other_ep(held, plan.manifest)):
             log.info("%s holds shards for %s, which serve any EP size.", folder, kept.flags)

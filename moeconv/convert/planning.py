@@ -26,7 +26,7 @@ from moeconv.parallel import ParallelConfig
 from moeconv.shards.manifest import Manifest
 from moeconv.shards.records import inherited_steps
 from moeconv.shards.repairs import possible_transforms, repair_warnings
-from moeconv.stores.paths import Location, real_path, user_path
+from moeconv.stores.paths import Location, real_path, user_path, user_place
 from moeconv.stores.store import Store
 
 _COSTLY_PADDING = 0.25
@@ -173,6 +173,12 @@ def _cheaper(model: Model, options: Options, manifest: Manifest) -> str:
     # Another command may get a smaller alignment.
     bound = "at most " if options.launch and costs[best] else ""
     return f"With {flags} it would add {bound}{costs[best]:.0%}."
+
+
+def output_place(store: Store, out: Location | None, suffix: str) -> Path | str:
+    """A bucket's URL, or else `output_folder`."""
+    place = None if out is None else user_place(out)
+    return place if isinstance(place, str) else output_folder(store, place, suffix)
 
 
 def output_folder(store: Store, out: Location | None, suffix: str) -> Path:
