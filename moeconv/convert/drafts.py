@@ -26,6 +26,7 @@ from moeconv.engines.configs import quant_config
 from moeconv.errors import Refusal
 from moeconv.experts import LayerSpec
 from moeconv.io import limits
+from moeconv.io.ranges import View
 from moeconv.shards.manifest import DRAFTS_VERSION
 from moeconv.stores.store import Store
 from moeconv.targets.portable import FINER_TARGETS
@@ -115,19 +116,9 @@ def _within_limits(plan: Plan, specs: dict[str, LayerSpec]) -> bool:
     )
 
 
-class _Unfetched:
-    """A store whose files need not be on this machine yet."""
-
-    def __init__(self, store: Store) -> None:
-        self.read_into = store.read_into
-
-    def path_of(self, name: str) -> None:
-        return None
-
-
 def _is_doubtful(plan: Plan, prefix: str) -> bool:
     """Whether its values would be refused in a layer of the model's, or would have to change."""
-    store, layer = cast(Store, _Unfetched(plan.model.store)), plan.model.layers[prefix]
+    store, layer = cast(Store, View(plan.model.store)), plan.model.layers[prefix]
     scalars, experts = read_scalars(store, layer), list(range(layer.experts))[:_SAMPLED]
     steps = plan.manifest.target(prefix).transforms_for(plan.manifest.layers[prefix])
     unequal = any((scale != scale[:, :1]).any() for scale in scalars.global_scale.values())

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Protocol
 
 from moeconv.checkpoint.files.small_files import is_read_by_engines
-from moeconv.convert.carried import Carried
 from moeconv.convert.jobs import Destination, Done
 from moeconv.convert.resume.work import Work
 from moeconv.errors import CheckFailed, MoeconvError, Unavailable
@@ -153,9 +152,7 @@ class FolderOutput:
     def write_small_files(self) -> tuple[dict[str, FileRecord], int]:
         found, others = self._workspace.run.found, self._workspace.others_files()
         records, written = {}, 0
-        for name, file in self._work.small.items():
-            if isinstance(file, Carried) and file.store.size(file.source) is None:
-                continue
+        for name, file in self._work.small_files_left().items():
             path = self._dir.root / name
             there = checksum(path) if path.is_file() else None
             # Nodes may have met another README: the first one's stays.

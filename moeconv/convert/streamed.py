@@ -1,6 +1,6 @@
 """Looking at a source whose every read is a request, be it a checkpoint or shards."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -30,10 +30,8 @@ def spans_read(store: Store, look: Callable[[Store], object]) -> set[Span]:
     return recorder.spans
 
 
-def at_once(
-    store: Store, look: Callable[[Store], T], known: Mapping[Span, bytes] | None = None
-) -> T:
-    """`look(store)`, with its many small reads fetched side by side, unless they are `known`."""
+def at_once(store: Store, look: Callable[[Store], T]) -> T:
+    """`look(store)`, with its many small reads fetched side by side."""
     if not store.streamed:
         return look(store)
-    return look(through(store, Sampled(files_of(store), spans_read(store, look), known or {})))
+    return look(through(store, Sampled(files_of(store), spans_read(store, look), {})))

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 
-from moeconv.convert.carried import Carried
 from moeconv.convert.jobs import SENDING, Done
 from moeconv.convert.resume.work import Work
 from moeconv.errors import MoeconvError, Refusal, Unavailable
@@ -114,9 +113,7 @@ class ToBucket:
         there = {name: claim.record for name, claim in self._sent.items()}
         there |= {name: record for name, record in listed.items() if name in output.objects}
         records, new = {}, {}
-        for name, file in self._work.small.items():
-            if isinstance(file, Carried) and file.store.size(file.source) is None:
-                continue
+        for name, file in self._work.small_files_left().items():
             if name in there and there[name] == file.record():
                 records[name] = there[name]
             else:

@@ -29,12 +29,6 @@ class Launched:
     engine_version: str
 
 
-def launched(
-    plan: Plan, folder: Path | str, scalars: Mapping[str, Scalars] | None = None
-) -> Launched | None:
-    return judged(plan, folder, scalars)[0] if plan.options.launch else None
-
-
 def judged(
     plan: Plan, folder: Path | str, scalars: Mapping[str, Scalars] | None = None
 ) -> tuple[Launched, Commands]:

@@ -82,7 +82,9 @@ def _request(get: Callable[[Span], None], spans: list[Span], advance: Advance) -
         pool.shutdown(cancel_futures=True)
 
 
-class _View:
+class View:
+    """A store that is read only through `read_into`, so its files need not be fetched."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
 
@@ -97,7 +99,7 @@ class _View:
         return None
 
 
-class Recorder(_View):
+class Recorder(View):
     """Reads nothing. It notes each range, and gives bytes that no check objects to."""
 
     def __init__(self, store: Store) -> None:
@@ -109,7 +111,7 @@ class Recorder(_View):
         buffer.reshape(-1).view(np.uint8).fill(_ORDINARY)
 
 
-class Sampled(_View):
+class Sampled(View):
     """Holds some small ranges in memory."""
 
     def __init__(self, store: Store, spans: Iterable[Span], known: Mapping[Span, bytes]) -> None:
@@ -122,7 +124,7 @@ class Sampled(_View):
         buffer.reshape(-1).view(np.uint8)[:] = np.frombuffer(data, np.uint8)
 
 
-class Staged(_View):
+class Staged(View):
     """Holds ranges in a folder: its files have the store's names and sizes, and holes elsewhere."""
 
     def __init__(self, store: Store, folder: Path) -> None:

@@ -12,7 +12,7 @@ from moeconv.checkpoint.model import read_model
 from moeconv.convert.options import Options
 from moeconv.convert.planning import make_plan
 from moeconv.convert.shard_store import open_checkpoint
-from moeconv.convert.verdict import launched
+from moeconv.convert.workers import launched
 from moeconv.shards.changes import Repair
 from tests.engines.harness.models import Recipe
 

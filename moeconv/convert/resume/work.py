@@ -66,6 +66,14 @@ class Work:
         wanted = set(ranks)
         return [*self._shared, *(name for name, home in self._homes.items() if home[1] in wanted)]
 
+    def small_files_left(self) -> dict[str, SmallFile]:
+        """Without those that have gone from the source since the plan was made."""
+        return {
+            name: file
+            for name, file in self.small.items()
+            if isinstance(file, Written) or file.store.size(file.source) is not None
+        }
+
     def require_readable_manifest(self) -> None:
         """Of the whole output, with records of the size that they will have."""
         blank = "0" * 32

@@ -33,7 +33,7 @@ class Conflict(Refusal):
 
 
 def is_panic(error: BaseException) -> bool:
-    """obstore's, when it cannot build a request. Its class is no `Exception`, and has no module."""
+    """obstore's, when it cannot build a request. Its class is no `Exception`, nor importable."""
     return type(error).__name__ == "PanicException"
 
 
