@@ -141,6 +141,26 @@ def test_a_setting_that_no_request_can_hold_is_explained(bucket, monkeypatch, va
     assert "line break" in done.stdout and "hunter22" not in done.stdout + done.stderr
 
 
+KEY = json.dumps({"client_secret": "hunter22", "token_uri": "http://127.0.0.1:9/t"}, indent=1)
+
+
+@pytest.mark.parametrize(
+    ("variable", "value"),
+    [
+        ("GOOGLE_SERVICE_ACCOUNT", KEY),
+        ("GOOGLE_SERVICE_ACCOUNT", "hunter22=="),
+        ("GOOGLE_SERVICE_ACCOUNT_KEY", json.dumps(KEY)),
+        ("AZURE_STORAGE_ENDPOINT", "127.0.0.1:9/account?sig=hunter22"),
+    ],
+    ids=["a key for a path", "an encoded key for a path", "a quoted key", "no scheme"],
+)
+def test_a_secret_in_a_mistaken_setting_is_not_repeated(monkeypatch, variable, value):
+    monkeypatch.setenv(variable, value)
+    with pytest.raises(Unavailable, match="service account file|source url") as raised:
+        open_store("az://models/a" if "AZURE" in variable else "gs://models/a")
+    assert "hunter22" not in "".join(traceback.format_exception(raised.value))
+
+
 @both
 def test_a_missing_bucket_is_told_from_an_empty_prefix(bucket, server):
     with pytest.raises(Refusal, match="no object lies under"):

@@ -7,7 +7,10 @@ from obstore import exceptions
 
 from moeconv.errors import MoeconvError, Refusal, Unavailable
 
-_SECRET = re.compile(r"(AWS|AZURE|GOOGLE)_.*(KEY|SECRET|TOKEN|SAS|CONNECTION)")
+# With those that should name a key's file, and are often given the key itself.
+_SECRET = re.compile(
+    r"(AWS|AZURE|GOOGLE)_.*(KEY|SECRET|TOKEN|SAS|CONNECTION|CREDENTIALS)|(GOOGLE_)?SERVICE_ACCOUNT"
+)
 _DENIED = (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError)
 _NO_BUCKET = ("NoSuchBucket", "ContainerNotFound")
 _CAUSES = {
@@ -63,8 +66,9 @@ def failure(error: BaseException, action: str, url: str, settings: str) -> Moeco
 
 
 def _without_secrets(text: str) -> str:
-    text = re.sub(r"(https?://)(?:[^\s/]*@)?([^\s/?]*)\S*", r"\1\2", text.partition("<")[0])
     for name, value in os.environ.items():
         if _SECRET.match(name) and len(value) > 3:
             text = text.replace(value, f"${name}")
+    text = re.split("[<{]", text)[0]  # an answer's XML, or a key's JSON
+    text = re.sub(r"(https?://)(?:[^\s/]*@)?([^\s/?]*)\S*|\?\S+", r"\1\2", text)
     return " ".join(text.split())[:300].rstrip(".")
