@@ -147,7 +147,8 @@ def test_another_store_is_pushed_to_pulled_from_verified_and_loaded(source, out,
     names = f"{__name__}:Shelf", f"{__name__}:ShelfSink"
     kind = stores.Kind(lambda location: str(location).startswith("shelf://"), *names)
     monkeypatch.setattr(stores, "KINDS", (kind, *stores.KINDS))
-    moeconv.push(out, "shelf://a")
+    pushed = moeconv.push(out, "shelf://a", launch=f"vllm serve {source} -tp 2")
+    assert "shelf://a " in pushed.serve_command
     assert moeconv.verify("shelf://a", source, methods=["checksums", "bytes"]).ok
     assert [*moeconv.load_rank("shelf://a", 1, "cpu")] == [*moeconv.load_rank(out, 1, "cpu")]
     assert digests(moeconv.pull("shelf://a", "pulled").path) == digests(out)

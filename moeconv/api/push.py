@@ -9,8 +9,8 @@ from moeconv.errors import allowed_codes, system_errors
 from moeconv.launch.reading import LaunchInput
 from moeconv.shards.manifest import Manifest
 from moeconv.shards.reading import Shards
-from moeconv.stores.open import HUB, kind_of_destination, open_store
-from moeconv.stores.paths import Location, user_place
+from moeconv.stores.open import FOLDER, kind_of_destination, open_store
+from moeconv.stores.paths import Location, user_path
 from moeconv.transfer.copy import CopyOptions, Pushed, copy, open_sink
 
 
@@ -62,7 +62,7 @@ def push(
     if launch is None:
         return copy(shards, open_sink(kind, repo, options))
     serving = launch_options(shards, launch, gpu, engine_version)
-    place = str(repo) if kind is HUB else user_place(repo)
+    place = user_path(repo) if kind is FOLDER else str(repo).rstrip("/")
     if relaunch := None if shards.manifest.absent_ranks else Relaunch.of(shards, serving):
         relaunch.at(place)  # which refuses before the copy
     pushed = copy(shards, open_sink(kind, repo, options))
