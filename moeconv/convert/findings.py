@@ -52,7 +52,9 @@ def unknown_names(launch: Launch, strict: bool = False) -> Iterator[Flaw]:
     Only one that looks like a slip has changes.
     """
     engine, settings = launch.engine, launch.settings
-    for flag in engine.flags.names if engine.known else ():
+    if not engine.known:
+        return
+    for flag in engine.flags.names:
         is_kernel = f"--{flag}" == engine.backend_flag
         if flag in settings.unexpanded or not (is_kernel or settings.written(flag)):
             continue

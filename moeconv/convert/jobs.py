@@ -202,16 +202,16 @@ def sample_of(store: Store, layer: SourceLayer, held: bool = False) -> str:
 
 def _damage(store: Store, share: Share, looks: Looks) -> Iterator[Problem | None]:
     """As `examine_weights` finds it in whole files, with the same probes."""
-    sharders = [share.sharder] if share.sharder else []
-    layers = {sharder.source.prefix: sharder.source for sharder in sharders}
-    scalars = {sharder.source.prefix: sharder.scalars for sharder in sharders}
+    sharder = share.sharder
+    layers = {sharder.source.prefix: sharder.source} if sharder else {}
+    scalars = {sharder.source.prefix: sharder.scalars} if sharder else {}
     zero_runs = ZeroRuns(store, share.entries, layers, scalars, looks.starts)
     spans, more = files_of(store).spans, middles(share.copied)
     for file, start in looks.starts.items():
         probes = (*probes_of(start, store.size(file) or 0), *more.get(file, ()))
         own = [at for at in probes if holder(spans, (file, at, at + PROBE))]
         yield zero_runs.first_unexplained(file, find_zero_runs_in(store, file, start, own))
-    for sharder in sharders:
+    if sharder:
         if looks.starts:  # shards have none: their source was scanned
             yield zeroed_block_scales(store, sharder.source, sharder.scalars, share.experts)
         yield implausible_size(store, sharder.source, sharder.scalars, share.experts)

@@ -69,7 +69,9 @@ class Scratch:
     def _used(self, root: Path) -> int:
         used = 0
         for folder, _, files in os.walk(root):
-            for name in files if self.token in folder else ():
+            if self.token not in folder:
+                continue
+            for name in files:
                 with suppress(FileNotFoundError):
                     used += os.stat(os.path.join(folder, name)).st_blocks * 512
         return used
@@ -98,5 +100,6 @@ def _root() -> Path:
 
 def _clear(slot: Path, lock: Lock) -> None:
     """Of what a holder that was killed left there."""
-    for room in slot.glob("*/") if lock.supported else ():
-        shutil.rmtree(room, ignore_errors=True)
+    if lock.supported:  # else its holder may be alive
+        for room in slot.glob("*/"):
+            shutil.rmtree(room, ignore_errors=True)

@@ -127,6 +127,6 @@ def test_uploads_are_aborted_with_a_service_account(bucket, relay, tmp_path, mon
         (file := tmp_path / "account.json").write_text(text)
         monkeypatch.setenv(variable, text if variable.endswith("KEY") else str(file))
         monkeypatch.delenv("GOOGLE_BEARER_TOKEN")
-        assert Bucket(bucket).abort_uploads(["a"]) == ["a"]
+        Bucket(bucket).abort_uploads(["a"])
     assert open_uploads(bucket) == ["ab"] and tokens_of_aborts(relay) == {"Bearer granted"}
     assert Bucket(bucket).put("a", b"")  # obstore takes the same account, and signs its own token

@@ -107,8 +107,10 @@ class StreamedSource:
         return ORIGIN_HEADERS in files.keys() - self.unconfirmed(files, memo)
 
     def _words(self, files: Mapping[str, FileRecord]) -> dict[str, bytes]:
+        if not self._store.streamed:
+            return {}
         held = defaultdict(list)
-        for name in sorted(filter(is_tensor_file, files)) if self._store.streamed else ():
+        for name in sorted(filter(is_tensor_file, files)):
             held[posixpath.dirname(name)].append([files[name].xxh3_128, self._versions_of(name)])
         return {folder: _digest(own).encode() for folder, own in held.items()}
 

@@ -200,17 +200,16 @@ class Bucket:
         with ThreadPoolExecutor(64, thread_name_prefix="moeconv") as pool:
             list(pool.map(delete, names))
 
-    def abort_uploads(self, names: Collection[str]) -> list[str]:
-        """The open multipart uploads of these names, whoever began them. Returns those found."""
-        keys, aborted = [self._prefix + name for name in names], []
+    def abort_uploads(self, names: Collection[str]) -> None:
+        """The open multipart uploads of these names, whoever began them."""
+        if not names:
+            return
         try:
-            for key, abort in self._cloud.open_uploads(self._name, keys) if keys else ():
-                abort()
-                aborted.append(key.removeprefix(self._prefix))
+            self._cloud.abort_uploads(self._name, [self._prefix + name for name in names])
         except Exception as error:
             problem = failure(error, "abort the open uploads of", self.url, self._cloud.settings)
         else:
-            return aborted
+            return
         raise problem
 
     def _ask(self, action: str, name: str, request: Callable[[Any, str], T]) -> T:

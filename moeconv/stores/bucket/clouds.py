@@ -1,7 +1,7 @@
 """Each cloud's client, from its usual settings. obstore reads most variables itself."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,8 +13,6 @@ import obstore
 from obstore.store import AzureStore, GCSStore, S3Store
 
 from moeconv.stores.bucket.gcs import xml_client
-
-Upload = tuple[str, Callable[[], None]]  # its key, and what aborts it
 
 COPY_PART_BYTES = 2**28  # S3 copies at most 5 GB in a request, and parts side by side are faster
 _AWS_FILES = {"AWS_SHARED_CREDENTIALS_FILE": "credentials", "AWS_CONFIG_FILE": "config"}
@@ -31,7 +29,7 @@ _AZURE = {
 class Cloud:
     open: Callable[..., Any]  # an obstore store, of a bucket's name and the client's options
     settings: str  # where its credentials and its address come from, for messages
-    open_uploads: Callable[[str, list[str]], Iterator[Upload]]  # of these keys; obstore lists none
+    abort_uploads: Callable[[str, list[str]], None]  # of these keys; obstore lists none
     copy: Callable[[Any, str, str, str, int], None]  # as `_copy`
 
 
@@ -96,21 +94,19 @@ def _s3_copy(store: Any, bucket: str, source: str, key: str, size: int) -> None:
     client.complete_multipart_upload(MultipartUpload={"Parts": parts}, **upload)
 
 
-def _uploads(connect: Callable[[], Any], bucket: str, keys: list[str]) -> Iterator[Upload]:
+def _abort(connect: Callable[[], Any], bucket: str, keys: list[str]) -> None:
     client = connect()
 
-    def abort(key: str, id: str) -> None:
-        with suppress(client.exceptions.NoSuchUpload):
-            client.abort_multipart_upload(Bucket=bucket, Key=key, UploadId=id)
-
-    def ids(key: str) -> list[str]:
+    def abort(key: str) -> None:
         pages = client.get_paginator("list_multipart_uploads").paginate(Bucket=bucket, Prefix=key)
-        return [each["UploadId"] for each in pages.search("Uploads") if each and each["Key"] == key]
+        ids = [each["UploadId"] for each in pages.search("Uploads") if each and each["Key"] == key]
+        for id in ids:
+            with suppress(client.exceptions.NoSuchUpload):
+                client.abort_multipart_upload(Bucket=bucket, Key=key, UploadId=id)
 
     # Key by key, as MinIO lists none by a shorter prefix.
     with ThreadPoolExecutor(10, thread_name_prefix="moeconv") as pool:
-        for key, found in zip(keys, pool.map(ids, keys), strict=True):
-            yield from ((key, partial(abort, key, id)) for id in found)
+        list(pool.map(abort, keys))
 
 
 def _open_azure(container: str, **options: Any) -> AzureStore:
@@ -121,23 +117,22 @@ def _open_azure(container: str, **options: Any) -> AzureStore:
     return AzureStore(container, **options)
 
 
-def _azure_uploads(container: str, keys: list[str]) -> Iterator[Upload]:
+def _abort_none(container: str, keys: list[str]) -> None:
     """Azure drops a blob's unused blocks when the blob is written, or else after a week."""
-    return iter(())
 
 
 CLOUDS = {
     "s3": Cloud(
         _open_s3,
         "AWS_ACCESS_KEY_ID or AWS_PROFILE, AWS_REGION and AWS_ENDPOINT_URL",
-        partial(_uploads, _s3_client),
+        partial(_abort, _s3_client),
         _s3_copy,
     ),
-    "gs": Cloud(GCSStore, "GOOGLE_APPLICATION_CREDENTIALS", partial(_uploads, xml_client), _copy),
+    "gs": Cloud(GCSStore, "GOOGLE_APPLICATION_CREDENTIALS", partial(_abort, xml_client), _copy),
     "az": Cloud(
         _open_azure,
         "AZURE_STORAGE_CONNECTION_STRING, or AZURE_STORAGE_ACCOUNT_NAME and its key",
-        _azure_uploads,
+        _abort_none,
         _copy,
     ),
 }
