@@ -184,7 +184,7 @@ class Folder:
             found = f"is a {kind}" if path.exists() else "does not exist"
             raise Refusal(
                 f"{path} {found}.",
-                "Give a folder of safetensors files, or a Hub id.",
+                "Give a folder of safetensors files, a Hub id, or a bucket's URL.",
                 code="not_found",
             )
         if revision and not in_engine:
