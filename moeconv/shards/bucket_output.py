@@ -1,5 +1,6 @@
 """An output in a bucket, as `Workspace` is one in a folder. bucket_files.py gives the protocol."""
 
+import dataclasses
 import uuid
 from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -25,7 +26,7 @@ from moeconv.shards.bucket_files import (
 )
 from moeconv.shards.bucket_swap import require_files, swap_in
 from moeconv.shards.identity import are_parts_of_one_output, conversion_id
-from moeconv.shards.joining import rank_manifest
+from moeconv.shards.joining import rank_manifest, with_ranks_found
 from moeconv.shards.manifest import MANIFEST, Manifest, is_tensor_file, parse_manifest
 from moeconv.shards.partial import joined
 from moeconv.shards.reading import UNFINISHED
@@ -33,6 +34,8 @@ from moeconv.stores.bucket.client import PART_BYTES, Bucket, Object
 from moeconv.stores.bucket.store import BucketStore
 from moeconv.stores.paths import Location
 from moeconv.stores.store import Store, is_inner_path
+
+CHECKPOINT = "checkpoint-"  # begins the identity of what `pad` or `merge` writes
 
 _AT_ONCE = 32
 
@@ -61,13 +64,17 @@ class BucketOutput:
         self._turn, self._turn_seen = read_turn(self.bucket)
         self.held: Manifest | None = None  # of any conversion
         self._damage: MoeconvError | None = None
-        if found := self.bucket.get(MANIFEST):
+        found, self.objects = self.bucket.get(MANIFEST), self.bucket.listing()
+        if found:
             try:
-                self.held = parse_manifest(found[0])
+                self.held = self._parse(found[0], self.objects)
             except MoeconvError as error:
                 self._damage = error
-        self.objects = self.bucket.listing()
         self.uploader = Uploader(self.bucket, self._turn or NO_TURN)
+
+    def _parse(self, manifest: bytes, objects: dict[str, Object]) -> Manifest:
+        """As a reader takes it: with the ranks that another tool has copied beside it."""
+        return with_ranks_found(parse_manifest(manifest), BucketStore(self.bucket, objects))[0]
 
     def store(self, staged: bool = False) -> BucketStore:
         """What lies there now. If `staged`, as `finish` will leave it."""
@@ -219,21 +226,24 @@ class BucketOutput:
             names |= _files_of(self.held)
         elif self._damage:
             names |= {name for name in self.objects if is_tensor_file(name) or name in files}
+        elif self.writing == self.identity and self.identity.startswith(CHECKPOINT):
+            names.update(files)  # it has no manifest, and `end` may have deleted the claims
         return {name for name in names if is_inner_path(name)}
 
     def finish(
-        self, manifest: Manifest, memo: bytes = b"", earlier: Manifest | None = None
+        self, manifest: Manifest, memo: bytes | None, earlier: Manifest | None = None
     ) -> Manifest:
         """Publish it, with the ranks that other runs have published. Returns what is there.
 
-        If `earlier` is still there, `manifest` takes its place as it is.
+        If `earlier` is still there, `manifest` takes its place as it is. A memo, even an empty one,
+        vouches for every file of `manifest`: later runs do not read them.
         """
         uploader = self.uploader
         if uploader.turn.staged:
             swap_in(uploader, manifest, earlier)
         while True:
-            found = self.bucket.get(MANIFEST)
-            held = parse_manifest(found[0]) if found else None
+            found, objects = self.bucket.get(MANIFEST), self.bucket.listing()
+            held = self._parse(found[0], objects) if found else None
             renewed = held if held == earlier else None
             if held and not renewed and not are_parts_of_one_output(held, manifest):
                 raise Refusal(
@@ -242,7 +252,6 @@ class BucketOutput:
                     code="other_conversion",
                 )
             whole = joined([manifest], held) if held and not renewed else manifest
-            objects = self.bucket.listing()
             if whole is not held:
                 self.uploader.require_turn()
             require_files(self.url, manifest, objects)
@@ -252,15 +261,24 @@ class BucketOutput:
             self._withdraw_if_late(whole)
         if renewed:
             self.bucket.delete(renewed.files.keys() - whole.files.keys())
-        self.bucket.put(MEMO, _versions(whole, objects) + b"\n" + memo)
+        if memo is not None:
+            self.bucket.put(MEMO, _versions(whole, objects) + b"\n" + memo)
         if whole.absent_ranks:  # other runs may be writing those
             large = [name for name, file in manifest.files.items() if file.bytes > PART_BYTES]
             self._abort_uploads({*large, *map(uploader.place, large)})
             own = map(uploader.key, manifest.files)
             self.bucket.delete(key for key in own if key in objects)  # the staged copies
+            if identity_of(whole) != self.identity:  # a refreshed config has another fingerprint
+                self._rename_turn(identity_of(whole))
         else:
             self.end(whole.files)
         return whole
+
+    def _rename_turn(self, identity: str) -> None:
+        turn, seen = read_turn(self.bucket)
+        if turn and turn.id == self.uploader.turn.id:
+            renamed = dataclasses.replace(turn, identity=identity)
+            self.bucket.put_if(UNFINISHED, dump(as_json(renamed)), seen)
 
     def _withdraw_if_late(self, manifest: Manifest) -> None:
         """A new turn may have begun its swap while the manifest was on its way."""
@@ -276,9 +294,9 @@ class BucketOutput:
         """Delete the files that no manifest lists, and stop every run that writes there."""
         files: Collection[str] = ()
         if found := self.bucket.get(MANIFEST):
-            files = self.bucket.listing()  # a manifest that cannot be read may list any
+            files = objects = self.bucket.listing()  # a manifest that cannot be read may list any
             with suppress(MoeconvError):
-                files = _files_of(parse_manifest(found[0]))
+                files = _files_of(self._parse(found[0], objects))
         self.end(files)
 
     def end(self, files: Collection[str]) -> None:

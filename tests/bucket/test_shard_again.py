@@ -3,6 +3,7 @@
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -189,3 +190,45 @@ def test_two_writers_of_sources_that_differ_in_a_bit_cannot_mix(source, bucket, 
     assert all(error.code in ("other_conversion", "output_locked") for error in errors if error)
     for model, error in zip(models, errors, strict=True):
         assert error or moeconv.verify(out, model, methods=["checksums", "bytes"]).ok
+
+
+@pytest.mark.parametrize("command", ["shard", "verify"])
+def test_a_run_for_one_rank_hides_no_damage_to_another(source, tmp_path, bucket, command):
+    name, sound = "rank-0/layer-000.safetensors", shard(source, tmp_path / "sound").path
+    shard(source, bucket, ranks=0 if command == "shard" else None)
+    put(bucket, name, files(bucket)[name][::-1])
+    if command == "shard":
+        with suppress(moeconv.CheckFailed):
+            shard(source, bucket, ranks=1)
+    else:
+        moeconv.verify(bucket, ranks=1, record=True)
+    for again in (partial(shard, source, bucket), partial(moeconv.push, sound, bucket)):
+        with pytest.raises(moeconv.CheckFailed, match=name):
+            again()
+
+
+def test_ranks_are_added_to_a_part_whose_config_was_refreshed(source, tmp_path, bucket):
+    shard(source, bucket, ranks=0)
+    edit_json(source / "config.json", lambda config: config.update(rope_theta=5))
+    assert "config.json" in shard(source, bucket, ranks=0).refreshed
+    shard(source, bucket, ranks=1)
+    assert files(bucket) == files(shard(source, tmp_path / "wanted").path)
+
+
+@pytest.mark.parametrize("command", ["verify", "shard", "overwrite", "push"])
+def test_nodes_folders_that_were_copied_together_are_one_output(source, tmp_path, bucket, command):
+    for rank in (0, 1):
+        upload(shard(source, tmp_path / f"node-{rank}", ranks=rank).path, bucket)
+    wanted = shard(source, tmp_path / "wanted", tp=1 if command == "overwrite" else 2).path
+    if command == "verify":
+        for place in (bucket, wanted):
+            moeconv.verify(place, record=True)
+    elif command == "push":
+        moeconv.push(wanted, bucket)
+    elif command == "shard":
+        assert shard(source, bucket).bytes_written == 0
+    else:
+        shard(source, bucket, tp=1, overwrite=True)
+    assert moeconv.inspect(bucket).manifest == moeconv.inspect(wanted).manifest
+    assert moeconv.verify(bucket).ok and files(bucket).keys() >= files(wanted).keys()
+    assert any(name.startswith("rank-1/") for name in files(bucket)) == (command != "overwrite")

@@ -16,7 +16,7 @@ import obstore
 from moeconv.errors import MoeconvError, Refusal, Unavailable
 from moeconv.io import limits
 from moeconv.stores.bucket.clouds import CLOUDS
-from moeconv.stores.bucket.failures import Absent, Conflict, failure
+from moeconv.stores.bucket.failures import Absent, Conflict, failure, is_panic
 from moeconv.stores.paths import Location, split_bucket_url
 
 T = TypeVar("T")
@@ -200,17 +200,16 @@ class Bucket:
         with ThreadPoolExecutor(64, thread_name_prefix="moeconv") as pool:
             list(pool.map(delete, names))
 
-    def abort_uploads(self, names: Collection[str]) -> list[str]:
-        """The open multipart uploads of these names, whoever began them. Returns those found."""
-        keys, aborted = [self._prefix + name for name in names], []
+    def abort_uploads(self, names: Collection[str]) -> None:
+        """The open multipart uploads of these names, whoever began them."""
+        if not names:
+            return
         try:
-            for key, abort in self._cloud.open_uploads(self._name, keys) if keys else ():
-                abort()
-                aborted.append(key.removeprefix(self._prefix))
+            self._cloud.abort_uploads(self._name, [self._prefix + name for name in names])
         except Exception as error:
             problem = failure(error, "abort the open uploads of", self.url, self._cloud.settings)
         else:
-            return aborted
+            return
         raise problem
 
     def _ask(self, action: str, name: str, request: Callable[[Any, str], T]) -> T:
@@ -218,7 +217,9 @@ class Bucket:
             return request(self._client(action == "write"), self._prefix + name)
         except MoeconvError:
             raise
-        except Exception as error:
+        except BaseException as error:
+            if not (isinstance(error, Exception) or is_panic(error)):
+                raise
             url = f"{self.url}/{name}".rstrip("/")
             problem = failure(error, action, url, self._cloud.settings)
         raise problem  # out here, it does not keep the client's error as its context

@@ -7,7 +7,10 @@ from obstore import exceptions
 
 from moeconv.errors import MoeconvError, Refusal, Unavailable
 
-_SECRET = re.compile(r"(AWS|AZURE|GOOGLE)_.*(KEY|SECRET|TOKEN|SAS|CONNECTION)")
+# With those that should name a key's file, and are often given the key itself.
+_SECRET = re.compile(
+    r"(AWS|AZURE|GOOGLE)_.*(KEY|SECRET|TOKEN|SAS|CONNECTION|CREDENTIALS)|(GOOGLE_)?SERVICE_ACCOUNT"
+)
 _DENIED = (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError)
 _NO_BUCKET = ("NoSuchBucket", "ContainerNotFound")
 _CAUSES = {
@@ -32,12 +35,20 @@ class Conflict(Refusal):
     """An object is not at the version that a request named."""
 
 
-def failure(error: Exception, action: str, url: str, settings: str) -> MoeconvError:
+def is_panic(error: BaseException) -> bool:
+    """obstore's, when it cannot build a request. Its class is no `Exception`, nor importable."""
+    return type(error).__name__ == "PanicException"
+
+
+def failure(error: BaseException, action: str, url: str, settings: str) -> MoeconvError:
     # obstore has no field for the server's status and code, and no class for a listing's errors.
     text = str(error).partition("\n\nDebug source")[0]
     status = "".join(re.findall(r"status code: (\d{3})", text)[:1])
     code = "".join(re.findall(r"<Code>(\w{1,60})</Code>", text)[:1])
     check = f"Check {settings}."
+    if is_panic(error) and re.search("InvalidUri|InvalidHeaderValue", text):
+        why = "the endpoint lacks http:// or https://, or a setting holds a space or a line break"
+        return Unavailable(f"Cannot {action} {url}: {why}.", check, code="bucket_access")
     if code in _NO_BUCKET:
         cause = f"The bucket of {url} does not exist."
         return Refusal(cause, f"Create it, or check its name and {settings}.", code="not_found")
@@ -55,8 +66,9 @@ def failure(error: Exception, action: str, url: str, settings: str) -> MoeconvEr
 
 
 def _without_secrets(text: str) -> str:
-    text = re.sub(r"(https?://)(?:[^\s/]*@)?([^\s/?]*)\S*", r"\1\2", text.partition("<")[0])
     for name, value in os.environ.items():
         if _SECRET.match(name) and len(value) > 3:
             text = text.replace(value, f"${name}")
+    text = re.split("[<{]", text)[0]  # an answer's XML, or a key's JSON
+    text = re.sub(r"(https?://)(?:[^\s/]*@)?([^\s/?]*)\S*|\?\S+", r"\1\2", text)
     return " ".join(text.split())[:300].rstrip(".")
