@@ -262,11 +262,12 @@ def _worker(subject: _Subject, said: Judgement, options: Options, sound: bool) -
             options.require_servable()
             plan = preview_plan(model, options.for_model(model))
             read = None if plan.problem else node_bytes(plan)
+    mistyped = any(problem.code == "bad_launch" for problem in said.problems)
     return CheckedWorker(
         options.launch.name,
         options.engine.name,
         subject.shards.label if subject.shards else None,
-        said.kernel,
+        None if mistyped else said.kernel,
         said.weight_bytes,
         read,
         **options.release,

@@ -142,6 +142,11 @@ def test_weights_that_do_not_fit_need_more_gpus(tmp_path):
         assert codes(f"{launch} {flags}", gpu="H100") == []
 
 
+def test_a_misspelt_backend_is_not_given_as_the_kernel(tmp_path):
+    (worker,) = checked(f"vllm serve {made(tmp_path).path} --moe-backend trton").workers
+    assert worker.kernel is None
+
+
 def test_a_name_is_judged_by_the_release(tmp_path):
     launch = f"vllm serve {made(tmp_path).path} --all2all-backend moonep"
     assert codes(launch, engine_version="0.31.0") == []
