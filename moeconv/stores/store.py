@@ -182,9 +182,10 @@ class Folder:
         if not path.is_dir():
             kind = f"{UNREADABLE.get(path.suffix.lower(), '')} file".lstrip()
             found = f"is a {kind}" if path.exists() else "does not exist"
+            folder = "a folder of safetensors files" if path.exists() else "a folder"
             raise Refusal(
                 f"{path} {found}.",
-                "Give a folder of safetensors files, a Hub id, or a bucket's URL.",
+                f"Give {folder}, a Hub id, or a bucket's URL.",
                 code="not_found",
             )
         if revision and not in_engine:
