@@ -160,4 +160,5 @@ class Handler(BaseHTTPRequestHandler):
 
     def reset(self):
         self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self.connection.close()  # or the server would shut it down in good order first
         self.close_connection = True

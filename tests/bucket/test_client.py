@@ -77,15 +77,28 @@ def test_a_read_is_tried_again(bucket, relay, impatient, fault):
     assert len(relay.matching("GET", "/a")) >= 3
 
 
+@both
+@pytest.mark.parametrize("fault", ["503", "reset", "lost", "stall"])
+def test_a_conditional_put_and_a_delete_are_tried_again(bucket, relay, monkeypatch, fault):
+    monkeypatch.setenv("MOECONV_BUCKET_TIMEOUT", "0.5")
+    client, seen = Bucket(bucket), None
+    for data in b"1", b"2":
+        relay.fail(fault, "PUT")
+        assert (seen := client.put_if("a", data, seen))
+    assert objects.contents(bucket) == {"a": b"2"}
+    faults = iter([fault])
+    relay.hook = lambda request: next(faults, None)
+    client.delete(["a"])
+    assert objects.contents(bucket) == {}
+
+
 @pytest.mark.parametrize("fault", ["503", "reset", "lost"])
-def test_a_write_is_tried_again(bucket, relay, impatient, fault):
+def test_an_upload_is_tried_again(bucket, relay, impatient, fault):
     client = Bucket(bucket)
-    relay.fail(fault, "PUT", times=2)
-    assert client.put_if("small", b"1", None)
     for method in ("PUT", "POST"):
         relay.fail(fault, method, times=2)
         client.upload(method, [DATA], len(DATA))
-    assert objects.contents(bucket) == {"small": b"1", "PUT": DATA, "POST": DATA}
+    assert objects.contents(bucket) == {"PUT": DATA, "POST": DATA}
 
 
 @pytest.mark.parametrize("fault", ["503", "reset", "short"])
@@ -97,6 +110,13 @@ def test_retries_end(bucket, relay, monkeypatch, fault):
     with pytest.raises(Unavailable, match="Cannot read s3://") as raised:
         read(store, "a", 0, 50000)
     assert raised.value.code == "bucket_unavailable" and len(relay.requests) < 50
+
+
+def test_retries_of_a_conditional_put_end(bucket, relay, impatient):
+    relay.fail("reset", "PUT", times=1000)
+    with pytest.raises(Unavailable, match="Cannot write s3://"):
+        Bucket(bucket).put_if("a", b"1", None)
+    assert 2 < len(relay.requests) < 50
 
 
 def test_an_upload_whose_source_fails_leaves_nothing(bucket):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,7 +17,7 @@ import obstore
 from moeconv.errors import MoeconvError, Refusal, Unavailable
 from moeconv.io import limits
 from moeconv.stores.bucket.clouds import CLOUDS
-from moeconv.stores.bucket.failures import Absent, Conflict, failure, is_panic
+from moeconv.stores.bucket.failures import Absent, Conflict, failure, is_panic, is_unanswered
 from moeconv.stores.paths import Location, split_bucket_url
 
 T = TypeVar("T")
@@ -27,6 +28,7 @@ _MOST_PARTS = 10_000  # S3's limit
 _COPY_SECONDS = 3600
 _MOST_OBJECTS = 10**6
 _RETRIES = 10
+_RETRY_STALLS = 9  # how long retries go on: a signature may last only five minutes
 _TIMEOUT = "MOECONV_BUCKET_TIMEOUT"
 
 _users: set[int] = set()  # the process that started obstore's threads, which a fork does not copy
@@ -146,7 +148,8 @@ class Bucket:
         def request(client: Any, key: str) -> Any:
             return obstore.put(client, key, data, mode=mode, use_multipart=False)
 
-        return _object({"size": len(data), **self._ask("write", name, request)})
+        answer = self._ask("write", name, partial(self._until_answered, request))
+        return _object({"size": len(data), **answer})
 
     def upload(self, name: str, pieces: Iterable[bytes], size: int) -> Object:
         """In parts. It appears only if `pieces` ends without an error, which aborts the upload."""
@@ -195,7 +198,7 @@ class Bucket:
 
         def delete(name: str) -> None:
             with suppress(Absent):
-                self._ask("delete", name, obstore.delete)
+                self._ask("delete", name, partial(self._until_answered, obstore.delete))
 
         with ThreadPoolExecutor(64, thread_name_prefix="moeconv") as pool:
             list(pool.map(delete, names))
@@ -211,6 +214,18 @@ class Bucket:
         else:
             return
         raise problem
+
+    def _until_answered(self, request: Callable[[Any, str], T], client: Any, key: str) -> T:
+        """obstore sends no conditional put or delete again after a reset or a stall."""
+        stall, start = stall_seconds(), time.monotonic()
+        for attempt in range(self._retries):
+            try:
+                return request(client, key)
+            except Exception as error:
+                if not is_unanswered(error) or time.monotonic() - start > _RETRY_STALLS * stall:
+                    raise
+            time.sleep(min(stall / 300 * 2**attempt, stall / 2))
+        return request(client, key)
 
     def _ask(self, action: str, name: str, request: Callable[[Any, str], T]) -> T:
         try:
@@ -244,7 +259,7 @@ class Bucket:
                     },
                     retry_config={
                         "max_retries": self._retries,
-                        "retry_timeout": 9 * stall,  # a signature may last only five minutes
+                        "retry_timeout": _RETRY_STALLS * stall,
                         "backoff": {"init_backoff": stall / 300, "max_backoff": stall / 2},
                     },
                 )

@@ -124,7 +124,8 @@ def _abort_none(container: str, keys: list[str]) -> None:
 CLOUDS = {
     "s3": Cloud(
         _open_s3,
-        "AWS_ACCESS_KEY_ID or AWS_PROFILE, AWS_REGION and AWS_ENDPOINT_URL",
+        "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE, AWS_REGION and "
+        "AWS_ENDPOINT_URL",
         partial(_abort, _s3_client),
         _s3_copy,
     ),

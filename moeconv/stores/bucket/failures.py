@@ -40,6 +40,11 @@ def is_panic(error: BaseException) -> bool:
     return type(error).__name__ == "PanicException"
 
 
+def is_unanswered(error: Exception) -> bool:
+    """The request may have reached the server. Only obstore's debug text says so."""
+    return bool(re.search(r"kind: (Interrupted|Timeout)\b", str(error)))
+
+
 def failure(error: BaseException, action: str, url: str, settings: str) -> MoeconvError:
     # obstore has no field for the server's status and code, and no class for a listing's errors.
     text = str(error).partition("\n\nDebug source")[0]
