@@ -35,6 +35,9 @@ class Output(Protocol):
     def memo(self) -> bytes | None:
         """What `finish` was given, if that is kept. In a bucket it vouches for the files too."""
 
+    def awaits_ranks(self) -> bool:
+        """Whether nodes that may all have --overwrite have published a part of this conversion."""
+
     def is_untidy(self, earlier: Manifest) -> bool:
         """Whether a run was killed after it had written this manifest."""
 
@@ -94,6 +97,9 @@ class FolderOutput:
         with suppress(OSError, AttributeError):
             return os.getxattr(self._folder / MANIFEST, _MEMO)
         return None
+
+    def awaits_ranks(self) -> bool:
+        return False  # only one run at a time can overwrite a folder
 
     def is_untidy(self, earlier: Manifest) -> bool:
         unjoined = not earlier.absent_ranks and rank_manifests(self._folder)

@@ -27,7 +27,7 @@ from moeconv.convert.resume.streamed_source import StreamedSource
 from moeconv.convert.resume.work import Work
 from moeconv.convert.shard_store import source_shards
 from moeconv.convert.write_layer import write_layer
-from moeconv.errors import MoeconvError, Refusal, Unavailable, abbreviate, let_through
+from moeconv.errors import CheckFailed, MoeconvError, Refusal, Unavailable, abbreviate, let_through
 from moeconv.io.scratch import sweep
 from moeconv.io.writer import FileRecord
 from moeconv.runtime.processes import Runner, Workers
@@ -74,12 +74,15 @@ class Run:
     def finish(self) -> Manifest:
         """Write and check whatever the output lacks."""
         draft, output = self.work.plan.manifest, self.output
-        self._find_earlier()
+        only = to_spans(self.ranks) if len(self.ranks) < draft.parallel.ranks else None
+        if self.overwrite and only and output.awaits_ranks():
+            self._join_other_nodes()
+        else:
+            self._find_earlier()
         if self.earlier and self._nothing_to_do(self.earlier):
             manifest = self.earlier
             warn([w for w in manifest.warnings if w not in draft.warnings], self.strict)
         else:
-            only = to_spans(self.ranks) if len(self.ranks) < draft.parallel.ranks else None
             with output.claim(only):
                 if not self.overwrite and self.earlier != output.manifest():
                     self._find_earlier()  # it was written before we held the lock
@@ -98,6 +101,14 @@ class Run:
             self.memo = self.output.memo()
             require_same(found, self.work, self.ranks, self.memo)
             self.earlier, self.refreshed = found.manifest, outdated_files(found, self.work)
+
+    def _join_other_nodes(self) -> None:
+        """A late node must not overwrite what the early ones made, if that is sound and current."""
+        self.overwrite = False
+        try:
+            self._find_earlier()
+        except (Refusal, CheckFailed):
+            self.overwrite = True
 
     def _nothing_to_do(self, earlier: Manifest) -> bool:
         done = set(earlier.present_ranks) - set(unchecked_ranks(earlier) if self.verify else ())

@@ -65,6 +65,10 @@ class ToBucket:
     def memo(self) -> bytes | None:
         return self._output.memo()
 
+    def awaits_ranks(self) -> bool:
+        output = self._output
+        return bool(output.held and output.held.absent_ranks and not output.holds_other)
+
     def is_untidy(self, earlier: Manifest) -> bool:
         output = self._output
         return UNFINISHED in output.objects and not (earlier.absent_ranks or output.awaits_swap)
@@ -81,6 +85,7 @@ class ToBucket:
         self._files = [*self._work.small, *tensor_files]
         if earlier:  # whose config may have been edited since, and with it the fingerprint
             output.identity = identity_of(earlier)
+            self._overwrite = False  # it is added to
         output.require_writable(self._files, self._overwrite)
         self._sent = output.finished() if output.continues(self._overwrite) else {}
         self._receipts = {n: found for n, c in self._sent.items() if (found := _receipt(n, c))}

@@ -5,6 +5,7 @@ import subprocess
 from functools import partial
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 import moeconv
 from moeconv.io.writer import FileWriter
@@ -12,7 +13,7 @@ from moeconv.stores.bucket import clouds
 from tests.bucket import models
 from tests.bucket.objects import client, contents, open_uploads, put, upload
 from tests.bucket.test_shard import DAMAGE, files, temporary  # noqa: F401 (a fixture)
-from tests.bucket.test_shard_again import ends, in_step, shard, weights_sent  # noqa: F401 (a fixture)
+from tests.bucket.test_shard_again import FIRST, ends, in_step, shard, weights_sent  # noqa: F401
 from tests.outputs import COMMAND
 
 # ruff: noqa: F811
@@ -128,6 +129,43 @@ def test_ranks_are_added_to_a_part_that_replaced_an_output(source, tmp_path, end
     assert moeconv.verify(ends[1]).ranks == [0]
     shard(*ends, ranks=1, verify=True)
     assert moeconv.verify(ends[1], source).ranks == [0, 1] and is_tidy(ends[1])
+
+
+@pytest.mark.parametrize("old", [True, False], ids=["over an output", "in an empty prefix"])
+@pytest.mark.parametrize("sizes", [{}, {"ep": 2}], ids=["tp", "ep"])
+def test_a_late_node_keeps_the_ranks_of_an_early_one(source, tmp_path, ends, old, sizes):
+    if old:
+        shard(*ends, tp=4)
+    for rank in 0, 0, 1:
+        shard(*ends, ranks=rank, overwrite=True, **sizes)
+    wanted = shard(source, tmp_path / "wanted", **sizes).path
+    assert files(ends[1]) == files(wanted) and is_tidy(ends[1])
+
+
+def test_a_node_that_was_killed_joins_one_that_has_finished(source, tmp_path, ends, relay):
+    shard(*ends, tp=4)
+    command = "shard", ends[0], "-o", ends[1], "--tp=2", "--no-verify", "--ranks=1"
+    killed(relay, partial(staged, part="tokenizer.json."), *command)
+    for rank in 0, 1:
+        shard(*ends, ranks=rank, overwrite=True)
+    assert files(ends[1]) == files(shard(source, tmp_path / "wanted").path) and is_tidy(ends[1])
+
+
+@pytest.mark.parametrize("change", ["source", "shard"])
+def test_a_part_that_is_stale_or_damaged_is_replaced(source, ends, change):
+    shard(*ends, ranks=0)
+    if change == "source":
+        tensors = load_file(file := source / FIRST)
+        tensors[min(name for name in tensors if name.endswith("0.up_proj.weight"))][3, 3] ^= 1
+        save_file(tensors, file)
+        upload(source, ends[0])
+    else:
+        name = "rank-0/layer-000.safetensors"
+        put(ends[1], name, contents(ends[1])[name][::-1])
+    shard(*ends, ranks=1, overwrite=True)
+    assert moeconv.verify(ends[1], source).ranks == [1]
+    shard(*ends, ranks=0, overwrite=True)
+    assert moeconv.verify(ends[1], source).ranks == [0, 1]
 
 
 def test_a_part_that_replaced_an_output_is_mended(made, bucket):
