@@ -71,7 +71,8 @@ class ShardStore(AssembledCheckpoint):
     def over(self, files: FileStore) -> "ShardStore":
         """The same checkpoint, read through another view of the shards' files."""
         view, output = object.__new__(ShardStore), copy.copy(self.output)
-        output.store = files
+        # A view may give made-up bytes, so headers come from the files themselves.
+        vars(output).update(store=files, entries=self.output.entries)
         vars(view).update(vars(self), origin=files, output=output, _recent=threading.local())
         view._stored = functools.cache(output.layer)
         return view

@@ -4,6 +4,7 @@ import pytest
 
 import moeconv
 from tests.bucket.objects import upload
+from tests.checkpoint.folders import Source
 
 
 def test_it_reads_little_of_a_checkpoint_unless_it_scans(bucket, relay, source):
@@ -33,3 +34,13 @@ def test_remedies_stay_in_the_bucket_and_take_a_loader_that_reads_it(bucket, sou
         moeconv.check(launch=f"vllm serve {model} -tp 8", gpu="B200")
     _, pad, shard = failed.value.problems[0].remedies
     assert f"-o {model}-padded-" in pad.command and f"-o {model}-" in shard.command
+
+
+def test_shards_with_unequal_scales_are_offered_other_sizes(bucket, tmp_path):
+    source = Source.make(tmp_path / "source", hidden=256, intermediate=512, up_gain=1.5).path
+    moeconv.shard(source, out := f"{bucket}/out", tp=4, gpu="B200", verify=False)
+    with pytest.raises(moeconv.CheckFailed) as failed:
+        moeconv.check(launch=f"vllm serve {out} -tp 2 --load-format moeconv", gpu="B200")
+    (problem,) = failed.value.problems
+    assert problem.code == "engine_mismatch" and problem.remedies[-1].kind == "shard"
+    assert moeconv.shard(out, f"{bucket}/two", tp=2, gpu="B200").report.ok
