@@ -26,7 +26,8 @@ def show_report(report: Report) -> None:
         libraries = ", ".join(f"{name} {version}" for name, version in report.libraries.items())
         say(f"The real kernel ran on {report.gpu} ({libraries}).")
     elif report.methods == ["checksums"]:
-        say("No values were checked: add --source for that.")
+        advice = ": add --source for that" if report.ok else ""
+        say(f"No values were checked{advice}.")
     else:
         say("The real kernel did not run.")
 

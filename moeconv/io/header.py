@@ -63,7 +63,7 @@ def read_header(store: Store, file: str) -> bytes:
     """The bytes before the first tensor, with their length prefix."""
     size = store.size(file)
     if size is None:
-        raise damaged(f"{file} is missing from {store.label}.", "Finish the download.")
+        raise damaged(f"{file} is missing from {store.label}.", "Finish the download or the copy.")
     start = read(store, file, 0, min(size, 64))
     refuse_lfs_pointer(start, file)
     length = int.from_bytes(start[:8], "little")
