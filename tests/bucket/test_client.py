@@ -83,7 +83,7 @@ def test_a_conditional_put_and_a_delete_are_tried_again(bucket, relay, monkeypat
     monkeypatch.setenv("MOECONV_BUCKET_TIMEOUT", "0.5")
     client, seen = Bucket(bucket), None
     for data in b"1", b"2":
-        relay.fail(fault, "PUT")
+        relay.fail(fault, "PUT", times=1 if fault == "stall" else 2)
         assert (seen := client.put_if("a", data, seen))
     assert objects.contents(bucket) == {"a": b"2"}
     faults = iter([fault])
@@ -112,11 +112,13 @@ def test_retries_end(bucket, relay, monkeypatch, fault):
     assert raised.value.code == "bucket_unavailable" and len(relay.requests) < 50
 
 
-def test_retries_of_a_conditional_put_end(bucket, relay, impatient):
+@pytest.mark.parametrize("conditional", [True, False])
+def test_a_put_is_retried_at_most_ten_times(bucket, relay, impatient, conditional):
+    client = Bucket(bucket)
     relay.fail("reset", "PUT", times=1000)
     with pytest.raises(Unavailable, match="Cannot write s3://"):
-        Bucket(bucket).put_if("a", b"1", None)
-    assert 2 < len(relay.requests) < 50
+        client.put_if("a", b"1", None) if conditional else client.put("a", b"1")
+    assert 2 < len(relay.requests) <= 11
 
 
 def test_an_upload_whose_source_fails_leaves_nothing(bucket):

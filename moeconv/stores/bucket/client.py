@@ -148,8 +148,8 @@ class Bucket:
         def request(client: Any, key: str) -> Any:
             return obstore.put(client, key, data, mode=mode, use_multipart=False)
 
-        answer = self._ask("write", name, partial(self._until_answered, request))
-        return _object({"size": len(data), **answer})
+        retried = request if mode == "overwrite" else partial(self._until_answered, request)
+        return _object({"size": len(data), **self._ask("write", name, retried)})
 
     def upload(self, name: str, pieces: Iterable[bytes], size: int) -> Object:
         """In parts. It appears only if `pieces` ends without an error, which aborts the upload."""
