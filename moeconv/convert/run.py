@@ -107,7 +107,9 @@ class Run:
         self.overwrite = False
         try:
             self._find_earlier()
-        except (Refusal, CheckFailed):
+        except (Refusal, CheckFailed) as error:
+            if error.code == "source_changed":  # under this run, so it says nothing of those ranks
+                raise
             self.overwrite = True
 
     def _nothing_to_do(self, earlier: Manifest) -> bool:

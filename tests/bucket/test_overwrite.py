@@ -151,6 +151,19 @@ def test_a_node_that_was_killed_joins_one_that_has_finished(source, tmp_path, en
     assert files(ends[1]) == files(shard(source, tmp_path / "wanted").path) and is_tidy(ends[1])
 
 
+def test_a_late_node_drops_no_rank_if_a_file_is_replaced_as_it_reads(source, ends, relay):
+    def replace(request):
+        if request.method == "GET" and request.path.endswith("/out/tokenizer.json"):
+            relay.hook = lambda request: None
+            put(ends[1], "tokenizer.json", b"[]")
+
+    shard(*ends, ranks=0)
+    relay.hook = replace
+    with pytest.raises(moeconv.Refusal, match="was replaced"):
+        shard(*ends, ranks=1, overwrite=True)
+    assert any(name.startswith("rank-0/") for name in contents(ends[1]))
+
+
 @pytest.mark.parametrize("change", ["source", "shard"])
 def test_a_part_that_is_stale_or_damaged_is_replaced(source, ends, change):
     shard(*ends, ranks=0)
