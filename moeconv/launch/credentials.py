@@ -90,6 +90,7 @@ _BY_SHAPE = {
     "PASSWORD": r"\b(?:login\0[^\1]{0,200}?(?<=\0)-p|sshpass\0+-p"
     rf"|redis-cli\0[^\1]{{0,200}}?(?<=\0)-a)\0+{_WORD}",
     "CREDENTIALS": rf"\bcurl\0[^\1]{{0,500}}?(?<=\0)(?:-u|--user)\0+{_WORD}",
+    "WANDB_API_KEY": rf"\bwandb\0+login\0+(?:(?:--host\0+|--)[^\0\1]+\0*)*+{_WORD}",
     "HF_TOKEN": r"(?<![\w/])(?P<value>hf_[A-Za-z0-9]{20,})",
     "TOKEN": r"(?<![\w/-])(?P<value>(?:sk-|nvapi-|glpat-|xox[abp]-|gh[pousr]_|github_pat_)"
     r"[\w-]{0,40}?[A-Za-z0-9]{16}[\w-]*|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+)",

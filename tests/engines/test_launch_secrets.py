@@ -137,6 +137,8 @@ def test_the_program_is_no_value_of_a_launchers_switch(model, program):
         "REMOTE=redis://me:12/@@@host:6379/0",
         "REMOTE=https://me:/@@@host",
         "REMOTE=me:@@@host/db",
+        "wandb login @@;",
+        "wandb login --relogin --host https://host @@;",
         "PEM='-----BEGIN RSA PRIVATE KEY-----\n@@\n-----END RSA PRIVATE KEY-----'",
     ],
 )
