@@ -25,7 +25,7 @@ class Lock:
                 self._descriptor = os.open(self._path, flags, 0o666)
                 if not self._take(fcntl.LOCK_SH if shared else fcntl.LOCK_EX):
                     break
-                if os.path.samestat(os.fstat(self._descriptor), self._path.stat()):
+                if self._is_current():
                     return True
             self._close()
         self._close()
@@ -33,11 +33,17 @@ class Lock:
 
     def release(self) -> None:
         with suppress(OSError):
-            if os.listdir(self._path.parent) == [self._path.name] and self._take(fcntl.LOCK_EX):
+            self._take(fcntl.LOCK_UN)  # or two that leave together would both leave the file
+            is_idle = os.listdir(self._path.parent) == [self._path.name]
+            if is_idle and self._take(fcntl.LOCK_EX) and self._is_current():
                 self._path.unlink()
         self._close()
         with suppress(OSError):  # only now, since NFS keeps a deleted file until it is closed
             self._path.parent.rmdir()
+
+    def _is_current(self) -> bool:
+        """Its last holder may have removed the file, and a new one made another."""
+        return os.path.samestat(os.fstat(self._descriptor), self._path.stat())
 
     def _take(self, kind: int) -> bool:
         try:
