@@ -18,15 +18,14 @@ from torch import Tensor
 
 from moeconv.engines.engine import Engine
 from moeconv.errors import CheckFailed
-from moeconv.experts import ceil_div
 from moeconv.serve.activations import EngineActivation
 from moeconv.serve.binding import LayerBinding
-from moeconv.serve.known_answer_tokens import Question, make_questions, relative_error
+from moeconv.serve.known_answer_tokens import TOKENS, Question, make_questions, relative_error
 from moeconv.serve.layers import EngineLayer
 
 VARIABLE = "MOECONV_KNOWN_ANSWER"
 _BATCH = 128  # with fewer tokens, vLLM runs Triton in place of DeepGEMM
-_WORKSPACE_BYTES = 950e6  # with the tokens and their scales, under 1 GB
+_WORKSPACE_BYTES = 900e6  # which leaves room under 1 GB for the tokens and their scales
 
 Swap = tuple[object, str, object]  # an object, an attribute of it, and that one's value for a while
 
@@ -43,12 +42,12 @@ class Routes(NamedTuple):
     logits: Tensor  # float32 [tokens, experts]
 
     @classmethod
-    def to(cls, chosen: list[int], top_k: int, experts: int, device: torch.device) -> "Routes":
-        ids = (torch.tensor(chosen)[:, None] + torch.arange(top_k)) % experts
+    def to(cls, expert: int, tokens: Tensor, top_k: int, experts: int) -> "Routes":
+        ids = ((expert + torch.arange(top_k)) % experts).repeat(len(tokens), 1)
         weights = (torch.arange(top_k) == 0).float().repeat(len(ids), 1)
         # Softmax, sigmoid and the renormalized scores all make ones and zeros of these.
         logits = torch.where(torch.arange(experts) == ids[:, :1], 16, -32).float()
-        return cls(weights.to(device), ids.int().to(device), logits.to(device))
+        return cls(*(each.to(tokens.device) for each in (weights, ids.int(), logits)))
 
 
 class Kernel(Protocol):
@@ -56,10 +55,11 @@ class Kernel(Protocol):
 
     name: str
     dtype: torch.dtype  # of its tokens
+    top_k: int
     routed_scale: float  # which some kernels apply, and others leave to the model
 
-    def __call__(self, tokens: Tensor, slots: list[int]) -> Tensor:
-        """The output of the expert in each token's slot: this rank's term, perhaps padded."""
+    def __call__(self, tokens: Tensor, slot: int) -> Tensor:
+        """The output of the expert in this slot: this rank's term, perhaps padded."""
 
 
 def check_known_answer(
@@ -137,8 +137,10 @@ def _check(
     if not questions:
         raise NotRun("the experts that were tried are dead, or do not fit their input scales.")
     asked = time.perf_counter()
-    batch = batch_size(len(layer.experts), spec.padded_hidden, spec.rank_intermediate)
-    errors = _errors(kernel, layer, questions, batch, device)
+    batch = batch_size(len(layer.experts), kernel.top_k, spec.padded_hidden, spec.rank_intermediate)
+    # An offloaded layer is brought to the GPU, as it is for each forward pass.
+    with swapped((each, "data", each.data.to(device)) for each in _offloaded(layer, device)):
+        errors = [_error(kernel, question, batch, device) for question in questions]
     end, gpu = time.perf_counter(), torch.cuda.get_device_name()
     error, worst = max(zip(errors, questions, strict=True), key=lambda e: e[0] / e[1].limit)
     if error <= worst.limit:
@@ -167,33 +169,22 @@ def _one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def batch_size(experts: int, hidden: int, intermediate: int) -> int:
-    """The least number of tokens to send. DeepGEMM has two BF16 workspaces, with 128 rows for
-    each expert that a batch may reach."""
-    workspaces = 2 * 2 * 128 * experts * max(hidden, 2 * intermediate)
-    return _BATCH if workspaces <= _WORKSPACE_BYTES else 1
+def batch_size(experts: int, top_k: int, hidden: int, intermediate: int) -> int:
+    """The tokens to send in a call. DeepGEMM has up to two BF16 workspaces, with a row for each
+    choice of a token, and 128 rows of padding for each expert that the batch may reach."""
+    workspaces = 2 * 2 * (_BATCH * top_k + 128 * experts) * max(hidden, 2 * intermediate)
+    return _BATCH if workspaces <= _WORKSPACE_BYTES else TOKENS
 
 
-def _errors(
-    kernel: Kernel, layer: EngineLayer, questions: list[Question], batch: int, device: torch.device
-) -> list[float]:
-    repeats = ceil_div(batch, sum(len(question.tokens) for question in questions))
-    tokens = torch.cat([question.tokens.repeat(repeats, 1) for question in questions])
-    slots = [question.slot for question in questions for _ in range(repeats * len(question.tokens))]
-    # An offloaded layer is brought to the GPU, as it is for each forward pass.
-    with swapped((each, "data", each.data.to(device)) for each in _offloaded(layer, device)):
-        output = kernel(tokens.to(kernel.dtype).to(device), slots).cpu()
+def _error(kernel: Kernel, question: Question, batch: int, device: torch.device) -> float:
+    tokens, answer = (
+        each.repeat(batch // TOKENS, 1) for each in (question.tokens, question.answer)
+    )
+    output = kernel(tokens.to(kernel.dtype).to(device), question.slot).cpu()
     if output.ndim != 2 or len(output) != len(tokens):
         raise NotRun(f"{kernel.name} leaves the model to add up its experts' outputs.")
-    return [
-        min(
-            relative_error(got, scale * question.answer.repeat(repeats, 1))
-            for scale in (1, kernel.routed_scale)
-        )
-        for question, got in zip(
-            questions, output[:, : tokens.shape[1]].chunk(len(questions)), strict=True
-        )
-    ]
+    got = output[:, : tokens.shape[1]]
+    return min(relative_error(got, scale * answer) for scale in (1, kernel.routed_scale))
 
 
 def _require_working_gpu(engine: Engine, layer: EngineLayer, device: torch.device) -> None:

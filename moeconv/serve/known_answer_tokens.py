@@ -17,7 +17,7 @@ from moeconv.serve.binding import LayerBinding
 from moeconv.serve.slots import Slots
 from moeconv.targets.rank_tensors import RankTensors
 
-_TOKENS = 8  # for each expert
+TOKENS = 8  # for each expert
 _EXPERTS, _TRIED = 3, 8  # the most that are asked, and that are read in search of a live one
 _WEIGHTS = 2**25  # no further expert is read after so many
 # The limit is a floor and a multiple of what rounding the down projection's input gives. The floor
@@ -88,7 +88,7 @@ def _question(
     # What saturates by the expert's own input scales. Kernels that take the layer's round more.
     most_x, most_h = (static.largest * s[expert].min() for s in layer.expert_input_scales.values())
     # Tokens that the coarsest precision holds exactly, and a zero, whose projection is the bias.
-    noise = torch.randn(_TOKENS + 1, spec.padded_hidden, generator=random, dtype=torch.float32)
+    noise = torch.randn(TOKENS + 1, spec.padded_hidden, generator=random, dtype=torch.float32)
     noise[:, spec.hidden :] = noise[-1] = 0
     x = (coarsest.quantize(noise, noise.new_ones(())).values * scales.a1).bfloat16().float()
     (projected,) = run_gemm(layer, spec.gemms[0], stored, x[None])
@@ -111,7 +111,7 @@ def _question(
 
     rounded = [p.quantize(h, h.new_tensor(1 / scales.a2)).values for p in (static, coarsest)]
     outputs = run_gemm(layer, spec.gemms[1], stored, torch.cat([h, *rounded])[None])
-    answer, *simulated = outputs[0, 0, :, : spec.hidden].split(_TOKENS)
+    answer, *simulated = outputs[0, 0, :, : spec.hidden].split(TOKENS)
     rounding = max(relative_error(each, answer) for each in simulated)
     if _size(h) < _FAINT or _size(answer) < _FAINT * _size(h) or rounding > _MOST_ROUNDING:
         return None

@@ -64,24 +64,21 @@ class Simulated:
     rounding: precision.Precision = precision.BF16
     fault: object = None  # changes the weights, by role
     scales: InputScales | None = None
-    name, dtype, routed_scale = "Simulated", torch.bfloat16, 1.0
+    name, dtype, top_k, routed_scale = "Simulated", torch.bfloat16, 2, 1.0
 
-    def __call__(self, tokens, slots):
+    def __call__(self, tokens, slot):
         stored = self.output.layer(self.rank, prefix_of(self.output))
-        layer, slots = stored.tensors, torch.tensor(slots)
-        scales, result = self.scales or layer.input_scales, torch.zeros(tokens.shape)
-        for slot in slots.unique().tolist():
-            weights, biases = [], []
-            for matrices in stored.undo([stored.experts[slot]]):
-                parts = {name: torch.tensor(part[0]) for name, part in matrices.parts.items()}
-                values = torch.cat([*weight_rows(layer.target.format, parts)], 1)
-                weights += values * torch.tensor(matrices.global_scale[0])[:, None, None]
-                biases += parts.get("bias", values[..., :1] * 0)[..., 0]
-            gate, up, down = self.fault(*weights) if self.fault else weights
-            x = self.round(tokens[slots == slot].float(), scales.a1)
-            h = activate(layer.spec.activation, x @ gate.T + biases[0], x @ up.T + biases[1])
-            result[slots == slot] = self.round(h, scales.a2) @ down.T + biases[2]
-        return result.bfloat16()
+        layer, weights, biases = stored.tensors, [], []
+        scales = self.scales or layer.input_scales
+        for matrices in stored.undo([stored.experts[slot]]):
+            parts = {name: torch.tensor(part[0]) for name, part in matrices.parts.items()}
+            values = torch.cat([*weight_rows(layer.target.format, parts)], 1)
+            weights += values * torch.tensor(matrices.global_scale[0])[:, None, None]
+            biases += parts.get("bias", values[..., :1] * 0)[..., 0]
+        gate, up, down = self.fault(*weights) if self.fault else weights
+        x = self.round(tokens.float(), scales.a1)
+        h = activate(layer.spec.activation, x @ gate.T + biases[0], x @ up.T + biases[1])
+        return (self.round(h, scales.a2) @ down.T + biases[2]).bfloat16()
 
     def round(self, values, scale):
         return self.rounding.quantize(values, torch.tensor(1 / scale)).values

@@ -35,12 +35,13 @@ class SglangKernel:
         self._router = next((c for c in block.children() if isinstance(c, topk.TopK)), None)
         self.name = f"{layer.backend} ({type(module.quant_method).__name__})"
         self.dtype: torch.dtype = module.moe_runner_config.params_dtype
+        self.top_k: int = module.top_k
         self.routed_scale: float = module.moe_runner_config.routed_scaling_factor or 1.0
 
-    def __call__(self, tokens: Tensor, slots: list[int]) -> Tensor:
+    def __call__(self, tokens: Tensor, slot: int) -> Tensor:
         module, experts = self._module, self._module.num_experts
         ids = {module._map_global_expert_id_to_local_expert_id(n): n for n in range(experts)}
-        routes = Routes.to([ids[slot] for slot in slots], module.top_k, experts, tokens.device)
+        routes = Routes.to(ids[slot], tokens, self.top_k, experts)
         given = topk.StandardTopKOutput(*routes)
         with swapped(self._alone(given)):
             routed = self._route(tokens, routes.logits) if self._router else given

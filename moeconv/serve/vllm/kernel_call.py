@@ -33,13 +33,14 @@ class VllmKernel:
             raise NotRun("its kernel picks the experts by token id.")
         self.name = type(kernel.fused_experts if kernel else module.quant_method).__name__
         self.dtype: torch.dtype = module.moe_config.in_dtype
+        self.top_k: int = module.top_k
         self.routed_scale: float = module.routed_scaling_factor or 1.0
 
-    def __call__(self, tokens: Tensor, slots: list[int]) -> Tensor:
+    def __call__(self, tokens: Tensor, slot: int) -> Tensor:
         module, method, config = self._module, self._module.quant_method, self._module.moe_config
         experts, placement = module.global_num_experts, module.expert_map_manager
         ids = {placement.map_global_to_local(number): number for number in range(experts)}
-        routes = Routes.to([ids[slot] for slot in slots], module.top_k, experts, tokens.device)
+        routes = Routes.to(ids[slot], tokens, self.top_k, experts)
         if not method.skip_forward_padding:
             padding = config.hidden_dim - tokens.shape[1]
             tokens = torch.nn.functional.pad(tokens.cpu(), (0, padding)).to(tokens.device)

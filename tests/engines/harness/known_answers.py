@@ -77,10 +77,10 @@ def asking(kernel_class, setting="1"):
     """Yields the kernel calls and the log lines of the starts within."""
     seen, send = SimpleNamespace(calls=[], lines=[], tokens=None), kernel_class.__call__
 
-    def note_tokens(kernel, tokens, slots):  # the stand-ins for the quantizers keep only a scale
+    def note_tokens(kernel, tokens, slot):  # the stand-ins for the quantizers keep only a scale
         seen.tokens, kernels.quantizer.gain = tokens.clone(), 1.0
         before = attributes(kernel._module)
-        output = send(kernel, tokens, slots)
+        output = send(kernel, tokens, slot)
         after = attributes(kernel._module)
         if kept := [name for name, value in after.items() if value is not before.get(name)]:
             pytest.fail(f"the call has left {kept} behind")  # no Exception, so it is not swallowed
@@ -131,7 +131,7 @@ def check_passes(started, kernel_class, command, rank, kernel):
         pass
     (line,) = seen.lines
     assert "has the known answer" in line and " on stand-in, error 0.00" in line, line
-    assert [kernel in call.kernel for call in seen.calls] == [True]
+    assert {kernel in call.kernel for call in seen.calls} == {True}
 
 
 def check_stops(started, kernel_class, command, method_class, fault):

@@ -1,6 +1,5 @@
 """The known answer, through vLLM's own code as far as FlashInfer's kernels."""
 
-import math
 from unittest import mock
 
 import pytest
@@ -9,8 +8,6 @@ from vllm.model_executor.layers.fused_moe import FusedMoEConfig
 from vllm.model_executor.layers.quantization.modelopt import ModelOptNvFp4FusedMoE
 from vllm.v1.worker import workspace
 
-from moeconv.experts import round_up
-from moeconv.serve.known_answer import batch_size
 from moeconv.serve.vllm.kernel_call import VllmKernel
 from tests.engines.harness import device, known_answers
 from tests.engines.harness.known_answers import asking, misplace_scales, swap_gate_and_up
@@ -84,34 +81,6 @@ def test_the_engines_workspace_stays_empty(sharded):
     with asking(VllmKernel) as seen, started(sharded(NVFP4, **CUTLASS | EP).serve_command, 0):
         assert seen.calls
         assert workspace.current_workspace_manager()._current_workspaces == [None]
-
-
-def test_deepgemms_workspace_is_under_a_gigabyte_at_published_sizes(sharded):
-    sizes = {  # a rank's experts, hidden and intermediate sizes, and top-k
-        "DeepSeek-V3, TP 8": (256, 7168, 256, 8),
-        "DeepSeek-V3, EP 8": (32, 7168, 2048, 8),
-        "DeepSeek-V4-Pro, TP 8": (384, 7168, 384, 6),
-        "Kimi-K2, TP 8": (384, 7168, 256, 8),
-        "Kimi-K3, TP 8": (896, 3584, 384, 16),
-        "Qwen3.5, TP 8": (512, 4096, 128, 10),
-        "Qwen3-Next, TP 1": (512, 2048, 512, 10),
-        "Mistral Large 3, EP 2": (64, 7168, 4096, 4),
-    }
-    out = sharded(Recipe("fp8_block_ue8m0", intermediate=256), backend="deepgemm", arch="sm100")
-    with started(out.serve_command, 0) as model:
-        layer = expert_layers(model)[0]
-        kernel = layer.quant_method.moe_kernel.fused_experts
-
-        def gigabytes(batch, experts, hidden, intermediate, top_k):
-            tokens = round_up(batch, 24)  # 8 for each of three experts, repeated
-            shapes = kernel.workspace_shapes(
-                tokens, 2 * intermediate, hidden, top_k, experts, experts, None, layer.activation
-            )
-            return 2 * sum(map(math.prod, shapes)) / 1e9
-
-        found = {name: gigabytes(batch_size(*each[:3]), *each) for name, each in sizes.items()}
-        assert max(found.values()) < 1
-        assert gigabytes(128, *sizes["Kimi-K2, TP 8"]) > 1  # which a full batch would take
 
 
 @pytest.mark.parametrize("options", [PORTABLE, TRTLLM], ids=name)

@@ -1,5 +1,6 @@
 """The sample that runs in every release of vLLM."""
 
+import math
 import re
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 import moeconv
 from moeconv.launch.vllm import SYNTAX
+from moeconv.serve.known_answer import batch_size
 from moeconv.serve.vllm.kernel_call import VllmKernel
 from tests.engines.harness import kernels, vllm_rank
 from tests.engines.harness.models import Recipe, name
@@ -91,6 +93,37 @@ class TestRelease(ReleaseTests):
         except RuntimeError as stop:  # older releases cannot reload NVFP4 from any checkpoint
             with pytest.raises(RuntimeError, match=re.escape(str(stop))):
                 self.error_after_a_reload(source, self.command(model, case))
+
+
+def test_the_known_answers_deepgemm_workspace_is_under_a_gigabyte(sharded):
+    sizes = {  # a rank's experts, top-k, and hidden and intermediate sizes
+        "DeepSeek-V3, TP 8": (256, 8, 7168, 256),
+        "DeepSeek-V3, EP 8": (32, 8, 7168, 2048),
+        "DeepSeek-V4-Pro, TP 8": (384, 6, 7168, 384),
+        "GLM-5, TP 8": (256, 8, 6144, 256),
+        "Kimi-K2, TP 8": (384, 8, 7168, 256),
+        "Kimi-K3, TP 8": (896, 16, 3584, 384),
+        "Qwen3.5, TP 8": (512, 10, 4096, 128),
+        "Qwen3.8-2.4T, TP 16": (512, 10, 8192, 128),
+        "Qwen3-Next, TP 1": (512, 10, 2048, 512),
+        "Mistral Large 3, EP 2": (64, 4, 7168, 4096),
+    }
+    recipe = Recipe("fp8_block_ue8m0", intermediate=256, quantized=())
+    out = sharded(recipe, backend="deepgemm", arch="sm100")
+    with vllm_rank.started(out.serve_command, 0) as model:
+        layer = vllm_rank.expert_layers(model)[0]
+        kernel = layer.quant_method.moe_kernel.fused_experts
+
+        def gigabytes(tokens, experts, top_k, hidden, intermediate):
+            shapes = kernel.workspace_shapes(
+                tokens, 2 * intermediate, hidden, top_k, experts, experts, None, layer.activation
+            )
+            return 2 * sum(map(math.prod, shapes)) / 1e9
+
+        found = {name: gigabytes(batch_size(*each), *each) for name, each in sizes.items()}
+        print(found)
+        assert max(found.values()) < 0.95, found
+        assert gigabytes(128, *sizes["Kimi-K2, TP 8"]) > 1  # which a full batch would take
 
 
 def test_no_variable_that_it_reads_is_called_dropped():
