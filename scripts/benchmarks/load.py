@@ -6,6 +6,7 @@ its own, and the loaders take turns.
 
 import json
 import os
+import re
 import shlex
 import shutil
 import statistics
@@ -33,9 +34,11 @@ BACKENDS = {
     "gpt-oss": ("cutlass", "trtllm"),
     "wide block FP8": ("deepgemm", "trtllm"),
 }
+BACKEND_FLAGS = {"vllm": "--moe-backend", "sglang": "--moe-runner-backend"}
 COLUMNS = "Model", "TP", "Loader", "`load_model`", "Range", "Against shards"
 MEMORY_COLUMNS = "Files that a rank opens", "Extra GPU memory", "Extra host memory"
 DUMP = "presharded, first start"  # which writes the files that the later ones read
+UNASKED = "shards, no known answer"
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,7 @@ class Shards:
             extra = json.dumps({"presharded_path": str(self.dump), "max_file_bytes": 2**32})
             loader = f"presharded --model-loader-extra-config {shlex.quote(extra)}"
         commands = {"shards": self.command, "stock": self.stock}
+        commands[UNASKED] = f"MOECONV_KNOWN_ANSWER=0 {self.command}"
         return commands.get(loader, f"{self.stock} --load-format {loader}")
 
 
@@ -99,10 +103,20 @@ class Bench:
         finally:
             remove(out)
 
-    def compare(
+    @contextmanager
+    def launched(self, model: str, layers: int, flags: str = "") -> Iterator[Shards]:
+        """Of a whole model, with the command that `shard --launch` prints."""
+        source = options.whole_model(self.models, model, self.layers or layers)
+        stock, out = f"{options.stock_command(self.launch, source)} {flags}", self.models / "shards"
+        try:
+            yield Shards(model, 1, source, out, launch.shard_for(stock, out), stock)
+        finally:
+            remove(out)
+
+    def run(
         self, shards: Shards, loaders: Sequence[str], before: Callable[[], None] = lambda: None
-    ) -> float:
-        """Prints a row for each loader, and returns the median time of the shards."""
+    ) -> tuple[dict[str, list[Loaded]], dict[str, str]]:
+        """Each loader's loads, and what became of those that failed."""
         loads: dict[str, list[Loaded]] = {
             name: [] for name in loaders if name.partition(",")[0] not in self.without
         }
@@ -126,6 +140,13 @@ class Bench:
             del turns[:batch]
         if "shards" in failures:
             sys.exit(f"The shards: {failures['shards']}")
+        return loads, failures
+
+    def compare(
+        self, shards: Shards, loaders: Sequence[str], before: Callable[[], None] = lambda: None
+    ) -> float:
+        """Prints a row for each loader, and returns the median time of the shards."""
+        loads, failures = self.run(shards, loaders, before)
         ours = statistics.median(load.seconds for load in loads["shards"])
         for loader, each in loads.items():
             folders = {"shards": shards.rank_folders, "presharded": [shards.dump], "dummy": []}
@@ -144,9 +165,12 @@ class Bench:
             )
         return ours
 
+    def log(self, shards: Shards, loader: str) -> Path:
+        name = f"{self.engine} {shards.model} tp{shards.tp} {loader}.log"
+        return self.logs / name.replace(" ", "-")
+
     def _start(self, shards: Shards, loader: str, stack: ExitStack) -> Ranks:
-        name = f"{self.engine} {shards.model} tp{shards.tp} {loader}.log".replace(" ", "-")
-        ranks = Ranks(shards.command_for(loader), shards.tp, self.logs / name)
+        ranks = Ranks(shards.command_for(loader), shards.tp, self.log(shards, loader))
         stack.callback(ranks.stop)
         return ranks
 
@@ -173,18 +197,12 @@ def _gigabytes(nbytes: int) -> str:
 def whole(bench: Bench) -> None:
     """All 31 GB of Qwen3-30B-A3B in FP8, with the command that `shard --launch` prints."""
     heading(*COLUMNS, *MEMORY_COLUMNS)
-    source, out = (
-        options.whole_model(bench.models, "qwen3_30b", bench.layers or 48),
-        bench.models / "shards",
-    )
-    stock = options.stock_command(bench.launch, source)
-    shards = Shards("Qwen3-30B-A3B", 1, source, out, launch.shard_for(stock, out), stock)
     others = {"vllm": LIBRARIES, "sglang": (DUMP, "presharded")}[bench.engine]
-    try:
-        bench.compare(shards, ("shards", "stock", *others))
-    finally:
-        remove(out)
-        remove(shards.dump)
+    with bench.launched("qwen3_30b", layers=48) as shards:
+        try:
+            bench.compare(shards, ("shards", "stock", *others))
+        finally:
+            remove(shards.dump)
 
 
 def memory(bench: Bench) -> None:
@@ -209,11 +227,33 @@ def tp(bench: Bench) -> None:
 def fallback(bench: Bench) -> None:
     """Kernel-ready shards on Triton, for which the loader undoes their layout."""
     heading(*COLUMNS, *MEMORY_COLUMNS)
-    flag = {"vllm": "--moe-backend", "sglang": "--moe-runner-backend"}[bench.engine]
     with bench.shards("block FP8") as shards:
-        stock = f"{shards.stock} {flag} triton"  # the last of a flag counts
+        stock = f"{shards.stock} {BACKEND_FLAGS[bench.engine]} triton"  # the last of a flag counts
         command = launch.with_shards(stock, shards.path)
         bench.compare(replace(shards, command=command, stock=stock), ("shards", "stock"))
+
+
+def answer(bench: Bench) -> None:
+    """The known answer on DeepGEMM, at a large rank's widths. A first run fills its cache."""
+    columns = "Known answer", "In the kernel", "Extra GPU memory", "Without it", "Left behind"
+    heading("Model", *columns, "`load_model`", "Without it")
+    for model in "deepseek_v3_1of8", "deepseek_v3_ep8", "glm5_1of8":
+        if bench.only not in model:
+            continue
+        with bench.launched(model, 1, f"{BACKEND_FLAGS[bench.engine]} deep_gemm") as shards:
+            (log := bench.log(shards, "shards")).unlink(missing_ok=True)
+            loads, failures = bench.run(shards, ("shards", UNASKED))
+        logged = re.findall(r"has the known answer.*, (\S+) s \((\S+) s in", log.read_text())
+        if failures or len(logged) != bench.runs:
+            sys.exit(f"Not every load has the known answer: {failures or log}")
+        sides = loads["shards"], loads[UNASKED]
+        row(
+            model,
+            *(f"{statistics.median(map(float, each)):.2f} s" for each in zip(*logged, strict=True)),
+            *(_gigabytes(max(load.gpu_bytes for load in side)) for side in sides),
+            f"{sides[0][0].kept_bytes - sides[1][0].kept_bytes:,} bytes",
+            *(f"{statistics.median(load.seconds for load in side):.2f} s" for side in sides),
+        )
 
 
 def cold(bench: Bench) -> None:
@@ -274,7 +314,7 @@ def _time_load_rank(out: Path, at_once: bool) -> float:
     return time.perf_counter() - start
 
 
-PARTS = {part.__name__: part for part in (whole, memory, tp, fallback, cold, rank)}
+PARTS = {part.__name__: part for part in (whole, memory, tp, fallback, answer, cold, rank)}
 
 
 def main() -> None:

@@ -25,6 +25,7 @@ _START_SECONDS = 600
 class Loaded:
     seconds: float
     gpu_bytes: int  # torch's peak, less what the model keeps
+    kept_bytes: int  # of the GPU's
     host_bytes: int  # the growth of the peak resident size, mapped files included
 
 
@@ -142,8 +143,8 @@ def _measure(load: Callable[[], None], pipe: Connection) -> NoReturn:
     load()
     torch.cuda.synchronize()
     seconds = time.perf_counter() - start
-    gpu_bytes = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-    pipe.send((seconds, gpu_bytes, _peak_resident() - resident))
+    peak, kept = torch.cuda.max_memory_allocated(), torch.cuda.memory_allocated()
+    pipe.send((seconds, peak - kept, kept, _peak_resident() - resident))
     while True:  # a rank that left could fail the others' collectives
         time.sleep(60)
 

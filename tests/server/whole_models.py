@@ -125,13 +125,14 @@ class DeepSeekV3(Qwen3):
         }
 
 
-# "2of8" has the widths that two ranks of TP 8 hold together.
+_DEEPSEEK_RANK = DeepSeekV3(experts=256, hidden=7168, intermediate=256, heads=16, kv_heads=16)
+# "2of8" has the widths that two ranks of TP 8 hold together, and "ep8" those of one under EP 8.
 MODELS = {
     "qwen3_30b": Qwen3(hidden=2048, intermediate=768, vocabulary=151936),
     "qwen3_235b_2of8": Qwen3(hidden=4096, intermediate=384, heads=16, kv_heads=2),
-    "deepseek_v3_1of8": DeepSeekV3(
-        experts=256, hidden=7168, intermediate=256, heads=16, kv_heads=16
-    ),
+    "deepseek_v3_1of8": _DEEPSEEK_RANK,
+    "deepseek_v3_ep8": replace(_DEEPSEEK_RANK, experts=32, intermediate=2048),
+    "glm5_1of8": replace(_DEEPSEEK_RANK, hidden=6144),  # with DeepSeek's attention
 }
 
 
