@@ -4,7 +4,8 @@ A secret is known by its name, its place or its shape. The text need not be a va
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, count
 from typing import NamedTuple
@@ -260,15 +261,21 @@ def _secret_name(written: str) -> str | None:
     return f"_{name.upper()}" if name[0].isdigit() else name.upper()
 
 
-def _assigned(flat: str, references: Sequence[re.Match[str]]) -> Iterator[_Found]:
-    """In `T=abc; ... --api-key $T`, the secret is where it is assigned. Flags may follow a key."""
-    is_array = {each[1] or each[2]: bool(each["array"]) for each in references}
+def _assigned(flat: str, references: list[re.Match[str]]) -> Iterator[_Found]:
+    """In `A=abc; T=$A; ... --api-key $T`, the secret is A's value. Flags may follow a key."""
+    assignments = defaultdict(list)
     for match in _ASSIGNMENT.finditer(flat):
-        name, kind = match[1], "elements" if is_array.get(match[1]) else "value"
-        if name in is_array and match[kind] and not _HOLDS_FLAG.search(match[kind]):
-            for word in re.compile(r"[^\0]+").finditer(flat, *match.span(kind)):
-                if not _REFERENCE.fullmatch(word[0]):
-                    yield _Found(*word.span(), name)
+        assignments[match[1]].append(match)
+    while references:
+        reference = references.pop()
+        name, kind = reference[1] or reference[2], "elements" if reference["array"] else "value"
+        for match in assignments.pop(name, ()):
+            if match[kind] and not _HOLDS_FLAG.search(match[kind]):
+                for word in re.compile(r"[^\0]+").finditer(flat, *match.span(kind)):
+                    if further := _REFERENCE.fullmatch(word[0]):
+                        references.append(further)
+                    else:
+                        yield _Found(*word.span(), name)
 
 
 def _by_shape(flat: str) -> Iterator[_Found]:

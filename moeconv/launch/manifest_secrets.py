@@ -104,7 +104,10 @@ def _container(tree: dict[str, Any], names: dict[str, str]) -> list[str]:
         REFERENCE.sub(r"${\1}", t) if n == script else _as_word(t) for n, t in enumerate(texts)
     ]
     line = " ".join(f";{word}\n" if n == script else word for n, word in enumerate(written))
-    # In `--api-key $(K)`, the secret is K's value.
+    # In `--api-key $(K)`, the secret is K's value, or that of the variable which K copies.
+    for entry in _trees(tree.get("env")):
+        if REFERENCE.fullmatch(value := str(entry.get("value"))):
+            line = f"{_as_word(str(entry.get('name')))}={_as_word(value)};{line}"
     used = dict.fromkeys(re.findall(r"\$\{?(\w+)", line))
     probe = "".join(f"{name}=secret;" for name in used)
     passed = {s.name for s in credentials.find_secrets(probe + line) if s.last.stop <= len(probe)}

@@ -165,6 +165,21 @@ def test_a_default_value_is_a_secret(start):
 
 
 @pytest.mark.parametrize(
+    "start",
+    [
+        "A=@@; K=$A;",
+        'A=@@; B="${A}"; C=($B); K="${C[@]}";',
+        "copy() { K=$A; }; A=@@; copy;",
+        "A=@@; K=$A; A=$K;",
+    ],
+)
+def test_a_secret_is_followed_through_variables(start):
+    rest = ' M=m; vllm serve $M --api-key "$K"'
+    printed, names = without_secrets(start.replace("@@", SECRET) + rest)
+    assert printed == start.replace("@@", '"${A:?}"') + rest and names == ["A"]
+
+
+@pytest.mark.parametrize(
     "command",
     [
         'HF_TOKEN=$HF_TOKEN vllm serve m --api-key "${KEY}" --hf-token "$(cat file)"',
