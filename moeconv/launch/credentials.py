@@ -5,7 +5,7 @@ A secret is known by its name, its place or its shape. The text need not be a va
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, count
 from typing import NamedTuple
@@ -99,7 +99,9 @@ _BY_SHAPE = {
 _REFERENCE = re.compile(
     r"(?:[^:]*:)?(?:\$(\w+)|\$\{(\w+)(?::?\?[^}]*|:?-|(?P<array>\[[@*]\]))?\})|.*(?:\$\(|`).*"
 )
-_ASSIGNMENT = re.compile(r"(?<![^\0\1])(\w+)=(?:(?P<value>[^\0\1]+)|(?=\001(?P<elements>[^\1]+)))")
+_ASSIGNMENT = re.compile(
+    r"(?:(?<![^\0\1])|(?<=--env=))(\w+)=(?:(?P<value>[^\0\1]+)|(?=\001(?P<elements>[^\1]+)))"
+)
 _HOLDS_FLAG = re.compile(r"(?<![^\0 ])(--[a-z]|-[a-z]{1,3}(?![^\0 =]))")
 _SETTING = re.compile(r"[01]|true|false|null|none|on|off", re.IGNORECASE)
 NO_PROGRAM = (-1, 0)
@@ -129,14 +131,18 @@ class Secret:
     last: _Place
 
 
-def find_secrets(text: str, program: tuple[int, int] = NO_PROGRAM) -> list[Secret]:
-    """In order. `program` is where the words that start the engine begin and end."""
+def find_secrets(
+    text: str, program: tuple[int, int] = NO_PROGRAM, passed: Iterable[str] = ()
+) -> list[Secret]:
+    """In order. `program` is where the words that start the engine begin and end. `passed` names
+    the variables that another text uses as secrets."""
     flat, places = _flattened(_DOCUMENT.sub(_without_odd_quotes, text))
     since = sum(place.start < program[1] for place in places)
     found = [*_by_name(flat, since), *_by_shape(flat)]
     found = [each for each in found if places[each.start].start != program[0]]  # after a switch
     references = [_REFERENCE.fullmatch(flat, each.start, each.stop) for each in found]
     found = [each for each, match in zip(found, references, strict=True) if not match]
+    references += [_REFERENCE.fullmatch(f"${name}") for name in passed]
     found += _assigned(flat, list(filter(None, references)))
     merged: list[_Found] = []
     for each in sorted(found, key=lambda each: each.start):
@@ -151,8 +157,18 @@ def find_secrets(text: str, program: tuple[int, int] = NO_PROGRAM) -> list[Secre
     ]
 
 
+def secret_variables(text: str) -> set[str]:
+    """Those that it uses as secrets, such as K in `--api-key $K`."""
+    used = dict.fromkeys(re.findall(r"\$\{?(\w+)", text))
+    probe = "".join(f"{name}=secret;" for name in used)
+    return {each.name for each in find_secrets(probe + text) if each.last.stop <= len(probe)}
+
+
 def without_secrets(
-    text: str, program: tuple[int, int] = NO_PROGRAM, variables: dict[str, str] | None = None
+    text: str,
+    program: tuple[int, int] = NO_PROGRAM,
+    variables: dict[str, str] | None = None,
+    passed: Iterable[str] = (),
 ) -> tuple[str, list[str]]:
     """The command with a variable in each secret's place, and those variables.
 
@@ -162,7 +178,7 @@ def without_secrets(
     variables = {} if variables is None else variables
     taken = {*re.findall(r"\$\{?(\w+)", text), *variables.values()}
     pieces, position = [], 0
-    for secret in find_secrets(text, program):
+    for secret in find_secrets(text, program, passed):
         first, last = secret.first, secret.last
         if first.in_comment:
             new = "..."

@@ -3,10 +3,10 @@
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from moeconv.launch.credentials import NO_PROGRAM, without_secrets
+from moeconv.launch.credentials import NO_PROGRAM, secret_variables, without_secrets
 from moeconv.launch.environment import SHELLS, passed_on
 from moeconv.launch.expansion import joined, known, unknown
 from moeconv.launch.script import exported_at
@@ -117,17 +117,18 @@ def _printed(outer: CommandLine, rewrites: Sequence[Rewrite]) -> Printed:
     by_script: dict[int | None, list[Rewrite]] = defaultdict(list)
     for each in rewrites:
         by_script[each.host.statement if isinstance(each.host, Quoted) else None].append(each)
-    secrets, scripts, stand_ins = dict[str, str](), [], []
+    secrets, passed, scripts, stand_ins = dict[str, str](), set[str](), [], []
     for number in range(len(outer.statements)):
         if found := _script(outer, number):
             word, script = found
             new = _edited(script, by_script[number], [], secrets)
+            passed |= secret_variables(script.text)
             old = outer.text[word.start : word.stop]
             scripts.append(old if new == script.text else shlex.quote(new))
             stand_ins.append(Edit(word.start, word.stop, verbatim=_SCRIPT))
     advice = " Export each, and pass it into any container: a script in quotes reads it."
     advice = advice if secrets else ""
-    text = _edited(outer, by_script[None], stand_ins, secrets)
+    text = _edited(outer, by_script[None], stand_ins, secrets, passed)
     text = re.sub(_SCRIPT, lambda _: scripts.pop(0), text)
     names = ", ".join(secrets.values())
     note = f"The command's secrets are not repeated. Before you run it, set {names} in the shell."
@@ -135,12 +136,17 @@ def _printed(outer: CommandLine, rewrites: Sequence[Rewrite]) -> Printed:
 
 
 def _edited(
-    command: CommandLine, rewrites: Sequence[Rewrite], more: Sequence[Edit], secrets: dict[str, str]
+    command: CommandLine,
+    rewrites: Sequence[Rewrite],
+    more: Sequence[Edit],
+    secrets: dict[str, str],
+    passed: Iterable[str] = (),
 ) -> str:
     edits = [*more, *(edit for each in rewrites for edit in each.edits)]
     start, stop = min((each.program for each in rewrites), default=NO_PROGRAM)
     moved = len(command.edited(e for e in edits if e.stop <= start)) - len(command.text)
-    return without_secrets(command.edited(edits), (start + moved, stop + moved), secrets)[0]
+    program = start + moved, stop + moved
+    return without_secrets(command.edited(edits), program, secrets, passed)[0]
 
 
 def script_index(words: Sequence[str]) -> int | None:

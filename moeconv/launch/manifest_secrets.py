@@ -108,10 +108,7 @@ def _container(tree: dict[str, Any], names: dict[str, str]) -> list[str]:
     for entry in _trees(tree.get("env")):
         if REFERENCE.fullmatch(value := str(entry.get("value"))):
             line = f"{_as_word(str(entry.get('name')))}={_as_word(value)};{line}"
-    used = dict.fromkeys(re.findall(r"\$\{?(\w+)", line))
-    probe = "".join(f"{name}=secret;" for name in used)
-    passed = {s.name for s in credentials.find_secrets(probe + line) if s.last.stop <= len(probe)}
-    keys = list(_variables(tree, passed, names))
+    keys = list(_variables(tree, credentials.secret_variables(line), names))
     if script is not None:
         words, index = places[script]
         values = [secret.value for secret in credentials.find_secrets(texts[script])]

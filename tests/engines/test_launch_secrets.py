@@ -69,6 +69,23 @@ def test_a_variable_takes_a_secrets_place(model, caplog, command):
     assert run(made.serve_command).returncode != 0
 
 
+@pytest.mark.parametrize(
+    "launch",
+    [
+        "export K=@@; bash -c 'vllm serve m --api-key $K'",
+        "A=@@; K=$A bash -c 'export HF_TOKEN=$K; vllm serve m'",
+        "docker run -e K=@@ image bash -c 'vllm serve m --api-key $K'",
+        """docker run --env=K=@@ image bash -c "vllm serve m --api-key \\$K" """,
+    ],
+)
+def test_a_secret_that_is_passed_to_a_script_in_quotes_is_not_printed(model, launch):
+    made = moeconv.plan(
+        model(FP8_BLOCK).folder, "OUT", launch=launch.replace("@@", SECRET), gpu="H200"
+    )
+    assert SECRET not in json.dumps(made.to_json())
+    assert made.serve_command.count(':?}"') == 1
+
+
 def test_scripts_in_quotes_keep_their_words_and_their_own_secrets(model):
     def planned(launch):
         return moeconv.plan(model(FP8_BLOCK).folder, "OUT", launch=launch, gpu="H200")
