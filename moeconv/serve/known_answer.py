@@ -24,7 +24,7 @@ from moeconv.serve.known_answer_tokens import TOKENS, Question, make_questions, 
 from moeconv.serve.layers import EngineLayer
 
 VARIABLE = "MOECONV_KNOWN_ANSWER"
-_BATCH = 128  # with fewer tokens, vLLM runs Triton in place of DeepGEMM
+_BATCH = 128  # with fewer tokens and E8M0 off, vLLM runs Triton in place of DeepGEMM
 _WORKSPACE_BYTES = 900e6  # which leaves room under 1 GB for the tokens and their scales
 
 Swap = tuple[object, str, object]  # an object, an attribute of it, and that one's value for a while
@@ -43,7 +43,11 @@ class Routes(NamedTuple):
 
     @classmethod
     def to(cls, expert: int, tokens: Tensor, top_k: int, experts: int) -> "Routes":
-        ids = ((expert + torch.arange(top_k)) % experts).repeat(len(tokens), 1)
+        # The other choices are the experts just before it, in uneven numbers. So a grouped GEMM
+        # has to find its rows behind theirs, and behind their padding.
+        is_shifted = torch.arange(len(tokens))[:, None] % 3 == 0
+        before = 1 + (torch.arange(top_k - 1) + is_shifted) % (experts - 1)
+        ids = (expert - torch.nn.functional.pad(before, (1, 0))) % experts
         weights = (torch.arange(top_k) == 0).float().repeat(len(ids), 1)
         # Softmax, sigmoid and the renormalized scores all make ones and zeros of these.
         logits = torch.where(torch.arange(experts) == ids[:, :1], 16, -32).float()

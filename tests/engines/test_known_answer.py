@@ -16,7 +16,7 @@ from moeconv.experts import Activation, InputScales
 from moeconv.formats.decode import activate, weight_rows
 from moeconv.kernels import precision
 from moeconv.serve.activations import EngineActivation
-from moeconv.serve.known_answer import VARIABLE, check_known_answer
+from moeconv.serve.known_answer import VARIABLE, Routes, check_known_answer
 from moeconv.shards.reading import Shards
 from moeconv.targets.rank_tensors import pack_input_scales
 from moeconv.testing.synthetic import Synthetic
@@ -176,6 +176,22 @@ def test_a_wrong_answer_stops_the_start(shards, format, fault):
     with pytest.raises(CheckFailed, match=words) as error:
         start(Simulated(shards(format), fault=fault))
     assert error.value.code == "wrong_answer"
+
+
+@pytest.mark.parametrize("tokens", [8, 128])
+@pytest.mark.parametrize("top_k", [2, 8])
+def test_the_asked_experts_rows_follow_other_rows_and_their_padding(tokens, top_k):
+    """Or a grouped GEMM could ignore its offsets. Under EP 2, rank 0 holds experts 0 to 63."""
+    ids = Routes.to(63, torch.zeros(tokens, 1), top_k, experts=128).ids
+    assert (ids.flatten().bincount()[:63] % 64).any()
+
+
+@pytest.mark.parametrize(("top_k", "experts"), [(1, 1), (1, 4), (2, 2), (4, 4), (8, 9)])
+def test_a_token_chooses_no_expert_twice(top_k, experts):
+    for expert in range(experts):
+        weights, ids, logits = Routes.to(expert, torch.zeros(8, 1), top_k, experts)
+        assert all(len(set(row) & set(range(experts))) == top_k for row in ids.tolist())
+        assert (weights * ids).sum(1).tolist() == logits.argmax(1).tolist() == [expert] * 8
 
 
 def test_the_setting_turns_it_off(shards, caplog, monkeypatch):

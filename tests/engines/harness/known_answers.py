@@ -131,7 +131,8 @@ def check_passes(started, kernel_class, command, rank, kernel):
         pass
     (line,) = seen.lines
     assert "has the known answer" in line and " on stand-in, error 0.00" in line, line
-    assert {kernel in call.kernel for call in seen.calls} == {True}
+    assert 1 <= len(seen.calls) <= 3  # one for each expert that is asked
+    assert all(kernel in call.kernel for call in seen.calls)
 
 
 def check_stops(started, kernel_class, command, method_class, fault):
