@@ -11,8 +11,8 @@ from itertools import chain, count
 from typing import NamedTuple
 
 # Secrets are looked for in the text less its quotes. There, these stand for a gap between words,
-# the end of a statement, and a $ or ` that the shell leaves alone.
-_GAP, _END, _PLAIN = "\0", "\1", "\2"
+# the end of a statement, a $ or ` that the shell leaves alone, and the = that assigns an array.
+_GAP, _END, _PLAIN, _ARRAY = "\0", "\1", "\2", "\3"
 _PIECE = re.compile(
     r"""(?P<comment>(?<![^\s;&|()])\#[^\n]*|`\#[^`]*`)
       |'(?P<single>[^']*)'?
@@ -97,10 +97,11 @@ _BY_SHAPE = {
     r"[\w-]{0,40}?[A-Za-z0-9]{16}[\w-]*|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+)",
 }
 _REFERENCE = re.compile(
-    r"(?:[^:]*:)?(?:\$(\w+)|\$\{(\w+)(?::?\?[^}]*|:?-|(?P<array>\[[@*]\]))?\})|.*(?:\$\(|`).*"
+    r"(?:[^:]*:)?(?:\$(\w+)|\$\{(\w+)(?::?\?[^}]*|:?-|\[[@*]\])?\})|.*(?:\$\(|`).*"
 )
+_VARIABLE = re.compile(r"\$\{?(\w+)")
 _ASSIGNMENT = re.compile(
-    r"(?:(?<![^\0\1])|(?<=--env=))(\w+)=(?:(?P<value>[^\0\1]+)|(?=\001(?P<elements>[^\1]+)))"
+    r"(?:(?<![^\0\1])|(?<=--env=))(\w+)(?:=(?P<value>[^\0\1]+)|(?=\003\001(?P<elements>[^\1]+)))"
 )
 _HOLDS_FLAG = re.compile(r"(?<![^\0 ])(--[a-z]|-[a-z]{1,3}(?![^\0 =]))")
 _SETTING = re.compile(r"[01]|true|false|null|none|on|off", re.IGNORECASE)
@@ -159,7 +160,7 @@ def find_secrets(
 
 def secret_variables(text: str) -> set[str]:
     """Those that it uses as secrets, such as K in `--api-key $K`."""
-    used = dict.fromkeys(re.findall(r"\$\{?(\w+)", text))
+    used = dict.fromkeys(_VARIABLE.findall(text))
     probe = "".join(f"{name}=secret;" for name in used)
     return {each.name for each in find_secrets(probe + text) if each.last.stop <= len(probe)}
 
@@ -176,7 +177,7 @@ def without_secrets(
     `variables` has those of the launch's other texts, by their secrets, and gains these.
     """
     variables = {} if variables is None else variables
-    taken = {*re.findall(r"\$\{?(\w+)", text), *variables.values()}
+    taken = {*_VARIABLE.findall(text), *variables.values()}
     pieces, position = [], 0
     for secret in find_secrets(text, program, passed):
         first, last = secret.first, secret.last
@@ -223,6 +224,8 @@ def _flattened(text: str) -> tuple[str, list[_Place]]:
             opens = kind == "bare" and match[0] == "(" and characters[-1:] != ["$"]
             if kind == "bare" and match[0] in "()":
                 in_array = opens and characters[-1:] == ["="]
+                if in_array:
+                    characters[-1] = _ARRAY
             written = " " if in_array and (kind, match[0]) == ("bare", "\n") else match[0]
             characters.append(_END if is_mark or opens else _meaning(written, kind))
             # A piece's first and last characters take its quotes with them.
@@ -279,19 +282,19 @@ def _secret_name(written: str) -> str | None:
 
 def _assigned(flat: str, references: list[re.Match[str]]) -> Iterator[_Found]:
     """In `A=abc; T=$A; ... --api-key $T`, the secret is A's value. Flags may follow a key."""
-    assignments = defaultdict(list)
+    values = defaultdict(list)
     for match in _ASSIGNMENT.finditer(flat):
-        assignments[match[1]].append(match)
+        values[match[1]].append(match.span(str(match.lastgroup)))
     while references:
         reference = references.pop()
-        name, kind = reference[1] or reference[2], "elements" if reference["array"] else "value"
-        for match in assignments.pop(name, ()):
-            if match[kind] and not _HOLDS_FLAG.search(match[kind]):
-                for word in re.compile(r"[^\0]+").finditer(flat, *match.span(kind)):
-                    if further := _REFERENCE.fullmatch(word[0]):
-                        references.append(further)
-                    else:
-                        yield _Found(*word.span(), name)
+        for start, stop in values.pop(name := reference[1] or reference[2], ()):
+            if _HOLDS_FLAG.search(flat[start:stop]):
+                continue
+            for word in re.compile(r"[^\0]+").finditer(flat, start, stop):
+                if further := _REFERENCE.fullmatch(word[0]):
+                    references.append(further)
+                else:
+                    yield _Found(*word.span(), name)
 
 
 def _by_shape(flat: str) -> Iterator[_Found]:

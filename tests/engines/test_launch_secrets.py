@@ -188,12 +188,20 @@ def test_a_default_value_is_a_secret(start):
         'A=@@; B="${A}"; C=($B); K="${C[@]}";',
         "copy() { K=$A; }; A=@@; copy;",
         "A=@@; K=$A; A=$K;",
+        'A=@@; K="${A[@]}";',
+        "K=; A=@@; K=$A;",
     ],
 )
 def test_a_secret_is_followed_through_variables(start):
     rest = ' M=m; vllm serve $M --api-key "$K"'
     printed, names = without_secrets(start.replace("@@", SECRET) + rest)
     assert printed == start.replace("@@", '"${A:?}"') + rest and names == ["A"]
+
+
+@pytest.mark.parametrize("flags", ['"${K[@]}" --hf-token $J', "$K", "$J"])
+def test_an_array_of_keys_is_hidden_however_it_is_read(flags):
+    command = f"K=({SECRET}); J=$K; vllm serve m --api-key {flags}"
+    assert without_secrets(command) == (command.replace(SECRET, '"${K_2:?}"'), ["K_2"])
 
 
 @pytest.mark.parametrize(
