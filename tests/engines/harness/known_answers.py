@@ -75,10 +75,14 @@ def attributes(layer):
 @contextlib.contextmanager
 def asking(kernel_class, setting="1"):
     """Yields the kernel calls and the log lines of the starts within."""
-    seen, send = SimpleNamespace(calls=[], lines=[], tokens=None), kernel_class.__call__
+    seen, send = (
+        SimpleNamespace(calls=[], slots=set(), lines=[], tokens=None),
+        kernel_class.__call__,
+    )
 
     def note_tokens(kernel, tokens, slot):  # the stand-ins for the quantizers keep only a scale
         seen.tokens, kernels.quantizer.gain = tokens.clone(), 1.0
+        seen.slots.add(slot)
         before = attributes(kernel._module)
         output = send(kernel, tokens, slot)
         after = attributes(kernel._module)
@@ -131,8 +135,8 @@ def check_passes(started, kernel_class, command, rank, kernel):
         pass
     (line,) = seen.lines
     assert "has the known answer" in line and " on stand-in, error 0.00" in line, line
-    assert 1 <= len(seen.calls) <= 3  # one for each expert that is asked
-    assert all(kernel in call.kernel for call in seen.calls)
+    assert 1 <= len(seen.slots) <= 3
+    assert [kernel in call.kernel for call in seen.calls] == [True] * len(seen.slots)
 
 
 def check_stops(started, kernel_class, command, method_class, fault):
