@@ -34,7 +34,6 @@ BACKENDS = {
     "gpt-oss": ("cutlass", "trtllm"),
     "wide block FP8": ("deepgemm", "trtllm"),
 }
-BACKEND_FLAGS = {"vllm": "--moe-backend", "sglang": "--moe-runner-backend"}
 COLUMNS = "Model", "TP", "Loader", "`load_model`", "Range", "Against shards"
 MEMORY_COLUMNS = "Files that a rank opens", "Extra GPU memory", "Extra host memory"
 DUMP = "presharded, first start"  # which writes the files that the later ones read
@@ -107,11 +106,9 @@ class Bench:
     def launched(self, model: str, layers: int, flags: str = "") -> Iterator[Shards]:
         """Of a whole model, with the command that `shard --launch` prints."""
         source = options.whole_model(self.models, model, self.layers or layers)
-        stock, out = f"{options.stock_command(self.launch, source)} {flags}", self.models / "shards"
-        try:
-            yield Shards(model, 1, source, out, launch.shard_for(stock, out), stock)
-        finally:
-            remove(out)
+        stock = f"{options.stock_command(self.launch, source)} {flags}"
+        with options.sharded(stock, self.models) as (out, command):
+            yield Shards(model, 1, source, out, command, stock)
 
     def run(
         self, shards: Shards, loaders: Sequence[str], before: Callable[[], None] = lambda: None
@@ -199,10 +196,7 @@ def whole(bench: Bench) -> None:
     heading(*COLUMNS, *MEMORY_COLUMNS)
     others = {"vllm": LIBRARIES, "sglang": (DUMP, "presharded")}[bench.engine]
     with bench.launched("qwen3_30b", layers=48) as shards:
-        try:
-            bench.compare(shards, ("shards", "stock", *others))
-        finally:
-            remove(shards.dump)
+        bench.compare(shards, ("shards", "stock", *others))
 
 
 def memory(bench: Bench) -> None:
@@ -228,7 +222,8 @@ def fallback(bench: Bench) -> None:
     """Kernel-ready shards on Triton, for which the loader undoes their layout."""
     heading(*COLUMNS, *MEMORY_COLUMNS)
     with bench.shards("block FP8") as shards:
-        stock = f"{shards.stock} {BACKEND_FLAGS[bench.engine]} triton"  # the last of a flag counts
+        # The last of a flag counts.
+        stock = f"{shards.stock} {options.BACKEND_FLAGS[bench.engine]} triton"
         command = launch.with_shards(stock, shards.path)
         bench.compare(replace(shards, command=command, stock=stock), ("shards", "stock"))
 
@@ -240,7 +235,7 @@ def answer(bench: Bench) -> None:
     for model in "deepseek_v3_1of8", "deepseek_v3_ep8", "glm5_1of8":
         if bench.only not in model:
             continue
-        with bench.launched(model, 1, f"{BACKEND_FLAGS[bench.engine]} deep_gemm") as shards:
+        with bench.launched(model, 1, f"{options.BACKEND_FLAGS[bench.engine]} deep_gemm") as shards:
             (log := bench.log(shards, "shards")).unlink(missing_ok=True)
             loads, failures = bench.run(shards, ("shards", UNASKED))
         logged = re.findall(r"has the known answer.*, (\S+) s \((\S+) s in", log.read_text())

@@ -13,6 +13,7 @@ from scripts.benchmarks.measure import CORES, remove
 from tests.server import launch
 
 PREFIX = "moeconv-benchmark-"
+BACKEND_FLAGS = {"vllm": "--moe-backend", "sglang": "--moe-runner-backend"}
 
 
 def parser(name: str, description: str, parts: Mapping[str, Callable]) -> argparse.ArgumentParser:
@@ -27,7 +28,7 @@ def parser(name: str, description: str, parts: Mapping[str, Callable]) -> argpar
     add("--engine", choices=launch.SERVE, default=launch.installed_engine())
     add("--launch", help="the stock command for whole models, with the word MODEL (no flags)")
     add("--runs", type=int, default=3, help="of each side, in turns (3)")
-    add("--layers", type=int, help="of a whole model (48, and 4 in `steady`)")
+    add("--layers", type=int, help="of a whole model (each part has its own)")
     add("--only", default="", help="the models or cases whose name has this")
     add("--models", type=Path, help="keep them here, in memory-backed storage, for another run")
     add("--logs", type=Path, default=".cache/benchmark", help="the engine's (.cache/benchmark)")
@@ -56,6 +57,15 @@ def parse(
 
 def stock_command(template: str, source: Path) -> str:
     return template.replace(" MODEL", f" {shlex.quote(str(source))}")
+
+
+@contextmanager
+def sharded(stock: str, models: Path) -> Iterator[tuple[Path, str]]:
+    """The shards for a stock command, and the command that `shard --launch` prints for them."""
+    with tempfile.TemporaryDirectory(prefix=PREFIX, dir=models) as folder:
+        out = Path(folder, "shards")
+        print(printed := launch.shard_for(stock, out), file=sys.stderr)
+        yield out, printed
 
 
 def kept(folder: Path, write: Callable[[Path], object]) -> Path:

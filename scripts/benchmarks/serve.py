@@ -9,7 +9,6 @@ import random
 import re
 import shlex
 import statistics
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -19,7 +18,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from scripts.benchmarks import options
-from scripts.benchmarks.measure import heading, remove, row
+from scripts.benchmarks.compiling import compiling
+from scripts.benchmarks.measure import heading, row
 from tests.server import launch
 from tests.server.servers import PROMPTS, Answers, Failed, Server
 
@@ -104,16 +104,6 @@ STEADY = {
 }
 
 
-@contextmanager
-def _commands(stock: str, source: Path) -> Iterator[dict[str, str]]:
-    out = source.with_name(f"{source.name}-shards")
-    try:
-        print(printed := launch.shard_for(stock, out), file=sys.stderr)
-        yield {"shards": printed, "stock": stock}
-    finally:
-        remove(out)
-
-
 def _wait(server: Server, side: str) -> None:
     server.wait()
     assert ("moeconv: rank" in server.log) == (side == "shards"), server.log
@@ -141,7 +131,8 @@ def steady(given: argparse.Namespace) -> None:
         source = options.whole_model(given.models, model, given.layers or 4)
         stock = f"{options.stock_command(given.launch, source)} {flags}"
         servers = {}
-        for side, command in stack.enter_context(_commands(stock, source)).items():
+        _, printed = stack.enter_context(options.sharded(stock, given.models))
+        for side, command in ("shards", printed), ("stock", stock):
             # The sides compile at once, and their keys are the same.
             cache = Path(os.environ.get("VLLM_CACHE_ROOT", ".cache/vllm"), side).resolve()
             command = f"VLLM_CACHE_ROOT={shlex.quote(str(cache))} {how.variables} {command}"
@@ -188,8 +179,9 @@ def first_token(given: argparse.Namespace) -> None:
     # Shards go first, so that filling the compile caches never counts against the stock side.
     source, answers = options.whole_model(given.models, "qwen3_30b", given.layers or 48), {}
     heading("Side", "First token", "Loading", "KV cache tokens")
-    with _commands(options.stock_command(given.launch, source), source) as commands:
-        for side, command in [*commands.items()] * given.runs:
+    stock = options.stock_command(given.launch, source)
+    with options.sharded(stock, given.models) as (_, printed):
+        for side, command in [("shards", printed), ("stock", stock)] * given.runs:
             start = time.perf_counter()
             with Server(command, given.logs / f"{given.engine}-first-token-{side}.log") as server:
                 _wait(server, side)
@@ -203,7 +195,7 @@ def first_token(given: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {"steady": steady, "first-token": first_token}
+    parts = {"steady": steady, "first-token": first_token, "compiling": compiling}
     parser = options.parser("serve", __doc__, parts)
     parser.add_argument("--pause", action="store_true", help="in `steady`, before the timing")
     with options.parse(parser, parts) as given:
