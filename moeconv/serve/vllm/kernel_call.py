@@ -1,16 +1,13 @@
 """Sending tokens through one layer's expert kernel in vLLM: no router, and no collective."""
 
-import os
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.prepare_finalize import naive_dp_ep, no_dp_ep
 from vllm.v1.worker import workspace
 
-from moeconv.runtime.processes import environment
 from moeconv.serve.known_answer import NotRun, Routes, Swap, swapped
 from moeconv.serve.layers import EngineLayer
 
@@ -38,7 +35,6 @@ class VllmKernel:
         self.dtype: torch.dtype = module.moe_config.in_dtype
         self.top_k: int = module.top_k
         self.routed_scale: float = module.routed_scaling_factor or 1.0
-        self._variables = _triton_cache()
 
     def __call__(self, tokens: Tensor, slot: int) -> Tensor:
         module, method, config = self._module, self._module.quant_method, self._module.moe_config
@@ -49,7 +45,7 @@ class VllmKernel:
             padding = config.hidden_dim - tokens.shape[1]
             tokens = torch.nn.functional.pad(tokens.cpu(), (0, padding)).to(tokens.device)
         module._ensure_moe_quant_config_init()
-        with swapped(self._alone(tokens.device)), environment(**self._variables):
+        with swapped(self._alone(tokens.device)):
             if method.is_monolithic:
                 logits = routes.logits.to(config.router_logits_dtype)
                 output: Tensor = module.forward_monolithic(tokens, logits)
@@ -68,12 +64,3 @@ class VllmKernel:
             yield bias, "data", torch.zeros_like(bias.data)
         if hasattr(config, "use_deferred_moe_finalize"):  # from 0.28: the model adds up the experts
             yield config, "use_deferred_moe_finalize", False
-
-
-def _triton_cache() -> dict[str, str]:
-    """torch.compile will move Triton's cache into vLLM's, which is the one that containers keep.
-    Left in the home folder, the first call's kernels would be compiled at every start."""
-    root, compiles = envs.VLLM_CACHE_ROOT, get_current_vllm_config().compilation_config.mode
-    if compiles and "TRITON_CACHE_DIR" not in os.environ and os.access(root, os.W_OK):
-        return {"TRITON_CACHE_DIR": os.path.join(root, "moeconv", "triton")}
-    return {}

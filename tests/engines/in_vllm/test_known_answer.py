@@ -4,14 +4,12 @@ from unittest import mock
 
 import pytest
 import torch
-from triton import knobs
-from vllm.config import CompilationMode, get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import FusedMoEConfig
 from vllm.model_executor.layers.quantization.modelopt import ModelOptNvFp4FusedMoE
 from vllm.v1.worker import workspace
 
 from moeconv.serve.vllm.kernel_call import VllmKernel
-from tests.engines.harness import device, kernels, known_answers
+from tests.engines.harness import device, known_answers
 from tests.engines.harness.known_answers import asking, misplace_scales, swap_gate_and_up
 from tests.engines.harness.models import Recipe, name
 from tests.engines.harness.vllm_rank import expert_layers, started
@@ -83,44 +81,6 @@ def test_the_engines_workspace_stays_empty(sharded):
     with asking(VllmKernel) as seen, started(sharded(NVFP4, **CUTLASS | EP).serve_command, 0):
         assert seen.calls
         assert workspace.current_workspace_manager()._current_workspaces == [None]
-
-
-@pytest.mark.parametrize(
-    ("mode", "chosen", "writable", "expected"),
-    [
-        ("VLLM_COMPILE", None, True, "vllm"),
-        ("VLLM_COMPILE", "own", True, "own"),
-        ("VLLM_COMPILE", None, False, ".triton"),
-        ("NONE", None, True, ".triton"),
-    ],
-)
-def test_tritons_kernels_are_cached_where_the_warm_up_would(
-    sharded, monkeypatch, tmp_path, mode, chosen, writable, expected
-):
-    make, folders = VllmKernel.__init__, set()
-
-    def in_mode(kernel, layer):
-        config = get_current_vllm_config().compilation_config
-        with (
-            mock.patch.object(config, "mode", CompilationMode[mode]),
-            mock.patch("os.access", return_value=writable),  # root may write anywhere
-        ):
-            make(kernel, layer)
-
-    monkeypatch.setattr(VllmKernel, "__init__", in_mode)
-    monkeypatch.setenv("TRITON_HOME", str(tmp_path))
-    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "vllm"))
-    monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
-    if chosen:
-        monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / chosen))
-    before = knobs.cache.dir
-    with asking(VllmKernel):
-        launch = kernels.launch
-        kernels.launch = lambda call: folders.add(knobs.cache.dir) or launch(call)
-        with started(sharded(NVFP4, **TRTLLM).serve_command, 0):
-            assert knobs.cache.dir == before
-    (folder,) = folders
-    assert folder.startswith(f"{tmp_path / expected}")
 
 
 @pytest.mark.parametrize("options", [PORTABLE, TRTLLM], ids=name)
