@@ -20,7 +20,7 @@ _CACHES = (
     "SGLANG_CACHE_DIR",
     "SGLANG_DG_CACHE_DIR",
     "SGLANG_JIT_CACHE_DIR",
-    "TRITON_HOME",
+    "TRITON_CACHE_DIR",
     "TRTLLM_DG_CACHE_DIR",
     "VLLM_CACHE_ROOT",
 )
@@ -33,7 +33,7 @@ _BACKENDS = {
 
 
 def compiling(given: argparse.Namespace) -> None:
-    """The known answer on the caches of a warm-up, on empty ones, and in a second container."""
+    """The known answer on the caches that a warm-up has filled, and on empty ones."""
     heading("Case", "Caches", "Kernel", "Known answer", "Compiled", "Which")
     for model, backend in itertools.product(_MODELS, _BACKENDS[given.engine]):
         if given.only not in (case := f"{model}-{backend}"):
@@ -49,21 +49,14 @@ def _measure(case: str, command: str, log: Path) -> None:
     # Not beside the models: the caches hold libraries, and /dev/shm may be mounted noexec.
     with tempfile.TemporaryDirectory(prefix=options.PREFIX) as folder:
         caches = Path(folder)
-        command = f"{_variables(caches, *_CACHES)} {command}"
-        # One folder for Triton stands for one process, in which no kernel is compiled twice.
-        shared = f"{_variables(caches, 'TRITON_CACHE_DIR')} {command}"
-        with Server(f"MOECONV_KNOWN_ANSWER=0 {shared}", log) as server:
+        variables = (f"{name}={shlex.quote(str(caches / name))}" for name in _CACHES)
+        command = " ".join((*variables, command))
+        with Server(f"MOECONV_KNOWN_ANSWER=0 {command}", log) as server:
             server.wait()
-        row(case, "a warm-up's", *_ask(shared, caches, log))
+        row(case, "a warm-up's", *_ask(command, caches, log))
         for cache in caches.iterdir():
             remove(cache)
         row(case, "empty", *_ask(command, caches, log))
-        remove(caches / "TRITON_HOME")
-        row(case, "the engine's own, kept", *_ask(command, caches, log))
-
-
-def _variables(caches: Path, *names: str) -> str:
-    return " ".join(f"{name}={shlex.quote(str(caches / name))}" for name in names)
 
 
 def _ask(command: str, caches: Path, log: Path) -> tuple[str, str, int, str]:
