@@ -25,7 +25,7 @@ from moeconv.serve.layers import EngineLayer
 
 VARIABLE = "MOECONV_KNOWN_ANSWER"
 _BATCH = 128  # with fewer tokens and E8M0 off, vLLM runs Triton in place of DeepGEMM
-_WORKSPACE_BYTES = 900e6  # which leaves room under 1 GB for the tokens and their scales
+WORKSPACE_BYTES = 900e6  # which leaves room under 1 GB for the tokens and their scales
 
 Swap = tuple[object, str, object]  # an object, an attribute of it, and that one's value for a while
 
@@ -177,7 +177,7 @@ def batch_size(experts: int, top_k: int, hidden: int, intermediate: int) -> int:
     """The tokens to send in a call. DeepGEMM has up to two BF16 workspaces, with a row for each
     choice of a token, and 128 rows of padding for each expert that the batch may reach."""
     workspaces = 2 * 2 * (_BATCH * top_k + 128 * experts) * max(hidden, 2 * intermediate)
-    return _BATCH if workspaces <= _WORKSPACE_BYTES else TOKENS
+    return _BATCH if workspaces <= WORKSPACE_BYTES else TOKENS
 
 
 def _error(kernel: Kernel, question: Question, batch: int, device: torch.device) -> float:

@@ -12,10 +12,9 @@ from sglang.srt.layers.moe.moe_runner import deep_gemm
 from sglang.srt.runtime_context import get_exec
 from torch import Tensor
 
-from moeconv.serve.known_answer import NotRun, Routes, Swap, swapped
+from moeconv.serve.known_answer import WORKSPACE_BYTES, NotRun, Routes, Swap, swapped
 from moeconv.serve.layers import EngineLayer
 
-_MASKED_BYTES = 2**29  # DeepGEMM's masked layout pads every expert; above this, it is not used
 # What a first call makes, and the layer keeps: buffers that would shrink the KV cache, and, before
 # 1.0, a copy of the router's bias, which here is zeros.
 _KEPT = "_cutedsl_wrapper", "_situ_routing_bias_bf16"
@@ -55,8 +54,9 @@ class SglangKernel:
         yield pynccl_allocator, "is_symmetric_memory_enabled", lambda: False  # a collective
         # The first call would compile for every batch size, while other ranks wait and time out.
         yield compile_utils, "_ENABLE_JIT_DEEPGEMM_PRECOMPILE", False
-        # It would also set this for good, from what is free before there is a KV cache.
-        yield deep_gemm, "_masked_standard_layout_memory_budget_bytes", _MASKED_BYTES
+        # The masked GEMM, with which a server decodes, pads every expert: use it only if it fits.
+        # The first call would set this for good, from what is free before there is a KV cache.
+        yield deep_gemm, "_masked_standard_layout_memory_budget_bytes", WORKSPACE_BYTES
         yield from ((self._module, name, None) for name in _KEPT if hasattr(self._module, name))
 
     def _route(self, tokens: Tensor, logits: Tensor) -> Any:

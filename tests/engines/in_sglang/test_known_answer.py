@@ -1,13 +1,15 @@
 """The known answer, through SGLang's own code as far as FlashInfer's kernels."""
 
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+from sglang.srt.layers.moe.moe_runner import MoeRunnerConfig, deep_gemm
 from sglang.srt.layers.quantization.modelopt_quant import ModelOptNvFp4FusedMoEMethod
 
 from moeconv.serve.sglang.kernel_call import SglangKernel
-from tests.engines.harness import known_answers
+from tests.engines.harness import kernels, known_answers
 from tests.engines.harness.known_answers import asking, misplace_scales, swap_gate_and_up
 from tests.engines.harness.models import Recipe, name
 from tests.engines.harness.sglang_rank import started
@@ -63,6 +65,30 @@ def test_a_routers_bias_is_set_aside_and_its_scale_allowed_for(sharded):
         assert "has the known answer" in seen.lines[0]
         assert seen.calls[0].arguments["routed_scaling_factor"] == 2.5
         assert torch.equal(model.model.layers[2].mlp.topk.topk_config.correction_bias.float(), bias)
+
+
+def test_deepgemm_is_asked_as_a_server_decodes_where_that_fits_in_a_gigabyte(sharded):
+    def is_masked(experts, hidden, intermediate):
+        w13 = torch.empty(experts, 2 * intermediate, hidden, dtype=torch.uint8, device="meta")
+        w2 = torch.empty(experts, hidden, intermediate, dtype=torch.uint8, device="meta")
+        weights = SimpleNamespace(w13_weight=w13, w2_weight=w2, block_shape=None, use_mxfp8=False)
+        config = MoeRunnerConfig(num_local_experts=experts)
+        return deep_gemm._should_use_masked_standard_layout(config, weights, w13[0, :128])
+
+    # A TP 8 rank of GLM-4.5, of Qwen3.5 and of DeepSeek-V3.
+    sizes, choices = [(160, 5120, 256), (512, 4096, 128), (256, 7168, 256)], []
+    with asking(SglangKernel):
+        launch = kernels.launch
+
+        def choose(call):
+            choices.append([is_masked(*each) for each in sizes])
+            return launch(call)
+
+        with (
+            mock.patch.object(kernels, "launch", choose),
+            started(sharded(NVFP4, **TRTLLM).serve_command, 0),
+        ):
+            assert choices[0] == [True, False, False]
 
 
 @pytest.mark.parametrize("options", [PORTABLE, TRTLLM], ids=name)
