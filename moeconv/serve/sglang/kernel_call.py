@@ -32,15 +32,16 @@ class SglangKernel:
         self._module = module = layer.module
         block = next(each for each in model.modules() if module in each.children())
         self._router = next((c for c in block.children() if isinstance(c, topk.TopK)), None)
+        slot_of = module._map_global_expert_id_to_local_expert_id
+        self._experts = {slot_of(expert): expert for expert in range(module.num_experts)}
         self.name = f"{layer.backend} ({type(module.quant_method).__name__})"
         self.dtype: torch.dtype = module.moe_runner_config.params_dtype
         self.top_k: int = module.top_k
         self.routed_scale: float = module.moe_runner_config.routed_scaling_factor or 1.0
 
     def __call__(self, tokens: Tensor, slot: int) -> Tensor:
-        module, experts = self._module, self._module.num_experts
-        ids = {module._map_global_expert_id_to_local_expert_id(n): n for n in range(experts)}
-        routes = Routes.to(ids[slot], tokens, self.top_k, experts)
+        module = self._module
+        routes = Routes.to(self._experts[slot], tokens, self.top_k, module.num_experts)
         given = topk.StandardTopKOutput(*routes)
         with swapped(self._alone(given)):
             routed = self._route(tokens, routes.logits) if self._router else given

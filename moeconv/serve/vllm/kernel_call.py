@@ -31,6 +31,8 @@ class VllmKernel:
             getattr(module, "hash_indices_table", None) is not None
         ):
             raise NotRun("its kernel picks the experts by token id.")
+        slot_of = module.expert_map_manager.map_global_to_local
+        self._experts = {slot_of(expert): expert for expert in range(module.global_num_experts)}
         self.name = type(kernel.fused_experts if kernel else module.quant_method).__name__
         self.dtype: torch.dtype = module.moe_config.in_dtype
         self.top_k: int = module.top_k
@@ -38,9 +40,7 @@ class VllmKernel:
 
     def __call__(self, tokens: Tensor, slot: int) -> Tensor:
         module, method, config = self._module, self._module.quant_method, self._module.moe_config
-        experts, placement = module.global_num_experts, module.expert_map_manager
-        ids = {placement.map_global_to_local(number): number for number in range(experts)}
-        routes = Routes.to(ids[slot], tokens, self.top_k, experts)
+        routes = Routes.to(self._experts[slot], tokens, self.top_k, module.global_num_experts)
         if not method.skip_forward_padding:
             padding = config.hidden_dim - tokens.shape[1]
             tokens = torch.nn.functional.pad(tokens.cpu(), (0, padding)).to(tokens.device)
