@@ -143,8 +143,7 @@ def find_secrets(
     found = [each for each in found if places[each.start].start != program[0]]  # after a switch
     references = [_REFERENCE.fullmatch(flat, each.start, each.stop) for each in found]
     found = [each for each, match in zip(found, references, strict=True) if not match]
-    references += [_REFERENCE.fullmatch(f"${name}") for name in passed]
-    found += _assigned(flat, list(filter(None, references)))
+    found += _assigned(flat, [*(each[1] or each[2] for each in references if each), *passed])
     merged: list[_Found] = []
     for each in sorted(found, key=lambda each: each.start):
         if merged and each.start < merged[-1].stop:
@@ -280,19 +279,18 @@ def _secret_name(written: str) -> str | None:
     return f"_{name.upper()}" if name[0].isdigit() else name.upper()
 
 
-def _assigned(flat: str, references: list[re.Match[str]]) -> Iterator[_Found]:
+def _assigned(flat: str, names: list[str]) -> Iterator[_Found]:
     """In `A=abc; T=$A; ... --api-key $T`, the secret is A's value. Flags may follow a key."""
     values = defaultdict(list)
     for match in _ASSIGNMENT.finditer(flat):
         values[match[1]].append(match.span(str(match.lastgroup)))
-    while references:
-        reference = references.pop()
-        for start, stop in values.pop(name := reference[1] or reference[2], ()):
+    while names:
+        for start, stop in values.pop(name := names.pop(), ()):
             if _HOLDS_FLAG.search(flat[start:stop]):
                 continue
             for word in re.compile(r"[^\0]+").finditer(flat, start, stop):
                 if further := _REFERENCE.fullmatch(word[0]):
-                    references.append(further)
+                    names.append(further[1] or further[2])
                 else:
                     yield _Found(*word.span(), name)
 
