@@ -6,7 +6,6 @@ caches, and the check is then timed on those: what it still compiles is its own 
 
 import argparse
 import itertools
-import re
 import shlex
 import tempfile
 from pathlib import Path
@@ -40,7 +39,7 @@ def compiling(given: argparse.Namespace) -> None:
             continue
         source = options.whole_model(given.models, model, given.layers or 1)
         stock = options.stock_command(given.launch, source)
-        stock += f" {options.BACKEND_FLAGS[given.engine]} {backend}"
+        stock += f" {options.on_backend(given.engine, backend)}"
         with options.sharded(stock, given.models) as (_, command):
             _measure(case, command, given.logs / f"{given.engine}-compiling-{case}.log")
 
@@ -65,11 +64,11 @@ def _ask(command: str, caches: Path, log: Path) -> tuple[str, str, int, str]:
     with Server(command, log) as server:
         server.wait_for(lambda: "the known answer" in server.log)
         new = _binaries(caches) - before
-    if not (logged := re.search(r"known answer: \S+, (.+) on .*, (\S+ s) \(", server.log)):
+    if not (logged := options.KNOWN_ANSWER.search(server.log)):
         raise Failed(f"The known answer was not run: see {log}")
     # DeepGEMM names the folder, and not the file.
     names = sorted(file.parent.name if file.stem == "kernel" else file.stem for file in new)
-    return logged[1], logged[2], len(names), ", ".join(names)
+    return logged[1], f"{logged[2]} s", len(names), ", ".join(names)
 
 
 def _binaries(caches: Path) -> set[Path]:

@@ -6,7 +6,6 @@ its own, and the loaders take turns.
 
 import json
 import os
-import re
 import shlex
 import shutil
 import statistics
@@ -223,7 +222,7 @@ def fallback(bench: Bench) -> None:
     heading(*COLUMNS, *MEMORY_COLUMNS)
     with bench.shards("block FP8") as shards:
         # The last of a flag counts.
-        stock = f"{shards.stock} {options.BACKEND_FLAGS[bench.engine]} triton"
+        stock = f"{shards.stock} {options.on_backend(bench.engine, 'triton')}"
         command = launch.with_shards(stock, shards.path)
         bench.compare(replace(shards, command=command, stock=stock), ("shards", "stock"))
 
@@ -235,10 +234,10 @@ def answer(bench: Bench) -> None:
     for model in "deepseek_v3_1of8", "deepseek_v3_ep8", "glm5_1of8":
         if bench.only not in model:
             continue
-        with bench.launched(model, 1, f"{options.BACKEND_FLAGS[bench.engine]} deep_gemm") as shards:
+        with bench.launched(model, 1, options.on_backend(bench.engine, "deep_gemm")) as shards:
             (log := bench.log(shards, "shards")).unlink(missing_ok=True)
             loads, failures = bench.run(shards, ("shards", UNASKED))
-        logged = re.findall(r"has the known answer.*, (\S+) s \((\S+) s in", log.read_text())
+        logged = [seconds for _, *seconds in options.KNOWN_ANSWER.findall(log.read_text())]
         if failures or len(logged) != bench.runs:
             sys.exit(f"Not every load has the known answer: {failures or log}")
         sides = loads["shards"], loads[UNASKED]

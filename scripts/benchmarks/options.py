@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import shlex
 import sys
 import tempfile
@@ -13,7 +14,8 @@ from scripts.benchmarks.measure import CORES, remove
 from tests.server import launch
 
 PREFIX = "moeconv-benchmark-"
-BACKEND_FLAGS = {"vllm": "--moe-backend", "sglang": "--moe-runner-backend"}
+# In a rank's log: the kernel, the check's seconds, and those of them in the kernel.
+KNOWN_ANSWER = re.compile(r"has the known answer: \S+, (.+) on .*, (\S+) s \((\S+) s in")
 
 
 def parser(name: str, description: str, parts: Mapping[str, Callable]) -> argparse.ArgumentParser:
@@ -57,6 +59,13 @@ def parse(
 
 def stock_command(template: str, source: Path) -> str:
     return template.replace(" MODEL", f" {shlex.quote(str(source))}")
+
+
+def on_backend(engine: str, backend: str) -> str:
+    # Not at the top: a timed rank imports this module, and moeconv's imports are part of its load.
+    from moeconv.engines.serving import ENGINES
+
+    return f"{ENGINES[engine].backend_flag} {backend}"
 
 
 @contextmanager

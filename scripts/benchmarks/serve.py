@@ -176,7 +176,7 @@ def _noting(case: str) -> Iterator[None]:
 
 def first_token(given: argparse.Namespace) -> None:
     """From the command to its first token, for all of Qwen3-30B-A3B, alone on the GPU."""
-    # The first turn of each side fills compile caches: vLLM's second start has another for Triton.
+    # The first two starts fill compile caches: vLLM's restarts keep Triton's in another folder.
     source, answers = options.whole_model(given.models, "qwen3_30b", given.layers or 48), {}
     heading("Side", "First token", "Loading", "KV cache tokens")
     stock = options.stock_command(given.launch, source)
